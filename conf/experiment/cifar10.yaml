@@ -1,0 +1,14 @@
+# @package _global_
+defaults:
+  - override /model: resnet18
+  - override /data: torchvision
+  - override /thaw: gradual
+
+data:
+  name: CIFAR10
+  image_size: 128
+  batch_size: 128
+  validation_fraction: 0.1
+
+train:
+  label_smoothing: 0.1

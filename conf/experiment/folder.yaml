@@ -1,0 +1,9 @@
+# @package _global_
+# Your own photos, as in data.root=photos/
+defaults:
+  - override /model: resnet18
+  - override /data: folder
+  - override /thaw: gradual
+
+train:
+  label_smoothing: 0.1

@@ -1,0 +1,13 @@
+# @package _global_
+defaults:
+  - override /model: resnet18
+  - override /data: torchvision
+  - override /thaw: gradual
+
+data:
+  name: Imagenette
+  args: {size: 320px}
+  batch_size: 64
+
+train:
+  label_smoothing: 0.1

@@ -1,0 +1,2 @@
+library: timm
+name: resnet18.a1_in1k

@@ -1,0 +1,2 @@
+library: timm
+name: resnet50.a1_in1k

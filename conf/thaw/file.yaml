@@ -1,0 +1,2 @@
+# A finetuning-scheduler schedule, as in thaw.file=schedule.yaml
+file: ???

@@ -1,0 +1,8 @@
+# Fit the head first, so that its random start does not distort the features.
+shape: cosine
+shape_over: phase
+warmup_steps: 20
+depth_decay: 0.3
+phases:
+  - {name: linear probe, thaw: [head], epochs: 4, min_steps: 200, lr_scale: 5, views: 1}
+  - {name: fine-tune, thaw: [all], epochs: 4, min_steps: 100}

@@ -1,0 +1,1 @@
+"""The commands. Only this package knows Hydra, and it imports torch as late as it can."""

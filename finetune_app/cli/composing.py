@@ -1,0 +1,94 @@
+"""From conf/ and the overrides to a checked Config."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, cast
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from finetune_app.cli.overrides import quote_overrides
+from finetune_app.config import Config, ModelConfig, flatten
+from finetune_app.config_checks import check_config
+from finetune_app.errors import UserError, first_line, suggestion
+
+_PACKAGE = Path(__file__).absolute().parents[1]
+# Inside the package in a wheel, and beside it in a checkout.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+
+@dataclass
+class _Schema(Config):
+    # Untyped while Hydra composes, so that a `_target_` can have its arguments beside it.
+    model: dict[str, Any] = field(default_factory=lambda: asdict(ModelConfig()))  # type: ignore[assignment]
+
+
+ConfigStore.instance().store("schema", _Schema)
+
+
+def compose(overrides: Sequence[str], config_dir: Path | None = None) -> Config:
+    arguments = quote_overrides(overrides)
+    if config_dir:
+        if not config_dir.is_dir():
+            raise UserError(f"--config-dir is not a folder: {config_dir}")
+        arguments.append(f"hydra.searchpath=['file://{config_dir.absolute()}']")
+    with explaining_config_errors(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        return to_config(hydra.compose("config", arguments))
+
+
+def to_config(composed: DictConfig) -> Config:
+    with explaining_config_errors():
+        settings = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+        settings = _escaped(settings)
+        settings.pop("format_version", None)  # a run's own config.yaml is a config too
+        model = settings["model"]
+        if model.get("_target_"):
+            for key in model.keys() - {known.name for known in fields(ModelConfig)}:
+                model["args"][key] = model.pop(key)
+        config = cast(Config, OmegaConf.to_object(OmegaConf.merge(Config, settings)))
+    config.cache.trunk = config.cache.trunk.lower()  # YAML's true arrives as "True"
+    check_config(config)
+    return config
+
+
+def _escaped(value: Any) -> Any:
+    """Resolved text must not be read as an interpolation a second time."""
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    return value.replace("${", "\\${") if isinstance(value, str) else value
+
+
+@contextmanager
+def explaining_config_errors() -> Iterator[None]:
+    try:
+        yield
+    except MissingConfigException as error:
+        options = f" Choose from: {', '.join(error.options)}." if error.options else ""
+        raise UserError(f"{first_line(error)}.{options}") from error
+    except (HydraException, OmegaConfBaseException) as error:
+        raise UserError(_explain(error)) from error
+    except (yaml.YAMLError, UnicodeDecodeError) as error:
+        raise UserError(f"A config file is not valid YAML in UTF-8: {error}") from error
+
+
+def _explain(error: BaseException) -> str:
+    cause = error.__cause__ or error.__context__ if isinstance(error, HydraException) else error
+    if "Could not override 'experiment'" in str(error):
+        return "An experiment is added with a plus sign: +experiment=NAME"
+    if not isinstance(cause, OmegaConfBaseException):
+        return str(error).strip()
+    where = re.match(r"In '(.+?)'", str(error))
+    key = f"'{cause.full_key}'" + (f" in {where[1]}" if where else "")
+    if isinstance(cause, AttributeError | KeyError):
+        known = [*flatten(asdict(Config())), "optim.lr", "optim.weight_decay"]
+        is_free = str(cause.full_key).startswith(("optim.", "model.", "data.args."))
+        adding = " To pass a new argument, put + before it." if is_free else ""
+        return f"Unknown config key {key}. {suggestion(str(cause.full_key), known)}{adding}"
+    return f"Bad value for {key}: {first_line(cause)}"

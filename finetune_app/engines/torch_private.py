@@ -1,0 +1,102 @@
+"""Every private name of torch's wrappers that thawing needs. docs/engines.md has the reasons."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+_WRAPPER_ATTRIBUTES = {"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"}
+
+
+@contextmanager
+def _failing_loudly() -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, ImportError, TypeError) as error:
+        raise RuntimeError(
+            f"finetune-app cannot thaw safely on torch {torch.__version__}, whose private names "
+            f"have changed: {error}. Use torch 2.9 to 2.14, or upgrade finetune-app."
+        ) from error
+
+
+def is_wrapper_attribute(name: str) -> bool:
+    return name in _WRAPPER_ATTRIBUTES
+
+
+@_failing_loudly()
+def flattened_names(parameter: nn.Parameter) -> list[str] | None:
+    """The original names behind an FSDP1 flat parameter, or None for any other parameter."""
+    from torch.distributed.fsdp import FlatParameter
+
+    flat: Any = parameter
+    if not isinstance(parameter, FlatParameter):
+        return None
+    shared = [f"{info.module_name}.{info.param_name}" for info in flat._shared_param_infos]
+    return [*flat._fqns, *(name.removeprefix(".") for name in shared)]
+
+
+@_failing_loudly()
+def settle_fsdp1(unit: Any) -> None:
+    """Finish what a forward pass without a backward pass left open."""
+    if unit._handle is not None and unit._is_root is not None:
+        remove_stale_hook(unit._handle.flat_param)
+        free_unsharded(unit)
+
+
+def remove_stale_hook(flat_param: Any) -> None:
+    """FSDP1 registers no post-backward hook, of either kind, while the old one's state exists."""
+    from torch.distributed.fsdp._runtime_utils import _register_post_backward_hook as register
+
+    # The attribute is absent between steps, so only torch's own code can show a rename.
+    if "_post_backward_hook_state" not in register.__code__.co_names:
+        raise AttributeError("FSDP no longer keeps its hooks in _post_backward_hook_state")
+    if hasattr(flat_param, "_post_backward_hook_state"):
+        flat_param._post_backward_hook_state[-1].remove()
+        del flat_param._post_backward_hook_state
+
+
+def free_unsharded(unit: Any) -> None:
+    """SHARD_GRAD_OP would reuse the gathered parameter, and its views from before the thaw."""
+    from torch.distributed.fsdp._runtime_utils import _reshard
+
+    _reshard(unit, unit._handle, unit._handle.uses_sharded_strategy)
+
+
+@_failing_loudly()
+def refresh_fsdp2_dtypes(unit: Any) -> None:
+    """FSDP2 takes a unit's reduce dtype from what was trainable at its first forward pass."""
+    state = unit._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None)
+    for group in [state._fsdp_param_group] if groups is None else groups:
+        if group is not None:
+            group._init_mp_dtypes()
+
+
+@_failing_loudly()
+def unsupported_ddp_option(ddp: Any) -> str | None:
+    if ddp.mixed_precision is not None:
+        return "mixed_precision"
+    if ddp._delay_all_reduce_params:
+        return "delay_all_reduce_named_params"
+    return "the Python reducer" if ddp._use_python_reducer else None
+
+
+@_failing_loudly()
+def rebuild_ddp_reducer(ddp: Any) -> None:
+    """DDP all-reduces only what was trainable when it built its reducer.
+
+    Rebuilding in place, as unpickling a DDP does, keeps its options and every reference to it.
+    """
+    ddp._remove_autograd_hooks()
+    parameters, sparse = ddp._build_params_for_reducer()
+    names = ddp._build_debug_param_to_name_mapping(parameters)
+    ddp._ddp_init_helper(parameters, sparse, names, ddp.static_graph)
+    ddp._has_rebuilt_buckets = False
+    if ddp.static_graph:
+        ddp.static_graph = False
+        ddp._set_static_graph()
+    hooks, ddp._comm_hooks = ddp._comm_hooks, []
+    for hook, state in hooks:
+        ddp.register_comm_hook(state, hook)

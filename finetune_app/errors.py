@@ -1,0 +1,41 @@
+"""The failures that end in one short message instead of a traceback."""
+
+import traceback
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(ValueError):
+    """A mistake in the command, the config or the data. The message says what to change."""
+
+
+class TrainingError(RuntimeError):
+    """Training cannot go on. All ranks raise it together."""
+
+
+class Interrupted(Exception):
+    """A signal asked the run to stop. All ranks raise it together."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known names nearest to a mistyped one."""
+    return f"Nearest: {', '.join(get_close_matches(word, list(known), n=3, cutoff=0))}."
+
+
+def listing(items: Iterable[str], limit: int = 10) -> str:
+    """Indented lines to append to a message, cut short when there are many."""
+    lines = list(items)
+    if len(lines) > limit:
+        lines[limit:] = [f"... and {len(lines) - limit} more"]
+    return "".join(f"\n  {line}" for line in lines)
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def explain(error: BaseException) -> str:
+    """One message for a cause that the user can mend, and a traceback for anything else."""
+    if isinstance(error, UserError | TrainingError | OSError):
+        return str(error)
+    return "".join(traceback.format_exception(error))

@@ -1,0 +1,1 @@
+"""Use a model folder: load, predict, evaluate and export."""

@@ -1,0 +1,1 @@
+"""Build a backbone, find its stages, and cut it between them."""

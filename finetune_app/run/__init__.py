@@ -1,0 +1,1 @@
+"""Build a run's parts from its config, and connect them."""

@@ -1,0 +1,59 @@
+"""Rank 0 opens the run folder: for a new run, to resume one, or to find it finished."""
+
+import uuid
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import yaml
+
+from finetune_app.errors import UserError
+from finetune_app.files import FORMAT_VERSION, read_record, write_record, write_text
+from finetune_app.run.changes import refuse_changes, schedule_file_phases
+from finetune_app.run_folder import RunFolder
+from finetune_app.training.checkpoint_shelf import MANIFEST, CheckpointShelf
+from finetune_app.training.job import Job
+
+
+@dataclass(frozen=True)
+class Opening:
+    finished: bool = False
+    checkpoint: Path | None = None
+    warnings: list[str] = field(default_factory=list)
+
+
+def open_run(job: Job, folder: RunFolder) -> Opening:
+    folder.refuse_foreign_files()
+    summary = read_record(folder.summary) if folder.summary.exists() else {}
+    finished = summary.get("status") == "finished"
+    if finished:
+        longer = refuse_changes(job, folder, len(summary["phases"]))
+        limit = job.config.run.max_steps
+        allowed_more = limit is None or limit > summary["steps"]
+        if not (allowed_more and (longer or summary["steps_left"])):
+            return Opening(finished=True)
+
+    shelf = CheckpointShelf(folder.checkpoints, job.config.checkpoint.keep)
+    checkpoint, damaged = shelf.newest_sound()
+    if checkpoint:
+        refuse_changes(job, folder, len(read_record(checkpoint / MANIFEST)["progress"]["phases"]))
+    elif finished:
+        raise UserError(f"{folder.path} cannot train for longer: its checkpoints are gone.")
+
+    # Without a checkpoint nothing can be lost, so a failed start may be retried with any config.
+    run_id = (
+        read_record(folder.identity)["id"] if folder.identity.exists() else uuid.uuid4().hex[:12]
+    )
+    write_record(folder.identity, {"id": run_id, "schedule_file": schedule_file_phases(job)})
+    settings = {"format_version": FORMAT_VERSION, **asdict(job.config)}
+    write_text(folder.config, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+    if not checkpoint:
+        write_record(folder.dataset, {"images": job.dataset.fingerprint()})
+    for outdated in (folder.summary, folder.mistakes, folder.report):
+        outdated.unlink(missing_ok=True)
+    for path in damaged:
+        shelf.set_aside(path)
+    warnings = [
+        f"Checkpoint {path.name} is damaged ({problem}). Falling back to an earlier one."
+        for path, problem in damaged.items()
+    ]
+    return Opening(checkpoint=checkpoint, warnings=warnings)

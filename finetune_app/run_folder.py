@@ -1,0 +1,71 @@
+"""The files of one run. docs/formats.md describes them."""
+
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from finetune_app.errors import UserError
+
+Event = dict[str, Any]
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.identity = path / "run.json"
+        self.config = path / "config.yaml"
+        self.dataset = path / "dataset.json"
+        self.events = path / "events.jsonl"
+        self.summary = path / "summary.json"
+        self.mistakes = path / "mistakes.json"
+        self.checkpoints = path / "checkpoints"
+        self.model = path / "model"
+        self.report = path / "report.html"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other jobs out. The kernel drops the lock when the process dies, however it dies."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UserError(
+                    f"Another job is running in {self.path}. Wait for it, or set another run.dir."
+                ) from None
+            yield
+        finally:
+            os.close(descriptor)
+
+    def refuse_foreign_files(self) -> None:
+        """Never overwrite what merely has the name of one of our files."""
+        if self.identity.exists():
+            return
+        for path in vars(self).values():
+            if path != self.path and path.exists():
+                raise UserError(
+                    f"{self.path} holds {path.name} but is not a run folder. Set another run.dir."
+                )
+
+    def require_visible(self) -> None:
+        if not self.identity.exists():
+            raise UserError(f"This node cannot see {self.path}. All nodes must share run.dir.")
+
+    def read_events(self) -> list[Event]:
+        """Every whole line. A kill can cut the last one short."""
+        lines = self.events.read_bytes().split(b"\n")[:-1] if self.events.exists() else []
+        return [json.loads(line) for line in lines]
+
+    def history(self) -> list[Event]:
+        """The events that led to the present weights, without the steps that a resume redid."""
+        kept: list[Event] = []
+        for event in self.read_events():
+            if event["event"] in ("start", "resume"):
+                kept = [old for old in kept if old["number"] < event["checkpoint_events"]]
+            kept.append(event)
+        return kept

@@ -1,0 +1,12 @@
+"""The record that thawing, wrapping, learning rates and cache cuts all read."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One slice of a model. A model's stages run from `stem` to `head`."""
+
+    name: str
+    modules: tuple[str, ...]
+    parameters: dict[str, int]  # name -> number of elements

@@ -1,0 +1,48 @@
+"""Terminal output in which class and file names stay text: no markup, no control codes."""
+
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+
+_PIPE_WIDTH = 200
+
+
+def console(stderr: bool = False) -> Console:
+    screen = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not screen.is_terminal:
+        screen.width = _PIPE_WIDTH
+    return screen
+
+
+def printable(text: object) -> str:
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(text))
+
+
+def say(text: str, stderr: bool = False) -> None:
+    console(stderr).print(printable(text), soft_wrap=True)
+
+
+def show_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for column in columns:
+        table.add_column(column, overflow="fold")
+    for row in rows:
+        table.add_row(*map(printable, row))
+    console().print(table)
+
+
+def progress_bar(enabled: bool = True) -> Progress:
+    """A bar on standard error that shows only on a terminal."""
+    screen = console(stderr=True)
+    return Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(bar_width=None),
+        TimeRemainingColumn(),
+        console=screen,
+        transient=True,
+        redirect_stdout=console().is_terminal,
+        disable=not (enabled and screen.is_terminal),
+    )

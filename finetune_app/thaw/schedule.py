@@ -1,0 +1,129 @@
+"""When a phase ends, and what each group's learning rate is at each step."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from finetune_app.config import ThawConfig
+from finetune_app.stages import Stage
+from finetune_app.thaw.phases import Phase
+from finetune_app.thaw.progress import PhaseRecord, Progress
+from finetune_app.thaw.selectors import describe
+
+_ONE_CYCLE_RISE, _ONE_CYCLE_START = 0.3, 1 / 25
+
+
+@dataclass(frozen=True)
+class Schedule:
+    config: ThawConfig
+    phases: Sequence[Phase]
+    stages: Sequence[Stage]
+    steps_per_epoch: int
+    validation_epochs: float
+
+    def length(self, phase: Phase, first_step: int) -> int:
+        """The most steps that the phase takes when it starts at `first_step`."""
+        config, per_epoch = phase.config, self.steps_per_epoch
+        if config.until_epoch is not None:
+            left = round(config.until_epoch * per_epoch * self.config.stretch) - first_step
+            return left if left > 0 else per_epoch  # as finetuning-scheduler does
+        steps = config.steps or (config.epochs or 0) * per_epoch
+        return max(1, round(max(steps, config.min_steps) * self.config.stretch))
+
+    def spans(self) -> list[range]:
+        """Each phase's steps, if none ends early on a plateau."""
+        spans: list[range] = []
+        for phase in self.phases:
+            first = spans[-1].stop if spans else 0
+            spans.append(range(first, first + self.length(phase, first)))
+        return spans
+
+    def steps_left(self, progress: Progress) -> int:
+        end = progress.step
+        for phase in self.phases[max(0, len(progress.phases) - 1) :]:
+            if phase.index >= len(progress.phases):
+                end += self.length(phase, end)
+            elif not self.phase_is_over(progress):
+                record = progress.phases[-1]
+                end += self.length(phase, record.first_step) - record.steps
+        return end - progress.step
+
+    def open_record(self, phase: Phase, step: int) -> PhaseRecord:
+        sizes = {name: size for stage in self.stages for name, size in stage.parameters.items()}
+        count = sum(sizes[name] for name in phase.trainable)
+        return PhaseRecord(phase.name, step, describe(phase.trainable, self.stages), count)
+
+    def _current(self, progress: Progress) -> tuple[Phase, PhaseRecord]:
+        return self.phases[len(progress.phases) - 1], progress.phases[-1]
+
+    def validation_is_due(self, progress: Progress) -> bool:
+        phase, record = self._current(progress)
+        interval = max(1, round(self.validation_epochs * self.steps_per_epoch))
+        at_end = record.steps >= self.length(phase, record.first_step)
+        return record.validated_at < record.steps and (at_end or record.steps % interval == 0)
+
+    def phase_is_over(self, progress: Progress) -> bool:
+        """A phase ends only on a validation."""
+        phase, record = self._current(progress)
+        if record.validated_at < record.steps:
+            return False
+        patience = phase.config.patience or math.inf
+        if record.stale_validations >= patience and record.steps >= phase.config.min_steps:
+            return True
+        return record.steps >= self.length(phase, record.first_step)
+
+    def observe(self, record: PhaseRecord, accuracy: float, loss: float) -> None:
+        """Count the validations since the phase last improved."""
+        record.accuracy, record.validated_at = accuracy, record.steps
+        value = loss if self.config.monitor == "loss" else -accuracy
+        to_beat = math.inf if record.plateau_best is None else record.plateau_best
+        if value < to_beat - self.config.min_delta:
+            record.plateau_best, record.stale_validations = value, 0
+        else:
+            record.stale_validations += 1
+
+    def rates(self, progress: Progress) -> list[float]:
+        """The rate of each of the current phase's groups, for the step about to be taken."""
+        phase, record = self._current(progress)
+        done = record.steps / self.length(phase, record.first_step)
+        if self.config.shape_over == "run":
+            # Measured on the plan, so a phase that ends early skips its part of the curve.
+            spans = self.spans()
+            done = (spans[phase.index].start + done * len(spans[phase.index])) / spans[-1].stop
+        shape = _shape(self.config.shape, done)
+        rates = []
+        for group in phase.groups:
+            age = progress.step - progress.phases[group.thawed_in].first_step
+            warmup = min(1.0, (age + 1) / max(1, self.config.warmup_steps))
+            rates.append(group.peak_lr * warmup * shape)
+        return rates
+
+    def warnings(self, max_steps: int | None) -> list[str]:
+        found = []
+        earliest = 0
+        for phase, span in zip(self.phases, self.spans(), strict=True):
+            if max_steps is not None and earliest >= max_steps:
+                found.append(f"Phase '{phase.name}' is never reached: run.max_steps={max_steps}.")
+            deadline = phase.config.until_epoch
+            epoch = span.start / self.steps_per_epoch
+            if deadline is not None and deadline * self.config.stretch <= epoch:
+                found.append(f"Phase '{phase.name}' may start past its last epoch; it gets one.")
+            earliest += 1 if phase.config.patience else len(span)
+        never = {name for stage in self.stages for name in stage.parameters}
+        never.difference_update(*(phase.trainable for phase in self.phases))
+        if never:
+            found.append(f"Never thawed: {', '.join(describe(never, self.stages))}.")
+        return found
+
+
+def _shape(name: str, done: float) -> float:
+    def falling(fraction: float) -> float:
+        return (1 + math.cos(math.pi * fraction)) / 2
+
+    if name == "constant":
+        return 1.0
+    if name == "cosine":
+        return falling(done)
+    if done < _ONE_CYCLE_RISE:
+        return 1 - (1 - _ONE_CYCLE_START) * falling(done / _ONE_CYCLE_RISE)
+    return falling((done - _ONE_CYCLE_RISE) / (1 - _ONE_CYCLE_RISE))

@@ -1,0 +1,1 @@
+"""Where a run's events go: events.jsonl, the console and W&B."""

@@ -1,0 +1,91 @@
+"""A progress bar on a terminal, plain lines elsewhere, and the closing table."""
+
+import math
+import time
+from datetime import timedelta
+from typing import Any
+
+from finetune_app import terminal
+from finetune_app.run_folder import Event, RunFolder
+
+_SECONDS_BETWEEN_LINES = 5
+
+_LINES = {
+    "start": "Training on {world_size} x {device} with {engine} in {precision}.",
+    "resume": "Resuming at step {step} on {world_size} x {device} with {engine} in {precision}.",
+    "phase": "Phase {index}, {name}: training {stage_list} ({trainable_parameters:,} parameters).",
+    "note": "{message}",
+    "warning": "Warning: {message}",
+    "skipped": "Step {step} skipped: {reason}.",
+    "audit": "Thaw audit: {verdict}",
+    "validation": "Step {step}: validation accuracy {accuracy:.2%}, loss {loss:.4f}",
+}
+
+
+class ConsoleSink:
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._bar = terminal.progress_bar()
+        self._task = self._bar.add_task("")
+        self._last_line = -math.inf
+
+    def show(self, event: Event) -> None:
+        if event["event"] == "train":
+            self._advance(event)
+            return
+        if event["event"] == "phase":
+            self._pause()  # filling the trunk cache shows a bar of its own
+        if line := _LINES.get(event["event"]):
+            terminal.say(line.format(**event, stage_list=", ".join(event.get("stages", ()))))
+
+    def _pause(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+    def _advance(self, event: Event) -> None:
+        status = (
+            f"{event['phase_name']}  loss {event['loss']:.3f}  "
+            f"{event['images_per_second']:,.0f} images/s"
+        )
+        total = event["step"] + event["steps_left"]
+        if not self._bar.disable:
+            self._bar.start()
+            description = terminal.printable(status)
+            self._bar.update(
+                self._task, description=description, completed=event["step"], total=total
+            )
+        elif time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            left = timedelta(seconds=round(event["steps_left"] * event["seconds_per_step"]))
+            terminal.say(f"Step {event['step']}/{total}  {status}  {left} left at this pace")
+
+    def close(self, summary: dict[str, Any]) -> None:
+        self._pause()
+        if summary["status"] == "interrupted":
+            terminal.say(
+                f"Interrupted at step {summary['steps']}. To resume, run the same command with "
+                f"run.dir={self._folder.path}"
+            )
+        if summary["status"] != "finished":
+            return
+        terminal.show_table(
+            ["Phase", "Trained", "Parameters", "Steps", "Seconds", "Accuracy"],
+            [
+                [
+                    phase["name"],
+                    ", ".join(phase["stages"]),
+                    f"{phase['trainable_parameters']:,}",
+                    phase["steps"],
+                    f"{phase['seconds']:.1f}",
+                    "" if phase["accuracy"] is None else f"{phase['accuracy']:.2%}",
+                ]
+                for phase in summary["phases"]
+            ],
+        )
+        for split in ("validation", "test"):
+            if scores := summary[split]:
+                terminal.say(
+                    f"Best model's {split} accuracy: {scores['accuracy']:.2%} of "
+                    f"{scores['samples']:,} images"
+                )
+        terminal.say(f"Best model: {self._folder.model}\nReport: {self._folder.report}")

@@ -1,0 +1,99 @@
+"""This process's place among the ranks, and the few collectives that the rest needs."""
+
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+@dataclass
+class World:
+    """The defaults describe a lone process, which needs no process group."""
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    node: int = 0
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    # A gloo group for Python objects and host tensors, which NCCL would stage on a GPU.
+    control: dist.ProcessGroup | None = None
+    # Outlives the ranks when torchrun restarts them.
+    store: dist.Store = field(default_factory=dist.HashStore)
+    attempt: str = ""
+    stop_signal: int = 0
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Sum over the ranks, in place."""
+        if self.size > 1:
+            dist.all_reduce(tensor, group=self.control if tensor.is_cpu else None)
+        return tensor
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.control)
+        return values
+
+    def gather_on_main(self, value: T) -> list[T]:
+        """Every rank's value on rank 0, and an empty list elsewhere."""
+        values = [value] * self.size if self.is_main else []
+        if self.size > 1:
+            dist.gather_object(value, values or None, dst=0, group=self.control)
+        return values
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Do the work on rank 0 alone. Every rank waits for it and gets the result."""
+        box: list[Any] = [work() if self.is_main else None]
+        if self.size > 1:
+            dist.broadcast_object_list(box, src=0, group=self.control)
+        result: T = box[0]
+        return result
+
+    def barrier(self) -> None:
+        self.sum(torch.zeros(1))
+
+    def leave(self) -> None:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+    def remembered(self, key: str, proposal: str) -> str:
+        """The first value proposed for the key in this torchrun launch, restarts included."""
+        return self.on_main(lambda: self.store.compare_set(key, "", proposal).decode())
+
+    def first_failure(self, message: str) -> tuple[int, str]:
+        """Which rank failed first, and why. Later failures are mostly that one's echo."""
+        try:
+            first = self.store.compare_set(f"{self.attempt}/failure", "", f"{self.rank} {message}")
+        except dist.DistError:  # the store's node is gone, so each rank speaks for itself
+            return self.rank, message
+        rank, _, reason = first.decode().partition(" ")
+        return int(rank), reason
+
+    def has_failed(self) -> bool:
+        return self.store.check([f"{self.attempt}/failure"])
+
+    @contextmanager
+    def deferring_signals(self) -> Iterator[None]:
+        """Note SIGTERM and Ctrl-C in `stop_signal`, so that all ranks can stop at one step."""
+
+        def note(number: int, _frame: object) -> None:
+            self.stop_signal = number
+
+        before = {number: signal.signal(number, note) for number in (signal.SIGTERM, signal.SIGINT)}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
