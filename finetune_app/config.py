@@ -18,6 +18,7 @@ class ModelConfig:
     _target_: str | None = None
     pretrained: bool = True
     weights: str | None = None
+    lr: float = 1e-4
     args: dict[str, Any] = field(default_factory=dict)
     stages: dict[str, list[str]] = field(default_factory=dict)
 
@@ -107,7 +108,7 @@ class TrainConfig:
     label_smoothing: float = 0.0
     class_weights: Any = None
     mixup: float = 0.0
-    update_frozen_batchnorm: bool = False
+    update_batchnorm: str = "thawed"
     sync_batchnorm: bool = False
     max_skipped: int = 10
     validate_every_epochs: float = 1.0

@@ -13,7 +13,7 @@ from finetune_app.world import World
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def choose_precision(wanted: str, world: World) -> str:
@@ -50,7 +50,7 @@ def tune(world: World, threads: int | None) -> None:
     if platform.libc_ver()[0] == "glibc":
         # By default glibc unmaps each large tensor, and every step faults the pages in again.
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from finetune_app.terminal import printable, say
+
 T = TypeVar("T")
 
 
@@ -28,6 +30,7 @@ class World:
     store: dist.Store = field(default_factory=dist.HashStore)
     attempt: str = ""
     stop_signal: int = 0
+    _first_failure: str | None = None
 
     @property
     def is_main(self) -> bool:
@@ -72,14 +75,21 @@ class World:
         """The first value proposed for the key in this torchrun launch, restarts included."""
         return self.on_main(lambda: self.store.compare_set(key, "", proposal).decode())
 
-    def first_failure(self, message: str) -> tuple[int, str]:
-        """Which rank failed first, and why. Later failures are mostly that one's echo."""
-        try:
-            first = self.store.compare_set(f"{self.attempt}/failure", "", f"{self.rank} {message}")
-        except dist.DistError:  # the store's node is gone, so each rank speaks for itself
-            return self.rank, message
-        rank, _, reason = first.decode().partition(" ")
-        return int(rank), reason
+    def announce_failure(self, message: str) -> str:
+        """Print the message if no rank has failed before, and return the first failure's.
+
+        Later failures are mostly the same mistake, or the echo of a lost connection.
+        """
+        if self._first_failure is None:
+            own = f"{self.rank} {printable(message)}"
+            try:
+                first = self.store.compare_set(f"{self.attempt}/failure", "", own).decode()
+            except dist.DistError:  # the store's node is gone, so each rank speaks for itself
+                first = own
+            self._first_failure = first.partition(" ")[2]
+            if first == own:
+                say(f"Error: {message}", stderr=True)
+        return self._first_failure
 
     def has_failed(self) -> bool:
         return self.store.check([f"{self.attempt}/failure"])

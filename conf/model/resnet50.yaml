@@ -1,2 +1,4 @@
 library: timm
 name: resnet50.a1_in1k
+# These weights are large in magnitude, and take ten times the usual rate.
+lr: 1e-3

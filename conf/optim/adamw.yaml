@@ -1,3 +1,3 @@
 _target_: torch.optim.AdamW
-lr: 1e-3
+lr: ${model.lr}
 weight_decay: 0.01

@@ -82,6 +82,11 @@ def _explain(error: BaseException) -> str:
     cause = error.__cause__ or error.__context__ if isinstance(error, HydraException) else error
     if "Could not override 'experiment'" in str(error):
         return "An experiment is added with a plus sign: +experiment=NAME"
+    if "@experiment." in str(error) or getattr(cause, "full_key", None) == "experiment":
+        return (
+            "An experiment file must start with the line `# @package _global_`, and Hydra misses "
+            "that line after a byte order mark. Save the file as UTF-8 without one."
+        )
     if not isinstance(cause, OmegaConfBaseException):
         return str(error).strip()
     where = re.match(r"In '(.+?)'", str(error))

@@ -23,9 +23,6 @@ from finetune_app.errors import Interrupted, UserError, explain
 if TYPE_CHECKING:
     from finetune_app.world import World
 
-# torchrun ends all ranks when one exits, so the silent ones wait for the one that speaks.
-_SILENT_WAIT_SECONDS = 20
-
 
 def train() -> None:
     sys.path.append(os.getcwd())  # for a `_target_` in the user's own file
@@ -68,16 +65,16 @@ class _Launch:
             self.fail(error)
 
     def fail(self, error: Exception) -> NoReturn:
-        message, speaks = explain(error), os.environ.get("LOCAL_RANK", "0") == "0"
+        # torchrun ends all ranks when one exits, so the silent ones wait for the one that speaks.
         if self._world:
-            first, _ = self._world.first_failure(message)
-            speaks = first == self._world.rank
-        if speaks:
-            terminal.say(f"Error: {message}", stderr=True)
+            self._world.announce_failure(explain(error))
+            if self._world.size > 1:
+                time.sleep(0.5)
+                os._exit(1)  # an orderly exit would wait for collectives that never finish
+        elif os.environ.get("LOCAL_RANK", "0") == "0":
+            terminal.say(f"Error: {explain(error)}", stderr=True)
         else:
-            time.sleep(_SILENT_WAIT_SECONDS)
-        if self._world and self._world.size > 1:
-            os._exit(1)  # an orderly exit would wait for collectives that never finish
+            time.sleep(20)
         sys.exit(1)
 
     def close(self) -> None:

@@ -76,13 +76,15 @@ def _lines(text: str, delimiter: str) -> Lines:
     """The rows that hold anything, with their line numbers and without empty cells at the end."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     lines = []
+    line = 1
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
             while cells and not cells[-1]:
                 cells.pop()
             if cells:
-                lines.append((reader.line_num, cells))
+                lines.append((line, cells))
+            line = reader.line_num + 1
     except csv.Error:
         return []
     return lines
@@ -131,4 +133,6 @@ def _rows(lines: Lines, columns: dict[str, int], width: int) -> Iterator[Row]:
         for role in ("file", "label"):
             if not values[role]:
                 raise ValueError(f"line {line} has no {role}: {cells}. Fill it in or delete it.")
+            if "\n" in values[role]:
+                raise ValueError(f"line {line} opens a quote that runs on into the next lines.")
         yield Row(line, values["file"], values["label"], values.get("split"))

@@ -59,14 +59,15 @@ def _settle_letter_case(found: Listing, config: DataConfig) -> None:
     meant = {s.label for s in found.samples if s.split == TRAIN and config.source == "folder"}
     for index, sample in enumerate(found.samples):
         label = usual[sample.label.casefold()]
-        if label != sample.label and config.label_case == "merge":
+        if label == sample.label:
+            continue
+        if config.label_case == "merge":
             found.samples[index] = replace(sample, label=label)
-        elif label != sample.label and config.label_case == "check":
-            if not {label, sample.label} <= meant:
-                raise UserError(
-                    f"The labels '{label}' and '{sample.label}' differ only in letter case. Set "
-                    "data.label_case=merge if they are one class, or data.label_case=keep."
-                )
+        elif config.label_case == "check" and not {label, sample.label} <= meant:
+            raise UserError(
+                f"The labels '{label}' and '{sample.label}' differ only in letter case. Set "
+                "data.label_case=merge if they are one class, or data.label_case=keep."
+            )
 
 
 def class_names(found: Listing) -> list[str]:

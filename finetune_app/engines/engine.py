@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from finetune_app.config import Config
-from finetune_app.engines import trainable
+from finetune_app.engines import torch_private, trainable
 from finetune_app.engines.buffers import Buffers
 from finetune_app.engines.recompute import recompute_activations
 from finetune_app.engines.shards import Shards, Tensors
@@ -41,6 +41,9 @@ class Engine:
         units = list(choose_units(backbone, layout.stages, layout.blocks, config.wrap))
         for name in {*units, *layout.blocks}:
             _keep_input_intact(self.modules[name])
+        if config.engine.compile:
+            # For each block: training or evaluating, in two precisions, with two batch sizes.
+            torch_private.allow_compiled_variants(8 * len(layout.blocks))
         for block in (self.modules[name] for name in layout.blocks):
             if config.engine.compile:
                 block.forward = torch.compile(block.forward)  # type: ignore[method-assign]

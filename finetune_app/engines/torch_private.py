@@ -1,4 +1,4 @@
-"""Every private name of torch's wrappers that thawing needs. docs/engines.md has the reasons."""
+"""Every private name of torch that thawing needs. docs/engines.md has the reasons."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -100,3 +100,11 @@ def rebuild_ddp_reducer(ddp: Any) -> None:
     hooks, ddp._comm_hooks = ddp._comm_hooks, []
     for hook, state in hooks:
         ddp.register_comm_hook(state, hook)
+
+
+@_failing_loudly()
+def allow_compiled_variants(count: int) -> None:
+    """Blocks of one class share one limit, past which torch quietly stops compiling them."""
+    config = torch._dynamo.config
+    config.recompile_limit = max(config.recompile_limit, count)
+    config.accumulated_recompile_limit = max(config.accumulated_recompile_limit, count)

@@ -27,8 +27,9 @@ def probe_model(model: nn.Module, image_size: int, classes: int) -> Probe:
 
     def entering(name: str, module: nn.Module, inputs: tuple[object, ...]) -> None:
         calls[name] = None
-        if isinstance(module, nn.BatchNorm2d) and inputs:
-            pairs.update({name: conv for conv, out in conv_outputs.items() if out is inputs[0]})
+        for conv, output in conv_outputs.items():
+            if isinstance(module, nn.BatchNorm2d) and inputs and inputs[0] is output:
+                pairs[name] = conv
 
     def leaving(name: str, module: nn.Module, _inputs: object, output: torch.Tensor) -> None:
         if isinstance(module, nn.Conv2d):

@@ -57,6 +57,7 @@ def _show_phase(job: Job, phase: Phase, span: range, total: int) -> None:
         length = f"until {phase.config.patience} validation(s) bring no gain, at most {length}"
     per_rank = _MEGABYTES_PER_ELEMENT / job.strategy.shard_size
     gradients = record.trainable_parameters * per_rank
+    states = gradients * state_elements(phase.optim)
     rates = ", ".join(f"{group.stage} {group.peak_lr:.2g}" for group in phase.groups)
     terminal.say(
         f"Phase {phase.index}, {phase.name}: {length}\n"
@@ -64,6 +65,6 @@ def _show_phase(job: Job, phase: Phase, span: range, total: int) -> None:
         "parameters\n"
         f"  peak learning rates: {rates}\n"
         f"  memory per rank, without activations: {total * per_rank:.1f} MB parameters, "
-        f"{gradients:.1f} MB gradients, {gradients * state_elements(phase.optim):.1f} MB optimizer\n"
+        f"{gradients:.1f} MB gradients, {states:.1f} MB optimizer\n"
         f"  trunk cache {job.trunk_plans[phase.index].why}\n"
     )

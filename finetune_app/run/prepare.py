@@ -75,7 +75,8 @@ def prepare_job(config: Config, strategy: Strategy, world: World) -> Job:
 
 def check_batch(job: Job, ranks: int) -> None:
     batch_size, parts = job.sampler.batch_size, ranks * job.config.train.accumulate
-    least = 2 if any(map(keeps_statistics, job.backbone.module.modules())) else 1
+    has_batchnorm = any(map(keeps_statistics, job.backbone.module.modules()))
+    least = 2 if has_batchnorm and job.config.train.update_batchnorm != "none" else 1
     if batch_size < least * parts:
         raise UserError(
             f"A batch of {batch_size} image(s) is too small: this model needs {least} in each of "

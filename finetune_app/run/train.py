@@ -125,7 +125,7 @@ def _concluding(
         job.world.barrier()  # torchrun ends every rank as soon as one has gone
         raise
     except Exception as error:
-        _, results["error"] = job.world.first_failure(explain(error))
+        results["error"] = job.world.announce_failure(explain(error))
         with suppress(OSError):  # a full disk may be the very reason
             conclude("failed")
         raise

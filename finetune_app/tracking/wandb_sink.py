@@ -67,23 +67,28 @@ class WandbSink:
     def _work(self) -> None:
         try:
             run = self._open()
-            # W&B drops a row whose step is not past the last, and training steps repeat after a
-            # resume. Event numbers only rise, so they are its step, and `step` is the x axis.
-            run.define_metric("*", step_metric="step")
-            first_missing = number = run.step
-            while event := self._events.get():
-                number = event["number"]
-                if number >= first_missing and (row := _row(event)):
-                    run.log(row, step=number, commit=True)
-            if self._summary["validation"]:
-                run.log(self._results(run), step=number, commit=True)
-            run.summary.update({key: self._summary[key] for key in ("status", "steps", "seconds")})
-            run.finish(exit_code=int(self._summary["status"] != "finished"))
+            try:
+                self._log(run)
+            finally:
+                run.finish(exit_code=int(self._summary.get("status") != "finished"))
             if run.offline:
                 folder = shlex.quote(str(Path(run.dir).parent))
                 terminal.say(f"W&B ran offline. To upload: wandb login && wandb sync {folder}")
         except Exception as error:  # nothing that goes wrong in tracking may end a run
             terminal.say(f"Warning: W&B stopped ({first_line(error)}). events.jsonl is whole.")
+
+    def _log(self, run: Any) -> None:
+        # W&B drops a row whose step is not past the last, and training steps repeat after a
+        # resume. Event numbers only rise, so they are its step, and `step` is the x axis.
+        run.define_metric("*", step_metric="step")
+        first_missing = number = run.step
+        while event := self._events.get():
+            number = event["number"]
+            if number >= first_missing and (row := _row(event)):
+                run.log(row, step=number, commit=True)
+        run.summary.update({key: self._summary[key] for key in ("status", "steps", "seconds")})
+        if self._summary["validation"]:
+            run.log(self._results(run), step=number, commit=True)
 
     def _open(self) -> Any:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")

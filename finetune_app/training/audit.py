@@ -22,6 +22,7 @@ _RESOLUTION = 1e-6
 class _Finding:
     """About one rank's part of one parameter."""
 
+    thawed: bool
     has_gradient: bool
     should_move: bool
     moved: bool
@@ -63,6 +64,9 @@ class Audit:
             owed = name in self._job.probe.used_parameters and left_out.isdisjoint(lineage(name))
             if name not in rate_of and any(part.moved for part in parts):
                 faults.append(f"{name} is frozen but moved")
+            elif name in rate_of and not all(part.thawed for part in parts):
+                # FSDP2 gives a lost thaw one gradient, through the copy that was thawed instead.
+                faults.append(f"{name} should be trainable but is still frozen")
             elif name in rate_of and owed and not any(part.has_gradient for part in parts):
                 faults.append(f"{name} is trainable but got no gradient")
             elif any(
@@ -85,4 +89,5 @@ class Audit:
             should_move = bool((update > before.abs().mul_(_RESOLUTION)).any())
         replicated = self._job.world.size > self._engine.shards.shard_size
         checksum = zlib.crc32(after.flatten().view(torch.uint8).numpy().data) if replicated else 0
-        return _Finding(parameter.grad is not None, should_move, not after.equal(before), checksum)
+        has_gradient, moved = parameter.grad is not None, not after.equal(before)
+        return _Finding(parameter.requires_grad, has_gradient, should_move, moved, checksum)

@@ -48,7 +48,7 @@ def plan_trunks(
         objections = {
             "cache.trunk is false": config.cache.trunk == "false",
             "the model cannot be cut": not cuts,
-            "frozen BatchNorm layers keep updating": config.train.update_frozen_batchnorm,
+            "frozen BatchNorm layers keep updating": config.train.update_batchnorm == "all",
             "mixup blends pixels": config.train.mixup,
             "no frozen stage lies below the trainable ones": not cut,
             f"{size / 1e9:.1f} GB would exceed cache.max_gb": (
@@ -76,7 +76,7 @@ def plan_trunks(
 def _deepest_frozen_cut(
     phase: Phase, schedule: Schedule, cuts: Sequence[Cut], config: Config
 ) -> Cut | None:
-    if config.train.update_frozen_batchnorm:
+    if config.train.update_batchnorm == "all":
         return None
     trained = {group.stage for group in phase.groups}
     frozen = next(i for i, stage in enumerate(schedule.stages) if stage.name in trained)

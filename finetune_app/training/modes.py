@@ -12,7 +12,7 @@ def evaluating_modules(
     modules: Mapping[str, nn.Module],
     stages: Sequence[Stage],
     trainable: Collection[str],
-    update_batchnorm: bool,
+    update_batchnorm: str,
 ) -> list[str]:
     """A module without parameters follows the nearest one around it that has some."""
     with_parameters = {m for stage in stages for name in stage.parameters for m in lineage(name)}
@@ -21,8 +21,10 @@ def evaluating_modules(
     found = []
     for name, module in modules.items():
         holders = [holder for holder in lineage(name) if holder in with_parameters]
-        is_frozen = not in_stages.isdisjoint(holders) and holders[-1] not in learning
-        if is_frozen and not (update_batchnorm and keeps_statistics(module)):
+        evaluates = not in_stages.isdisjoint(holders) and holders[-1] not in learning
+        if keeps_statistics(module) and update_batchnorm != "thawed":
+            evaluates = update_batchnorm == "none"
+        if evaluates:
             found.append(name)
     return found
 

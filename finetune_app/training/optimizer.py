@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from finetune_app.engines.engine import Engine
+from finetune_app.engines.shards import local
 from finetune_app.targets import import_target
 from finetune_app.thaw.phases import Phase
 
@@ -67,10 +68,13 @@ class PhasedOptimizer:
         self._optimizer.zero_grad()
 
     def states(self) -> States:
+        """Only where this rank holds elements: elsewhere FSDP1 lets the step count go stale."""
         parameters = {name: self._engine.shards.by_name[name].parameter for name in self._names}
         state = self._optimizer.state
         return {
-            name: state[parameter] for name, parameter in parameters.items() if parameter in state
+            name: state[parameter]
+            for name, parameter in parameters.items()
+            if parameter in state and local(parameter).numel()
         }
 
     def counters(self) -> list[dict[str, float]]:

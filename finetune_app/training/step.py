@@ -56,9 +56,7 @@ class Stepper:
         self._scales_loss = job.precision == "fp16"
         self._parameters = [engine.shards.by_name[name].parameter for name in phase.trainable]
         self._evaluating = set(
-            evaluating_modules(
-                engine.modules, job.stages, phase.trainable, config.update_frozen_batchnorm
-            )
+            evaluating_modules(engine.modules, job.stages, phase.trainable, config.update_batchnorm)
         )
         self._statistics = [
             buffer
@@ -105,7 +103,7 @@ class Stepper:
         return outcome
 
     def _normalize_gradients(self, outcome: Outcome, scale: float) -> None:
-        """Unscale and clip. One norm over all shards does for every engine's own clip and scaler."""
+        """Unscale and clip. One norm over all shards serves every engine alike."""
         gradients = [local(p.grad) for p in self._parameters if p.grad is not None]
         square = torch.nn.utils.get_total_norm(gradients).cpu().double().square()
         outcome.grad_norm = self._engine.shards.total(square).sqrt().item() / scale

@@ -1,0 +1,66 @@
+import os
+
+import pytest
+
+# Set before wandb is imported, here or in a child: no test may reach beyond this machine.
+for name in [name for name in os.environ if name.startswith("WANDB_")]:
+    del os.environ[name]
+os.environ.update(
+    WANDB_BASE_URL="http://127.0.0.1:9",
+    WANDB_ERROR_REPORTING="false",
+    NETRC=os.devnull,
+    PYTHONPATH=os.pathsep.join(
+        filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")])
+    ),
+)
+# Exact comparisons need the CPU. test_gpu.py hands the GPUs to its own child processes.
+os.environ["TEST_GPUS"] = os.environ.get("CUDA_VISIBLE_DEVICES", "all")
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+from hypothesis import settings  # noqa: E402
+
+from support.photos import make_photos  # noqa: E402
+from support.ranks import Ranks  # noqa: E402
+from support.runs import Runs  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_home(tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    for name in ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
+        os.environ[name] = str(home / name.lower())
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """48 training and 13 validation images in three classes. Tests must not change them."""
+    root = tmp_path_factory.mktemp("photos")
+    make_photos(root / "train", {"blue": 20, "green": 16, "red": 12}, seed=0)
+    make_photos(root / "val", {"blue": 5, "green": 4, "red": 4}, seed=1)
+    return root
+
+
+@pytest.fixture
+def runs(tmp_path, photos):
+    return Runs(tmp_path, photos)
+
+
+@pytest.fixture(scope="session")
+def _pools(tmp_path_factory):
+    pools = {}
+    yield lambda size: pools.setdefault(size, Ranks(size, tmp_path_factory.mktemp("ranks")))
+    for pool in pools.values():
+        pool.stop()
+
+
+@pytest.fixture
+def two_ranks(_pools):
+    return _pools(2)
+
+
+@pytest.fixture
+def three_ranks(_pools):
+    return _pools(3)

@@ -1,0 +1,154 @@
+"""The image store and the trunk cache change how fast a run is, and nothing else."""
+
+import os
+import shutil
+from collections import Counter
+from unittest import mock
+
+import pytest
+
+from finetune_app.data import store
+from finetune_app.models.trunk import Trunk
+from support.photos import picture
+from support.runs import assert_same_weights
+
+SAME_VIEWS = (
+    *("augment.views=2", "+model.batchnorm=true", "+model.dropout=0.2", "optim=sgd"),
+    "thaw.phases=[{thaw:[head],steps:8},{thaw:[layer3],steps:9},{thaw:[layer2],steps:8},"
+    "{freeze:[layer2,layer3],steps:8}]",
+)
+
+
+def _notes(run):
+    return [event["message"] for event in run.events("note")]
+
+
+def _entries(runs, kind):
+    return set((runs.folder / "cache").glob(f"{kind}-*.rows"))
+
+
+@pytest.mark.parametrize("engine", ["single", "ddp", "fsdp1", "fsdp2"])
+def test_cached_and_uncached_training_agree_on_the_same_views(runs, two_ranks, engine):
+    on = None if engine == "single" else two_ranks
+    cached, uncached = (
+        runs.train(choice, *SAME_VIEWS, f"engine={engine}", f"cache.trunk={choice}", on=on)
+        for choice in ("true", "false")
+    )
+    tops = [note.split()[3] for note in _notes(cached)]
+    assert tops == ["layer3,", "layer2,", "layer1,", "layer3,"]
+    assert all("not used" in note for note in _notes(uncached))
+    assert_same_weights(cached.final_weights(), uncached.final_weights(), 1e-5)
+    losses = [[event["loss"] for event in run.events("validation")] for run in (cached, uncached)]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-5)
+
+
+def test_a_folded_trunk_without_a_cache_gives_what_the_cache_holds(runs):
+    cached, live = (
+        runs.train(choice, *SAME_VIEWS, "precision=bf16", f"cache.trunk={choice}")
+        for choice in ("true", "false")
+    )
+    assert_same_weights(cached.final_weights(), live.final_weights(), 1e-4)
+
+
+def _images_through_trunk(runs, name, *overrides):
+    counts, run = Counter(), Trunk.run
+
+    def counting(self, inputs, start, stop):
+        if len(inputs) > 1:  # one image only shows the shape
+            counts[start and start.frozen_stages, stop.frozen_stages] += len(inputs)
+        return run(self, inputs, start, stop)
+
+    with mock.patch.object(Trunk, "run", counting):
+        runs.train(name, *overrides)
+    return counts
+
+
+def test_a_deeper_cut_is_filled_from_the_shallower_and_both_are_reused(runs):
+    phases = "thaw.phases=[{thaw:[head],epochs:3,views:1},{thaw:[layer2,layer3],epochs:3,views:2}]"
+    assert _images_through_trunk(runs, "first", phases) == {(None, 2): 2 * 48 + 13, (2, 4): 48 + 13}
+    assert _images_through_trunk(runs, "second", phases, "optim.lr=0.1") == {}
+
+
+@pytest.mark.parametrize(
+    "change",
+    ["seed=1", "precision=bf16", "data.image_size=18", "augment.flip=false", "+model.width=4"],
+)
+def test_other_weights_precision_or_preprocessing_get_another_entry(runs, change):
+    runs.train("first", "run.max_steps=1")
+    assert _images_through_trunk(runs, "second", "run.max_steps=1", change)
+
+
+def test_a_replaced_file_is_noticed_even_with_the_same_size_and_time(runs, tmp_path):
+    root = shutil.copytree(runs.photos, tmp_path / "photos")
+    path = root / "train/red/swapped.bmp"
+    picture(1).save(path)
+    runs.train("before", f"data.root={root}")
+    stat = path.stat()
+    picture(2).save(path)
+    os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    warm = runs.train("warm", f"data.root={root}")
+    cold = runs.train("cold", f"data.root={root}", f"cache.dir={tmp_path / 'empty'}")
+    assert_same_weights(warm.final_weights(), cold.final_weights())
+
+
+def test_a_cut_off_entry_is_rebuilt(runs):
+    first = runs.train("first")
+    for path in (runs.folder / "cache").glob("*/*.bin"):
+        os.truncate(path, path.stat().st_size // 2)
+    assert_same_weights(runs.train("second").final_weights(), first.final_weights())
+
+
+def test_an_entry_whose_filling_failed_is_not_published(runs):
+    with mock.patch.object(store, "_digest", side_effect=[1] * 80 + [MemoryError] * 80):
+        with pytest.raises(MemoryError):
+            runs.train("run")
+    assert list((runs.folder / "cache").iterdir()) == []
+
+
+def test_images_are_decoded_once_and_stream_when_over_budget(runs, two_ranks, capsys):
+    stored = runs.train("stored", "cache.trunk=false", on=two_ranks)
+    with mock.patch.object(store, "decode", side_effect=AssertionError):
+        runs.train("again", "cache.trunk=false")
+    shutil.rmtree(runs.folder / "cache")
+    streamed = runs.train("streamed", "cache.max_gb=0", on=two_ranks)
+    assert not _entries(runs, "images") | _entries(runs, "trunk")
+    assert "would exceed cache.max_gb" in _notes(streamed)[0]
+    assert_same_weights(streamed.final_weights(), stored.final_weights())
+
+
+def test_a_full_cache_disk_computes_the_same_views(runs):
+    cached = runs.train("cached", *SAME_VIEWS)
+    full = mock.Mock(free=0)
+    with mock.patch("shutil.disk_usage", return_value=full):
+        live = runs.train("live", *SAME_VIEWS, f"cache.dir={runs.folder / 'full'}")
+    assert "disk is too full" in _notes(live)[0]
+    assert_same_weights(live.final_weights(), cached.final_weights(), 1e-5)
+
+
+def test_old_entries_make_way_and_other_files_stay(runs):
+    old = runs.folder / "cache/trunk-old.rows"
+    old.mkdir(parents=True)
+    (old / "0.bin").write_bytes(bytes(1_000_000))
+    (runs.folder / "cache/notes.txt").write_text("mine")
+    for path in (old / "0.bin", old, runs.folder / "cache/notes.txt"):
+        os.utime(path, (0, 0))
+    runs.train("roomy", "run.max_steps=1")
+    assert old.exists()
+    runs.train("tight", "run.max_steps=1", "cache.max_gb=0.001")
+    assert not old.exists()
+    assert (runs.folder / "cache/notes.txt").exists()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "reason"),
+    [
+        (["model._target_=support.nets.Awkward", "cache.trunk=true"], "cannot be cut"),
+        (["train.mixup=0.2"], "mixup"),
+        (["train.update_batchnorm=all"], "BatchNorm"),
+        (["thaw.phases=[{thaw:[head],steps:2}]"], "too short"),
+        (["thaw.phases=[{thaw:[layer1,head],steps:8}]"], "too shallow"),
+    ],
+)
+def test_the_run_says_why_it_does_not_cache(runs, overrides, reason):
+    assert reason in _notes(runs.train("run", "run.max_steps=1", *overrides))[0]
+    assert not _entries(runs, "trunk")

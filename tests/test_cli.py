@@ -1,0 +1,176 @@
+"""What users type: overrides, their own configs, plans and help."""
+
+import itertools
+import os
+import pty
+import shlex
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from finetune_app.cli.commands import main
+from finetune_app.cli.composing import CONF, compose
+from finetune_app.errors import UserError
+from support.runs import REPOSITORY, TRAIN_PY, Run
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("data.batchsize=8", "Unknown config key 'data.batchsize'. Nearest: data.batch_size"),
+        ("+data.batchsize=8", "Unknown config key 'data.batchsize'"),
+        ("optim.lrr=1", "Nearest: optim.lr"),
+        ("+model.widht=3", "Unknown config key 'model.widht'"),
+        ("data.batch_size=many", "Bad value for 'data.batch_size'"),
+        ("data.batch_size=0", "data.batch_size must be a number above 0, not 0"),
+        ("optim.lr=fast", "optim.lr must be a number"),
+        ("optim.lr=nan", "optim.lr must be a number"),
+        ("precision=fp8", "precision must be one of auto, fp32, bf16, fp16"),
+        ("cache.trunk=maybe", "cache.trunk must be one of"),
+        ("thaw.phases.0.epochs=-1", "thaw.phases.0.epochs must be"),
+        ("thaw.phases=[{thaw:[head],epoch:1}]", "Unknown config key '.*epoch'"),
+        ("thaw=gradul", "Choose from: .*gradual"),
+        ("experiment=folder", r"\+experiment=NAME"),
+        ("+experiment=folder", r"data\.root="),
+        ("data.root=photos", r"add \+experiment=folder"),
+        ("model=timm", r"model\.name="),
+        ("thaw=file", r"thaw\.file"),
+        ("seed=1,2", "--multirun"),
+    ],
+)
+def test_a_mistake_is_one_short_message(override, message):
+    with pytest.raises(UserError, match=message) as raised:
+        compose([override])
+    assert len(str(raised.value)) < 400
+
+
+@pytest.mark.parametrize(
+    "name", ["a,b", "[2024] (new)", "été 写真", "a=b", "~x", "007", "it's", "${HOME}", "a\\"]
+)
+def test_any_path_can_be_typed_as_it_is(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / name).mkdir()
+    assert compose(["data=folder", f"data.root={name}"]).data.root == name
+
+
+def test_other_text_is_shown_with_quoting_that_works():
+    assert compose(["run.dir=runs/été, [1]"]).run.dir == "runs/été, [1]"
+    with pytest.raises(UserError) as raised:
+        compose(["thaw.phases.0.name=tête [1]"])
+    advice = shlex.split(str(raised.value).partition("write: ")[2])
+    assert compose(advice).thaw.phases[0].name == "tête [1]"
+
+
+def test_an_experiment_leaves_every_group_free():
+    for experiment, (group, option) in itertools.product(
+        ["quickstart", "folder"], [("thaw", "lp_ft"), ("optim", "sgd")]
+    ):
+        root = ["data.root=."] * (experiment == "folder")
+        chosen = compose([f"+experiment={experiment}", f"{group}={option}", *root])
+        assert getattr(chosen, group) == getattr(compose([f"{group}={option}"]), group)
+
+
+def test_users_add_their_own_configs(runs, capsys):
+    files = {
+        "model/mine.yaml": "_target_: support.nets.Net\nwidth: 7\n",
+        "thaw/mine.yaml": "phases:\n- {name: tête, thaw: [head], epochs: 1}\n",
+        "experiment/mine.yaml": "# @package _global_\ndefaults:\n- override /model: mine\n"
+        "- override /thaw: mine\n- override /tracker: none\ndata: {image_size: 8}\n",
+    }
+    for name, text in files.items():
+        (path := runs.folder / "my conf" / name).parent.mkdir(parents=True)
+        path.write_text(text, "utf-8", newline="\r\n")
+    arguments = ["--config-dir", "my conf", "+experiment=mine", "cache.dir=cache"]
+    command = [sys.executable, "-m", "finetune_app", *arguments, "run.dir=run"]
+    controller, terminal = pty.openpty()
+    streams = {"stdout": terminal, "stderr": terminal, "env": os.environ | {"TERM": "xterm"}}
+    with subprocess.Popen(command, cwd=runs.folder, **streams) as process:
+        os.close(terminal)
+        screen = b""
+        with pytest.raises(OSError, match="Input/output"):  # noqa: PT012 - the end of a terminal
+            while True:
+                screen += os.read(controller, 4096)
+    assert process.returncode == 0, screen
+    assert all(part in screen.decode() for part in ("tête  loss", "images/s", "━", "Best model:"))
+    run = Run(runs.folder / "run")
+    assert run.summary["classes"] == list("0123456789")
+    assert run.best_weights()["fc.weight"].shape == (10, 7)
+
+    arguments[1], arguments[3] = str(runs.folder / "my conf"), f"cache.dir={runs.folder / 'cache'}"
+    assert main(["plan", *arguments]) == 0
+    assert "Phase 0, tête" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("body", ["seed: 1", "defaults: [override /thaw: full]"])
+def test_an_experiment_whose_header_hydra_misses_is_explained(tmp_path, body):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/mine.yaml").write_text(f"# @package _global_\n{body}", "utf-8-sig")
+    with pytest.raises(UserError, match="byte order mark"):
+        compose(["+experiment=mine"], tmp_path)
+
+
+def test_plan_shows_phases_memory_and_units_and_trains_nothing(runs, capsys):
+    model = ("model._target_=null", "thaw.phases=[{thaw:[head],epochs:2},{thaw:[layer4],steps:3}]")
+    overrides = runs.overrides(
+        "run", *model, "wrap=blocks", "run.max_steps=8", "thaw.depth_decay=1"
+    )
+    assert main(["plan", *overrides[:3], "--ranks", "4", *overrides[3:]]) == 0
+    output = " ".join(capsys.readouterr().out.split())
+    # ResNet-18 has 11,176,512 parameters below its head, 8,393,728 of them in layer4.
+    for expected in (
+        "on 4 rank(s) with fsdp1",
+        "Phase 0, phase 0: 8 steps (2 epochs) trains head: 1,539 of 11,178,051",
+        "trains layer4, head: 8,395,267",
+        "head 0.01, layer4 0.01",
+        "11.2 MB parameters, 8.4 MB gradients, 16.8 MB optimizer",
+        "layer4.1 4,720,640",
+        "Phase 'phase 1' is never reached",
+        "Never thawed: stem, layer1, layer2, layer3.",
+    ):
+        assert expected in output
+    assert not (runs.folder / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("thaw.phases.1.thaw=[layr3]", "Nearest: layer3"),
+        ("model._target_=no.Such", "Cannot import _target_ 'no.Such'"),
+        ("+model.depth=3", "unexpected keyword argument 'depth'"),
+        ("+optim.nesterov=true", "unexpected keyword argument 'nesterov'"),
+        ("train.class_weights=[1,2]", "2 values for 3 classes"),
+        ("train.accumulate=13", "too small"),
+        ("precision=fp16", "needs a GPU"),
+    ],
+)
+def test_plan_reports_what_would_stop_the_run(runs, capsys, override, message):
+    assert main(["plan", *runs.overrides("run"), override]) == 1
+    assert message in capsys.readouterr().err
+
+
+def _python(*arguments):
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=True)
+
+
+def test_help_lists_every_option_without_importing_torch():
+    listed = _python("-X", "importtime", TRAIN_PY, "--help")
+    for path in CONF.glob("*/*.yaml"):
+        [line] = [x for x in listed.stdout.splitlines() if x.startswith(f"{path.parent.name}: ")]
+        assert path.stem in line.replace(",", "").split()
+    program = "from finetune_app.cli.commands import main; main(['--help'])"
+    commands = _python("-X", "importtime", "-c", program)
+    assert all(name in commands.stdout for name in ("plan", "predict", "evaluate", "export"))
+    assert "torch" not in listed.stderr + commands.stderr
+
+
+def test_the_sweep_file_composes_and_its_metric_is_logged():
+    sweep = yaml.safe_load((REPOSITORY / "docs/sweep.yaml").read_text())
+    fixed = [word for word in sweep["command"] if "=" in word and not word.startswith("-")]
+    drawn = [
+        f"{k}={v['values'][0] if 'values' in v else v['min']}"
+        for k, v in sweep["parameters"].items()
+    ]
+    assert compose(fixed + drawn).optim["lr"] == sweep["parameters"]["optim.lr"]["min"]
+    assert sweep["metric"]["name"] == "best/accuracy"

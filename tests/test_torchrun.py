@@ -1,0 +1,98 @@
+"""Whole launches under the real torchrun."""
+
+import os
+import signal
+import subprocess
+import time
+
+import pytest
+import yaml
+
+from support.ranks import TIMEOUT, free_port
+from support.reference import reference_weights
+from support.runs import TRAIN_PY, Run, assert_same_weights, torchrun, torchrun_command
+
+EVENTFUL = "model._target_=support.nets.Eventful"
+
+
+def test_a_killed_rank_resumes_in_the_same_unnamed_folder(runs, two_ranks):
+    accident = {"ACCIDENT": "SIGKILL:7", "ACCIDENT_MARK": str(runs.folder / "killed")}
+    overrides = runs.overrides(None, EVENTFUL)
+    result = torchrun(*overrides, cwd=runs.folder, environment=accident, flags=["--max-restarts=1"])
+    assert result.returncode == 0, result.stderr
+    [run] = map(Run, (runs.folder / "runs").iterdir())
+    assert [event["step"] for event in run.events("resume")] == [4]
+    assert (run.summary["engine"], run.summary["world_size"]) == ("fsdp1", 2)
+    assert result.stdout.count("Best model:") == 1
+    assert sorted(path.name for path in runs.folder.iterdir()) == ["cache", "killed", "runs"]
+    whole = runs.train("whole", EVENTFUL, on=two_ranks)
+    assert_same_weights(run.final_weights(), whole.final_weights())
+
+
+def test_sigterm_to_torchrun_saves_on_all_ranks(runs):
+    overrides = runs.overrides("run", "thaw.phases=[{thaw:[all],steps:1000000}]")
+    command = torchrun_command("--nproc-per-node=2", f"--master-port={free_port()}", TRAIN_PY)
+    run, events = Run(runs.folder / "run"), runs.folder / "run/events.jsonl"
+    with subprocess.Popen([*command, *overrides]) as agent:
+        while agent.poll() is None and not (events.exists() and "validation" in events.read_text()):
+            time.sleep(0.1)
+        agent.send_signal(signal.SIGTERM)
+        agent.wait(TIMEOUT)
+    assert run.summary["status"] == "interrupted"
+    assert run.checkpoints()[-1].name == f"step-{run.summary['steps']:09d}"
+
+
+def test_an_error_on_one_rank_ends_all_with_that_error(runs):
+    overrides = runs.overrides("run", EVENTFUL)
+    result = torchrun(*overrides, cwd=runs.folder, environment={"ACCIDENT": "error:6"})
+    assert result.returncode != 0
+    assert result.stderr.count("RuntimeError: the last rank tripped") == 1
+    assert "Connection" not in result.stderr
+    summary = Run(runs.folder / "run").summary
+    assert summary["status"] == "failed"
+    assert "the last rank tripped" in summary["error"]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [("data.rot=x", "Unknown config key 'data.rot'"), ("data.root=nowhere", "does not exist")],
+)
+def test_a_mistake_gives_one_message(runs, mistake, message):
+    result = torchrun(*runs.overrides("run", mistake), cwd=runs.folder)
+    assert result.returncode != 0
+    assert (result.stdout + result.stderr).count(message) == 1
+    assert "finetune_app/" not in result.stderr
+    assert not (runs.folder / "run").exists()
+
+
+def test_two_agents_sweep_both_fsdps_on_a_hybrid_mesh(runs):
+    common = ("optim=sgd", "train.clip_norm=0.3", "augment.views=2")
+    sweep = ("engine=fsdp1,fsdp2", "engine.sharding=hybrid", "tracker=wandb")
+    command = torchrun_command(
+        *("--nnodes=2", "--nproc-per-node=2", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"),
+        *("--rdzv-id=test", f"--rdzv-endpoint=127.0.0.1:{free_port()}", TRAIN_PY, "--multirun"),
+    )
+    # A plain loop sees the same views only where a phase's epochs are the run's.
+    phases = "thaw.phases=[{thaw:[head],steps:8},{thaw:[layer3],steps:8}]"
+    agents = [
+        subprocess.Popen(
+            [*command, *runs.overrides("sweep", *common, *sweep, phases, f"cache.dir=node{node}")],
+            cwd=runs.folder,
+            env=os.environ,
+        )
+        for node in range(2)
+    ]
+    try:
+        assert [agent.wait(TIMEOUT) for agent in agents] == [0, 0]
+    finally:
+        for agent in agents:
+            agent.terminate()
+
+    expected = reference_weights(runs.config("reference", *common, phases))
+    for job, engine in enumerate(["fsdp1", "fsdp2"]):
+        run = Run(runs.folder / "sweep" / str(job))
+        assert (run.summary["engine"], run.summary["world_size"]) == (engine, 4)
+        assert run.summary["validation"]["samples"] == 13
+        assert_same_weights(run.final_weights(), expected, 1e-5)
+        assert yaml.safe_load((run.path / "config.yaml").read_text())["tracker"]["group"] == "sweep"
+        assert len(list(run.path.glob("wandb/offline-run-*"))) == 1

@@ -1,0 +1,78 @@
+"""The real wandb client: offline, against a stand-in on loopback, and against a closed port."""
+
+import pytest
+
+from support.ranks import free_port
+from support.runs import Run
+from support.wandb_server import StandIn, as_dict, offline_records, offline_rows
+
+KEY = "0123456789abcdef" * 2 + "deadbeef"
+TRACKED = ("tracker=wandb", "train.log_every_steps=1")
+
+
+def _losses(rows, key="train/loss"):
+    return [(row["step"], row[key]) for row in rows if key in row]
+
+
+def _assert_no_key_on_disk(runs):
+    files = [path for path in runs.folder.rglob("*") if path.is_file()]
+    assert [path for path in files if KEY.encode() in path.read_bytes()] == []
+
+
+def test_without_a_login_one_offline_run_holds_the_config_and_metrics(runs):
+    assert runs.launch("run", *TRACKED, ranks=2) == [0, 0]
+    run = Run(runs.folder / "run")
+    [folder] = run.path.glob("wandb/offline-run-*")
+    assert f"wandb sync {folder}" in runs.output
+
+    records, rows = list(offline_records(folder)), offline_rows(folder)
+    config = as_dict(next(record.run for record in records if record.HasField("run")).config.update)
+    assert config["optim"]["lr"] == 0.01
+    assert _losses(rows) == _losses(run.events("train"), "loss")
+    assert _losses(rows, "validation/accuracy") == _losses(run.events("validation"), "accuracy")
+    assert _losses(rows, "phase_start") == [(0, "phase 0"), (4, "phase 1"), (9, "phase 2")]
+    last = [row for row in rows if "train/loss" in row][-1]
+    assert {key: last[f"lr/{key}"] for key in ("stem", "head")} == {
+        key: run.events("train")[-1]["lr"][key] for key in ("stem", "head")
+    }
+    assert last["trainable_parameters"] == run.summary["phases"][-1]["trainable_parameters"]
+    assert rows[-1]["best/accuracy"] == run.summary["validation"]["accuracy"]
+    assert rows[-1]["best/per_class.nrows"] == 3
+    assert any(key.startswith("best/confusion_matrix") for key in rows[-1])
+    assert not any("mistakes" in key for key in rows[-1])
+    assert "model" not in [record.artifact.type for record in records]
+    assert not any(record.HasField("stats") for record in records)
+
+
+def test_the_model_and_images_go_only_when_asked_for(runs):
+    uploads = ("tracker.upload_model=true", "tracker.upload_images=true", "run.max_steps=1")
+    assert runs.launch("run", *TRACKED, *uploads) == [0]
+    [folder] = runs.folder.glob("run/wandb/offline-run-*")
+    assert "model" in [record.artifact.type for record in offline_records(folder)]
+    assert offline_rows(folder)[-1]["best/mistakes.count"] > 0
+
+
+@pytest.fixture
+def server():
+    with StandIn() as server:
+        yield server
+        server.shutdown()
+
+
+def test_a_resumed_run_continues_one_history_and_fills_in_what_an_outage_lost(runs, server):
+    online = {"WANDB_BASE_URL": server.url, "WANDB_API_KEY": KEY}
+    down = online | {"WANDB_BASE_URL": f"http://127.0.0.1:{free_port()}"}
+    assert runs.launch("run", *TRACKED, "run.max_steps=3", environment=online) == [0]
+    outage = ("run.max_steps=7", "tracker.timeout=2")
+    assert runs.launch("run", *TRACKED, *outage, environment=down) == [0]
+    run = Run(runs.folder / "run")
+    assert "out of reach" in runs.output
+    assert (run.summary["status"], run.summary["steps"]) == ("finished", 7)
+    [offline] = run.path.glob("wandb/offline-run-*")
+    assert [step for step, _ in _losses(offline_rows(offline))] == list(range(1, 8))
+
+    assert runs.launch("run", *TRACKED, environment=online) == [0]
+    [rows] = server.histories.values()
+    assert _losses(rows) == _losses(run.events("train"), "loss")
+    assert [step for step, _ in _losses(rows)] == list(range(1, 14))
+    _assert_no_key_on_disk(runs)
