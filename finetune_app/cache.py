@@ -86,8 +86,9 @@ class Cache:
         world, path = self._world, self._path(key)
         sizes = [count * column.row_bytes for column in columns]
         scratch = None
-        if world.local_rank == 0 and not _is_whole(path, sizes):
-            shutil.rmtree(path, ignore_errors=True)
+        if world.local_rank == 0 and path.exists() and not _is_whole(path, sizes):
+            self.discard(key)
+        if world.local_rank == 0 and not path.exists():
             scratch = self._path(f"partial-{uuid.uuid4().hex}")
             scratch.mkdir(parents=True)
         scratch = world.gather(scratch)[world.rank - world.local_rank]

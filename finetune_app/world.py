@@ -22,7 +22,6 @@ class World:
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
-    node: int = 0
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     # A gloo group for Python objects and host tensors, which NCCL would stage on a GPU.
     control: dist.ProcessGroup | None = None

@@ -18,7 +18,6 @@ os.environ["TEST_GPUS"] = os.environ.get("CUDA_VISIBLE_DEVICES", "all")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 from hypothesis import settings  # noqa: E402
-
 from support.photos import make_photos  # noqa: E402
 from support.ranks import Ranks  # noqa: E402
 from support.runs import Runs  # noqa: E402

@@ -2,13 +2,13 @@
 
 import pytest
 import torch
+from support.ranks import RankFailure
+from support.runs import Run, do_nothing
 
 from finetune_app.engines.engine import Engine
 from finetune_app.engines.torch_private import rebuild_ddp_reducer
 from finetune_app.errors import TrainingError
 from finetune_app.training.optimizer import PhasedOptimizer
-from support.ranks import RankFailure
-from support.runs import Run, do_nothing
 
 PRIVATE = "finetune_app.engines.torch_private"
 SETTLE = "finetune_app.engines.trainable.settle"

@@ -6,11 +6,11 @@ from collections import Counter
 from unittest import mock
 
 import pytest
+from support.photos import picture
+from support.runs import assert_same_weights
 
 from finetune_app.data import store
 from finetune_app.models.trunk import Trunk
-from support.photos import picture
-from support.runs import assert_same_weights
 
 SAME_VIEWS = (
     *("augment.views=2", "+model.batchnorm=true", "+model.dropout=0.2", "optim=sgd"),

@@ -8,12 +8,11 @@ import subprocess
 import sys
 
 import pytest
-import yaml
+from support.runs import TRAIN_PY, Run
 
 from finetune_app.cli.commands import main
 from finetune_app.cli.composing import CONF, compose
 from finetune_app.errors import UserError
-from support.runs import REPOSITORY, TRAIN_PY, Run
 
 
 @pytest.mark.parametrize(
@@ -163,14 +162,3 @@ def test_help_lists_every_option_without_importing_torch():
     commands = _python("-X", "importtime", "-c", program)
     assert all(name in commands.stdout for name in ("plan", "predict", "evaluate", "export"))
     assert "torch" not in listed.stderr + commands.stderr
-
-
-def test_the_sweep_file_composes_and_its_metric_is_logged():
-    sweep = yaml.safe_load((REPOSITORY / "docs/sweep.yaml").read_text())
-    fixed = [word for word in sweep["command"] if "=" in word and not word.startswith("-")]
-    drawn = [
-        f"{k}={v['values'][0] if 'values' in v else v['min']}"
-        for k, v in sweep["parameters"].items()
-    ]
-    assert compose(fixed + drawn).optim["lr"] == sweep["parameters"]["optim.lr"]["min"]
-    assert sweep["metric"]["name"] == "best/accuracy"

@@ -5,6 +5,9 @@ from unittest import mock
 
 import pytest
 import torch
+from support.ranks import RankFailure
+from support.reference import reference_weights
+from support.runs import assert_same_weights, do_nothing, train_here
 
 from finetune_app.engines.engine import Engine
 from finetune_app.engines.shards import local
@@ -13,9 +16,6 @@ from finetune_app.errors import TrainingError, UserError
 from finetune_app.run.prepare import prepare_job
 from finetune_app.training.optimizer import PhasedOptimizer
 from finetune_app.world import World
-from support.ranks import RankFailure
-from support.reference import reference_weights
-from support.runs import assert_same_weights, do_nothing, train_here
 
 DISTRIBUTED = ["fsdp1", "fsdp2", "ddp"]
 UNCACHED = "cache.trunk=false"

@@ -4,6 +4,7 @@ import shutil
 import unicodedata
 
 import pytest
+from support.photos import make_photos, picture
 
 from finetune_app.cache import Cache
 from finetune_app.config import CacheConfig, Config, DataConfig
@@ -12,7 +13,6 @@ from finetune_app.data.sources import class_names, open_source
 from finetune_app.errors import UserError
 from finetune_app.preprocessing import Preprocessing
 from finetune_app.world import World
-from support.photos import make_photos, picture
 
 
 def _load(root, seed=0, **options):

@@ -10,6 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from support.photos import picture
 from timm.data import create_transform
 
 from finetune_app.config import AugmentConfig
@@ -17,7 +18,6 @@ from finetune_app.data.augment import Augmenter
 from finetune_app.data.decode import UnreadableImage, decode
 from finetune_app.data.sampler import Sampler
 from finetune_app.preprocessing import Preprocessing
-from support.photos import picture
 
 AS_IS = Preprocessing(32, crop_pct=1.0)
 COLOURS = np.zeros((32, 32, 3), np.uint8)

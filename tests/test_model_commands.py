@@ -16,12 +16,12 @@ from hypothesis import strategies as st
 from PIL import Image
 from safetensors.torch import load_file
 from sklearn import metrics
+from support.photos import make_photos
+from support.runs import Runs
 
 from finetune_app import load_model
 from finetune_app.cli.commands import main
 from finetune_app.metrics import score
-from support.photos import make_photos
-from support.runs import Runs
 
 CLASSES = {"=SUM(A1)": 14, "-1": 14, "007": 14}
 
@@ -59,7 +59,7 @@ def by_plain_timm(trained):
 
 
 def test_evaluate_gives_the_runs_own_scores(trained, command):
-    assert 0.4 < trained.summary["validation"]["accuracy"]
+    assert trained.summary["validation"]["accuracy"] > 0.4
     for split, folder in (("validation", "val"), ("test", "test")):
         output = command(
             "evaluate", trained.path / "model", trained.path.parent / "photos" / folder

@@ -8,6 +8,7 @@ import timm
 import torch
 import torchvision
 from safetensors.torch import save_file
+from support.runs import assert_same_weights
 
 from finetune_app import load_model
 from finetune_app.cli.composing import CONF, compose
@@ -20,7 +21,6 @@ from finetune_app.models.network import Network
 from finetune_app.models.probe import probe_model
 from finetune_app.models.trunk import TrunkFactory
 from finetune_app.thaw.phases import resolve_phases
-from support.runs import assert_same_weights
 
 # Library, name and arguments; then the stages that it should have between stem and head.
 FAMILIES = [

@@ -2,8 +2,9 @@ import base64
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
-from finetune_app.cli.commands import main
 from support.photos import make_photos
+
+from finetune_app.cli.commands import main
 
 HOSTILE = ["<script>alert(1)<script>", '"><img src=x onerror=1>', "[bold]$x^{$\x1b[31m", "{{7*7}}"]
 

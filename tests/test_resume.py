@@ -8,12 +8,12 @@ import signal
 from functools import partial
 
 import pytest
+from support.photos import picture
+from support.runs import Run, assert_same_weights
 
 from finetune_app.errors import UserError
 from finetune_app.run_folder import RunFolder
 from finetune_app.training import sharded_io
-from support.photos import picture
-from support.runs import Run, assert_same_weights
 
 # Everything that has state: BatchNorm, dropout, augmentation, AdamW, a plateau and a best model.
 STATEFUL = (

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support.runs import assert_same_weights
 
 from finetune_app.config import PhaseConfig, ThawConfig
 from finetune_app.errors import UserError
@@ -12,7 +13,6 @@ from finetune_app.thaw.phases import resolve_phases
 from finetune_app.thaw.progress import Progress
 from finetune_app.thaw.schedule import Schedule
 from finetune_app.thaw.selectors import select_parameters
-from support.runs import assert_same_weights
 
 MODULES = {"stem": "conv1", **{f"layer{n}": f"layer{n}" for n in range(1, 5)}, "head": "fc"}
 STAGES = [

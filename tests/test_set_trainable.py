@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from support.ranks import RankFailure
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -16,7 +17,6 @@ from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.nn.parallel import DistributedDataParallel
 
 from finetune_app import set_trainable
-from support.ranks import RankFailure
 
 WRAPPERS = ["fsdp1", "fsdp1 grad_op", "fsdp1 flat", "fsdp2", "fsdp2 grad_op", "ddp", "ddp static"]
 BEFORE_THAW = ["step", "no_grad", "no backward"]

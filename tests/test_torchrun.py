@@ -7,7 +7,6 @@ import time
 
 import pytest
 import yaml
-
 from support.ranks import TIMEOUT, free_port
 from support.reference import reference_weights
 from support.runs import TRAIN_PY, Run, assert_same_weights, torchrun, torchrun_command

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-
-from finetune_app.errors import UserError
 from support.photos import picture
 from support.ranks import free_port
+
+from finetune_app.errors import UserError
 
 CIFAR = "torchvision.datasets.CIFAR10"
 

@@ -1,9 +1,9 @@
 """The real wandb client: offline, against a stand-in on loopback, and against a closed port."""
 
 import pytest
-
+import yaml
 from support.ranks import free_port
-from support.runs import Run
+from support.runs import REPOSITORY, Run
 from support.wandb_server import StandIn, as_dict, offline_records, offline_rows
 
 KEY = "0123456789abcdef" * 2 + "deadbeef"
@@ -50,6 +50,18 @@ def test_the_model_and_images_go_only_when_asked_for(runs):
     [folder] = runs.folder.glob("run/wandb/offline-run-*")
     assert "model" in [record.artifact.type for record in offline_records(folder)]
     assert offline_rows(folder)[-1]["best/mistakes.count"] > 0
+
+
+def test_a_trial_of_the_sweep_file_logs_its_metric_to_the_agents_run(runs):
+    sweep = yaml.safe_load((REPOSITORY / "docs/sweep.yaml").read_text())
+    fixed = [word for word in sweep["command"] if word.startswith("+")]
+    drawn = [f"{k}={v.get('min') or v['values'][0]}" for k, v in sweep["parameters"].items()]
+    agent = {"WANDB_SWEEP_ID": "sweep1", "WANDB_RUN_ID": "trial1"}
+    assert runs.launch("run", *TRACKED, *fixed, *drawn, environment=agent) == [0]
+    [folder] = runs.folder.glob("run/wandb/offline-run-*-trial1")
+    [opening, *_] = (record.run for record in offline_records(folder) if record.HasField("run"))
+    assert opening.sweep_id == "sweep1"
+    assert sweep["metric"]["name"] in offline_rows(folder)[-1]
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """Rank 0 opens the run folder: for a new run, to resume one, or to find it finished."""
 
-import uuid
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from finetune_app.errors import UserError
 from finetune_app.files import FORMAT_VERSION, read_record, write_record, write_text
 from finetune_app.run.changes import refuse_changes, schedule_file_phases
 from finetune_app.run_folder import RunFolder
+from finetune_app.tracking.wandb_sink import new_run_id
 from finetune_app.training.checkpoint_shelf import MANIFEST, CheckpointShelf
 from finetune_app.training.job import Job
 
@@ -40,9 +40,7 @@ def open_run(job: Job, folder: RunFolder) -> Opening:
         raise UserError(f"{folder.path} cannot train for longer: its checkpoints are gone.")
 
     # Without a checkpoint nothing can be lost, so a failed start may be retried with any config.
-    run_id = (
-        read_record(folder.identity)["id"] if folder.identity.exists() else uuid.uuid4().hex[:12]
-    )
+    run_id = read_record(folder.identity)["id"] if folder.identity.exists() else new_run_id()
     write_record(folder.identity, {"id": run_id, "schedule_file": schedule_file_phases(job)})
     settings = {"format_version": FORMAT_VERSION, **asdict(job.config)}
     write_text(folder.config, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))

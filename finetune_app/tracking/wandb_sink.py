@@ -6,6 +6,7 @@ import os
 import queue
 import shlex
 import threading
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,12 @@ _METRICS = {
     "skipped": {"in_a_row": "train/skipped_in_a_row"},
     "audit": {"passed": "audit/passed"},
 }
+
+
+def new_run_id() -> str:
+    """A sweep's agent has already chosen the id of its trial."""
+    in_sweep = "WANDB_SWEEP_ID" in os.environ
+    return (in_sweep and os.environ.get("WANDB_RUN_ID")) or uuid.uuid4().hex[:12]
 
 
 class WandbSink:

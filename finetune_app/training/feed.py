@@ -68,7 +68,9 @@ class Feed:
         if job.world.device.type == "cpu" and not job.dataset.images.streams:
             yield from map(self._batch, count(step))  # no idle core would do the reading
             return
-        with ThreadPoolExecutor(1) as reader:
+        # A new thread starts on GPU 0, where pinning memory would open a context for each rank.
+        own_gpu = job.world.device if job.world.device.type == "cuda" else -1
+        with ThreadPoolExecutor(1, initializer=lambda: torch.cuda.set_device(own_gpu)) as reader:
             coming = reader.submit(self._batch, step)
             for following in count(step + 1):
                 batch, coming = coming.result(), reader.submit(self._batch, following)

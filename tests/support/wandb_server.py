@@ -55,9 +55,9 @@ class StandIn(ThreadingHTTPServer):
         if "RunResumeStatus" in query:
             rows = self.histories.get(name)
             bucket = rows and {
-                **{"id": "b", "name": name, "config": "{}", "summaryMetrics": "{}"},
-                **{"historyLineCount": len(rows), "eventsLineCount": 0, "logLineCount": 0},
-                **{"historyTail": json.dumps([json.dumps(rows[-1])]), "eventsTail": "[]"},
+                "id": "b", "name": name, "config": "{}", "summaryMetrics": "{}",
+                "historyLineCount": len(rows), "eventsLineCount": 0, "logLineCount": 0,
+                "historyTail": json.dumps([json.dumps(rows[-1])]), "eventsTail": "[]",
                 "wandbConfig": '{"t": 1}',
             }
             return {"model": project | {"bucket": bucket or None}}
@@ -75,6 +75,8 @@ class _Handler(BaseHTTPRequestHandler):
             if history := request.get("files", {}).get("wandb-history.jsonl"):
                 rows = self.server.histories[self.path.split("/")[-2]]
                 rows[history["offset"] :] = map(json.loads, history["content"])
+        elif "createArtifact" in request["query"]:
+            reply = {"errors": [{"message": "this stand-in stores no artifacts"}]}
         else:
             reply = {"data": self.server.answer(request["query"], request.get("variables") or {})}
         self.send_response(200)

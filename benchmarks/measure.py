@@ -1,0 +1,67 @@
+"""Run one training command from a cold start, and read how it went from its events."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+BENCHMARKS = Path(__file__).parent
+
+
+@dataclass(frozen=True)
+class Measurement:
+    validations: list[tuple[float, float]]  # seconds from process start, and accuracy
+    seconds: float
+    peak_bytes: int
+
+    def seconds_to(self, accuracy: float) -> float:
+        return next((at for at, found in self.validations if found >= accuracy), float("inf"))
+
+    @property
+    def best(self) -> float:
+        return max(accuracy for _, accuracy in self.validations)
+
+    @property
+    def last(self) -> float:
+        return self.validations[-1][1]
+
+
+def product(*overrides: str) -> list[str]:
+    defaults = ["+experiment=folder", "run.dir=run", "cache.dir=cache", "tracker.offline=true"]
+    return [sys.executable, "-m", "finetune_app", *defaults, *overrides]
+
+
+def peer(data: Path, seed: int) -> list[str]:
+    return [
+        sys.executable,
+        str(BENCHMARKS.absolute() / "peer.py"),
+        str(data),
+        "run",
+        f"--seed={seed}",
+    ]
+
+
+def measure(command: list[str]) -> Measurement:
+    """Runs in an empty folder, so that no cache of an earlier run is found."""
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
+        started = time.time()
+        process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.time() - started
+        if status:
+            log.seek(0)
+            raise SystemExit(f"{' '.join(command)} failed:\n{log.read()}")
+        events = map(json.loads, Path(folder, "run/events.jsonl").read_text().splitlines())
+        found = [(e["time"] - started, e["accuracy"]) for e in events if e["event"] == "validation"]
+    return Measurement(found, seconds, usage.ru_maxrss * 1024)
+
+
+def machine() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    name = next((line.partition(": ")[2] for line in lines if "model name" in line), None)
+    return f"{name or platform.machine()}, {len(os.sched_getaffinity(0))} cores"
