@@ -4,11 +4,11 @@
   max_transition_epoch: 2
 1:
   params: [model.layer4.*]
-  lr: 0.001
+  lr: 0.003
   max_transition_epoch: 4
 2:
   params: [model.layer3.*]
-  lr: 0.001
+  lr: 0.003
   max_transition_epoch: 6
 3:
   params: [model.layer2.*, model.layer1.*, model.bn1.*, model.conv1.*]

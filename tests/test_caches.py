@@ -99,9 +99,9 @@ def test_a_cut_off_entry_is_rebuilt(runs):
 
 
 def test_an_entry_whose_filling_failed_is_not_published(runs):
-    with mock.patch.object(store, "_digest", side_effect=[1] * 80 + [MemoryError] * 80):
-        with pytest.raises(MemoryError):
-            runs.train("run")
+    failing = mock.patch.object(store, "_digest", side_effect=[1] * 80 + [MemoryError] * 80)
+    with failing, pytest.raises(MemoryError):
+        runs.train("run")
     assert list((runs.folder / "cache").iterdir()) == []
 
 

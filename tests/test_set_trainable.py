@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from support.ranks import RankFailure
+from support.runs import do_nothing
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -154,7 +155,7 @@ def _with_renamed_internals(world):
     model = _wrap(model, "fsdp1", list(model), world)
     model(torch.ones(1, 5)).sum().backward()
     hook = "torch.distributed.fsdp._runtime_utils._register_post_backward_hook"
-    with mock.patch(hook, lambda state, handle: None), pytest.raises(RuntimeError) as raised:
+    with mock.patch(hook, do_nothing), pytest.raises(RuntimeError) as raised:
         set_trainable(model, ["3"])
     return str(raised.value)
 

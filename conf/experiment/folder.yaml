@@ -7,3 +7,4 @@ defaults:
 
 train:
   label_smoothing: 0.1
+  update_batchnorm: none

@@ -4,3 +4,6 @@ defaults:
   - override /model: resnet18
   - override /data: digits
   - override /thaw: gradual
+
+train:
+  update_batchnorm: none

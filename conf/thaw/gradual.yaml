@@ -1,7 +1,8 @@
+# Each phase anneals its own rate, so a good model exists at the end of every one.
 shape: cosine
 shape_over: phase
 warmup_steps: 10
 phases:
-  - {name: head, thaw: [head], epochs: 5, lr_scale: 5, views: 1}
-  - {name: top half, thaw: ["top:50%"], epochs: 2}
-  - {name: all, thaw: [all], epochs: 1, lr_scale: 0.2}
+  - {name: head, thaw: [head], epochs: 3, min_steps: 200, lr_scale: 5, views: 1}
+  - {name: top half, thaw: ["top:50%"], epochs: 1, min_steps: 60}
+  - {name: all, thaw: [all], epochs: 2, min_steps: 60, lr_scale: 0.5}

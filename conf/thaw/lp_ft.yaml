@@ -2,7 +2,6 @@
 shape: cosine
 shape_over: phase
 warmup_steps: 20
-depth_decay: 0.3
 phases:
-  - {name: linear probe, thaw: [head], epochs: 4, min_steps: 200, lr_scale: 5, views: 1}
-  - {name: fine-tune, thaw: [all], epochs: 4, min_steps: 100}
+  - {name: linear probe, thaw: [head], epochs: 3, min_steps: 200, lr_scale: 5, views: 1}
+  - {name: fine-tune, thaw: [all], epochs: 2, min_steps: 100, lr_scale: 0.7}

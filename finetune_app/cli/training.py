@@ -1,5 +1,6 @@
 """The Hydra entry behind train.py and `-m finetune_app`."""
 
+import gc
 import os
 import signal
 import sys
@@ -52,9 +53,15 @@ class _Launch:
     def run_job(self, composed: DictConfig) -> None:
         try:
             config = to_config(composed)
+            # Collecting garbage while torch and timm load costs a quarter of their import time.
+            gc.disable()
+            import timm  # noqa: F401
+
             from finetune_app.launch import join_world
             from finetune_app.run.train import run_training
 
+            gc.freeze()
+            gc.enable()
             self._world = self._world or join_world()
             _place(config, self._world)
             run_training(config, self._world)

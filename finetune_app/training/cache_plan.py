@@ -44,6 +44,7 @@ def plan_trunks(
         size = (views * train_count + validation_count) * _BYTES_PER_ELEMENT
         size *= cut.elements if cut else 0
         others = sum(taken for other, taken in stored.items() if other is not cut)
+        filled_anyway = cut and any(other.frozen_stages >= cut.frozen_stages for other in stored)
         choosing = config.cache.trunk == "auto"
         objections = {
             "cache.trunk is false": config.cache.trunk == "false",
@@ -54,7 +55,7 @@ def plan_trunks(
             f"{size / 1e9:.1f} GB would exceed cache.max_gb": (
                 others + size > config.cache.max_gb * 1e9
             ),
-            "the phase is too short to gain": choosing and epochs < 1,
+            "the phase is too short to gain": choosing and epochs < 1 and not filled_anyway,
             "the trunk is too shallow to gain": choosing
             and cut
             and (

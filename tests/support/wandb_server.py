@@ -55,9 +55,15 @@ class StandIn(ThreadingHTTPServer):
         if "RunResumeStatus" in query:
             rows = self.histories.get(name)
             bucket = rows and {
-                "id": "b", "name": name, "config": "{}", "summaryMetrics": "{}",
-                "historyLineCount": len(rows), "eventsLineCount": 0, "logLineCount": 0,
-                "historyTail": json.dumps([json.dumps(rows[-1])]), "eventsTail": "[]",
+                "id": "b",
+                "name": name,
+                "config": "{}",
+                "summaryMetrics": "{}",
+                "historyLineCount": len(rows),
+                "eventsLineCount": 0,
+                "logLineCount": 0,
+                "historyTail": json.dumps([json.dumps(rows[-1])]),
+                "eventsTail": "[]",
                 "wandbConfig": '{"t": 1}',
             }
             return {"model": project | {"bucket": bucket or None}}
