@@ -101,8 +101,8 @@ class Cache:
                 _publish(scratch, path, sizes)
         except OSError as error:
             raise UserError(
-                f"Cannot write the cache in {self._root}: {error.strerror}. Free some space, set "
-                "another cache.dir, or lower cache.max_gb."
+                f"Cannot write the cache in {self._root}: {error.strerror}. Free some space, or "
+                "set another cache.dir."
             ) from error
         finally:
             if scratch and world.local_rank == 0:

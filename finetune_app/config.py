@@ -18,7 +18,6 @@ class ModelConfig:
     _target_: str | None = None
     pretrained: bool = True
     weights: str | None = None
-    lr: float = 1e-4
     args: dict[str, Any] = field(default_factory=dict)
     stages: dict[str, list[str]] = field(default_factory=dict)
 

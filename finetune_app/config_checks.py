@@ -75,7 +75,7 @@ _RULES: dict[str, Rule] = {
     "train.class_weights": (_are_class_weights, "balanced, or a list of numbers above 0"),
     "train.class_weights.*": ((lambda _: False), "left out: give a list in class order"),
     "train.mixup": _NOT_NEGATIVE,
-    "train.update_batchnorm": _one_of("thawed", "all", "none"),
+    "train.update_batchnorm": _one_of("thawed", "new", "all"),
     "train.max_skipped": _POSITIVE,
     "train.*_every_*": _POSITIVE,
     "cache.max_gb": _NOT_NEGATIVE,

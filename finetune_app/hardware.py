@@ -47,6 +47,8 @@ def tune(world: World, threads: int | None) -> None:
     # torchrun sets one thread a rank, which leaves most cores of a CPU job idle.
     if threads or (world.local_size > 1 and torch.get_num_threads() == 1):
         torch.set_num_threads(threads or cores_per_rank(world))
+    if world.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(world.device)  # of a sweep's earlier jobs
     if platform.libc_ver()[0] == "glibc":
         # By default glibc unmaps each large tensor, and every step faults the pages in again.
         libc = ctypes.CDLL(None)

@@ -31,6 +31,7 @@ def join_world() -> World:
     attempt = _agree_on_attempt(store, rank, size)
     start_process_group(device, dist.PrefixStore(attempt, store), rank, size)
     control = dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT)
+    assert isinstance(control, dist.ProcessGroup)
     world = World(rank, size, local_rank, local_size, device, control, store, attempt)
     if size > 1:
         threading.Thread(target=_end_after_failure, args=(world,), daemon=True).start()

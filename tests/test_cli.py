@@ -62,6 +62,12 @@ def test_other_text_is_shown_with_quoting_that_works():
     assert compose(advice).thaw.phases[0].name == "tête [1]"
 
 
+def test_every_rank_composes_a_models_arguments_in_one_order():
+    names = list("abcdefgh")
+    config = compose(["model._target_=my.Net", *(f"+model.{name}=1" for name in names)])
+    assert list(config.model.args) == names  # cache keys depend on it
+
+
 def test_an_experiment_leaves_every_group_free():
     for experiment, (group, option) in itertools.product(
         ["quickstart", "folder"], [("thaw", "lp_ft"), ("optim", "sgd")]

@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from support.nets import Net
 from support.ranks import RankFailure
 from support.reference import reference_weights
 from support.runs import assert_same_weights, do_nothing, train_here
@@ -78,14 +79,24 @@ def test_adamw_keeps_its_state_across_thaws_and_batchnorm_its_frozen_statistics(
 
 
 @pytest.mark.parametrize(
-    ("setting", "updated"),
-    [("thawed", [False, True]), ("all", [True, True]), ("none", [False, False])],
+    ("setting", "pretrained", "updated"),
+    [
+        ("thawed", True, [False, True]),
+        ("all", True, [True, True]),
+        ("new", True, [False, False]),
+        ("new", False, [False, True]),
+    ],
 )
-def test_which_batchnorm_layers_update(runs, setting, updated):
+def test_which_batchnorm_layers_update(runs, setting, pretrained, updated):
+    weights = Net(3, batchnorm=True).state_dict()
+    for name in (name for name in weights if "running_mean" in name):
+        weights[name] += 0.1 * pretrained
+    torch.save(weights, runs.folder / "start.pth")
+    start = f"model.weights={runs.folder / 'start.pth'}"
     phases = "thaw.phases=[{thaw:[layer3,head],steps:3}]"
-    run = runs.train("run", BATCHNORM, phases, f"train.update_batchnorm={setting}")
-    means = [run.final_weights()[f"{layer}.0.norm.running_mean"] for layer in ("layer1", "layer3")]
-    assert [bool(mean.any()) for mean in means] == updated
+    run = runs.train("run", BATCHNORM, start, phases, f"train.update_batchnorm={setting}")
+    means = ["layer1.0.norm.running_mean", "layer3.0.norm.running_mean"]
+    assert [not run.final_weights()[name].equal(weights[name]) for name in means] == updated
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

@@ -1,10 +1,14 @@
 """Class folders as people have them, and the data check."""
 
+import os
 import shutil
 import unicodedata
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from support.photos import make_photos, picture
+from support.ranks import RankFailure
 
 from finetune_app.cache import Cache
 from finetune_app.config import CacheConfig, Config, DataConfig
@@ -15,12 +19,13 @@ from finetune_app.preprocessing import Preprocessing
 from finetune_app.world import World
 
 
-def _load(root, seed=0, **options):
+def _load(root, seed=0, world=None, **options):
+    world = world or World()
     config = Config(seed=seed, data=DataConfig("folder", str(root), **options))
-    source = open_source(config, World())
-    cache = Cache(CacheConfig(str(root.parent / "cache")), World())
+    source = open_source(config, world)
+    cache = Cache(CacheConfig(str(root.parent / "cache")), world)
     classes = class_names(source.listing)
-    return load_dataset(source, classes, Preprocessing(16), config, cache, 2, World())
+    return load_dataset(source, classes, Preprocessing(16), config, cache, 2, world)
 
 
 def _contents(dataset):
@@ -39,7 +44,7 @@ def root(tmp_path, photos):
 
 
 def _rename_splits(root):
-    (root / "train").rename(root / "Training")
+    (root / "train").rename(root / "Training_set")
     (root / "val").rename(root / "VALID")
 
 
@@ -100,9 +105,16 @@ def test_a_class_spelled_in_another_case_is_ambiguous(root):
     assert list(_load(root, label_case="merge").counts("validation")) == [5, 4, 4]
 
 
+def test_splits_with_unusual_names_do_not_pass_for_classes_in_silence(root):
+    (root / "train").rename(root / "learn")
+    (root / "val").rename(root / "check")
+    assert "If those are the real classes" in _load(root).warnings[0]
+
+
 def test_train_can_be_a_class(tmp_path):
     root = make_photos(tmp_path / "vehicles", {"bus": 3, "test": 3, "train": 3})
     assert _load(root).classes == ["bus", "test", "train"]
+    assert "test is taken as a class" in _load(root).warnings[0]
 
 
 def test_a_made_split_is_seeded_stratified_and_keeps_copies_together(tmp_path):
@@ -119,6 +131,18 @@ def test_a_made_split_is_seeded_stratified_and_keeps_copies_together(tmp_path):
         shutil.copy(path, path.with_stem(f"{path.stem} copy"))
     train, validation, _ = _contents(_load(root)).values()
     assert set(train).isdisjoint(validation)
+
+
+def _load_as_a_node_of_its_own(world, folders):
+    os.chdir(folders[world.rank])
+    _load(Path("photos"), world=replace(world, local_rank=0, local_size=1))
+
+
+def test_nodes_with_different_copies_are_refused(photos, tmp_path, two_ranks):
+    folders = [shutil.copytree(photos, tmp_path / node / "photos").parent for node in "ab"]
+    picture(9).save(tmp_path / "b/photos/val/red/1-2-00.png")
+    with pytest.raises(RankFailure, match="do not all have the same images"):
+        two_ranks.call(_load_as_a_node_of_its_own, folders)
 
 
 def test_what_is_left_out_is_counted(root):
@@ -160,6 +184,7 @@ def test_unreadable_and_missing_files_stop_the_run_unless_skipped(root):
         ({"cat": 4}, "only one class, 'cat'"),
         ({".": 4}, "(?s)no labelled images.*outside any class folder"),
         ({"val/cat": 2, "val/dog": 2}, "no train/"),
+        ({"bus": 2, "train/steam": 2, "train/electric": 2}, "could be a split or a class"),
         ({"train": 4, "test": 4}, "use data=csv"),
         ({"cat": 1, "dog": 1}, "none is left for validation"),
     ],

@@ -92,6 +92,14 @@ def test_exif_rotation_is_undone(orientation, kind):
     assert _error(content, COLOURS) <= 2
 
 
+def test_a_malformed_exif_tag_does_not_stop_the_rotation():
+    orientation = struct.pack("<HHIHH", 0x0112, 3, 1, 6, 0)
+    resolution_as_text = struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0\x08\0\0\0\x02\0" + orientation + resolution_as_text + bytes(4)
+    content = _saved(Image.fromarray(STORED[6](COLOURS)), "PNG", exif=exif)
+    assert _error(content, COLOURS) == 0
+
+
 def _png_claiming(width, height):
     content = bytearray(_saved(Image.new("1", (1, 1)), "PNG"))
     content[16:24] = struct.pack(">II", width, height)

@@ -76,6 +76,8 @@ def test_each_form_gives_the_clean_result(read, form):
 
 
 def test_the_split_column(read):
+    listing = read(_with_column("is_valid", "False", "TRUE", 0))
+    assert [sample.split for sample in listing.samples] == ["train", "validation", "train"]
     listing = read(_with_column("Split", "TRAIN", " valid", "test"))
     assert [sample.split for sample in listing.samples] == ["train", "validation", "test"]
 
@@ -107,6 +109,7 @@ def test_an_ambiguous_file_names_the_option_that_settles_it(read, content, messa
     ("content", "message"),
     [
         ("", "empty"),
+        ("id,name,label\n1,001.png,a\n", "'id' and 'name' could each be"),
         (CLEAN + "001,dog\n", "'007' in train on line 2, 'dog' in train on line 5"),
         (CLEAN.replace(",NA", ","), "line 3 has no label"),
         (CLEAN.replace(",NA", ",cat, dog"), "line 3 has 3 cells"),
@@ -125,6 +128,17 @@ def test_an_id_that_fits_two_files_is_refused(read, tmp_path):
     with pytest.raises(UserError, match=r"could be pics/001\.jpg or pics/001\.png"):
         read(FORMS["bare ids"])
     assert "1 image(s) that" in read(CLEAN).warnings[0]
+
+
+def test_a_linked_root_takes_real_paths_and_other_formats_are_counted(read, tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "pics")
+    (tmp_path / "pics/phone.heic").touch()
+    listing = read(CLEAN.replace("pics/", f"{tmp_path}/pics/"), root=str(tmp_path / "link"))
+    assert _pairs(listing) == [(name.removeprefix("pics/"), label) for name, label in EXPECTED]
+    assert "1 .heic" in listing.warnings[0]
+    (tmp_path / "pics/phone.heic").unlink()
+    (tmp_path / "link").unlink()
+    assert read(CLEAN).warnings == []
 
 
 cells = st.text("ab 0,;\t\"'=é", min_size=1, max_size=6).map(str.strip).filter(bool)

@@ -8,6 +8,7 @@ import timm
 import torch
 import torchvision
 from safetensors.torch import save_file
+from support.nets import HeadFirst
 from support.runs import assert_same_weights
 
 from finetune_app import load_model
@@ -129,6 +130,27 @@ def test_local_weights_load_under_a_new_head(tmp_path, library, suffix):
     assert [k for k in stored if not stored[k].equal(loaded[k])] == ["fc.weight", "fc.bias"]
     with pytest.raises(UserError, match=r"would start at random:\n  layer1\.2\.conv1"):
         build_backbone(replace(config, name="resnet34"), 3, None)
+
+
+def test_the_head_is_the_layer_that_runs_last(tmp_path):
+    save_file(stored := HeadFirst(3).state_dict(), tmp_path / "model.safetensors")
+    config = ModelConfig(_target_="support.nets.HeadFirst", weights=str(tmp_path))
+    loaded = build_backbone(config, 3, 8).module.state_dict()
+    assert [key for key in stored if not stored[key].equal(loaded[key])] == ["fc.weight", "fc.bias"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "rate"),
+    [
+        ([], 1.5e-3),
+        (["model=timm", "model.name=resnet34.a1_in1k"], 1.5e-3),
+        (["model.name=vit_tiny_patch16_224"], 1e-4),
+        (["model._target_=support.nets.Net"], 1e-4),
+        (["model=vit_base", "optim.lr=0.5"], 0.5),
+    ],
+)
+def test_the_default_rate_follows_the_weights(overrides, rate):
+    assert compose(overrides).optim["lr"] == rate
 
 
 def test_a_local_vit_is_resized_to_the_image_size(tmp_path):

@@ -6,6 +6,7 @@ import resource
 import shutil
 import signal
 from functools import partial
+from unittest import mock
 
 import pytest
 from support.photos import picture
@@ -60,6 +61,7 @@ def test_kills_and_signals_anywhere_change_no_bit(runs, two_ranks, engine):
     assert list((run.path / "checkpoints").glob(".partial-*/*.distcp"))
     # At step 12, with the validation that ends the phase still to come.
     assert launch(environment={"ACCIDENT": "SIGTERM:6"}) == [128 + signal.SIGTERM] * ranks
+    assert runs.output.count(f"same command with run.dir={run.path}") == 1
     assert (run.summary["status"], run.summary["steps"]) == ("interrupted", 12)
     assert launch(environment={"ACCIDENT": "SIGINT:2"})[-1] == 128 + signal.SIGINT
     runs.train("run", *overrides, on=on)
@@ -121,6 +123,14 @@ def test_a_run_can_be_made_longer(runs):
     run = runs.train("run", *longer)
     assert run.summary["steps"] == 12
     assert_same_weights(run.final_weights(), runs.train("whole", *longer).final_weights())
+
+
+def test_a_longer_run_that_cannot_start_leaves_the_finished_one_as_it_was(runs):
+    run = runs.train("run")
+    before, no_memory = run.snapshot(), mock.Mock(side_effect=MemoryError)
+    with pytest.raises(MemoryError):
+        runs.train("run", "thaw.stretch=2", patches=[("finetune_app.run.train.Engine", no_memory)])
+    assert run.snapshot() == before
 
 
 def test_a_changed_config_is_refused_with_each_difference(runs):

@@ -6,17 +6,18 @@ import subprocess
 import time
 
 import pytest
-import yaml
 from support.ranks import TIMEOUT, free_port
 from support.reference import reference_weights
 from support.runs import TRAIN_PY, Run, assert_same_weights, torchrun, torchrun_command
+from support.wandb_server import offline_records
 
 EVENTFUL = "model._target_=support.nets.Eventful"
+ARGUMENTS = ("+model.batchnorm=true", "+model.dropout=0.1")
 
 
 def test_a_killed_rank_resumes_in_the_same_unnamed_folder(runs, two_ranks):
     accident = {"ACCIDENT": "SIGKILL:7", "ACCIDENT_MARK": str(runs.folder / "killed")}
-    overrides = runs.overrides(None, EVENTFUL)
+    overrides = runs.overrides(None, EVENTFUL, *ARGUMENTS)
     result = torchrun(*overrides, cwd=runs.folder, environment=accident, flags=["--max-restarts=1"])
     assert result.returncode == 0, result.stderr
     [run] = map(Run, (runs.folder / "runs").iterdir())
@@ -24,7 +25,7 @@ def test_a_killed_rank_resumes_in_the_same_unnamed_folder(runs, two_ranks):
     assert (run.summary["engine"], run.summary["world_size"]) == ("fsdp1", 2)
     assert result.stdout.count("Best model:") == 1
     assert sorted(path.name for path in runs.folder.iterdir()) == ["cache", "killed", "runs"]
-    whole = runs.train("whole", EVENTFUL, on=two_ranks)
+    whole = runs.train("whole", EVENTFUL, *ARGUMENTS, on=two_ranks)
     assert_same_weights(run.final_weights(), whole.final_weights())
 
 
@@ -93,5 +94,5 @@ def test_two_agents_sweep_both_fsdps_on_a_hybrid_mesh(runs):
         assert (run.summary["engine"], run.summary["world_size"]) == (engine, 4)
         assert run.summary["validation"]["samples"] == 13
         assert_same_weights(run.final_weights(), expected, 1e-5)
-        assert yaml.safe_load((run.path / "config.yaml").read_text())["tracker"]["group"] == "sweep"
-        assert len(list(run.path.glob("wandb/offline-run-*"))) == 1
+        [tracked] = run.path.glob("wandb/offline-run-*")
+        assert {r.run.run_group for r in offline_records(tracked) if r.HasField("run")} == {"sweep"}

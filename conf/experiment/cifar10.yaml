@@ -12,4 +12,4 @@ data:
 
 train:
   label_smoothing: 0.1
-  update_batchnorm: none
+  update_batchnorm: new

@@ -7,4 +7,4 @@ defaults:
 
 train:
   label_smoothing: 0.1
-  update_batchnorm: none
+  update_batchnorm: new

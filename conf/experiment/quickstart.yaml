@@ -6,4 +6,4 @@ defaults:
   - override /thaw: gradual
 
 train:
-  update_batchnorm: none
+  update_batchnorm: new

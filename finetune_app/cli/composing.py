@@ -14,7 +14,7 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from finetune_app.cli.overrides import quote_overrides
+from finetune_app.cli.overrides import quote_overrides, quoted
 from finetune_app.config import Config, ModelConfig, flatten
 from finetune_app.config_checks import check_config
 from finetune_app.errors import UserError, first_line, suggestion
@@ -30,7 +30,13 @@ class _Schema(Config):
     model: dict[str, Any] = field(default_factory=lambda: asdict(ModelConfig()))  # type: ignore[assignment]
 
 
+def _adamw_rate(name: str | None, target: str | None) -> float:
+    """The a1 ResNets barely move at the usual rate, and theirs would wreck most other weights."""
+    return 1.5e-3 if not target and re.fullmatch(r"resnet\w+\.a1_in1k", str(name)) else 1e-4
+
+
 ConfigStore.instance().store("schema", _Schema)
+OmegaConf.register_new_resolver("adamw_rate", _adamw_rate)
 
 
 def compose(overrides: Sequence[str], config_dir: Path | None = None) -> Config:
@@ -38,7 +44,8 @@ def compose(overrides: Sequence[str], config_dir: Path | None = None) -> Config:
     if config_dir:
         if not config_dir.is_dir():
             raise UserError(f"--config-dir is not a folder: {config_dir}")
-        arguments.append(f"hydra.searchpath=['file://{config_dir.absolute()}']")
+        location = quoted(f"file://{config_dir.absolute()}")
+        arguments.append(f"hydra.searchpath=[{location}]")
     with explaining_config_errors(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         return to_config(hydra.compose("config", arguments))
 
@@ -50,7 +57,7 @@ def to_config(composed: DictConfig) -> Config:
         settings.pop("format_version", None)  # a run's own config.yaml is a config too
         model = settings["model"]
         if model.get("_target_"):
-            for key in model.keys() - {known.name for known in fields(ModelConfig)}:
+            for key in sorted(model.keys() - {known.name for known in fields(ModelConfig)}):
                 model["args"][key] = model.pop(key)
         config = cast(Config, OmegaConf.to_object(OmegaConf.merge(Config, settings)))
     config.cache.trunk = config.cache.trunk.lower()  # YAML's true arrives as "True"

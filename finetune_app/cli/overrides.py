@@ -17,7 +17,7 @@ _TEXT_KEYS = {
 }
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
@@ -32,10 +32,10 @@ def _quote(argument: str, sweeping: bool) -> str:
         return argument
     if key.lstrip("+") in _TEXT_KEYS and value != "null":
         if os.path.lexists(os.path.expanduser(value)):
-            return f"{key}=" + _quoted(value.replace("${", "\\${"))
+            return f"{key}=" + quoted(value.replace("${", "\\${"))
         if not value.startswith(("'", '"')):
             is_sweep = sweeping and key != "run.dir"
-            return f"{key}=" + ",".join(map(_quoted, value.split(",") if is_sweep else [value]))
+            return f"{key}=" + ",".join(map(quoted, value.split(",") if is_sweep else [value]))
     try:
         OverridesParser.create().parse_overrides([argument])
     except HydraException:

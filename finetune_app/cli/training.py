@@ -2,11 +2,13 @@
 
 import gc
 import os
+import shlex
 import signal
 import sys
 import tempfile
 import time
 import uuid
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -53,20 +55,19 @@ class _Launch:
     def run_job(self, composed: DictConfig) -> None:
         try:
             config = to_config(composed)
-            # Collecting garbage while torch and timm load costs a quarter of their import time.
-            gc.disable()
-            import timm  # noqa: F401
-
-            from finetune_app.launch import join_world
+            world = self._world = self._world or _start()
             from finetune_app.run.train import run_training
 
-            gc.freeze()
-            gc.enable()
-            self._world = self._world or join_world()
-            _place(config, self._world)
-            run_training(config, self._world)
-        except Interrupted:
-            sys.exit(128 + ((self._world and self._world.stop_signal) or signal.SIGTERM))
+            folder = _place(config, world)
+            try:
+                run_training(config, world)
+            except Interrupted:
+                if world.is_main:
+                    again = shlex.quote(f"run.dir={folder}")
+                    terminal.say(f"Interrupted. To resume, run the same command with {again}")
+                world.barrier()  # torchrun ends every rank as soon as one has gone
+                sys.exit(128 + (world.stop_signal or signal.SIGTERM))
+            gc.collect()  # FSDP's reference cycles would hold this model during a sweep's next job
         except Exception as error:
             # Exits even within a sweep: the ranks may no longer be in step with each other.
             self.fail(error)
@@ -89,11 +90,27 @@ class _Launch:
             self._world.leave()
 
 
-def _place(config: Config, world: "World") -> None:
-    """Give every rank the same run folder, and the same one again after a restart."""
+def _start() -> "World":
+    # Collecting garbage while torch and timm load costs a quarter of their import time.
+    gc.disable()
+    for module in ("timm", "finetune_app.run.train"):
+        import_module(module)
+    gc.freeze()
+    gc.enable()
+    from finetune_app.launch import join_world
+
+    return join_world()
+
+
+def _place(config: Config, world: "World") -> Path:
+    """Give every rank the same run folder, and the same one again after a restart.
+
+    Returns the `run.dir` that resumes this launch, which for a sweep holds all of its jobs.
+    """
     fresh = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}-{uuid.uuid4().hex[:4]}"
     folder = Path(config.run.dir or world.remembered("run.dir", f"runs/{fresh}"))
+    config.run.dir = str(folder)
     if HydraConfig.get().mode == RunMode.MULTIRUN:
         config.tracker.group = config.tracker.group or folder.name
-        folder /= str(HydraConfig.get().job.num)
-    config.run.dir = str(folder)
+        config.run.dir = str(folder / str(HydraConfig.get().job.num))
+    return folder

@@ -40,13 +40,15 @@ class Augmenter:
         def on_device(values: np.ndarray) -> torch.Tensor:
             return torch.from_numpy(values).float().to(decoded.device, non_blocking=True)
 
-        theta = on_device(np.array(windows).transpose(2, 0, 1))
-        grid = functional.affine_grid(theta, [len(decoded), 3, size, size], align_corners=False)
+        # affine_grid would do, but builds its base grid again for every image.
+        steps = (torch.arange(size, device=decoded.device) * 2 + 1) / size - 1
+        by_x, by_y, shift = on_device(np.array(windows).transpose(1, 2, 0))[..., None, None]
+        grid = (by_x * steps + (by_y * steps[:, None] + shift)).permute(0, 2, 3, 1)
         images = decoded.permute(0, 3, 1, 2).float()
         images = functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
         if config.jitter:
-            gain = on_device(1 + config.jitter * brightness).view(-1, 1, 1, 1)
-            spread = on_device(1 + config.jitter * contrast).view(-1, 1, 1, 1)
+            factors = 1 + config.jitter * np.array([brightness, contrast])
+            gain, spread = on_device(factors).view(2, -1, 1, 1, 1)
             grey = images.mean((1, 2, 3), keepdim=True)
             images.mul_(spread * gain).add_(grey * (1 - spread) * gain).clamp_(0, 255)
         return self._preprocessing.normalize(images)

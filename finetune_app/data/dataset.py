@@ -1,5 +1,6 @@
 """The checked data set of a run: its classes, splits and decoded images."""
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -49,8 +50,11 @@ def load_dataset(
 ) -> Dataset:
     samples, warnings = source.listing.samples, list(source.listing.warnings)
     images = ImageStore(source, preprocessing, cache, threads)
+    if len(set(world.gather(zlib.crc32(images.content_digests.tobytes())))) > 1:
+        cache.discard(images.entry)
+        raise UserError("The nodes do not all have the same images under data.root.")
     if not images.readable.all():
-        unreadable = np.flatnonzero(~images.readable)
+        unreadable = np.flatnonzero(~images.readable).tolist()
         reasons = world.on_main(
             lambda: [f"{samples[i].name}: {images.why_unreadable(i)}" for i in unreadable]
         )
@@ -78,7 +82,11 @@ def _absent_classes(dataset: Dataset) -> list[str]:
     return [
         f"Classes with no {split} images {effect}: {', '.join(absent)}."
         for split, effect in effects.items()
-        if (absent := [dataset.classes[i] for i in np.flatnonzero(dataset.counts(split) == 0)])
+        if (
+            absent := [
+                dataset.classes[i] for i in np.flatnonzero(dataset.counts(split) == 0).tolist()
+            ]
+        )
     ]
 
 

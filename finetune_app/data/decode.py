@@ -1,10 +1,11 @@
 """The one decoder, for training and prediction alike."""
 
 import io
+import struct
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from finetune_app.errors import first_line
 from finetune_app.preprocessing import Preprocessing
@@ -15,6 +16,16 @@ EXTENSIONS = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif",
 MAX_PIXELS = 500_000_000
 # Pillow's own limit would warn about ordinary 100-megapixel photos.
 Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, MAX_PIXELS)
+
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class UnreadableImage(Exception):
@@ -39,14 +50,17 @@ def decode(content: bytes | Image.Image, preprocessing: Preprocessing) -> np.nda
             raise too_large
         # A large JPEG decodes several times faster at a fraction of its size.
         image.draft(None, (2 * preprocessing.resize,) * 2)
-        if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-            image = ImageOps.exif_transpose(image)
+        image.load()  # turns a TIFF upright by itself
+        # Pillow's exif_transpose also rewrites the other tags, and fails on a malformed one.
+        turn = _TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        if turn is not None:
+            image = image.transpose(turn)
         return np.asarray(_square(_to_rgb(image), preprocessing))
     except Image.DecompressionBombError:
         raise too_large from None
     except UnidentifiedImageError:
         raise UnreadableImage(f"not one of {', '.join(FORMATS)}") from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error) as error:
         raise UnreadableImage(first_line(error)) from error
 
 

@@ -12,7 +12,7 @@ from finetune_app.errors import UserError, listing
 
 def list_label_file(labels: Path, root: Path, config: DataConfig) -> Listing:
     rows = read_label_table(labels, config)
-    found, walker = Listing(), Walker()
+    found, walker = Listing(), Walker(ignoring=labels)
     images = [path.relative_to(root).as_posix() for path in walker.images(root) if path.exists()]
     by_ending: dict[str, list[str]] = {}
     for image in images:
@@ -44,6 +44,7 @@ def list_label_file(labels: Path, root: Path, config: DataConfig) -> Listing:
         found.warnings.append(
             f"Left out {len(unlisted)} image(s) that {labels} does not list, such as {unlisted[0]}."
         )
+    found.warnings += walker.warnings()
     return found
 
 
@@ -56,7 +57,10 @@ def _endings(path: str) -> list[str]:
 def _locate(row: Row, root: Path, by_ending: dict[str, list[str]]) -> str | None:
     written = row.file.replace("\\", "/")
     if os.path.isfile(root / written):
-        return Path(os.path.relpath(root / written, root)).as_posix()
+        path, base = root.absolute() / written, root.absolute()
+        if not path.is_relative_to(base):  # `..` leaves a linked root through its target
+            base = root.resolve()
+        return Path(os.path.relpath(path, base)).as_posix()
     for dropped, ending in enumerate(_endings(written)):
         matches = by_ending.get(ending, [])
         # Folders that the row names above `data.root` may go, but it must then name a whole path.

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from finetune_app.config import DataConfig
@@ -18,14 +18,13 @@ _USUAL_HEADERS = {
         "file filename filepath fname path relpath image imagename imagefile imagefilename "
         "imagepath img imgname imgfile imgpath photo picture",
         "imageid imgid fileid photoid",
-        "id",
-        "name",
+        "id name",
     ),
     "label": (
         "label labelname class classname classlabel category categoryname target",
         "species breed tag classid labelid categoryid y",
     ),
-    "split": ("split set subset partition dataset",),
+    "split": ("split set subset partition dataset", "isvalid"),
 }
 
 
@@ -61,7 +60,10 @@ def read_label_table(path: Path, config: DataConfig) -> list[Row]:
                 header = lines[position][1]
                 if columns := _named(header, given):
                     body = [line for line in lines[position + 1 :] if line[1] != header]
-                    return list(_rows(body, columns, len(header)))
+                    rows = _rows(body, columns, len(header))
+                    if "split" in columns and _plain(header[columns["split"]]) == "isvalid":
+                        return [replace(row, split=_from_flag(str(row.split))) for row in rows]
+                    return list(rows)
         first = next((cells for _, cells in widest if len(cells) > 1), widest[0][1])
         raise ValueError(
             f"no header names both a file column and a label column; the table starts with "
@@ -88,6 +90,10 @@ def _lines(text: str, delimiter: str) -> Lines:
     except csv.Error:
         return []
     return lines
+
+
+def _from_flag(cell: str) -> str:
+    return {"true": "val", "1": "val", "false": "train", "0": "train"}.get(cell.lower(), cell)
 
 
 def _plain(header: str) -> str:

@@ -29,7 +29,7 @@ class ImageStore:
         count = len(source.listing.samples)
         pixels = Column((preprocessing.resize, preprocessing.resize, 3), torch.uint8)
         self.key = key_of(source.stamp, astuple(preprocessing))
-        size = count * pixels.row_bytes
+        self.size = size = count * pixels.row_bytes
         self.streams = size > cache.budget or not cache.has_room(size, [f"images-{self.key}"])
         self.entry = f"{'checks' if self.streams else 'images'}-{self.key}"
 

@@ -32,7 +32,8 @@ def existing_folder(path: str | Path, what: str) -> Path:
 class Walker:
     """Counts the files that it passes over, so that none is dropped in silence."""
 
-    def __init__(self) -> None:
+    def __init__(self, ignoring: Path | None = None) -> None:
+        self._ignoring = ignoring and ignoring.absolute()
         self._passed_over: Counter[str] = Counter()
         self._example: Path | None = None
 
@@ -45,7 +46,7 @@ class Walker:
                     yield from self.images(entry, above | {real})
         elif path.suffix.lower() in EXTENSIONS:
             yield path
-        else:
+        elif path.absolute() != self._ignoring:
             self._passed_over[path.suffix.lower() or "no extension"] += 1
             self._example = self._example or path
 

@@ -1,17 +1,27 @@
 """BatchNorm statistics and other buffers, which FSDP never syncs between ranks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
+from torch import nn
 
 from finetune_app.engines.shards import Tensors
 from finetune_app.world import World
 
 
 class Buffers:
-    def __init__(self, live: Tensors, world: World) -> None:
-        self.live, self._world = live, world
+    def __init__(
+        self, modules: Mapping[str, nn.Module], names: Iterable[str], world: World
+    ) -> None:
+        self._modules, self._world = modules, world
+        self._places = {name: name.rpartition(".") for name in names}
+
+    @property
+    def live(self) -> Tensors:
+        """Looked up each time, because a module may replace a buffer instead of updating it."""
+        places = self._places.items()
+        return {name: getattr(self._modules[owner], leaf) for name, (owner, _, leaf) in places}
 
     def packed(self) -> torch.Tensor:
         """This rank's values in one vector. Doubles hold them, and sums of them, exactly."""
@@ -30,7 +40,8 @@ class Buffers:
 
     def load(self, values: Tensors) -> None:
         for name, buffer in self.live.items():
-            buffer.copy_(values[name])
+            if name in values:
+                buffer.copy_(values[name])
 
     @contextmanager
     def shared(self) -> Iterator[None]:

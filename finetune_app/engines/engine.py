@@ -46,7 +46,7 @@ class Engine:
             torch_private.allow_compiled_variants(8 * len(layout.blocks))
         for block in (self.modules[name] for name in layout.blocks):
             if config.engine.compile:
-                block.forward = torch.compile(block.forward)  # type: ignore[method-assign]
+                block.forward = torch.compile(block.forward)
             if config.engine.activation_checkpointing:
                 recompute_activations(block)
         unit_modules = [self.modules[name] for name in units]
@@ -55,9 +55,7 @@ class Engine:
         wrapped = trainable.named_parameters(self.model)
         parameters = {name: wrapped[PREFIX + name] for name in shapes}
         self.shards = Shards(parameters, shapes, strategy.shard_size, world)
-        places = {name: name.rpartition(".") for name in buffer_names}
-        live = {name: getattr(self.modules[m], leaf) for name, (m, _, leaf) in places.items()}
-        self.buffers = Buffers(live, world)
+        self.buffers = Buffers(self.modules, buffer_names, world)
 
     def set_trainable(self, names: Sequence[str]) -> None:
         self.model = trainable.set_trainable(self.model, [PREFIX + name for name in names])

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 def recompute_activations(block: nn.Module) -> None:
     # The reentrant kind trains nothing when the block's input needs no gradient.
-    block.forward = partial(  # type: ignore[method-assign]
+    block.forward = partial(
         checkpoint,
         block.forward,
         use_reentrant=False,

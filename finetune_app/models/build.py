@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -14,6 +15,7 @@ from torch import nn
 from finetune_app.config import ModelConfig
 from finetune_app.errors import UserError, first_line, listing, suggestion
 from finetune_app.models.architecture import Architecture
+from finetune_app.models.probe import probe_model
 from finetune_app.patterns import is_within
 from finetune_app.preprocessing import Preprocessing
 
@@ -32,9 +34,10 @@ def build_backbone(config: ModelConfig, classes: int, image_size: int | None) ->
     if config._target_:
         architecture = Architecture("custom", config._target_, config.args)
         module = architecture.create(classes)
+        preprocessing = Preprocessing(image_size or 224)
         if local is not None:
-            _load_below_head(module, local)
-        return Backbone(module, architecture, Preprocessing(image_size or 224))
+            _load_below_head(module, local, preprocessing.image_size, classes)
+        return Backbone(module, architecture, preprocessing)
     build = _from_timm if config.library == "timm" else _from_torchvision
     return build(config, classes, image_size, local)
 
@@ -53,7 +56,7 @@ def _from_timm(
         names = timm.list_models() + timm.list_pretrained()
         raise UserError(f"timm has no model '{name}'. {suggestion(name, names)}")
     size = image_size or known.input_size[-1]
-    args = ({"img_size": size} if known.fixed_input_size else {}) | config.args
+    args: dict[str, Any] = ({"img_size": size} if known.fixed_input_size else {}) | config.args
     architecture = Architecture("timm", name, args)
     if config.pretrained:
         # timm keeps the old head when the class counts happen to agree; -1 never does.
@@ -100,7 +103,7 @@ def _from_torchvision(
             if is_vit:
                 resize_positions = models.vision_transformer.interpolate_embeddings
                 weights = resize_positions(size, module.patch_size, weights)
-        _load_below_head(module, weights)
+        _load_below_head(module, weights, size, classes)
     crop_pct = recipe.crop_size[0] / recipe.resize_size[0]
     preprocessing = Preprocessing(
         size, tuple(recipe.mean), tuple(recipe.std), recipe.interpolation.value, crop_pct
@@ -140,10 +143,11 @@ def _read_weights(path: Path) -> Weights:
     return weights
 
 
-def _load_below_head(module: nn.Module, weights: Weights) -> None:
-    """Load all but the last layer, which stays new."""
+def _load_below_head(module: nn.Module, weights: Weights, image_size: int, classes: int) -> None:
+    """Load all but the layer that runs last, which stays new."""
     own = module.state_dict()
-    head = list(dict(module.named_parameters()))[-1].rpartition(".")[0]
+    owners = {name.rpartition(".")[0] for name, _ in module.named_parameters()}
+    head = [name for name in probe_model(module, image_size, classes).calls if name in owners][-1]
     fitting = {
         name: weights[name]
         for name in own

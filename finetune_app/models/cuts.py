@@ -63,7 +63,7 @@ def find_cuts(backbone: nn.Module, stages: Sequence[Stage], probe: Probe) -> lis
     if set(vars(network)) != attributes:  # the trace froze a tensor that forward creates
         return []
 
-    cuts = []
+    cuts: list[Cut] = []
     for count in range(1, len(stages)):
         above = [PREFIX + name for stage in stages[count:] for name in stage.parameters]
         for name in reversed(_bottlenecks(graphs[False], above)):

@@ -16,6 +16,7 @@ class Probe:
     calls: list[str]  # the modules that ran, in the order in which they first did
     used_parameters: set[str]
     conv_before_norm: dict[str, str]  # BatchNorm -> the convolution whose output it takes
+    norm_is_new: dict[str, bool]  # BatchNorm -> whether it has no statistics yet
 
 
 def probe_model(model: nn.Module, image_size: int, classes: int) -> Probe:
@@ -53,7 +54,10 @@ def probe_model(model: nn.Module, image_size: int, classes: int) -> Probe:
     if not isinstance(logits, torch.Tensor) or logits.shape != (1, classes):
         found = tuple(logits.shape[1:]) if isinstance(logits, torch.Tensor) else type(logits)
         raise UserError(f"The model must give {classes} scores an image, one a class, not {found}.")
-    return Probe(images, logits.detach(), list(calls), _used_parameters(model, logits), pairs)
+    means = {name: getattr(module, "running_mean", None) for name, module in model.named_modules()}
+    is_new = {name: not mean.any() for name, mean in means.items() if mean is not None}
+    used = _used_parameters(model, logits)
+    return Probe(images, logits.detach(), list(calls), used, pairs, is_new)
 
 
 def _used_parameters(model: nn.Module, logits: torch.Tensor) -> set[str]:

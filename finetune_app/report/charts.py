@@ -4,6 +4,7 @@ import base64
 import io
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -14,7 +15,7 @@ from matplotlib.ticker import PercentFormatter
 from finetune_app.report.run_view import RunView
 from finetune_app.terminal import printable
 
-_STYLE = {
+_STYLE: Any = {
     "text.parse_math": False,  # names may hold dollar signs
     "svg.fonttype": "none",  # the browser's fonts know more scripts than matplotlib's
     "font.size": 9,
@@ -29,10 +30,10 @@ def _data_url(figure: Figure) -> str:
     return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
 
 
-def _line(axes: Axes, run: RunView, kind: str, field: str, **style: object) -> None:
+def _line(axes: Axes, run: RunView, kind: str, field: str, **style: Any) -> None:
     events = run.events(kind)
     values = np.array([event[field] for event in events], dtype=float)
-    axes.plot([event["step"] for event in events], values, **style)  # type: ignore[arg-type]
+    axes.plot([event["step"] for event in events], values, **style)
 
 
 @matplotlib.rc_context(_STYLE)

@@ -14,10 +14,10 @@ from finetune_app.files import read_record
 from finetune_app.run_folder import RunFolder
 from finetune_app.training.job import Job
 
-# The data's paths may change because its content is compared.
+# Paths may change where the content behind them is compared.
 _SAFE_TO_CHANGE = (
     *("engine.*", "wrap.*", "tracker.*", "run.*", "checkpoint.*", "cache.dir", "thaw.audit"),
-    *("data.workers", "data.root", "data.labels", "data.skip_unreadable"),
+    *("data.workers", "data.root", "data.labels", "thaw.file", "data.skip_unreadable"),
     *("train.accumulate", "train.log_every_steps", "train.max_skipped"),
 )
 _PHASE_KEY = re.compile(r"thaw\.phases\.(\d+)\.(.+)")

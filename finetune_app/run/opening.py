@@ -10,7 +10,7 @@ from finetune_app.files import FORMAT_VERSION, read_record, write_record, write_
 from finetune_app.run.changes import refuse_changes, schedule_file_phases
 from finetune_app.run_folder import RunFolder
 from finetune_app.tracking.wandb_sink import new_run_id
-from finetune_app.training.checkpoint_shelf import MANIFEST, CheckpointShelf
+from finetune_app.training.checkpoint_shelf import MANIFEST, CheckpointShelf, set_aside
 from finetune_app.training.job import Job
 
 
@@ -18,10 +18,17 @@ from finetune_app.training.job import Job
 class Opening:
     finished: bool = False
     checkpoint: Path | None = None
-    warnings: list[str] = field(default_factory=list)
+    damaged: dict[Path, str] = field(default_factory=dict)
+
+    def warnings(self) -> list[str]:
+        return [
+            f"Checkpoint {path.name} is damaged ({problem}). Falling back to an earlier one."
+            for path, problem in self.damaged.items()
+        ]
 
 
 def open_run(job: Job, folder: RunFolder) -> Opening:
+    """Changes nothing."""
     folder.refuse_foreign_files()
     summary = read_record(folder.summary) if folder.summary.exists() else {}
     finished = summary.get("status") == "finished"
@@ -40,18 +47,18 @@ def open_run(job: Job, folder: RunFolder) -> Opening:
         raise UserError(f"{folder.path} cannot train for longer: its checkpoints are gone.")
 
     # Without a checkpoint nothing can be lost, so a failed start may be retried with any config.
+    return Opening(checkpoint=checkpoint, damaged=damaged)
+
+
+def claim_run(job: Job, folder: RunFolder, opening: Opening) -> None:
+    """The first writes of a launch, once the model and the checkpoint have loaded."""
     run_id = read_record(folder.identity)["id"] if folder.identity.exists() else new_run_id()
     write_record(folder.identity, {"id": run_id, "schedule_file": schedule_file_phases(job)})
     settings = {"format_version": FORMAT_VERSION, **asdict(job.config)}
     write_text(folder.config, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
-    if not checkpoint:
+    if not opening.checkpoint:
         write_record(folder.dataset, {"images": job.dataset.fingerprint()})
     for outdated in (folder.summary, folder.mistakes, folder.report):
         outdated.unlink(missing_ok=True)
-    for path in damaged:
-        shelf.set_aside(path)
-    warnings = [
-        f"Checkpoint {path.name} is damaged ({problem}). Falling back to an earlier one."
-        for path, problem in damaged.items()
-    ]
-    return Opening(checkpoint=checkpoint, warnings=warnings)
+    for path in opening.damaged:
+        set_aside(path)

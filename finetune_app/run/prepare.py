@@ -5,7 +5,7 @@ from finetune_app.cache import Cache
 from finetune_app.config import Config
 from finetune_app.data.dataset import Dataset, load_dataset
 from finetune_app.data.sampler import Sampler
-from finetune_app.data.samples import SPLITS, TRAIN, VALIDATION
+from finetune_app.data.samples import SPLITS, TRAIN
 from finetune_app.data.sources import class_names, open_source
 from finetune_app.engines.strategy import Strategy
 from finetune_app.errors import UserError
@@ -18,7 +18,7 @@ from finetune_app.thaw.schedule import Schedule
 from finetune_app.training.cache_plan import plan_trunks
 from finetune_app.training.job import Job
 from finetune_app.training.loss import class_weights
-from finetune_app.training.modes import keeps_statistics
+from finetune_app.training.modes import updatable_norms
 from finetune_app.training.optimizer_trial import check_optimizer
 from finetune_app.training.step import seed_everything
 from finetune_app.world import World
@@ -46,8 +46,7 @@ def prepare_job(config: Config, strategy: Strategy, world: World) -> Job:
     threads = config.data.workers or hardware.cores_per_rank(world)
     dataset = load_dataset(source, classes, backbone.preprocessing, config, cache, threads, world)
     class_weights(config.train, dataset.counts(TRAIN))
-    train_count, validation_count = (len(dataset.splits[split]) for split in (TRAIN, VALIDATION))
-    sampler = Sampler(train_count, config.data.batch_size, config.seed)
+    sampler = Sampler(len(dataset.splits[TRAIN]), config.data.batch_size, config.seed)
     schedule = Schedule(
         config.thaw,
         phases,
@@ -56,7 +55,7 @@ def prepare_job(config: Config, strategy: Strategy, world: World) -> Job:
         config.train.validate_every_epochs,
     )
     cuts = find_cuts(backbone.module, layout.stages, probe)
-    plans = plan_trunks(config, schedule, cuts, size, train_count, validation_count)
+    plans = plan_trunks(config, schedule, cuts, dataset)
     return Job(
         config=config,
         world=world,
@@ -75,8 +74,7 @@ def prepare_job(config: Config, strategy: Strategy, world: World) -> Job:
 
 def check_batch(job: Job, ranks: int) -> None:
     batch_size, parts = job.sampler.batch_size, ranks * job.config.train.accumulate
-    has_batchnorm = any(map(keeps_statistics, job.backbone.module.modules()))
-    least = 2 if has_batchnorm and job.config.train.update_batchnorm != "none" else 1
+    least = 2 if updatable_norms(job) else 1
     if batch_size < least * parts:
         raise UserError(
             f"A batch of {batch_size} image(s) is too small: this model needs {least} in each of "

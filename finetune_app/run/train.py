@@ -13,7 +13,7 @@ from finetune_app.engines.strategy import choose_strategy
 from finetune_app.errors import Interrupted, TrainingError, explain
 from finetune_app.files import FORMAT_VERSION, read_record, write_record
 from finetune_app.models.trunk import TrunkFactory
-from finetune_app.run.opening import Opening, open_run
+from finetune_app.run.opening import Opening, claim_run, open_run
 from finetune_app.run.prepare import check_batch, prepare_job, show_data, warnings_for
 from finetune_app.run.results import confident_mistakes, score_test_split, summarize
 from finetune_app.run_folder import RunFolder
@@ -40,7 +40,6 @@ def run_training(config: Config, world: World) -> None:
         world.on_main(lambda: stack.enter_context(folder.locked()))
         opening = world.on_main(lambda: open_run(job, folder))
         if not opening.finished:
-            folder.require_visible()
             with world.deferring_signals():
                 _train(job, folder, opening)
         elif world.is_main:
@@ -53,6 +52,9 @@ def _train(job: Job, folder: RunFolder, opening: Opening) -> None:
     state, drift = State(engine, PhasedOptimizer(engine)), Drift(engine.shards, job.stages)
     events = load_checkpoint(job, state, opening.checkpoint)["events"] if opening.checkpoint else 0
 
+    job.world.on_main(lambda: claim_run(job, folder, opening))
+    folder.require_visible()
+
     recorder = _open_recorder(job, folder)
     recorder.record(
         "resume" if opening.checkpoint else "start",
@@ -64,7 +66,7 @@ def _train(job: Job, folder: RunFolder, opening: Opening) -> None:
         device=job.world.device.type,
         precision=job.precision,
     )
-    for warning in warnings_for(job) + opening.warnings:
+    for warning in warnings_for(job) + opening.warnings():
         recorder.record("warning", state.progress.step, message=warning)
 
     saver = Saver(job, state, folder, recorder)
@@ -122,7 +124,6 @@ def _concluding(
         yield results
     except Interrupted:
         conclude("interrupted")
-        job.world.barrier()  # torchrun ends every rank as soon as one has gone
         raise
     except Exception as error:
         results["error"] = job.world.announce_failure(explain(error))

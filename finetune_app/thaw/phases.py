@@ -62,9 +62,11 @@ def resolve_phases(thaw: ThawConfig, optim: dict[str, Any], stages: Sequence[Sta
             depth_factor = math.pow(thaw.depth_decay, depth / max(1, len(stages) - 1))
             for origin in range(index + 1):
                 members = tuple(p for p in stage.parameters if thawed_in.get(p) == origin)
-                lr = optim["lr"] if configs[origin].lr is None else configs[origin].lr
+                own_lr = configs[origin].lr
                 if members:
-                    peak = lr * config.lr_scale * depth_factor
+                    peak = (
+                        (optim["lr"] if own_lr is None else own_lr) * config.lr_scale * depth_factor
+                    )
                     groups.append(Group(stage.name, origin, members, peak))
         phases.append(Phase(index, name, config, tuple(groups), optim))
     return phases

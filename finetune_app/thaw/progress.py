@@ -37,6 +37,7 @@ class Progress:
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> "Progress":
-        phases = [PhaseRecord(**phase) for phase in record["phases"]]
-        best = Best(**record["best"]) if record["best"] else None
-        return cls(**(record | {"phases": phases, "best": best}))
+        progress = cls(**record)
+        progress.phases = [PhaseRecord(**phase) for phase in record["phases"]]
+        progress.best = Best(**record["best"]) if record["best"] else None
+        return progress

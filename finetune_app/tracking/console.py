@@ -61,11 +61,6 @@ class ConsoleSink:
 
     def close(self, summary: dict[str, Any]) -> None:
         self._pause()
-        if summary["status"] == "interrupted":
-            terminal.say(
-                f"Interrupted at step {summary['steps']}. To resume, run the same command with "
-                f"run.dir={self._folder.path}"
-            )
         if summary["status"] != "finished":
             return
         terminal.show_table(

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from finetune_app.config import Config
+from finetune_app.data.dataset import Dataset
+from finetune_app.data.samples import TRAIN, VALIDATION
 from finetune_app.models.network import Cut
 from finetune_app.thaw.phases import Phase
 from finetune_app.thaw.schedule import Schedule
@@ -30,10 +32,12 @@ def plan_trunks(
     config: Config,
     schedule: Schedule,
     cuts: Sequence[Cut],
-    image_size: int,
-    train_count: int,
-    validation_count: int,
+    dataset: Dataset,
 ) -> list[TrunkPlan]:
+    image_size, budget = dataset.preprocessing.image_size, config.cache.max_gb * 1e9
+    train_count, validation_count = (len(dataset.splits[split]) for split in (TRAIN, VALIDATION))
+    if dataset.images.size <= budget:
+        budget -= dataset.images.size
     plans = []
     stored: dict[Cut, int] = {}  # bytes, for each cut that an earlier phase caches
     for phase, span in zip(schedule.phases, schedule.spans(), strict=True):
@@ -52,9 +56,7 @@ def plan_trunks(
             "frozen BatchNorm layers keep updating": config.train.update_batchnorm == "all",
             "mixup blends pixels": config.train.mixup,
             "no frozen stage lies below the trainable ones": not cut,
-            f"{size / 1e9:.1f} GB would exceed cache.max_gb": (
-                others + size > config.cache.max_gb * 1e9
-            ),
+            f"{size / 1e9:.1f} GB would exceed cache.max_gb": (others + size > budget),
             "the phase is too short to gain": choosing and epochs < 1 and not filled_anyway,
             "the trunk is too shallow to gain": choosing
             and cut

@@ -43,7 +43,7 @@ class CheckpointShelf:
 
     def newest_sound(self) -> tuple[Path | None, dict[Path, str]]:
         """The checkpoint to resume from, and what is wrong with each newer one."""
-        damaged = {}
+        damaged: dict[Path, str] = {}
         for folder in self.published():
             problem = _damage(folder)
             if not problem:
@@ -57,9 +57,10 @@ class CheckpointShelf:
             )
         return None, damaged
 
-    def set_aside(self, folder: Path) -> None:
-        """Free a damaged checkpoint's name, without deleting what might be recovered."""
-        folder.rename(folder.with_name(f"damaged-{folder.name}-{uuid.uuid4().hex[:4]}"))
+
+def set_aside(folder: Path) -> None:
+    """Free a damaged checkpoint's name, without deleting what might be recovered."""
+    folder.rename(folder.with_name(f"damaged-{folder.name}-{uuid.uuid4().hex[:4]}"))
 
 
 def _checksum(path: Path) -> int:

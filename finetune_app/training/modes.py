@@ -1,33 +1,33 @@
 """Frozen modules run in evaluation mode: no dropout, and BatchNorm keeps its statistics."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
 from torch import nn
 
 from finetune_app.patterns import lineage
-from finetune_app.stages import Stage
+from finetune_app.training.job import Job
 
 
 def evaluating_modules(
-    modules: Mapping[str, nn.Module],
-    stages: Sequence[Stage],
-    trainable: Collection[str],
-    update_batchnorm: str,
-) -> list[str]:
+    job: Job, modules: Mapping[str, nn.Module], trainable: Collection[str]
+) -> set[str]:
     """A module without parameters follows the nearest one around it that has some."""
+    stages = job.stages
     with_parameters = {m for stage in stages for name in stage.parameters for m in lineage(name)}
     learning = {module for name in trainable for module in lineage(name)}
     in_stages = {module for stage in stages for module in stage.modules}
-    found = []
-    for name, module in modules.items():
+    frozen = set()
+    for name in modules:
         holders = [holder for holder in lineage(name) if holder in with_parameters]
-        evaluates = not in_stages.isdisjoint(holders) and holders[-1] not in learning
-        if keeps_statistics(module) and update_batchnorm != "thawed":
-            evaluates = update_batchnorm == "none"
-        if evaluates:
-            found.append(name)
-    return found
+        if not in_stages.isdisjoint(holders) and holders[-1] not in learning:
+            frozen.add(name)
+    norms = job.probe.norm_is_new.keys()
+    if job.config.train.update_batchnorm == "all":
+        return frozen - norms
+    return frozen | (norms - updatable_norms(job))
 
 
-def keeps_statistics(module: nn.Module) -> bool:
-    return getattr(module, "track_running_stats", False)
+def updatable_norms(job: Job) -> set[str]:
+    """The BatchNorm layers that use batch statistics once they are thawed."""
+    only_new = job.config.train.update_batchnorm == "new"
+    return {name for name, is_new in job.probe.norm_is_new.items() if is_new or not only_new}

@@ -14,7 +14,6 @@ from finetune_app.engines.engine import Engine
 from finetune_app.engines.shards import local
 from finetune_app.hardware import autocast
 from finetune_app.models.network import Cut
-from finetune_app.patterns import lineage
 from finetune_app.thaw.phases import Phase
 from finetune_app.thaw.progress import Progress
 from finetune_app.training.feed import Batch
@@ -51,17 +50,12 @@ class Stepper:
         self, job: Job, engine: Engine, optimizer: PhasedOptimizer, phase: Phase, cut: Cut | None
     ) -> None:
         self._job, self._engine, self._optimizer, self._cut = job, engine, optimizer, cut
-        config = job.config.train
-        self._loss = Loss(config, job.dataset.counts(TRAIN), job.world.device)
+        self._loss = Loss(job.config.train, job.dataset.counts(TRAIN), job.world.device)
         self._scales_loss = job.precision == "fp16"
         self._parameters = [engine.shards.by_name[name].parameter for name in phase.trainable]
-        self._evaluating = set(
-            evaluating_modules(engine.modules, job.stages, phase.trainable, config.update_batchnorm)
-        )
-        self._statistics = [
-            buffer
-            for name, buffer in engine.buffers.live.items()
-            if self._evaluating.isdisjoint(lineage(name)[-2:-1])
+        self._evaluating = evaluating_modules(job, engine.modules, phase.trainable)
+        self._changing_buffers = [
+            name for name in engine.buffers.live if name.rpartition(".")[0] not in self._evaluating
         ]
 
     def step(self, batch: Batch, rates: Sequence[float], progress: Progress, save: bool) -> Outcome:
@@ -70,15 +64,15 @@ class Stepper:
         # Seeding each step leaves no random state to save.
         stream = np.random.SeedSequence([job.config.seed, DROPOUT, progress.step, job.world.rank])
         seed_everything(int(stream.generate_state(1)[0]), job.world.device)
-        statistics = [buffer.clone() for buffer in self._statistics]
+        buffers = self._engine.buffers.live
+        statistics = {name: buffers[name].clone() for name in self._changing_buffers}
         scale = progress.loss_scale if self._scales_loss else 1.0
 
         outcome = self._backward(batch, scale, save)
         if not outcome.skipped:
             self._normalize_gradients(outcome, scale)
         if outcome.skipped:
-            for buffer, value in zip(self._statistics, statistics, strict=True):
-                buffer.copy_(value)  # the forward pass has written NaN into them
+            self._engine.buffers.load(statistics)  # the forward pass has written NaN into them
         else:
             self._optimizer.step(rates)
         self._count(outcome, progress)

@@ -40,6 +40,16 @@ def build_net(num_classes):
     return Net(num_classes)
 
 
+class HeadFirst(nn.Module):
+    def __init__(self, num_classes):
+        super().__init__()
+        self.fc = nn.Linear(4, num_classes)
+        self.features = nn.Conv2d(3, 4, 3)
+
+    def forward(self, x):
+        return self.fc(self.features(x).mean((2, 3)))
+
+
 class Awkward(Net):
     """Has all that could trip the audit, and a forward that cannot be traced."""
 
