@@ -84,6 +84,7 @@ def test_a_resumed_run_continues_one_history_and_fills_in_what_an_outage_lost(ru
     assert [step for step, _ in _losses(offline_rows(offline))] == list(range(1, 8))
 
     assert runs.launch("run", *TRACKED, environment=online) == [0]
+    assert "W&B stopped" not in runs.output
     [rows] = server.histories.values()
     assert _losses(rows) == _losses(run.events("train"), "loss")
     assert [step for step, _ in _losses(rows)] == list(range(1, 14))

@@ -81,8 +81,8 @@ class _Handler(BaseHTTPRequestHandler):
             if history := request.get("files", {}).get("wandb-history.jsonl"):
                 rows = self.server.histories[self.path.split("/")[-2]]
                 rows[history["offset"] :] = map(json.loads, history["content"])
-        elif "createArtifact" in request["query"]:
-            reply = {"errors": [{"message": "this stand-in stores no artifacts"}]}
+        elif "createArtifact" in request["query"] or "createRunFiles" in request["query"]:
+            reply = {"errors": [{"message": "this stand-in stores no files"}]}
         else:
             reply = {"data": self.server.answer(request["query"], request.get("variables") or {})}
         self.send_response(200)
