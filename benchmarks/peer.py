@@ -1,6 +1,6 @@
-"""The peer: finetuning-scheduler with bf16, channels-last and fused AdamW. Needs the peers extra.
+"""The peer: finetuning-scheduler with channels-last, fused AdamW and bf16 where the CPU has it.
 
-It writes its validations to events.jsonl, as finetune-app does.
+It needs the peers extra, and writes its validations to events.jsonl, as finetune-app does.
 """
 
 import argparse
@@ -78,7 +78,8 @@ def main() -> None:
     )
     lightning.Trainer(
         accelerator="cpu",
-        precision="bf16-mixed",
+        # Emulated bf16 is slower than fp32, and would flatter finetune-app.
+        precision="bf16-mixed" if torch.cpu._is_avx512_bf16_supported() else "32-true",
         max_epochs=EPOCHS,
         callbacks=[scheduler],
         default_root_dir=options.output,
