@@ -44,7 +44,7 @@ FAMILIES = [
     ("torchvision", "mobilenet_v3_small", {}, [f"features.{n}" for n in range(1, 13)]),
 ]
 IDS = [f"{library} {name}" for library, name, _, _ in FAMILIES]
-PRESETS = ["gradual", "lp_ft", "linear_probe", "full", "plateau", "surgical"]
+PRESETS = ["gradual", "quick", "lp_ft", "linear_probe", "full", "plateau", "surgical"]
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@
 defaults:
   - override /model: resnet18
   - override /data: digits
-  - override /thaw: gradual
+  - override /thaw: quick
 
 train:
   update_batchnorm: new
