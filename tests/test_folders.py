@@ -146,7 +146,7 @@ def test_nodes_with_different_copies_are_refused(photos, tmp_path, two_ranks):
 
 
 def test_what_is_left_out_is_counted(root):
-    for name in ("a.HEIC", "b.heic", "c.mov"):
+    for name in ("a.HEIC", "b.heic", "c.mov", "LICENSE", "notes.TXT"):
         (root / "train/red" / name).write_text("other")
     make_photos(root / "test", {".": 2}, seed=3)
     make_photos(root, {"unsorted": 3}, seed=4)

@@ -13,6 +13,8 @@ _LITTER = {
     *("$recycle.bin", "system volume information", "lost+found"),
     *("@eadir", "#recycle", "#snapshot", "@recycle", "@recently-snapshot", "@__thumb"),
 }
+# Names and extensions of what comes with a data set and is plainly no image.
+_NOTES = {"license", "licence", "readme", ".md", ".txt"}
 
 
 def entries(folder: Path) -> list[Path]:
@@ -46,7 +48,7 @@ class Walker:
                     yield from self.images(entry, above | {real})
         elif path.suffix.lower() in EXTENSIONS:
             yield path
-        elif path.absolute() != self._ignoring:
+        elif (path.suffix or path.name).lower() not in _NOTES and path.absolute() != self._ignoring:
             self._passed_over[path.suffix.lower() or "no extension"] += 1
             self._example = self._example or path
 
