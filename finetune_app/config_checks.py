@@ -91,7 +91,8 @@ def check_config(config: Config) -> None:
     for key, value in flatten(asdict(config)).items():
         for pattern, (holds, wanted) in _RULES.items():
             if value is not None and fnmatchcase(key, pattern) and not holds(value):
-                raise UserError(f"{key} must be {wanted}, not {value}.")
+                found = f"the text {value!r}" if isinstance(value, str) else value
+                raise UserError(f"{key} must be {wanted}, not {found}.")
 
     data, model, thaw = config.data, config.model, config.thaw
     conflicts = {

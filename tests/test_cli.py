@@ -25,6 +25,7 @@ from finetune_app.errors import UserError
         ("data.batch_size=many", "Bad value for 'data.batch_size'"),
         ("data.batch_size=0", "data.batch_size must be a number above 0, not 0"),
         ("optim.lr=fast", "optim.lr must be a number"),
+        ("optim.lr='0.001'", "optim.lr must be a number, 0 or above, not the text '0.001'"),
         ("optim.lr=nan", "optim.lr must be a number"),
         ("precision=fp8", "precision must be one of auto, fp32, bf16, fp16"),
         ("cache.trunk=maybe", "cache.trunk must be one of"),

@@ -171,6 +171,7 @@ def test_a_finetuning_scheduler_file_is_used_as_it_is(tmp_path, prefix):
         ("0: {params: [model.fc.bias, model.layr4.bias]}", "Nearest: model.layer4.bias"),
         ("0: {params: ['fc.(']}", "unterminated"),
         ("0: {params: [fc.bias], lr: fast}", "'fast'"),
+        ("0: {params: [fc.bias], lr: }", "lr in phase 0 has no value"),
     ],
 )
 def test_a_faulty_finetuning_scheduler_file_is_explained(tmp_path, text, message):

@@ -91,8 +91,8 @@ def _explain(error: BaseException) -> str:
         return "An experiment is added with a plus sign: +experiment=NAME"
     if "@experiment." in str(error) or getattr(cause, "full_key", None) == "experiment":
         return (
-            "An experiment file must start with the line `# @package _global_`, and Hydra misses "
-            "that line after a byte order mark. Save the file as UTF-8 without one."
+            "An experiment file must start with the line `# @package _global_`. Hydra misses it "
+            "after a `---` line or a byte order mark, so remove either."
         )
     if not isinstance(cause, OmegaConfBaseException):
         return str(error).strip()

@@ -39,6 +39,8 @@ def _entries(document: Any) -> list[dict[str, Any]]:
                 f"phase {index} uses {', '.join(unsupported)}, which finetune-app does not "
                 f"support. Supported keys: {', '.join(_KEYS)}."
             )
+        if empty := [key for key, value in entry.items() if value is None]:
+            raise ValueError(f"{empty[0]} in phase {index} has no value. Give one or delete it.")
         entry["params"] = [str(pattern) for pattern in entry["params"]]
     return entries
 
