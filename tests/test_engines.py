@@ -72,6 +72,14 @@ def test_any_schedule_policy_and_engine_match_a_plain_loop(runs, two_ranks, thre
     assert all(event["passed"] for event in run.events("audit"))
 
 
+@pytest.mark.parametrize("engine", DISTRIBUTED)
+def test_a_norm_can_be_the_lowest_trainable_layer(runs, two_ranks, engine):
+    overrides = (UNCACHED, "optim=sgd", "thaw.phases=[{thaw:[layer2.0.norm,head],steps:3}]")
+    run = runs.train("run", *overrides, f"engine={engine}", on=two_ranks)
+    expected = reference_weights(runs.config("run", *overrides))
+    assert_same_weights(run.final_weights(), expected, 1e-5)
+
+
 def test_adamw_keeps_its_state_across_thaws_and_batchnorm_its_frozen_statistics(runs):
     overrides = (UNCACHED, BATCHNORM, "+optim.eps=0.001")
     expected = reference_weights(runs.config("run", *overrides))

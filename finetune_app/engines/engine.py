@@ -41,6 +41,9 @@ class Engine:
         units = list(choose_units(backbone, layout.stages, layout.blocks, config.wrap))
         for name in {*units, *layout.blocks}:
             _keep_input_intact(self.modules[name])
+        for module in self.modules.values():
+            if isinstance(module, nn.GroupNorm) and world.device.type == "cpu":
+                module.register_forward_pre_hook(_contiguous_above_frozen_layers)
         if config.engine.compile:
             # For each block: training or evaluating, in two precisions, with two batch sizes.
             torch_private.allow_compiled_variants(8 * len(layout.blocks))
@@ -91,6 +94,15 @@ def _first_names(backbone: nn.Module) -> dict[str, str]:
     first: dict[int, str] = {}
     state = backbone.state_dict(keep_vars=True)
     return {name: first.setdefault(id(tensor), name) for name, tensor in state.items()}
+
+
+def _contiguous_above_frozen_layers(
+    norm: nn.Module, inputs: tuple[torch.Tensor, ...]
+) -> tuple[torch.Tensor, ...]:
+    """torch 2.9 crashes in GroupNorm's backward if a channels-last input needs no gradient."""
+    if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in norm.parameters()):
+        return tuple(tensor if tensor.requires_grad else tensor.contiguous() for tensor in inputs)
+    return inputs
 
 
 def _keep_input_intact(module: nn.Module) -> None:

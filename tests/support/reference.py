@@ -80,7 +80,7 @@ def reference_weights(config, skipped=()):
             step += 1
             if step in skipped:
                 continue
-            logits = model(share * images + (1 - share) * images.roll(1, 0))
+            logits = model((share * images + (1 - share) * images.roll(1, 0)).contiguous())
             first, second = (
                 functional.cross_entropy(logits, t, weights, label_smoothing=train.label_smoothing)
                 for t in (targets, targets.roll(1))
