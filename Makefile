@@ -10,8 +10,9 @@ train: $(INSTALLED)
 # Two ranks, unless there is just one GPU to put them on.
 RANKS ?= $(shell $(BIN)/python -c "import torch; print(1 if torch.cuda.device_count() == 1 else 2)")
 
+# A test mostly keeps one core busy, so two run at once.
 test: $(INSTALLED)
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
