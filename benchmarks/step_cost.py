@@ -24,12 +24,12 @@ from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
-from finetune_app import hardware
 from finetune_app.cli.composing import compose
-from finetune_app.launch import join_world
 from finetune_app.run.train import run_training
+from finetune_app.runtime import hardware
+from finetune_app.runtime.launch import join_world
+from finetune_app.runtime.world import World
 from finetune_app.training.journal import Journal
-from finetune_app.world import World
 
 IMAGE_SIZE, BATCH_SIZE, WARM_UP = 128, 32, 4
 

@@ -1,4 +1,4 @@
-# The keys and their defaults are in finetune_app/config.py; docs/configuration.md explains them.
+# The keys and their defaults are in finetune_app/config/.
 defaults:
   - schema
   - model: resnet18

@@ -7,7 +7,7 @@ from support.runs import Run, do_nothing
 
 from finetune_app.engines.engine import Engine
 from finetune_app.engines.torch_private import rebuild_ddp_reducer
-from finetune_app.errors import TrainingError
+from finetune_app.runtime.errors import TrainingError
 from finetune_app.training.optimizer import PhasedOptimizer
 
 PRIVATE = "finetune_app.engines.torch_private"

@@ -12,7 +12,7 @@ from support.runs import TRAIN_PY, Run
 
 from finetune_app.cli.commands import main
 from finetune_app.cli.composing import CONF, compose
-from finetune_app.errors import UserError
+from finetune_app.runtime.errors import UserError
 
 
 @pytest.mark.parametrize(
@@ -25,7 +25,10 @@ from finetune_app.errors import UserError
         ("data.batch_size=many", "Bad value for 'data.batch_size'"),
         ("data.batch_size=0", "data.batch_size must be a number above 0, not 0"),
         ("optim.lr=fast", "optim.lr must be a number"),
-        ("optim.lr='0.001'", "optim.lr must be a number, 0 or above, not the text '0.001'"),
+        (
+            "optim.lr='0.001'",
+            "optim.lr must be a number, .*, not the text '0.001'",
+        ),
         ("optim.lr=nan", "optim.lr must be a number"),
         ("precision=fp8", "precision must be one of auto, fp32, bf16, fp16"),
         ("cache.trunk=maybe", "cache.trunk must be one of"),

@@ -13,10 +13,10 @@ from support.runs import assert_same_weights, do_nothing, train_here
 from finetune_app.engines.engine import Engine
 from finetune_app.engines.shards import local
 from finetune_app.engines.strategy import choose_strategy
-from finetune_app.errors import TrainingError, UserError
 from finetune_app.run.prepare import prepare_job
+from finetune_app.runtime.errors import TrainingError, UserError
+from finetune_app.runtime.world import World
 from finetune_app.training.optimizer import PhasedOptimizer
-from finetune_app.world import World
 
 DISTRIBUTED = ["fsdp1", "fsdp2", "ddp"]
 UNCACHED = "cache.trunk=false"
@@ -133,7 +133,7 @@ def _fp16(wanted, world):
 @pytest.mark.parametrize("engine", DISTRIBUTED)
 def test_the_loss_scale_falls_on_all_ranks_until_fp16_gradients_fit(runs, two_ranks, engine):
     overrides = ("optim=sgd", UNCACHED, f"engine={engine}", "train.clip_norm=0.5")
-    patches = [("finetune_app.hardware.choose_precision", _fp16)]
+    patches = [("finetune_app.runtime.hardware.choose_precision", _fp16)]
     run = runs.train("run", *overrides, on=two_ranks, patches=patches)
     skipped = [event["step"] for event in run.events("skipped")]
     assert 0 < len(skipped) < 6

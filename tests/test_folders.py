@@ -10,20 +10,20 @@ import pytest
 from support.photos import make_photos, picture
 from support.ranks import RankFailure
 
-from finetune_app.cache import Cache
-from finetune_app.config import CacheConfig, Config, DataConfig
+from finetune_app.config import Config, DataConfig
 from finetune_app.data.dataset import load_dataset
+from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.data.sources import class_names, open_source
-from finetune_app.errors import UserError
-from finetune_app.preprocessing import Preprocessing
-from finetune_app.world import World
+from finetune_app.runtime.cache import Cache
+from finetune_app.runtime.errors import UserError
+from finetune_app.runtime.world import World
 
 
 def _load(root, seed=0, world=None, **options):
     world = world or World()
     config = Config(seed=seed, data=DataConfig("folder", str(root), **options))
     source = open_source(config, world)
-    cache = Cache(CacheConfig(str(root.parent / "cache")), world)
+    cache = Cache(str(root.parent / "cache"), 20, world)
     classes = class_names(source.listing)
     return load_dataset(source, classes, Preprocessing(16), config, cache, 2, world)
 

@@ -16,8 +16,8 @@ from timm.data import create_transform
 from finetune_app.config import AugmentConfig
 from finetune_app.data.augment import Augmenter
 from finetune_app.data.decode import UnreadableImage, decode
+from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.data.sampler import Sampler
-from finetune_app.preprocessing import Preprocessing
 
 AS_IS = Preprocessing(32, crop_pct=1.0)
 COLOURS = np.zeros((32, 32, 3), np.uint8)

@@ -12,8 +12,8 @@ from support.runs import assert_same_weights
 from finetune_app.config import Config, DataConfig
 from finetune_app.data.label_table import read_label_table
 from finetune_app.data.sources import open_source
-from finetune_app.errors import UserError
-from finetune_app.world import World
+from finetune_app.runtime.errors import UserError
+from finetune_app.runtime.world import World
 
 CLEAN = "file,label\npics/001.png,007\npics/b c.png,NA\npics/é.png,café\n"
 EXPECTED = [("pics/001.png", "007"), ("pics/b c.png", "NA"), ("pics/é.png", "café")]

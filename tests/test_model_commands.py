@@ -21,7 +21,7 @@ from support.runs import Runs
 
 from finetune_app import load_model
 from finetune_app.cli.commands import main
-from finetune_app.metrics import score
+from finetune_app.tasks.metrics import score
 
 CLASSES = {"=SUM(A1)": 14, "-1": 14, "007": 14}
 

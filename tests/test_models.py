@@ -14,13 +14,13 @@ from support.runs import assert_same_weights
 from finetune_app import load_model
 from finetune_app.cli.composing import CONF, compose
 from finetune_app.config import ModelConfig
-from finetune_app.errors import UserError
 from finetune_app.models.build import build_backbone
 from finetune_app.models.cuts import find_cuts
 from finetune_app.models.layout import find_layout
 from finetune_app.models.network import Network
 from finetune_app.models.probe import probe_model
 from finetune_app.models.trunk import TrunkFactory
+from finetune_app.runtime.errors import UserError
 from finetune_app.thaw.phases import resolve_phases
 
 # Library, name and arguments; then the stages that it should have between stem and head.

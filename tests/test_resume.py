@@ -12,9 +12,9 @@ import pytest
 from support.photos import picture
 from support.runs import Run, assert_same_weights
 
-from finetune_app.errors import UserError
-from finetune_app.run_folder import RunFolder
-from finetune_app.training import sharded_io
+from finetune_app.checkpoint import sharded_io
+from finetune_app.runtime.errors import UserError
+from finetune_app.runtime.run_folder import RunFolder
 
 # Everything that has state: BatchNorm, dropout, augmentation, AdamW, a plateau and a best model.
 STATEFUL = (

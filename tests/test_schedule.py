@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from support.runs import assert_same_weights
 
 from finetune_app.config import PhaseConfig, ThawConfig
-from finetune_app.errors import UserError
-from finetune_app.stages import Stage
+from finetune_app.models.stages import Stage
+from finetune_app.runtime.errors import UserError
 from finetune_app.thaw.phases import resolve_phases
 from finetune_app.thaw.progress import Progress
 from finetune_app.thaw.schedule import Schedule

@@ -10,8 +10,8 @@ from support.runs import Run, assert_same_weights, train_here
 
 from finetune_app.cli.commands import main
 from finetune_app.cli.composing import compose
-from finetune_app.files import FORMAT_VERSION
-from finetune_app.world import World
+from finetune_app.runtime.files import FORMAT_VERSION
+from finetune_app.runtime.world import World
 
 FIXTURES = Path(__file__).parent / "stored"
 

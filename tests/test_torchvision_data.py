@@ -13,7 +13,7 @@ import pytest
 from support.photos import picture
 from support.ranks import free_port
 
-from finetune_app.errors import UserError
+from finetune_app.runtime.errors import UserError
 
 CIFAR = "torchvision.datasets.CIFAR10"
 

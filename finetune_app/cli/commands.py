@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from finetune_app import terminal
-from finetune_app.errors import UserError
-from finetune_app.files import replacing, to_json
+from finetune_app.runtime import terminal
+from finetune_app.runtime.errors import UserError
+from finetune_app.runtime.files import replacing, to_json
 
 if TYPE_CHECKING:
     from finetune_app.models.model_folder import Classifier
@@ -140,7 +140,7 @@ def _export(options: argparse.Namespace) -> None:
 
 def _report(options: argparse.Namespace) -> None:
     from finetune_app.report.page import write_report
-    from finetune_app.run_folder import RunFolder
+    from finetune_app.runtime.run_folder import RunFolder
 
     folders = [RunFolder(path) for path in options.runs]
     output = options.output or (folders[0].report if len(folders) == 1 else Path("comparison.html"))

@@ -16,8 +16,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from finetune_app.cli.overrides import quote_overrides, quoted
 from finetune_app.config import Config, ModelConfig, flatten
-from finetune_app.config_checks import check_config
-from finetune_app.errors import UserError, first_line, suggestion
+from finetune_app.config.checks import check_config
+from finetune_app.runtime.errors import UserError, first_line, suggestion
 
 _PACKAGE = Path(__file__).absolute().parents[1]
 # Inside the package in a wheel, and beside it in a checkout.

@@ -8,7 +8,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
-from finetune_app.errors import UserError
+from finetune_app.runtime.errors import UserError
 
 _TEXT_KEYS = {
     *("run.dir", "cache.dir", "model.weights", "thaw.file", "data.root", "data.labels"),

@@ -17,14 +17,14 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from finetune_app import terminal
 from finetune_app.cli.composing import CONF, explaining_config_errors, to_config
 from finetune_app.cli.overrides import quote_overrides
 from finetune_app.config import Config
-from finetune_app.errors import Interrupted, UserError, explain
+from finetune_app.runtime import terminal
+from finetune_app.runtime.errors import Interrupted, UserError, explain
 
 if TYPE_CHECKING:
-    from finetune_app.world import World
+    from finetune_app.runtime.world import World
 
 
 def train() -> None:
@@ -97,7 +97,7 @@ def _start() -> "World":
         import_module(module)
     gc.freeze()
     gc.enable()
-    from finetune_app.launch import join_world
+    from finetune_app.runtime.launch import join_world
 
     return join_world()
 

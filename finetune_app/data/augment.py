@@ -7,8 +7,8 @@ import torch
 from torch.nn import functional
 
 from finetune_app.config import AugmentConfig
+from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.data.sampler import VIEWS
-from finetune_app.preprocessing import Preprocessing
 
 _DRAWS = 8
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from finetune_app.cache import key_of
 from finetune_app.config import DataConfig
 from finetune_app.data.samples import TEST, TRAIN, VALIDATION, Listing, Sample, Source
-from finetune_app.errors import UserError, first_line, suggestion
-from finetune_app.world import World
+from finetune_app.runtime.cache import key_of
+from finetune_app.runtime.errors import UserError, first_line, suggestion
+from finetune_app.runtime.world import World
 
 # torchvision's data sets agree on no attribute for their labels.
 _LABEL_ATTRIBUTES = ("targets", "labels", "_labels")

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from finetune_app.cache import Cache
 from finetune_app.config import Config
+from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.data.samples import SPLITS, TRAIN, VALIDATION, Sample, Source
 from finetune_app.data.split import assign_splits
 from finetune_app.data.store import ImageStore
-from finetune_app.errors import UserError, listing
-from finetune_app.preprocessing import Preprocessing
-from finetune_app.world import World
+from finetune_app.runtime.cache import Cache
+from finetune_app.runtime.errors import UserError, listing
+from finetune_app.runtime.world import World
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from finetune_app.data.samples import SPLIT_NAMES, TRAIN, Listing, Sample, normalized
 from finetune_app.data.walk import Walker, entries
-from finetune_app.errors import UserError
+from finetune_app.runtime.errors import UserError
 
 
 def list_folder(root: Path) -> Listing:

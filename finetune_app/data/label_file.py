@@ -7,7 +7,7 @@ from finetune_app.config import DataConfig
 from finetune_app.data.label_table import Row, read_label_table
 from finetune_app.data.samples import SPLIT_NAMES, TRAIN, Listing, Sample, normalized
 from finetune_app.data.walk import Walker
-from finetune_app.errors import UserError, listing
+from finetune_app.runtime.errors import UserError, listing
 
 
 def list_label_file(labels: Path, root: Path, config: DataConfig) -> Listing:

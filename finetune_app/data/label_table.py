@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from finetune_app.config import DataConfig
-from finetune_app.errors import UserError
+from finetune_app.runtime.errors import UserError
 
 _DELIMITERS = ",;\t"
 _HEADER_WITHIN_ROWS = 50

@@ -4,7 +4,6 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from finetune_app.cache import key_of
 from finetune_app.config import Config, DataConfig
 from finetune_app.data.builtin import digits_source, torchvision_source
 from finetune_app.data.decode import read_file
@@ -12,8 +11,9 @@ from finetune_app.data.folder import list_folder
 from finetune_app.data.label_file import list_label_file
 from finetune_app.data.samples import TRAIN, Listing, Source
 from finetune_app.data.walk import existing_folder
-from finetune_app.errors import UserError, listing
-from finetune_app.world import World
+from finetune_app.runtime.cache import key_of
+from finetune_app.runtime.errors import UserError, listing
+from finetune_app.runtime.world import World
 
 
 def open_source(config: Config, world: World) -> Source:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from finetune_app.data.samples import SPLITS, TRAIN, VALIDATION, Sample
-from finetune_app.errors import UserError
+from finetune_app.runtime.errors import UserError
 
 
 def assign_splits(

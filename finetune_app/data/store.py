@@ -7,11 +7,11 @@ from dataclasses import astuple
 import numpy as np
 import torch
 
-from finetune_app.cache import Cache, Column, key_of
 from finetune_app.data.decode import UnreadableImage, decode
+from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.data.samples import Source
-from finetune_app.errors import UserError
-from finetune_app.preprocessing import Preprocessing
+from finetune_app.runtime.cache import Cache, Column, key_of
+from finetune_app.runtime.errors import UserError
 
 _DIGESTS = Column((2,), torch.int64)
 _UNREADABLE = (0, 0)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from finetune_app.data.decode import EXTENSIONS, FORMATS
-from finetune_app.errors import UserError
+from finetune_app.runtime.errors import UserError
 
 _LITTER = {
     *("__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "__pycache__"),

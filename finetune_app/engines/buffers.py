@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from finetune_app.engines.shards import Tensors
-from finetune_app.world import World
+from finetune_app.runtime.world import World
 
 
 class Buffers:

@@ -17,7 +17,7 @@ from finetune_app.engines.units import choose_units
 from finetune_app.engines.wrappers import wrap
 from finetune_app.models.layout import Layout
 from finetune_app.models.network import PREFIX, Cut, Network
-from finetune_app.world import World
+from finetune_app.runtime.world import World
 
 
 class Engine:

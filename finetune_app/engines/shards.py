@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from finetune_app.world import World
+from finetune_app.runtime.world import World
 
 Tensors = dict[str, torch.Tensor]
 

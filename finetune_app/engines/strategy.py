@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from finetune_app.config import Config
-from finetune_app.errors import UserError
-from finetune_app.world import World
+from finetune_app.runtime.errors import UserError
+from finetune_app.runtime.world import World
 
 
 @dataclass(frozen=True)

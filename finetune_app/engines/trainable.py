@@ -8,8 +8,8 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
 from finetune_app.engines import torch_private
-from finetune_app.errors import UserError
-from finetune_app.patterns import select
+from finetune_app.models.names import select
+from finetune_app.runtime.errors import UserError
 
 Model = TypeVar("Model", bound=nn.Module)
 

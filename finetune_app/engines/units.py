@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from torch import nn
 
 from finetune_app.config import WrapConfig
-from finetune_app.patterns import is_within
-from finetune_app.stages import Stage
+from finetune_app.models.names import is_within
+from finetune_app.models.stages import Stage
 
 
 def choose_units(

@@ -14,8 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from finetune_app.config import EngineConfig
 from finetune_app.engines.strategy import Strategy
-from finetune_app.launch import start_process_group
-from finetune_app.world import World
+from finetune_app.runtime.launch import start_process_group
+from finetune_app.runtime.world import World
 
 
 def wrap(

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from finetune_app import terminal
 from finetune_app.data.decode import UnreadableImage, decode, read_file
-from finetune_app.hardware import cores_per_rank
 from finetune_app.models.model_folder import Classifier
-from finetune_app.world import World
+from finetune_app.runtime import terminal
+from finetune_app.runtime.hardware import cores_per_rank
+from finetune_app.runtime.world import World
 
 Result = tuple[Path, torch.Tensor | UnreadableImage]
 

@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from finetune_app import terminal
 from finetune_app.data.decode import UnreadableImage
 from finetune_app.data.folder import list_folder
-from finetune_app.errors import UserError, listing
 from finetune_app.inference.classify import classify
-from finetune_app.metrics import score
 from finetune_app.models.model_folder import Classifier
+from finetune_app.runtime import terminal
+from finetune_app.runtime.errors import UserError, listing
+from finetune_app.tasks.metrics import score
 
 
 def evaluate(

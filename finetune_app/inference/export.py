@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from finetune_app.errors import UserError, first_line
-from finetune_app.files import FORMAT_VERSION, replacing
 from finetune_app.models.model_folder import Classifier
+from finetune_app.runtime.errors import UserError, first_line
+from finetune_app.runtime.files import FORMAT_VERSION, replacing
 
 _TOLERANCE = 1e-3  # of the largest score
 

@@ -8,8 +8,8 @@ from PIL import Image
 from torch import nn
 
 from finetune_app.data.decode import decode
+from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.models.model_folder import read_model
-from finetune_app.preprocessing import Preprocessing
 
 
 def load_model(path: str | Path, *, trust_code: bool = False) -> nn.Module:

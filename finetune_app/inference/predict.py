@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from finetune_app import terminal
 from finetune_app.data.decode import UnreadableImage
 from finetune_app.data.walk import Walker
-from finetune_app.errors import UserError, listing
 from finetune_app.inference.classify import classify
 from finetune_app.models.model_folder import Classifier
+from finetune_app.runtime import terminal
+from finetune_app.runtime.errors import UserError, listing
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[+-]\d+(\.\d+)?")

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from finetune_app.errors import UserError, first_line
-from finetune_app.targets import import_target
+from finetune_app.runtime.errors import UserError, first_line
+from finetune_app.runtime.imports import import_target
 
 
 @dataclass(frozen=True)

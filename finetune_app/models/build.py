@@ -13,11 +13,11 @@ from safetensors.torch import load_file
 from torch import nn
 
 from finetune_app.config import ModelConfig
-from finetune_app.errors import UserError, first_line, listing, suggestion
+from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.models.architecture import Architecture
+from finetune_app.models.names import is_within
 from finetune_app.models.probe import probe_model
-from finetune_app.patterns import is_within
-from finetune_app.preprocessing import Preprocessing
+from finetune_app.runtime.errors import UserError, first_line, listing, suggestion
 
 Weights = dict[str, torch.Tensor]
 

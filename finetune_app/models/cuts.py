@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from finetune_app.models.names import is_within
 from finetune_app.models.network import PREFIX, Cut, Network
 from finetune_app.models.probe import Probe
-from finetune_app.patterns import is_within
-from finetune_app.stages import Stage
+from finetune_app.models.stages import Stage
 
 
 class _StageTracer(fx.Tracer):

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from finetune_app.errors import UserError, suggestion
-from finetune_app.patterns import is_within, lineage
-from finetune_app.stages import Stage
+from finetune_app.models.names import is_within, lineage
+from finetune_app.models.stages import Stage
+from finetune_app.runtime.errors import UserError, suggestion
 
 
 @dataclass(frozen=True)

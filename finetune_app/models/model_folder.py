@@ -9,12 +9,12 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import nn
 
-from finetune_app.errors import UserError, first_line
-from finetune_app.files import FORMAT_VERSION, read_record, write_bytes, write_record
+from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.models.architecture import Architecture
 from finetune_app.models.build import Backbone
-from finetune_app.preprocessing import Preprocessing
-from finetune_app.targets import import_target
+from finetune_app.runtime.errors import UserError, first_line
+from finetune_app.runtime.files import FORMAT_VERSION, read_record, write_bytes, write_record
+from finetune_app.runtime.imports import import_target
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 

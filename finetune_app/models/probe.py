@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import nn
 
-from finetune_app.errors import UserError, first_line
+from finetune_app.runtime.errors import UserError, first_line
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ import torch
 from torch import fx, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
-from finetune_app.hardware import PRECISIONS, autocast
+from finetune_app.models.names import is_within
 from finetune_app.models.network import Cut, Network, segment
 from finetune_app.models.probe import Probe
-from finetune_app.patterns import is_within
-from finetune_app.stages import Stage
+from finetune_app.models.stages import Stage
+from finetune_app.runtime.hardware import PRECISIONS, autocast
 
 
 class Trunk:

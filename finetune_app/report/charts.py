@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from finetune_app.report.run_view import RunView
-from finetune_app.terminal import printable
+from finetune_app.runtime.terminal import printable
 
 _STYLE: Any = {
     "text.parse_math": False,  # names may hold dollar signs

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader
 
-from finetune_app.files import write_text
 from finetune_app.report import charts
 from finetune_app.report.run_view import RunView
-from finetune_app.run_folder import RunFolder
+from finetune_app.runtime.files import write_text
+from finetune_app.runtime.run_folder import RunFolder
 
 
 def _percent(share: float | None) -> str:

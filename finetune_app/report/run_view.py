@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from finetune_app.errors import UserError
-from finetune_app.files import read_record
-from finetune_app.run_folder import Event, RunFolder
+from finetune_app.runtime.errors import UserError
+from finetune_app.runtime.files import read_record
+from finetune_app.runtime.run_folder import Event, RunFolder
 
 _MOST_PAIRS = 15
 

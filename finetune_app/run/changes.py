@@ -9,9 +9,9 @@ import yaml
 from omegaconf import OmegaConf
 
 from finetune_app.config import Config, flatten
-from finetune_app.errors import UserError, listing
-from finetune_app.files import read_record
-from finetune_app.run_folder import RunFolder
+from finetune_app.runtime.errors import UserError, listing
+from finetune_app.runtime.files import read_record
+from finetune_app.runtime.run_folder import RunFolder
 from finetune_app.training.job import Job
 
 # Paths may change where the content behind them is compared.

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import yaml
 
-from finetune_app.errors import UserError
-from finetune_app.files import FORMAT_VERSION, read_record, write_record, write_text
+from finetune_app.checkpoint.store import MANIFEST, CheckpointStore, set_aside
 from finetune_app.run.changes import refuse_changes, schedule_file_phases
-from finetune_app.run_folder import RunFolder
+from finetune_app.runtime.errors import UserError
+from finetune_app.runtime.files import FORMAT_VERSION, read_record, write_record, write_text
+from finetune_app.runtime.run_folder import RunFolder
 from finetune_app.tracking.wandb_sink import new_run_id
-from finetune_app.training.checkpoint_shelf import MANIFEST, CheckpointShelf, set_aside
 from finetune_app.training.job import Job
 
 
@@ -39,7 +39,7 @@ def open_run(job: Job, folder: RunFolder) -> Opening:
         if not (allowed_more and (longer or summary["steps_left"])):
             return Opening(finished=True)
 
-    shelf = CheckpointShelf(folder.checkpoints, job.config.checkpoint.keep)
+    shelf = CheckpointStore(folder.checkpoints, job.config.checkpoint.keep)
     checkpoint, damaged = shelf.newest_sound()
     if checkpoint:
         refuse_changes(job, folder, len(read_record(checkpoint / MANIFEST)["progress"]["phases"]))

@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import torch
 
-from finetune_app import terminal
 from finetune_app.config import Config
 from finetune_app.engines.strategy import choose_strategy
 from finetune_app.engines.units import choose_units
 from finetune_app.run.prepare import check_batch, prepare_job, show_data, warnings_for
+from finetune_app.runtime import terminal
+from finetune_app.runtime.world import World
 from finetune_app.thaw.phases import Phase
 from finetune_app.training.job import Job
 from finetune_app.training.optimizer_trial import state_elements
-from finetune_app.world import World
 
 _MEGABYTES_PER_ELEMENT = 4 / 1e6
 

@@ -1,18 +1,19 @@
 """From a config to a job, with every check that can come before the first step."""
 
-from finetune_app import hardware, terminal
-from finetune_app.cache import Cache
 from finetune_app.config import Config
 from finetune_app.data.dataset import Dataset, load_dataset
 from finetune_app.data.sampler import Sampler
 from finetune_app.data.samples import SPLITS, TRAIN
 from finetune_app.data.sources import class_names, open_source
 from finetune_app.engines.strategy import Strategy
-from finetune_app.errors import UserError
 from finetune_app.models.build import build_backbone
 from finetune_app.models.cuts import find_cuts
 from finetune_app.models.layout import find_layout
 from finetune_app.models.probe import probe_model
+from finetune_app.runtime import hardware, terminal
+from finetune_app.runtime.cache import Cache
+from finetune_app.runtime.errors import UserError
+from finetune_app.runtime.world import World
 from finetune_app.thaw.phases import resolve_phases
 from finetune_app.thaw.schedule import Schedule
 from finetune_app.training.cache_plan import plan_trunks
@@ -21,7 +22,6 @@ from finetune_app.training.loss import class_weights
 from finetune_app.training.modes import updatable_norms
 from finetune_app.training.optimizer_trial import check_optimizer
 from finetune_app.training.step import seed_everything
-from finetune_app.world import World
 
 _MOST_CLASSES_LISTED = 40
 
@@ -42,7 +42,7 @@ def prepare_job(config: Config, strategy: Strategy, world: World) -> Job:
     for phase in phases:
         check_optimizer(phase.optim, sharded=strategy.is_fsdp)
 
-    cache = Cache(config.cache, world)
+    cache = Cache(config.cache.dir, config.cache.max_gb, world)
     threads = config.data.workers or hardware.cores_per_rank(world)
     dataset = load_dataset(source, classes, backbone.preprocessing, config, cache, threads, world)
     class_weights(config.train, dataset.counts(TRAIN))

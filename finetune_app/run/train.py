@@ -6,17 +6,18 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from finetune_app import hardware, terminal
 from finetune_app.config import Config
 from finetune_app.engines.engine import Engine
 from finetune_app.engines.strategy import choose_strategy
-from finetune_app.errors import Interrupted, TrainingError, explain
-from finetune_app.files import FORMAT_VERSION, read_record, write_record
 from finetune_app.models.trunk import TrunkFactory
 from finetune_app.run.opening import Opening, claim_run, open_run
 from finetune_app.run.prepare import check_batch, prepare_job, show_data, warnings_for
 from finetune_app.run.results import confident_mistakes, score_test_split, summarize
-from finetune_app.run_folder import RunFolder
+from finetune_app.runtime import hardware, terminal
+from finetune_app.runtime.errors import Interrupted, TrainingError, explain
+from finetune_app.runtime.files import FORMAT_VERSION, read_record, write_record
+from finetune_app.runtime.run_folder import RunFolder
+from finetune_app.runtime.world import World
 from finetune_app.tracking.console import ConsoleSink
 from finetune_app.tracking.recorder import Recorder, Sink
 from finetune_app.tracking.wandb_sink import WandbSink
@@ -28,7 +29,6 @@ from finetune_app.training.loop import Loop
 from finetune_app.training.optimizer import PhasedOptimizer
 from finetune_app.training.saver import Saver
 from finetune_app.training.state import State
-from finetune_app.world import World
 
 
 def run_training(config: Config, world: World) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from finetune_app.config import PhaseConfig
-from finetune_app.errors import UserError, suggestion
+from finetune_app.runtime.errors import UserError, suggestion
 
 _KEYS = ("params", "lr", "max_transition_epoch")
 # finetuning-scheduler's own defaults: `base_max_lr`, and the patience of its early stopping.

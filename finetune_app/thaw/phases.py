@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from finetune_app.config import PhaseConfig, ThawConfig
-from finetune_app.errors import UserError
-from finetune_app.stages import Stage
+from finetune_app.models.stages import Stage
+from finetune_app.runtime.errors import UserError
 from finetune_app.thaw.fts_file import read_fts_schedule
 from finetune_app.thaw.selectors import select_parameters
 

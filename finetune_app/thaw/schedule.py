@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from finetune_app.config import ThawConfig
-from finetune_app.stages import Stage
+from finetune_app.models.stages import Stage
 from finetune_app.thaw.phases import Phase
 from finetune_app.thaw.progress import PhaseRecord, Progress
 from finetune_app.thaw.selectors import describe

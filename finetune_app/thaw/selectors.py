@@ -4,9 +4,9 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 
-from finetune_app.errors import UserError
-from finetune_app.patterns import select
-from finetune_app.stages import Stage
+from finetune_app.models.names import select
+from finetune_app.models.stages import Stage
+from finetune_app.runtime.errors import UserError
 
 _SHARE = re.compile(r"(top|bottom):(\d+(?:\.\d+)?)%")
 

@@ -5,8 +5,8 @@ import time
 from datetime import timedelta
 from typing import Any
 
-from finetune_app import terminal
-from finetune_app.run_folder import Event, RunFolder
+from finetune_app.runtime import terminal
+from finetune_app.runtime.run_folder import Event, RunFolder
 
 _SECONDS_BETWEEN_LINES = 5
 

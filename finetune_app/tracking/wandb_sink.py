@@ -12,11 +12,11 @@ from typing import Any
 
 from PIL import Image
 
-from finetune_app import terminal
 from finetune_app.config import TrackerConfig
-from finetune_app.errors import first_line
-from finetune_app.files import read_record
-from finetune_app.run_folder import Event, RunFolder
+from finetune_app.runtime import terminal
+from finetune_app.runtime.errors import first_line
+from finetune_app.runtime.files import read_record
+from finetune_app.runtime.run_folder import Event, RunFolder
 
 # For each kind of event: its fields, and their names in W&B.
 _METRICS = {

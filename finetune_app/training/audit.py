@@ -10,7 +10,7 @@ import torch
 
 from finetune_app.engines.engine import Engine
 from finetune_app.engines.shards import local
-from finetune_app.patterns import lineage
+from finetune_app.models.names import lineage
 from finetune_app.thaw.phases import Phase
 from finetune_app.training.job import Job
 

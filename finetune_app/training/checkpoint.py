@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
+from finetune_app.checkpoint import sharded_io
+from finetune_app.checkpoint.sharded_io import Piece
+from finetune_app.checkpoint.store import MANIFEST, CheckpointStore
 from finetune_app.engines.shards import Shard, local
-from finetune_app.errors import UserError
-from finetune_app.files import read_record
+from finetune_app.runtime.errors import UserError
+from finetune_app.runtime.files import read_record
 from finetune_app.thaw.progress import Progress
-from finetune_app.training import sharded_io
-from finetune_app.training.checkpoint_shelf import MANIFEST, CheckpointShelf
 from finetune_app.training.job import Job
 from finetune_app.training.optimizer import States
-from finetune_app.training.sharded_io import Piece
 from finetune_app.training.state import State
 from finetune_app.training.validation import Predictions
 
@@ -28,7 +28,7 @@ def _weight_pieces(state: State, prefix: str, weights: dict[str, torch.Tensor]) 
     return {f"{prefix}.{name}": _piece(value, shards.get(name)) for name, value in weights.items()}
 
 
-def save_checkpoint(job: Job, state: State, shelf: CheckpointShelf, events: int) -> None:
+def save_checkpoint(job: Job, state: State, shelf: CheckpointStore, events: int) -> None:
     world, engine = job.world, state.engine
     pieces = _weight_pieces(state, "model", engine.shards.tensors() | engine.buffers.averaged())
     pieces |= _weight_pieces(state, "best", state.best_weights)

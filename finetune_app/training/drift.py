@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from finetune_app.engines.shards import Shards
-from finetune_app.stages import Stage
+from finetune_app.models.stages import Stage
 
 
 class Drift:

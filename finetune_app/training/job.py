@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from finetune_app.cache import Cache
 from finetune_app.config import Config
 from finetune_app.data.dataset import Dataset
 from finetune_app.data.sampler import Sampler
@@ -10,10 +9,11 @@ from finetune_app.engines.strategy import Strategy
 from finetune_app.models.build import Backbone
 from finetune_app.models.layout import Layout
 from finetune_app.models.probe import Probe
-from finetune_app.stages import Stage
+from finetune_app.models.stages import Stage
+from finetune_app.runtime.cache import Cache
+from finetune_app.runtime.world import World
 from finetune_app.thaw.schedule import Schedule
 from finetune_app.training.cache_plan import TrunkPlan
-from finetune_app.world import World
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from finetune_app.errors import TrainingError, listing
+from finetune_app.runtime.errors import TrainingError, listing
 from finetune_app.thaw.phases import Phase
 from finetune_app.tracking.recorder import Recorder
 from finetune_app.training.drift import Drift

@@ -6,8 +6,8 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 
 from finetune_app.data.samples import VALIDATION
-from finetune_app.errors import Interrupted, TrainingError
 from finetune_app.models.trunk import TrunkFactory
+from finetune_app.runtime.errors import Interrupted, TrainingError
 from finetune_app.thaw.phases import Phase
 from finetune_app.training.audit import Audit
 from finetune_app.training.feed import Batch, Feed

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 from finetune_app.config import TrainConfig
-from finetune_app.errors import UserError
+from finetune_app.runtime.errors import UserError
 from finetune_app.training.feed import MicroBatch
 
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 from torch import nn
 
-from finetune_app.patterns import lineage
+from finetune_app.models.names import lineage
 from finetune_app.training.job import Job
 
 

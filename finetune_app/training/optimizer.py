@@ -9,7 +9,7 @@ from torch import nn
 
 from finetune_app.engines.engine import Engine
 from finetune_app.engines.shards import local
-from finetune_app.targets import import_target
+from finetune_app.runtime.imports import import_target
 from finetune_app.thaw.phases import Phase
 
 States = dict[str, dict[str, Any]]  # by parameter name

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from finetune_app.errors import UserError, first_line
+from finetune_app.runtime.errors import UserError, first_line
 from finetune_app.training.optimizer import create_optimizer
 
 

@@ -2,12 +2,12 @@
 
 import time
 
+from finetune_app.checkpoint.store import CheckpointStore
 from finetune_app.models.model_folder import write_model
-from finetune_app.run_folder import RunFolder
+from finetune_app.runtime.run_folder import RunFolder
 from finetune_app.thaw.progress import Best
 from finetune_app.tracking.recorder import Recorder
 from finetune_app.training.checkpoint import save_checkpoint
-from finetune_app.training.checkpoint_shelf import CheckpointShelf
 from finetune_app.training.job import Job
 from finetune_app.training.state import State
 
@@ -15,7 +15,7 @@ from finetune_app.training.state import State
 class Saver:
     def __init__(self, job: Job, state: State, folder: RunFolder, recorder: Recorder) -> None:
         self._job, self._state, self._folder, self._recorder = job, state, folder, recorder
-        self._shelf = CheckpointShelf(folder.checkpoints, job.config.checkpoint.keep)
+        self._shelf = CheckpointStore(folder.checkpoints, job.config.checkpoint.keep)
         self._saved_step, self._saved_at = state.progress.step, time.monotonic()
         self._published: Best | None = None
 

@@ -12,8 +12,8 @@ from finetune_app.data.sampler import DROPOUT
 from finetune_app.data.samples import TRAIN
 from finetune_app.engines.engine import Engine
 from finetune_app.engines.shards import local
-from finetune_app.hardware import autocast
 from finetune_app.models.network import Cut
+from finetune_app.runtime.hardware import autocast
 from finetune_app.thaw.phases import Phase
 from finetune_app.thaw.progress import Progress
 from finetune_app.training.feed import Batch

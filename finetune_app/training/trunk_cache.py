@@ -8,13 +8,13 @@ from functools import cache
 import numpy as np
 import torch
 
-from finetune_app.cache import Cache, Column, Rows, key_of
 from finetune_app.data.samples import TRAIN, VALIDATION
 from finetune_app.engines.engine import Engine
 from finetune_app.engines.shards import Tensors
+from finetune_app.models.names import is_within
 from finetune_app.models.network import Cut
 from finetune_app.models.trunk import Trunk, TrunkFactory
-from finetune_app.patterns import is_within
+from finetune_app.runtime.cache import Cache, Column, Rows, key_of
 from finetune_app.training.cache_plan import TrunkPlan
 from finetune_app.training.job import Job
 from finetune_app.training.views import Reader, image_reader, to_device

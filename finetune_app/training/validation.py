@@ -8,10 +8,10 @@ import torch
 from torch.nn import functional
 
 from finetune_app.engines.engine import Engine
-from finetune_app.errors import Interrupted
-from finetune_app.hardware import autocast
-from finetune_app.metrics import score
 from finetune_app.models.network import Cut
+from finetune_app.runtime.errors import Interrupted
+from finetune_app.runtime.hardware import autocast
+from finetune_app.tasks.metrics import score
 from finetune_app.training.job import Job
 from finetune_app.training.views import Reader
 

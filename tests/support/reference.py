@@ -12,8 +12,8 @@ from torch.nn import functional
 from finetune_app.data.sampler import MIXUP
 from finetune_app.engines.strategy import Strategy
 from finetune_app.run.prepare import prepare_job
+from finetune_app.runtime.world import World
 from finetune_app.training.views import image_reader
-from finetune_app.world import World
 
 STAGES = {
     "stem": ("gain", "conv."),

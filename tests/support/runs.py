@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 from finetune_app.cli.composing import compose
 from finetune_app.run.train import run_training
-from finetune_app.world import World
+from finetune_app.runtime.world import World
 from support.ranks import CONTEXT, TIMEOUT, rank_environments
 
 REPOSITORY = Path(__file__).parents[2]

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from finetune_app.errors import UserError
+from finetune_app.runtime.errors import UserError
 
 FORMAT_VERSION = 1
 

@@ -4,7 +4,7 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any
 
-from finetune_app.errors import UserError
+from finetune_app.runtime.errors import UserError
 
 
 def import_target(target: str) -> Callable[..., Any]:

@@ -16,11 +16,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from finetune_app import terminal
-from finetune_app.config import CacheConfig
-from finetune_app.errors import Interrupted, UserError
-from finetune_app.files import flush_to_disk
-from finetune_app.world import World
+from finetune_app.runtime import terminal
+from finetune_app.runtime.errors import Interrupted, UserError
+from finetune_app.runtime.files import flush_to_disk
+from finetune_app.runtime.world import World
 
 # Raise when the same inputs come to give other contents.
 _VERSION = 1
@@ -60,9 +59,9 @@ def key_of(*inputs: object) -> str:
 
 
 class Cache:
-    def __init__(self, config: CacheConfig, world: World) -> None:
-        self.budget = int(config.max_gb * 1e9)
-        self._root, self._world = Path(config.dir).expanduser(), world
+    def __init__(self, folder: str, max_gb: float, world: World) -> None:
+        self.budget = int(max_gb * 1e9)
+        self._root, self._world = Path(folder).expanduser(), world
         self._opened: set[Path] = set()
 
     def has_room(self, size: int, keys: Sequence[str] = ()) -> bool:

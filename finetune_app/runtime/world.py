@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from finetune_app.terminal import printable, say
+from finetune_app.runtime.terminal import printable, say
 
 T = TypeVar("T")
 

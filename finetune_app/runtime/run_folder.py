@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from finetune_app.errors import UserError
+from finetune_app.runtime.errors import UserError
 
 Event = dict[str, Any]
 

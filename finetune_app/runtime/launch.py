@@ -9,8 +9,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from finetune_app.errors import UserError
-from finetune_app.world import World
+from finetune_app.runtime.errors import UserError
+from finetune_app.runtime.world import World
 
 # One node may decode a large data set while another, which has it cached, waits.
 _CONTROL_TIMEOUT = timedelta(hours=12)

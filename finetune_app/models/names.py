@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
-from finetune_app.errors import UserError, suggestion
+from finetune_app.runtime.errors import UserError, suggestion
 
 
 def lineage(name: str) -> list[str]:

@@ -8,8 +8,8 @@ import sys
 
 import torch
 
-from finetune_app.errors import UserError
-from finetune_app.world import World
+from finetune_app.runtime.errors import UserError
+from finetune_app.runtime.world import World
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

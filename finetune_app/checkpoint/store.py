@@ -7,13 +7,13 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from finetune_app.errors import UserError, listing
-from finetune_app.files import flush_to_disk, read_record, to_json, write_record
+from finetune_app.runtime.errors import UserError, listing
+from finetune_app.runtime.files import flush_to_disk, read_record, to_json, write_record
 
 MANIFEST = "state.json"
 
 
-class CheckpointShelf:
+class CheckpointStore:
     """For rank 0 alone."""
 
     def __init__(self, root: Path, keep: int) -> None:

@@ -16,8 +16,8 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from finetune_app.errors import first_line
-from finetune_app.world import World
+from finetune_app.runtime.errors import first_line
+from finetune_app.runtime.world import World
 
 Index = tuple[int, ...]
 

@@ -1,0 +1,1 @@
+"""Save, load and keep the checkpoints of a run."""

@@ -1,0 +1,32 @@
+"""The `engine` and `wrap` keys."""
+
+from dataclasses import dataclass
+
+from finetune_app.config.fields import POSITIVE, one_of, setting
+
+
+@dataclass
+class WrapConfig:
+    """Which modules become FSDP units."""
+
+    policy: str = setting("stages", one_of("stages", "blocks", "size", "root"))
+    # The smallest unit under the size policy.
+    min_parameters: int = setting(1_000_000, POSITIVE)
+
+
+@dataclass
+class EngineConfig:
+    """How the model is spread over the ranks. None of this changes what a step computes."""
+
+    # auto is single in one process, and fsdp1 in several.
+    name: str = setting("auto", one_of("auto", "fsdp1", "fsdp2", "ddp", "single"))
+    # grad_op keeps units gathered until their backward pass; hybrid shards within groups.
+    sharding: str = setting("full", one_of("full", "grad_op", "hybrid"))
+    # The ranks in one such group. Default: a node's.
+    shard_size: int | None = setting(None, POSITIVE)
+    # Keep shards and optimizer state in host memory.
+    cpu_offload: bool = False
+    # Recompute each block in the backward pass.
+    activation_checkpointing: bool = False
+    # Compile each block with torch.compile.
+    compile: bool = False

@@ -1,0 +1,59 @@
+"""Declare a config key together with its limits."""
+
+import copy
+import math
+from collections.abc import Callable
+from dataclasses import MISSING, dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Limit:
+    """What a key's value must satisfy, and the words that say so in a message."""
+
+    holds: Callable[[Any], bool]
+    wanted: str
+
+
+def setting(default: Any, limit: Limit | None = None, *, formerly: Any = MISSING) -> Any:
+    """A dataclass field with a limit, which null always passes.
+
+    `formerly` is the value that stands for a run that was stored before the key existed, where
+    the default would train it differently.
+    """
+    metadata = {"limit": limit} | ({} if formerly is MISSING else {"formerly": formerly})
+    if isinstance(default, list | dict):
+        return field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def one_of(*choices: str) -> Limit:
+    return Limit(lambda value: value in choices, f"one of {', '.join(choices)}")
+
+
+def between(low: float, high: float) -> Limit:
+    return Limit(lambda value: is_number(value) and low <= value <= high, f"from {low} to {high}")
+
+
+def auto_or(limit: Limit) -> Limit:
+    return Limit(lambda value: value == "auto" or limit.holds(value), f"{limit.wanted}, or auto")
+
+
+POSITIVE = Limit(lambda value: is_number(value) and value > 0, "a number above 0")
+NOT_NEGATIVE = Limit(lambda value: is_number(value) and value >= 0, "a number, 0 or above")
+# Hydra gives YAML's true to a text field as "True".
+SWITCH = Limit(lambda value: value.lower() in ("auto", "true", "false"), "one of auto, true, false")
+
+
+def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
+    """Nested settings under the dotted keys that users type."""
+    if isinstance(tree, list) and tree and isinstance(tree[0], dict):
+        tree = dict(enumerate(tree))
+    if not isinstance(tree, dict):
+        return {prefix.removesuffix("."): tree}
+    branches = (flatten(branch, f"{prefix}{key}.") for key, branch in tree.items())
+    return {key: value for branch in branches for key, value in branch.items()}

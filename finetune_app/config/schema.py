@@ -1,0 +1,81 @@
+"""The whole config of a run, and the keys that say where it keeps things."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from finetune_app.config.data import AugmentConfig, DataConfig
+from finetune_app.config.engine import EngineConfig, WrapConfig
+from finetune_app.config.fields import (
+    NOT_NEGATIVE,
+    POSITIVE,
+    SWITCH,
+    between,
+    one_of,
+    setting,
+)
+from finetune_app.config.model import ModelConfig
+from finetune_app.config.thaw import ThawConfig
+from finetune_app.config.tracker import TrackerConfig
+from finetune_app.config.train import TaskConfig, TrainConfig
+from finetune_app.runtime.errors import UserError
+
+
+@dataclass
+class RunConfig:
+    """Where a run is kept, and what it may use."""
+
+    # The run folder. Name it again to resume. Default: runs/DATE_TIME-ID.
+    dir: str | None = None
+    # Stop here, validate and write everything. The learning rates are not affected.
+    max_steps: int | None = setting(None, POSITIVE)
+    # CPU threads for each rank. Default: the cores, shared out.
+    threads: int | None = setting(None, POSITIVE)
+
+
+@dataclass
+class CacheConfig:
+    """The decoded images and trunk activations that runs share on a node's disk."""
+
+    dir: str = "${oc.env:XDG_CACHE_HOME,'~/.cache'}/finetune-app"
+    # The disk budget.
+    max_gb: float = setting(20.0, NOT_NEGATIVE)
+    # Whether to cache the frozen trunk, and for how many augmented views of each image.
+    trunk: str = setting("auto", SWITCH)
+    views: int = setting(2, POSITIVE)
+
+
+@dataclass
+class CheckpointConfig:
+    """How often a run saves, besides at the end of each phase, and how many saves it keeps."""
+
+    every_steps: int = setting(1000, POSITIVE)
+    every_minutes: float = setting(10.0, POSITIVE)
+    keep: int = setting(2, POSITIVE)
+
+
+@dataclass
+class Config:
+    """Every setting of one run."""
+
+    # For the new head, the split, the batches, augmentation and dropout.
+    seed: int = setting(0, between(0, 2**32 - 1))
+    # auto is bf16 where the hardware has it; else fp16 on a GPU and fp32 on a CPU.
+    precision: str = setting("auto", one_of("auto", "fp32", "bf16", "fp16"))
+    run: RunConfig = field(default_factory=RunConfig)
+    task: TaskConfig = field(default_factory=TaskConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    wrap: WrapConfig = field(default_factory=WrapConfig)
+    engine: EngineConfig = field(default_factory=EngineConfig)
+    thaw: ThawConfig = field(default_factory=ThawConfig)
+    # The optimizer's _target_, its base rate lr, and other arguments for its constructor.
+    optim: dict[str, Any] = field(default_factory=dict)
+    data: DataConfig = field(default_factory=DataConfig)
+    augment: AugmentConfig = field(default_factory=AugmentConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    cache: CacheConfig = field(default_factory=CacheConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    tracker: TrackerConfig = field(default_factory=TrackerConfig)
+
+    def check(self) -> None:
+        if self.train.mixup and self.cache.trunk == "true":
+            raise UserError("train.mixup blends pixels, so it cannot go with cache.trunk=true.")

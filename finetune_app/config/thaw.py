@@ -1,0 +1,66 @@
+"""The `thaw` keys."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from finetune_app.config.fields import NOT_NEGATIVE, POSITIVE, one_of, setting
+from finetune_app.runtime.errors import UserError
+
+
+@dataclass
+class PhaseConfig:
+    """A stretch of training during which the same parameters are trainable."""
+
+    name: str | None = None
+    # What to add to the trainable parameters of the phase before, and then what to take away.
+    thaw: list[str] = field(default_factory=list)
+    freeze: list[str] = field(default_factory=list)
+    # The length: exactly one of these. until_epoch counts from the start of the run.
+    steps: int | None = setting(None, POSITIVE)
+    epochs: float | None = setting(None, POSITIVE)
+    until_epoch: int | None = setting(None, POSITIVE)
+    # A lower bound on the length, for small data sets.
+    min_steps: int = setting(1, POSITIVE)
+    # End after this many validations without a gain in thaw.monitor.
+    patience: int | None = setting(None, POSITIVE)
+    # The rate of what this phase thaws, now and later. Default: the optimizer's.
+    lr: float | None = setting(None, NOT_NEGATIVE)
+    # Multiplies every rate during this phase.
+    lr_scale: float = setting(1.0, NOT_NEGATIVE)
+    # First go back to the best weights so far.
+    restore_best: bool = False
+    # Switch to this optimizer, with fresh state, from this phase on.
+    optim: dict[str, Any] | None = None
+    # Replaces cache.views in this phase.
+    views: int | None = setting(None, POSITIVE)
+
+
+@dataclass
+class ThawConfig:
+    """The schedule: its phases, and the curve of their learning rates."""
+
+    phases: list[PhaseConfig] = field(default_factory=list)
+    # A finetuning-scheduler file, in place of the phases.
+    file: str | None = None
+    # Multiplies the length of every phase.
+    stretch: float = setting(1.0, POSITIVE)
+    # The learning-rate curve, and whether it spans the run or each phase.
+    shape: str = setting("constant", one_of("cosine", "one_cycle", "constant"))
+    shape_over: str = setting("run", one_of("run", "phase"))
+    # The steps over which a newly thawed group's rate rises.
+    warmup_steps: int = setting(0, NOT_NEGATIVE)
+    # The stem's rate as a share of the head's.
+    depth_decay: float = setting(1.0, POSITIVE)
+    # What a plateau watches, and the least gain that counts.
+    monitor: str = setting("loss", one_of("loss", "accuracy"))
+    min_delta: float = setting(0.0, NOT_NEGATIVE)
+    # The cap on a phase from thaw.file that only a plateau would end.
+    max_epochs: int = setting(10, POSITIVE)
+    # Check each thaw on its first step.
+    audit: bool = True
+
+    def check(self) -> None:
+        if self.file and self.phases:
+            raise UserError("thaw.file needs thaw=file, so that no preset's phases apply.")
+        if not self.file and not self.phases:
+            raise UserError("The schedule is empty: set thaw.phases or thaw.file.")

@@ -1,0 +1,52 @@
+"""The `task` and `train` keys."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from finetune_app.config.fields import (
+    NOT_NEGATIVE,
+    POSITIVE,
+    Limit,
+    between,
+    one_of,
+    setting,
+)
+
+_CLASS_WEIGHTS = Limit(
+    lambda value: (
+        value == "balanced" or (isinstance(value, list) and all(map(POSITIVE.holds, value)))
+    ),
+    "balanced, or a list of numbers above 0 in class order",
+)
+
+
+@dataclass
+class TaskConfig:
+    """What the model predicts for an image."""
+
+    name: str = "single_label"
+
+
+@dataclass
+class TrainConfig:
+    """The loss, the step, and how often a run validates and logs."""
+
+    # Splits each rank's batch into this many passes, to save memory.
+    accumulate: int = setting(1, POSITIVE)
+    # The limit on the norm of all gradients.
+    clip_norm: float | None = setting(None, POSITIVE)
+    label_smoothing: float = setting(0.0, between(0, 0.99))
+    # Each class's weight in the loss.
+    class_weights: Any = setting(None, _CLASS_WEIGHTS)
+    # Mixup's alpha. Turns the trunk cache off.
+    mixup: float = setting(0.0, NOT_NEGATIVE)
+    # Which BatchNorm layers use batch statistics: the trainable ones, those of them that have no
+    # pretrained statistics, or frozen ones too.
+    update_batchnorm: str = setting("thawed", one_of("thawed", "new", "all"))
+    # Batch statistics over all ranks. Needs GPUs.
+    sync_batchnorm: bool = False
+    # Stop after this many non-finite batches in a row.
+    max_skipped: int = setting(10, POSITIVE)
+    # Counted from the start of each phase.
+    validate_every_epochs: float = setting(1.0, POSITIVE)
+    log_every_steps: int = setting(10, POSITIVE)

@@ -1,0 +1,1 @@
+"""The frozen trunk: where a model can be cut, and the cache of its activations."""

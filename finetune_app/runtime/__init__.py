@@ -1,0 +1,1 @@
+"""What every part stands on: ranks, hardware, files, the terminal and errors."""
