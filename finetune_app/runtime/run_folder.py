@@ -60,6 +60,18 @@ class RunFolder:
         if not self.identity.exists():
             raise UserError(f"This node cannot see {self.path}. All nodes must share run.dir.")
 
+    def require_run(self) -> None:
+        if not self.identity.is_file():
+            raise UserError(f"{self.path} is not a run folder: it has no {self.identity.name}.")
+
+    def jobs(self) -> list["RunFolder"]:
+        """The runs directly inside a folder that is not a run itself, as a sweep leaves them."""
+        if self.identity.exists():
+            return []
+        paths = [identity.parent for identity in self.path.glob(f"*/{self.identity.name}")]
+        # By length first, so that job 10 comes after job 9.
+        return [RunFolder(path) for path in sorted(paths, key=lambda p: (len(p.name), p.name))]
+
     def read_events(self) -> list[Event]:
         """Every whole line. A kill can cut the last one short."""
         lines = self.events.read_bytes().split(b"\n")[:-1] if self.events.exists() else []

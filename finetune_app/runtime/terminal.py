@@ -1,6 +1,8 @@
 """Terminal output in which class and file names stay text: no markup, no control codes."""
 
+import os
 from collections.abc import Iterable, Sequence
+from typing import IO, Any, cast
 
 from rich import box
 from rich.console import Console
@@ -10,8 +12,28 @@ from rich.table import Table
 _PIPE_WIDTH = 200
 
 
+class _Expendable:
+    """A stream whose reader may go away, as after `| head`, without ending the run."""
+
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError:
+            # Other writers, and Python's own flush at exit, would meet the same error.
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+
+
 def console(stderr: bool = False) -> Console:
     screen = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    screen.file = cast(IO[str], _Expendable(screen.file))
     if not screen.is_terminal:
         screen.width = _PIPE_WIDTH
     return screen
