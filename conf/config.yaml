@@ -1,6 +1,7 @@
 # The keys and their defaults are in finetune_app/config/.
 defaults:
   - schema
+  - task: single_label
   - model: resnet18
   - wrap: stages
   - thaw: gradual

@@ -14,9 +14,10 @@ from finetune_app.config.fields import (
 
 _CLASS_WEIGHTS = Limit(
     lambda value: (
-        value == "balanced" or (isinstance(value, list) and all(map(POSITIVE.holds, value)))
+        value in ("auto", "balanced", "per_image")
+        or (isinstance(value, list) and all(map(POSITIVE.holds, value)))
     ),
-    "balanced, or a list of numbers above 0 in class order",
+    "auto, null, balanced, per_image, or a list of numbers above 0 in class order",
 )
 
 
@@ -24,6 +25,7 @@ _CLASS_WEIGHTS = Limit(
 class TaskConfig:
     """What the model predicts for an image."""
 
+    # Set by the group: task=single_label, task=multi_label or task=regression.
     name: str = "single_label"
 
 
@@ -35,9 +37,18 @@ class TrainConfig:
     accumulate: int = setting(1, POSITIVE)
     # The limit on the norm of all gradients.
     clip_norm: float | None = setting(None, POSITIVE)
+    # The metric that picks the best model: loss, or one of the task's. auto is the task's usual
+    # one, and balanced_accuracy where single labels are clearly unbalanced.
+    select: str = setting("auto", formerly="accuracy")
+    # The share of each label that is spread over all answers. Regression has none.
     label_smoothing: float = setting(0.0, between(0, 0.99))
-    # Each class's weight in the loss.
+    # Each class's weight in the loss. balanced and a list are PyTorch's `weight`, or `pos_weight`
+    # for multi_label. per_image is balanced, but leaves label smoothing even among the classes.
+    # auto is per_image where single labels are clearly unbalanced, and otherwise null.
     class_weights: Any = setting(None, _CLASS_WEIGHTS)
+    # What is exempt from weight decay: norms and biases (vectors), or also the parameters that the
+    # model's library names.
+    no_decay: str = setting("library", one_of("library", "vectors"), formerly="vectors")
     # Mixup's alpha. Turns the trunk cache off.
     mixup: float = setting(0.0, NOT_NEGATIVE)
     # Which BatchNorm layers use batch statistics: the trainable ones, those of them that have no

@@ -1,25 +1,100 @@
-"""Scores for predictions, the same during training and in `finetune-app evaluate`."""
+"""Counts and curves behind the classification metrics, defined as in scikit-learn.
+
+scikit-learn's own functions check their input on every call, which the bootstrap cannot afford.
+"""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+
+DENSE_UP_TO = 1000  # classes
 
 
-def score(truth: ArrayLike, predicted: ArrayLike, classes: Sequence[str]) -> dict[str, Any]:
-    """The confusion matrix has a row per true class and a column per predicted one."""
-    confusion = np.zeros((len(classes), len(classes)), dtype=np.int64)
-    np.add.at(confusion, (np.asarray(truth), np.asarray(predicted)), 1)
-    correct, samples, claimed = confusion.diagonal(), confusion.sum(1), confusion.sum(0)
-    recall, precision = correct / samples.clip(min=1), correct / claimed.clip(min=1)
+@dataclass(frozen=True)
+class Counts:
+    """For each class: the images that have it, that are given it, and both."""
+
+    samples: np.ndarray
+    claimed: np.ndarray
+    correct: np.ndarray
+
+    @classmethod
+    def of_classes(cls, truth: np.ndarray, predicted: np.ndarray, classes: int) -> "Counts":
+        parts = truth, predicted, truth[truth == predicted]
+        return cls(*(np.bincount(part, minlength=classes) for part in parts))
+
+    @classmethod
+    def of_labels(cls, truth: np.ndarray, predicted: np.ndarray) -> "Counts":
+        return cls(truth.sum(0), predicted.sum(0), (truth & predicted).sum(0))
+
+    @property
+    def precision(self) -> np.ndarray:
+        return np.asarray(self.correct / self.claimed.clip(min=1))
+
+    @property
+    def recall(self) -> np.ndarray:
+        return np.asarray(self.correct / self.samples.clip(min=1))
+
+    @property
+    def f1(self) -> np.ndarray:
+        return np.asarray(2 * self.correct / (self.samples + self.claimed).clip(min=1))
+
+    def per_class(self, classes: Sequence[str], **more: np.ndarray) -> dict[str, dict[str, Any]]:
+        columns = {"precision": self.precision, "recall": self.recall, "f1": self.f1}
+        return by_class(classes, **columns, **more, samples=self.samples)
+
+    def never_right(self, classes: Sequence[str]) -> list[str]:
+        return [classes[i] for i in np.flatnonzero((self.samples > 0) & (self.correct == 0))]
+
+
+def by_class(classes: Sequence[str], **columns: np.ndarray) -> dict[str, dict[str, Any]]:
+    rows = zip(classes, *(column.tolist() for column in columns.values()), strict=True)
+    return {name: dict(zip(columns, row, strict=True)) for name, *row in rows}
+
+
+def confusion(truth: np.ndarray, predicted: np.ndarray, classes: int) -> dict[str, Any]:
+    """A matrix with a row for each true class, or [true, predicted, count] for its filled cells."""
+    cells = truth * classes + predicted
+    if classes <= DENSE_UP_TO:
+        matrix = np.bincount(cells, minlength=classes**2).reshape(classes, classes)
+        return {"confusion_matrix": matrix.tolist()}
+    filled, counts = np.unique(cells, return_counts=True)
+    return {"confusion_pairs": np.stack([*np.divmod(filled, classes), counts], 1).tolist()}
+
+
+def ranked_hits(truth: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """With each column's images ranked by score: which have the label, and how many images and
+    how many with the label a threshold at each one's score lets through."""
+    order = np.argsort(-scores, axis=0)
+    ranked, has = np.take_along_axis(scores, order, 0), np.take_along_axis(truth, order, 0)
+    # Equal scores pass or fail a threshold together.
+    passed = np.broadcast_to(np.arange(1, len(scores) + 1)[:, None], scores.shape).copy()
+    passed[:-1][ranked[:-1] == ranked[1:]] = len(scores)
+    passed = np.minimum.accumulate(passed[::-1])[::-1]
+    return has, passed, np.take_along_axis(has.cumsum(0), passed - 1, 0)
+
+
+def average_precision(truth: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """For each column; 0 where no image has the label."""
+    has, passed, hits = ranked_hits(truth, scores)
+    return np.asarray((has * hits / passed).sum(0) / has.sum(0).clip(min=1))
+
+
+def best_f1(truth: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """For each column, the highest F1 that any threshold gives."""
+    has, passed, hits = ranked_hits(truth, scores)
+    return np.asarray((2 * hits / (passed + has.sum(0))).max(0))
+
+
+def score(truth: Any, predicted: Any, classes: Sequence[str]) -> dict[str, Any]:
+    truth, predicted = np.asarray(truth), np.asarray(predicted)
+    counts = Counts.of_classes(truth, predicted, len(classes))
     return {
-        "accuracy": float(correct.sum() / samples.sum()),
-        "balanced_accuracy": float(recall[samples > 0].mean()),
-        "samples": int(samples.sum()),
-        "per_class": {
-            name: {"precision": float(p), "recall": float(r), "samples": int(n)}
-            for name, p, r, n in zip(classes, precision, recall, samples, strict=True)
-        },
-        "confusion_matrix": confusion.tolist(),
+        "accuracy": float(counts.correct.sum() / len(truth)),
+        "balanced_accuracy": float(counts.recall[counts.samples > 0].mean()),
+        "samples": len(truth),
+        "per_class": counts.per_class(classes),
+        **confusion(truth, predicted, len(classes)),
     }

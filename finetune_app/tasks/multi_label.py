@@ -1,0 +1,133 @@
+"""Any number of labels for each image."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from finetune_app.config import TrainConfig
+from finetune_app.runtime.errors import UserError
+from finetune_app.tasks.calibration import calibration_error, sigmoid_scales
+from finetune_app.tasks.intervals import bootstrap_variances, share_interval
+from finetune_app.tasks.metrics import Counts, average_precision, best_f1
+from finetune_app.tasks.task import Question, Scores, Task, listed_weights
+
+
+class MultiLabel(Task):
+    """A sigmoid, a binary cross-entropy and a threshold for each label."""
+
+    name = "multi_label"
+    label_kind = "several"
+    metrics = ("mean_average_precision", "macro_f1", "micro_f1")
+
+    def __init__(self, classes: Sequence[str]) -> None:
+        super().__init__(classes)
+        self.thresholds = np.full(len(classes), 0.5)
+        self._weights, self._smoothing = np.ones(len(classes)), 0.0
+
+    def _settle(self, config: TrainConfig, targets: np.ndarray) -> None:
+        self._smoothing = config.label_smoothing
+        if config.class_weights == "auto":
+            config.class_weights = None  # each label's threshold makes up for its rarity
+        elif isinstance(config.class_weights, str):
+            present = targets.sum(0, dtype=float)
+            self._weights = (len(targets) - present).clip(min=1) / present.clip(min=1)
+        elif config.class_weights is not None:
+            self._weights = listed_weights(config.class_weights, self.classes)
+
+    def _restore(self, record: Mapping[str, Any]) -> None:
+        self.scale, self.shift, self.thresholds = (
+            self._stored_row(record, key) for key in ("scale", "shift", "thresholds")
+        )
+
+    def to_record(self) -> dict[str, Any]:
+        rows = {"scale": self.scale, "shift": self.shift, "thresholds": self.thresholds}
+        return super().to_record() | {key: row.tolist() for key, row in rows.items()}
+
+    def loss_sum(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        # The weight goes by the true label, or it would inflate an absent label's smoothed share.
+        weights = 1 + targets * (self._constant("_weights", logits.device) - 1)
+        smoothed = targets * (1 - self._smoothing) + self._smoothing / 2
+        losses = functional.binary_cross_entropy_with_logits(
+            logits.float(), smoothed, reduction="none"
+        )
+        return (losses * weights).mean(1).sum()
+
+    def scores(self, table: np.ndarray, targets: np.ndarray) -> Scores:
+        truth = targets > 0
+        counts = Counts.of_labels(truth, self.values(table) >= self.thresholds)
+        precisions = average_precision(truth, table)
+        with np.errstate(invalid="ignore"):
+            loss = (np.logaddexp(0, table) - targets * table).mean(dtype=float)
+        return {
+            "loss": float(loss),
+            **_metrics(counts, precisions),
+            "samples": len(targets),
+            "per_class": counts.per_class(
+                self.classes, average_precision=precisions, threshold=self.thresholds
+            ),
+        }
+
+    def context(self, table: np.ndarray, targets: np.ndarray) -> Scores:
+        truth, given = targets > 0, self.values(table) >= self.thresholds
+
+        def measure(rows: np.ndarray) -> dict[str, float]:
+            counts = Counts.of_labels(truth[rows], given[rows])
+            return _metrics(counts, average_precision(truth[rows], table[rows]))
+
+        variances = bootstrap_variances(measure, *truth.shape)
+        trials = max(1, int(truth.sum()))
+        # The best constant answer is every label for macro F1, and the commonest few for micro F1.
+        baseline = _metrics(Counts.of_labels(truth, np.ones_like(truth)), truth.mean(0))
+        hits = np.sort(truth.sum(0))[::-1].cumsum()
+        claimed = len(truth) * np.arange(1, len(hits) + 1)
+        return {
+            "baseline": baseline | {"micro_f1": float((2 * hits / (claimed + hits[-1])).max())},
+            "interval": {
+                name: share_interval(value, variances[name], trials)
+                for name, value in measure(np.arange(len(truth))).items()
+            },
+            "never_right": Counts.of_labels(truth, given).never_right(self.classes),
+        }
+
+    def calibrate(self, logits: np.ndarray, targets: np.ndarray) -> Scores:
+        truth, scores = targets > 0, torch.from_numpy(logits)
+        self.scale, self.shift = sigmoid_scales(scores, torch.from_numpy(targets))
+        # With calibrated probabilities, F1 is highest at half its own highest value (Lipton and
+        # others, 2014). That is far steadier than the cut that is best on these very images.
+        self.thresholds = np.where(truth.any(0), best_f1(truth, logits) / 2, 0.5)
+        return {
+            "error_before": calibration_error(scores.sigmoid().numpy(), truth),
+            "error_after": calibration_error(self.values(logits), truth),
+        }
+
+    def values(self, logits: np.ndarray) -> np.ndarray:
+        return torch.from_numpy(super().values(logits)).sigmoid().numpy()
+
+    def answerer(self, question: Question) -> Callable[[np.ndarray], dict[str, Any]]:
+        if question.top_k > 1:
+            raise UserError(
+                "A multi-label model gives every label that reaches its threshold, so --top-k "
+                "does not apply. Use --probabilities or --threshold."
+            )
+        thresholds = self._thresholds(question, self.thresholds)
+
+        def answer(row: np.ndarray) -> dict[str, Any]:
+            given = sorted(np.flatnonzero(row >= thresholds), key=lambda number: -row[number])
+            fields = {"labels": [self.classes[number] for number in given]}
+            return fields | (
+                {"probabilities": self._by_class(row)} if question.probabilities else {}
+            )
+
+        return answer
+
+
+def _metrics(counts: Counts, precisions: np.ndarray) -> dict[str, float]:
+    claims = (counts.samples + counts.claimed).sum()
+    return {
+        "mean_average_precision": float(precisions.mean()),
+        "macro_f1": float(counts.f1.mean()),
+        "micro_f1": float(2 * counts.correct.sum() / max(1, claims)),
+    }

@@ -1,0 +1,36 @@
+"""The tasks by name."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from finetune_app.config import Config
+from finetune_app.runtime.errors import UserError, first_line
+from finetune_app.tasks.multi_label import MultiLabel
+from finetune_app.tasks.regression import Regression
+from finetune_app.tasks.single_label import SingleLabel
+from finetune_app.tasks.task import Task
+
+_TASKS: tuple[type[Task], ...] = (SingleLabel, MultiLabel, Regression)
+
+
+def task_class(name: str) -> type[Task]:
+    for task in _TASKS:
+        if task.name == name:
+            return task
+    raise UserError(f"The task must be one of {', '.join(t.name for t in _TASKS)}, not {name}.")
+
+
+def create_task(config: Config, classes: Sequence[str], train_targets: np.ndarray) -> Task:
+    """Writes what `auto` became into `config.train`."""
+    return task_class(config.task.name).for_training(config.train, classes, train_targets)
+
+
+def stored_task(record: Mapping[str, Any], classes: Sequence[str]) -> Task:
+    """The task of a model folder. Format 1 has an empty record, and single labels."""
+    task = task_class(record.get("name", SingleLabel.name))
+    try:
+        return task.from_record(record, classes)
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(f"The model's `task` record is damaged: {first_line(error)}") from error

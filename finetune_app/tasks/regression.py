@@ -1,0 +1,122 @@
+"""One or several numbers for each image."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from finetune_app.config import TrainConfig
+from finetune_app.runtime.errors import UserError
+from finetune_app.tasks.intervals import Z, bootstrap_variances
+from finetune_app.tasks.metrics import by_class
+from finetune_app.tasks.task import Question, Scores, Task, Weights
+
+
+class Regression(Task):
+    """The squared error of standardised targets, so that one rate suits labels in any unit."""
+
+    name = "regression"
+    label_kind = "numbers"
+    metrics = ("r2", "mae", "rmse")
+    lower_is_better = ("loss", "mae", "rmse")
+
+    def __init__(self, classes: Sequence[str]) -> None:
+        super().__init__(classes)
+        self._mean, self._std = np.zeros(len(classes)), np.ones(len(classes))
+        self._folded = False  # whether the module itself gives the labels' units
+
+    def _settle(self, config: TrainConfig, targets: np.ndarray) -> None:
+        if config.class_weights not in ("auto", None):
+            raise UserError("task=regression has no classes to weigh. Drop train.class_weights.")
+        config.class_weights = None
+        for name, column in zip(self.classes, targets.T, strict=True):
+            if column.min() == column.max():
+                raise UserError(
+                    f"'{name}' is {column[0]:g} for every training image, so there is nothing to "
+                    "learn. Name other columns with data.label_column."
+                )
+        self.shift = self._mean = targets.mean(0, dtype=float)
+        self.scale = self._std = targets.std(0, dtype=float)
+
+    def _restore(self, record: Mapping[str, Any]) -> None:
+        self._mean, self._std = self._stored_row(record, "mean"), self._stored_row(record, "std")
+        self._folded = record["folded"]
+        if not self._folded:
+            self.scale, self.shift = self._std, self._mean
+
+    def to_record(self) -> dict[str, Any]:
+        scaling = {"mean": self._mean.tolist(), "std": self._std.tolist(), "folded": self._folded}
+        return super().to_record() | scaling
+
+    def export(self, weights: Weights, layers: Sequence[str]) -> tuple[Weights, dict[str, Any]]:
+        """Folds the scaling into the head, so that the plain library gives the labels' units."""
+        if not layers or any(f"{layer}.bias" not in weights for layer in layers):
+            return weights, self.to_record()
+        folded = _rescaled(weights, layers, self._std, self._mean)
+        return folded, self.to_record() | {"folded": True}
+
+    def undo_export(self, weights: Weights, layers: Sequence[str]) -> Weights:
+        if not self._folded:
+            return weights
+        return _rescaled(weights, layers, 1 / self._std, -self._mean / self._std)
+
+    def loss_sum(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        mean, std = (self._constant(name, logits.device) for name in ("_mean", "_std"))
+        return (logits.float() - (targets - mean) / std).square().mean(1).sum()
+
+    def scores(self, table: np.ndarray, targets: np.ndarray) -> Scores:
+        columns = _by_column(targets, self.values(table))
+        return {
+            "loss": float(np.square(columns["rmse"] / self._std).mean()),
+            **_means(columns),
+            "samples": len(targets),
+            "per_target": by_class(self.classes, **columns),
+        }
+
+    def context(self, table: np.ndarray, targets: np.ndarray) -> Scores:
+        values = self.values(table)
+        variances = bootstrap_variances(
+            lambda rows: _means(_by_column(targets[rows], values[rows])), *targets.shape
+        )
+        interval = {}
+        for name, value in _means(_by_column(targets, values)).items():
+            low, high = value - Z * variances[name] ** 0.5, value + Z * variances[name] ** 0.5
+            interval[name] = [low, min(high, 1.0)] if name == "r2" else [max(low, 0.0), high]
+        by_mean = _means(_by_column(targets, targets.mean(0, dtype=float)))
+        by_median = _means(_by_column(targets, np.median(targets, axis=0)))
+        baseline = by_mean | {"mae": by_median["mae"]}
+        return {"baseline": baseline, "interval": interval, "never_right": []}
+
+    def answerer(self, question: Question) -> Callable[[np.ndarray], dict[str, Any]]:
+        if question != Question():
+            raise UserError(
+                "A regression model gives numbers, so --top-k, --probabilities and --threshold "
+                "do not apply."
+            )
+        return lambda row: {"values": self._by_class(row)}
+
+
+def _by_column(targets: np.ndarray, values: np.ndarray) -> dict[str, np.ndarray]:
+    truth = targets.astype(float)
+    squared, variance = np.square(values - truth).mean(0), truth.var(0)
+    # As in scikit-learn, a constant column scores 1 if it is met exactly, and otherwise 0.
+    unexplained = np.divide(squared, variance, out=np.sign(squared), where=variance > 0)
+    return {"r2": 1 - unexplained, "mae": np.abs(values - truth).mean(0), "rmse": squared**0.5}
+
+
+def _means(columns: Mapping[str, np.ndarray]) -> dict[str, float]:
+    return {name: float(column.mean()) for name, column in columns.items()}
+
+
+def _rescaled(
+    weights: Weights, layers: Sequence[str], scale: np.ndarray, shift: np.ndarray
+) -> Weights:
+    """The same weights, but for layers that now give `output * scale + shift`."""
+    changed, factor = dict(weights), torch.from_numpy(scale)
+    for layer in layers:
+        weight, bias = weights[f"{layer}.weight"], weights[f"{layer}.bias"]
+        by_row = factor.view(-1, *[1] * (weight.ndim - 1))
+        changed[f"{layer}.weight"] = (weight * by_row).to(weight.dtype)
+        changed[f"{layer}.bias"] = (bias * factor + torch.from_numpy(shift)).to(bias.dtype)
+    return changed

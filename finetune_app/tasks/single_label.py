@@ -1,0 +1,171 @@
+"""One class for each image."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from finetune_app.config import TrainConfig
+from finetune_app.tasks.calibration import calibration_error, softmax_scale
+from finetune_app.tasks.intervals import bootstrap_variances, share_interval, wilson
+from finetune_app.tasks.metrics import Counts, confusion
+from finetune_app.tasks.task import Question, Scores, Task, listed_weights
+
+_STRAY = 5  # a class with fewer training images does not by itself make the data unbalanced
+
+
+class SingleLabel(Task):
+    """Softmax and cross-entropy. A table's row is the class, its probability and the loss."""
+
+    name = "single_label"
+    label_kind = "one"
+    metrics = ("accuracy", "balanced_accuracy", "macro_f1")
+
+    def __init__(self, classes: Sequence[str]) -> None:
+        super().__init__(classes)
+        self._weights, self._per_image, self._smoothing = np.ones(len(classes)), False, 0.0
+
+    def _settle(self, config: TrainConfig, targets: np.ndarray) -> None:
+        counts = np.bincount(targets, minlength=len(self.classes))
+        unbalanced, chosen = _clearly_unbalanced(counts), []
+        if config.class_weights == "auto":
+            config.class_weights = "per_image" if unbalanced else None
+            chosen.append("all classes weigh the same in the loss (train.class_weights=per_image)")
+        if unbalanced and config.select == "auto":
+            self.select = "balanced_accuracy"
+            chosen.append("balanced accuracy picks the best model (train.select)")
+        if unbalanced and chosen:
+            self.notes.append(
+                f"The classes are unbalanced, from {counts[counts > 0].min():,} to "
+                f"{counts.max():,} training images, so {' and '.join(chosen)}."
+            )
+
+        self._smoothing = config.label_smoothing
+        self._per_image = config.class_weights == "per_image"
+        if isinstance(config.class_weights, str):
+            self._weights = counts.sum() / (len(counts) * counts.clip(min=1))
+        elif config.class_weights is not None:
+            self._weights = listed_weights(config.class_weights, self.classes)
+        spread = self._smoothing / len(counts) * self._weights.max() / self._weights.min()
+        if not self._per_image and spread > (1 - self._smoothing) / 2 > self._smoothing:
+            self.notes.append(
+                "With these class weights, label smoothing pulls every image towards "
+                f"'{self.classes[self._weights.argmax()]}'. Set train.class_weights=per_image or "
+                "train.label_smoothing=0."
+            )
+
+    def _restore(self, record: Mapping[str, Any]) -> None:
+        if not 0 < (temperature := record.get("temperature", 1.0)) < np.inf:
+            raise ValueError(f"the temperature is {temperature}")
+        self.scale[:] = 1 / temperature
+
+    def to_record(self) -> dict[str, Any]:
+        return {**super().to_record(), "temperature": float(1 / self.scale[0])}
+
+    def loss_sum(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        weights, smoothing = self._constant("_weights", logits.device), self._smoothing
+        if not self._per_image:
+            return functional.cross_entropy(
+                logits.float(), targets, weights, reduction="sum", label_smoothing=smoothing
+            )
+        # PyTorch also weighs the smoothed share of each class: with 5% defects and a smoothing of
+        # 0.1, the target of every good part would be half defect.
+        losses = functional.cross_entropy(
+            logits.float(), targets, reduction="none", label_smoothing=smoothing
+        )
+        return (losses * weights[targets]).sum()
+
+    def loss_weight(self, targets: np.ndarray) -> float:
+        return float(self._weights[targets].sum())
+
+    def reduce(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        logits = logits.float()
+        confidence = (logits * float(self.scale[0])).softmax(1).amax(1)
+        loss = functional.cross_entropy(logits, targets, reduction="none")
+        return torch.stack([logits.argmax(1).float(), confidence, loss], dim=1)
+
+    def scores(self, table: np.ndarray, targets: np.ndarray) -> Scores:
+        predicted = table[:, 0].astype(np.int64)
+        counts = Counts.of_classes(targets, predicted, len(self.classes))
+        return {
+            "loss": float(table[:, 2].mean(dtype=float)),
+            **_metrics(counts),
+            "samples": len(targets),
+            "per_class": counts.per_class(self.classes),
+            **confusion(targets, predicted, len(self.classes)),
+        }
+
+    def context(self, table: np.ndarray, targets: np.ndarray) -> Scores:
+        predicted, classes = table[:, 0].astype(np.int64), len(self.classes)
+        counts = Counts.of_classes(targets, predicted, classes)
+        found, commonest = _metrics(counts), np.full_like(targets, counts.samples.argmax())
+        variances = bootstrap_variances(
+            lambda rows: _metrics(Counts.of_classes(targets[rows], predicted[rows], classes)),
+            len(targets),
+        )
+        # A mean over classes is only as sure as its rare classes allow.
+        sizes = counts.samples[counts.samples > 0]
+        trials = float(len(sizes) ** 2 / (1 / sizes).sum())
+        interval = {name: share_interval(found[name], variances[name], trials) for name in found}
+        return {
+            "baseline": _metrics(Counts.of_classes(targets, commonest, classes)),
+            "interval": interval | {"accuracy": wilson(found["accuracy"], len(targets))},
+            "never_right": counts.never_right(self.classes),
+        }
+
+    def calibrate(self, logits: np.ndarray, targets: np.ndarray) -> Scores:
+        scores, right = torch.from_numpy(logits), logits.argmax(1) == targets
+        self.scale[:] = scale = softmax_scale(scores, torch.from_numpy(targets))
+        before, after = ((scores * s).softmax(1).amax(1).numpy() for s in (1, scale))
+        return {
+            "temperature": 1 / scale,
+            "error_before": calibration_error(before, right),
+            "error_after": calibration_error(after, right),
+        }
+
+    def values(self, logits: np.ndarray) -> np.ndarray:
+        return torch.from_numpy(super().values(logits)).softmax(1).numpy()
+
+    def answerer(self, question: Question) -> Callable[[np.ndarray], dict[str, Any]]:
+        thresholds = self._thresholds(question, np.zeros(len(self.classes)))
+        named = np.array([name in question.thresholds for name in self.classes])
+        unsure = "unsure"
+        while unsure in self.classes:
+            unsure += "?"
+
+        def answer(row: np.ndarray) -> dict[str, Any]:
+            # A class with a threshold of its own is the answer just when it reaches it.
+            reached = row >= thresholds
+            allowed = reached & named if (reached & named).any() else reached
+            first = int(np.where(allowed, row + 1, row).argmax())
+            rest = np.argsort(-row, kind="stable")[: question.top_k] if question.top_k > 1 else ()
+            fields: dict[str, Any] = {}
+            for place, number in enumerate([first, *(n for n in rest if n != first)], 1):
+                if place <= question.top_k:
+                    suffix = f"_{place}" if place > 1 else ""
+                    fields[f"label{suffix}"] = self.classes[number]
+                    fields[f"confidence{suffix}"] = round(float(row[number]), 6)
+            if not reached.any():
+                fields["label"] = unsure
+            return fields | (
+                {"probabilities": self._by_class(row)} if question.probabilities else {}
+            )
+
+        return answer
+
+
+def _clearly_unbalanced(counts: np.ndarray) -> bool:
+    """One class holds half of the images and about twice another's, or ten times another's."""
+    largest = counts.max()
+    dominates = 2 * largest >= counts.sum() and largest >= 1.8 * counts[counts > 0].min()
+    return bool(dominates or largest >= 10 * counts[counts >= _STRAY].min(initial=largest))
+
+
+def _metrics(counts: Counts) -> dict[str, float]:
+    return {
+        "accuracy": float(counts.correct.sum() / counts.samples.sum()),
+        "balanced_accuracy": float(counts.recall[counts.samples > 0].mean()),
+        "macro_f1": float(counts.f1[counts.samples + counts.claimed > 0].mean()),
+    }

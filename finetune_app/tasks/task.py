@@ -1,0 +1,174 @@
+"""What training and prediction need to know about a kind of label."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+
+from finetune_app.config import TrainConfig
+from finetune_app.runtime.errors import UserError, suggestion
+
+Scores = dict[str, Any]
+Weights = Mapping[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Question:
+    """What the user asks of `predict`."""
+
+    top_k: int = 1
+    probabilities: bool = False
+    threshold: float | None = None  # for every class that `thresholds` does not name
+    thresholds: Mapping[str, float] = field(default_factory=dict)
+
+
+class Task(ABC):
+    """The loss, the metrics and the answers for one kind of label.
+
+    `logits` are always the module's own outputs, (N, C). `targets` are class numbers (N,) where
+    `label_kind` is "one", and otherwise floats (N, C).
+    """
+
+    name: ClassVar[str]
+    label_kind: ClassVar[str]  # what the data source reads: "one", "several" or "numbers"
+    metrics: ClassVar[tuple[str, ...]]  # the usual one first
+    lower_is_better: ClassVar[tuple[str, ...]] = ("loss",)
+
+    def __init__(self, classes: Sequence[str]) -> None:
+        self.classes = list(classes)
+        self.select = self.metrics[0]
+        self.notes: list[str] = []
+        # `logits * scale + shift` is calibrated, or in the labels' own units.
+        self.scale, self.shift = np.ones(len(classes)), np.zeros(len(classes))
+        self._constants: dict[tuple[str, torch.device], torch.Tensor] = {}
+
+    @classmethod
+    def for_training(cls, config: TrainConfig, classes: Sequence[str], targets: np.ndarray) -> Self:
+        """Writes what `auto` became into `config`."""
+        task = cls(classes)
+        task._settle(config, targets)
+        if config.select == "auto":
+            config.select = task.select
+        task.check_metric("train.select", config.select)
+        task.select = config.select
+        return task
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any], classes: Sequence[str]) -> Self:
+        task = cls(classes)
+        task.select = record.get("select", task.select)
+        task._restore(record)
+        return task
+
+    @abstractmethod
+    def _settle(self, config: TrainConfig, targets: np.ndarray) -> None:
+        """Prepare the loss for these training targets, and resolve `config.class_weights`."""
+
+    @abstractmethod
+    def _restore(self, record: Mapping[str, Any]) -> None:
+        """Take back what `to_record` stored."""
+
+    def to_record(self) -> dict[str, Any]:
+        return {"name": self.name, "select": self.select}
+
+    def export(self, weights: Weights, layers: Sequence[str]) -> tuple[Weights, dict[str, Any]]:
+        """The weights and the record for a model folder.
+
+        `layers` names the linear layers whose mean output is the logits, if there are such.
+        """
+        return weights, self.to_record()
+
+    def undo_export(self, weights: Weights, layers: Sequence[str]) -> Weights:
+        """A model folder's weights as training had them."""
+        return weights
+
+    # Training
+
+    @abstractmethod
+    def loss_sum(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        """The training loss, summed over the rows."""
+
+    def loss_weight(self, targets: np.ndarray) -> float:
+        """What the sum over a global batch is divided by."""
+        return float(len(targets))
+
+    def _constant(self, name: str, device: torch.device) -> torch.Tensor:
+        """The array attribute `name`, copied to the device once so that no step waits for it."""
+        if (name, device) not in self._constants:
+            values = torch.tensor(getattr(self, name), dtype=torch.float32)
+            self._constants[name, device] = values.to(device)
+        return self._constants[name, device]
+
+    # Scoring
+
+    def reduce(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        """The row for each image that `scores` needs."""
+        return logits.float()
+
+    @abstractmethod
+    def scores(self, table: np.ndarray, targets: np.ndarray) -> Scores:
+        """The plain loss, the number of samples, each of `metrics`, and details."""
+
+    @abstractmethod
+    def context(self, table: np.ndarray, targets: np.ndarray) -> Scores:
+        """What a reader needs beside the scores: `baseline`, `interval` and `never_right`.
+
+        The baseline is what the best constant answer scores on these targets.
+        """
+
+    def goodness(self, scores: Scores, metric: str) -> float:
+        """Higher is better, and a score that is no number is the worst."""
+        value = scores[metric]
+        if value is None or not np.isfinite(value):
+            return -np.inf
+        return float(-value if metric in self.lower_is_better else value)
+
+    def check_metric(self, key: str, metric: str) -> None:
+        if metric not in (known := (*self.metrics, "loss")):
+            raise UserError(
+                f"With task={self.name}, {key} must be one of {', '.join(known)}, not {metric}."
+            )
+
+    # Prediction
+
+    def calibrate(self, logits: np.ndarray, targets: np.ndarray) -> Scores | None:
+        """Fit what turns logits into answers on held-out images, and say what that changed."""
+        return None
+
+    def values(self, logits: np.ndarray) -> np.ndarray:
+        """Probabilities, or numbers in the labels' own units."""
+        values: np.ndarray = logits * self.scale + self.shift
+        return values
+
+    @abstractmethod
+    def answerer(self, question: Question) -> Callable[[np.ndarray], dict[str, Any]]:
+        """What gives the fields of an image's prediction from its row of `values`."""
+
+    def _thresholds(self, question: Question, usual: np.ndarray) -> np.ndarray:
+        """Each class's threshold: the one that the user gave, or else the usual one."""
+        chosen = usual.copy()
+        if question.threshold is not None:
+            chosen[:] = question.threshold
+        for name, threshold in question.thresholds.items():
+            if name not in self.classes:
+                raise UserError(f"The model has no '{name}'. {suggestion(name, self.classes)}")
+            chosen[self.classes.index(name)] = threshold
+        return chosen
+
+    def _by_class(self, row: np.ndarray) -> dict[str, float]:
+        return {name: float(f"{value:.9g}") for name, value in zip(self.classes, row, strict=True)}
+
+    def _stored_row(self, record: Mapping[str, Any], key: str) -> np.ndarray:
+        """A finite number for each class."""
+        return np.asarray_chkfinite(record[key], dtype=float).reshape(len(self.classes))
+
+
+def listed_weights(weights: Sequence[float], classes: Sequence[str]) -> np.ndarray:
+    if len(weights) != len(classes):
+        raise UserError(
+            f"train.class_weights has {len(weights)} values for {len(classes)} classes."
+        )
+    return np.array(weights, dtype=float)
