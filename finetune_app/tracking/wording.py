@@ -1,0 +1,44 @@
+"""Metrics in words, the same on the console, in the report and in the model card."""
+
+from collections.abc import Mapping
+from typing import Any
+
+_TITLES = {"r2": "R²", "mae": "MAE", "rmse": "RMSE", "macro_f1": "macro F1", "micro_f1": "micro F1"}
+_SHARES = ("accuracy", "balanced_accuracy", "macro_f1", "micro_f1", "mean_average_precision")
+_NAMES_SHOWN, _LONGEST_NAME = 8, 40
+
+
+def metric_title(metric: str) -> str:
+    return _TITLES.get(metric, metric.replace("_", " "))
+
+
+def metric_text(metric: str, value: float | None) -> str:
+    if value is None:
+        return "none"
+    if metric in _SHARES:
+        return f"{value:.2%}"
+    if metric in ("loss", "r2"):
+        return f"{value:.4f}"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def result_lines(split: str, scores: Mapping[str, Any]) -> list[str]:
+    """Each metric of a split with its interval and baseline, then the classes that are never right.
+
+    `scores` is a split's part of summary.json.
+    """
+    lines = []
+    for metric, (low, high) in scores.get("interval", {}).items():
+        value, guess, low, high = (
+            metric_text(metric, number)
+            for number in (scores[metric], scores["baseline"][metric], low, high)
+        )
+        lines.append(
+            f"Best model's {split} {metric_title(metric)}: {value} of {scores['samples']:,} images "
+            f"(95% interval {low} to {high}; always guessing gives {guess})"
+        )
+    if missed := scores.get("never_right"):
+        names = ", ".join(name[:_LONGEST_NAME] for name in missed[:_NAMES_SHOWN])
+        more = f" and {len(missed) - _NAMES_SHOWN:,} more" if len(missed) > _NAMES_SHOWN else ""
+        lines.append(f"Warning: on the {split} images the model never gets {names}{more} right.")
+    return lines
