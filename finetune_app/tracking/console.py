@@ -7,6 +7,7 @@ from typing import Any
 
 from finetune_app.runtime import terminal
 from finetune_app.runtime.run_folder import Event, RunFolder
+from finetune_app.tracking.wording import metric_text, metric_title, result_lines
 
 _SECONDS_BETWEEN_LINES = 5
 
@@ -18,11 +19,13 @@ _LINES = {
     "warning": "Warning: {message}",
     "skipped": "Step {step} skipped: {reason}.",
     "audit": "Thaw audit: {verdict}",
-    "validation": "Step {step}: validation accuracy {accuracy:.2%}, loss {loss:.4f}",
+    "decision": "{message}",
 }
 
 
 class ConsoleSink:
+    """Shows a run's events as they happen, and its results at the end."""
+
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._bar = terminal.progress_bar()
@@ -35,7 +38,11 @@ class ConsoleSink:
             return
         if event["event"] == "phase":
             self._pause()  # filling the trunk cache shows a bar of its own
-        if line := _LINES.get(event["event"]):
+        if event["event"] == "validation":
+            shown = dict.fromkeys([event.get("select", "accuracy"), "loss"])
+            scores = (f"{metric_title(name)} {metric_text(name, event[name])}" for name in shown)
+            terminal.say(f"Step {event['step']}: validation {', '.join(scores)}")
+        elif line := _LINES.get(event["event"]):
             terminal.say(line.format(**event, stage_list=", ".join(event.get("stages", ()))))
 
     def _pause(self) -> None:
@@ -63,8 +70,10 @@ class ConsoleSink:
         self._pause()
         if summary["status"] != "finished":
             return
+        select = summary.get("select", "accuracy")
+        title = metric_title(select)
         terminal.show_table(
-            ["Phase", "Trained", "Parameters", "Steps", "Seconds", "Accuracy"],
+            ["Phase", "Trained", "Parameters", "Steps", "Seconds", title[0].upper() + title[1:]],
             [
                 [
                     phase["name"],
@@ -72,15 +81,12 @@ class ConsoleSink:
                     f"{phase['trainable_parameters']:,}",
                     phase["steps"],
                     f"{phase['seconds']:.1f}",
-                    "" if phase["accuracy"] is None else f"{phase['accuracy']:.2%}",
+                    metric_text(select, phase.get("score", phase["accuracy"])),
                 ]
                 for phase in summary["phases"]
             ],
         )
         for split in ("validation", "test"):
-            if scores := summary[split]:
-                terminal.say(
-                    f"Best model's {split} accuracy: {scores['accuracy']:.2%} of "
-                    f"{scores['samples']:,} images"
-                )
+            for line in result_lines(split, summary[split] or {}):
+                terminal.say(line)
         terminal.say(f"Best model: {self._folder.model}\nReport: {self._folder.report}")
