@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support.ranks import RankFailure
+from support.ranks import RankFailure, Ranks
 from support.runs import do_nothing
 from torch import nn
 from torch.distributed import fsdp
@@ -84,23 +84,56 @@ def _all_errors(world, wrapper):
     return {case: _weight_error(world, wrapper, *case) for case in cases}
 
 
+@pytest.fixture(scope="module")
+def one_rank(tmp_path_factory):
+    ranks = Ranks(1, tmp_path_factory.mktemp("rank"))
+    yield ranks
+    ranks.stop()
+
+
 @pytest.mark.parametrize("wrapper", WRAPPERS)
-@pytest.mark.parametrize("ranks", ["two_ranks", "three_ranks"])
+@pytest.mark.parametrize("ranks", ["one_rank", "two_ranks", "three_ranks"])
 def test_thawing_and_refreezing_match_one_process(request, ranks, wrapper):
     for errors in request.getfixturevalue(ranks).call(_all_errors, wrapper):
         assert {case: error for case, error in errors.items() if not error < 1e-6} == {}
 
 
-def test_the_stale_hook_crashes_stock_torch_and_not_set_trainable(two_ranks):
-    case = ("fsdp1", True, "no backward")
-    assert max(two_ranks.call(_weight_error, *case)) < 1e-6
-    with pytest.raises(RankFailure, match="_post_backward_hook_state"):
-        two_ranks.call(_weight_error, *case, True)
+def _thaw_root_after_training(world, optimizer_has_all):
+    """The first call of set_trainable comes after steps with a frozen root unit."""
+    reference = _layers()
+    reference[:3].requires_grad_(False)
+    plain = copy.deepcopy(reference)
+    model = _wrap(plain, "fsdp1", [plain[3]], world)
+    first = model if optimizer_has_all else plain[3]
+    optimizers = [torch.optim.SGD(net.parameters(), lr=0.5) for net in (first, reference)]
+    for step, batch in enumerate(torch.randn(5, 2, 5)):
+        if step == 3:
+            set_trainable(model, "*")
+            reference.requires_grad_(True)
+            if not optimizer_has_all:
+                optimizers[0] = torch.optim.SGD(model.parameters(), lr=0.5)
+        for net, optimizer in zip((model, reference), optimizers, strict=True):
+            net(batch).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return (model(batch) - reference(batch)).abs().max().item()
 
 
-@pytest.mark.parametrize("case", [("fsdp2", False, "no_grad"), ("ddp", True, "step")])
-def test_stock_torch_is_silently_wrong(two_ranks, case):
-    assert max(two_ranks.call(_weight_error, *case, True)) > 1e-4
+@pytest.mark.parametrize("optimizer_has_all", [True, False])
+def test_a_lone_rank_thaws_a_root_unit_that_has_trained_frozen(one_rank, optimizer_has_all):
+    assert one_rank.call(_thaw_root_after_training, optimizer_has_all)[0] < 1e-6
+
+
+@pytest.mark.xfail(
+    reason="a fault of stock torch; a pass means that its repair may no longer be needed",
+    raises=(AssertionError, RankFailure),
+    strict=False,
+)
+@pytest.mark.parametrize(
+    "case", [("fsdp1", True, "no backward"), ("fsdp2", False, "no_grad"), ("ddp", True, "step")]
+)
+def test_stock_torch_thaws_without_our_repairs(two_ranks, case):
+    assert max(two_ranks.call(_weight_error, *case, True)) < 1e-6
 
 
 def _ddp_after_thaw(world):

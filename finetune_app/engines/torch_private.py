@@ -1,5 +1,6 @@
 """Every private name of torch that thawing needs. docs/engines.md has the reasons."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -40,9 +41,36 @@ def flattened_names(parameter: nn.Parameter) -> list[str] | None:
 @_failing_loudly()
 def settle_fsdp1(unit: Any) -> None:
     """Finish what a forward pass without a backward pass left open."""
-    if unit._handle is not None and unit._is_root is not None:
+    if unit._handle is None:
+        return
+    if unit._handle._use_orig_params:
+        restore_parameters(unit._handle.flat_param)
+    if unit._is_root is not None:
         remove_stale_hook(unit._handle.flat_param)
         free_unsharded(unit)
+
+
+def restore_parameters(flat_param: Any) -> None:
+    """Put back the Parameters that NO_SHARD, and so any lone rank, drops from a frozen unit.
+
+    A backward pass leaves plain views on the modules, and the next forward pass adopts them.
+    An optimizer may hold the dropped Parameters, so new ones would silently never train.
+    """
+    known = vars(flat_param).setdefault("_parameters_last_seen", {})
+    for index, tensor in enumerate(flat_param._params):
+        if not isinstance(tensor, nn.Parameter):
+            tensor = known[index] if index in known else _parameter_behind(tensor)
+        flat_param._params[index] = known[index] = tensor
+
+
+def _parameter_behind(view: torch.Tensor) -> nn.Parameter:
+    """For a Parameter that was dropped before we first saw it. It shares the view's memory."""
+    for candidate in gc.get_objects():
+        if type(candidate) is nn.Parameter and candidate.device == view.device:
+            flattened = getattr(candidate, "_fsdp_flattened", False)
+            if flattened and candidate.is_set_to(view):
+                return candidate
+    return nn.Parameter(view.detach(), requires_grad=False)  # nothing holds the old one
 
 
 def remove_stale_hook(flat_param: Any) -> None:
