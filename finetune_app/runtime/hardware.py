@@ -1,23 +1,50 @@
-"""Settings that follow from the machine: precision, threads and the allocator."""
+"""Settings that follow from the machine: precision, threads and memory."""
 
 import ctypes
+import errno
 import os
 import platform
 import resource
+import shutil
 import sys
+import sysconfig
+import warnings
+from contextlib import suppress
+from pathlib import Path
 
 import torch
 
-from finetune_app.runtime.errors import UserError
+from finetune_app.runtime.errors import UserError, first_line
 from finetune_app.runtime.world import World
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+# ResNet-50, ConvNeXt-T and ViT-S lie below, and their memory is rarely what runs out.
+_MOST_PARAMETERS_OF_A_SMALL_MODEL = 30_000_000
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_ALLOCATION_FAILURES = (
+    *("out of memory", "can't allocate memory", "cannot allocate memory", "not enough memory"),
+    *("bad_alloc", "status_alloc_failed"),
+)
+
+
+def usable_gpus() -> int:
+    """GPUs that are visible but do not work are an error: the CPU would be far too slow."""
+    with warnings.catch_warnings(record=True, action="always") as reasons:
+        works, visible = torch.cuda.is_available(), torch.cuda.device_count()
+    if visible and not works:
+        reason = f" {first_line(Warning(reasons[0].message))}" if reasons else ""
+        raise UserError(
+            f"{visible} GPU(s) are visible, but torch cannot use them.{reason}\n"
+            f"Update the NVIDIA driver to one for CUDA {torch.version.cuda}, install a torch that "
+            "is built for your driver, or set CUDA_VISIBLE_DEVICES= to run on the CPU."
+        )
+    return visible
 
 
 def choose_precision(wanted: str, world: World) -> str:
-    on_gpu = world.device.type == "cuda"
+    on_gpu = world.device.type != "cpu"
     if wanted == "fp16" and not on_gpu:
         raise UserError("precision=fp16 needs a GPU. On a CPU use bf16 or fp32.")
     if wanted != "auto":
@@ -49,11 +76,65 @@ def tune(world: World, threads: int | None) -> None:
         torch.set_num_threads(threads or cores_per_rank(world))
     if world.device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(world.device)  # of a sweep's earlier jobs
-    if platform.libc_ver()[0] == "glibc":
+        tune_gpu()
+
+
+def tune_gpu() -> None:
+    torch.backends.cudnn.benchmark = True  # all batches but a split's last have one shape
+    torch.backends.cuda.matmul.allow_tf32 = True
+    # torch 2.14 sends some shapes of bmm to Triton, which builds a C extension on first use.
+    native = getattr(torch.backends, "python_native", None)
+    if native and not _can_build_extensions():
+        native.triton.enabled = False
+
+
+def _can_build_extensions() -> bool:
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    return bool(compiler) and Path(sysconfig.get_path("include"), "Python.h").exists()
+
+
+def tune_allocator(parameters: int) -> None:
+    """Trade memory for speed with a small model, and speed for memory with a large one."""
+    if platform.libc_ver()[0] != "glibc":
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    if parameters <= _MOST_PARAMETERS_OF_A_SMALL_MODEL:
         # By default glibc unmaps each large tensor, and every step faults the pages in again.
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+    else:
+        # By default it also learns to keep blocks of up to 32 MB, and shards then pin the gaps.
+        mallopt(_M_MMAP_MAX, 1 << 16)
+        mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 1 << 24)
+
+
+def memory_bytes(device: torch.device) -> int:
+    """All of a GPU's memory, or this rank's share of its node's or container's."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    for limit in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # no such file, or "max"
+            total = min(total, int(Path(limit).read_text()))
+    return total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def is_small_share(size: float, device: torch.device) -> bool:
+    """Whether this many bytes may be spent on speed alone. Activations need most of the rest."""
+    return size <= memory_bytes(device) / 8
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only torch's CUDA allocator has an error type for it; other sources just say so."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
+    message = str(error).lower() if isinstance(error, RuntimeError) else ""
+    if any(words in message for words in _ALLOCATION_FAILURES):
+        return True
+    return error.__cause__ is not None and is_out_of_memory(error.__cause__)
 
 
 def peak_memory_bytes(device: torch.device) -> int:

@@ -1,5 +1,6 @@
 """Join the ranks that torchrun started, and end them all when one fails."""
 
+import atexit
 import os
 import threading
 import time
@@ -10,12 +11,15 @@ import torch
 import torch.distributed as dist
 
 from finetune_app.runtime.errors import UserError
+from finetune_app.runtime.hardware import usable_gpus
+from finetune_app.runtime.network import choose_gloo_interface
 from finetune_app.runtime.world import World
 
 # One node may decode a large data set while another, which has it cached, waits.
 _CONTROL_TIMEOUT = timedelta(hours=12)
 # Long enough for the rank that failed to print and for rank 0 to close the run's records.
 _FAILURE_GRACE_SECONDS = 10
+_POLL_SECONDS = 1.0
 
 
 def join_world() -> World:
@@ -29,28 +33,31 @@ def join_world() -> World:
     shared, rank, size = next(dist.rendezvous("env://"))
     store = dist.PrefixStore(f"finetune-app/{os.environ.get('TORCHELASTIC_RUN_ID')}", shared)
     attempt = _agree_on_attempt(store, rank, size)
-    start_process_group(device, dist.PrefixStore(attempt, store), rank, size)
+    own_keys = dist.PrefixStore(attempt, store)
+    if size > local_size:
+        choose_gloo_interface(own_keys, rank, size)
+    start_process_group(device, own_keys, rank, size)
     control = dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT)
     assert isinstance(control, dist.ProcessGroup)
     world = World(rank, size, local_rank, local_size, device, control, store, attempt)
     if size > 1:
-        threading.Thread(target=_end_after_failure, args=(world,), daemon=True).start()
+        _watch_for_failure(world)
     return world
 
 
 def start_process_group(device: torch.device, store: dist.Store, rank: int, size: int) -> None:
-    if device.type == "cuda":
-        dist.init_process_group("nccl", store=store, rank=rank, world_size=size, device_id=device)
-    else:
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+    backend = dist.Backend.default_device_backend_map.get(device.type, "gloo")
+    bound = device if backend == "nccl" else None
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, device_id=bound)
 
 
 def _own_device(local_rank: int, local_size: int) -> torch.device:
-    if not torch.cuda.is_available():
+    gpus = usable_gpus()
+    if not gpus:
         return torch.device("cpu")
-    if local_size > torch.cuda.device_count():
+    if local_size > gpus:
         raise UserError(
-            f"{local_size} processes cannot share {torch.cuda.device_count()} GPU(s). Use "
+            f"{local_size} processes cannot share {gpus} GPU(s). Use "
             "--nproc-per-node gpu, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
         )
     torch.cuda.set_device(local_rank)
@@ -76,12 +83,23 @@ def _agree_on_attempt(store: dist.Store, rank: int, size: int) -> str:
     return token
 
 
-def _end_after_failure(world: World) -> None:
+def _watch_for_failure(world: World) -> None:
     """A rank that is blocked in a collective with a failed one would otherwise wait for hours."""
-    try:
-        while not world.has_failed():
-            time.sleep(1)
-    except dist.DistError:
-        return
-    time.sleep(_FAILURE_GRACE_SECONDS)
-    os._exit(1)
+    polling = threading.Lock()
+
+    def has_failed() -> bool:
+        with polling:
+            return world.has_failed()
+
+    def watch() -> None:
+        try:
+            while not has_failed():
+                time.sleep(_POLL_SECONDS)
+        except dist.DistError:
+            return
+        time.sleep(_FAILURE_GRACE_SECONDS)
+        os._exit(1)
+
+    # A thread that is inside torch's C++ when the interpreter exits aborts the process.
+    atexit.register(polling.acquire, timeout=_FAILURE_GRACE_SECONDS)
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,0 +1,103 @@
+"""What the product makes of the machine: its GPUs, its network, its memory, and exiting."""
+
+import os
+import subprocess
+import sys
+import warnings
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from support.ranks import TIMEOUT, Ranks, free_port
+
+from finetune_app.runtime import hardware, network
+from finetune_app.runtime.errors import UserError
+from finetune_app.runtime.launch import join_world
+
+EXIT_WHILE_POLLING = """
+import time
+from finetune_app.runtime import launch, world
+
+launch._POLL_SECONDS = 0
+for _ in range(8):
+    launch._watch_for_failure(world.World())
+time.sleep(0.1)
+"""
+
+
+def test_a_rank_exits_cleanly_while_it_watches_for_failures():
+    assert (
+        subprocess.run([sys.executable, "-c", EXIT_WHILE_POLLING], timeout=TIMEOUT).returncode == 0
+    )
+
+
+def test_gpus_that_are_visible_but_unusable_are_an_error():
+    def too_old():
+        warnings.warn("The NVIDIA driver on your system is too old", stacklevel=1)
+        return False
+
+    with (
+        mock.patch("torch.cuda.is_available", too_old),
+        mock.patch("torch.cuda.device_count", return_value=8),
+        pytest.raises(UserError, match=r"(?s)8 GPU.*too old.*CUDA_VISIBLE_DEVICES="),
+    ):
+        join_world()
+
+
+def _uses_triton_without_a_compiler(world):
+    os.environ.pop("CC", None)
+    os.environ["PATH"] = ""
+    hardware.tune_gpu()
+    return torch.backends.python_native.triton.enabled
+
+
+@pytest.mark.skipif(not hasattr(torch.backends, "python_native"), reason="needs a newer torch")
+def test_triton_is_left_out_where_it_could_not_compile(tmp_path):
+    rank = Ranks(1, tmp_path)
+    assert rank.call(_uses_triton_without_a_compiler) == [False]
+    rank.stop()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="asks Linux for its interfaces")
+@pytest.mark.parametrize(
+    ("own_name", "rendezvous", "as_others_see_it", "expected"),
+    [
+        ("127.0.1.1", "192.0.2.1", "", "towards 192.0.2.1"),
+        ("127.0.1.1", "127.0.1.1", "192.0.2.1", "towards 192.0.2.1"),
+        ("127.0.1.1", "127.0.1.1", "", None),  # several agents on one machine
+        ("192.0.2.2", "192.0.2.1", "", None),
+    ],
+)
+def test_gloo_avoids_loopback_across_nodes(own_name, rendezvous, as_others_see_it, expected):
+    store = dist.HashStore()
+    store.set("rendezvous/1", as_others_see_it)
+    with (
+        mock.patch.dict(os.environ, {"MASTER_ADDR": "first"}, clear=True),
+        mock.patch(
+            "socket.gethostbyname", lambda host: rendezvous if host == "first" else own_name
+        ),
+        mock.patch.object(network, "interface_towards", "towards {}".format),
+    ):
+        network.choose_gloo_interface(store, rank=0, size=2)
+        assert os.environ.get("GLOO_SOCKET_IFNAME") == expected
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="asks Linux for its interfaces")
+def test_an_address_leads_to_its_interface(monkeypatch):
+    monkeypatch.setenv("MASTER_PORT", str(free_port()))
+    assert network.interface_towards("127.0.0.1") == "lo"
+
+
+@pytest.mark.parametrize("allocate", [torch.empty, np.empty, bytearray])
+def test_a_failed_allocation_is_recognised(allocate):
+    with pytest.raises((RuntimeError, MemoryError)) as raised:
+        allocate(2**58)
+    assert hardware.is_out_of_memory(raised.value)
+
+
+def test_other_errors_are_not_taken_for_a_lack_of_memory():
+    assert hardware.is_out_of_memory(torch.OutOfMemoryError())
+    assert not hardware.is_out_of_memory(RuntimeError("shape mismatch"))
+    assert not hardware.is_out_of_memory(UserError("No class is called 'out of memory'."))
