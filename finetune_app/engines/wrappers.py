@@ -1,19 +1,20 @@
 """Put a network inside FSDP1, FSDP2 or DDP."""
 
 import warnings
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.nn.parallel import DistributedDataParallel
 
 from finetune_app.config import EngineConfig
 from finetune_app.engines.strategy import Strategy
+from finetune_app.runtime.hardware import is_small_share
 from finetune_app.runtime.launch import start_process_group
 from finetune_app.runtime.world import World
 
@@ -24,13 +25,20 @@ def wrap(
     strategy: Strategy,
     config: EngineConfig,
     world: World,
+    adapters: Collection[nn.Parameter] = (),
+    reduce_dtype: torch.dtype | None = None,
 ) -> nn.Module:
+    """FSDP copies and shards one unit at a time, so no rank ever holds the whole model.
+
+    `units` has inner units before the ones that hold them.
+    """
     if strategy.name != "single" and not dist.is_initialized():  # `python train.py engine=fsdp1`
         start_process_group(world.device, dist.HashStore(), rank=0, size=1)
-    if strategy.is_fsdp:
+    if strategy.shards_parameters:
         mesh = _mesh(world.device.type, world.size // strategy.shard_size, strategy.shard_size)
-        shard = _fsdp1 if strategy.name == "fsdp1" else _fsdp2
-        return shard(network, units, mesh, config, world.device)
+        if strategy.name == "fsdp1":
+            return _fsdp1(network, units, mesh, config, world.device, adapters, reduce_dtype)
+        return _fsdp2(network, units, mesh, config, world.device, reduce_dtype)
     # Convolutions would otherwise convert their weights at every step. FSDP2 refuses this layout.
     network.to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     return network if strategy.name == "single" else _ddp(network)
@@ -50,6 +58,8 @@ def _fsdp1(
     mesh: DeviceMesh,
     config: EngineConfig,
     device: torch.device,
+    adapters: Collection[nn.Parameter],
+    reduce_dtype: torch.dtype | None,
 ) -> nn.Module:
     if mesh.size() == 1:
         sharding = fsdp.ShardingStrategy.NO_SHARD
@@ -59,16 +69,54 @@ def _fsdp1(
         sharding = fsdp.ShardingStrategy.SHARD_GRAD_OP
     else:
         sharding = fsdp.ShardingStrategy.FULL_SHARD
+    model_bytes = sum(parameter.nbytes for parameter in network.parameters())
+    as_unit = partial(
+        fsdp.FullyShardedDataParallel,
+        sharding_strategy=sharding,
+        cpu_offload=fsdp.CPUOffload(config.cpu_offload),
+        mixed_precision=fsdp.MixedPrecision(reduce_dtype=reduce_dtype),
+        device_id=device,
+        device_mesh=mesh,
+        use_orig_params=True,  # lets a phase cut through a unit
+        # The limit makes the host wait at each unit, so that it cannot gather all ahead of time.
+        limit_all_gathers=mesh.size() > 1 and not is_small_share(model_bytes, device),
+    )
+    places = {
+        child: (parent, name)
+        for parent in network.modules()
+        for name, child in parent.named_children()
+    }
+    unclaimed = set(adapters)
+
+    def shard(module: nn.Module) -> nn.Module:
+        """FSDP1 gives a whole unit gradients or none, so adapters get one around their base's."""
+        own = unclaimed.intersection(module.parameters())
+        unclaimed.difference_update(own)
+        with _hidden(module, own):
+            wrapped = as_unit(module)
+        for adapter in own:  # the outer unit moves nothing that lies within another
+            adapter.data = adapter.to(device)
+        return as_unit(wrapped) if own else wrapped
+
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # about NO_SHARD
-        return fsdp.FullyShardedDataParallel(
-            network,
-            auto_wrap_policy=CustomPolicy(lambda module: module in units),
-            sharding_strategy=sharding,
-            cpu_offload=fsdp.CPUOffload(config.cpu_offload),
-            device_id=device,
-            device_mesh=mesh,
-            use_orig_params=True,  # lets a phase cut through a unit
-        )
+        for unit in units:
+            setattr(*places[unit], shard(unit))
+        return shard(network)
+
+
+@contextmanager
+def _hidden(module: nn.Module, parameters: set[nn.Parameter]) -> Iterator[None]:
+    places = [
+        (owner, name, parameter)
+        for owner in module.modules()
+        for name, parameter in owner.named_parameters(recurse=False)
+        if parameter in parameters
+    ]
+    for owner, name, _ in places:
+        setattr(owner, name, None)
+    yield
+    for owner, name, parameter in places:
+        setattr(owner, name, parameter)
 
 
 def _fsdp2(
@@ -77,14 +125,18 @@ def _fsdp2(
     mesh: DeviceMesh,
     config: EngineConfig,
     device: torch.device,
+    reduce_dtype: torch.dtype | None,
 ) -> nn.Module:
+    dtypes = fsdp.MixedPrecisionPolicy(reduce_dtype=reduce_dtype)
     offload = fsdp.OffloadPolicy()
     if config.cpu_offload:
-        offload = fsdp.CPUOffloadPolicy(pin_memory=device.type == "cuda")
+        offload = fsdp.CPUOffloadPolicy(pin_memory=device.type != "cpu")
     for unit in (*units, network):
         # The root's backward pass follows at once, so resharding it would gain nothing.
         reshard = config.sharding != "grad_op" and unit is not network
-        fsdp.fully_shard(unit, mesh=mesh, reshard_after_forward=reshard, offload_policy=offload)
+        fsdp.fully_shard(
+            unit, mesh=mesh, reshard_after_forward=reshard, offload_policy=offload, mp_policy=dtypes
+        )
     return network
 
 
