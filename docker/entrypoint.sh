@@ -3,7 +3,7 @@
 set -eu
 
 case "${1:-}" in
-    plan | predict | evaluate | export | report) exec finetune-app "$@" ;;
+    train | resume | plan | predict | evaluate | embed | explain | export | report) exec finetune-app "$@" ;;
     -h | --help) exec python -m finetune_app --help ;;
 esac
 
