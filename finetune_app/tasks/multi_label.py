@@ -55,6 +55,18 @@ class MultiLabel(Task):
         )
         return (losses * weights).mean(1).sum()
 
+    def link(
+        self, fitted: torch.Tensor, targets: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        spread, present = fitted.std(0).clamp(min=1e-3), targets.sum(0)
+        scale, shift = (
+            torch.tensor(row).float() for row in sigmoid_scales(fitted / spread, targets)
+        )
+        # Where all of these rows agree on a label, only its frequency is known.
+        known = (present > 0) & (present < len(targets))
+        frequency = ((present + 1) / (len(targets) + 2)).logit()
+        return scale / spread * known, shift.where(known, frequency)
+
     def scores(self, table: np.ndarray, targets: np.ndarray) -> Scores:
         truth = targets > 0
         counts = Counts.of_labels(truth, self.values(table) >= self.thresholds)

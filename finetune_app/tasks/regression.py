@@ -65,6 +65,9 @@ class Regression(Task):
         mean, std = (self._constant(name, logits.device) for name in ("_mean", "_std"))
         return (logits.float() - (targets - mean) / std).square().mean(1).sum()
 
+    def as_outputs(self, targets: np.ndarray) -> torch.Tensor:
+        return super().as_outputs((targets - self._mean) / self._std)
+
     def scores(self, table: np.ndarray, targets: np.ndarray) -> Scores:
         columns = _by_column(targets, self.values(table))
         return {

@@ -77,8 +77,19 @@ class SingleLabel(Task):
         )
         return (losses * weights[targets]).sum()
 
-    def loss_weight(self, targets: np.ndarray) -> float:
-        return float(self._weights[targets].sum())
+    def row_weights(self, targets: np.ndarray) -> np.ndarray:
+        return np.asarray(self._weights[targets])
+
+    def as_outputs(self, targets: np.ndarray) -> torch.Tensor:
+        ones = torch.zeros(len(targets), len(self.classes))
+        return ones.scatter_(1, torch.tensor(targets)[:, None], 1.0)
+
+    def link(
+        self, fitted: torch.Tensor, targets: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        spread = float(fitted.std().clamp(min=1e-6))
+        scale, shift = super().link(fitted, targets)
+        return scale * softmax_scale(fitted / spread, targets) / spread, shift
 
     def reduce(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         logits = logits.float()

@@ -10,6 +10,7 @@ import torch
 
 from finetune_app.config import TrainConfig
 from finetune_app.runtime.errors import UserError, suggestion
+from finetune_app.tasks import head_fit
 
 Scores = dict[str, Any]
 Weights = Mapping[str, torch.Tensor]
@@ -91,9 +92,13 @@ class Task(ABC):
     def loss_sum(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         """The training loss, summed over the rows."""
 
+    def row_weights(self, targets: np.ndarray) -> np.ndarray:
+        """How much each row counts in `loss_sum`."""
+        return np.ones(len(targets))
+
     def loss_weight(self, targets: np.ndarray) -> float:
         """What the sum over a global batch is divided by."""
-        return float(len(targets))
+        return float(self.row_weights(targets).sum())
 
     def _constant(self, name: str, device: torch.device) -> torch.Tensor:
         """The array attribute `name`, copied to the device once so that no step waits for it."""
@@ -101,6 +106,30 @@ class Task(ABC):
             values = torch.tensor(getattr(self, name), dtype=torch.float32)
             self._constants[name, device] = values.to(device)
         return self._constants[name, device]
+
+    # Fitting a head on features (N, D). Rows of one group are held out together.
+
+    def fit_head(
+        self, features: torch.Tensor, targets: np.ndarray, groups: np.ndarray | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
+        """The weight (C, D), the bias, and the regularisation with its held-out scores."""
+        return head_fit.fit_head(self, features, targets, groups)
+
+    def out_of_fold(
+        self, features: torch.Tensor, targets: np.ndarray, groups: np.ndarray | None = None
+    ) -> torch.Tensor:
+        """Each row's logits from a ridge head that did not see its label."""
+        return head_fit.out_of_fold(self, features, targets, groups)
+
+    def as_outputs(self, targets: np.ndarray) -> torch.Tensor:
+        """What a least-squares fit should give for these targets, (N, C)."""
+        return torch.tensor(targets, dtype=torch.float32)
+
+    def link(
+        self, fitted: torch.Tensor, targets: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The scale and the shift that make logits of a least-squares fit's held-out outputs."""
+        return torch.ones(len(self.classes)), torch.zeros(len(self.classes))
 
     # Scoring
 

@@ -1,0 +1,125 @@
+"""Heads fitted directly on features, against scikit-learn's linear models."""
+
+import numpy as np
+import pytest
+import torch
+from sklearn.linear_model import LogisticRegression, Ridge
+from test_tasks import make
+
+from finetune_app.runtime.errors import TrainingError
+
+TASKS = ["single_label", "multi_label", "regression"]
+
+
+def problem(name, rows=300, noise=1.0):
+    """Correlated features far from zero, as a backbone's are."""
+    random = np.random.default_rng(0)
+    hidden = random.normal(size=(rows, 12))
+    features = 40 + 5 * hidden @ random.normal(size=(12, 24)) + random.normal(size=(rows, 24))
+    signal = 3 * hidden[:, :3] + [2, 0, -2] + noise * random.normal(size=(rows, 3))
+    targets = {
+        "single_label": signal.argmax(1),
+        "multi_label": (signal > 0).astype(np.float32),
+        "regression": (signal * [1, 100, 0.01] + 7).astype(np.float32),
+    }[name]
+    return torch.tensor(features, dtype=torch.float32), targets
+
+
+def standardised(features):
+    centred = features - features.mean(0)
+    return (centred / centred.std()).double().numpy()
+
+
+def scores_of(task, logits, targets):
+    return task.scores(task.reduce(logits, torch.tensor(targets)).numpy(), targets)
+
+
+@pytest.mark.parametrize("weights", [None, "balanced"])
+def test_the_single_label_head_is_logistic_regression(weights):
+    features, targets = problem("single_label")
+    task, _ = make("single_label", targets, class_weights=weights)
+    with torch.no_grad():
+        weight, bias, evidence = task.fit_head(features, targets)
+    inputs = standardised(features)
+    model = LogisticRegression(C=1 / evidence["regularisation"], class_weight=weights, tol=1e-8)
+    expected = model.set_params(max_iter=1000).fit(inputs, targets).predict_proba(inputs)
+    np.testing.assert_allclose((features @ weight.T + bias).softmax(1), expected, atol=0.02)
+    assert task.fit_head(features, targets)[0].equal(weight)
+
+
+def test_the_multi_label_head_is_logistic_regression_for_each_label():
+    features, targets = problem("multi_label")
+    weight, bias, evidence = make("multi_label", targets)[0].fit_head(features, targets)
+    inputs, found = standardised(features), (features @ weight.T + bias).sigmoid()
+    model = LogisticRegression(C=1 / evidence["regularisation"], tol=1e-8, max_iter=1000)
+    for label in range(3):
+        expected = model.fit(inputs, targets[:, label]).predict_proba(inputs)[:, 1]
+        np.testing.assert_allclose(found[:, label], expected, atol=0.02)
+
+
+def test_the_regression_head_is_ridge_on_standardised_targets():
+    features, targets = problem("regression")
+    task, _ = make("regression", targets)
+    weight, bias, evidence = task.fit_head(features, targets)
+    inputs = standardised(features)
+    expected = Ridge(evidence["regularisation"]).fit(inputs, targets).predict(inputs)
+    found = task.values((features @ weight.T + bias).numpy())
+    assert (np.abs(found - expected) / targets.std(0)).max() < 1e-3
+    assert evidence["held_out"]["r2"] > 0.8
+
+
+def test_the_head_stops_at_the_smoothed_labels():
+    features, targets = problem("single_label", noise=0)
+    task, _ = make("single_label", targets, label_smoothing=0.3)
+    weight, bias, _ = task.fit_head(features, targets)
+    bias.requires_grad_()
+    task.loss_sum(features @ weight.T + bias, torch.tensor(targets)).backward()
+    assert bias.grad.abs().max() < 0.5
+    assert (features @ weight.T + bias).softmax(1).amax(1).mean() < 0.8
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_a_large_problem_gets_a_ridge_head_that_is_nearly_as_good(name, monkeypatch):
+    features, targets = problem(name, rows=900)
+    task, _ = make(name, targets, class_weights=None)
+    losses = []
+    for limit in (2e9, 0):
+        monkeypatch.setattr("finetune_app.tasks.head_fit._LOGISTIC_UP_TO", limit)
+        weight, bias, evidence = task.fit_head(features[:600], targets[:600])
+        losses.append(scores_of(task, features[600:] @ weight.T + bias, targets[600:])["loss"])
+    assert evidence["method"] == "ridge"
+    assert losses[1] < 1.5 * losses[0] < 0.6
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_out_of_fold_logits_learn_signal_and_never_their_own_label(name):
+    features, targets = problem(name)
+    task, _ = make(name, targets, class_weights=None, select="auto")
+    metric = task.metrics[0]
+    assert scores_of(task, task.out_of_fold(features, targets), targets)[metric] > 0.8
+    # With a feature for each row, a head that saw a row's label would get it right.
+    logits = task.out_of_fold(torch.eye(len(targets)), targets)
+    guess = task.context(task.reduce(logits, torch.tensor(targets)).numpy(), targets)["baseline"]
+    assert scores_of(task, logits, targets)[metric] < guess[metric] + 0.08
+
+
+def test_a_group_is_held_out_whole():
+    random, groups = np.random.default_rng(0), np.arange(240) // 4
+    features = torch.tensor(random.normal(size=(60, 80))[groups], dtype=torch.float32)
+    targets = random.integers(3, size=60)[groups]
+    task, _ = make("single_label", targets)
+    assert task.fit_head(features, targets)[2]["held_out"]["accuracy"] > 0.9
+    assert task.fit_head(features, targets, groups)[2]["held_out"]["accuracy"] < 0.6
+
+
+@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.parametrize("features", [torch.eye(2), torch.full((2, 5), 0.1)])
+def test_the_smallest_problems_give_finite_heads(name, features):
+    targets = np.arange(2) if name == "single_label" else np.eye(2, dtype=np.float32)
+    task, _ = make(name, targets, "ab")
+    weight, bias, _ = task.fit_head(features, targets, np.zeros(2))
+    assert all(
+        part.isfinite().all() for part in (weight, bias, task.out_of_fold(features, targets))
+    )
+    with pytest.raises(TrainingError, match="finite features"):
+        task.fit_head(features / 0, targets)
