@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from finetune_app.runtime.terminal import printable, say
+from finetune_app.runtime.failure import show_failure
+from finetune_app.runtime.terminal import printable
 
 T = TypeVar("T")
 
@@ -87,7 +88,7 @@ class World:
                 first = own
             self._first_failure = first.partition(" ")[2]
             if first == own:
-                say(f"Error: {message}", stderr=True)
+                show_failure(message)
         return self._first_failure
 
     def has_failed(self) -> bool:
