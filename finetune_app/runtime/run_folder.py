@@ -24,11 +24,18 @@ class RunFolder:
         self.events = path / "events.jsonl"
         self.summary = path / "summary.json"
         self.mistakes = path / "mistakes.json"
+        self.decisions = path / "decisions.json"
+        self.thresholds = path / "thresholds.csv"
         self.suspects = path / "suspects.csv"
         self.review = path / "review.json"
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
         self.report = path / "report.html"
+
+    def results(self) -> list[Path]:
+        """The files that a launch writes at its end, which the next launch outdates."""
+        reviews = [self.mistakes, self.suspects, self.review, self.thresholds]
+        return [self.summary, self.report, self.schedule, *reviews]
 
     @contextmanager
     def locked(self) -> Iterator[None]:
