@@ -1,16 +1,14 @@
-"""Arrays under `cache.dir` that the ranks of a node fill together and then map into memory."""
+"""Arrays under `cache.dir` that the ranks of a node fill together, and that runs share."""
 
+import errno
 import hashlib
 import json
-import math
-import mmap
 import os
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -19,39 +17,21 @@ import torch
 from finetune_app.runtime import terminal
 from finetune_app.runtime.errors import Interrupted, UserError
 from finetune_app.runtime.files import flush_to_disk
+from finetune_app.runtime.rows import CHUNK_ROWS, Column, Rows, write_chunk
 from finetune_app.runtime.world import World
 
+__all__ = ["Cache", "CacheError", "Column", "Rows", "key_of"]
+
 # Raise when the same inputs come to give other contents.
-_VERSION = 1
-# Fixed, so that an entry's contents do not depend on the number of ranks that fill it.
-_CHUNK_ROWS = 32
+_VERSION = 2
 _IN_USE_SECONDS = 3600
 
-
-@dataclass(frozen=True)
-class Column:
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-    @property
-    def row_bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+# From row numbers to each column's rows.
+Fill = Callable[[np.ndarray], Sequence[torch.Tensor]]
 
 
-class Rows:
-    """One column of an entry."""
-
-    def __init__(self, path: Path, column: Column) -> None:
-        with path.open("rb") as file:
-            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self._bytes = np.frombuffer(self._map, np.uint8).reshape(-1, column.row_bytes)
-        self._column = column
-
-    def read(self, indices: np.ndarray) -> torch.Tensor:
-        rows = torch.from_numpy(self._bytes[indices])
-        # The pages stay in the page cache, but stop counting towards this process's memory.
-        self._map.madvise(mmap.MADV_DONTNEED)
-        return rows.view(self._column.dtype).view(-1, *self._column.shape)
+class CacheError(UserError):
+    """The cache cannot be written. All ranks raise it together."""
 
 
 def key_of(*inputs: object) -> str:
@@ -59,17 +39,25 @@ def key_of(*inputs: object) -> str:
 
 
 class Cache:
+    """The entries in one folder, within a disk budget. All ranks make each call together."""
+
     def __init__(self, folder: str, max_gb: float, world: World) -> None:
         self.budget = int(max_gb * 1e9)
         self._root, self._world = Path(folder).expanduser(), world
         self._opened: set[Path] = set()
+        self._problem: str | None = None
+
+    def has(self, key: str) -> bool:
+        """Whether every node has the entry, which may still turn out to be damaged."""
+        return all(self._world.gather(os.path.exists(self._path(key))))
 
     def has_room(self, size: int, keys: Sequence[str] = ()) -> bool:
         """Whether every node has these entries already, or the disk space for `size` bytes."""
-        self._root.mkdir(parents=True, exist_ok=True)
-        if self._world.local_rank == 0:
-            self._trim(self.budget - size, sparing={*self._opened, *map(self._path, keys)})
-        self._world.barrier()
+        with self._noting_problems():
+            self._root.mkdir(parents=True, exist_ok=True)
+            if self._world.local_rank == 0:
+                self._trim(self.budget - size, sparing={*self._opened, *map(self._path, keys)})
+        self._agree()
         present = bool(keys) and all(self._path(key).exists() for key in keys)
         return all(self._world.gather(present or size < shutil.disk_usage(self._root).free * 0.9))
 
@@ -78,39 +66,43 @@ class Cache:
         key: str,
         count: int,
         columns: Sequence[Column],
-        fill: Callable[[np.ndarray], Sequence[torch.Tensor]],
+        fill: Fill,
         doing: str,
+        lockstep: bool = False,
     ) -> list[Rows]:
-        """Open the entry. If it is missing, `fill` first makes each column's rows, by chunks."""
+        """Open the entry. If it is missing or damaged, `fill` first makes it, by chunks of rows.
+
+        With `lockstep`, all ranks call `fill` equally often, so that it may run collectives.
+        """
         world, path = self._world, self._path(key)
-        sizes = [count * column.row_bytes for column in columns]
+        rows = self._open_if_sound(path, count, columns)
         scratch = None
-        if world.local_rank == 0 and path.exists() and not _is_whole(path, sizes):
+        if world.local_rank == 0 and not rows:
             self.discard(key)
-        if world.local_rank == 0 and not path.exists():
             scratch = self._path(f"partial-{uuid.uuid4().hex}")
-            scratch.mkdir(parents=True)
-        scratch = world.gather(scratch)[world.rank - world.local_rank]
+            with self._noting_problems():
+                scratch.mkdir(parents=True)
+        scratches = world.gather(scratch)
+        scratch = scratches[world.rank - world.local_rank]
         try:
-            if scratch:
-                self._fill(scratch, count, columns, fill, doing)
-            if any(world.gather(world.stop_signal)):
-                raise Interrupted
-            if scratch and world.local_rank == 0:
-                _publish(scratch, path, sizes)
-        except OSError as error:
-            raise UserError(
-                f"Cannot write the cache in {self._root}: {error.strerror}. Free some space, or "
-                "set another cache.dir."
-            ) from error
+            self._agree()
+            if any(scratches):
+                self._fill(scratch, count, columns, fill, doing, lockstep)
+                self._agree()
+                with self._noting_problems():
+                    rows = _open(scratch, count, columns) if scratch else rows
+                self._agree()
+                if scratch and world.local_rank == 0:
+                    with self._noting_problems():
+                        _publish(scratch, path)
+                self._agree()
         finally:
             if scratch and world.local_rank == 0:
                 shutil.rmtree(scratch, ignore_errors=True)
-        world.barrier()
         self._opened.add(path)
         with suppress(OSError):  # a colleague's entry can be read but not marked as used
             os.utime(path)
-        return [Rows(path / f"{index}.bin", column) for index, column in enumerate(columns)]
+        return rows
 
     def discard(self, key: str) -> None:
         shutil.rmtree(self._path(key), ignore_errors=True)
@@ -118,29 +110,58 @@ class Cache:
     def _path(self, key: str) -> Path:
         return self._root / f"{key}.rows"
 
+    def _open_if_sound(self, path: Path, count: int, columns: Sequence[Column]) -> list[Rows]:
+        """The ranks of a node share out the checking."""
+        world = self._world
+        try:
+            rows = _open(path, count, columns)
+            sound = all(column.is_sound(world.local_rank, world.local_size) for column in rows)
+        except OSError:
+            sound = False
+        first = world.rank - world.local_rank
+        return rows if all(world.gather(sound)[first : first + world.local_size]) else []
+
     def _fill(
         self,
-        scratch: Path,
+        scratch: Path | None,
         count: int,
         columns: Sequence[Column],
-        fill: Callable[[np.ndarray], Sequence[torch.Tensor]],
+        fill: Fill,
         doing: str,
+        lockstep: bool,
     ) -> None:
         world = self._world
-        starts = range(world.local_rank * _CHUNK_ROWS, count, world.local_size * _CHUNK_ROWS)
-        with ExitStack() as stack, terminal.progress_bar(world.is_main) as bar:
-            # Written, not mapped: a full disk then raises an error instead of a bus error.
-            files = [
-                stack.enter_context(open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb"))
-                for path in (scratch / f"{index}.bin" for index in range(len(columns)))
-            ]
-            for start in bar.track(starts, description=doing):
-                if world.stop_signal:
+        own = range(world.local_rank * CHUNK_ROWS, count, world.local_size * CHUNK_ROWS)
+        starts = own if scratch else range(0)
+        turns = max(world.gather(len(starts))) if lockstep else len(starts)
+        with terminal.progress_bar(world.is_main) as bar:
+            for turn in bar.track(range(turns), description=doing):
+                troubled = bool(world.stop_signal or self._problem)
+                if world.sum(torch.tensor([int(troubled)])).item() if lockstep else troubled:
                     return
-                chunk = fill(np.arange(start, min(start + _CHUNK_ROWS, count)))
-                for file, column, rows in zip(files, columns, chunk, strict=True):
-                    file.seek(start * column.row_bytes)
-                    file.write(rows.cpu().flatten().view(torch.uint8).numpy().data)
+                start = starts[turn] if turn < len(starts) else 0
+                chunk = fill(np.arange(start, min(start + CHUNK_ROWS, count)))
+                if scratch and turn < len(starts):
+                    with self._noting_problems():
+                        for index, (column, rows) in enumerate(zip(columns, chunk, strict=True)):
+                            write_chunk(scratch / f"{index}.bin", start, column, rows.cpu())
+
+    @contextmanager
+    def _noting_problems(self) -> Iterator[None]:
+        """A rank that raised at once would leave the others waiting for it."""
+        try:
+            yield
+        except OSError as error:
+            self._problem = _explain(error, self._root)
+
+    def _agree(self) -> None:
+        states = self._world.gather((self._world.stop_signal, self._problem))
+        self._problem = None
+        for stop_signal, problem in states:
+            if problem:
+                raise CacheError(problem)
+            if stop_signal:
+                raise Interrupted
 
     def _trim(self, size: int, sparing: set[Path]) -> None:
         """Delete the entries that have lain unused longest, until the rest fit in `size`."""
@@ -158,16 +179,26 @@ class Cache:
                 total -= taken
 
 
-def _is_whole(path: Path, sizes: Sequence[int]) -> bool:
-    files = [path / f"{index}.bin" for index in range(len(sizes))]
-    return [file.stat().st_size for file in files if file.exists()] == list(sizes)
+def _open(path: Path, count: int, columns: Sequence[Column]) -> list[Rows]:
+    return [Rows(path / f"{index}.bin", count, column) for index, column in enumerate(columns)]
 
 
-def _publish(scratch: Path, path: Path, sizes: Sequence[int]) -> None:
+def _publish(scratch: Path, path: Path) -> None:
     for file in scratch.iterdir():
         flush_to_disk(file)
     try:
         scratch.rename(path)
     except OSError:
-        if not _is_whole(path, sizes):  # else another node or run was quicker, with the same rows
+        if not path.exists():  # else another node or run was quicker, with the same rows
             raise
+
+
+def _explain(error: OSError, root: Path) -> str:
+    if error.errno == errno.ENOENT:
+        return (
+            f"The cache in {root} was deleted while it was being filled. Run the same command "
+            "again, or set a cache.dir that nothing cleans up."
+        )
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    advice = "Free some space, or set another" if full else "Name a folder you can write to with"
+    return f"Cannot write the cache in {root}: {error.strerror}. {advice} cache.dir."
