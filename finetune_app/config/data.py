@@ -1,42 +1,128 @@
 """The `data` and `augment` keys."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from finetune_app.config.fields import NOT_NEGATIVE, POSITIVE, between, one_of, setting
+from finetune_app.config.fields import (
+    NOT_NEGATIVE,
+    POSITIVE,
+    Limit,
+    between,
+    is_number,
+    one_of,
+    setting,
+)
 from finetune_app.runtime.errors import UserError
+
+# Stands for the behaviour that runs of stored format 1 were started with.
+FORMAT_1 = "format1"
+
+
+def _numbers(value: Any, *lengths: int) -> bool:
+    return isinstance(value, list | tuple) and len(value) in lengths and all(map(is_number, value))
+
+
+def _is_side(value: Any) -> bool:
+    return isinstance(value, int) and 8 <= value <= 2048
+
+
+_IMAGE_SIZE = Limit(
+    lambda value: all(map(_is_side, value)) if _numbers(value, 2) else _is_side(value),
+    "from 8 to 2048, or [height,width] in that range",
+)
+_VALUE_RANGE = Limit(
+    lambda value: value[0] < value[1] if _numbers(value, 2) else value in ("auto", "depth", "full"),
+    "[black,white] with black below white, or one of auto, depth, full",
+)
+_MEAN = Limit(
+    lambda value: _numbers(value, 1, 3) and 0 <= min(value) <= max(value) <= 1,
+    "a list of one or three numbers from 0 to 1",
+)
+_STD = Limit(
+    lambda value: _numbers(value, 1, 3) and 0 < min(value) <= max(value) <= 1,
+    "a list of one or three numbers above 0, up to 1",
+)
 
 
 @dataclass
 class DataConfig:
     """Where the images and their labels are, and how they are read."""
 
-    source: str = setting("digits", one_of("digits", "folder", "csv", "torchvision"))
+    # One of the names in finetune_app/data/sources/__init__.py, set by the data group.
+    source: str = "digits"
     # The folder of images. Default for a label file: its own folder.
     root: str | None = None
     # A library's name for the data set, and arguments for its loader.
     name: str | None = None
     args: dict[str, Any] = field(default_factory=dict)
-    # The label file, and its columns where their headers are not usual ones.
+    # The label file, and one for each other split where that has its own.
     labels: str | None = None
+    validation_labels: str | None = None
+    test_labels: str | None = None
+    # Columns whose headers are not usual ones. label_column takes a name or a list of names.
     file_column: str | None = None
-    label_column: str | None = None
+    label_column: Any = None
+    # Also none, or folders for the split folder in each image's path.
     split_column: str | None = None
-    # Whether the label file has a header row, and its Python codec.
+    # What must stay on one side of the split: a column, or a regular expression on the path.
+    group_column: str | None = None
+    group_pattern: str | None = None
+    # Whether the label file may have a header row, and its Python codec.
     header: bool = True
     encoding: str = "utf-8"
+    # What sets the labels in a cell apart, or none. Default: found from the cells.
+    label_separator: str | None = None
+    # The decimal mark of measurements.
+    decimal: str = setting("auto", one_of("auto", "point", "comma"))
+    # Take labels as class names even where they look like lists or measurements.
+    plain_labels: bool = False
     # Labels that differ only in letter case are refused, kept apart or merged.
     label_case: str = setting("check", one_of("check", "keep", "merge"))
-    # The side of the model's input. Default: the weights' own.
-    image_size: int | None = setting(None, between(8, 2048))
+    # Labels to do without, and globs for files and folders to leave out.
+    ignore_labels: list[str] = field(default_factory=list)
+    exclude: list[str] = field(default_factory=list)
+    # The side of the model's input, or [height, width]. Default: the weights' own.
+    image_size: Any = setting(None, _IMAGE_SIZE)
+    # How an image gets that shape. auto crops only where little is lost, and else squashes.
+    fit: str = setting("auto", one_of("auto", "crop", "squash", "pad"))
+    # The values that are black and white in images of over 8 bits. depth goes by the bit depth
+    # that a file states, and full by all 16 bits. auto measures the training images.
+    value_range: Any = setting("auto", _VALUE_RANGE)
+    # For normalisation, on a scale from 0 to 1. Default: the weights' own.
+    mean: list[float] | None = setting(None, _MEAN)
+    std: list[float] | None = setting(None, _STD)
     # Images in a step, over all ranks and accumulation steps.
     batch_size: int = setting(32, POSITIVE)
     # Held out when the data has no validation split.
     validation_fraction: float = setting(0.2, between(0.001, 0.9))
+    # Decode and check all images before the first step, or each when it is met. auto is lazy
+    # from 100,000 images on.
+    decode: str = setting("auto", one_of("auto", "first", "lazy"))
     # Train without the images that cannot be read, in place of stopping.
     skip_unreadable: bool = False
     # Decoding threads for each rank. Default: the cores, shared out.
     workers: int | None = setting(None, NOT_NEGATIVE)
+    # A run of stored format 1 keeps the files, classes, split and pixels that it started with.
+    rules: str = setting("auto", one_of("auto", FORMAT_1), formerly=FORMAT_1)
+
+    def __post_init__(self) -> None:
+        # These fields take several types, so nothing has converted their values.
+        if isinstance(self.label_column, list):
+            self.label_column = [str(name) for name in self.label_column]
+        elif self.label_column is not None:
+            self.label_column = str(self.label_column)
+        if isinstance(self.image_size, str) and self.image_size.isdecimal():
+            self.image_size = int(self.image_size)
+
+    @property
+    def is_format_1(self) -> bool:
+        return self.rules == FORMAT_1
+
+    @property
+    def label_columns(self) -> list[str]:
+        names = self.label_column or []
+        return [names] if isinstance(names, str) else names
 
     def check(self) -> None:
         if self.source == "folder" and not self.root:
@@ -45,8 +131,15 @@ class DataConfig:
             raise UserError("Name the label file with data.labels=.")
         if self.source == "torchvision" and not self.name:
             raise UserError("Name the torchvision data set with data.name=.")
-        if self.labels and self.source != "csv":
-            raise UserError("data.labels is read only with data=csv.")
+        for key in ("labels", "validation_labels", "test_labels"):
+            if getattr(self, key) and self.source != "csv":
+                raise UserError(f"data.{key} is read only with data=csv.")
+        if self.group_column and self.group_pattern:
+            raise UserError("Set data.group_column or data.group_pattern, not both.")
+        try:
+            re.compile(self.group_pattern or "")
+        except (re.error, RecursionError, OverflowError) as error:
+            raise UserError(f"data.group_pattern is not a regular expression: {error}.") from None
         if self.root and self.source == "digits":
             raise UserError(
                 "data.root would be ignored: add +experiment=folder or data=folder to train on it."
@@ -68,3 +161,5 @@ class AugmentConfig:
     jitter: float = setting(0.2, between(0, 1))
     # Cycle through this many fixed views in uncached phases too.
     views: int | None = setting(None, POSITIVE)
+    # A run of stored format 1 keeps its slower random numbers, from a generator for each image.
+    draws: str = setting("auto", one_of("auto", FORMAT_1), formerly=FORMAT_1)

@@ -7,10 +7,29 @@ import torch
 from torch.nn import functional
 
 from finetune_app.config import AugmentConfig
-from finetune_app.data.preprocessing import Preprocessing
+from finetune_app.config.data import FORMAT_1
+from finetune_app.data.preprocessing import Preprocessing, upload
 from finetune_app.data.sampler import VIEWS
 
-_DRAWS = 8
+_DRAWS = 9
+
+
+def uniform_draws(seed: int, view: int, positions: np.ndarray) -> np.ndarray:
+    """Numbers from -1 to 1, a row for each position, whatever else is in the batch.
+
+    This is SplitMix64, whose n-th number is a function of its key and n, with no state to carry.
+    """
+    [key] = np.random.SeedSequence([seed, VIEWS, view]).generate_state(1, np.uint64)
+    counters = np.asarray(positions, np.int64)[:, None] * _DRAWS + np.arange(1, _DRAWS + 1)
+    bits = key + counters.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
+    return (bits >> np.uint64(11)) * 2.0**-52 - 1
+
+
+def _format_1_draws(seed: int, view: int, positions: np.ndarray) -> np.ndarray:
+    streams = (np.random.default_rng([seed, VIEWS, view, at]) for at in positions)
+    return np.stack([stream.uniform(-1, 1, _DRAWS) for stream in streams])
 
 
 class Augmenter:
@@ -20,11 +39,33 @@ class Augmenter:
         self._config, self._preprocessing, self._seed = config, preprocessing, seed
 
     def view(self, decoded: torch.Tensor, positions: np.ndarray, view: int) -> torch.Tensor:
-        """`positions` are the images' places in the training split."""
-        config, size = self._config, self._preprocessing.image_size
-        streams = (np.random.default_rng([self._seed, VIEWS, view, at]) for at in positions)
-        draws = np.stack([stream.uniform(-1, 1, _DRAWS) for stream in streams])
-        area, aspect, x, y, flip, turn, brightness, contrast = draws.T
+        """`positions` are the images' places in the training split. Nothing waits for the device."""
+        preprocessing, device = self._preprocessing, decoded.device
+        parameters = upload(torch.from_numpy(self._parameters(positions, view)).float(), device)
+        if preprocessing.windows > 1:
+            windows = decoded.reshape(-1, *preprocessing.window_size, 3)
+            decoded = windows.index_select(0, parameters[8].long())
+
+        # affine_grid would do, but builds its base grid again for every image.
+        down, across = (
+            (torch.arange(side, device=device) * 2 + 1) / side - 1
+            for side in preprocessing.input_size
+        )
+        by_x, by_y, shift = parameters[:6].view(3, 2, -1).transpose(1, 2)[..., None, None]
+        grid = (by_x * across + (by_y * down[:, None] + shift)).permute(0, 2, 3, 1)
+        images = decoded.permute(0, 3, 1, 2).float()
+        images = functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
+        if self._config.jitter:
+            gain, spread = parameters[6:8].view(2, -1, 1, 1, 1)
+            grey = images.mean((1, 2, 3), keepdim=True)
+            images.mul_(spread * gain).add_(grey * (1 - spread) * gain).clamp_(0, 255)
+        return preprocessing.normalize(images)
+
+    def _parameters(self, positions: np.ndarray, view: int) -> np.ndarray:
+        """(9, N): the affine map from input to window, brightness, contrast, and which window."""
+        config, windows = self._config, self._preprocessing.windows
+        draw = _format_1_draws if config.draws == FORMAT_1 else uniform_draws
+        area, aspect, x, y, flip, turn, *light, window = draw(self._seed, view, positions).T
 
         side = np.sqrt(config.min_area + (1 - config.min_area) * (area + 1) / 2)
         stretch = config.max_aspect ** (aspect / 2)
@@ -32,23 +73,14 @@ class Augmenter:
         across = np.where(config.flip & (flip < 0), -width, width)
         angle = turn * math.radians(config.rotate)
         cos, sin = np.cos(angle), np.sin(angle)
-        windows = [
-            [across * cos, -height * sin, x * (1 - width)],
-            [across * sin, height * cos, y * (1 - height)],
-        ]
-
-        def on_device(values: np.ndarray) -> torch.Tensor:
-            return torch.from_numpy(values).float().to(decoded.device, non_blocking=True)
-
-        # affine_grid would do, but builds its base grid again for every image.
-        steps = (torch.arange(size, device=decoded.device) * 2 + 1) / size - 1
-        by_x, by_y, shift = on_device(np.array(windows).transpose(1, 2, 0))[..., None, None]
-        grid = (by_x * steps + (by_y * steps[:, None] + shift)).permute(0, 2, 3, 1)
-        images = decoded.permute(0, 3, 1, 2).float()
-        images = functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
-        if config.jitter:
-            factors = 1 + config.jitter * np.array([brightness, contrast])
-            gain, spread = on_device(factors).view(2, -1, 1, 1, 1)
-            grey = images.mean((1, 2, 3), keepdim=True)
-            images.mul_(spread * gain).add_(grey * (1 - spread) * gain).clamp_(0, 255)
-        return self._preprocessing.normalize(images)
+        # The grid runs from -1 to 1 along both sides, which would shear an oblong as it turns.
+        tall = self._preprocessing.window_size[0] / self._preprocessing.window_size[1]
+        return np.array(
+            [
+                *(across * cos, across * sin / tall),
+                *(-height * sin * tall, height * cos),
+                *(x * (1 - width), y * (1 - height)),
+                *(1 + config.jitter * change for change in light),
+                np.arange(len(positions)) * windows + np.floor((window + 1) / 2 * windows),
+            ]
+        )

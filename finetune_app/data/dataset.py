@@ -1,108 +1,167 @@
-"""The checked data set of a run: its classes, splits and decoded images."""
+"""The checked data set of a run: its targets, splits and decoded images."""
 
 import zlib
-from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
+from PIL import Image
 
 from finetune_app.config import Config
+from finetune_app.data import findings
+from finetune_app.data.decode import upright
+from finetune_app.data.fingerprint import Fingerprint, differences, hexdigest, whole_split
+from finetune_app.data.formats import UnreadableImage
 from finetune_app.data.preprocessing import Preprocessing
-from finetune_app.data.samples import SPLITS, TRAIN, VALIDATION, Sample, Source
+from finetune_app.data.samples import ONE, TRAIN, VALIDATION, Source
 from finetune_app.data.split import assign_splits
-from finetune_app.data.store import ImageStore
+from finetune_app.data.store import Checks, ImageStore, content_digest
 from finetune_app.runtime.cache import Cache
 from finetune_app.runtime.errors import UserError, listing
+from finetune_app.runtime.hardware import cores_per_rank
 from finetune_app.runtime.world import World
+
+# From here on, a set starts without a full pass, and its fingerprint does not list each image.
+_LARGE = 100_000
+_QUICKLY_DECODED = 2_000
+# The images whose content stands for a set that is decoded lazily.
+_WITNESSES = 64
 
 
 @dataclass(frozen=True)
 class Dataset:
-    samples: Sequence[Sample]
-    classes: Sequence[str]
-    labels: np.ndarray  # each sample's class number
-    splits: dict[str, np.ndarray]  # each split's sample numbers
+    """A source's images, split and ready to read. All arrays go by the source's image numbers."""
+
+    source: Source
+    splits: dict[str, np.ndarray]  # each split's image numbers
     images: ImageStore
     preprocessing: Preprocessing
     warnings: list[str]
+    notes: list[str]  # what was chosen
+    checks: Checks | None  # None where images are decoded only when they are met
+    lists_each_image: bool
+
+    @property
+    def classes(self) -> list[str]:
+        return self.source.classes
+
+    @property
+    def targets(self) -> np.ndarray:
+        """int64 (N,) for one class an image, and else float32 (N, classes)."""
+        return self.source.targets
+
+    def name(self, index: int) -> str:
+        return self.source.name(index)
 
     def counts(self, split: str) -> np.ndarray:
-        return np.bincount(self.labels[self.splits[split]], minlength=len(self.classes))
+        return self.source.counts(self.splits[split])
 
-    def fingerprint(self) -> dict[str, list[str]]:
-        """By content, so that moving or copying the files does not make them other data."""
-        return {
-            self.samples[i].name: [split, self.samples[i].label, digest.hex()]
-            for split, members in self.splits.items()
-            for i in members
-            for digest in [int(self.images.content_digests[i]).to_bytes(8, signed=True)]
-        }
+    def original(self, index: int) -> Image.Image:
+        """The whole upright RGB image, or a blank one if its file can no longer be read."""
+        try:
+            return upright(self.source.load(index), self.preprocessing)
+        except UnreadableImage:
+            return Image.new("RGB", self.preprocessing.input_size[::-1], "grey")
+
+    def fingerprint(self) -> Fingerprint:
+        source, checks = self.source, self.checks
+        if checks and self.lists_each_image:
+            return {
+                source.name(i): [split, source.label(i), digest.hex()]
+                for split, members in self.splits.items()
+                for i in members.tolist()
+                for digest in [int(checks.content_digests[i]).to_bytes(8, signed=True)]
+            }
+        sizes, witnesses = source.found.listing.sizes, [] if checks else _witnesses(source)
+        stand_ins = source.rows if sizes is None else sizes[source.rows]
+        contents, fingerprint = checks.content_digests if checks else stand_ins, Fingerprint()
+        for split, members in self.splits.items():
+            labels = hexdigest([source.classes, source.targets[members]])
+            content = hexdigest([contents[members], witnesses if split == TRAIN else []])
+            fingerprint |= whole_split(split, len(members), labels, content)
+        return fingerprint
+
+    def differences(self, stored: Fingerprint) -> list[str]:
+        return differences(stored, self.fingerprint())
 
 
 def load_dataset(
     source: Source,
-    classes: Sequence[str],
     preprocessing: Preprocessing,
     config: Config,
     cache: Cache,
-    threads: int,
     world: World,
+    quick: bool = False,
 ) -> Dataset:
-    samples, warnings = source.listing.samples, list(source.listing.warnings)
-    images = ImageStore(source, preprocessing, cache, threads)
-    if len(set(world.gather(zlib.crc32(images.content_digests.tobytes())))) > 1:
-        cache.discard(images.entry)
-        raise UserError("The nodes do not all have the same images under data.root.")
-    if not images.readable.all():
-        unreadable = np.flatnonzero(~images.readable).tolist()
-        reasons = world.on_main(
-            lambda: [f"{samples[i].name}: {images.why_unreadable(i)}" for i in unreadable]
+    """`quick` is for a plan: it decodes all images only if they are few or already in the cache."""
+    data, count = config.data, len(source)
+    warnings, notes = list(source.warnings), list(source.notes)
+    images = ImageStore(source, preprocessing, data, data.workers or cores_per_rank(world))
+    is_small = count < _LARGE or data.is_format_1
+    checks = None
+    if data.decode == "lazy" or (data.decode == "auto" and not is_small):
+        _refuse_other_copies(_witnesses(source), world)
+        notes.append(
+            f"The {count:,} images are decoded when they are met, and copies are not looked for. "
+            "data.decode=first checks them all beforehand, and caches them if they fit."
         )
-        problem = f"{len(reasons)} image(s) cannot be read:{listing(reasons, 50)}"
-        if not config.data.skip_unreadable:
-            cache.discard(images.entry)  # the cause may pass, as when a share is mounted again
-            raise UserError(f"{problem}\nSet data.skip_unreadable=true to train without them.")
-        warnings.append(problem)
+    elif (
+        (entry := images.plan_storage(cache))
+        and quick
+        and not (count <= _QUICKLY_DECODED or cache.has(entry))
+    ):
+        notes.append(f"The {count:,} images were not decoded. A run checks each before it starts.")
+    else:
+        checks = images.decode_all(cache, entry)
+        try:
+            _refuse_other_copies(zlib.crc32(checks.content_digests.tobytes()), world)
+            warnings += _unreadable(source, images, checks, data.skip_unreadable, world)
+        except UserError:
+            cache.discard(entry)  # the cause may pass, as when a share is mounted again
+            raise
 
-    usable = np.flatnonzero(images.readable)
-    splits = assign_splits(
-        samples, usable, images.pixel_digests, config.data.validation_fraction, config.seed
-    )
-    numbers = {name: number for number, name in enumerate(classes)}
-    labels = np.array([numbers[sample.label] for sample in samples])
-    dataset = Dataset(samples, classes, labels, splits, images, preprocessing, warnings)
-    if np.count_nonzero(dataset.counts(TRAIN)) < 2:
+    usable = np.flatnonzero(checks.content_digests) if checks else np.arange(count)
+    copies = checks.pixel_digests if checks else usable
+    splits = assign_splits(source, usable, copies, data.validation_fraction, config.seed)
+    if source.label_kind == ONE and np.count_nonzero(source.counts(splits[TRAIN])) < 2:
         raise UserError("The training split has readable images of fewer than two classes.")
-    warnings += _absent_classes(dataset) + _twins(dataset)
-    return dataset
+    if not len(splits[TRAIN]):
+        raise UserError("The training split has no readable images.")
+    if source.groups:
+        sides = (len(np.unique(source.groups.codes[splits[s]])) for s in (TRAIN, VALIDATION))
+        notes.append("Training has images of {} group(s), and validation of {}.".format(*sides))
+    warnings += findings.absent_classes(source, splits) + findings.crossing_groups(source, splits)
+    if checks:
+        warnings += findings.twins(source, splits, checks)
+        if not data.is_format_1:
+            warnings += findings.lost_signal(source, usable, checks, preprocessing)
+    return Dataset(source, splits, images, preprocessing, warnings, notes, checks, is_small)
 
 
-def _absent_classes(dataset: Dataset) -> list[str]:
-    effects = {TRAIN: "cannot be learned", VALIDATION: "are not measured"}
-    return [
-        f"Classes with no {split} images {effect}: {', '.join(absent)}."
-        for split, effect in effects.items()
-        if (
-            absent := [
-                dataset.classes[i] for i in np.flatnonzero(dataset.counts(split) == 0).tolist()
-            ]
-        )
-    ]
+def _witnesses(source: Source) -> list[int]:
+    digests = []
+    for index in source.spread_sample(_WITNESSES):
+        with suppress(UnreadableImage):
+            digests.append(content_digest(source.load(index)))
+    return digests
 
 
-def _twins(dataset: Dataset) -> list[str]:
-    first_seen: dict[int, tuple[Sample, str]] = {}
-    across_splits, across_labels = [], []
-    for split in SPLITS:
-        for index in dataset.splits[split]:
-            sample, digest = dataset.samples[index], dataset.images.pixel_digests[index]
-            twin, twin_split = first_seen.setdefault(digest, (sample, split))
-            if twin_split != split:
-                across_splits.append(f"{twin.name} ({twin_split}) = {sample.name} ({split})")
-            if twin.label != sample.label:
-                across_labels.append(f"{twin.name} ({twin.label}) = {sample.name} ({sample.label})")
-    findings = {
-        "identical image(s) in two splits, which flatters the scores": across_splits,
-        "identical image(s) with conflicting labels": across_labels,
-    }
-    return [f"{len(pairs)} {what}:{listing(pairs)}" for what, pairs in findings.items() if pairs]
+def _refuse_other_copies(evidence: object, world: World) -> None:
+    if any(other != evidence for other in world.gather(evidence)):
+        raise UserError("The nodes do not all have the same images under data.root.")
+
+
+def _unreadable(
+    source: Source, images: ImageStore, checks: Checks, skip: bool, world: World
+) -> list[str]:
+    unreadable = np.flatnonzero(checks.content_digests == 0).tolist()
+    if not unreadable:
+        return []
+    named = world.on_main(
+        lambda: [f"{source.name(i)}: {images.why_unreadable(i)}" for i in unreadable[:50]]
+    )
+    named += [""] * (len(unreadable) - len(named))
+    problem = f"{len(unreadable)} image(s) cannot be read:{listing(named, 50)}"
+    if not skip:
+        raise UserError(f"{problem}\nSet data.skip_unreadable=true to train without them.")
+    return [problem]

@@ -1,21 +1,16 @@
 """The one decoder, for training and prediction alike."""
 
-import io
-import struct
-from pathlib import Path
+import hashlib
+from dataclasses import dataclass
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image
 
+from finetune_app.data import levels
+from finetune_app.data.formats import UnreadableImage, opened, read_file
 from finetune_app.data.preprocessing import Preprocessing
-from finetune_app.runtime.errors import first_line
 
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF")
-EXTENSIONS = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif"}
-# Medium-format cameras reach about 410 megapixels by pixel shift.
-MAX_PIXELS = 500_000_000
-# Pillow's own limit would warn about ordinary 100-megapixel photos.
-Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, MAX_PIXELS)
+__all__ = ["Decoded", "UnreadableImage", "decode", "digest", "examine", "read_file", "upright"]
 
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -26,67 +21,117 @@ _TO_UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_STRIP_PIXELS = 1_000_000
 
 
-class UnreadableImage(Exception):
-    """The message is the reason, without the file's name."""
+@dataclass(frozen=True)
+class Decoded:
+    """An image's pixels, with what the data check wants to know about it."""
 
-
-def read_file(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise UnreadableImage(error.strerror) from error
+    pixels: np.ndarray
+    digest: int  # of the whole image, however it is stored and whatever is cropped
+    size: tuple[int, int]  # upright (width, height); a large JPEG's is scaled down
+    is_deep: bool  # over 8 bits
 
 
 def decode(content: bytes | Image.Image, preprocessing: Preprocessing) -> np.ndarray:
-    """The upright image as a uint8 RGB square, `preprocessing.resize` pixels wide."""
-    too_large = UnreadableImage(f"over the limit of {MAX_PIXELS // 10**6} megapixels")
-    try:
-        image = content
-        if isinstance(image, bytes):
-            image = Image.open(io.BytesIO(image), formats=FORMATS)
-        if image.width * image.height > MAX_PIXELS:
-            raise too_large
-        # A large JPEG decodes several times faster at a fraction of its size.
-        image.draft(None, (2 * preprocessing.resize,) * 2)
-        image.load()  # turns a TIFF upright by itself
-        # Pillow's exif_transpose also rewrites the other tags, and fails on a malformed one.
-        turn = _TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-        if turn is not None:
-            image = image.transpose(turn)
-        return np.asarray(_square(_to_rgb(image), preprocessing))
-    except Image.DecompressionBombError:
-        raise too_large from None
-    except UnidentifiedImageError:
-        raise UnreadableImage(f"not one of {', '.join(FORMATS)}") from None
-    except (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error) as error:
-        raise UnreadableImage(first_line(error)) from error
+    """The upright image as uint8 RGB, in `preprocessing.decoded_shape`."""
+    with opened(content) as image:
+        return _fit(_load(image, content, preprocessing, reduced=True), preprocessing)
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode[0] in "IF":  # Pillow's own conversion clips these at 255
-        levels = np.asarray(image, dtype=np.float32)
-        white = 1 if image.mode == "F" else 65535
-        if not (levels.min() >= 0 and levels.max() <= white):
-            raise ValueError(f"32-bit grey values outside 0 to {white}, so white is unknown")
-        image = Image.fromarray((levels * (255 / white)).round().astype(np.uint8))
+def examine(content: bytes | Image.Image, preprocessing: Preprocessing) -> Decoded:
+    with opened(content) as image:
+        is_deep = levels.is_deep_grey(image) or levels.is_deep_colour(image)
+        whole = _load(image, content, preprocessing, reduced=True)
+        return Decoded(_fit(whole, preprocessing), _pixel_digest(whole), whole.size, is_deep)
+
+
+def upright(content: bytes | Image.Image, preprocessing: Preprocessing) -> Image.Image:
+    """The whole image in 8-bit RGB, at its own size."""
+    with opened(content) as image:
+        return _load(image, content, preprocessing, reduced=False).convert("RGB")
+
+
+def upright_size(image: Image.Image) -> tuple[int, int]:
+    """(width, height) of an opened image, without decoding it."""
+    if image.format == "TIFF" or (image.format == "PNG" and "exif" not in image.info):
+        return image.size  # a TIFF's is upright already, and a PNG would decode to look further
+    is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    return (image.height, image.width) if is_turned else image.size
+
+
+def digest(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
+
+
+def _load(
+    image: Image.Image, content: bytes | Image.Image, preprocessing: Preprocessing, reduced: bool
+) -> Image.Image:
+    """Upright, in 8-bit grey or RGB. Grey stays grey until it is small."""
+    if reduced:  # a large JPEG decodes several times faster at a fraction of its size
+        image.draft(None, (2 * max(preprocessing.window_size),) * 2)
+    value_range = preprocessing.value_range
+    is_deep_colour = levels.is_deep_colour(image)
+    image.load()  # turns a TIFF upright by itself
+    # Pillow's exif_transpose also rewrites the other tags, and fails on a malformed one.
+    turn = _TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    if levels.is_deep_grey(image):  # Pillow's own conversion clips these at 255
+        image = levels.to_8_bits(np.asarray(image), image, value_range)
+    elif is_deep_colour and isinstance(content, bytes) and value_range != "full":
+        colours = levels.to_8_bits(levels.colour_levels(image, content), image, value_range)
+        if image.mode == "RGBA":
+            colours.putalpha(image.getchannel("A"))
+        image = colours
     if image.has_transparency_data:  # as a viewer shows it; the colours beneath are arbitrary
         paper = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(paper, image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+    if image.mode not in ("L", "RGB"):
+        image = image.convert("L" if image.mode == "1" else "RGB")
+    return image if turn is None else image.transpose(turn)
 
 
-def _square(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
-    """Resize the short side and keep the middle, on the pixel grid that torchvision would use."""
-    side, resample = preprocessing.resize, Image.Resampling[preprocessing.interpolation.upper()]
-    if preprocessing.crop_mode == "squash":
-        return image.resize((side, side), resample)
+def _pixel_digest(image: Image.Image) -> int:
+    """By strips, as a copy of a huge image may not fit in memory."""
+    width, height = image.size
+    found, rows = hashlib.sha256(f"{width} {height}".encode()), max(1, _STRIP_PIXELS // width)
+    for top in range(0, height, rows):
+        found.update(image.crop((0, top, width, min(top + rows, height))).convert("RGB").tobytes())
+    return digest(found.digest())
 
-    def window(length: int) -> tuple[float, float]:
-        resized = int(side * length / min(image.size))
-        start = round((resized - preprocessing.image_size) / 2) - preprocessing.margin
-        return start * length / resized, (start + side) * length / resized
 
-    (left, right), (top, bottom) = window(image.width), window(image.height)
-    return image.resize((side, side), resample, box=(left, top, right, bottom))
+def _fit(image: Image.Image, preprocessing: Preprocessing) -> np.ndarray:
+    """Resize, then crop or pad, on the pixel grid that timm would use."""
+    resized, (left, top) = preprocessing.placement(*image.size)
+    corners = [(left - preprocessing.margins[1], top - preprocessing.margins[0])]
+    height, width = preprocessing.window_size
+    for share in np.linspace(0, 1, preprocessing.windows):
+        if preprocessing.windows > 1 and share != 0.5:
+            spare = max(0, resized[0] - width), max(0, resized[1] - height)
+            x, y = (round(share * s) if s else c for s, c in zip(spare, corners[0], strict=True))
+            corners.append((x, y))
+    return np.concatenate([_window(image, resized, corner, preprocessing) for corner in corners])
+
+
+def _window(
+    image: Image.Image,
+    resized: tuple[int, int],
+    corner: tuple[int, int],
+    preprocessing: Preprocessing,
+) -> np.ndarray:
+    """The window at `corner` of the resized image, made without resizing all of it."""
+    (x, y), (across, down), (height, width) = corner, resized, preprocessing.window_size
+    left, top, right, bottom = max(x, 0), max(y, 0), min(x + width, across), min(y + height, down)
+    box = (
+        *(left * image.width / across, top * image.height / down),
+        *(right * image.width / across, bottom * image.height / down),
+    )
+    resample = Image.Resampling[preprocessing.interpolation.upper()]
+    part = image.resize((right - left, bottom - top), resample, box).convert("RGB")
+    if part.size == (width, height):
+        return np.asarray(part)
+    window = np.zeros((height, width, 3), np.uint8)
+    if preprocessing.crop_mode == "border":
+        window[:] = [round(255 * mean) for mean in preprocessing.mean]
+    window[top - y : bottom - y, left - x : right - x] = part
+    return window

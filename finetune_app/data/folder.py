@@ -1,82 +1,90 @@
 """Class folders, with or without split folders above them."""
 
-import re
 from pathlib import Path
 
-from finetune_app.data.samples import SPLIT_NAMES, TRAIN, Listing, Sample, normalized
-from finetune_app.data.walk import Walker, entries
+from finetune_app.config import DataConfig
+from finetune_app.data.layout import Folder, check_level, split_folders, split_of
+from finetune_app.data.masks import find_masks
+from finetune_app.data.samples import (
+    MAX_IMAGES,
+    TRAIN,
+    Coded,
+    Listing,
+    PackedNames,
+    normalized,
+    refuse_past,
+    split_codes,
+)
+from finetune_app.data.walk import Walker, subfolders
 from finetune_app.runtime.errors import UserError
 
 
-def list_folder(root: Path) -> Listing:
-    listing, walker = Listing(), Walker()
-    splits = _split_folders(root)
-    if splits:
-        beside = [path for path in entries(root) if path not in splits]
-        _warn_unused(listing, walker, beside, "beside the split folders")
-        if len(splits) == 1 and listing.warnings:
-            [train] = splits
-            raise UserError(
-                f"{root} has images beside {train.name}/, which could be a split or a class. For "
-                f"the split, set data.root={train}; for a class, flatten its subfolders."
-            )
-    for folder, split in (splits or {root: TRAIN}).items():
-        found = entries(folder)
-        loose = [path for path in found if not path.is_dir()]
-        _warn_unused(listing, walker, loose, "outside any class folder")
-        for class_folder in filter(Path.is_dir, found):
-            paths = list(walker.images(class_folder))
-            if not paths:
-                listing.warnings.append(f"{class_folder} holds no images.")
-            if not splits and _word(class_folder) in SPLIT_NAMES:
-                listing.warnings.append(f"{class_folder} is taken as a class, not as a split.")
-            label = normalized(class_folder.name)
-            for path in paths:
-                name = path.relative_to(root).as_posix()
-                if path.exists():
-                    listing.samples.append(Sample(name, label, split))
-                else:
-                    listing.missing.append(f"{name} (a broken link)")
+def list_class_folders(root: Path, config: DataConfig) -> Listing:
+    walker = Walker(config)
+    names = list(walker.names(root))
+    refuse_past(len(names), MAX_IMAGES, f"images under {root}")
+    warnings: list[str] = []
+    if not config.is_format_1:
+        masks, warnings = find_masks(root, names)
+        names = [name for name in names if name not in masks]
+    tree = Folder.of(names)
+    splits = split_folders(root, tree, config.is_format_1)
     if not splits:
-        _warn_if_one_level_too_high(listing)
-    listing.warnings += walker.warnings()
+        warnings += [] if config.is_format_1 else check_level(root, tree)
+        looking_like_splits = filter(split_of, tree.folders)
+        warnings += [
+            f"{root / n} is taken as a class, not as a split." for n in looking_like_splits
+        ]
+
+    prefixes = {f"{folder}/": split for folder, split in splits.items()} or {"": TRAIN}
+    kept, labels, kept_splits, missing = [], [], [], []
+    beside: list[str] = []
+    loose: list[str] = []
+    for name in names:
+        prefix = next(filter(name.startswith, prefixes), None)
+        label, inside, _ = name[len(prefix or "") :].partition("/")
+        if prefix is None or not inside:
+            (beside if prefix is None else loose).append(name)
+        elif name in walker.broken_links:
+            missing.append(f"{name} (a broken link)")
+        else:
+            kept.append(name)
+            labels.append(normalized(label))
+            kept_splits.append(prefixes[prefix])
+    if beside and len(splits) == 1:
+        [train] = splits
+        raise UserError(
+            f"{root} has images beside {train}/, which could be a split or a class. For the "
+            f"split, set data.root={root / train}; for a class, flatten its subfolders."
+        )
+    for unused, where in (
+        (beside, "beside the split folders"),
+        (loose, "outside any class folder"),
+    ):
+        if unused:
+            warnings.append(f"Left out {len(unused)} image(s) {where}, such as {root / unused[0]}.")
+    warnings += _empty_folders(root, tree, list(prefixes), walker) + walker.warnings()
+
+    classes = Coded.of(labels)
+    listing = Listing(PackedNames(kept), split_codes(kept_splits), classes.values, classes.codes)
+    # Two folders side by side were made on purpose.
+    listing.deliberate = frozenset(
+        n for n, s in zip(labels, kept_splits, strict=True) if s == TRAIN
+    )
+    listing.missing, listing.warnings = missing, warnings
+    if not all(map(split_of, splits)):
+        read = ", ".join(f"{folder}/ as {split}" for folder, split in splits.items())
+        listing.notes.append(f"Reading the split folders {read}.")
     return listing
 
 
-def _split_folders(root: Path) -> dict[Path, str]:
-    folders = [path for path in entries(root) if path.is_dir()]
-    splits = {path: SPLIT_NAMES[name] for path in folders if (name := _word(path)) in SPLIT_NAMES}
-    holding_classes = [path for path in splits if any(map(Path.is_dir, entries(path)))]
-    if not holding_classes and len(splits) < len(folders):
-        return {}  # `train` beside `bus` and `car` is a class
-    if splits and not any(splits[path] == TRAIN for path in holding_classes):
-        raise UserError(
-            f"{root} has {', '.join(f'{path.name}/' for path in splits)}, but no train/ with class "
-            "folders in it. Put the training classes in train/, or use data=csv if the labels "
-            "are in a file."
-        )
-    return splits
-
-
-def _word(path: Path) -> str:
-    """`Training_set` -> `training`."""
-    return re.sub(r"[ _-]?(set|data|images)$", "", path.name.strip().lower())
-
-
-def _warn_if_one_level_too_high(listing: Listing) -> None:
-    """Split folders with unusual names would pass for classes."""
-    inside: dict[str, set[str]] = {}
-    for sample in listing.samples:
-        inside.setdefault(sample.label, set()).add("/".join(sample.name.split("/")[1:-1][:1]))
-    first, *others = inside.values() or [set()]
-    if others and len(first) > 1 and "" not in first and all(found == first for found in others):
-        listing.warnings.append(
-            f"The classes {', '.join(inside)} all hold the same folders, such as {min(first)}/. "
-            "If those are the real classes, name the folders above them train and val."
-        )
-
-
-def _warn_unused(listing: Listing, walker: Walker, paths: list[Path], where: str) -> None:
-    images = [image for path in paths for image in walker.images(path)]
-    if images:
-        listing.warnings.append(f"Left out {len(images)} image(s) {where}, such as {images[0]}.")
+def _empty_folders(root: Path, tree: Folder, prefixes: list[str], walker: Walker) -> list[str]:
+    warnings = []
+    for prefix in prefixes:
+        folder = tree
+        for part in prefix.split("/")[:-1]:
+            folder = folder.folders[part]
+        for name in subfolders(root / prefix):
+            if name not in folder.folders and not walker.excluded.fit(prefix + name):
+                warnings.append(f"{root / prefix / name} holds no images.")
+    return warnings[:10]

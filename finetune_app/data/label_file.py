@@ -1,87 +1,183 @@
-"""Match the rows of a label file with the images under `data.root`."""
+"""Match the rows of label files with the images under `data.root`."""
 
 import os
-from pathlib import Path, PurePosixPath
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 from finetune_app.config import DataConfig
-from finetune_app.data.label_table import Row, read_label_table
-from finetune_app.data.samples import SPLIT_NAMES, TRAIN, Listing, Sample, normalized
-from finetune_app.data.walk import Walker
+from finetune_app.data.labels.columns import FROM_FOLDERS
+from finetune_app.data.labels.locate import Locator
+from finetune_app.data.labels.rows import LabelRows, read_rows
+from finetune_app.data.labels.table import TableError
+from finetune_app.data.layout import split_of
+from finetune_app.data.samples import (
+    NUMBERS,
+    ONE,
+    SEVERAL,
+    SPLITS,
+    TRAIN,
+    UNLABELLED,
+    Coded,
+    Listing,
+    PackedNames,
+    split_codes,
+    visible,
+)
+from finetune_app.data.walk import Walker, existing_folder
 from finetune_app.runtime.errors import UserError, listing
 
+# A wrong root shows long before the last row.
+_MISSING_UNTIL_GIVING_UP = 1000
 
-def list_label_file(labels: Path, root: Path, config: DataConfig) -> Listing:
-    rows = read_label_table(labels, config)
-    found, walker = Listing(), Walker(ignoring=labels)
-    images = [path.relative_to(root).as_posix() for path in walker.images(root) if path.exists()]
-    by_ending: dict[str, list[str]] = {}
-    for image in images:
-        for ending in _endings(image):
-            for spelling in {ending, ending.removesuffix(PurePosixPath(ending).suffix)}:
-                by_ending.setdefault(spelling, []).append(image)
 
-    first_rows: dict[str, tuple[Row, Sample]] = {}
-    conflicts = []
-    for row in rows:
-        name = _locate(row, root, by_ending)
-        if name is None:
-            found.missing.append(f"{row.file} (line {row.line})")
-            continue
-        sample = Sample(name, normalized(row.label), _split(row))
-        first_row, first = first_rows.setdefault(name, (row, sample))
-        if sample != first:
-            conflicts.append(
-                f"{name}: '{first.label}' in {first.split} on line {first_row.line}, "
-                f"'{sample.label}' in {sample.split} on line {row.line}"
-            )
-    if conflicts:
-        raise UserError(f"{labels} gives files conflicting labels or splits:{listing(conflicts)}")
+class _Row(NamedTuple):
+    number: int  # over all label files
+    line: int
+    split: str
+    group: str
 
-    found.samples = [first_rows[name][1] for name in sorted(first_rows)]
-    if repeats := len(rows) - len(found.samples) - len(found.missing):
-        found.warnings.append(f"{repeats} row(s) of {labels} repeat an earlier one and count once.")
-    if unlisted := [image for image in images if image not in first_rows]:
+
+def label_paths(config: DataConfig) -> tuple[Path, dict[str, Path]]:
+    """The root of the images, and each split's label file."""
+    paths = {}
+    for split, key in zip(SPLITS, ("labels", "validation_labels", "test_labels"), strict=True):
+        if written := getattr(config, key):
+            paths[split] = Path(written).expanduser()
+            if not paths[split].is_file():
+                raise UserError(f"data.{key} is not a file: {paths[split].absolute()}")
+    folders = [path.parent for path in paths.values()]
+    above = (
+        folders[0] if len(set(folders)) == 1 else os.path.commonpath(map(os.path.abspath, folders))
+    )
+    return existing_folder(config.root or above, "data.root"), paths
+
+
+def list_label_files(config: DataConfig, kind: str, known: Sequence[str] = ()) -> Listing:
+    """`known` are the classes of a trained model, where the labels are to score it."""
+    root, paths = label_paths(config)
+    walker = Walker(config, paths.values())
+    tables, by_image = [], dict[str, list[_Row]]()
+    missing: list[str] = []
+    images, locator = [], None
+    for own_split, path in paths.items():
+        try:
+            split = None if own_split == TRAIN else own_split
+            table = read_rows(path, config, kind, split, known)
+            if locator is None:  # after the first table, whose faults show at once
+                images = [name for name in walker.names(root) if name not in walker.broken_links]
+                locator = Locator(root, images)
+            folder = os.path.relpath(path.parent, root) if len(paths) > 1 else ""
+            first = sum(len(earlier.lines) for earlier in tables)
+            for at, (line, file) in enumerate(zip(table.lines, table.files, strict=True)):
+                split = table.splits[at] if table.splits else TRAIN
+                name = locator.find(file, line, folder, split if table.splits or folder else "")
+                if walker.excluded.fit(name or file.replace("\\", "/")):
+                    continue
+                if name:
+                    group = visible(table.groups[at]) if table.groups else ""
+                    by_image.setdefault(name, []).append(_Row(first + at, line, split, group))
+                elif not table.ignored[at]:
+                    missing.append(f"{file} (line {line})")
+                    if len(missing) >= _MISSING_UNTIL_GIVING_UP and not config.skip_unreadable:
+                        raise TableError(
+                            f"{len(missing)} or more of its files are missing from {root}:"
+                            f"{listing(missing)}\nCheck data.root, or set "
+                            "data.skip_unreadable=true to train without them."
+                        )
+            tables.append(table)
+        except TableError as error:
+            raise UserError(f"Label file {path}: {error}") from None
+
+    found = _one_row_each(dict(sorted(by_image.items())), tables, kind, paths[TRAIN])
+    found.missing = missing
+    found.notes += [note for table in tables[:1] for note in table.notes]
+    found.warnings += [warning for table in tables[:1] for warning in table.warnings]
+    if len(paths) == 1 and not tables[0].splits and not known:
+        _split_by_folders(found, sorted(by_image), config, kind)
+    if unlisted := [image for image in images if image not in by_image]:
         found.warnings.append(
-            f"Left out {len(unlisted)} image(s) that {labels} does not list, such as {unlisted[0]}."
+            f"Left out {len(unlisted)} image(s) that {paths[TRAIN]} does not list, such as "
+            f"{unlisted[0]}."
         )
     found.warnings += walker.warnings()
     return found
 
 
-def _endings(path: str) -> list[str]:
-    """`A/b.jpg` -> `a/b.jpg`, `b.jpg`."""
-    parts = PurePosixPath(normalized(path).casefold()).parts
-    return ["/".join(parts[start:]) for start in range(len(parts))]
+def _joined(tables: Sequence[LabelRows], kind: str) -> tuple[list[str], np.ndarray]:
+    """The classes of all the label files, and every row's targets in terms of those."""
+    classes = list(dict.fromkeys(name for table in tables for name in table.classes))
+    numbers, parts = {name: number for number, name in enumerate(classes)}, []
+    for table in tables:
+        places = [numbers[name] for name in table.classes]
+        if kind == ONE:
+            parts.append(np.array([*places, UNLABELLED])[table.targets])
+        elif kind == NUMBERS and len(places) < len(classes):
+            raise UserError(f"The label files do not all have the columns {', '.join(classes)}.")
+        else:
+            parts.append(np.zeros((len(table.lines), len(classes)), table.targets.dtype))
+            parts[-1][:, places] = table.targets
+    return classes, np.concatenate(parts)
 
 
-def _locate(row: Row, root: Path, by_ending: dict[str, list[str]]) -> str | None:
-    written = row.file.replace("\\", "/")
-    if os.path.isfile(root / written):
-        path, base = root.absolute() / written, root.absolute()
-        if not path.is_relative_to(base):  # `..` leaves a linked root through its target
-            base = root.resolve()
-        return Path(os.path.relpath(path, base)).as_posix()
-    for dropped, ending in enumerate(_endings(written)):
-        matches = by_ending.get(ending, [])
-        # Folders that the row names above `data.root` may go, but it must then name a whole path.
-        whole = [match for match in matches if match.count("/") == ending.count("/")]
-        matches = whole if whole or dropped else matches
-        if len(matches) > 1:
-            raise UserError(
-                f"'{row.file}' on line {row.line} could be {' or '.join(matches[:3])}. Write its "
-                "whole path from data.root, with the extension."
-            )
-        if matches:
-            return matches[0]
-    return None
+def _one_row_each(
+    by_image: dict[str, list[_Row]], tables: Sequence[LabelRows], kind: str, path: Path
+) -> Listing:
+    classes, targets = _joined(tables, kind)
 
+    def described(row: _Row) -> str:
+        value = targets[row.number]
+        label = f"'{visible(classes[value])}'" if kind == ONE else f"{value.tolist()}"
+        group = f", group {row.group}," if row.group else ""
+        return f"{'' if kind == SEVERAL else label + ' '}in {row.split}{group}"
 
-def _split(row: Row) -> str:
-    if row.split is None:
-        return TRAIN
-    if row.split.lower() not in SPLIT_NAMES:
+    conflicts, repeats = [], 0
+    for name, (first, *others) in by_image.items():
+        for other in others:
+            if described(other) != described(first):
+                conflicts.append(
+                    f"{name}: {described(first)} on line {first.line}, "
+                    f"{described(other)} on line {other.line}"
+                )
+            elif kind == SEVERAL:
+                repeats += not (targets[other.number] & ~targets[first.number]).any()
+                targets[first.number] |= targets[other.number]
+            else:
+                repeats += 1
+    if conflicts:
+        advice = " For several labels an image, use task=multi_label." if kind == ONE else ""
         raise UserError(
-            f"The split on line {row.line} is '{row.split}', not train, val or test. Correct it, "
-            "or set data.split_column to the right column or to none."
+            f"{path} gives files conflicting labels or splits.{advice}{listing(conflicts)}"
         )
-    return SPLIT_NAMES[row.split.lower()]
+
+    rows = [first for first, *_ in by_image.values()]
+    splits = split_codes([row.split for row in rows])
+    found = Listing(PackedNames(by_image), splits, classes, targets[[row.number for row in rows]])
+    if tables[0].groups:
+        found.groups = Coded.of(row.group for row in rows)
+    if repeats:
+        found.warnings.append(f"{repeats} row(s) of {path} repeat an earlier one and count once.")
+    return found
+
+
+def _split_by_folders(found: Listing, names: list[str], config: DataConfig, kind: str) -> None:
+    """A label file without a split column may still name images in train/ and val/."""
+    folders = Coded.of(name.rpartition("/")[0] for name in names)
+    splits = [next(filter(None, map(split_of, path.split("/"))), "") for path in folders.values]
+    are_split = "" not in splits and TRAIN in splits and len(set(splits)) > 1
+    if config.split_column == FROM_FOLDERS and not are_split:
+        raise UserError("data.split_column=folders needs every image in train/, val/ or test/.")
+    if not are_split or config.split_column not in (None, FROM_FOLDERS) or config.is_format_1:
+        return
+    if kind == ONE and not config.split_column:  # where a folder named train can be a class
+        found.warnings.append(
+            "The images lie in split folders, but are split anew. To keep the folders' split, set "
+            "data.split_column=folders."
+        )
+        return
+    found.splits = split_codes(splits)[folders.codes]
+    found.notes.append(
+        "Each image's split is that of its folder (data.split_column=none mixes them)."
+    )

@@ -1,35 +1,147 @@
 """How an image becomes the model's input, in timm's terms."""
 
-from dataclasses import dataclass
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
+
+# timm's crop modes under the names that `data.fit` gives them.
+FITS = {"center": "crop", "squash": "squash", "border": "pad"}
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    image_size: int = 224
+    """The size, resizing and normalisation of a model's input."""
+
+    image_size: int | tuple[int, int] = 224  # a square's side, or (height, width)
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     interpolation: str = "bilinear"
     crop_pct: float = 0.875
     crop_mode: str = "center"
+    # (black, white) in images of over 8 bits, or "depth" or "full", as for `data.value_range`.
+    value_range: str | tuple[float, float] = "depth"
+    # A decoded image is this many windows along its long side, one below the other, with the
+    # middle one first. More than one let training crops reach what the centre crop leaves out.
+    windows: int = 1
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, list):
+                object.__setattr__(self, name, tuple(value))
+        height, width = self.input_size
+        if height == width:
+            object.__setattr__(self, "image_size", height)
 
     @property
-    def resize(self) -> int:
-        """The short side before the centre crop, and the side of a decoded image."""
-        return max(self.image_size, int(self.image_size / self.crop_pct))
+    def input_size(self) -> tuple[int, int]:
+        """(height, width)."""
+        size = self.image_size
+        return (size, size) if isinstance(size, int) else size
 
     @property
-    def margin(self) -> int:
-        return round((self.resize - self.image_size) / 2)
+    def fit(self) -> str:
+        return FITS[self.crop_mode]
+
+    @property
+    def window_size(self) -> tuple[int, int]:
+        """(height, width) of the input together with the margin that `crop_pct` cuts off."""
+        height, width = (max(side, int(side / self.crop_pct)) for side in self.input_size)
+        return height, width
+
+    @property
+    def margins(self) -> tuple[int, int]:
+        """(top, left) of the input within a window."""
+        sides = zip(self.window_size, self.input_size, strict=True)
+        top, left = (round((outer - inner) / 2) for outer, inner in sides)
+        return top, left
+
+    @property
+    def decoded_shape(self) -> tuple[int, int, int]:
+        height, width = self.window_size
+        return self.windows * height, width, 3
+
+    def placement(self, width: int, height: int) -> tuple[tuple[int, int], tuple[int, int]]:
+        """The (width, height) that timm resizes an image to, and the input's (left, top) in that.
+
+        The corner is negative where the image is padded.
+        """
+        wanted = self.input_size[::-1]
+        across, down = (int(side / self.crop_pct) for side in wanted)
+        if self.crop_mode == "center" and across == down:
+            short = min(width, height)
+            across, down = int(across * width / short), int(down * height / short)
+        elif self.crop_mode != "squash":
+            ratio = (max if self.crop_mode == "border" else min)(width / across, height / down)
+            across, down = max(1, round(width / ratio)), max(1, round(height / ratio))
+        left, top = (
+            round((have - want) / 2) if have >= want else -((want - have) // 2)
+            for have, want in zip((across, down), wanted, strict=True)
+        )
+        return (across, down), (left, top)
+
+    def seen_box(self, width: int, height: int) -> tuple[float, float, float, float]:
+        """(left, top, right, bottom) of the input, in the pixels of an upright image of this size.
+
+        It reaches past the image where that is padded.
+        """
+        (across, down), (left, top) = self.placement(width, height)
+        x, y = width / across, height / down
+        return left * x, top * y, (left + self.input_size[1]) * x, (top + self.input_size[0]) * y
+
+    def kept_share(self, width: int, height: int) -> float:
+        """How much of such an image's area the model sees outside training."""
+        left, top, right, bottom = self.seen_box(width, height)
+        return min(1, (right - left) / width) * min(1, (bottom - top) / height)
 
     def centre_view(self, decoded: torch.Tensor) -> torch.Tensor:
         """Decoded uint8 images (N, H, W, 3) as the model sees them outside training."""
-        window = slice(self.margin, self.margin + self.image_size)
-        return self.normalize(decoded[:, window, window].permute(0, 3, 1, 2).float())
+        (top, left), (height, width) = self.margins, self.input_size
+        inputs = decoded[:, top : top + height, left : left + width]
+        return self.normalize(inputs.permute(0, 3, 1, 2).float())
 
     def normalize(self, images: torch.Tensor) -> torch.Tensor:
         """Takes floats from 0 to 255, and may overwrite them."""
-        mean, std = (images.new_tensor(values).view(3, 1, 1) for values in (self.mean, self.std))
-        images = images.sub_(mean * 255).div_(std * 255)
-        return images.contiguous(memory_format=torch.channels_last)
+        mean, std = _statistics(self.mean, self.std, images.device)
+        return images.sub_(mean).div_(std).contiguous(memory_format=torch.channels_last)
+
+    def to_record(self) -> dict[str, Any]:
+        """JSON that plain timm reads as a `pretrained_cfg`."""
+        return {
+            "input_size": [3, *self.input_size],
+            "mean": list(self.mean),
+            "std": list(self.std),
+            "interpolation": self.interpolation,
+            "crop_pct": self.crop_pct,
+            "crop_mode": self.crop_mode,
+            "value_range": span if isinstance(span := self.value_range, str) else list(span),
+        }
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> "Preprocessing":
+        keys = ("mean", "std", "interpolation", "crop_pct", "crop_mode")
+        read = cls(record["input_size"][1:], **{key: record[key] for key in keys})
+        if "value_range" not in record:
+            return read.as_in_format_1()
+        return replace(read, value_range=record["value_range"])
+
+    def as_in_format_1(self) -> "Preprocessing":
+        """Format 1 never padded, and scaled by all 16 bits."""
+        mode = "squash" if self.crop_mode == "squash" else "center"
+        return replace(self, crop_pct=min(self.crop_pct, 1.0), crop_mode=mode, value_range="full")
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy a small host tensor to the device without waiting for it."""
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+@functools.cache
+def _statistics(
+    mean: tuple[float, ...], std: tuple[float, ...], device: torch.device
+) -> tuple[torch.Tensor, ...]:
+    with torch.inference_mode(False):  # a later caller may need gradients through them
+        both = torch.tensor([mean, std], dtype=torch.float32).view(2, -1, 1, 1) * 255
+        return upload(both, device).unbind()

@@ -1,10 +1,14 @@
-"""What every data source produces."""
+"""What every data source produces. It is held in arrays, so that millions of images stay small."""
 
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
+import numpy as np
 from PIL import Image
+
+from finetune_app.runtime.errors import UserError
 
 TRAIN, VALIDATION, TEST = SPLITS = "train", "validation", "test"
 
@@ -14,28 +18,155 @@ SPLIT_NAMES = {
     **dict.fromkeys(("test", "testing"), TEST),
 }
 
+# What an image's label is: one class, several labels, or measurements.
+ONE, SEVERAL, NUMBERS = "one", "several", "numbers"
+UNLABELLED = -1
 
-@dataclass(frozen=True, slots=True)
-class Sample:
-    name: str  # for a file, its path from `data.root`
-    label: str
-    split: str
+MAX_IMAGES = 20_000_000
+MAX_CLASSES = 100_000
+# Several labels are held as a table of images by labels.
+MAX_LABEL_CELLS = 1_000_000_000
+
+
+class Names(Protocol):
+    """Each image's name. For a file, that is its path from `data.root`."""
+
+    def __getitem__(self, row: int, /) -> str: ...
+
+
+class PackedNames:
+    """Names in one string of bytes, which takes a third of a list's memory and pickles at once."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        encoded = [name.encode(errors="surrogatepass") for name in names]
+        self._starts = np.cumsum([0, *map(len, encoded)])
+        self._text = b"".join(encoded)
+
+    def __getitem__(self, row: int) -> str:
+        return self._text[self._starts[row] : self._starts[row + 1]].decode(errors="surrogatepass")
+
+
+class NumberedNames:
+    """`train/0`, `train/1` and so on, for parts that lie end to end."""
+
+    def __init__(self, lengths: dict[str, int]) -> None:
+        self._parts, self._starts = list(lengths), np.cumsum([0, *lengths.values()])
+
+    def place(self, row: int) -> tuple[str, int]:
+        part = int(np.searchsorted(self._starts, row, side="right")) - 1
+        return self._parts[part], int(row - self._starts[part])
+
+    def __getitem__(self, row: int) -> str:
+        return "{}/{}".format(*self.place(row))
+
+
+@dataclass(frozen=True)
+class Coded:
+    """A column of text: its distinct values, and for each row the number of its value."""
+
+    values: list[str]
+    codes: np.ndarray
+
+    @classmethod
+    def of(cls, cells: Iterable[str]) -> "Coded":
+        numbers: dict[str, int] = {}
+        codes = np.fromiter((numbers.setdefault(cell, len(numbers)) for cell in cells), np.int64)
+        return cls(list(numbers), codes)
 
 
 @dataclass
 class Listing:
-    samples: list[Sample] = field(default_factory=list)
+    """A source's images with their labels, as it found them."""
+
+    names: Names
+    splits: np.ndarray  # each image's place in SPLITS
+    classes: list[str]
+    # ONE: a place in `classes`, or UNLABELLED. SEVERAL: a bool for each of them. NUMBERS: a float
+    # for each of them, and NaN if unlabelled.
+    targets: np.ndarray
+    groups: Coded | None = None
+    # The bytes of each image, which stand in for its content in a set that is decoded lazily.
+    sizes: np.ndarray | None = None
+    # Classes that are surely spelled as they were meant.
+    deliberate: frozenset[str] = frozenset()
     missing: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Found:
+    """What a data source returns."""
+
+    listing: Listing
+    load: Callable[[int], bytes | Image.Image]  # by row of the listing; called from threads
+    stamp: str  # changes whenever an image may have
 
 
 @dataclass(frozen=True)
 class Source:
-    listing: Listing
-    load: Callable[[int], bytes | Image.Image]  # by position in the listing; called from threads
-    stamp: str  # changes whenever an image may have
+    """The images that a run uses, numbered from 0, with the classes settled. None is decoded."""
+
+    found: Found
+    label_kind: str
+    rows: np.ndarray  # each image's row in the listing
+    splits: np.ndarray
+    classes: list[str]  # the model's outputs
+    targets: np.ndarray
+    groups: Coded | None
+    warnings: list[str]
+    notes: list[str]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def name(self, index: int) -> str:
+        return self.found.listing.names[int(self.rows[index])]
+
+    def load(self, index: int) -> bytes | Image.Image:
+        return self.found.load(int(self.rows[index]))
+
+    def label(self, index: int) -> str:
+        """An image's target as text."""
+        target = self.targets[index]
+        if self.label_kind == ONE:
+            return self.classes[target]
+        if self.label_kind == SEVERAL:
+            return ", ".join(self.classes[at] for at in np.flatnonzero(target).tolist())
+        return ", ".join(map(str, target))
+
+    def counts(self, indices: np.ndarray) -> np.ndarray:
+        """How many of these images have each class, label or measurement."""
+        if self.label_kind == ONE:
+            return np.bincount(self.targets[indices], minlength=len(self.classes))
+        if self.label_kind == SEVERAL:
+            return np.count_nonzero(self.targets[indices], axis=0)
+        return np.full(len(self.classes), len(indices))
+
+    def spread_sample(self, count: int) -> list[int]:
+        """Up to `count` training images, the same ones for the same data under any seed."""
+        train = np.flatnonzero(self.splits == SPLITS.index(TRAIN))
+        if len(train) > count:
+            train = np.sort(np.random.default_rng(0).choice(train, count, replace=False))
+        return train.tolist()
+
+
+def split_codes(splits: Sequence[str]) -> np.ndarray:
+    return np.fromiter(map(SPLITS.index, splits), np.int8, len(splits))
+
+
+def refuse_past(count: int, limit: int, what: str, advice: str = "") -> None:
+    if count > limit:
+        raise UserError(f"Found {count:,} {what}, and the limit is {limit:,}. {advice}".strip())
 
 
 def normalized(name: str) -> str:
     """macOS spells accented letters in two code points, and other systems in one."""
     return unicodedata.normalize("NFC", name)
+
+
+def visible(text: str) -> str:
+    """The text as it looks: without zero-width characters, and with single plain spaces."""
+    if not text.isascii():
+        text = normalized("".join(c for c in text if unicodedata.category(c) != "Cf"))
+    return " ".join(text.split())

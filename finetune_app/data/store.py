@@ -1,53 +1,96 @@
-"""Decode every image once, into a memory-mapped store that ranks and runs share."""
+"""Decoded images: from a store that ranks and runs share, or streamed from their files."""
 
-import hashlib
+import zlib
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple
+from dataclasses import astuple, dataclass
 
 import numpy as np
 import torch
+from PIL import Image
 
-from finetune_app.data.decode import UnreadableImage, decode
+from finetune_app.config import DataConfig
+from finetune_app.data.decode import decode, digest, examine
+from finetune_app.data.formats import UnavailableImage, UnreadableImage
 from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.data.samples import Source
-from finetune_app.runtime.cache import Cache, Column, key_of
+from finetune_app.runtime import terminal
+from finetune_app.runtime.cache import Cache, key_of
 from finetune_app.runtime.errors import UserError
+from finetune_app.runtime.rows import Column, DamagedCache, Rows
 
-_DIGESTS = Column((2,), torch.int64)
-_UNREADABLE = (0, 0)
+_CHECKS = Column((5,), torch.int64)
+# A set that is decoded lazily may hold this many bad images, or this share of those met.
+_FEW_BAD_IMAGES, _FEW_BAD_SHARE = 100, 0.05
+
+
+@dataclass(frozen=True)
+class Checks:
+    """What decoding showed, with an item for each image."""
+
+    content_digests: np.ndarray  # 0 for an image that cannot be read
+    pixel_digests: np.ndarray
+    widths: np.ndarray
+    heights: np.ndarray
+    are_deep: np.ndarray
+
+
+def content_digest(content: bytes | Image.Image) -> int:
+    return digest(content if isinstance(content, bytes) else content.tobytes())
 
 
 class ImageStore:
-    """Images that do not fit the cache's budget stream from their files, with the same pixels."""
+    """A source's decoded images. Stored or streamed, the pixels are the same."""
 
     def __init__(
-        self, source: Source, preprocessing: Preprocessing, cache: Cache, threads: int
+        self, source: Source, preprocessing: Preprocessing, config: DataConfig, threads: int
     ) -> None:
-        self._source, self._preprocessing = source, preprocessing
+        self._source, self._preprocessing, self._config = source, preprocessing, config
         # Pillow releases the interpreter lock, so threads do without worker processes.
         self._pool = ThreadPoolExecutor(max(1, threads))
-        count = len(source.listing.samples)
-        pixels = Column((preprocessing.resize, preprocessing.resize, 3), torch.uint8)
-        self.key = key_of(source.stamp, astuple(preprocessing))
-        self.size = size = count * pixels.row_bytes
-        self.streams = size > cache.budget or not cache.has_room(size, [f"images-{self.key}"])
-        self.entry = f"{'checks' if self.streams else 'images'}-{self.key}"
+        self._pixels = Column(preprocessing.decoded_shape, torch.uint8)
+        self._stored: Rows | None = None
+        self._digests = np.zeros(len(source), np.int64)  # of the images that have been seen
+        self._bad: set[int] = set()
+        self._met = 0
+        rows = zlib.crc32(source.rows.tobytes())
+        self.key = key_of(source.found.stamp, rows, astuple(preprocessing), config.rules)
+        self.size = len(source) * self._pixels.row_bytes
+        self.streams = True
 
-        columns = [_DIGESTS] if self.streams else [_DIGESTS, pixels]
+    def plan_storage(self, cache: Cache) -> str:
+        """Decide whether the images fit the cache. Returns the entry that `decode_all` opens."""
+        fits = self.size <= cache.budget and cache.has_room(self.size, [f"images-{self.key}"])
+        self.streams = not fits
+        return f"{'images' if fits else 'checks'}-{self.key}"
+
+    def decode_all(self, cache: Cache, entry: str) -> Checks:
+        columns = [_CHECKS] if self.streams else [_CHECKS, self._pixels]
 
         def fill(indices: np.ndarray) -> list[torch.Tensor]:
-            decoded = zip(*self._pool.map(self._examine, indices), strict=True)
+            decoded = zip(*self._pool.map(self._examine, indices.tolist()), strict=True)
             return [torch.from_numpy(np.stack(column)) for column in decoded][: len(columns)]
 
-        digests, *self._stored = cache.entry(self.entry, count, columns, fill, "Decoding images")
-        self.content_digests, self.pixel_digests = digests.read(np.arange(count)).numpy().T
-        self.readable = self.content_digests != _UNREADABLE[0]
+        found, *stored = cache.entry(entry, len(self._source), columns, fill, "Decoding images")
+        self._stored = stored[0] if stored else None
+        checks = Checks(*found.read(np.arange(len(self._source))).numpy().T)
+        self._digests = checks.content_digests.copy()
+        return checks
 
-    def read(self, indices: np.ndarray) -> torch.Tensor:
-        """uint8 images, (N, H, W, 3)."""
-        if self._stored:
-            return self._stored[0].read(indices)
-        return torch.from_numpy(np.stack(list(self._pool.map(self._decode_again, indices))))
+    def read(self, indices: np.ndarray, out: torch.Tensor | None = None) -> torch.Tensor:
+        """uint8 images (N, H, W, 3), in the first rows of `out` if that host tensor is given."""
+        if stored := self._stored:
+            try:
+                return stored.read(indices, out)
+            except DamagedCache:
+                self._stored = None
+                _warn("The cache of decoded images was damaged, so they stream from their files.")
+        if out is None:
+            out = torch.empty((len(indices), *self._pixels.shape), dtype=torch.uint8)
+        rows = out[: len(indices)].numpy()
+        self._met += len(indices)
+        for row, pixels in enumerate(self._pool.map(self._stream, indices.tolist())):
+            rows[row] = pixels
+        return out[: len(indices)]
 
     def why_unreadable(self, index: int) -> str:
         try:
@@ -59,20 +102,64 @@ class ImageStore:
     def _examine(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         try:
             content = self._source.load(index)
-            pixels = decode(content, self._preprocessing)
-        except UnreadableImage:
-            side = self._preprocessing.resize
-            return np.array(_UNREADABLE, np.int64), np.zeros((side, side, 3), np.uint8)
-        raw = content if isinstance(content, bytes) else content.tobytes()
-        return np.array([_digest(raw), _digest(pixels.tobytes())]), pixels
-
-    def _decode_again(self, index: int) -> np.ndarray:
-        try:
-            return decode(self._source.load(index), self._preprocessing)
+            found = examine(content, self._preprocessing)
         except UnreadableImage as reason:
-            name = self._source.listing.samples[index].name
-            raise UserError(f"{name} became unreadable during the run: {reason}") from None
+            if isinstance(reason.__context__, MemoryError):  # the same image may fit next time
+                raise self._unavailable(index, reason) from None
+            return np.zeros(_CHECKS.shape, np.int64), self._blank()
+        pixels = digest(found.pixels.tobytes()) if self._config.is_format_1 else found.digest
+        return np.array([content_digest(content), pixels, *found.size, found.is_deep]), found.pixels
+
+    def _stream(self, index: int) -> np.ndarray:
+        try:
+            content = self._source.load(index)
+            self._refuse_if_changed(index, content)
+            return decode(content, self._preprocessing)
+        except UnavailableImage as reason:
+            raise self._unavailable(index, reason) from None
+        except UnreadableImage as reason:
+            return self._stand_in(index, reason)
+
+    def _refuse_if_changed(self, index: int, content: bytes | Image.Image) -> None:
+        sizes, now = self._source.found.listing.sizes, content_digest(content)
+        if self._digests[index] not in (0, now) or (
+            isinstance(content, bytes)
+            and sizes is not None
+            and len(content) != sizes[self._source.rows[index]]
+        ):
+            raise UserError(
+                f"{self._source.name(index)} changed during the run. Put it back to resume, or "
+                "train on the new data with another run.dir."
+            )
+        self._digests[index] = now
+
+    def _stand_in(self, index: int, reason: UnreadableImage) -> np.ndarray:
+        """A blank depends on the file alone, so it is the same on any rank and after a resume."""
+        problem = f"{self._source.name(index)} cannot be read: {reason}"
+        if not self._config.skip_unreadable:
+            raise UserError(
+                f"{problem}\nRun the same command with data.skip_unreadable=true to resume, with "
+                "a blank image in place of each that cannot be read."
+            )
+        if index not in self._bad:
+            self._bad.add(index)
+            _warn(f"{problem}. A blank image takes its place.")
+        if len(self._bad) > max(_FEW_BAD_IMAGES, _FEW_BAD_SHARE * self._met):
+            raise UserError(
+                f"{len(self._bad)} of the first {self._met} images cannot be read, which is too "
+                "many to fill with blanks. data.decode=first finds them all and leaves them out."
+            )
+        return self._blank()
+
+    def _unavailable(self, index: int, reason: UnreadableImage) -> UserError:
+        is_memory = isinstance(reason.__context__, MemoryError)
+        advice = "Shrink it, or lower data.workers." if is_memory else "Restore it to resume."
+        return UserError(f"{self._source.name(index)} cannot be read: {reason}. {advice}")
+
+    def _blank(self) -> np.ndarray:
+        grey = [round(255 * mean) for mean in self._preprocessing.mean]
+        return np.full(self._pixels.shape, grey, np.uint8)
 
 
-def _digest(content: bytes) -> int:
-    return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
+def _warn(message: str) -> None:
+    terminal.say(f"Warning: {message}", stderr=True)

@@ -1,12 +1,18 @@
 """Find the image files under a folder, past the litter that systems and tools leave."""
 
+import fnmatch
 import os
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from finetune_app.data.decode import EXTENSIONS, FORMATS
+from finetune_app.config import DataConfig
+from finetune_app.data import formats
+from finetune_app.data.samples import normalized
 from finetune_app.runtime.errors import UserError
+
+MAX_DEPTH = 100
 
 _LITTER = {
     *("__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "__pycache__"),
@@ -14,13 +20,10 @@ _LITTER = {
     *("@eadir", "#recycle", "#snapshot", "@recycle", "@recently-snapshot", "@__thumb"),
 }
 # Names and extensions of what comes with a data set and is plainly no image.
-_NOTES = {"license", "licence", "readme", ".md", ".txt"}
-
-
-def entries(folder: Path) -> list[Path]:
-    with os.scandir(folder) as found:
-        names = sorted(entry.name for entry in found)
-    return [folder / name for name in names if name[0] != "." and name.lower() not in _LITTER]
+_NOTES = {
+    *("license", "licence", "readme", ".md", ".txt", ".csv", ".tsv", ".json", ".jsonl"),
+    *(".ndjson", ".xml", ".yaml", ".yml", ".xls", ".xlsx", ".ods", ".py", ".ipynb"),
+}
 
 
 def existing_folder(path: str | Path, what: str) -> Path:
@@ -31,32 +34,101 @@ def existing_folder(path: str | Path, what: str) -> Path:
     return folder
 
 
+class Globs:
+    """A glob fits a path if it fits any run of its parts, in any letter case."""
+
+    def __init__(self, globs: Sequence[str]) -> None:
+        self._patterns = {
+            glob: re.compile(
+                fnmatch.translate(normalized(glob).removeprefix("./").strip("/")), re.I
+            )
+            for glob in globs
+        }
+        self.hits = dict.fromkeys(globs, 0)
+
+    def fit(self, name: str) -> bool:
+        if not self._patterns:
+            return False
+        parts = normalized(name).split("/")
+        ends = range(1, len(parts) + 1)
+        runs = ["/".join(parts[start:end]) for end in ends for start in range(end)]
+        fitting = [
+            glob for glob, pattern in self._patterns.items() if any(map(pattern.match, runs))
+        ]
+        for glob in fitting:
+            self.hits[glob] += 1
+        return bool(fitting)
+
+
 class Walker:
     """Counts the files that it passes over, so that none is dropped in silence."""
 
-    def __init__(self, ignoring: Path | None = None) -> None:
-        self._ignoring = ignoring and ignoring.absolute()
+    def __init__(self, config: DataConfig | None = None, ignoring: Iterable[Path] = ()) -> None:
+        config = config or DataConfig()
+        self.excluded = Globs(config.exclude)
+        self.broken_links: set[str] = set()
+        self._extensions = formats.FORMAT_1_EXTENSIONS if config.is_format_1 else formats.EXTENSIONS
+        self._ignoring = {os.path.abspath(path) for path in ignoring}
         self._passed_over: Counter[str] = Counter()
-        self._example: Path | None = None
+        self._example = ""
 
-    def images(self, path: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-        if path.is_dir():
-            real = path.resolve()
-            # A link back to a folder on the way here would list images twice, or without end.
-            if not any(parent.is_relative_to(real) for parent in above):
-                for entry in entries(path):
-                    yield from self.images(entry, above | {real})
-        elif path.suffix.lower() in EXTENSIONS:
-            yield path
-        elif (path.suffix or path.name).lower() not in _NOTES and path.absolute() != self._ignoring:
-            self._passed_over[path.suffix.lower() or "no extension"] += 1
-            self._example = self._example or path
+    def images(self, folder: Path) -> Iterator[Path]:
+        return (folder / name for name in self.names(folder))
+
+    def names(self, root: Path) -> Iterator[str]:
+        """Each image's path from `root`, in order. Broken links are among them."""
+        # Without recursion, and with each folder's real path to notice links that lead back up.
+        stack = [(_entries(str(root)), "", os.path.realpath(root))]
+        while stack:
+            entries, prefix, real = stack[-1]
+            entry = next(entries, None)
+            if entry is None:
+                stack.pop()
+            elif self.excluded.fit(name := prefix + entry.name):
+                continue
+            elif os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+                if entry.is_symlink():
+                    inner = os.path.realpath(entry)
+                    if any(Path(above).is_relative_to(inner) for *_, above in stack):
+                        continue
+                else:
+                    inner = os.path.join(real, entry.name)
+                if len(stack) > MAX_DEPTH:
+                    raise UserError(
+                        f"{root / name.partition('/')[0]} holds folders nested over {MAX_DEPTH} "
+                        "deep, which is the limit. Flatten them, or leave them out."
+                    )
+                stack.append((_entries(entry.path), f"{name}/", inner))
+            elif (extension := os.path.splitext(entry.name)[1].lower()) in self._extensions:
+                if entry.is_symlink() and not os.path.exists(entry):
+                    self.broken_links.add(name)
+                yield name
+            elif (extension or entry.name.lower()) not in _NOTES and (
+                os.path.abspath(entry) not in self._ignoring
+            ):
+                self._passed_over[extension or "no extension"] += 1
+                self._example = self._example or entry.path
 
     def warnings(self) -> list[str]:
-        if not self._passed_over:
-            return []
-        counts = ", ".join(f"{count} {kind}" for kind, count in self._passed_over.most_common())
-        return [
-            f"Left out {self._passed_over.total()} file(s) in formats that are not read: {counts} "
-            f"(such as {self._example}). Convert any images to one of {', '.join(FORMATS)}."
-        ]
+        unused = [glob for glob, hits in self.excluded.hits.items() if not hits]
+        warnings = [f"Nothing fits '{glob}' in data.exclude." for glob in unused]
+        if self._passed_over:
+            counts = ", ".join(f"{n} {kind}" for kind, n in self._passed_over.most_common(10))
+            advice = f"Convert any images to one of {', '.join(formats.FORMATS)}"
+            if not formats.READS_HEIC and formats.HEIC_EXTENSIONS & self._passed_over.keys():
+                advice = formats.HEIC_ADVICE
+            warnings.append(
+                f"Left out {self._passed_over.total()} file(s) in formats that are not read: "
+                f"{counts} (such as {self._example}). {advice}."
+            )
+        return warnings
+
+
+def subfolders(folder: Path) -> list[str]:
+    return [entry.name for entry in _entries(str(folder)) if os.path.isdir(entry)]
+
+
+def _entries(folder: str) -> Iterator[os.DirEntry[str]]:
+    with os.scandir(folder) as found:
+        kept = [e for e in found if e.name[0] != "." and e.name.lower() not in _LITTER]
+    return iter(sorted(kept, key=lambda entry: entry.name))

@@ -1,55 +1,60 @@
-"""Data sets that come from a library: scikit-learn's digits, and torchvision's by name."""
+"""torchvision's data sets, by name."""
 
 import inspect
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from PIL import Image
 
-from finetune_app.config import DataConfig
-from finetune_app.data.samples import TEST, TRAIN, VALIDATION, Listing, Sample, Source
+from finetune_app.config import Config, DataConfig
+from finetune_app.data.formats import UnreadableImage
+from finetune_app.data.samples import (
+    TEST,
+    TRAIN,
+    VALIDATION,
+    Coded,
+    Found,
+    Listing,
+    NumberedNames,
+    split_codes,
+)
+from finetune_app.data.sources.turns import in_turns
 from finetune_app.runtime.cache import key_of
 from finetune_app.runtime.errors import UserError, first_line, suggestion
 from finetune_app.runtime.world import World
 
 # torchvision's data sets agree on no attribute for their labels.
-_LABEL_ATTRIBUTES = ("targets", "labels", "_labels")
+_LABEL_ATTRIBUTES = ("targets", "labels", "_labels", "y")
 
 
-def digits_source() -> Source:
-    from sklearn.datasets import load_digits
+def find(config: Config, world: World, label_kind: str) -> Found:
+    data = config.data
+    default = Path(config.cache.dir, "torchvision", str(data.name).lower())
+    root = Path(data.root or default).expanduser()
+    parts = in_turns(world, lambda download: _open_splits(data, root, download))
 
-    digits = load_digits()
-    pixels = (digits.images * (255 / 16)).round().astype(np.uint8)
-    samples = [Sample(f"digits/{i}", str(label), TRAIN) for i, label in enumerate(digits.target)]
-    return Source(Listing(samples), lambda index: Image.fromarray(pixels[index]), "digits")
-
-
-def torchvision_source(config: DataConfig, root: Path, world: World) -> Source:
-    parts: dict[str, Any] = {}
-    # Rank 0 downloads first, then one rank on each node that does not share its disk.
-    own_turn = 0 if world.is_main else 1 if world.local_rank == 0 else 2
-    for turn in range(3):
-        if turn == own_turn:
-            parts = _open_splits(config, root, download=turn < 2)
-        world.barrier()
-
-    samples, places = [], []
+    labels, splits = [], []
     for split, dataset in parts.items():
-        names = _class_names(dataset)
-        for index, label in enumerate(_labels(dataset)):
-            samples.append(Sample(f"{split}/{index}", names[label] if names else str(label), split))
-            places.append((dataset, index))
+        classes = _class_names(dataset, data)
+        labels += [classes[label] if classes else str(label) for label in _labels(dataset)]
+        splits += [split] * len(dataset)
+    names = NumberedNames({split: len(dataset) for split, dataset in parts.items()})
+    coded = Coded.of(labels)
+    listing = Listing(names, split_codes(splits), coded.values, coded.codes)
+    listing.deliberate = frozenset(coded.values)
 
-    def load(position: int) -> Image.Image:
-        dataset, index = places[position]
-        image: Image.Image = dataset[index][0]
+    def load(row: int) -> Image.Image:
+        split, index = names.place(row)
+        try:
+            image: Image.Image = parts[split][index][0]
+            image.load()
+        except OSError as error:
+            raise UnreadableImage(first_line(error)) from error
         return image
 
     files = (path for path in sorted(root.rglob("*")) if path.is_file())
     stamp = world.on_main(lambda: key_of([(path, path.stat().st_ctime_ns) for path in files]))
-    return Source(Listing(samples), load, key_of(config.name, config.args, stamp))
+    return Found(listing, load, key_of(data.name, data.args, list(parts), stamp))
 
 
 def _open_splits(config: DataConfig, root: Path, download: bool) -> dict[str, Any]:
@@ -81,7 +86,8 @@ def _open_splits(config: DataConfig, root: Path, download: bool) -> dict[str, An
             return {s: kind(root, train=s == TRAIN, **options) for s in (TRAIN, TEST)}
         if "split" not in accepted:
             return {TRAIN: kind(root, **options)}
-        found = {TRAIN: named("train", "trainval"), VALIDATION: named("val"), TEST: named("test")}
+        validation = named("val") if config.is_format_1 else named("val", "valid")
+        found = {TRAIN: named("train", "trainval"), VALIDATION: validation, TEST: named("test")}
         return {split: dataset for split, dataset in found.items() if dataset is not None}
     except (OSError, RuntimeError, TypeError, ValueError) as error:
         raise UserError(
@@ -90,9 +96,10 @@ def _open_splits(config: DataConfig, root: Path, download: bool) -> dict[str, An
         ) from error
 
 
-def _class_names(dataset: Any) -> list[str]:
-    """Imagenette lists several synonyms for a class."""
-    names = [n if isinstance(n, str) else n[0] for n in getattr(dataset, "classes", [])]
+def _class_names(dataset: Any, config: DataConfig) -> list[str]:
+    """Imagenette lists several synonyms for a class, and Caltech calls them categories."""
+    categories = [] if config.is_format_1 else getattr(dataset, "categories", [])
+    names = [n if isinstance(n, str) else n[0] for n in getattr(dataset, "classes", categories)]
     return names if len(set(names)) == len(names) else []
 
 

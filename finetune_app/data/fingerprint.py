@@ -1,0 +1,62 @@
+"""What identifies a data set, by content, so that moving or copying it does not make it another."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+
+import numpy as np
+
+# Each image's name leads to its split, its label and a digest of its content.
+Fingerprint = dict[str, list[str]]
+
+# A large set has an entry for each split in place of each image, under a name that no file has.
+_WHOLE_SPLIT = "/"
+
+
+def whole_split(split: str, count: int, labels: str, content: str) -> Fingerprint:
+    return {_WHOLE_SPLIT + split: [split, labels, content, str(count)]}
+
+
+def hexdigest(parts: Iterable[np.ndarray | object]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part.tobytes() if isinstance(part, np.ndarray) else json.dumps(part).encode())
+    return digest.hexdigest()[:16]
+
+
+def split_digest(fingerprint: Fingerprint, split: str) -> str:
+    """Equal for two runs when that split holds the same images with the same labels."""
+    return hexdigest(sorted(entry[1:] for entry in fingerprint.values() if entry[0] == split))
+
+
+def differences(before: Fingerprint, now: Fingerprint) -> list[str]:
+    if any(name.startswith(_WHOLE_SPLIT) for name in (*list(before)[:1], *list(now)[:1])):
+        return _split_differences(before, now)
+    kept = [name for name in now if name in before]
+    changes = {
+        "added": [name for name in now if name not in before],
+        "removed": [name for name in before if name not in now],
+        "relabelled": [name for name in kept if before[name][1] != now[name][1]],
+        "changed": [name for name in kept if before[name][2] != now[name][2]],
+        "in another split": [name for name in kept if before[name][0] != now[name][0]],
+    }
+    return [
+        f"{len(names)} image(s) {what}: {', '.join(names[:3])}{', ...' if len(names) > 3 else ''}"
+        for what, names in changes.items()
+        if names
+    ]
+
+
+def _split_differences(before: Fingerprint, now: Fingerprint) -> list[str]:
+    if before.keys() != now.keys():
+        return ["the number of images"]
+    found = []
+    for name, (split, labels, content, count) in now.items():
+        _, old_labels, old_content, old_count = before[name]
+        if count != old_count:
+            found.append(f"the {split} split had {old_count} images, and has {count}")
+        elif (labels, content) != (old_labels, old_content):
+            found.append(
+                f"the {split} split has other {'labels' if labels != old_labels else 'images'}"
+            )
+    return found

@@ -1,0 +1,97 @@
+"""The image formats that are read, and opening a file of one with Pillow."""
+
+import io
+import struct
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+
+from PIL import Image, UnidentifiedImageError
+
+from finetune_app.runtime.errors import first_line
+
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF")
+FORMAT_1_EXTENSIONS = frozenset(
+    (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif")
+)
+HEIC_EXTENSIONS = frozenset((".heic", ".heif", ".hif"))
+HEIC_ADVICE = "HEIC needs the heic extra: pip install pillow-heif"
+READS_HEIC = find_spec("pillow_heif") is not None
+EXTENSIONS = FORMAT_1_EXTENSIONS.union([".avif"], HEIC_EXTENSIONS if READS_HEIC else ())
+# Medium-format cameras reach about 410 megapixels by pixel shift.
+MAX_PIXELS = 500_000_000
+
+_HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+
+
+class UnreadableImage(Exception):
+    """The message is the reason, without the file's name."""
+
+
+class UnavailableImage(UnreadableImage):
+    """The fault lies with this machine or this moment, and not with the image's content."""
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise UnavailableImage(error.strerror) from error
+
+
+class _LiftedLimit:
+    """Pillow's pixel limit is one for the process, and refuses photos that cameras take.
+
+    So it is lifted only while some thread here has an image open.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._limit = threading.Lock(), 0, Image.MAX_IMAGE_PIXELS
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                Image.MAX_IMAGE_PIXELS = self._limit
+
+
+_lifted_limit = _LiftedLimit()
+
+
+@contextmanager
+def opened(content: bytes | Image.Image) -> Iterator[Image.Image]:
+    """The image, not decoded yet. Whatever goes wrong with it in the block is `UnreadableImage`."""
+    try:
+        with _lifted_limit:
+            image = _open(content) if isinstance(content, bytes) else content
+            if image.width * image.height > MAX_PIXELS:
+                raise UnreadableImage(f"over the limit of {MAX_PIXELS // 10**6} megapixels")
+            yield image
+    except MemoryError:
+        raise UnavailableImage("too large to decode in the memory that is left") from None
+    except UnidentifiedImageError:
+        raise UnreadableImage(f"not one of {', '.join(FORMATS)}") from None
+    except (
+        *(OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error),
+        RuntimeError,  # from the AVIF and HEIC decoders
+    ) as error:
+        raise UnreadableImage(first_line(error)) from error
+
+
+def _open(content: bytes) -> Image.Image:
+    is_heic = content[4:8] == b"ftyp" and content[8:12] in _HEIC_BRANDS
+    if not is_heic or b"avif" in content[:32]:
+        return Image.open(io.BytesIO(content), formats=FORMATS)
+    if not READS_HEIC:
+        raise UnreadableImage(HEIC_ADVICE)
+    from pillow_heif import HeifImageFile
+
+    return HeifImageFile(io.BytesIO(content))

@@ -1,0 +1,137 @@
+"""Several labels for an image: a list in a cell, or a column of flags for each label."""
+
+import ast
+import json
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from finetune_app.data.labels.table import Table, TableError
+from finetune_app.data.samples import MAX_CLASSES, MAX_LABEL_CELLS, refuse_past, visible
+
+_SEPARATORS = "|;,\n"
+_BRACKETS = ("[]", "()", "{}")
+_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
+_YES = {"1", "1.0", "1.00", "1,0", "1,00", "true", "yes", "y", "x", "t", "✓", "wahr", "vrai"}
+_NO = {"0", "0.0", "0.00", "0,0", "0,00", "false", "no", "n", "f", "", "falsch", "faux"}
+_MINUS_ONE = {"-1", "-1.0"}
+
+
+def split_lists(
+    cells: Collection[str], separator: str | None, has_row_for_each: bool = False
+) -> dict[str, list[str]]:
+    """The labels in each of these distinct cells."""
+    plain = [cell for cell in cells if not _is_bracketed(cell)]
+    if separator is None:
+        present = [mark for mark in _SEPARATORS if any(mark in cell for cell in plain)]
+        if has_row_for_each:  # then "Shirt, long" is one label, unless its parts occur alone
+            present = [mark for mark in present if _recombines(plain, mark)]
+        # With no other mark and one row an image, only spaces can set labels apart.
+        spaces = [] if has_row_for_each or len(plain) < len(cells) else [" "]
+        marks = present[:1] + [m for m in present[1:] if _recombines(plain, m)] or spaces
+    else:
+        marks = [] if separator == "none" else [separator]
+    pattern = re.compile("|".join(map(re.escape, marks)) or "(?!)")
+    lists = {
+        cell: _bracketed(cell) if _is_bracketed(cell) else pattern.split(cell) for cell in cells
+    }
+    lists = {cell: list(filter(None, map(visible, labels))) for cell, labels in lists.items()}
+    lengths = {len(labels) for labels in lists.values()}
+    are_flags = all(label in _YES | _NO for labels in lists.values() for label in labels)
+    if len(lengths) == 1 and max(lengths) > 1 and are_flags:  # "[0, 1, 1]"
+        return {
+            cell: [str(at) for at, flag in enumerate(flags) if flag in _YES]
+            for cell, flags in lists.items()
+        }
+    return lists
+
+
+def example_of_a_list(cells: Collection[str]) -> str | None:
+    """A cell that surely holds several labels, unlike "tench, Tinca tinca" or "hot dog"."""
+    for cell in cells:
+        if cell[:1] == "[" and _is_bracketed(cell) and len(_bracketed(cell)) > 1:
+            return cell
+    for mark in (*_SEPARATORS, " "):
+        whole = _recombines(cells, mark)
+        parts = {cell: [part.strip() for part in cell.split(mark)] for cell in cells}
+        # Or the same few labels come in lists of any length, at any place.
+        places = Counter(
+            part for part, _ in {(p, i) for v in parts.values() for i, p in enumerate(v)}
+        )
+        wandering = sum(count > 1 for count in places.values())
+        is_mixed = len(set(map(len, parts.values()))) > 1 and 2 * wandering > len(places)
+        if len(whole) > (mark == " ") or (is_mixed and mark != " "):
+            return (whole or [max(cells, key=lambda cell: len(parts[cell]))])[0]
+    return None
+
+
+def _recombines(cells: Collection[str], mark: str) -> list[str]:
+    """The cells whose parts all occur as cells of their own."""
+    known = set(cells)
+    return [c for c in cells if mark in c and all(p.strip() in known for p in c.split(mark))]
+
+
+def _is_bracketed(cell: str) -> bool:
+    if cell == "set()":
+        return True
+    return len(cell) > 1 and cell[0] + cell[-1] in _BRACKETS and cell[0] not in _bare(cell)[1:]
+
+
+def _bare(cell: str) -> str:
+    return _QUOTED.sub("", cell)
+
+
+def _bracketed(cell: str) -> list[str]:
+    """As Python, JSON or NumPy print a list. Python would join NumPy's `['a' 'b']` into one."""
+    inner = "" if cell == "set()" else re.sub(r"np\.\w+\((.*?)\)", r"\1", cell[1:-1])
+    if quoted := _QUOTED.findall(inner):
+        return [*map(_unquoted, quoted), *re.findall(r"[^\s,;]+", _bare(inner))]
+    are_numbers = re.fullmatch(r"[\d\s.]*", inner)
+    return inner.split() if are_numbers else re.split(f"[{_SEPARATORS}]", inner)
+
+
+def _unquoted(text: str) -> str:
+    if "\\" in text:
+        with suppress(ValueError, SyntaxError):
+            return str(json.loads(text) if text[0] == '"' else ast.literal_eval(text))
+    return text[1:-1]
+
+
+def multi_hot(lists: Sequence[Iterable[str]]) -> tuple[list[str], np.ndarray]:
+    """The labels that occur, and a row of bools for each list."""
+    numbers: dict[str, int] = {}
+    rows, columns = [], []
+    for row, labels in enumerate(lists):
+        for label in labels:
+            rows.append(row)
+            columns.append(numbers.setdefault(label, len(numbers)))
+    refuse_past(len(numbers), MAX_CLASSES, "different labels", "Is data.label_column right?")
+    refuse_past(len(lists) * len(numbers), MAX_LABEL_CELLS, "pairs of an image and a label")
+    flags = np.zeros((len(lists), len(numbers)), bool)
+    flags[rows, columns] = True
+    return list(numbers), flags
+
+
+def are_flags(cells: Sequence[str]) -> bool:
+    """Mostly, so that a stray cell is named as a fault and does not hide its column."""
+    filled = [cell.lower() for cell in cells[:1000] if cell]
+    return sum(cell in _YES | _NO | _MINUS_ONE for cell in filled) >= 0.8 * len(filled) > 0
+
+
+def read_flags(table: Table, columns: Sequence[int]) -> np.ndarray:
+    """(rows, columns) of bools."""
+    cells = [[cell.lower() for cell in table.cells(column)] for column in columns]
+    found = set().union(*cells)
+    # Beside 0 or an empty cell, -1 means "unsure", which is neither yes nor no.
+    allowed = _YES | (_NO if found & _NO else _MINUS_ONE)
+    for column, flags in zip(columns, cells, strict=True):
+        for line, flag in zip(table.lines, flags, strict=True):
+            if flag not in allowed:
+                raise TableError(
+                    f"line {line} has '{flag}' in the column {table.header[column]}, where 0 or 1 "
+                    "is expected. Correct it, or list the label columns in data.label_column."
+                )
+    return np.array([[flag in _YES for flag in flags] for flags in cells]).T

@@ -1,0 +1,72 @@
+"""Images of over 8 bits: their values as stored, and those values brought to 8 bits."""
+
+import re
+import sys
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from finetune_app.data.formats import opened
+
+_COLOUR_16 = re.compile(r"(RGB[AX]?;16)([BLN])")
+_OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
+
+
+def is_deep_grey(image: Image.Image) -> bool:
+    return image.mode[0] in "IF"
+
+
+def is_deep_colour(image: Image.Image) -> bool:
+    """Known only until the image is loaded."""
+    tiles = getattr(image, "tile", None) or ()
+    return bool(tiles) and all(_COLOUR_16.fullmatch(_raw_mode(tile.args)) for tile in tiles)
+
+
+def colour_levels(high: Image.Image, content: bytes) -> np.ndarray:
+    """(H, W, 3) of a 16-bit colour file.
+
+    Pillow keeps the high byte of each value. Told the other byte order, it keeps the low one.
+    """
+    with opened(content) as low:
+        tiles = vars(low)["tile"]
+        for index, tile in enumerate(tiles):
+            mode = _raw_mode(tile.args)
+            swapped = mode[:-1] + _OTHER_BYTE[mode[-1]]
+            args = swapped if isinstance(tile.args, str) else (swapped, *tile.args[1:])
+            tiles[index] = tile._replace(args=args)
+        return (np.asarray(high, np.uint16) << 8 | np.asarray(low))[..., :3]
+
+
+def stated_white(image: Image.Image) -> float:
+    """White by the file's bit depth. Only TIFF states one other than 16."""
+    if image.mode == "F":
+        return 1
+    tags = getattr(image, "tag_v2", {})
+    bits = np.max(tags.get(ExifTags.Base.BitsPerSample, 16))
+    largest = np.max(tags.get(ExifTags.Base.MaxSampleValue, 0))
+    # Some writers put the brightest pixel in that tag, which is no bit depth.
+    is_depth = largest in (2**10 - 1, 2**12 - 1, 2**14 - 1)
+    return float(largest if is_depth else 2 ** min(int(bits), 16) - 1)
+
+
+def to_8_bits(
+    levels: np.ndarray, image: Image.Image, value_range: str | tuple[float, float]
+) -> Image.Image:
+    levels = levels.astype(np.float32)
+    if isinstance(value_range, str):
+        black = 0.0
+        white = stated_white(image) if value_range == "depth" or image.mode == "F" else 65535
+        if not (levels.min() >= 0 and levels.max() <= white):
+            raise ValueError(
+                f"values outside 0 to {white:g}, so white is unknown; train with data.value_range"
+            )
+    else:
+        black, white = value_range
+        levels = np.nan_to_num(levels, copy=False, nan=black).clip(black, white, out=levels)
+    levels -= black
+    levels *= 255 / (white - black)
+    return Image.fromarray(levels.round(out=levels).astype(np.uint8))
+
+
+def _raw_mode(args: object) -> str:
+    return str(args[0] if isinstance(args, tuple) and args else args)

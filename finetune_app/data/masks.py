@@ -1,0 +1,76 @@
+"""Notice segmentation masks that lie beside their photos, and would pass for more photos."""
+
+import posixpath
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from finetune_app.data.formats import UnreadableImage, opened, read_file
+
+_WORDS = r"masks?|gt|ground[ _-]?truths?|seg|segmentations?|labels?|annotations?"
+_MASK_ENDING = re.compile(rf"(.+)([ _.-](?:{_WORDS}))", re.I)
+_MASK_FOLDER = re.compile(rf"(?:^|/)({_WORDS})(?:/|$)", re.I)
+_PAIRS_LOOKED_AT = 8
+# A mask has a few flat values, and perhaps soft edges between them.
+_FLAT_VALUES, _FLAT_SHARE = 4, 0.9
+
+
+def find_masks(root: Path, names: Sequence[str]) -> tuple[set[str], list[str]]:
+    """The files that are masks by both name and look, and warnings about all such pairs."""
+    masks: set[str] = set()
+    warnings = []
+    for glob, pairs in _pairs_by_name(names).items():
+        some = pairs[:: -(-len(pairs) // _PAIRS_LOOKED_AT)]
+        looks = [(_is_flat(root / mask), _is_flat(root / photo)) for mask, photo in some]
+        example = "such as {} beside {}".format(*pairs[0])
+        if all(mask and not photo for mask, photo in looks):
+            masks.update(mask for mask, _ in pairs)
+            warnings.append(
+                f"Left out {len(pairs)} mask(s) of other images, {example}. "
+                f"'data.exclude=[{glob}]' leaves them out without this warning."
+            )
+        elif glob.startswith("*") or any(mask for mask, _ in looks):  # `mask/` can be a class
+            warnings.append(
+                f"{len(pairs)} image(s) pair up with another of the same name, {example}. If they "
+                f"are masks or copies, leave them out with 'data.exclude=[{glob}]'."
+            )
+    return masks, warnings
+
+
+def _pairs_by_name(names: Sequence[str]) -> dict[str, list[tuple[str, str]]]:
+    """(mask, photo) under a glob for the masks."""
+    by_path: dict[str, list[str]] = {}
+    for name in names:
+        by_path.setdefault(posixpath.splitext(name)[0], []).append(name)
+    pairs: dict[str, list[tuple[str, str]]] = {}
+    in_mask_folders = []
+    for path, files in by_path.items():
+        folder, _, stem = path.rpartition("/")
+        if len(files) > 1:
+            # Masks are saved without loss, mostly as PNG.
+            photo = min(files, key=lambda file: file.lower().endswith((".png", ".gif")))
+            photo = next((file for file in files if ".jp" in file[len(path) :].lower()), photo)
+            for other in (file for file in files if file != photo):
+                pairs.setdefault(f"*{other[len(path) :]}", []).append((other, photo))
+        elif (ending := _MASK_ENDING.fullmatch(path)) and ending[1] in by_path:
+            pairs.setdefault(f"*{ending[2]}.*", []).append((files[0], by_path[ending[1]][0]))
+        elif inside := _MASK_FOLDER.search(folder):
+            plain = ending[1].rpartition("/")[2] if ending else stem
+            in_mask_folders.append((inside[1], files[0], plain))
+    if in_mask_folders:
+        taken = {file for _, file, _ in in_mask_folders}
+        photos = {p.rpartition("/")[2]: f[0] for p, f in by_path.items() if f[0] not in taken}
+        for folder, file, stem in in_mask_folders:
+            if stem in photos:
+                pairs.setdefault(folder, []).append((file, photos[stem]))
+    return pairs
+
+
+def _is_flat(path: Path) -> bool:
+    try:
+        with opened(read_file(path)) as image:
+            colours = image.convert("RGB").getcolors(256) or []
+    except UnreadableImage:
+        return False
+    commonest = sorted(count for count, _ in colours)[-_FLAT_VALUES:]
+    return sum(commonest) >= _FLAT_SHARE * image.width * image.height

@@ -1,0 +1,52 @@
+"""Image files, labelled by their folders or by label files."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from finetune_app.config import Config, DataConfig
+from finetune_app.data.folder import list_class_folders
+from finetune_app.data.formats import read_file
+from finetune_app.data.label_file import label_paths, list_label_files
+from finetune_app.data.samples import Found, Listing
+from finetune_app.data.walk import existing_folder
+from finetune_app.runtime.errors import UserError, listing
+from finetune_app.runtime.world import World
+
+
+def find_in_folders(config: Config, world: World, label_kind: str) -> Found:
+    def list_files() -> tuple[Path, Listing]:
+        root = existing_folder(str(config.data.root), "data.root")
+        return root, list_class_folders(root, config.data)
+
+    return _find(list_files, config.data, world)
+
+
+def find_in_label_files(config: Config, world: World, label_kind: str) -> Found:
+    data = config.data
+    return _find(lambda: (label_paths(data)[0], list_label_files(data, label_kind)), data, world)
+
+
+def _find(list_files: Callable[[], tuple[Path, Listing]], data: DataConfig, world: World) -> Found:
+    def list_and_stamp() -> tuple[Path, Listing, str]:
+        root, found = list_files()
+        if missing := found.missing:
+            problem = f"{len(missing)} file(s) are missing from {root}:{listing(missing)}"
+            if not data.skip_unreadable:
+                raise UserError(f"{problem}\nSet data.skip_unreadable=true to train without them.")
+            found.warnings.append(problem)
+            found.missing = []
+        stamp = hashlib.sha256(bytes(root.resolve()))
+        found.sizes = np.zeros(len(found.splits), np.int64)
+        for row in range(len(found.splits)):
+            stat = os.stat(os.path.join(root, name := found.names[row]))
+            # ctime changes even when a copy keeps the old file's size and modification time.
+            stamp.update(ascii((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)).encode())
+            found.sizes[row] = stat.st_size
+        return root, found, stamp.hexdigest()
+
+    root, found, stamp = world.on_main(list_and_stamp)
+    return Found(found, lambda row: read_file(root / found.names[row]), stamp)
