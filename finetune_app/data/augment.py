@@ -1,4 +1,4 @@
-"""Augment whole batches on the device. A view of an image follows from the seed alone."""
+"""Augment whole batches on the device, without a wait for it. A view follows from the seed."""
 
 import math
 
@@ -39,7 +39,7 @@ class Augmenter:
         self._config, self._preprocessing, self._seed = config, preprocessing, seed
 
     def view(self, decoded: torch.Tensor, positions: np.ndarray, view: int) -> torch.Tensor:
-        """`positions` are the images' places in the training split. Nothing waits for the device."""
+        """`positions` are the images' places in the training split."""
         preprocessing, device = self._preprocessing, decoded.device
         parameters = upload(torch.from_numpy(self._parameters(positions, view)).float(), device)
         if preprocessing.windows > 1:

@@ -133,7 +133,8 @@ def _describe_fit(chosen: Preprocessing, sizes: set[tuple[int, int]]) -> str:
     kept = min((chosen.kept_share(*size) for size in sizes), default=1)
     verb = {"crop": "cropped", "squash": "squashed", "pad": "padded"}[chosen.fit]
     seen = "all" if kept > 0.995 else f"{kept:.0%} or more"
-    return f"Images are {verb} to {height} x {width} px (data.fit={chosen.fit}), keeping {seen} of each."
+    how = f"{verb} to {height} x {width} px (data.fit={chosen.fit})"
+    return f"Images are {how}, keeping {seen} of each."
 
 
 def _describe_range(chosen: Preprocessing, looks: list[_Look], source: Source) -> None:
@@ -148,7 +149,7 @@ def _describe_range(chosen: Preprocessing, looks: list[_Look], source: Source) -
     else:
         black, white = chosen.value_range
         source.notes.append(
-            f"In images of over 8 bits, {black:g} is black and {white:g} is white (data.value_range)."
+            f"Images of over 8 bits are scaled from {black:g} to {white:g} (data.value_range)."
         )
         shares = [span / (white - black) for span, _ in spans]
     if (typical := 255 * float(np.median(shares))) < _FEW_LEVELS:

@@ -54,7 +54,7 @@ def choose_columns(table: Table, config: DataConfig, kind: str, known: Sequence[
         raise TableError(
             f"no column {wanted} among {str(table.header)[:300]}. Name it with data.label_column."
         )
-    flags = kind != NUMBERS and all(are_flags(table.cells(at) + ["0"]) for at in labels)
+    flags = kind != NUMBERS and all(are_flags(["0", *table.cells(at)]) for at in labels)
     is_one_flag = kind == SEVERAL and not headers.usual([table.header[labels[0]]], "label")
     flags = flags and (len(labels) > 1 or (is_one_flag and table.has_header))
     if kind == ONE and len(labels) > 1 and not flags:

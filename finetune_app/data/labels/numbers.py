@@ -10,7 +10,8 @@ from finetune_app.data.labels.table import Table, TableError
 from finetune_app.data.samples import visible
 
 _WITH_UNIT = re.compile(
-    r"([+-]?)([$€£¥]?) ?([+-]?[.,]?\d(?:[\d.,' ]*[\d.,])?(?:[eE][+-]?\d+)?) ?(%|[$€£¥]|°?[^\W\d]{0,6})"
+    r"([+-]?)([$€£¥]?) ?([+-]?[.,]?\d(?:[\d.,' ]*[\d.,])?(?:[eE][+-]?\d+)?)"
+    r" ?(%|[$€£¥]|°?[^\W\d]{0,6})"
 )
 
 
