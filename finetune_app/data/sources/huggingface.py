@@ -1,0 +1,144 @@
+"""A data set on the Hugging Face hub, or a local folder of Parquet or WebDataset shards."""
+
+from importlib.util import find_spec
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from finetune_app.config import Config, DataConfig
+from finetune_app.data.formats import UnreadableImage, read_file
+from finetune_app.data.labels import headers
+from finetune_app.data.labels.table import TableError
+from finetune_app.data.layout import split_of
+from finetune_app.data.samples import (
+    MAX_IMAGES,
+    TRAIN,
+    Found,
+    Listing,
+    NumberedNames,
+    refuse_past,
+    split_codes,
+)
+from finetune_app.data.sources.turns import in_turns
+from finetune_app.runtime.cache import key_of
+from finetune_app.runtime.errors import UserError, first_line
+from finetune_app.runtime.world import World
+
+
+class _Images:
+    """The image column of each part, which stays on disk. A name ends in the image's own."""
+
+    def __init__(self, columns: dict[str, Any]) -> None:
+        self._columns = columns
+        self._numbered = NumberedNames({part: len(column) for part, column in columns.items()})
+
+    def __getitem__(self, row: int) -> str:
+        path = PurePosixPath(self._cell(row)["path"] or "")
+        own = path.name if path.is_absolute() else path
+        return str(PurePosixPath(self._numbered[row], own))
+
+    def load(self, row: int) -> bytes:
+        cell = self._cell(row)
+        if cell["bytes"] is None and not cell["path"]:
+            raise UnreadableImage("its row holds no image")
+        content: bytes = read_file(Path(cell["path"])) if cell["bytes"] is None else cell["bytes"]
+        return content
+
+    def sizes(self) -> np.ndarray:
+        """From Arrow's offsets alone, so no image is read."""
+        from pyarrow import compute, types
+
+        contents = (
+            compute.struct_field(chunk, "bytes") if types.is_struct(chunk.type) else chunk
+            for column in self._columns.values()
+            for chunk in column.chunks
+        )
+        return np.concatenate([compute.binary_length(c).fill_null(0).to_numpy() for c in contents])
+
+    def _cell(self, row: int) -> dict[str, Any]:
+        part, index = self._numbered.place(row)
+        cell = self._columns[part][index].as_py()
+        return {"bytes": None, "path": None} | (cell if isinstance(cell, dict) else {"bytes": cell})
+
+
+def find(config: Config, world: World, label_kind: str) -> Found:
+    data = config.data
+    if not data.name:
+        raise UserError("Name the data set's hub id, or its folder of shards, with data.name=.")
+    if not find_spec("datasets"):
+        raise UserError("data=huggingface needs the datasets extra: pip install datasets")
+    from finetune_app.data.labels import arrow
+
+    parts = in_turns(world, lambda _: _open(data, Path(config.cache.dir).expanduser(), world))
+    splits = {name: split for name in parts if (split := split_of(name))}
+    splits = splits if len(parts) > 1 else dict.fromkeys(parts, TRAIN)
+    if TRAIN not in splits.values():
+        raise UserError(f"{data.name} has no train split, only {', '.join(parts)}.")
+    lengths = [len(parts[name]) for name in splits]
+    refuse_past(sum(lengths), MAX_IMAGES, f"images in {data.name}")
+    try:
+        image_column = _image_column(parts[next(iter(splits))].features, data)
+        table = arrow.ArrowTable([parts[name] for name in splits], image_column)
+        classes, targets, notes = table.targets(data, label_kind)
+        groups = table.text(data.group_column, "group") if data.group_column else None
+    except TableError as error:
+        raise UserError(f"Data set {data.name}: {error}") from None
+
+    images = _Images({name: parts[name].data.column(image_column) for name in splits})
+    codes = np.repeat(split_codes(list(splits.values())), lengths)
+    listing = Listing(images, codes, classes, targets, groups, images.sizes(), frozenset(classes))
+    listing.notes = notes
+    if unused := [name for name in parts if name not in splits]:
+        listing.warnings.append(f"Left out the split(s) {', '.join(unused)} of {data.name}.")
+    files = [Path(file["filename"]) for name in splits for file in parts[name].cache_files]
+    stamp = world.on_main(lambda: key_of([(file, file.stat().st_ctime_ns) for file in files]))
+    return Found(listing, images.load, key_of(stamp, image_column))
+
+
+def _open(data: DataConfig, cache: Path, world: World) -> dict[str, Any]:
+    """The library copies shards into Arrow files once, and maps those."""
+    import datasets
+
+    if not world.is_main:
+        datasets.disable_progress_bars()
+    folder = Path(str(data.name)).expanduser()
+    try:
+        if (folder / "dataset_dict.json").is_file() or (folder / "state.json").is_file():
+            opened = datasets.load_from_disk(str(folder))
+        elif folder.is_dir():
+            options = {"cache_dir": str(cache / "huggingface")} | data.args
+            opened = datasets.load_dataset(str(folder.absolute()), **options)
+        else:
+            opened = datasets.load_dataset(data.name, **data.args)
+    except Exception as error:  # the library passes on whatever its readers raise
+        raise UserError(
+            f"Cannot load the data set {data.name}: {first_line(error.__cause__ or error)}\n"
+            "data.name is a hub id or a folder of shards. Check it, the network and data.args."
+        ) from error
+    parts = dict(opened) if isinstance(opened, dict) else {TRAIN: opened}
+    if not all(isinstance(part, datasets.Dataset) for part in parts.values()):
+        raise UserError("data.args.streaming cannot be used: each step reads rows from anywhere.")
+    return parts
+
+
+def _image_column(features: Any, data: DataConfig) -> str:
+    import datasets
+
+    def holds_images(feature: Any) -> bool:
+        is_binary = "binary" in str(getattr(feature, "dtype", ""))
+        is_file = isinstance(feature, dict) and "bytes" in feature
+        return isinstance(feature, datasets.Image) or is_binary or is_file
+
+    names = [name for name, feature in features.items() if holds_images(feature)]
+    if data.file_column:
+        found = headers.named(names, data.file_column)
+    else:
+        found = headers.usual(names, "file") or list(range(len(names)))
+    if len(found) != 1:
+        raise TableError(
+            f"of the columns {', '.join(features)}, {' and '.join(names) or 'none'} could hold the "
+            "images. Name one that does with data.file_column."
+        )
+    name: str = names[found[0]]
+    return name

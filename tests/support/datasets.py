@@ -1,0 +1,28 @@
+"""Open a data set as a run would, without a model."""
+
+from finetune_app.config import Config, DataConfig
+from finetune_app.data.dataset import load_dataset
+from finetune_app.data.fitting import choose_preprocessing
+from finetune_app.data.preprocessing import Preprocessing
+from finetune_app.data.sources import open_source
+from finetune_app.runtime.cache import Cache
+from finetune_app.runtime.world import World
+
+SMALL = Preprocessing(16, crop_pct=0.95)
+
+
+def load(scratch, kind="one", seed=0, given=SMALL, world=None, max_gb=20, quick=False, **options):
+    world, config = world or World(), Config(seed=seed, data=DataConfig(**options))
+    config.cache.dir = str(scratch / "cache")
+    source = open_source(config, world, kind)
+    preprocessing = choose_preprocessing(source, given, config, world)
+    cache = Cache(config.cache.dir, max_gb, world)
+    return load_dataset(source, preprocessing, config, cache, world, quick=quick)
+
+
+def load_folder(root, **options):
+    return load(root.parent, source="folder", root=str(root), **options)
+
+
+def names_in(dataset, split):
+    return [dataset.name(index) for index in dataset.splits[split]]

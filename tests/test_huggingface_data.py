@@ -1,0 +1,111 @@
+"""Real Parquet and WebDataset shards, through the datasets library."""
+
+import io
+import json
+import os
+import tarfile
+
+import numpy as np
+import pytest
+import torch
+from support.datasets import load
+from support.runs import assert_same_weights
+
+from finetune_app.runtime.errors import UserError
+
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
+os.environ["HF_DATASETS_OFFLINE"] = "1"  # read when the library is imported
+datasets = pytest.importorskip("datasets")
+
+CLASSES = ["red", "green", "blue"]
+
+
+def _rows(photos, split):
+    for number, path in enumerate(sorted((photos / split).rglob("*.png"))):
+        yield {
+            "image": {"bytes": path.read_bytes(), "path": path.name},
+            "label": CLASSES.index(path.parent.name),
+            "tags": [path.parent.name] + ["odd"] * (number % 2),
+            "mass": number / 2,
+            "sender_id": number // 4,
+        }
+
+
+@pytest.fixture(scope="module")
+def parquet(photos, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("parquet")
+    for split in ("train", "val"):
+        rows = datasets.Dataset.from_list(list(_rows(photos, split)))
+        rows = rows.cast_column("image", datasets.Image())
+        rows = rows.cast_column("label", datasets.ClassLabel(names=CLASSES))
+        for shard in range(2):
+            rows.shard(2, shard).to_parquet(folder / f"{split}-{shard}.parquet")
+    return {"source": "huggingface", "name": str(folder)}
+
+
+def _write_tars(photos, folder):
+    folder.mkdir()
+    for split in ("train", "val"):
+        with tarfile.open(folder / f"{split}-0.tar", "w") as shard:
+            for number, row in enumerate(_rows(photos, split)):
+                notes = json.dumps({"label": CLASSES[row["label"]]}).encode()
+                for extension, content in (("png", row["image"]["bytes"]), ("json", notes)):
+                    member = tarfile.TarInfo(f"{number}.{extension}")
+                    member.size = len(content)
+                    shard.addfile(member, io.BytesIO(content))
+    return {"source": "huggingface", "name": str(folder)}
+
+
+def test_shards_give_what_the_folders_do(parquet, photos, tmp_path):
+    expected, everything = load(tmp_path, source="folder", root=str(photos)), np.arange(61)
+    for options in (parquet, _write_tars(photos, tmp_path / "tars")):
+        found = load(tmp_path, **options)
+        assert (found.classes, found.warnings) == (expected.classes, [])
+        assert np.array_equal(found.targets, expected.targets)
+        assert np.array_equal(found.splits["validation"], expected.splits["validation"])
+        assert torch.equal(found.images.read(everything), expected.images.read(everything))
+    assert found.name(49) == "validation/1/1.png"
+
+
+def test_lists_measurements_and_groups(parquet, tmp_path):
+    several = load(tmp_path, "several", label_column="tags", **parquet)
+    assert [several.source.label(index) for index in (0, 47)] == ["blue", "odd, red"]
+    numbers = load(tmp_path, "numbers", group_column="sender_id", **parquet)
+    assert (numbers.classes, numbers.targets[:3, 0].tolist()) == (["mass"], [0, 0.5, 1])
+    assert numbers.warnings[0].startswith("4 group(s) cross")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"label_column": "tags"}, "task=multi_label"),
+        ({"label_column": "mass"}, "task=regression"),
+        ({"label_column": "kind"}, "kind is not one of label, tags"),
+        ({"file_column": "mass"}, "image could hold the images"),
+    ],
+)
+def test_a_wrong_column_is_named(parquet, tmp_path, options, message):
+    with pytest.raises(UserError, match=message):
+        load(tmp_path, **parquet, **options)
+
+
+def test_a_broken_shard_gives_one_message(tmp_path):
+    (tmp_path / "shards").mkdir()
+    (tmp_path / "shards/train-0.parquet").write_bytes(b"PAR1 cut short")
+    with pytest.raises(UserError, match="Cannot load the data set"):
+        load(tmp_path, source="huggingface", name=str(tmp_path / "shards"))
+
+
+@pytest.mark.slow
+def test_a_lazy_run_with_a_bad_image_resumes_on_another_number_of_ranks(runs, two_ranks):
+    rows = list(_rows(runs.photos, "train"))
+    rows[5]["image"]["bytes"] = b"not an image"
+    (runs.folder / "shards").mkdir()
+    datasets.Dataset.from_list(rows).to_parquet(runs.folder / "shards/train.parquet")
+    choices = (
+        *("data=huggingface", f"data.name={runs.folder / 'shards'}", "data.root=null"),
+        *("data.decode=lazy", "data.skip_unreadable=true", "optim=sgd"),
+    )
+    whole = runs.train("whole", *choices)
+    runs.train("parts", *choices, "run.max_steps=6", on=two_ranks, environment=OFFLINE)
+    assert_same_weights(runs.train("parts", *choices).final_weights(), whole.final_weights(), 1e-5)
