@@ -8,8 +8,9 @@ from torch.nn import functional
 
 from finetune_app.config import AugmentConfig
 from finetune_app.config.data import FORMAT_1
-from finetune_app.data.preprocessing import Preprocessing, upload
+from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.data.sampler import VIEWS
+from finetune_app.runtime.transfer import to_device
 
 _DRAWS = 9
 
@@ -41,7 +42,7 @@ class Augmenter:
     def view(self, decoded: torch.Tensor, positions: np.ndarray, view: int) -> torch.Tensor:
         """`positions` are the images' places in the training split."""
         preprocessing, device = self._preprocessing, decoded.device
-        parameters = upload(torch.from_numpy(self._parameters(positions, view)).float(), device)
+        parameters = to_device(torch.from_numpy(self._parameters(positions, view)).float(), device)
         if preprocessing.windows > 1:
             windows = decoded.reshape(-1, *preprocessing.window_size, 3)
             decoded = windows.index_select(0, parameters[8].long())

@@ -1,6 +1,7 @@
 """Settle a listing's classes: one spelling for each, and only those that can be learned."""
 
 import re
+import unicodedata
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -92,7 +93,20 @@ def spelled_once(found: Listing, kind: str, config: DataConfig) -> Labels:
             )
     if config.label_case == "merge":
         labels.rename({name: usual[name.casefold()] for name in counts})
+    labels.warnings += _look_alikes(list(usual.values()))
     return labels
+
+
+def _look_alikes(classes: list[str]) -> list[str]:
+    """Such as `sea lion`, `sea_lion` and `sea lion.`."""
+    firsts: dict[str, str] = {}
+    pairs = []
+    for name in classes:
+        key = re.sub(r"[\u200c\u200d\ufe0f]|\.$", "", unicodedata.normalize("NFKC", name))
+        first = firsts.setdefault(re.sub(r"(?<=[^\W\d])[ _-](?=[^\W\d])", "", key).casefold(), name)
+        if first != name:
+            pairs.append(f"{first!r} and {name!r}")
+    return [f"Some labels look alike, but count as two:{listing(pairs)}"] if pairs else []
 
 
 def settle(found: Found, kind: str, config: DataConfig) -> Source:

@@ -40,7 +40,8 @@ class Dataset:
     preprocessing: Preprocessing
     warnings: list[str]
     notes: list[str]  # what was chosen
-    checks: Checks | None  # None where images are decoded only when they are met
+    is_lazy: bool  # whether a run decodes each image only when it is met, with no full pass
+    checks: Checks | None  # None if lazy, and in a quick look at a large set
     lists_each_image: bool
 
     @property
@@ -115,8 +116,9 @@ def _load_dataset(
     warnings, notes = list(source.warnings), list(source.notes)
     images = ImageStore(source, preprocessing, data, data.workers or cores_per_rank(world))
     is_small = count < _LARGE or data.is_format_1
+    is_lazy = data.decode == "lazy" or (data.decode == "auto" and not is_small)
     checks = None
-    if data.decode == "lazy" or (data.decode == "auto" and not is_small):
+    if is_lazy:
         _refuse_other_copies(_witnesses(source), world)
         notes.append(
             f"The {count:,} images are decoded when they are met, and copies are not looked for. "
@@ -152,7 +154,9 @@ def _load_dataset(
         warnings += findings.twins(source, splits, checks)
         if not data.is_format_1:
             warnings += findings.lost_signal(source, usable, checks, preprocessing)
-    return Dataset(source, splits, images, preprocessing, warnings, notes, checks, is_small)
+    return Dataset(
+        source, splits, images, preprocessing, warnings, notes, is_lazy, checks, is_small
+    )
 
 
 def _witnesses(source: Source) -> list[int]:

@@ -77,7 +77,7 @@ def list_label_files(config: DataConfig, kind: str, known: Sequence[str] = ()) -
                 if walker.excluded.fit(name or file.replace("\\", "/")):
                     continue
                 if name:
-                    group = visible(table.groups[at]) if table.groups else ""
+                    group = table.groups[at] if table.groups else ""
                     by_image.setdefault(name, []).append(_Row(first + at, line, split, group))
                 elif not table.ignored[at]:
                     missing.append(f"{file} (line {line})")

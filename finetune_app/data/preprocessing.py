@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from finetune_app.runtime.transfer import to_device
+
 # timm's crop modes under the names that `data.fit` gives them.
 FITS = {"center": "crop", "squash": "squash", "border": "pad"}
 
@@ -137,15 +139,10 @@ class Preprocessing:
         return replace(self, crop_pct=min(self.crop_pct, 1.0), crop_mode=mode, value_range="full")
 
 
-def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Copy a small host tensor to the device without waiting for it."""
-    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
-
-
 @functools.cache
 def _statistics(
     mean: tuple[float, ...], std: tuple[float, ...], device: torch.device
 ) -> tuple[torch.Tensor, ...]:
     with torch.inference_mode(False):  # a later caller may need gradients through them
         both = torch.tensor([mean, std], dtype=torch.float32).view(2, -1, 1, 1) * 255
-        return upload(both, device).unbind()
+        return to_device(both, device).unbind()

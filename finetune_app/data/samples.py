@@ -1,5 +1,6 @@
 """What every data source produces. It is held in arrays, so that millions of images stay small."""
 
+import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -26,6 +27,14 @@ MAX_IMAGES = 20_000_000
 MAX_CLASSES = 100_000
 # Several labels are held as a table of images by labels.
 MAX_LABEL_CELLS = 1_000_000_000
+
+# Colour codes, control and zero-width characters, and joiners, which count only inside the words
+# of other scripts and in emoji.
+_INVISIBLE = re.compile(
+    r"\x1b\[[\d;]*m|[\0-\x08\x0e-\x1b\x7f-\x84\x86-\x9f\xad\u061c\u180e\u200b\u200e\u200f"
+    r"\u202a-\u202e\u2060-\u206f\ufeff]"
+    r"|(?<![^\0-\u04ff])[\u200c\u200d]+|[\u200c\u200d]+(?![^\0-\u04ff])"
+)
 
 
 class Names(Protocol):
@@ -85,7 +94,7 @@ class Listing:
     # for each of them, and NaN if unlabelled.
     targets: np.ndarray
     groups: Coded | None = None
-    # The bytes of each image, which stand in for its content in a set that is decoded lazily.
+    # Each image's bytes, or 0 if unknown. They stand for its content where it is decoded lazily.
     sizes: np.ndarray | None = None
     # Classes that are surely spelled as they were meant.
     deliberate: frozenset[str] = frozenset()
@@ -170,7 +179,7 @@ def normalized(name: str) -> str:
 
 
 def visible(text: str) -> str:
-    """The text as it looks: without zero-width characters, and with single plain spaces."""
-    if not text.isascii():
-        text = normalized("".join(c for c in text if unicodedata.category(c) != "Cf"))
-    return " ".join(text.split())
+    """The text as it looks: without what takes no room, and with single plain spaces."""
+    if not text.isprintable():
+        text = _INVISIBLE.sub("", text)
+    return " ".join(normalized(text).split())

@@ -122,11 +122,9 @@ class ImageStore:
 
     def _refuse_if_changed(self, index: int, content: bytes | Image.Image) -> None:
         sizes, now = self._source.found.listing.sizes, content_digest(content)
-        if self._digests[index] not in (0, now) or (
-            isinstance(content, bytes)
-            and sizes is not None
-            and len(content) != sizes[self._source.rows[index]]
-        ):
+        size = 0 if sizes is None else sizes[self._source.rows[index]]
+        is_resized = isinstance(content, bytes) and size not in (0, len(content))
+        if is_resized or self._digests[index] not in (0, now):
             raise UserError(
                 f"{self._source.name(index)} changed during the run. Put it back to resume, or "
                 "train on the new data with another run.dir."

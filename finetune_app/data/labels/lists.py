@@ -1,23 +1,27 @@
 """Several labels for an image: a list in a cell, or a column of flags for each label."""
 
 import ast
+import functools
 import json
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from itertools import islice
 
 import numpy as np
 
+from finetune_app.data.labels.numbers import bare_number
 from finetune_app.data.labels.table import Table, TableError
 from finetune_app.data.samples import MAX_CLASSES, MAX_LABEL_CELLS, refuse_past, visible
 
 _SEPARATORS = "|;,\n"
 _BRACKETS = ("[]", "()", "{}")
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
-_YES = {"1", "1.0", "1.00", "1,0", "1,00", "true", "yes", "y", "x", "t", "✓", "wahr", "vrai"}
-_NO = {"0", "0.0", "0.00", "0,0", "0,00", "false", "no", "n", "f", "", "falsch", "faux"}
-_MINUS_ONE = {"-1", "-1.0"}
+_FLAG_WORDS = {
+    **dict.fromkeys(("true", "yes", "y", "x", "t", "✓", "wahr", "vrai"), 1),
+    **dict.fromkeys(("false", "no", "n", "f", "", "falsch", "faux"), 0),
+}
 
 
 def split_lists(
@@ -25,6 +29,8 @@ def split_lists(
 ) -> dict[str, list[str]]:
     """The labels in each of these distinct cells."""
     plain = [cell for cell in cells if not _is_bracketed(cell)]
+    if len(plain) < len(cells) and (broken := [cell for cell in plain if {"[", "]"} & set(cell)]):
+        raise TableError(f"the cell {broken[0][:200]} is not a whole list, as other cells are.")
     if separator is None:
         present = [mark for mark in _SEPARATORS if any(mark in cell for cell in plain)]
         if has_row_for_each:  # then "Shirt, long" is one label, unless its parts occur alone
@@ -40,10 +46,10 @@ def split_lists(
     }
     lists = {cell: list(filter(None, map(visible, labels))) for cell, labels in lists.items()}
     lengths = {len(labels) for labels in lists.values()}
-    are_flags = all(label in _YES | _NO for labels in lists.values() for label in labels)
+    are_flags = all(_flag(label) in (0, 1) for labels in lists.values() for label in labels)
     if len(lengths) == 1 and max(lengths) > 1 and are_flags:  # "[0, 1, 1]"
         return {
-            cell: [str(at) for at, flag in enumerate(flags) if flag in _YES]
+            cell: [str(at) for at, flag in enumerate(flags) if _flag(flag)]
             for cell, flags in lists.items()
         }
     return lists
@@ -115,23 +121,25 @@ def multi_hot(lists: Sequence[Iterable[str]]) -> tuple[list[str], np.ndarray]:
     return list(numbers), flags
 
 
+@functools.lru_cache(1000)
+def _flag(cell: str) -> float | None:
+    return _FLAG_WORDS.get(cell.lower(), bare_number(cell))
+
+
 def are_flags(cells: Sequence[str]) -> bool:
     """Mostly, so that a stray cell is named as a fault and does not hide its column."""
-    filled = [cell.lower() for cell in cells[:1000] if cell]
-    return sum(cell in _YES | _NO | _MINUS_ONE for cell in filled) >= 0.8 * len(filled) > 0
+    filled = list(islice(filter(None, cells), 1000))
+    return sum(_flag(cell) in (0, 1, -1) for cell in filled) >= 0.8 * len(filled) > 0
 
 
 def read_flags(table: Table, columns: Sequence[int]) -> np.ndarray:
     """(rows, columns) of bools."""
-    cells = [[cell.lower() for cell in table.cells(column)] for column in columns]
-    found = set().union(*cells)
+    flags = np.stack([np.array(list(map(_flag, table.cells(at))), np.float32) for at in columns], 1)
     # Beside 0 or an empty cell, -1 means "unsure", which is neither yes nor no.
-    allowed = _YES | (_NO if found & _NO else _MINUS_ONE)
-    for column, flags in zip(columns, cells, strict=True):
-        for line, flag in zip(table.lines, flags, strict=True):
-            if flag not in allowed:
-                raise TableError(
-                    f"line {line} has '{flag}' in the column {table.header[column]}, where 0 or 1 "
-                    "is expected. Correct it, or list the label columns in data.label_column."
-                )
-    return np.array([[flag in _YES for flag in flags] for flags in cells]).T
+    for row, at in np.argwhere(~np.isin(flags, (1, 0 if 0 in flags else -1)))[:1]:
+        raise TableError(
+            f"line {table.lines[row]} has '{table.cells(columns[at])[row]}' in the column "
+            f"{table.header[columns[at]]}, where 0 or 1 is expected. Correct it, or list the label "
+            "columns in data.label_column."
+        )
+    return flags == 1

@@ -1,6 +1,7 @@
 """Measurements as people write them: with a decimal point or comma, grouped, or with a unit."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -25,7 +26,9 @@ _FORMS = {"point": _written_with(".", ","), "comma": _written_with(",", ".")}
 
 def _parts(cell: str) -> tuple[str, str] | None:
     """The number and its unit."""
-    text = visible(cell).replace("\u2212", "-").replace("\u2019", "'")
+    text = (
+        unicodedata.normalize("NFKC", visible(cell)).replace("\u2212", "-").replace("\u2019", "'")
+    )
     match = _WITH_UNIT.fullmatch(text) if len(text) < 100 else None
     return (match[1] + match[3], match[2] + match[4]) if match else None
 

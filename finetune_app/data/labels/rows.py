@@ -1,5 +1,7 @@
 """The rows of one label file: each one's image, split, group and targets."""
 
+import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,7 +41,7 @@ def read_rows(
     table = read_table(path, config)
     columns = choose_columns(table, config, kind, known)
     files, lines = _filled(table, columns.file, "file"), table.lines
-    groups = None if columns.group is None else _filled(table, columns.group, "group")
+    groups = None if columns.group is None else _groups(table, columns.group)
     splits = [split] * len(files) if split else _splits(table, columns)
     classes, targets = read_targets(table, columns, config, kind)
 
@@ -77,6 +79,12 @@ def _filled(table: Table, column: int, role: str) -> list[str]:
         raise TableError(f"line {line} has no {role}: {str(row)[:300]}. Fill it in or delete it.")
     _refuse_open_quotes(table, cells)
     return cells
+
+
+def _groups(table: Table, column: int) -> list[str]:
+    """Two spellings of one patient would let it cross the split, and pandas writes 7 as 7.0."""
+    cells = (unicodedata.normalize("NFKC", visible(c)) for c in _filled(table, column, "group"))
+    return [re.sub(r"^(\d+)\.0$", r"\1", cell) for cell in cells]
 
 
 def _refuse_open_quotes(table: Table, cells: list[str]) -> None:

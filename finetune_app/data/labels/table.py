@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -20,7 +20,7 @@ MAX_BYTES = 4_000_000_000
 _HEADER_WITHIN_ROWS = 50
 _EXTENSION = rf"\.(?:{'|'.join(sorted(e[1:] for e in EXTENSIONS | HEIC_EXTENSIONS))})"
 _IMAGE_NAME = re.compile(rf"[^,;\t]+{_EXTENSION}", re.I)
-_SPACED_NAME = re.compile(rf"^ *([^\"\s][^\"\r\n]{{0,4096}}?{_EXTENSION})(?= )", re.I | re.M)
+_SPACED_NAME = re.compile(rf"^ *([^\"\s][^\"\r\n]{{0,4096}}?{_EXTENSION})(?= |\r?$)", re.I | re.M)
 
 Line = tuple[int, list[str]]  # its number in the file, and its cells
 
@@ -107,14 +107,11 @@ def _find_start(text: str, config: DataConfig) -> tuple[str, int, bool]:
             if config.header and names_both(cells):
                 return delimiter, at, True
             if len(cells) > 1 and any(map(is_image_name, cells)):
-                above = heads[delimiter][at - 1] if at and config.header else []
-                if len(above) >= len(cells) and not any(map(is_image_name, above)):
-                    return delimiter, at - 1, True
-                earlier = [i for i in range(at) if names_file(heads[delimiter][i])]
-                if config.header and earlier:  # the first rows may lack their last cells
-                    return delimiter, earlier[-1], True
+                header = _header_above(heads[delimiter][:at], len(cells), names_file)
+                if config.header and header is not None:
+                    return delimiter, header, True
                 while at and any(map(is_image_name, heads[delimiter][at - 1])):
-                    at -= 1
+                    at -= 1  # the first rows may lack their labels
                 return delimiter, at if config.header else 0, False
         # Rows that name their images without an extension.
         for at, delimiter, cells in rows:
@@ -129,6 +126,17 @@ def _find_start(text: str, config: DataConfig) -> tuple[str, int, bool]:
         f"{str(first)[:300]}. Set data.file_column and data.label_column to their names or, with "
         "data.header=false, to their numbers."
     )
+
+
+def _header_above(
+    rows: list[list[str]], width: int, names_file: Callable[[list[str]], bool]
+) -> int | None:
+    """The nearest row that names a file column, or else the last one if it is wide enough."""
+    naming = [at for at, cells in enumerate(rows) if names_file(cells)]
+    is_wide = bool(rows) and len(rows[-1]) >= width
+    if naming and (len(rows[naming[-1]]) >= width or not is_wide):
+        return naming[-1]
+    return len(rows) - 1 if is_wide else None
 
 
 def _head(text: str, delimiter: str) -> list[list[str]]:
@@ -147,7 +155,7 @@ def _lines(text: str, delimiter: str) -> Iterator[Line]:
     line = 1
     try:
         for row in reader:
-            cells = [cell.strip() for cell in row]
+            cells = [cell.replace("\0", "").strip() for cell in row]
             while cells and not cells[-1]:
                 cells.pop()
             if cells:
@@ -166,7 +174,7 @@ def _from_json(text: str) -> Table:
     """JSON lines, or one JSON list of the same objects."""
     records: list[tuple[int, Any]] = []
     is_list = text.lstrip().startswith("[")
-    for line, part in enumerate([text] if is_list else text.split("\n"), 1):
+    for line, part in enumerate([text] if is_list else re.split(r"\r\n?|\n", text), 1):
         try:
             if part.strip():
                 value = json.loads(part, parse_int=str, parse_float=str, parse_constant=str)
