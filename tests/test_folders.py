@@ -6,34 +6,21 @@ import unicodedata
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
+from support.datasets import load_folder as _load
+from support.datasets import names_in
 from support.photos import make_photos, picture
 from support.ranks import RankFailure
 
-from finetune_app.config import Config, DataConfig
-from finetune_app.data.dataset import load_dataset
-from finetune_app.data.preprocessing import Preprocessing
-from finetune_app.data.sources import class_names, open_source
-from finetune_app.runtime.cache import Cache
 from finetune_app.runtime.errors import UserError
-from finetune_app.runtime.world import World
-
-
-def _load(root, seed=0, world=None, **options):
-    world = world or World()
-    config = Config(seed=seed, data=DataConfig("folder", str(root), **options))
-    source = open_source(config, world)
-    cache = Cache(str(root.parent / "cache"), 20, world)
-    classes = class_names(source.listing)
-    return load_dataset(source, classes, Preprocessing(16), config, cache, 2, world)
 
 
 def _contents(dataset):
     """What training sees: each split's labels and pixels, whatever the files are called."""
     return {
-        split: sorted(
-            (dataset.classes[dataset.labels[i]], dataset.images.pixel_digests[i]) for i in at
-        )
+        split: sorted((dataset.source.label(i), dataset.checks.pixel_digests[i]) for i in at)
         for split, at in dataset.splits.items()
     }
 
@@ -51,6 +38,27 @@ def _rename_splits(root):
 def _rename_files(root):
     for number, path in enumerate(sorted(root.rglob("*.png"))):
         path.rename(path.with_name(f"写真 {number}.{['PNG', 'JpEg'][number % 2]}"))
+
+
+def _prefix_and_double(root):
+    for split in ("train", "val"):
+        (root / f"seg_{split}").mkdir()
+        (root / split).rename(root / f"seg_{split}" / f"seg_{split}")
+
+
+def _double(root):
+    (root / "train").rename(root / "inner")
+    (root / "train").mkdir()
+    (root / "inner").rename(root / "train/train")
+
+
+def _add_label_files(root):
+    for name in ("labels.csv", "train/metadata.jsonl", "train/red/0-2-00.xml"):
+        (root / name).write_text("notes")
+
+
+def _hide_characters(root):
+    (root / "val/red").rename(root / "val/\u200bred\xa0")
 
 
 def _nest(root):
@@ -75,7 +83,13 @@ def _litter(root):
             (folder / name).write_text("litter")
 
 
-@pytest.mark.parametrize("mess", [_rename_splits, _rename_files, _nest, _link, _litter])
+@pytest.mark.parametrize(
+    "mess",
+    [
+        *(_rename_splits, _rename_files, _nest, _link, _litter),
+        *(_prefix_and_double, _double, _add_label_files, _hide_characters),
+    ],
+)
 def test_a_messy_folder_gives_what_the_clean_one_does(root, mess):
     clean = _contents(_load(root))
     assert [len(members) for members in clean.values()] == [48, 13, 0]
@@ -146,12 +160,12 @@ def test_nodes_with_different_copies_are_refused(photos, tmp_path, two_ranks):
 
 
 def test_what_is_left_out_is_counted(root):
-    for name in ("a.HEIC", "b.heic", "c.mov", "LICENSE", "notes.TXT"):
+    for name in ("a.CR2", "b.cr2", "c.mov", "LICENSE", "notes.TXT"):
         (root / "train/red" / name).write_text("other")
     make_photos(root / "test", {".": 2}, seed=3)
     make_photos(root, {"unsorted": 3}, seed=4)
     report = "\n".join(_load(root).warnings)
-    assert "3 file(s) in formats that are not read: 2 .heic, 1 .mov" in report
+    assert "3 file(s) in formats that are not read: 2 .cr2, 1 .mov" in report
     assert "2 image(s) outside any class folder" in report
     assert "3 image(s) beside the split folders" in report
 
@@ -186,9 +200,112 @@ def test_unreadable_and_missing_files_stop_the_run_unless_skipped(root):
         ({"val/cat": 2, "val/dog": 2}, "no train/"),
         ({"bus": 2, "train/steam": 2, "train/electric": 2}, "could be a split or a class"),
         ({"train": 4, "test": 4}, "use data=csv"),
+        ({"Dataset/0": 2, "Dataset/1": 2, "Examples": 2}, r"too high.*data\.root=\S+/Dataset\."),
+        ({"pets/cat": 2, "pets/dog": 2}, r"too high.*data\.root=\S+/pets\."),
+        ({"v2/train/cat": 2, "v2/val/cat": 2, "figures": 1}, r"data\.root=\S+/v2\."),
+        ({"train/cat": 2, "train/dog": 2, "val/images": 2}, "shares no class.*images"),
+        ({"cat": 2, "dog" + "/d" * 101: 2}, "nested over 100"),
         ({"cat": 1, "dog": 1}, "none is left for validation"),
     ],
 )
 def test_a_folder_that_cannot_train_says_why(tmp_path, layout, message):
     with pytest.raises(UserError, match=message):
         _load(make_photos(tmp_path / "photos", layout))
+
+
+def test_a_class_may_hold_folders_beside_one_that_does_not(tmp_path):
+    root = make_photos(tmp_path / "pets", {"dog/pug": 3, "dog/husky": 3, "cat": 5})
+    dataset = _load(root)
+    assert (dataset.classes, dataset.warnings) == (["cat", "dog"], [])
+
+
+def test_classes_that_only_contain_the_word_train_stay_classes(tmp_path):
+    root = make_photos(tmp_path / "things", {"toy_train/a": 3, "test_tube/b": 3})
+    assert _load(root).classes == ["test_tube", "toy_train"]
+
+
+def test_classes_come_from_the_training_split(root):
+    make_photos(root / "val", {"amber": 2}, seed=5)
+    make_photos(root / "test", {"unknown": 3}, seed=6)
+    dataset = _load(root)
+    assert dataset.classes == ["blue", "green", "red"]
+    assert [len(members) for members in dataset.splits.values()] == [48, 13, 0]
+    assert "2 label(s) are left out of the scores: amber" in dataset.warnings[0]
+    assert "test split is not scored: it has unknown" in dataset.warnings[1]
+
+
+def test_a_stored_run_keeps_its_files_and_classes(root):
+    make_photos(root / "val", {"amber": 2}, seed=5)
+    picture(1).save(root / "train/red/new.avif")
+    dataset = _load(root, rules="format1")
+    assert dataset.classes == ["amber", "blue", "green", "red"]
+    assert (len(dataset.splits["train"]), len(_load(root).splits["train"])) == (48, 49)
+
+
+@pytest.mark.parametrize(
+    ("options", "counts"),
+    [
+        ({"exclude": ["*-00.PNG"]}, [19, 15, 11]),
+        ({"exclude": ["train/red/0-2-0?.png"]}, [20, 16, 2]),
+        ({"exclude": ["green/"]}, [20, 12]),
+        ({"ignore_labels": ["blue"]}, [16, 12]),
+    ],
+)
+def test_files_and_labels_can_be_left_out(root, options, counts):
+    dataset = _load(root, **options)
+    assert (list(dataset.counts("train")), dataset.warnings) == (counts, [])
+
+
+def test_a_glob_or_label_that_fits_nothing_is_named(root):
+    glob, label = _load(root, exclude=["*.tif"], ignore_labels=["gren"]).warnings
+    assert "'*.tif'" in glob
+    assert "'gren'" in label
+    assert "Nearest: green" in label
+
+
+@pytest.mark.parametrize(
+    ("pattern", "glob"),
+    [("{}.png", "*.png"), ("{}_mask.png", "*_mask.*"), ("masks/{}.png", "masks")],
+)
+def test_masks_beside_photos_are_left_out(tmp_path, pattern, glob):
+    for number in range(8):
+        folder = tmp_path / "tiles" / ("crack", "free")[number % 2]
+        (mask := folder / pattern.format(number)).parent.mkdir(parents=True, exist_ok=True)
+        picture(number).save(folder / f"{number}.jpg")
+        Image.fromarray(np.eye(20, 24, number, dtype=np.uint8) * 255).save(mask)
+    dataset = _load(tmp_path / "tiles")
+    assert {dataset.name(index)[-4:] for index in range(len(dataset.targets))} == {".jpg"}
+    assert f"data.exclude=[{glob}]" in dataset.warnings[0]
+    assert _load(tmp_path / "tiles", exclude=[glob]).warnings == []
+
+
+def test_photos_of_people_in_masks_are_not_masks(tmp_path):
+    for number in range(8):
+        (folder := tmp_path / "faces" / ("mask", "bare")[number % 2]).mkdir(
+            parents=True, exist_ok=True
+        )
+        picture(number).save(folder / f"{number // 2}.png")
+    dataset = _load(tmp_path / "faces")
+    assert (len(dataset.targets), dataset.warnings) == (8, [])
+
+
+def test_images_are_identical_by_all_their_pixels(root):
+    for name, end in (("train/red/a.png", 0), ("val/red/b.png", 255), ("val/red/c.bmp", 0)):
+        pixels = np.full((20, 80, 3), 99, np.uint8)
+        pixels[:, :5] = end
+        Image.fromarray(pixels).save(root / name)
+    twins = _load(root, fit="crop").warnings[0]
+    assert twins.startswith("1 identical image(s) in two splits")
+    assert "c.bmp" in twins
+
+
+def test_a_made_split_is_the_one_that_format_1_made(tmp_path):
+    """The names are from that release."""
+    dataset = _load(make_photos(tmp_path / "flat", {"b": 10, "a": 12, "c": 5}), seed=3)
+    assert names_in(dataset, "validation") == [
+        "a/0-1-07.png",
+        "a/0-1-11.png",
+        "b/0-0-04.png",
+        "b/0-0-07.png",
+        "c/0-2-02.png",
+    ]

@@ -1,8 +1,9 @@
-"""The decoder, the sampler and augmentation."""
+"""The decoder and the sampler."""
 
 import io
 import struct
 import zlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,10 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from support.photos import picture
-from timm.data import create_transform
+from timm.data import create_transform, resolve_data_config
 
-from finetune_app.config import AugmentConfig
-from finetune_app.data.augment import Augmenter
 from finetune_app.data.decode import UnreadableImage, decode
 from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.data.sampler import Sampler
@@ -63,6 +62,65 @@ def test_grey_keeps_its_levels_at_any_depth(levels, kind):
     assert _error(_saved(Image.fromarray(levels), kind), RAMP[..., None]) == 0
 
 
+def test_avif_and_heic_are_read_upright():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    stored, options = Image.fromarray(STORED[6](COLOURS)), {"quality": 100, "exif": exif.tobytes()}
+    assert _error(_saved(stored, "AVIF", subsampling="4:4:4", **options), COLOURS) <= 3
+    heif = pytest.importorskip("pillow_heif").from_bytes("RGB", stored.size, stored.tobytes())
+    heif.save(file := io.BytesIO(), chroma=444, **options)
+    assert _error(file.getvalue(), COLOURS) <= 3
+
+
+def _tiff(content, bits, channels, order="<", deflate=False, extra=()):
+    """A 32 x 32 TIFF of a kind that Pillow reads and does not write."""
+    content = zlib.compress(content) if deflate else content
+    tags = {256: 32, 257: 32, 258: bits, 259: 8 if deflate else 1, 262: 1 + (channels > 1), 273: 8}
+    tags |= {277: channels, 278: 32, 279: len(content), **dict(extra)}
+    entries = [struct.pack(f"{order}HHIHH", tag, 3, 1, tags[tag], 0) for tag in sorted(tags)]
+    start = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HI", 42, 8 + len(content))
+    return start + content + struct.pack(f"{order}H", len(tags)) + b"".join(entries) + bytes(4)
+
+
+def _png_of_16_bit_colour(values):
+    def chunk(content):
+        return (
+            struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
+        )
+
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
+    parts = b"IHDR" + struct.pack(">IIBBBBB", 32, 32, 16, 2, 0, 0, 0), b"IDAT" + zlib.compress(rows)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, (*parts, b"IEND")))
+
+
+def test_a_stated_bit_depth_is_honoured():
+    twelve = (RAMP * (4095 / 255)).round().astype(">u2")
+    bits = np.unpackbits(twelve.view(np.uint8)).reshape(-1, 16)[:, 4:]
+    assert _error(_tiff(np.packbits(bits).tobytes(), 12, 1), RAMP[..., None]) == 0
+    assert _error(_tiff(twelve.tobytes(), 16, 1, ">", extra={281: 4095}), RAMP[..., None]) == 0
+
+
+def test_ten_bits_in_a_16_bit_colour_file_keep_their_levels():
+    ten = COLOURS.astype(np.uint16) * 4
+    files = [_png_of_16_bit_colour(ten)] + [
+        _tiff(ten.astype(f"{order}u2").tobytes(), 16, 3, order, deflate)
+        for order in "<>"
+        for deflate in (False, True)
+    ]
+    for content in files:
+        assert np.array_equal(decode(content, replace(AS_IS, value_range=(0, 1020))), COLOURS)
+
+
+def test_a_range_clips_what_lies_outside_it():
+    values = RAMP.astype(np.float32) * 10 - 1000
+    values[0, :3] = np.nan, -np.inf, 1e9
+    pixels = decode(
+        _saved(Image.fromarray(values), "TIFF"), replace(AS_IS, value_range=(-1000, 1550))
+    )
+    assert list(pixels[0, :3, 0]) == [0, 0, 255]
+    assert np.array_equal(pixels[1:, :, 0], RAMP[1:])
+
+
 @pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
 def test_transparent_pixels_are_white(mode):
     options = {"transparency": 0} if mode == "P" else {}
@@ -107,12 +165,11 @@ def _png_claiming(width, height):
     return bytes(content)
 
 
-@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize(
     ("content", "reason"),
     [
         (b"", "not one of JPEG"),
-        (b"\0\0\0\x18ftypheic" + bytes(50), "not one of JPEG"),
+        (b"\0\0\0\x18ftypcrx " + bytes(50), "not one of JPEG"),
         (_saved(picture(0, size=(200, 200)), "JPEG")[:3000], "truncated"),
         (_png_claiming(25_000, 25_000), "500 megapixels"),
         (_png_claiming(100_000, 100_000), "500 megapixels"),
@@ -128,22 +185,35 @@ def test_an_unreadable_image_gives_its_reason(content, reason):
 @pytest.mark.filterwarnings("error")
 def test_a_200_megapixel_photo_is_read():
     assert _error(_saved(Image.new("L", (16_320, 12_240), 77), "JPEG"), 77) <= 1
+    assert Image.MAX_IMAGE_PIXELS == 2**30 // 12  # Pillow's own, for the rest of the process
 
 
 @given(
-    st.integers(9, 90),
-    st.integers(9, 90),
-    st.sampled_from([0.875, 0.9, 0.95, 1.0]),
+    st.tuples(st.integers(9, 90), st.integers(9, 90)),
+    st.sampled_from([32, (24, 40), (33, 16)]),
+    st.sampled_from([0.875, 0.9, 0.95, 1.0, 1.15]),
     st.sampled_from(["bilinear", "bicubic"]),
-    st.sampled_from(["center", "squash"]),
+    st.sampled_from(["center", "squash", "border"]),
+    st.sampled_from([1, 3]),
 )
-def test_the_centre_view_is_timms_own(width, height, crop_pct, interpolation, crop_mode):
-    image = picture(0, size=(width, height))
+def test_the_centre_view_is_timms_own(shape, size, crop_pct, interpolation, crop_mode, windows):
+    image = picture(0, size=shape)
     options = {"crop_pct": crop_pct, "interpolation": interpolation, "crop_mode": crop_mode}
-    preprocessing = Preprocessing(32, **options)
+    preprocessing = Preprocessing(size, **options, windows=windows if crop_mode == "center" else 1)
     ours = preprocessing.centre_view(torch.tensor(decode(image, preprocessing))[None])[0]
+    record = preprocessing.to_record()
+    assert Preprocessing.from_record(record) == replace(preprocessing, windows=1)
+    theirs = create_transform(**resolve_data_config(pretrained_cfg=record))(image)
     # Two grey levels: the resampling weights are rounded at other places.
-    torch.testing.assert_close(ours, create_transform(32, **options)(image), atol=0.036, rtol=0)
+    torch.testing.assert_close(ours, theirs, atol=0.036, rtol=0)
+
+
+def test_a_model_of_format_1_still_crops_where_it_names_a_border():
+    record = Preprocessing(32, crop_pct=1.15, crop_mode="border").to_record()
+    del record["value_range"]
+    image = picture(0, size=(70, 40))
+    stored = Preprocessing.from_record(record)
+    assert np.array_equal(decode(image, stored), decode(image, AS_IS))
 
 
 @given(st.integers(2, 60), st.integers(1, 70), st.integers(0, 3))
@@ -154,22 +224,3 @@ def test_an_epoch_has_full_batches_and_every_image(count, batch_size, epoch):
     assert {len(set(batch)) for batch in batches} == {min(count, batch_size)}
     assert set(np.concatenate(batches)) == set(range(count))
     assert list(Sampler(count, batch_size, seed=1).batch(steps[-1])) == list(batches[-1])
-
-
-def test_a_view_depends_on_the_image_and_the_view_but_not_on_its_batch():
-    augmenter = Augmenter(AugmentConfig(rotate=10), AS_IS, seed=0)
-    images, positions = torch.tensor(COLOURS).expand(4, -1, -1, -1), np.arange(4)
-    batch = augmenter.view(images, positions, 0)
-    torch.testing.assert_close(augmenter.view(images[2:], positions[2:], 0), batch[2:])
-    assert not batch[0].allclose(batch[1], atol=0.1)
-    assert not batch.allclose(augmenter.view(images, positions, 1), atol=0.1)
-
-
-def test_with_only_flips_a_view_is_the_image_or_its_mirror():
-    augmenter = Augmenter(AugmentConfig(min_area=1, max_aspect=1, jitter=0), AS_IS, seed=0)
-    images = torch.tensor(COLOURS).expand(40, -1, -1, -1)
-    plain, views = AS_IS.centre_view(images)[0], augmenter.view(images, np.arange(40), 0)
-    kept = sum(view.allclose(plain, atol=1e-4) for view in views)
-    mirrored = sum(view.allclose(plain.flip(-1), atol=1e-4) for view in views)
-    assert kept + mirrored == 40
-    assert 10 < mirrored < 30

@@ -2,6 +2,8 @@
 
 import csv
 import io
+import json
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -10,7 +12,7 @@ from support.photos import picture
 from support.runs import assert_same_weights
 
 from finetune_app.config import Config, DataConfig
-from finetune_app.data.label_table import read_label_table
+from finetune_app.data.labels.table import read_table
 from finetune_app.data.sources import open_source
 from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.world import World
@@ -30,13 +32,13 @@ def read(tmp_path):
             content.encode() if isinstance(content, str) else content
         )
         config = DataConfig("csv", labels=str(tmp_path / "labels.csv"), **options)
-        return open_source(Config(data=config), World()).listing
+        return open_source(Config(data=config), World())
 
     return read
 
 
-def _pairs(listing):
-    return [(sample.name, sample.label) for sample in listing.samples]
+def _pairs(source):
+    return [(source.name(index), source.label(index)) for index in range(len(source))]
 
 
 def _with_column(header, *cells, first=False):
@@ -66,6 +68,14 @@ FORMS = {
     "bare ids": CLEAN.replace(".png", "").replace("pics/", ""),
     "extension in capitals": CLEAN.replace(".png", ".PNG"),
     "decomposed accents": CLEAN.replace("é", "e\u0301"),
+    "no header": CLEAN.partition("\n")[2],
+    "aligned by spaces": CLEAN.replace(",", "    "),
+    "one space and no header": CLEAN.partition("\n")[2].replace(",", " "),
+    "an unusual file header": CLEAN.replace("file", "Bild"),
+    "invisible characters": CLEAN.replace("NA", "N\u200bA\0").replace("007", "\u202a007\xa0"),
+    "JSON lines": "".join(json.dumps({"file_name": f, "label": c}) + "\n" for f, c in EXPECTED),
+    "a JSON list": json.dumps([{"id": 1, "image": f, "class": c} for f, c in EXPECTED], indent=1),
+    "one-hot": "file,007,NA,café\npics/001.png,1,0,0\npics/b c.png,0,1,0\npics/é.png,0,0,1\n",
     "two files joined": CLEAN + CLEAN,
 }
 
@@ -75,11 +85,12 @@ def test_each_form_gives_the_clean_result(read, form):
     assert _pairs(read(FORMS[form])) == EXPECTED
 
 
-def test_the_split_column(read):
-    listing = read(_with_column("is_valid", "False", "TRUE", 0))
-    assert [sample.split for sample in listing.samples] == ["train", "validation", "train"]
-    listing = read(_with_column("Split", "TRAIN", " valid", "test"))
-    assert [sample.split for sample in listing.samples] == ["train", "validation", "test"]
+def test_the_split_column(read, tmp_path):
+    picture(1).save(tmp_path / "pics/z.png")
+    content = "file,label,{}\n001,a,{}\nb c,b,{}\nz,a,{}\né,b,{}\n"
+    assert list(read(content.format("is_valid", "False", 0, "TRUE", 1)).splits) == [0, 0, 1, 1]
+    source = read(content.format("Split", "TRAIN", "train", " valid", "test"))
+    assert list(source.splits) == [0, 0, 1, 2]
 
 
 @pytest.mark.parametrize(
@@ -87,7 +98,7 @@ def test_the_split_column(read):
     [
         (CLEAN.encode("cp1252"), r"data\.encoding", {"encoding": "cp1252"}),
         (CLEAN.encode("utf-16"), r"data\.encoding", {"encoding": "utf-16"}),
-        (CLEAN.partition("\n")[2], r"data\.header=false", {"header": False}),
+        (FORMS["bare ids"].partition("\n")[2], r"data\.header=false", {"header": False}),
         (CLEAN.replace("label", "Art"), r"'Art'.*data\.label_column", {"label_column": "art"}),
         (
             _with_column("category", "a", "b", "c"),
@@ -132,11 +143,11 @@ def test_an_id_that_fits_two_files_is_refused(read, tmp_path):
 
 def test_a_linked_root_takes_real_paths_and_other_formats_are_counted(read, tmp_path):
     (tmp_path / "link").symlink_to(tmp_path / "pics")
-    (tmp_path / "pics/phone.heic").touch()
-    listing = read(CLEAN.replace("pics/", f"{tmp_path}/pics/"), root=str(tmp_path / "link"))
-    assert _pairs(listing) == [(name.removeprefix("pics/"), label) for name, label in EXPECTED]
-    assert "1 .heic" in listing.warnings[0]
-    (tmp_path / "pics/phone.heic").unlink()
+    (tmp_path / "pics/camera.nef").touch()
+    source = read(CLEAN.replace("pics/", f"{tmp_path}/pics/"), root=str(tmp_path / "link"))
+    assert _pairs(source) == [(name.removeprefix("pics/"), label) for name, label in EXPECTED]
+    assert "1 .nef" in source.warnings[0]
+    (tmp_path / "pics/camera.nef").unlink()
     (tmp_path / "link").unlink()
     assert read(CLEAN).warnings == []
 
@@ -149,7 +160,7 @@ def test_whatever_a_csv_writer_writes_is_read_back(tmp_path_factory, rows, delim
     csv.writer(text := io.StringIO(), delimiter=delimiter).writerows([("file", "label"), *rows])
     path = tmp_path_factory.getbasetemp() / "drawn.csv"
     path.write_bytes(text.getvalue().encode())
-    assert [(row.file, row.label) for row in read_label_table(path, DataConfig())] == rows
+    assert [tuple(cells) for _, cells in read_table(path, DataConfig()).rows] == rows
 
 
 def test_a_label_file_trains_the_same_model_as_the_folders(runs):
@@ -158,3 +169,42 @@ def test_a_label_file_trains_the_same_model_as_the_folders(runs):
     (runs.folder / "labels.csv").write_text("\n".join(lines))
     listed = runs.train("listed", "data=csv", f"data.labels={runs.folder / 'labels.csv'}")
     assert_same_weights(listed.final_weights(), runs.train("folders").final_weights())
+
+
+def test_each_split_may_have_its_own_file_and_the_same_names(tmp_path):
+    paths = {}
+    for key, split in (
+        ("labels", "train"),
+        ("validation_labels", "valid"),
+        ("test_labels", "test"),
+    ):
+        (tmp_path / split).mkdir()
+        for number in range(2):
+            picture(number).save(tmp_path / split / f"{number}.png")
+        rows = "0,dog\n1,cat" if split == "train" else "0,cat\n1,"
+        paths[key] = str(tmp_path / f"{split}.csv")
+        Path(paths[key]).write_text(f"id,label\n{rows}" + "dog" * (split == "valid"))
+    source = open_source(Config(data=DataConfig("csv", **paths)), World())
+    assert [(*pair, split) for pair, split in zip(_pairs(source), source.splits, strict=True)] == [
+        ("test/0.png", "cat", 2),
+        *(("train/0.png", "dog", 0), ("train/1.png", "cat", 0)),
+        *(("valid/0.png", "cat", 1), ("valid/1.png", "dog", 1)),
+    ]
+    assert source.warnings == ["Left out 1 image(s) that have no label."]
+
+
+def test_ignored_labels_and_excluded_files_draw_no_warning(read, tmp_path):
+    picture(1).save(tmp_path / "pics/unsure.png")
+    content = CLEAN + "pics/unsure.png,Not sure\npics/lost.png,Skip\npics/old.jpg,NA\n"
+    source = read(content, ignore_labels=["Not sure", "Skip"], exclude=["*.jpg"])
+    assert (_pairs(source), source.warnings) == (EXPECTED, [])
+
+
+def test_a_wrong_root_is_refused_before_the_last_row(read):
+    with pytest.raises(UserError, match=r"(?s)1000 or more.*missing.*data\.root"):
+        read(CLEAN + "".join(f"{number}.jpg,NA\n" for number in range(5000, 9000)))
+
+
+def test_too_many_lines_are_refused(read):
+    with pytest.raises(UserError, match="limit is 20,000,000"):
+        read(CLEAN + "\n" * 20_000_000)

@@ -10,10 +10,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.photos import picture
+from support.photos import make_photos, picture
 from support.ranks import free_port
 
+from finetune_app.config import Config, DataConfig
+from finetune_app.data.sources import open_source
 from finetune_app.runtime.errors import UserError
+from finetune_app.runtime.world import World
 
 CIFAR = "torchvision.datasets.CIFAR10"
 
@@ -92,3 +95,20 @@ def test_a_failed_download_says_what_to_do(runs):
     patches = [(f"{CIFAR}.url", f"http://127.0.0.1:{free_port()}/cifar.tar.gz")]
     with pytest.raises(UserError, match=r"(?s)Cannot load torchvision's CIFAR10.*data\.root"):
         _train(runs, "cifar10", patches=patches)
+
+
+def _open(name, root):
+    return open_source(Config(data=DataConfig("torchvision", str(root), name)), World())
+
+
+def test_caltech_has_its_class_names(tmp_path):
+    for label in ("accordion", "yin_yang", "BACKGROUND_Google"):
+        (folder := tmp_path / "caltech101/101_ObjectCategories" / label).mkdir(parents=True)
+        picture(0).save(folder / "image_0001.jpg")
+    assert _open("Caltech101", tmp_path).classes == ["accordion", "yin_yang"]
+
+
+def test_country211_keeps_its_valid_split(tmp_path):
+    for split, count in (("train", 3), ("valid", 2), ("test", 1)):
+        make_photos(tmp_path / "country211" / split, {"AD": count, "ZW": count})
+    assert list(np.bincount(_open("Country211", tmp_path).splits)) == [6, 4, 2]
