@@ -3,17 +3,30 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from finetune_app.config.fields import one_of, setting
+from finetune_app.config.fields import POSITIVE, between, one_of, setting
 from finetune_app.runtime.errors import UserError
+
+
+@dataclass
+class LoraConfig:
+    """The adapters that a model gets when its schedule thaws `lora`."""
+
+    # The width of an adapter's bottleneck.
+    rank: int = setting(8, between(1, 1024))
+    # An adapter's output is multiplied by alpha / rank.
+    alpha: float = setting(16.0, POSITIVE)
+    # Names or globs of the layers to adapt. Default: in each stage between the stem and the head,
+    # the linear layers, or the convolutions where it has none.
+    layers: list[str] = field(default_factory=list)
 
 
 @dataclass
 class ModelConfig:
     """Which network to fine-tune, and where its weights come from."""
 
-    # The library that builds the model.
-    library: str = setting("timm", one_of("timm", "torchvision"))
-    # The library's name for it, such as resnet50.a1_in1k.
+    # The library that builds the model: timm, torchvision or huggingface.
+    library: str = "timm"
+    # The library's name for it, such as resnet50.a1_in1k, a hub id or a local folder.
     name: str | None = None
     # Your own class or function, in place of a library's model.
     _target_: str | None = None
@@ -25,6 +38,15 @@ class ModelConfig:
     args: dict[str, Any] = field(default_factory=dict)
     # Your own division into stages: each stage's modules, from the stem to the head.
     stages: dict[str, list[str]] = field(default_factory=dict)
+    # Names or globs of stored weights that may be left over, such as a pretraining decoder's.
+    ignore_weights: list[str] = setting([], formerly=["*"])
+    # Whether a model folder in model.weights brings its own image size and normalisation.
+    folder_preprocessing: bool = setting(True, formerly=False)
+    # The head stage: the top-level modules that hold a classifier, or only the one that runs last.
+    head: str = setting("classifiers", one_of("classifiers", "last"), formerly="last")
+    # Let stages and `all` thaw the parameters on which the model set requires_grad=False.
+    thaw_fixed: bool = setting(False, formerly=True)
+    lora: LoraConfig = field(default_factory=LoraConfig)
 
     def check(self) -> None:
         if not self.name and not self._target_:

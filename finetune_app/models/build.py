@@ -1,126 +1,137 @@
-"""A pretrained backbone with a new head, and the preprocessing that its weights expect."""
+"""From the `model` keys to a backbone: pretrained weights under a new head."""
 
-import pickle
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
-from torch import nn
 
 from finetune_app.config import ModelConfig
-from finetune_app.data.preprocessing import Preprocessing
-from finetune_app.models.architecture import Architecture
-from finetune_app.models.names import is_within
+from finetune_app.models.backbone import Backbone, lay_out
+from finetune_app.models.libraries.library import Blueprint, Library, Size
+from finetune_app.models.libraries.registry import library_for
+from finetune_app.models.lora import add_adapters, choose_adapters
+from finetune_app.models.mapped import OnDisk, Weights, blank_weights
+from finetune_app.models.origin import Origin, keep_known_rows, model_path, read_origin
 from finetune_app.models.probe import probe_model
-from finetune_app.runtime.errors import UserError, first_line, listing, suggestion
-
-Weights = dict[str, torch.Tensor]
-
-
-@dataclass(frozen=True)
-class Backbone:
-    module: nn.Module
-    architecture: Architecture
-    preprocessing: Preprocessing
+from finetune_app.models.recipes import choose_recipe
+from finetune_app.models.stages import Stage
+from finetune_app.models.weight_files import read_weights
+from finetune_app.models.weight_fit import Fit, strip_prefix
+from finetune_app.runtime.errors import UserError, first_line, listing
 
 
-def build_backbone(config: ModelConfig, classes: int, image_size: int | None) -> Backbone:
-    local = _read_weights(Path(config.weights).expanduser()) if config.weights else None
-    if config._target_:
-        architecture = Architecture("custom", config._target_, config.args)
-        module = architecture.create(classes)
-        preprocessing = Preprocessing(image_size or 224)
-        if local is not None:
-            _load_below_head(module, local, preprocessing.image_size, classes)
-        return Backbone(module, architecture, preprocessing)
-    build = _from_timm if config.library == "timm" else _from_torchvision
-    return build(config, classes, image_size, local)
+def download_weights(config: ModelConfig) -> None:
+    """Fill the library's download cache, so that building the model fetches nothing large."""
+    library = library_for(config)
+    if config.pretrained and library.publishes_weights and not _local_weights(config, library):
+        library.describe(config, None, Origin())
+        with _downloading(config):
+            library.fetch(config)
 
 
-def _from_timm(
-    config: ModelConfig, classes: int, image_size: int | None, local: Weights | None
+def build_backbone(
+    config: ModelConfig,
+    classes: Sequence[str],
+    image_size: Size | None,
+    scratch: Path | None = None,
+    *,
+    adapters: bool = False,
+    download: bool = True,
 ) -> Backbone:
-    import timm
+    """Large weights live in nameless files in `scratch`, a folder on disk.
 
-    name = str(config.name)
-    try:
-        known = timm.models.get_pretrained_cfg(name)
-    except RuntimeError:
-        known = None
-    if known is None:
-        names = timm.list_models() + timm.list_pretrained()
-        raise UserError(f"timm has no model '{name}'. {suggestion(name, names)}")
-    size = image_size or known.input_size[-1]
-    args: dict[str, Any] = ({"img_size": size} if known.fixed_input_size else {}) | config.args
-    architecture = Architecture("timm", name, args)
-    if config.pretrained:
-        # timm keeps the old head when the class counts happen to agree; -1 never does.
-        source = {"num_classes": -1} | ({} if local is None else {"state_dict": dict(local)})
-        with _loading(config):
-            module = timm.create_model(
-                name, pretrained=True, num_classes=classes, pretrained_cfg_overlay=source, **args
-            )
-        if local is not None:
-            heads = [known.classifier] if isinstance(known.classifier, str) else known.classifier
-            _require_complete(module, set(local), list(heads or ()))
-    else:
-        module = architecture.create(classes)
-    preprocessing = Preprocessing(
-        size, known.mean, known.std, known.interpolation, known.crop_pct, known.crop_mode
+    Without `download`, random weights stand in for those that are not local, as in a plan.
+    """
+    if isinstance(classes, int):  # until run/prepare.py passes names
+        classes = [str(number) for number in range(classes)]
+    scratch = scratch or Path(tempfile.gettempdir())
+    library = library_for(config)
+    path = _local_weights(config, library)
+    origin = read_origin(path) if path else Origin()
+    blueprint = _describe(config, library, image_size, origin)
+    architecture, size = blueprint.architecture, blueprint.preprocessing.input_size
+    is_published = config.pretrained and library.publishes_weights and not path
+    notes, warnings = [], list(blueprint.warnings)
+
+    weights: Weights | None = None
+    with OnDisk(scratch):
+        if path:
+            weights, outside = strip_prefix(read_weights(path), _names(library, blueprint, classes))
+            if outside:
+                warnings.append(
+                    f"These weights lie beside the model's, unused:{listing(outside, 3)}"
+                )
+        elif is_published and download:
+            with _downloading(config):
+                weights = library.fetch(config)
+        if weights is None:
+            module, fit = library.create(architecture, len(classes)), Fit()
+        else:
+            with _converting(config, blueprint):
+                module, fit = library.load(blueprint, len(classes), dict(weights))
+
+    probe = probe_model(module.eval(), size, len(classes))
+    fit = fit.beyond(probe.head, config.ignore_weights)
+    warnings += _check_fit(fit, config, blueprint, origin)
+    if weights and origin.classes:
+        notes += keep_known_rows(module, probe.head, classes, weights, origin.classes)
+    recipe = choose_recipe(blueprint.family, blueprint.weights, None if weights is None else module)
+    if adapters:
+        chosen = choose_adapters(module, lay_out(module, probe, config).stages, probe, config.lora)
+        add_adapters(module, chosen)
+        architecture = replace(architecture, adapters=chosen)
+        notes.append(f"LoRA adapters of rank {chosen.rank} on {len(chosen.layers)} layers.")
+    if adapters or origin.classes:
+        probe = probe_model(module.eval(), size, len(classes))
+    if is_published and not download:
+        probe = replace(probe, norm_is_new=dict.fromkeys(probe.norm_is_new, False))
+    layout = lay_out(module, probe, config)
+    return Backbone(
+        module=module,
+        architecture=architecture,
+        preprocessing=blueprint.preprocessing,
+        probe=probe,
+        layout=layout,
+        no_decay=library.no_decay(module),
+        learning_rate=recipe.learning_rate,
+        depth_decay=recipe.depth_decay,
+        notes=notes,
+        warnings=warnings + _fixed_warnings(layout.stages),
     )
-    return Backbone(module, architecture, preprocessing)
 
 
-def _from_torchvision(
-    config: ModelConfig, classes: int, image_size: int | None, local: Weights | None
-) -> Backbone:
-    from torchvision import models
+def _local_weights(config: ModelConfig, library: Library) -> Path | None:
+    if config.weights:
+        return model_path(config.weights)
+    return library.local_folder(config) if config.pretrained else None
 
-    name, _, tag = str(config.name).partition(".")
-    names = models.list_models(models)
-    if name not in names:
-        raise UserError(f"torchvision has no classifier '{name}'. {suggestion(name, names)}")
-    versions = models.get_model_weights(name).__members__
-    if (tag or "DEFAULT") not in versions:
-        raise UserError(f"torchvision has no weights '{config.name}'. {suggestion(tag, versions)}")
-    version = versions[tag or "DEFAULT"]
-    recipe = version.transforms()
-    size = image_size or recipe.crop_size[0]
-    is_vit = name.startswith("vit_")
-    args = {"image_size": size} if is_vit else {}
-    if name in ("googlenet", "inception_v3"):  # what torchvision sets when it loads their weights
-        args = {"transform_input": True, "aux_logits": False, "init_weights": False}
-    architecture = Architecture("torchvision", name, args | config.args)
-    module = architecture.create(classes)
-    if config.pretrained:
-        with _loading(config):
-            weights = local or version.get_state_dict(check_hash=True, weights_only=True)
-            if is_vit:
-                resize_positions = models.vision_transformer.interpolate_embeddings
-                weights = resize_positions(size, module.patch_size, weights)
-        _load_below_head(module, weights, size, classes)
-    crop_pct = recipe.crop_size[0] / recipe.resize_size[0]
-    preprocessing = Preprocessing(
-        size, tuple(recipe.mean), tuple(recipe.std), recipe.interpolation.value, crop_pct
-    )
-    return Backbone(module, architecture, preprocessing)
+
+def _describe(
+    config: ModelConfig, library: Library, size: Size | None, origin: Origin
+) -> Blueprint:
+    stated = origin.preprocessing if config.folder_preprocessing else None
+    if stated is None:
+        return library.describe(config, size, origin)
+    blueprint = library.describe(config, size or stated.image_size, origin)
+    preprocessing = replace(stated, image_size=blueprint.preprocessing.image_size)
+    return replace(blueprint, preprocessing=preprocessing, own_size=stated.input_size, warnings=())
+
+
+def _names(library: Library, blueprint: Blueprint, classes: Sequence[str]) -> set[str]:
+    with blank_weights():
+        return set(library.create(blueprint.architecture, len(classes)).state_dict())
 
 
 @contextmanager
-def _loading(config: ModelConfig) -> Iterator[None]:
+def _downloading(config: ModelConfig) -> Iterator[None]:
     try:
         yield
-    except TypeError as error:
-        raise UserError(f"Cannot build {config.name}: {first_line(error)}") from error
+    except UserError:
+        raise
     except Exception as error:  # the hub clients' errors share no narrower base class
-        if config.weights:
-            detail = " ".join(str(error).split())[:300]
-            raise UserError(f"{config.weights} does not fit {config.name}: {detail}") from error
         raise UserError(
             f"Cannot get the pretrained weights of {config.name}: {first_line(error)}\n"
             "Check the network, or name a local file with model.weights=, or ask for a random "
@@ -128,45 +139,58 @@ def _loading(config: ModelConfig) -> Iterator[None]:
         ) from error
 
 
-def _read_weights(path: Path) -> Weights:
-    if path.is_dir():
-        path = path / "model.safetensors"
+@contextmanager
+def _converting(config: ModelConfig, blueprint: Blueprint) -> Iterator[None]:
     try:
-        if path.suffix == ".safetensors":
-            return load_file(path)
-        stored = torch.load(path, map_location="cpu", weights_only=True)
-        weights: Weights = stored.get("state_dict", stored)
-    except (OSError, RuntimeError, EOFError, pickle.UnpicklingError, SafetensorError) as error:
-        raise UserError(f"Cannot read model.weights={path}: {first_line(error)}") from error
-    if not weights:
-        raise UserError(f"model.weights={path} holds no weights.")
-    return weights
-
-
-def _load_below_head(module: nn.Module, weights: Weights, image_size: int, classes: int) -> None:
-    """Load all but the layer that runs last, which stays new."""
-    own = module.state_dict()
-    owners = {name.rpartition(".")[0] for name, _ in module.named_parameters()}
-    head = [name for name in probe_model(module, image_size, classes).calls if name in owners][-1]
-    fitting = {
-        name: weights[name]
-        for name in own
-        if name in weights and weights[name].shape == own[name].shape and not is_within(name, head)
-    }
-    _require_complete(module, set(fitting), [head])
-    module.load_state_dict(fitting, strict=False)
-
-
-def _require_complete(module: nn.Module, loaded: set[str], heads: list[str]) -> None:
-    missing = [
-        name
-        for name in module.state_dict()
-        if name not in loaded
-        and not name.endswith("num_batches_tracked")
-        and not any(is_within(name, head) for head in heads)
-    ]
-    if missing:
+        yield
+    except (UserError, OSError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # a library's conversion can fail in any way on foreign weights
         raise UserError(
-            "The weights do not fit the model. These are missing or have another shape, and "
-            f"would start at random:{listing(missing, 5)}"
+            f"{config.weights or 'The published file'} does not fit {blueprint.architecture.name}: "
+            f"{' '.join(str(error).split())[:300]}{_size_advice(blueprint)}"
+        ) from error
+
+
+def _size_advice(blueprint: Blueprint) -> str:
+    height, width = blueprint.own_size
+    if blueprint.preprocessing.input_size == (height, width):
+        return ""
+    size = height if height == width else f"[{height},{width}]"
+    return (
+        f"\nSome models take only the size that they were trained at: try data.image_size={size}."
+    )
+
+
+def _check_fit(fit: Fit, config: ModelConfig, blueprint: Blueprint, origin: Origin) -> list[str]:
+    problems = []
+    if absent := fit.missing + fit.other_shape:
+        problems.append(
+            "These are missing or have another shape, and would start at random:"
+            + listing(absent, 5)
         )
+    if fit.left_over:
+        problems.append(
+            f"The model has no place for these weights:{listing(fit.left_over, 5)}\n"
+            "If they may be dropped, name them in model.ignore_weights."
+        )
+    # Arguments that change a named model, such as its depth, ask for the difference.
+    if not problems or (config.args and not config.weights and not fit.other_shape):
+        return [f"With model.args, not all weights fit. {problem}" for problem in problems]
+    advice = _size_advice(blueprint) if fit.other_shape else ""
+    if origin.architecture not in (None, blueprint.architecture.name):
+        advice += f"\nThe model folder holds a {origin.architecture}; name it with model.name=."
+    name = blueprint.architecture.name
+    raise UserError(f"The weights do not fit {name}. " + "\n".join(problems) + advice)
+
+
+def _fixed_warnings(stages: Sequence[Stage]) -> list[str]:
+    """A fixed table is the model's design. A fixed layer may be a habit that defeats thawing."""
+    fixed = [name for stage in stages for name in stage.parameters if name in stage.fixed]
+    if not any(name.endswith(".weight") for name in fixed):
+        return []
+    return [
+        f"The model sets requires_grad=False on {len(fixed)} parameter(s), so these stay frozen "
+        "when their stage or `all` thaws. To train them, set model.thaw_fixed=true, or thaw them "
+        f"by name or glob:{listing(fixed, 3)}"
+    ]

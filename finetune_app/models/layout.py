@@ -2,31 +2,43 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from torch import nn
 
-from finetune_app.models.names import is_within, lineage
+from finetune_app.models.names import is_adapter, is_within, lineage
 from finetune_app.models.stages import Stage
 from finetune_app.runtime.errors import UserError, suggestion
 
 
 @dataclass(frozen=True)
 class Layout:
+    """How a model divides into stages, and these into blocks."""
+
     stages: list[Stage]
     blocks: list[str]  # the repeated parts of the stages, such as `layer1.0`
 
 
-def find_layout(model: nn.Module, calls: Sequence[str], given: dict[str, list[str]]) -> Layout:
-    """`calls` lists the modules that a forward pass runs. `given` is the user's own division."""
+def find_layout(
+    model: nn.Module,
+    calls: Sequence[str],
+    given: dict[str, list[str]],
+    classifiers: Sequence[str] = (),
+    fixed: Collection[str] = (),
+) -> Layout:
+    """`calls` lists the modules that a forward pass runs. `given` is the user's own division.
+
+    Adapters join the stage of their layer, and have no say in the division.
+    """
+    calls = [name for name in calls if not is_adapter(name)]
     if given:
         groups = {
             stage: [piece for name in names for piece in _given_pieces(model, name, calls)]
             for stage, names in given.items()
         }
     else:
-        groups = _group(model, _pieces(model, calls))
+        groups = _group(model, _pieces(model, calls), classifiers)
 
     stage_of = {module: stage for stage, modules in groups.items() for module in modules}
     sizes: dict[str, dict[str, int]] = {stage: {} for stage in groups}
@@ -34,13 +46,22 @@ def find_layout(model: nn.Module, calls: Sequence[str], given: dict[str, list[st
         holders = [stage_of[holder] for holder in lineage(name) if holder in stage_of]
         # What no stage's module holds, such as a class token, goes with the stem.
         sizes[holders[-1] if holders else next(iter(groups))][name] = parameter.numel()
-    stages = [Stage(name, tuple(modules), sizes[name]) for name, modules in groups.items()]
+    stages = [
+        Stage(
+            name,
+            tuple(groups[name]),
+            parameters,
+            fixed=frozenset(parameters).intersection(fixed),
+            adapters=frozenset(filter(is_adapter, parameters)),
+        )
+        for name, parameters in sizes.items()
+    ]
     blocks = [block for module in stage_of for block in _blocks(model, module, calls)]
     return Layout(stages, blocks)
 
 
 def _tensors(model: nn.Module, name: str) -> int:
-    return len(list(model.get_submodule(name).parameters()))
+    return sum(not is_adapter(key) for key, _ in model.get_submodule(name).named_parameters())
 
 
 def _children(model: nn.Module, parent: str, calls: Sequence[str]) -> list[str]:
@@ -79,8 +100,9 @@ def _pieces(model: nn.Module, calls: Sequence[str]) -> list[str]:
         pieces[position : position + 1] = inside
 
 
-def _group(model: nn.Module, pieces: list[str]) -> dict[str, list[str]]:
-    *trunk, head = pieces
+def _group(model: nn.Module, pieces: list[str], classifiers: Sequence[str]) -> dict[str, list[str]]:
+    head = [p for p in pieces if p == pieces[-1] or any(is_within(c, p) for c in classifiers)]
+    trunk = [piece for piece in pieces if piece not in head]
     weight: Counter[str] = Counter()
     for piece in trunk:
         if _family(piece) != piece:
@@ -96,12 +118,13 @@ def _group(model: nn.Module, pieces: list[str]) -> dict[str, list[str]]:
         if first <= index <= last and not is_norm and piece not in ("stem", "head", "all"):
             groups[piece] = []
         groups[list(groups)[-1]].append(piece)
-    return groups | {"head": [head]}
+    return groups | {"head": head}
 
 
 def _blocks(model: nn.Module, name: str, calls: Sequence[str]) -> list[str]:
     module = model.get_submodule(name)
-    container = f"{name}.blocks" if isinstance(getattr(module, "blocks", None), nn.Module) else name
+    holders = [key for key in ("blocks", "layers") if key in dict(module.named_children())]
+    container = f"{name}.{holders[0]}" if holders else name
     if isinstance(model.get_submodule(container), nn.Sequential | nn.ModuleList):
         inside = _children(model, container, calls)
         alike = len({type(model.get_submodule(child)) for child in inside}) == 1

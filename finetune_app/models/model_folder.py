@@ -1,82 +1,93 @@
-"""A model folder: weights in safetensors, and a config.json that timm can also read."""
+"""A model folder: weights in safetensors, and a config.json that the model's library also reads."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save
+from safetensors.torch import load_file
 from torch import nn
 
 from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.models.architecture import Architecture
-from finetune_app.models.build import Backbone
+from finetune_app.models.backbone import Backbone
+from finetune_app.models.libraries.registry import library_named
+from finetune_app.models.lora import merge_adapters
+from finetune_app.models.mapped import OnDisk, save_weights
+from finetune_app.models.origin import CONFIG, model_path
+from finetune_app.models.probe import probe_model
 from finetune_app.runtime.errors import UserError, first_line
-from finetune_app.runtime.files import FORMAT_VERSION, read_record, write_bytes, write_record
-from finetune_app.runtime.imports import import_target
+from finetune_app.runtime.files import read_record, to_json, write_record, write_text
 
-CONFIG, WEIGHTS = "config.json", "model.safetensors"
+WEIGHTS = "model.safetensors"
 
 
 @dataclass(frozen=True)
 class Classifier:
+    """A trained model in evaluation mode, with the meaning of its input and output."""
+
     module: nn.Module
     classes: list[str]
     preprocessing: Preprocessing
+    task: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def head(self) -> tuple[str, ...]:
+        """The names of its classifier layers. First ask while the module is on the CPU."""
+        return probe_model(self.module, self.preprocessing.input_size, len(self.classes)).head
 
 
 def write_model(
-    folder: Path, weights: Mapping[str, torch.Tensor], backbone: Backbone, classes: Sequence[str]
+    folder: Path,
+    weights: Mapping[str, torch.Tensor],
+    architecture: Architecture,
+    preprocessing: Preprocessing,
+    classes: Sequence[str] = (),
+    task: dict[str, Any] | None = None,
 ) -> None:
-    # safetensors refuses tensors that share memory, as tied weights do.
-    tensors = {k: w.clone(memory_format=torch.contiguous_format) for k, w in weights.items()}
-    metadata = {"format": "pt", "format_version": str(FORMAT_VERSION)}
-    write_bytes(folder / WEIGHTS, save(tensors, metadata))
-    architecture, preprocessing = backbone.architecture, dict(vars(backbone.preprocessing))
-    size = preprocessing.pop("image_size")
-    config = {
+    """`weights` is the state dict of the run's module. Each file is replaced in one step."""
+    if isinstance(architecture, Backbone):  # until training/saver.py passes these itself
+        classes, preprocessing = preprocessing, architecture.preprocessing
+        architecture = architecture.architecture
+    task = task or {}
+    library = library_named(architecture.library)
+    with OnDisk(folder), torch.no_grad():
+        if architecture.adapters:
+            weights = merge_adapters(weights, architecture.adapters)
+        weights = library.export_weights(architecture, len(classes), dict(weights))
+    save_weights(folder / WEIGHTS, weights)
+    files = library.export_files(architecture, preprocessing, list(classes), task.get("name"))
+    config = files.pop(CONFIG, {}) | {
         "library": architecture.library,
         "architecture": architecture.name,
         "model_args": architecture.args,
         "num_classes": len(classes),
-        "classes": classes,
-        "preprocessing": {"input_size": [3, size, size], **preprocessing},
+        "classes": list(classes),
+        "preprocessing": preprocessing.to_record(),
+        "task": task,
     }
-    if architecture.library == "timm":  # the same again, under the names that timm looks for
-        config |= {"label_names": classes, "pretrained_cfg": config["preprocessing"]}
+    for name, content in files.items():
+        write_text(folder / name, to_json(content, indent=1) + "\n")
     write_record(folder / CONFIG, config)
 
 
 def read_model(path: str | Path, trust_code: bool = False) -> Classifier:
-    """`path` is a model folder, or the run folder that holds one."""
-    folder = Path(path).expanduser()
-    if (folder / "model" / CONFIG).is_file():
-        folder = folder / "model"
+    """`path` is a model folder, or the run folder that holds one. The weights stay mapped."""
+    folder = model_path(path)
     for name in (CONFIG, WEIGHTS):
         if not (folder / name).is_file():
             raise UserError(f"{folder} is not a model folder: it has no {name}.")
     config = read_record(folder / CONFIG)
     try:
         architecture = Architecture(config["library"], config["architecture"], config["model_args"])
+        library = library_named(architecture.library)
         if not trust_code:
-            _refuse_functions(architecture)
-        settings = config["preprocessing"]
-        preprocessing = Preprocessing(settings.pop("input_size")[-1], **settings)
-        with torch.random.fork_rng([]):  # the discarded random start should not move the caller's
-            module = architecture.create(len(config["classes"]))
-        module.load_state_dict(load_file(folder / WEIGHTS))
+            library.refuse_code(architecture)
+        preprocessing = Preprocessing.from_record(config["preprocessing"])
+        module = library.restore(architecture, len(config["classes"]), load_file(folder / WEIGHTS))
     except (KeyError, TypeError, RuntimeError, SafetensorError) as error:
         raise UserError(f"Cannot load the model in {folder}: {first_line(error)}") from error
-    return Classifier(module.eval(), config["classes"], preprocessing)
-
-
-def _refuse_functions(architecture: Architecture) -> None:
-    """Else a config.json from a stranger could call any function with any arguments."""
-    if architecture.library not in ("timm", "torchvision"):
-        target = import_target(architecture.name)
-        if not (isinstance(target, type) and issubclass(target, nn.Module)):
-            raise UserError(
-                f"This model is built by calling {architecture.name}. If you trust the folder, "
-                "pass --trust-code, or trust_code=True to load_model."
-            )
+    return Classifier(module.eval(), config["classes"], preprocessing, config.get("task", {}))

@@ -5,6 +5,12 @@ from fnmatch import fnmatchcase
 
 from finetune_app.runtime.errors import UserError, suggestion
 
+ADAPTER = "lora_adapter"  # the attribute under which a layer holds its adapter
+
+
+def is_adapter(name: str) -> bool:
+    return ADAPTER in name.split(".")
+
 
 def lineage(name: str) -> list[str]:
     """`a.b.c` -> `a`, `a.b`, `a.b.c`."""

@@ -1,71 +1,154 @@
 """Learn how a model runs from one forward pass, since its attributes' order can mislead."""
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
+from finetune_app.models.mapped import structural_copy
+from finetune_app.models.names import is_adapter
 from finetune_app.runtime.errors import UserError, first_line
 
 
 @dataclass(frozen=True)
 class Probe:
+    """What one image's way through a model showed."""
+
     images: torch.Tensor
     logits: torch.Tensor
     calls: list[str]  # the modules that ran, in the order in which they first did
     used_parameters: set[str]
-    conv_before_norm: dict[str, str]  # BatchNorm -> the convolution whose output it takes
+    head: tuple[str, ...]  # the classifiers: the layers whose outputs make up the logits
     norm_is_new: dict[str, bool]  # BatchNorm -> whether it has no statistics yet
+    # Module -> what autograd keeps for one fp32 image inside it, when everything trains.
+    activation_bytes: dict[str, int]
+    conv_before_norm: dict[str, str] = field(default_factory=dict)
 
 
-def probe_model(model: nn.Module, image_size: int, classes: int) -> Probe:
-    images = torch.randn(1, 3, image_size, image_size, generator=torch.Generator().manual_seed(0))
+class _Recorder:
+    """Hooks that note the calls and count the saved activations, without keeping any."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.calls: dict[str, None] = {}
+        self.saved_bytes: Counter[str] = Counter()
+        self.layers: dict[Any, str] = {}  # autograd node -> the layer that it is the output of
+        self._running: list[str] = []
+        self._counted = {StorageWeakRef(p.untyped_storage()) for p in model.parameters()}
+        for name, module in model.named_modules():
+            module.register_forward_pre_hook(partial(self._enter, name))
+            module.register_forward_hook(partial(self._leave, name))
+
+    def _enter(self, name: str, _module: nn.Module, _inputs: object) -> None:
+        self.calls[name] = None
+        self._running.append(name)
+
+    def _leave(self, name: str, module: nn.Module, _inputs: object, output: object) -> None:
+        self._running.pop()
+        has_matrix = any(p.ndim > 1 for p in module.parameters(recurse=False))
+        if name and has_matrix and isinstance(output, torch.Tensor):
+            self.layers.setdefault(output.grad_fn, name)
+
+    def count(self, tensor: torch.Tensor) -> None:
+        storage = tensor.untyped_storage()
+        if (key := StorageWeakRef(storage)) not in self._counted:
+            self._counted.add(key)
+            self.saved_bytes.update(dict.fromkeys(self._running, storage.nbytes()))
+
+
+def probe_model(model: nn.Module, image_size: int | tuple[int, int], classes: int) -> Probe:
+    """Runs a copy, so the model keeps its requires_grad flags and caches nothing."""
+    height, width = (image_size, image_size) if isinstance(image_size, int) else image_size
+    images = torch.randn(1, 3, height, width, generator=torch.Generator().manual_seed(0))
     images = images.contiguous(memory_format=torch.channels_last)
-    calls: dict[str, None] = {}
-    conv_outputs: dict[str, torch.Tensor] = {}
-    pairs: dict[str, str] = {}
-
-    def entering(name: str, module: nn.Module, inputs: tuple[object, ...]) -> None:
-        calls[name] = None
-        for conv, output in conv_outputs.items():
-            if isinstance(module, nn.BatchNorm2d) and inputs and inputs[0] is output:
-                pairs[name] = conv
-
-    def leaving(name: str, module: nn.Module, _inputs: object, output: torch.Tensor) -> None:
-        if isinstance(module, nn.Conv2d):
-            conv_outputs[name] = output
-
-    hooks = []
-    for name, module in model.named_modules():
-        hooks.append(module.register_forward_pre_hook(partial(entering, name)))
-        hooks.append(module.register_forward_hook(partial(leaving, name)))
+    model = structural_copy(model).eval()
     for parameter in model.parameters():
         parameter.requires_grad_(parameter.is_floating_point())
+    recorder = _Recorder(model)
     try:
-        logits = model.eval()(images.clone())
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(recorder.count, _no_use):
+            logits = model(images.clone())
     except (RuntimeError, AssertionError, ValueError) as error:
+        size = height if height == width else f"{height} x {width}"
         raise UserError(
-            f"The model fails on a {image_size} px image (data.image_size): {first_line(error)}"
+            f"The model fails on a {size} px image (data.image_size): {first_line(error)}"
         ) from error
-    finally:
-        for hook in hooks:
-            hook.remove()
     if not isinstance(logits, torch.Tensor) or logits.shape != (1, classes):
         found = tuple(logits.shape[1:]) if isinstance(logits, torch.Tensor) else type(logits)
         raise UserError(f"The model must give {classes} scores an image, one a class, not {found}.")
+
+    leaves = {id(node.variable) for node in _walk_back(logits) if hasattr(node, "variable")}
     means = {name: getattr(module, "running_mean", None) for name, module in model.named_modules()}
-    is_new = {name: not mean.any() for name, mean in means.items() if mean is not None}
-    used = _used_parameters(model, logits)
-    return Probe(images, logits.detach(), list(calls), used, pairs, is_new)
+    return Probe(
+        images=images,
+        logits=logits.detach(),
+        calls=list(recorder.calls),
+        used_parameters={name for name, p in model.named_parameters() if id(p) in leaves},
+        head=_classifiers(model, logits, recorder),
+        norm_is_new={name: not mean.any() for name, mean in means.items() if mean is not None},
+        activation_bytes={name: recorder.saved_bytes[name] for name in recorder.calls},
+    )
 
 
-def _used_parameters(model: nn.Module, logits: torch.Tensor) -> set[str]:
+def head_gives_logits(model: nn.Module, probe: Probe) -> bool:
+    """Whether the logits are the mean output of plain classifiers, with nothing done after."""
+    model = structural_copy(model).eval()
+    layers = [model.get_submodule(name) for name in probe.head]
+    classes = probe.logits.shape[1]
+    rows = [
+        isinstance(layer, nn.Linear | nn.Conv2d) and len(layer.weight) == classes
+        for layer in layers
+    ]
+    if not (rows and all(rows)):
+        return False
+    # Values of both signs, and too large to pass any activation function unchanged.
+    for planted in (torch.arange(classes) + 9.0, -torch.arange(classes) - 9.0):
+        hooks = [layer.register_forward_hook(partial(_plant, planted)) for layer in layers]
+        with torch.no_grad():
+            logits = model(probe.images.clone())
+        for hook in hooks:
+            hook.remove()
+        if not torch.allclose(logits[0], planted, rtol=1e-4):
+            return False
+    return True
+
+
+def _plant(values: torch.Tensor, layer: nn.Module, _: object, output: torch.Tensor) -> torch.Tensor:
+    shaped = values[:, None, None] if isinstance(layer, nn.Conv2d) else values
+    return shaped.expand_as(output).clone()
+
+
+def _no_use(_: object) -> torch.Tensor:
+    raise RuntimeError("it takes gradients inside its forward pass")
+
+
+def _walk_back(logits: torch.Tensor, stops: Container[Any] = ()) -> Iterator[Any]:
     seen, pending = set(), [logits.grad_fn]
     while pending:
         node = pending.pop()
         if node is not None and node not in seen:
             seen.add(node)
-            pending += [earlier for earlier, _ in node.next_functions]
-    leaves = {id(node.variable) for node in seen if hasattr(node, "variable")}
-    return {name for name, parameter in model.named_parameters() if id(parameter) in leaves}
+            yield node
+            if node not in stops:
+                pending += [earlier for earlier, _ in node.next_functions]
+
+
+def _classifiers(model: nn.Module, logits: torch.Tensor, recorder: _Recorder) -> tuple[str, ...]:
+    """The last layers on each path to the logits that have a row for each class."""
+    last = {recorder.layers.get(node) for node in _walk_back(logits, recorder.layers)}
+    owned = {
+        name: list(model.get_submodule(name).parameters(recurse=False))
+        for name in recorder.calls
+        if name and not is_adapter(name)
+    }
+    owners = [name for name in owned if owned[name]]
+    found = [
+        name
+        for name in owners
+        if name in last and any(logits.shape[1] in p.shape[:2] for p in owned[name])
+    ]
+    return tuple(found or owners[-1:])

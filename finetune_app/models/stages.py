@@ -10,3 +10,10 @@ class Stage:
     name: str
     modules: tuple[str, ...]
     parameters: dict[str, int]  # name -> number of elements
+    fixed: frozenset[str] = frozenset()  # the model itself set requires_grad=False on these
+    adapters: frozenset[str] = frozenset()
+
+    @property
+    def base(self) -> frozenset[str]:
+        """The parameters that thaw with the stage."""
+        return frozenset(self.parameters) - self.fixed - self.adapters

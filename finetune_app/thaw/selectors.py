@@ -3,26 +3,52 @@
 import math
 import re
 from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
 
-from finetune_app.models.names import select
+from finetune_app.config import PhaseConfig
+from finetune_app.models.names import ADAPTER, select
 from finetune_app.models.stages import Stage
 from finetune_app.runtime.errors import UserError
 
 _SHARE = re.compile(r"(top|bottom):(\d+(?:\.\d+)?)%")
+_LORA = re.compile(r"lora(?::(.+))?")
+
+
+def names_adapters(phases: Iterable[PhaseConfig]) -> bool:
+    """Whether a schedule thaws LoRA adapters, so that the model needs them."""
+    return any(_LORA.fullmatch(selector) for phase in phases for selector in phase.thaw)
 
 
 def select_parameters(selectors: Iterable[str], stages: Sequence[Stage]) -> set[str]:
-    """A selector is `all`, a stage, a share of the body such as `top:25%`, or a name pattern."""
-    named = {stage.name: [stage] for stage in stages} | {"all": list(stages)}
+    """A selector is `all`, a stage, a share of the body such as `top:25%`, or a name pattern.
+
+    These mean base weights. `lora:` before any of them means the adapters there instead.
+    """
+    base = {name for stage in stages for name in stage.base}
+    adapters = {name for stage in stages for name in stage.adapters}
+    fixed = {name for stage in stages for name in stage.fixed}
     chosen: set[str] = set()
-    patterns = []
     for selector in selectors:
-        if found := named.get(selector) or _share(selector, stages):
-            chosen.update(*(stage.parameters for stage in found))
+        if selector in base:  # a schedule file lists thousands of these
+            chosen.add(selector)
+        elif lora := _LORA.fullmatch(selector):
+            found = _within(lora[1] or "all", stages) & adapters
+            if not found:
+                raise UserError(f"'{selector}' names no adapter. See model.lora.layers.")
+            chosen |= found
         else:
-            patterns.append(selector)
-    every_name = (name for stage in stages for name in stage.parameters)
-    return chosen | select(every_name, patterns, hints=named)
+            found = _within(selector, stages)
+            chosen |= found & (base | adapters if ADAPTER in selector else base)
+            # Only a pattern for the parameter's own name overrules the model.
+            chosen |= {name for name in found & fixed if fnmatchcase(name, selector)}
+    return chosen
+
+
+def _within(selector: str, stages: Sequence[Stage]) -> set[str]:
+    named = {stage.name: [stage] for stage in stages} | {"all": list(stages)}
+    if found := named.get(selector) or _share(selector, stages):
+        return {name for stage in found for name in stage.parameters}
+    return select((name for stage in stages for name in stage.parameters), [selector], hints=named)
 
 
 def _share(selector: str, stages: Sequence[Stage]) -> Sequence[Stage]:
@@ -40,8 +66,9 @@ def _share(selector: str, stages: Sequence[Stage]) -> Sequence[Stage]:
 def describe(names: Iterable[str], stages: Sequence[Stage]) -> list[str]:
     """The stages that hold these parameters, marked where they hold others too."""
     chosen = set(names)
-    return [
-        stage.name if chosen >= stage.parameters.keys() else f"{stage.name} (part)"
-        for stage in stages
-        if not chosen.isdisjoint(stage.parameters)
-    ]
+    described = []
+    for stage in stages:
+        if inside := chosen.intersection(stage.parameters):
+            mark = " (lora)" if inside <= stage.adapters else " (part)"
+            described.append(stage.name + ("" if stage.base and inside >= stage.base else mark))
+    return described

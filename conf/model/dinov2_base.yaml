@@ -1,0 +1,2 @@
+library: huggingface
+name: facebook/dinov2-base

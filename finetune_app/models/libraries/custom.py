@@ -1,0 +1,44 @@
+"""The user's own class or function, named by `model._target_`."""
+
+import inspect
+
+from torch import nn
+
+from finetune_app.config import ModelConfig
+from finetune_app.data.preprocessing import Preprocessing
+from finetune_app.models.architecture import Architecture
+from finetune_app.models.libraries.library import Blueprint, Library, Size
+from finetune_app.models.origin import Origin
+from finetune_app.runtime.errors import UserError, first_line
+from finetune_app.runtime.imports import import_target
+
+
+class Custom(Library):
+    publishes_weights = False
+
+    def describe(self, config: ModelConfig, image_size: Size | None, origin: Origin) -> Blueprint:
+        architecture = Architecture("custom", str(config._target_), config.args)
+        preprocessing = Preprocessing(image_size or 224)
+        return Blueprint(architecture, preprocessing, preprocessing.input_size)
+
+    def create(self, architecture: Architecture, classes: int) -> nn.Module:
+        name, target = architecture.name, import_target(architecture.name)
+        takes_classes = "num_classes" in inspect.signature(target).parameters
+        try:
+            model = target(
+                **architecture.args | ({"num_classes": classes} if takes_classes else {})
+            )
+        except TypeError as error:  # any other error needs its traceback, as the code is the user's
+            raise UserError(f"Cannot build {name}: {first_line(error)}") from error
+        if not isinstance(model, nn.Module):
+            raise UserError(f"{name} gave a {type(model).__name__}, not a torch module.")
+        return model
+
+    def refuse_code(self, architecture: Architecture) -> None:
+        """Else a config.json from a stranger could call any function with any arguments."""
+        target = import_target(architecture.name)
+        if not (isinstance(target, type) and issubclass(target, nn.Module)):
+            raise UserError(
+                f"This model is built by calling {architecture.name}. If you trust the folder, "
+                "pass --trust-code, or trust_code=True to load_model."
+            )

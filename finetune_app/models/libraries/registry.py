@@ -1,0 +1,26 @@
+"""The libraries, by the names that configs and model folders give them."""
+
+from finetune_app.config import ModelConfig
+from finetune_app.models.libraries.custom import Custom
+from finetune_app.models.libraries.huggingface import HuggingFace
+from finetune_app.models.libraries.library import Library
+from finetune_app.models.libraries.timm_models import Timm
+from finetune_app.models.libraries.torchvision_models import Torchvision
+from finetune_app.runtime.errors import UserError
+
+_LIBRARIES: dict[str, Library] = {
+    "timm": Timm(),
+    "torchvision": Torchvision(),
+    "huggingface": HuggingFace(),
+    "custom": Custom(),
+}
+
+
+def library_named(name: str) -> Library:
+    if name not in _LIBRARIES:
+        raise UserError(f"There is no model library '{name}'. Known: {', '.join(_LIBRARIES)}.")
+    return _LIBRARIES[name]
+
+
+def library_for(config: ModelConfig) -> Library:
+    return library_named("custom" if config._target_ else config.library)

@@ -1,0 +1,143 @@
+"""timm's models, by their registry name, a hub id or a local folder."""
+
+import json
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from finetune_app.config import ModelConfig
+from finetune_app.data.preprocessing import Preprocessing
+from finetune_app.models.architecture import Architecture
+from finetune_app.models.libraries.library import Blueprint, Library, Size, building
+from finetune_app.models.mapped import Weights
+from finetune_app.models.origin import CONFIG, TIMM_KEYS, Origin, from_timm, model_path
+from finetune_app.models.weight_fit import Fit, watching_loads
+from finetune_app.runtime.errors import UserError, first_line, suggestion
+
+
+class Timm(Library):
+    def describe(self, config: ModelConfig, image_size: Size | None, origin: Origin) -> Blueprint:
+        name, published, stored_args = self._look_up(config)
+        own = from_timm(published)
+        preprocessing = replace(own, image_size=image_size or own.image_size)
+        height, width = preprocessing.input_size
+        args = dict(stored_args)
+        if published.get("fixed_input_size") or "img_size" in args:
+            args["img_size"] = height if height == width else [height, width]
+        family = name.partition(".")[0]
+        architecture = Architecture("timm", name, args | config.args)
+        weights = f"{family}.{published.get('tag')}"
+        return Blueprint(architecture, preprocessing, own.input_size, family, weights)
+
+    def create(self, architecture: Architecture, classes: int, **source: Any) -> nn.Module:
+        import timm
+
+        args = dict(architecture.args)
+        if isinstance(args.get("img_size"), list):
+            args["img_size"] = tuple(args["img_size"])
+        with building(architecture.name):
+            return timm.create_model(architecture.name, num_classes=classes, **args, **source)
+
+    def local_folder(self, config: ModelConfig) -> Path | None:
+        name = str(config.name)
+        path = model_path(name.removeprefix("local-dir:"))
+        return path if name.startswith("local-dir:") or ("/" in name and path.is_dir()) else None
+
+    def fetch(self, config: ModelConfig) -> Weights:
+        """Empty for a format that only timm's own loader reads, from its cache."""
+        from timm.models import _hub
+
+        _, published, _ = self._look_up(config)
+        hub_id, file = published.get("hf_hub_id"), published.get("hf_hub_filename")
+        if hub_id and published.get("custom_load") != "hf":
+            weights: Weights = _hub.load_state_dict_from_hf(hub_id, *([file] if file else []))
+            return weights
+        if hub_id:
+            _hub.download_from_hf(hub_id, file)
+        elif published.get("url"):
+            _hub.download_cached_file(published["url"], check_hash=False)
+        else:
+            raise LookupError("timm has none for this model.")
+        return {}
+
+    def load(self, blueprint: Blueprint, classes: int, weights: Weights) -> tuple[nn.Module, Fit]:
+        # timm keeps the old head when the class counts happen to agree; -1 never does.
+        source = {"num_classes": -1} | ({"state_dict": weights} if weights else {})
+        with watching_loads() as fit, _quiet():
+            module = self.create(
+                blueprint.architecture, classes, pretrained=True, pretrained_cfg_overlay=source
+            )
+        published: Any = module.pretrained_cfg
+        published.pop("state_dict", None)  # or every copy of the module would copy the file
+        heads = published.get("classifier") or ()
+        return module, fit.beyond([heads] if isinstance(heads, str) else heads, ())
+
+    def export_files(
+        self,
+        architecture: Architecture,
+        preprocessing: Preprocessing,
+        classes: list[str],
+        task: str | None,
+    ) -> dict[str, dict[str, Any]]:
+        record = {key: preprocessing.to_record()[key] for key in TIMM_KEYS}
+        return {CONFIG: {"label_names": classes, "pretrained_cfg": record}}
+
+    def _look_up(self, config: ModelConfig) -> tuple[str, dict[str, Any], dict[str, Any]]:
+        """The registry's name for the architecture, its `pretrained_cfg`, and stored arguments."""
+        folder = self.local_folder(config)
+        hub_id = re.sub(r"^hf[-_]hub:", "", str(config.name))
+        name = hub_id.removeprefix("timm/")
+        if not folder and (known := _registered(name)):
+            return name, known, {}
+        if not folder and "/" not in hub_id:
+            import timm
+
+            names = timm.list_models() + timm.list_pretrained()
+            raise UserError(f"timm has no model '{name}'. {suggestion(name, names)}")
+        stored = _stored_config(folder, hub_id)
+        known = _registered(str(stored.get("architecture")))
+        if not known:
+            raise UserError(
+                f"{config.name} is not a model that this timm knows. For a transformers model, "
+                "use model=huggingface."
+            )
+        source = {"hf_hub_id": hub_id, "hf_hub_filename": None, "custom_load": False, "tag": None}
+        published = known | source | stored.get("pretrained_cfg", stored) | {"hf_hub_id": hub_id}
+        return stored["architecture"], published, stored.get("model_args") or {}
+
+
+def _registered(name: str) -> dict[str, Any] | None:
+    import timm
+
+    try:
+        known = timm.models.get_pretrained_cfg(name)
+    except RuntimeError:  # an unknown tag
+        return None
+    return known.to_dict() if known else None
+
+
+def _stored_config(folder: Path | None, hub_id: str) -> dict[str, Any]:
+    from timm.models._hub import download_from_hf
+
+    try:
+        path = folder / CONFIG if folder else Path(download_from_hf(hub_id, CONFIG))
+        return dict(json.loads(path.read_bytes()))
+    except Exception as error:  # the hub client's errors share no narrower base class
+        raise UserError(f"Cannot get the {CONFIG} of {hub_id}: {first_line(error)}") from error
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """timm would log the misfits that we report ourselves."""
+    logger = logging.getLogger("timm.models._builder")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled

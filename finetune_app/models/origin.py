@@ -1,0 +1,85 @@
+"""What a model folder says about the weights that a run starts from."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from finetune_app.data.preprocessing import Preprocessing
+from finetune_app.models.mapped import Weights
+from finetune_app.models.weight_files import FILE_NAMES
+from finetune_app.runtime.errors import UserError, first_line
+
+CONFIG = "config.json"
+TIMM_KEYS = ("input_size", "mean", "std", "interpolation", "crop_pct", "crop_mode")
+_MOST_NAMED = 10
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What is known about stored weights. Of a bare file, nothing is."""
+
+    folder: Path | None = None
+    architecture: str | None = None
+    classes: list[str] = field(default_factory=list)  # only in a folder that a run wrote
+    preprocessing: Preprocessing | None = None
+
+
+def model_path(path: str | Path) -> Path:
+    """A run folder stands for the model folder in it."""
+    path = Path(path).expanduser()
+    return path / "model" if (path / "model" / CONFIG).is_file() else path
+
+
+def read_origin(path: Path) -> Origin:
+    folder = path.parent if path.name in FILE_NAMES else path
+    if not (folder / CONFIG).is_file():
+        return Origin()
+    try:
+        config = json.loads((folder / CONFIG).read_bytes())
+        if "format_version" in config:
+            preprocessing = Preprocessing.from_record(config["preprocessing"])
+            return Origin(folder, config["architecture"], config["classes"], preprocessing)
+        if "pretrained_cfg" in config:
+            return Origin(folder, config["architecture"], [], from_timm(config["pretrained_cfg"]))
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"Cannot read {folder / CONFIG}: {first_line(error)}") from error
+    return Origin(folder)
+
+
+def from_timm(record: dict[str, Any]) -> Preprocessing:
+    """The part of a timm `pretrained_cfg` that is about images."""
+    stated = {key: record[key] for key in TIMM_KEYS if record.get(key) is not None}
+    return Preprocessing.from_record(Preprocessing().to_record() | stated)
+
+
+@torch.no_grad()
+def keep_known_rows(
+    module: nn.Module,
+    head: Sequence[str],
+    classes: Sequence[str],
+    weights: Weights,
+    known: Sequence[str],
+) -> list[str]:
+    """Copy the head's rows for the classes that `weights` knew. Returns a note on what it did."""
+    old_row = {name: row for row, name in enumerate(known)}
+    kept = [row for row, name in enumerate(classes) if name in old_row]
+    pairs = [
+        (parameter, weights.get(name))
+        for layer in head
+        for name, parameter in module.get_submodule(layer).named_parameters(layer)
+        if parameter.shape[:1] == (len(classes),)
+    ]
+    fitting = [(p, w) for p, w in pairs if w is not None and w.shape == (len(known), *p.shape[1:])]
+    if not kept or not fitting or len(fitting) < len(pairs):
+        return ["The head is new: the model folder has no rows for these classes."]
+    for parameter, stored in fitting:
+        parameter[kept] = stored[[old_row[classes[row]] for row in kept]].to(parameter.dtype)
+    new = [name for name in classes if name not in old_row]
+    named = ", ".join(new[:_MOST_NAMED]) or "none"
+    more = f" and {len(new) - _MOST_NAMED} more" if len(new) > _MOST_NAMED else ""
+    return [f"The head keeps its rows for {len(kept)} known class(es). New: {named}{more}."]

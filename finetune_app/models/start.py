@@ -1,0 +1,77 @@
+"""A run's starting weights: written once, and mapped by every rank and on every resume."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from finetune_app.config import ModelConfig
+from finetune_app.data.preprocessing import Preprocessing
+from finetune_app.models.architecture import Adapters, Architecture
+from finetune_app.models.backbone import Backbone, lay_out
+from finetune_app.models.libraries.registry import library_named
+from finetune_app.models.lora import add_adapters
+from finetune_app.models.mapped import assign_weights, blank_weights, save_weights
+from finetune_app.models.probe import probe_model
+from finetune_app.runtime.errors import UserError
+from finetune_app.runtime.files import read_record, write_record
+
+WEIGHTS, RECORD = "model.safetensors", "start.json"
+_COPIED = ("learning_rate", "depth_decay", "notes", "warnings")
+
+
+def has_start(folder: Path) -> bool:
+    return (folder / RECORD).is_file()
+
+
+def save_start(folder: Path, backbone: Backbone, classes: Sequence[str]) -> None:
+    # Buffers that the state dict leaves out may be random too.
+    tensors = dict(backbone.module.named_buffers()) | backbone.module.state_dict()
+    save_weights(folder / WEIGHTS, tensors)
+    record = {
+        "architecture": asdict(backbone.architecture),
+        "classes": list(classes),
+        "preprocessing": backbone.preprocessing.to_record(),
+        "seed": torch.initial_seed(),
+    }
+    # Written last, so it marks a complete folder.
+    write_record(folder / RECORD, record | {key: getattr(backbone, key) for key in _COPIED})
+
+
+def load_start(folder: Path, config: ModelConfig) -> Backbone:
+    record = read_record(folder / RECORD)
+    stored, classes = record["architecture"], len(record["classes"])
+    adapters = Adapters(**stored["adapters"]) if stored["adapters"] else None
+    architecture = Architecture(**stored | {"adapters": adapters})
+    library = library_named(architecture.library)
+    with blank_weights():
+        # Whatever else a constructor draws must agree between ranks and between launches.
+        torch.default_generator.manual_seed(record["seed"])
+        module = library.create(architecture, classes)
+        if adapters:
+            add_adapters(module, adapters)
+    try:
+        weights, saved = load_file(folder / WEIGHTS), module.state_dict().keys()
+        for name, buffer in module.named_buffers():
+            if name not in saved and name in weights:
+                buffer.data = weights.pop(name).clone()
+        assign_weights(module, weights)
+    except (OSError, RuntimeError, SafetensorError) as error:
+        raise UserError(
+            f"Cannot load the run's starting weights, {folder / WEIGHTS}. The file is damaged, or "
+            f"the model's code has changed: {' '.join(str(error).split())[:300]}"
+        ) from error
+    preprocessing = Preprocessing.from_record(record["preprocessing"])
+    probe = probe_model(module.eval(), preprocessing.input_size, classes)
+    return Backbone(
+        module=module,
+        architecture=architecture,
+        preprocessing=preprocessing,
+        probe=probe,
+        layout=lay_out(module, probe, config),
+        no_decay=library.no_decay(module),
+        **{key: record[key] for key in _COPIED},
+    )
