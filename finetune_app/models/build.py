@@ -77,7 +77,7 @@ def build_backbone(
     fit = fit.beyond(probe.head, config.ignore_weights)
     warnings += _check_fit(fit, config, blueprint, origin)
     if weights and origin.classes:
-        notes += keep_known_rows(module, probe.head, classes, weights, origin.classes)
+        notes += keep_known_rows(module, probe.head, classes, weights, origin)
     recipe = choose_recipe(blueprint.family, blueprint.weights, None if weights is None else module)
     if adapters:
         chosen = choose_adapters(module, lay_out(module, probe, config).stages, probe, config.lora)

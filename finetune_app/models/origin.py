@@ -13,6 +13,7 @@ from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.models.mapped import Weights
 from finetune_app.models.weight_files import FILE_NAMES
 from finetune_app.runtime.errors import UserError, first_line
+from finetune_app.tasks.registry import stored_task
 
 CONFIG = "config.json"
 TIMM_KEYS = ("input_size", "mean", "std", "interpolation", "crop_pct", "crop_mode")
@@ -27,6 +28,7 @@ class Origin:
     architecture: str | None = None
     classes: list[str] = field(default_factory=list)  # only in a folder that a run wrote
     preprocessing: Preprocessing | None = None
+    task: dict[str, Any] = field(default_factory=dict)
 
 
 def model_path(path: str | Path) -> Path:
@@ -43,7 +45,8 @@ def read_origin(path: Path) -> Origin:
         config = json.loads((folder / CONFIG).read_bytes())
         if "format_version" in config:
             preprocessing = Preprocessing.from_record(config["preprocessing"])
-            return Origin(folder, config["architecture"], config["classes"], preprocessing)
+            task = config.get("task", {})
+            return Origin(folder, config["architecture"], config["classes"], preprocessing, task)
         if "pretrained_cfg" in config:
             return Origin(folder, config["architecture"], [], from_timm(config["pretrained_cfg"]))
     except (ValueError, KeyError, TypeError) as error:
@@ -63,22 +66,25 @@ def keep_known_rows(
     head: Sequence[str],
     classes: Sequence[str],
     weights: Weights,
-    known: Sequence[str],
+    origin: Origin,
 ) -> list[str]:
     """Copy the head's rows for the classes that `weights` knew. Returns a note on what it did."""
+    known = origin.classes
     old_row = {name: row for row, name in enumerate(known)}
     kept = [row for row, name in enumerate(classes) if name in old_row]
-    pairs = [
-        (parameter, weights.get(name))
+    own = {
+        name: parameter
         for layer in head
         for name, parameter in module.get_submodule(layer).named_parameters(layer)
         if parameter.shape[:1] == (len(classes),)
-    ]
-    fitting = [(p, w) for p, w in pairs if w is not None and w.shape == (len(known), *p.shape[1:])]
-    if not kept or not fitting or len(fitting) < len(pairs):
+    }
+    fits = (k in weights and weights[k].shape == (len(known), *p.shape[1:]) for k, p in own.items())
+    if not (kept and own and all(fits)):
         return ["The head is new: the model folder has no rows for these classes."]
-    for parameter, stored in fitting:
-        parameter[kept] = stored[[old_row[classes[row]] for row in kept]].to(parameter.dtype)
+    weights = stored_task(origin.task, known).undo_export(weights, head)
+    rows = [old_row[classes[row]] for row in kept]
+    for name, parameter in own.items():
+        parameter[kept] = weights[name][rows].to(parameter.dtype)
     new = [name for name in classes if name not in old_row]
     named = ", ".join(new[:_MOST_NAMED]) or "none"
     more = f" and {len(new) - _MOST_NAMED} more" if len(new) > _MOST_NAMED else ""
