@@ -104,6 +104,12 @@ class MultiLabel(Task):
             "never_right": Counts.of_labels(truth, given).never_right(self.classes),
         }
 
+    def errors(self, values: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return np.where((values >= self.thresholds) == targets, 0, np.abs(values - targets))
+
+    def calibration_error(self, table: np.ndarray, targets: np.ndarray) -> float:
+        return calibration_error(self.values(table), targets > 0)
+
     def calibrate(self, logits: np.ndarray, targets: np.ndarray) -> Scores:
         truth, scores = targets > 0, torch.from_numpy(logits)
         self.scale, self.shift = sigmoid_scales(scores, torch.from_numpy(targets))
@@ -112,11 +118,14 @@ class MultiLabel(Task):
         self.thresholds = np.where(truth.any(0), best_f1(truth, logits) / 2, 0.5)
         return {
             "error_before": calibration_error(scores.sigmoid().numpy(), truth),
-            "error_after": calibration_error(self.values(logits), truth),
+            "error_after": self.calibration_error(logits, targets),
         }
 
     def values(self, logits: np.ndarray) -> np.ndarray:
         return torch.from_numpy(super().values(logits)).sigmoid().numpy()
+
+    def describe(self, row: np.ndarray) -> str:
+        return ", ".join(self.classes[number] for number in np.flatnonzero(row >= self.thresholds))
 
     def answerer(self, question: Question) -> Callable[[np.ndarray], dict[str, Any]]:
         if question.top_k > 1:

@@ -13,6 +13,11 @@ from finetune_app.tasks.single_label import SingleLabel
 from finetune_app.tasks.task import Task
 
 _TASKS: tuple[type[Task], ...] = (SingleLabel, MultiLabel, Regression)
+# The keys of `data` that `evaluate` takes over from training.
+_REMEMBERED = (
+    *("file_column", "label_column", "split_column"),
+    *("label_separator", "plain_labels", "ignore_labels"),
+)
 
 
 def task_class(name: str) -> type[Task]:
@@ -24,13 +29,21 @@ def task_class(name: str) -> type[Task]:
 
 def create_task(config: Config, classes: Sequence[str], train_targets: np.ndarray) -> Task:
     """Writes what `auto` became into `config.train`."""
-    return task_class(config.task.name).for_training(config.train, classes, train_targets)
+    task = task_class(config.task.name).for_training(config.train, classes, train_targets)
+    task.reading = _reading(vars(config.data))
+    return task
 
 
 def stored_task(record: Mapping[str, Any], classes: Sequence[str]) -> Task:
     """The task of a model folder. Format 1 has an empty record, and single labels."""
-    task = task_class(record.get("name", SingleLabel.name))
+    kind = task_class(record.get("name", SingleLabel.name))
     try:
-        return task.from_record(record, classes)
-    except (KeyError, TypeError, ValueError) as error:
+        task = kind.from_record(record, classes)
+        task.reading = _reading(record.get("data", {}))
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"The model's `task` record is damaged: {first_line(error)}") from error
+    return task
+
+
+def _reading(data: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: data[key] for key in _REMEMBERED if data.get(key)}

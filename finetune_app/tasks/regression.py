@@ -12,6 +12,9 @@ from finetune_app.tasks.intervals import Z, bootstrap_variances
 from finetune_app.tasks.metrics import by_class
 from finetune_app.tasks.task import Question, Scores, Task, Weights
 
+# The (true, predicted) pairs that are kept to be drawn.
+_PAIRS_KEPT, _COLUMNS_PAIRED = 500, 12
+
 
 class Regression(Task):
     """The squared error of standardised targets, so that one rate suits labels in any unit."""
@@ -61,6 +64,16 @@ class Regression(Task):
             return weights
         return _rescaled(weights, layers, 1 / self._std, -self._mean / self._std)
 
+    def finish_module(self, module: torch.nn.Module) -> None:
+        if not self._folded:
+            module.register_forward_hook(self._in_own_units)
+            self.scale, self.shift = np.ones_like(self.scale), np.zeros_like(self.shift)
+
+    def _in_own_units(self, _module: object, _inputs: object, logits: torch.Tensor) -> torch.Tensor:
+        return logits * self._constant("_std", logits.device) + self._constant(
+            "_mean", logits.device
+        )
+
     def loss_sum(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         mean, std = (self._constant(name, logits.device) for name in ("_mean", "_std"))
         return (logits.float() - (targets - mean) / std).square().mean(1).sum()
@@ -89,7 +102,16 @@ class Regression(Task):
         by_mean = _means(_by_column(targets, targets.mean(0, dtype=float)))
         by_median = _means(_by_column(targets, np.median(targets, axis=0)))
         baseline = by_mean | {"mae": by_median["mae"]}
-        return {"baseline": baseline, "interval": interval, "never_right": []}
+        shown = np.random.default_rng(0).permutation(len(targets))[:_PAIRS_KEPT]
+        both = np.stack([targets[shown].T, values[shown].T], axis=2)
+        pairs = dict(zip(self.classes[:_COLUMNS_PAIRED], both.tolist(), strict=False))
+        return {"baseline": baseline, "interval": interval, "never_right": [], "pairs": pairs}
+
+    def errors(self, values: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return np.asarray(np.abs(values - targets) / self._std)
+
+    def describe(self, row: np.ndarray) -> str:
+        return ", ".join(f"{value:.6g}" for value in row)
 
     def answerer(self, question: Question) -> Callable[[np.ndarray], dict[str, Any]]:
         if question != Question():

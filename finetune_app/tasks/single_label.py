@@ -22,6 +22,7 @@ class SingleLabel(Task):
     name = "single_label"
     label_kind = "one"
     metrics = ("accuracy", "balanced_accuracy", "macro_f1")
+    keeps_logits = False
 
     def __init__(self, classes: Sequence[str]) -> None:
         super().__init__(classes)
@@ -126,6 +127,15 @@ class SingleLabel(Task):
             "never_right": counts.never_right(self.classes),
         }
 
+    def errors(self, values: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        errors, predicted = np.zeros_like(values), values.argmax(1)
+        wrong = np.flatnonzero(predicted != targets)
+        errors[wrong, predicted[wrong]] = values[wrong, predicted[wrong]]
+        return errors
+
+    def calibration_error(self, table: np.ndarray, targets: np.ndarray) -> float:
+        return calibration_error(table[:, 1], table[:, 0] == targets)
+
     def calibrate(self, logits: np.ndarray, targets: np.ndarray) -> Scores:
         scores, right = torch.from_numpy(logits), logits.argmax(1) == targets
         self.scale[:] = scale = softmax_scale(scores, torch.from_numpy(targets))
@@ -138,6 +148,9 @@ class SingleLabel(Task):
 
     def values(self, logits: np.ndarray) -> np.ndarray:
         return torch.from_numpy(super().values(logits)).softmax(1).numpy()
+
+    def describe(self, row: np.ndarray) -> str:
+        return self.classes[row.argmax()]
 
     def answerer(self, question: Question) -> Callable[[np.ndarray], dict[str, Any]]:
         thresholds = self._thresholds(question, np.zeros(len(self.classes)))

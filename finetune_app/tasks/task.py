@@ -10,6 +10,7 @@ import torch
 
 from finetune_app.config import TrainConfig
 from finetune_app.runtime.errors import UserError, suggestion
+from finetune_app.runtime.transfer import to_device
 from finetune_app.tasks import head_fit
 
 Scores = dict[str, Any]
@@ -25,6 +26,13 @@ class Question:
     threshold: float | None = None  # for every class that `thresholds` does not name
     thresholds: Mapping[str, float] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        if self.top_k < 1:
+            raise UserError(f"top_k must be above 0, not {self.top_k}.")
+        for threshold in (self.threshold or 0, *self.thresholds.values()):
+            if not 0 <= threshold <= 1:
+                raise UserError(f"A threshold is a probability from 0 to 1, not {threshold}.")
+
 
 class Task(ABC):
     """The loss, the metrics and the answers for one kind of label.
@@ -37,11 +45,13 @@ class Task(ABC):
     label_kind: ClassVar[str]  # what the data source reads: "one", "several" or "numbers"
     metrics: ClassVar[tuple[str, ...]]  # the usual one first
     lower_is_better: ClassVar[tuple[str, ...]] = ("loss",)
+    keeps_logits: ClassVar[bool] = True  # whether `reduce` gives the logits as they are
 
     def __init__(self, classes: Sequence[str]) -> None:
         self.classes = list(classes)
         self.select = self.metrics[0]
         self.notes: list[str] = []
+        self.reading: dict[str, Any] = {}  # the `data` keys by which training read its labels
         # `logits * scale + shift` is calibrated, or in the labels' own units.
         self.scale, self.shift = np.ones(len(classes)), np.zeros(len(classes))
         self._constants: dict[tuple[str, torch.device], torch.Tensor] = {}
@@ -73,7 +83,7 @@ class Task(ABC):
         """Take back what `to_record` stored."""
 
     def to_record(self) -> dict[str, Any]:
-        return {"name": self.name, "select": self.select}
+        return {"name": self.name, "select": self.select, "data": self.reading}
 
     def export(self, weights: Weights, layers: Sequence[str]) -> tuple[Weights, dict[str, Any]]:
         """The weights and the record for a model folder.
@@ -85,6 +95,9 @@ class Task(ABC):
     def undo_export(self, weights: Weights, layers: Sequence[str]) -> Weights:
         """A model folder's weights as training had them."""
         return weights
+
+    def finish_module(self, module: torch.nn.Module) -> None:  # noqa: B027
+        """Add to a loaded module whatever `export` could not put into its weights."""
 
     # Training
 
@@ -104,7 +117,7 @@ class Task(ABC):
         """The array attribute `name`, copied to the device once so that no step waits for it."""
         if (name, device) not in self._constants:
             values = torch.tensor(getattr(self, name), dtype=torch.float32)
-            self._constants[name, device] = values.to(device)
+            self._constants[name, device] = to_device(values, device)
         return self._constants[name, device]
 
     # Fitting a head on features (N, D). Rows of one group are held out together.
@@ -148,6 +161,17 @@ class Task(ABC):
         The baseline is what the best constant answer scores on these targets.
         """
 
+    @abstractmethod
+    def errors(self, values: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """How far each output is wrong, (N, C); 0 where it is not.
+
+        For classes and labels, it is the confidence in the wrong answer.
+        """
+
+    def calibration_error(self, table: np.ndarray, targets: np.ndarray) -> float | None:
+        """The expected calibration error, if the task gives probabilities."""
+        return None
+
     def goodness(self, scores: Scores, metric: str) -> float:
         """Higher is better, and a score that is no number is the worst."""
         value = scores[metric]
@@ -175,6 +199,10 @@ class Task(ABC):
     @abstractmethod
     def answerer(self, question: Question) -> Callable[[np.ndarray], dict[str, Any]]:
         """What gives the fields of an image's prediction from its row of `values`."""
+
+    @abstractmethod
+    def describe(self, row: np.ndarray) -> str:
+        """The usual answer for a row of `values`, as text."""
 
     def _thresholds(self, question: Question, usual: np.ndarray) -> np.ndarray:
         """Each class's threshold: the one that the user gave, or else the usual one."""
