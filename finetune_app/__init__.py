@@ -1,6 +1,6 @@
 """Fine-tune pretrained image classifiers by gradual unfreezing.
 
-`set_trainable` and `load_model` are the whole public Python API. Every submodule is internal.
+The names in `__all__` are the whole public Python API. Every submodule is internal.
 """
 
 from importlib import import_module
@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from finetune_app.engines.trainable import set_trainable
-    from finetune_app.inference.loading import load_model
+    from finetune_app.inference.api import embed, evaluate, load_model, predict
 
-__all__ = ["load_model", "set_trainable"]
+__all__ = ["embed", "evaluate", "load_model", "predict", "set_trainable"]
 
-_HOMES = {"load_model": "inference.loading", "set_trainable": "engines.trainable"}
+_HOMES = dict.fromkeys(__all__, "inference.api") | {"set_trainable": "engines.trainable"}
 
 
 def __getattr__(name: str) -> Any:
-    # Both need torch, which `finetune-app --help` should not wait for.
+    # All need torch, which `finetune-app --help` should not wait for.
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

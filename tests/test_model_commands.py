@@ -3,7 +3,9 @@
 import csv
 import io
 import json
+import os
 import shutil
+import sys
 
 import numpy as np
 import onnxruntime
@@ -11,17 +13,14 @@ import pytest
 import timm
 import torch
 import torchvision
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
 from safetensors.torch import load_file
 from sklearn import metrics
 from support.photos import make_photos
 from support.runs import Runs
 
-from finetune_app import load_model
+from finetune_app import embed, evaluate, load_model, predict
 from finetune_app.cli.commands import main
-from finetune_app.tasks.metrics import score
 
 CLASSES = {"=SUM(A1)": 14, "-1": 14, "007": 14}
 
@@ -55,7 +54,9 @@ def by_plain_timm(trained):
     model = timm.create_model(f"local-dir:{trained.path / 'model'}", pretrained=True).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     inputs = torch.stack([transform(Image.open(path)) for path in _images(trained)])
-    return model.pretrained_cfg["label_names"], inputs, model(inputs).detach()
+    task = json.loads((trained.path / "model/config.json").read_text())["task"]
+    calibrated = model(inputs).detach() / task.get("temperature", 1)
+    return model.pretrained_cfg["label_names"], inputs, calibrated
 
 
 def test_evaluate_gives_the_runs_own_scores(trained, command):
@@ -103,11 +104,11 @@ def test_csv_cells_are_never_formulas(trained, command, tmp_path, monkeypatch):
 def test_predict_names_what_it_cannot_read_and_does_the_rest(trained, command, tmp_path):
     shutil.copy(_images(trained)[0], tmp_path / "good.png")
     (tmp_path / "bad\x1b[2J.jpg").write_text("no image")
-    (tmp_path / "phone.heic").write_text("other")
+    (tmp_path / "notes.pdf").write_text("other")
     output = command("predict", trained.path, tmp_path, status=1)
     assert len(output.out.splitlines()) == 2
     assert "bad\\x1b[2J.jpg: not one of" in output.err
-    assert "1 .heic" in output.err
+    assert "1 .pdf" in output.err
 
 
 def test_a_failed_prediction_leaves_the_old_output(trained, command, tmp_path):
@@ -130,6 +131,64 @@ def test_evaluate_goes_by_class_name(trained, command, tmp_path):
     assert "no such classes" in command("evaluate", trained.path, tmp_path, status=1).err
     splits = trained.path.parent / "photos"
     assert "several splits" in command("evaluate", trained.path, splits, status=1).err
+    scores = json.loads(command("evaluate", trained.path, splits, "--split=test").out)
+    assert scores["confusion_matrix"] == trained.summary["test"]["confusion_matrix"]
+
+
+def test_evaluate_reads_a_label_file_with_the_keys_of_training(trained, command, tmp_path):
+    root = trained.path.parent / "photos/val"
+    rows = [f"{path.relative_to(root)};big;{path.parent.name}" for path in _images(trained)]
+    (labels := tmp_path / "labels.csv").write_text("\n".join(["file;size;the kind", *rows]))
+    keys = f"data.root={root}", "data.label_column=the kind", "data.plain_labels=true"
+    scores = json.loads(command("evaluate", trained.path, labels, "--batch-size=5", *keys).out)
+    assert scores["confusion_matrix"] == trained.summary["validation"]["confusion_matrix"]
+    model = load_model(trained.path)
+    found = evaluate(model, labels, root=root, label_column="the kind", plain_labels=True)
+    assert found["per_class"] == scores["per_class"]
+    assert "takes no fit" in command("evaluate", trained.path, labels, "data.fit=pad", status=1).err
+
+
+def test_a_name_that_is_not_utf8_reaches_standard_output_as_it_is(trained, tmp_path, monkeypatch):
+    shutil.copy(_images(trained)[0], tmp_path / os.fsdecode(b"caf\xe9.png"))
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(raw := io.BytesIO(), write_through=True))
+    assert main(["predict", str(trained.path), str(tmp_path)]) == 0
+    assert b"caf\xe9.png," in raw.getvalue()
+
+
+def test_probabilities_are_the_same_in_csv_json_and_python(trained, by_plain_timm, command):
+    classes, _, logits = by_plain_timm
+    asked = "predict", trained.path, *_images(trained), "--probabilities"
+    rows = [json.loads(line) for line in command(*asked, "--format=jsonl").out.splitlines()]
+    found = [[row["probabilities"][name] for name in classes] for row in rows]
+    np.testing.assert_allclose(found, logits.softmax(1), atol=0.01)
+    header, *cells = csv.reader(io.StringIO(command(*asked).out))
+    assert header == ["path", "label", "confidence", "-1", "007", "'=SUM(A1)"]
+    assert [list(map(float, row[3:])) for row in cells] == found
+    images = (Image.open(path) for path in _images(trained))
+    answers = predict(load_model(trained.path), images, probabilities=True, batch_size=4)
+    np.testing.assert_allclose(
+        [list(a["probabilities"].values()) for a in answers], found, atol=1e-5
+    )
+
+    middle = float(np.median(np.max(found, 1)))
+    rows = command(*asked, f"--threshold={middle}", "--format=jsonl").out.splitlines()
+    assert [json.loads(row)["label"] == "unsure" for row in rows] == list(np.max(found, 1) < middle)
+    assert "no 'cat'" in command(*asked, "--threshold=cat=0.5", status=1).err
+    assert "from 0 to 1" in command(*asked, "--threshold==SUM(A1)=95", status=1).err
+
+
+def test_embeddings_are_timms_features_before_the_classifier(trained, command, tmp_path):
+    paths, model = _images(trained), load_model(trained.path)
+    (bad := tmp_path / "bad.png").touch()
+    command("embed", trained.path, bad, *paths, "--output", tmp_path / "found.npz", status=1)
+    found = np.load(tmp_path / "found.npz")
+    assert found["paths"].tolist() == list(map(str, paths))
+    inputs = torch.stack([model.preprocess(path) for path in paths])
+    expected = model.forward_head(model.forward_features(inputs), pre_logits=True).detach()
+    np.testing.assert_allclose(found["embeddings"], expected, atol=1e-5)
+    np.testing.assert_allclose(embed(model, paths, batch_size=7), expected, atol=1e-5)
+    with pytest.raises(ValueError, match=r"Cannot read .*bad\.png"):
+        embed(model, [bad])
 
 
 def test_the_onnx_file_takes_any_batch_size(trained, by_plain_timm, command, tmp_path):
@@ -141,6 +200,19 @@ def test_the_onnx_file_takes_any_batch_size(trained, by_plain_timm, command, tmp
     for count in (1, len(inputs)):
         [found] = session.run(None, {"images": inputs[:count].numpy()})
         np.testing.assert_allclose(found, logits[:count], atol=1e-4)
+
+
+def test_large_weights_go_into_a_file_beside_the_onnx_model(runs, command, monkeypatch):
+    run = runs.train("run", "+model.width=16", "run.max_steps=1")
+    monkeypatch.setattr("finetune_app.inference.export._ONE_FILE_UP_TO", 0)
+    command("export", run.path, "--output", runs.folder / "out/m.onnx")
+    moved = (runs.folder / "out").rename(runs.folder / "moved")
+    assert sorted(path.name for path in moved.iterdir()) == ["m.onnx", "m.onnx.data"]
+    model, path = load_model(run.path), next(runs.photos.rglob("*.png"))
+    session = onnxruntime.InferenceSession(moved / "m.onnx")
+    [logits] = session.run(None, {"images": model.preprocess(path)[None].numpy()})
+    [answer] = predict(model, [path])
+    assert torch.tensor(logits).softmax(1).max() == pytest.approx(answer["confidence"], abs=1e-4)
 
 
 def test_a_torchvision_model_loads_without_this_package(runs):
@@ -178,18 +250,3 @@ def test_validation_counts_each_image_once_on_three_ranks(runs, three_ranks, com
     found = run.summary["validation"]
     assert found["loss"] == pytest.approx(torch.nn.functional.cross_entropy(logits, labels).item())
     assert found["confusion_matrix"] == metrics.confusion_matrix(labels, logits.argmax(1)).tolist()
-
-
-@pytest.mark.filterwarnings("ignore")
-@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3)), min_size=1, max_size=30))
-def test_scores_match_scikit_learn(pairs):
-    truth, predicted = zip(*pairs, strict=True)
-    scores = score(truth, predicted, "abcd")
-    precision, recall, _, _ = metrics.precision_recall_fscore_support(
-        truth, predicted, labels=range(4)
-    )
-    assert scores["accuracy"] == metrics.accuracy_score(truth, predicted)
-    balanced = metrics.balanced_accuracy_score(truth, predicted)
-    assert scores["balanced_accuracy"] == pytest.approx(balanced)
-    assert [each["precision"] for each in scores["per_class"].values()] == list(precision)
-    assert [each["recall"] for each in scores["per_class"].values()] == list(recall)

@@ -1,45 +1,100 @@
-"""`finetune-app evaluate`: score a model on labelled class folders."""
+"""`finetune-app evaluate`: score a model on class folders or a label file."""
 
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from finetune_app.data.decode import UnreadableImage
-from finetune_app.data.folder import list_folder
-from finetune_app.inference.classify import classify
-from finetune_app.models.model_folder import Classifier
+import numpy as np
+import torch
+
+from finetune_app.config import DataConfig
+from finetune_app.data.decode import UnreadableImage, read_file
+from finetune_app.data.labelled import Labelled, list_labelled
+from finetune_app.inference.predictor import Predictor
 from finetune_app.runtime import terminal
 from finetune_app.runtime.errors import UserError, listing
-from finetune_app.tasks.metrics import score
+from finetune_app.tasks.task import Scores, Task
+
+# The keys of `data` that say where labels are and how they are read. The model fixes the others.
+DATA_KEYS = (
+    *("root", "file_column", "label_column", "split_column", "header", "encoding", "decimal"),
+    *("label_separator", "plain_labels", "ignore_labels", "exclude", "skip_unreadable"),
+)
 
 
-def evaluate(
-    classifier: Classifier, root: Path, skip_unreadable: bool, batch_size: int
-) -> dict[str, Any]:
-    found = list_folder(root)
+def score_labelled(
+    predictor: Predictor, path: Path, split: str | None, data: Mapping[str, Any]
+) -> Scores:
+    task, found = predictor.task, _find_labelled(predictor.task, path, data)
     for warning in found.warnings:
         terminal.say(f"Warning: {warning}", stderr=True)
-    if len({sample.split for sample in found.samples}) > 1:
-        raise UserError(f"{root} holds several splits. Name the folder of the one to score.")
-    numbers = {name: number for number, name in enumerate(classifier.classes)}
-    if unknown := sorted({sample.label for sample in found.samples} - numbers.keys()):
-        raise UserError(
-            f"The model has no such classes:{listing(unknown)}\nIt knows:{listing(numbers)}"
+    rows, table, scored, unreadable = _rows_of(found, path, split), [], [], list(found.missing)
+    targets = torch.from_numpy(found.targets)
+    with terminal.progress_bar() as bar:
+        results = predictor.rows(
+            predictor.logits, rows, lambda row: read_file(found.root / found.names[row])
         )
-
-    paths = (root / sample.name for sample in found.samples)
-    results = classify(classifier, paths, len(found.samples), batch_size)
-    truth, predicted, unreadable = [], [], found.missing
-    for sample, (_, result) in zip(found.samples, results, strict=True):
-        if isinstance(result, UnreadableImage):
-            unreadable.append(f"{sample.name}: {result}")
-        else:
-            truth.append(numbers[sample.label])
-            predicted.append(int(result.argmax()))
+        for row, logits in bar.track(results, total=len(rows), description="Predicting"):
+            if isinstance(logits, UnreadableImage):
+                unreadable.append(f"{found.names[row]}: {logits}")
+            else:
+                scored.append(row)
+                table.append(
+                    task.reduce(torch.from_numpy(logits[None]), targets[row, None]).numpy()
+                )
     if unreadable:
         problem = f"{len(unreadable)} image(s) cannot be read:{listing(unreadable, 50)}"
-        if not skip_unreadable:
+        if not data.get("skip_unreadable"):
             raise UserError(f"{problem}\nPass --skip-unreadable to score the rest.")
         terminal.say(f"Warning: {problem}", stderr=True)
-    if not truth:
-        raise UserError(f"Found no labelled images: {root} should hold a folder for each class.")
-    return {"classes": classifier.classes, **score(truth, predicted, classifier.classes)}
+    if not scored:
+        raise UserError(
+            f"Found no labelled images: {path} should name some, or hold class folders."
+        )
+    both = np.concatenate(table), found.targets[scored]
+    scores = {
+        "task": task.name,
+        "classes": task.classes,
+        **task.scores(*both),
+        **task.context(*both),
+    }
+    error = task.calibration_error(*both)
+    return scores if error is None else scores | {"calibration_error": error}
+
+
+def _find_labelled(task: Task, path: Path, data: Mapping[str, Any]) -> Labelled:
+    if unknown := sorted(data.keys() - set(DATA_KEYS)):
+        raise UserError(f"evaluate takes no {unknown[0]}. Its data keys: {', '.join(DATA_KEYS)}.")
+    if not path.exists():
+        raise UserError(f"The folder or label file to score does not exist: {path.absolute()}")
+    if path.is_dir() and "root" in data:
+        raise UserError(f"data.root goes with a label file, and {path} is a folder.")
+    where = (
+        {"source": "folder", "root": path} if path.is_dir() else {"source": "csv", "labels": path}
+    )
+    given = {key: str(v) if isinstance(v, Path) else v for key, v in {**where, **data}.items()}
+
+    def read(as_in_training: Mapping[str, Any]) -> Labelled:
+        settings: dict[str, Any] = {**as_in_training, **given}
+        return list_labelled(DataConfig(**settings), task.label_kind, task.classes)
+
+    without_columns = {key: v for key, v in task.reading.items() if not key.endswith("_column")}
+    if without_columns != task.reading:
+        with suppress(UserError):  # this file may have other headers
+            return read(task.reading)
+    return read(without_columns)
+
+
+def _rows_of(found: Labelled, path: Path, split: str | None) -> list[int]:
+    """Training images among those scored would flatter the model."""
+    present = sorted(set(found.splits))
+    if split is None and len(present) > 1:
+        raise UserError(
+            f"{path} holds several splits: {', '.join(present)}. Pick one with --split."
+        )
+    if split is not None and present and split not in present:
+        raise UserError(
+            f"{path} has no {split} split. Name the folder of that split, or drop --split."
+        )
+    return [row for row, own in enumerate(found.splits) if split in (None, own)]

@@ -1,69 +1,86 @@
-"""`finetune-app predict`: labels for files and folders, as CSV or JSON lines."""
+"""`finetune-app predict` and `embed`: a row for each image file."""
 
 import csv
 import json
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from finetune_app.data.decode import UnreadableImage
-from finetune_app.data.walk import Walker
-from finetune_app.inference.classify import classify
-from finetune_app.models.model_folder import Classifier
+import numpy as np
+import torch
+
+from finetune_app.data.decode import UnreadableImage, read_file
+from finetune_app.inference.inputs import find_images
+from finetune_app.inference.predictor import Predictor
 from finetune_app.runtime import terminal
-from finetune_app.runtime.errors import UserError, listing
+from finetune_app.runtime.errors import UserError
+from finetune_app.runtime.files import replacing
+from finetune_app.runtime.spreadsheet import as_text
+from finetune_app.tasks.task import Question
 
-_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
-_NUMBER = re.compile(r"[+-]\d+(\.\d+)?")
+
+class _Files:
+    """Goes through the readable files with a progress bar, and names the others."""
+
+    def __init__(self, predictor: Predictor, inputs: Sequence[Path]) -> None:
+        self._predictor, self.unreadable = predictor, 0
+        self._paths, self._count = find_images(inputs)
+
+    def rows(
+        self, forward: Callable[[torch.Tensor], torch.Tensor]
+    ) -> Iterator[tuple[str, np.ndarray]]:
+        with terminal.progress_bar() as bar:
+            results = self._predictor.rows(forward, self._paths, read_file)
+            for path, row in bar.track(results, total=self._count, description="Predicting"):
+                if isinstance(row, UnreadableImage):
+                    terminal.say(f"Cannot read {path}: {row}", stderr=True)
+                    self.unreadable += 1
+                else:
+                    yield str(path), row
 
 
-def predict(
-    classifier: Classifier,
-    inputs: Sequence[Path],
-    output: TextIO,
-    as_json: bool,
-    top_k: int,
-    batch_size: int,
+def write_predictions(
+    predictor: Predictor, inputs: Sequence[Path], question: Question, output: TextIO, as_json: bool
 ) -> int:
-    """Returns how many images could not be read. Each is named on standard error."""
-    if missing := [str(path) for path in inputs if not path.exists()]:
-        raise UserError(f"These do not exist:{listing(missing)}")
-    # Walked twice, to count and to predict, so that no list of all files is held.
-    walker = Walker()
-    count = sum(1 for _ in _images(inputs, walker))
-    for warning in walker.warnings():
-        terminal.say(f"Warning: {warning}", stderr=True)
-    if not count:
-        raise UserError(f"Found no images in {', '.join(map(str, inputs))}.")
-
-    top_k = min(top_k, len(classifier.classes))
-    suffixes = ["", *(f"_{place}" for place in range(2, top_k + 1))]
-    columns = ["path", *(name + s for s in suffixes for name in ("label", "confidence"))]
-    table = csv.writer(output)
+    """Returns how many images could not be read."""
+    task = predictor.task
+    answer, files, table = task.answerer(question), _Files(predictor, inputs), csv.writer(output)
     if not as_json:
-        table.writerow(columns)
-    unreadable = 0
-    for path, result in classify(classifier, _images(inputs, Walker()), count, batch_size):
-        if isinstance(result, UnreadableImage):
-            terminal.say(f"Cannot read {path}: {result}", stderr=True)
-            unreadable += 1
-            continue
-        row: list[Any] = [str(path)]
-        for confidence, number in zip(*(part.tolist() for part in result.topk(top_k)), strict=True):
-            row += [classifier.classes[number], round(confidence, 6)]
+        table.writerow(_header({"path": "", **answer(np.zeros(len(task.classes)))}))
+    for path, logits in files.rows(predictor.logits):
+        fields = {"path": path, **answer(task.values(logits[None])[0])}
         if as_json:
-            print(json.dumps(dict(zip(columns, row, strict=True))), file=output)
+            print(json.dumps(fields), file=output)
         else:
-            table.writerow(_as_text(cell) if isinstance(cell, str) else cell for cell in row)
-    return unreadable
+            table.writerow(_cells(fields))
+    return files.unreadable
 
 
-def _images(inputs: Iterable[Path], walker: Walker) -> Iterator[Path]:
-    for path in inputs:
-        yield from walker.images(path) if path.is_dir() else [path]
+def write_embeddings(predictor: Predictor, inputs: Sequence[Path], output: Path) -> int:
+    """Returns how many images could not be read."""
+    files = _Files(predictor, inputs)
+    with replacing(output) as scratch, scratch.open("wb") as file:
+        if not (found := list(files.rows(predictor.embeddings))):
+            raise UserError("None of the images can be read.")
+        paths, rows = zip(*found, strict=True)
+        np.savez(file, paths=np.array(paths), embeddings=np.stack(rows))
+    return files.unreadable
 
 
-def _as_text(cell: str) -> str:
-    """A leading apostrophe stops a spreadsheet from running the cell as a formula."""
-    return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
+def _header(fields: dict[str, Any]) -> list[str]:
+    """An object gets a column for each key. A class called `label` gets `probabilities.label`."""
+    columns = []
+    for name, value in fields.items():
+        keys = value if isinstance(value, dict) else ()
+        columns += [f"{name}.{key}" if key in fields else as_text(key) for key in keys] or [name]
+    return columns
+
+
+def _cells(fields: dict[str, Any]) -> Iterator[Any]:
+    for value in fields.values():
+        if isinstance(value, dict):
+            yield from value.values()
+        elif isinstance(value, list):  # any other separator could be part of a label
+            yield json.dumps(value, ensure_ascii=False)
+        else:
+            yield as_text(value) if isinstance(value, str) else value

@@ -1,0 +1,162 @@
+"""The commands that need only a model folder: predict, evaluate, embed and export."""
+
+import argparse
+import io
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
+
+from finetune_app.runtime import terminal
+from finetune_app.runtime.errors import UserError
+from finetune_app.runtime.files import replacing, to_json
+
+if TYPE_CHECKING:
+    from finetune_app.inference.predictor import Predictor
+
+# A file name that is not UTF-8 comes out as the bytes that it has on disk.
+_TEXT: dict[str, Any] = {"encoding": "utf-8", "errors": "surrogateescape", "newline": ""}
+
+
+def path_argument(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def count_argument(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text}")
+    return int(text)
+
+
+def _threshold_argument(text: str) -> tuple[str | None, float]:
+    name, named, number = text.rpartition("=")
+    try:
+        return name if named else None, float(number)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be like 0.8 or CLASS=0.3, not {text}") from None
+
+
+def model_options() -> argparse.ArgumentParser:
+    """The parent parser of a command that opens a model folder."""
+    model = argparse.ArgumentParser(add_help=False)
+    model.add_argument("model", type=path_argument, help="a model folder, such as runs/NAME/model")
+    model.add_argument("--trust-code", action="store_true", help="run code that the folder names")
+    return model
+
+
+def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    batches = argparse.ArgumentParser(add_help=False, parents=[model_options()])
+    batches.add_argument("--batch-size", type=count_argument, default=32)
+    batches.add_argument(
+        "--precision",
+        choices=["auto", "fp32", "bf16", "fp16"],
+        default="auto",
+        help="default: 16 bits on a GPU, except for regression",
+    )
+
+    predict = commands.add_parser("predict", parents=[batches], help="label files and folders")
+    predict.add_argument("images", type=path_argument, nargs="+")
+    predict.add_argument("--output", type=path_argument, help="default: standard output")
+    predict.add_argument("--format", choices=["csv", "jsonl"], help="default: by --output, or csv")
+    predict.add_argument("--top-k", type=count_argument, default=1, help="labels for each image")
+    predict.add_argument("--probabilities", action="store_true", help="add those of all classes")
+    predict.add_argument(
+        "--threshold",
+        type=_threshold_argument,
+        action="append",
+        default=[],
+        metavar="[CLASS=]P",
+        help="the probability that this class, or any, needs; may be repeated",
+    )
+    predict.set_defaults(command=_predict)
+
+    evaluate = commands.add_parser("evaluate", parents=[batches], help="score labelled images")
+    evaluate.add_argument("labelled", type=path_argument, help="class folders, or a label file")
+    evaluate.add_argument("overrides", nargs="*", help="data.KEY=VALUE, as for training")
+    evaluate.add_argument("--split", choices=["train", "validation", "test"], help="only this one")
+    evaluate.add_argument("--skip-unreadable", action="store_true")
+    evaluate.set_defaults(command=_evaluate)
+
+    embed = commands.add_parser("embed", parents=[batches], help="write each image's features")
+    embed.add_argument("images", type=path_argument, nargs="+")
+    embed.add_argument("--output", type=path_argument, default="embeddings.npz")
+    embed.set_defaults(command=_embed)
+
+    export = commands.add_parser("export", parents=[model_options()], help="write an ONNX file")
+    export.add_argument("--format", choices=["onnx"], default="onnx")
+    export.add_argument("--output", type=path_argument, default="model.onnx")
+    export.set_defaults(command=_export)
+
+
+def _predictor(options: argparse.Namespace) -> "Predictor":
+    from finetune_app.inference.predictor import Predictor
+
+    return Predictor.open(options.model, options.trust_code, options.batch_size, options.precision)
+
+
+def _predict(options: argparse.Namespace) -> int:
+    from finetune_app.inference.predict import write_predictions
+    from finetune_app.tasks.task import Question
+
+    thresholds, output = dict(options.threshold), options.output
+    question = Question(
+        options.top_k, options.probabilities, thresholds.pop(None, None), thresholds
+    )
+    by_suffix = output and output.suffix.lower() in (".jsonl", ".json", ".ndjson")
+    as_json = options.format == "jsonl" if options.format else bool(by_suffix)
+    asked = _predictor(options), options.images, question
+    if output:
+        with replacing(output) as scratch, scratch.open("w", **_TEXT) as file:
+            return exit_status(write_predictions(*asked, file, as_json))
+    return exit_status(write_predictions(*asked, utf8_stdout(), as_json))
+
+
+def utf8_stdout() -> TextIO:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(**_TEXT)
+    return sys.stdout
+
+
+def _embed(options: argparse.Namespace) -> int:
+    from finetune_app.inference.predict import write_embeddings
+
+    unreadable = write_embeddings(_predictor(options), options.images, options.output)
+    terminal.say(f"Wrote {options.output}")
+    return exit_status(unreadable)
+
+
+def exit_status(unreadable: int) -> int:
+    if unreadable:
+        terminal.say(f"{unreadable} image(s) could not be read; the rest are done.", stderr=True)
+    return int(unreadable > 0)
+
+
+def _evaluate(options: argparse.Namespace) -> None:
+    from finetune_app.inference.evaluate import score_labelled
+
+    data = _data_keys(options.overrides) | (
+        {"skip_unreadable": True} if options.skip_unreadable else {}
+    )
+    scores = score_labelled(_predictor(options), options.labelled, options.split, data)
+    print(to_json(scores, indent=1))
+
+
+def _data_keys(overrides: list[str]) -> dict[str, Any]:
+    """The keys of `data` that the overrides set, read just as for training."""
+    if not overrides:
+        return {}
+    from finetune_app.cli.composing import compose
+
+    if other := [word for word in overrides if not word.startswith("data.") or "=" not in word]:
+        raise UserError(f"evaluate takes one folder or file, then data.KEY=VALUE, not {other[0]}.")
+    data = compose(["data=csv", "data.labels=unused", *overrides]).data
+    keys = (word.partition("=")[0].split(".")[1] for word in overrides)
+    return {key: getattr(data, key) for key in keys}
+
+
+def _export(options: argparse.Namespace) -> None:
+    from finetune_app.inference.export import export_onnx
+    from finetune_app.models.model_folder import read_model
+
+    files, difference = export_onnx(read_model(options.model, options.trust_code), options.output)
+    names = " and ".join(map(str, files))
+    terminal.say(f"Wrote {names}. onnxruntime agrees with PyTorch to {difference:.1e}.")

@@ -1,0 +1,116 @@
+"""Run a model over images a batch at a time, decoding ahead of it."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+
+from finetune_app.data.decode import UnreadableImage, decode
+from finetune_app.data.preprocessing import Preprocessing
+from finetune_app.models.model_folder import read_model
+from finetune_app.runtime import hardware
+from finetune_app.runtime.errors import UserError
+from finetune_app.runtime.transfer import to_device
+from finetune_app.runtime.world import World
+from finetune_app.tasks.registry import stored_task
+from finetune_app.tasks.task import Task
+
+T = TypeVar("T")
+
+_BATCHES_AHEAD = 2
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """A trained module with what it needs to take images, on the device where the module is."""
+
+    module: nn.Module
+    task: Task
+    preprocessing: Preprocessing
+    batch_size: int = 32
+    precision: str = "auto"
+
+    @classmethod
+    def open(cls, path: Path, trust_code: bool, batch_size: int, precision: str) -> "Predictor":
+        """A model folder's, on a GPU if there is one."""
+        found = read_model(path, trust_code)
+        if hardware.usable_gpus():
+            hardware.tune_gpu()
+            found.module.cuda()
+        task = stored_task(found.task, found.classes)
+        return cls(found.module, task, found.preprocessing, batch_size, precision)
+
+    def logits(self, decoded: torch.Tensor) -> torch.Tensor:
+        """For uint8 images (N, H, W, 3), in float32 on the CPU."""
+        device = next(self.module.parameters()).device
+        # 16 bits hold three digits, which is too few for numbers in the labels' own units.
+        in_full = device.type == "cpu" or self.task.label_kind == "numbers"
+        wanted = "fp32" if self.precision == "auto" and in_full else self.precision
+        precision = hardware.choose_precision(wanted, World(device=device))
+        with torch.no_grad():
+            inputs = self.preprocessing.centre_view(to_device(decoded, device))
+            with hardware.autocast(device, precision):
+                logits: torch.Tensor = self.module(inputs).float().cpu()
+        if not logits.isfinite().all():
+            advice = "" if precision == "fp32" else " Try --precision fp32."
+            raise UserError(f"In {precision} the model gives outputs that are no numbers.{advice}")
+        return logits
+
+    def embeddings(self, decoded: torch.Tensor) -> torch.Tensor:
+        """What the last layer of the head takes, averaged over any positions or tokens."""
+        seen: list[torch.Tensor] = []
+        outputs = len(self.task.classes)
+
+        def keep(layer: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+            seen[:] = [inputs[0].movedim(-1, 1) if isinstance(layer, nn.Linear) else inputs[0]]
+
+        with ExitStack() as hooks:
+            for layer in self.module.modules():
+                if isinstance(layer, nn.Linear | nn.Conv2d) and len(layer.weight) == outputs:
+                    hooks.enter_context(layer.register_forward_pre_hook(keep))
+            self.logits(decoded)
+        if not seen:
+            raise UserError(
+                "This model ends in no linear layer whose input could be its embedding."
+            )
+        return seen[0].float().reshape(*seen[0].shape[:2], -1).mean(2).cpu()
+
+    def rows(
+        self,
+        forward: Callable[[torch.Tensor], torch.Tensor],
+        items: Iterable[T],
+        load: Callable[[T], bytes | Image.Image],
+    ) -> Iterator[tuple[T, np.ndarray | UnreadableImage]]:
+        """Each item in order, with its row of `forward` or the reason that it cannot be read."""
+
+        def pixels(item: T) -> np.ndarray | UnreadableImage:
+            try:
+                return decode(load(item), self.preprocessing)
+            except UnreadableImage as reason:
+                return reason
+
+        remaining = iter(items)
+        ahead: deque[tuple[T, Future[np.ndarray | UnreadableImage]]] = deque()
+        with ThreadPoolExecutor(hardware.cores_per_rank(World())) as pool:
+            while True:
+                more = islice(remaining, (_BATCHES_AHEAD + 1) * self.batch_size - len(ahead))
+                ahead.extend((item, pool.submit(pixels, item)) for item in more)
+                if not ahead:
+                    return
+                taken = (ahead.popleft() for _ in range(min(self.batch_size, len(ahead))))
+                batch = [(item, future.result()) for item, future in taken]
+                readable = [found for _, found in batch if isinstance(found, np.ndarray)]
+                rows = iter(
+                    forward(torch.from_numpy(np.stack(readable))).numpy() if readable else ()
+                )
+                for item, found in batch:
+                    yield item, found if isinstance(found, UnreadableImage) else next(rows)
