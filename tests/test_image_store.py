@@ -50,13 +50,13 @@ def _shorten(path):
 @pytest.mark.parametrize("name", ["0.bin", "0.crc"])
 @pytest.mark.parametrize("damage", [_zero, _flip_a_bit, _shorten, Path.unlink])
 def test_a_damaged_entry_is_rebuilt_and_a_sound_one_is_not(tmp_path, damage, name):
-    cache, calls = Cache(str(tmp_path), 1, World()), []
+    calls = []
     for _ in range(2):
-        _entry(cache, calls)
+        _entry(Cache(str(tmp_path), 1, World()), calls)
     assert calls == [32, 32, 6]
     damage(tmp_path / "key.rows" / name)
     indices, out = np.array([69, 3, 4, 5, 3, 0]), torch.zeros(8, 600, dtype=torch.int64)
-    _entry(cache, calls).read(indices, out)
+    _entry(Cache(str(tmp_path), 1, World()), calls).read(indices, out)
     assert out[:, -1].tolist() == [*indices, 0, 0]
 
 

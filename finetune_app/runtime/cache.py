@@ -44,7 +44,8 @@ class Cache:
     def __init__(self, folder: str, max_gb: float, world: World) -> None:
         self.budget = int(max_gb * 1e9)
         self._root, self._world = Path(folder).expanduser(), world
-        self._opened: set[Path] = set()
+        # The state of each entry's files when it was opened, which saves checking it again.
+        self._opened: dict[Path, list[tuple[int, ...]]] = {}
         self._problem: str | None = None
 
     def has(self, key: str) -> bool:
@@ -99,7 +100,7 @@ class Cache:
         finally:
             if scratch and world.local_rank == 0:
                 shutil.rmtree(scratch, ignore_errors=True)
-        self._opened.add(path)
+        self._opened[path] = [column.state() for column in rows]
         with suppress(OSError):  # a colleague's entry can be read but not marked as used
             os.utime(path)
         return rows
@@ -115,7 +116,9 @@ class Cache:
         world = self._world
         try:
             rows = _open(path, count, columns)
-            sound = all(column.is_sound(world.local_rank, world.local_size) for column in rows)
+            sound = self._opened.get(path) == [column.state() for column in rows] or all(
+                column.is_sound(world.local_rank, world.local_size) for column in rows
+            )
         except OSError:
             sound = False
         first = world.rank - world.local_rank

@@ -56,9 +56,10 @@ class Rows:
     def __init__(self, path: Path, count: int, column: Column) -> None:
         self.count, self.column, self._folder = count, column, path.parents[1]
         self._checksums = path.with_suffix(".crc").read_bytes()
+        self._checksums_digest = zlib.crc32(self._checksums)
         self._file = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._file)
-        self._state_when_sound = self._state()
+        self._state_when_sound = self.state()
 
     def read(self, indices: np.ndarray, out: torch.Tensor | None = None) -> torch.Tensor:
         """The rows, in the first rows of `out` if that contiguous host tensor is given."""
@@ -74,7 +75,7 @@ class Rows:
             for first, end in pairwise([0, *breaks, len(numbers)])
         )
         # The entry was checked when it was opened, so only a later write calls for another look.
-        state = self._state()
+        state = self.state()
         if not (whole and (state == self._state_when_sound or self.is_sound())):
             raise DamagedCache(
                 f"A cache file in {self._folder} was damaged during the run. Run the same "
@@ -101,9 +102,10 @@ class Rows:
             buffer, offset = buffer[done:], offset + done
         return False
 
-    def _state(self) -> tuple[int, int]:
+    def state(self) -> tuple[int, ...]:
+        """Changes when the file or its checksums are written or replaced."""
         stat = os.fstat(self._file)
-        return stat.st_size, stat.st_mtime_ns
+        return stat.st_ino, stat.st_size, stat.st_mtime_ns, self._checksums_digest
 
 
 def _bytes_of(rows: torch.Tensor) -> memoryview:
