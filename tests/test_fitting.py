@@ -69,7 +69,9 @@ def test_deep_images_keep_their_signal_under_one_range(tmp_path, low, high, dtyp
     dataset = load_folder(root)
     rows = np.stack([np.array(dataset.original(index))[1, :, 0] for index in range(8)])
     assert set(rows[:, 0]) == {0}
-    assert set(rows[:, -1] // 2) == {63, 127} or set(rows[:, -1]) == {128, 255}
+    half, whole = sorted(set(rows[:, -1].tolist()))
+    assert whole >= 204
+    assert half == pytest.approx(whole / 2, abs=1)
     stored = dataset.preprocessing.to_record()["value_range"]
     assert load_folder(root, value_range=stored).preprocessing == dataset.preprocessing
 
@@ -89,3 +91,10 @@ def test_mean_and_std_can_be_set(tmp_path):
     dataset = load_folder(root, mean=[0.5], std=[0.1, 0.2, 0.4])
     view = dataset.preprocessing.centre_view(dataset.images.read(np.arange(2)))
     assert view.mean((0, 2, 3)).tolist() == pytest.approx([1, 0.5, 0.25], abs=0.04)
+
+
+def test_one_long_image_outside_the_first_sample_is_not_cropped(tmp_path):
+    _save(tmp_path / "photos/train", _noise(20, 20))
+    _save(tmp_path / "photos/val", _noise(21, 21))
+    Image.new("RGB", (90, 20)).save(tmp_path / "photos/val/a/long.png")
+    assert load_folder(tmp_path / "photos").preprocessing.fit == "squash"

@@ -201,6 +201,7 @@ def test_unreadable_and_missing_files_stop_the_run_unless_skipped(root):
         ({"bus": 2, "train/steam": 2, "train/electric": 2}, "could be a split or a class"),
         ({"train": 4, "test": 4}, "use data=csv"),
         ({"Dataset/0": 2, "Dataset/1": 2, "Examples": 2}, r"too high.*data\.root=\S+/Dataset\."),
+        ({"a/b/cat": 2, "a/b/dog": 2}, r"too high.*data\.root=\S+/a/b\."),
         ({"pets/cat": 2, "pets/dog": 2}, r"too high.*data\.root=\S+/pets\."),
         ({"v2/train/cat": 2, "v2/val/cat": 2, "figures": 1}, r"data\.root=\S+/v2\."),
         ({"train/cat": 2, "train/dog": 2, "val/images": 2}, "shares no class.*images"),

@@ -195,7 +195,8 @@ def test_each_split_may_have_its_own_file_and_the_same_names(tmp_path):
 
 def test_ignored_labels_and_excluded_files_draw_no_warning(read, tmp_path):
     picture(1).save(tmp_path / "pics/unsure.png")
-    content = CLEAN + "pics/unsure.png,Not sure\npics/lost.png,Skip\npics/old.jpg,NA\n"
+    content = CLEAN + "pics/unsure.png,Not sure\npics/lost.png,Skip\npics/old.jpg,NA\n5,NA\n"
+    picture(2).save(tmp_path / "pics/5.jpg")
     source = read(content, ignore_labels=["Not sure", "Skip"], exclude=["*.jpg"])
     assert (_pairs(source), source.warnings) == (EXPECTED, [])
 

@@ -151,6 +151,7 @@ def test_an_ambiguous_decimal_mark_is_asked_for(folder):
         ("one", ["label"], list(map(str, LISTS)), "task=multi_label"),
         ("one", ["tags"], list(map("|".join, filter(None, LISTS))), "task=multi_label"),
         ("one", ["tags"], list(map(" ".join, filter(None, LISTS))), "task=multi_label"),
+        ("one", ["tags"], ["a|b", "b|c", "a|c"], "task=multi_label"),
         ("one", LABELS, FLAGS, "task=multi_label"),
         ("one", ["label"], NUMBERS, "task=regression"),
         ("one", ["label"], range(100, 160), "task=regression"),
@@ -167,6 +168,7 @@ def test_labels_that_do_not_fit_the_task_name_the_cause(folder, kind, header, ce
     [
         (["dog", "hot dog", "tench, Tinca tinca"], {}),
         (["Apple, healthy", "Apple, rust", "Pear, healthy", "Pear, rust"], {}),
+        (["bull", "bull dog", "dog", "sea", "sea bird", "sea dog", "sea eel", "sea lion"], {}),
         (["0.0", "1.0", "2.0"], {}),
         (["1.1", "1.2", "2.1"], {"plain_labels": True}),
     ],

@@ -134,6 +134,8 @@ class DataConfig:
         for key in ("labels", "validation_labels", "test_labels"):
             if getattr(self, key) and self.source != "csv":
                 raise UserError(f"data.{key} is read only with data=csv.")
+        if self.exclude and self.source not in ("folder", "csv"):
+            raise UserError("data.exclude is for files, as with data=folder or data=csv.")
         if self.group_column and self.group_pattern:
             raise UserError("Set data.group_column or data.group_pattern, not both.")
         try:

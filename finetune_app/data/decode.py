@@ -133,5 +133,5 @@ def _window(
     window = np.zeros((height, width, 3), np.uint8)
     if preprocessing.crop_mode == "border":
         window[:] = [round(255 * mean) for mean in preprocessing.mean]
-    window[top - y : bottom - y, left - x : right - x] = part
+    window[top - y : bottom - y, left - x : right - x] = np.asarray(part)
     return window

@@ -43,7 +43,8 @@ def twins(source: Source, splits: Splits, checks: Checks) -> list[str]:
     order = np.concatenate([splits[split] for split in SPLITS])
     split_of = np.repeat(SPLITS, [len(splits[split]) for split in SPLITS])
     _, firsts, inverse = np.unique(checks.pixel_digests[order], True, True)
-    across_splits, across_labels = [], []
+    across_splits: list[str] = []
+    across_labels: list[str] = []
     for at in np.flatnonzero(firsts[inverse] != np.arange(len(order))).tolist():
         pair = firsts[inverse[at]], at
         names = [source.name(order[place]) for place in pair]

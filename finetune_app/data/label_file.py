@@ -59,45 +59,42 @@ def list_label_files(config: DataConfig, kind: str, known: Sequence[str] = ()) -
     """`known` are the classes of a trained model, where the labels are to score it."""
     root, paths = label_paths(config)
     walker = Walker(config, paths.values())
-    tables, by_image = [], dict[str, list[_Row]]()
+    locator = Locator(root, walker, config)
+    tables: list[LabelRows] = []
+    by_image: dict[str, list[_Row]] = {}
     missing: list[str] = []
-    images, locator = [], None
     for own_split, path in paths.items():
+        first = sum(len(earlier.lines) for earlier in tables)
+        folder = os.path.relpath(path.parent, root) if len(paths) > 1 else ""
         try:
-            split = None if own_split == TRAIN else own_split
-            table = read_rows(path, config, kind, split, known)
-            if locator is None:  # after the first table, whose faults show at once
-                images = [name for name in walker.names(root) if name not in walker.broken_links]
-                locator = Locator(root, images)
-            folder = os.path.relpath(path.parent, root) if len(paths) > 1 else ""
-            first = sum(len(earlier.lines) for earlier in tables)
+            table = read_rows(path, config, kind, None if own_split == TRAIN else own_split, known)
             for at, (line, file) in enumerate(zip(table.lines, table.files, strict=True)):
                 split = table.splits[at] if table.splits else TRAIN
                 name = locator.find(file, line, folder, split if table.splits or folder else "")
-                if walker.excluded.fit(name or file.replace("\\", "/")):
+                if locator.is_excluded(name, file):
                     continue
                 if name:
                     group = table.groups[at] if table.groups else ""
                     by_image.setdefault(name, []).append(_Row(first + at, line, split, group))
                 elif not table.ignored[at]:
                     missing.append(f"{file} (line {line})")
-                    if len(missing) >= _MISSING_UNTIL_GIVING_UP and not config.skip_unreadable:
-                        raise TableError(
-                            f"{len(missing)} or more of its files are missing from {root}:"
-                            f"{listing(missing)}\nCheck data.root, or set "
-                            "data.skip_unreadable=true to train without them."
-                        )
-            tables.append(table)
+                if len(missing) >= _MISSING_UNTIL_GIVING_UP and not config.skip_unreadable:
+                    raise TableError(
+                        f"{len(missing)} or more of its files are missing from {root}:"
+                        f"{listing(missing)}\nCheck data.root, or set data.skip_unreadable=true "
+                        "to train without them."
+                    )
         except TableError as error:
             raise UserError(f"Label file {path}: {error}") from None
+        tables.append(table)
 
     found = _one_row_each(dict(sorted(by_image.items())), tables, kind, paths[TRAIN])
     found.missing = missing
-    found.notes += [note for table in tables[:1] for note in table.notes]
-    found.warnings += [warning for table in tables[:1] for warning in table.warnings]
+    found.notes += tables[0].notes
+    found.warnings += tables[0].warnings
     if len(paths) == 1 and not tables[0].splits and not known:
         _split_by_folders(found, sorted(by_image), config, kind)
-    if unlisted := [image for image in images if image not in by_image]:
+    if unlisted := [image for image in locator.images if image not in by_image]:
         found.warnings.append(
             f"Left out {len(unlisted)} image(s) that {paths[TRAIN]} does not list, such as "
             f"{unlisted[0]}."

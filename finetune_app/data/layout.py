@@ -87,34 +87,43 @@ def _past_double(name: str, folder: Folder) -> str:
 def check_level(root: Path, tree: Folder) -> list[str]:
     """For a root without split folders. Refuses a level that is surely wrong; else warns."""
     folders = {name: folder for name, folder in tree.folders.items() if folder.images}
-    holders = [name for name, folder in folders.items() if len(folder.folders) > 1]
-    holders = [name for name in holders if not folders[name].own]
-    if len(holders) == len(folders) > 1:
-        return _warn_if_alike(folders)
-    if len(holders) != 1:
+    holders = {name: _unwrapped(name, folder) for name, folder in folders.items()}
+    holders = {name: (path, f) for name, (path, f) in holders.items() if f.folders and not f.own}
+    wrappers = [name for name in holders if _NOT_A_CLASS.fullmatch(name.lower())]
+    if len(holders) > 1 and not wrappers:
+        return _warn_if_alike(folders) if len(holders) == len(folders) else []
+    if not holders:
         return []
-    [name] = holders
-    inside = folders[name].folders
-    finding = f"{root / name} holds only folders, such as {next(iter(inside))}/"
-    advice = f"If those are the classes or splits, set data.root={root / name}"
+    name = max(wrappers or holders, key=lambda name: folders[name].images)
+    path, holder = holders[name]
+    finding = f"{root / path} holds only folders, such as {next(iter(holder.folders))}/"
+    advice = f"If those are the classes or splits, set data.root={root / path}"
     if (
         len(folders) == 1
         or any(_NOT_A_CLASS.fullmatch(other.lower()) for other in folders)
-        or len({split_of(inner) for inner in inside} - {None}) > 1
+        or len({split_of(inner) for inner in holder.folders} - {None}) > 1
     ):
         raise UserError(
-            f"data.root seems one level too high: {finding}. {advice}. If {name} is a class, move "
-            "an image directly into it."
+            f"data.root seems too high: {finding}. {advice}. If {name} is a class, move an image "
+            "directly into it."
         )
-    if folders[name].images >= _MOST_OF_THE_IMAGES * tree.images:
-        return [f"data.root may be one level too high: {finding}. {advice}."]
+    if holder.images >= _MOST_OF_THE_IMAGES * tree.images:
+        return [f"data.root may be too high: {finding}. {advice}."]
     return []
+
+
+def _unwrapped(path: str, folder: Folder) -> tuple[str, Folder]:
+    """Go down through folders that hold one folder and nothing else."""
+    while len(folder.folders) == 1 and not folder.own:
+        [(inner, folder)] = folder.folders.items()
+        path = f"{path}/{inner}"
+    return path, folder
 
 
 def _warn_if_alike(folders: dict[str, Folder]) -> list[str]:
     """Split folders with unusual names would pass for classes."""
     first, *others = (folder.folders.keys() for folder in folders.values())
-    if any(found != first for found in others):
+    if len(first) < 2 or any(found != first for found in others):
         return []
     advice = "If those are the real classes, name the folders above them train and val."
     if all(map(split_of, first)):

@@ -2,6 +2,8 @@
 
 import re
 import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -10,6 +12,24 @@ from finetune_app.data.formats import opened
 
 _COLOUR_16 = re.compile(r"(RGB[AX]?;16)([BLN])")
 _OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
+# Of each image's values, so that a few dead or hot pixels do not set the range.
+_OUTLYING_SHARE = 0.0005
+# Room for those, as a share of the range: a tiny hot spot may be the very thing to find.
+_HEADROOM = 0.25
+# A signal that spans less of its bit depth than this is stretched.
+_LEAST_SPAN = 0.5
+
+
+@dataclass(frozen=True)
+class Signal:
+    """The values in one image: its extremes, and between them its ends without the outliers."""
+
+    least: float
+    low: float
+    high: float
+    most: float
+    white: float  # by its bit depth
+    is_finite: bool
 
 
 def is_deep_grey(image: Image.Image) -> bool:
@@ -47,6 +67,39 @@ def stated_white(image: Image.Image) -> float:
     # Some writers put the brightest pixel in that tag, which is no bit depth.
     is_depth = largest in (2**10 - 1, 2**12 - 1, 2**14 - 1)
     return float(largest if is_depth else 2 ** min(int(bits), 16) - 1)
+
+
+def measure(image: Image.Image, content: object) -> Signal | None:
+    """None for an image of 8 bits. `content` is what the image was opened from."""
+    if is_deep_grey(image):
+        values = np.asarray(image)
+    elif is_deep_colour(image) and isinstance(content, bytes):
+        values = colour_levels(image, content)
+    else:
+        return None
+    finite = values[np.isfinite(values)]
+    if not finite.size:
+        return None
+    some = finite[:: finite.size // 250_000 | 1]
+    low, high = np.quantile(some, [_OUTLYING_SHARE, 1 - _OUTLYING_SHARE], method="nearest").tolist()
+    least, most = float(finite.min()), float(finite.max())
+    return Signal(least, low, high, most, stated_white(image), finite.size == values.size)
+
+
+def choose_range(signals: Sequence[Signal]) -> str | list[float]:
+    """One `data.value_range` for a whole data set."""
+    if not signals:
+        return "depth"
+    span = max(s.high / s.white for s in signals) - min(s.low / s.white for s in signals)
+    if span >= _LEAST_SPAN and all(
+        s.is_finite and 0 <= s.least <= s.most <= s.white for s in signals
+    ):
+        return "depth"
+    low, high = min(s.low for s in signals), max(s.high for s in signals)
+    room = _HEADROOM * (high - low) or np.inf
+    black = max(low - room, min(s.least for s in signals))
+    white = min(high + room, max(s.most for s in signals))
+    return [float(black), float(white if white > black else black + 1)]
 
 
 def to_8_bits(

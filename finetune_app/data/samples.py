@@ -156,12 +156,12 @@ class Source:
             return np.count_nonzero(self.targets[indices], axis=0)
         return np.full(len(self.classes), len(indices))
 
-    def spread_sample(self, count: int) -> list[int]:
-        """Up to `count` training images, the same ones for the same data under any seed."""
-        train = np.flatnonzero(self.splits == SPLITS.index(TRAIN))
-        if len(train) > count:
-            train = np.sort(np.random.default_rng(0).choice(train, count, replace=False))
-        return train.tolist()
+    def spread_sample(self, count: int, split: str | None = TRAIN) -> list[int]:
+        """Up to `count` images, the same ones for the same data under any seed."""
+        indices = np.flatnonzero(self.splits == SPLITS.index(split) if split else self.splits >= 0)
+        if len(indices) > count:
+            indices = np.sort(np.random.default_rng(0).choice(indices, count, replace=False))
+        return indices.tolist()
 
 
 def split_codes(splits: Sequence[str]) -> np.ndarray:

@@ -88,7 +88,7 @@ def _hold_out_groups(
         """Classes that are left with nothing to learn from weigh most."""
         shares = counts(rows)[totals > 0] / totals[totals > 0]
         unevenness = np.abs(shares - fraction).mean() + (shares == 0).mean()
-        return np.count_nonzero(shares == 1), unevenness + abs(len(rows) / len(groups) - fraction)
+        return int((shares == 1).sum()), unevenness + abs(len(rows) / len(groups) - fraction)
 
     tries = min(max(1, _EFFORT // targets.size), _MOST_TRIES)
     size = min(max(1, round(fraction * count)), count - 1)

@@ -10,7 +10,7 @@ from PIL import Image
 
 from finetune_app.config import DataConfig
 from finetune_app.data.decode import decode, digest, examine
-from finetune_app.data.formats import UnavailableImage, UnreadableImage
+from finetune_app.data.formats import UnavailableImage, UnreadableImage, opened
 from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.data.samples import Source
 from finetune_app.runtime import terminal
@@ -35,7 +35,10 @@ class Checks:
 
 
 def content_digest(content: bytes | Image.Image) -> int:
-    return digest(content if isinstance(content, bytes) else content.tobytes())
+    if isinstance(content, bytes):
+        return digest(content)
+    with opened(content) as image:
+        return digest(image.tobytes())
 
 
 class ImageStore:
@@ -113,18 +116,18 @@ class ImageStore:
     def _stream(self, index: int) -> np.ndarray:
         try:
             content = self._source.load(index)
-            self._refuse_if_changed(index, content)
+            if isinstance(content, bytes):
+                self._refuse_if_changed(index, content)
             return decode(content, self._preprocessing)
         except UnavailableImage as reason:
             raise self._unavailable(index, reason) from None
         except UnreadableImage as reason:
             return self._stand_in(index, reason)
 
-    def _refuse_if_changed(self, index: int, content: bytes | Image.Image) -> None:
-        sizes, now = self._source.found.listing.sizes, content_digest(content)
+    def _refuse_if_changed(self, index: int, content: bytes) -> None:
+        sizes, now = self._source.found.listing.sizes, digest(content)
         size = 0 if sizes is None else sizes[self._source.rows[index]]
-        is_resized = isinstance(content, bytes) and size not in (0, len(content))
-        if is_resized or self._digests[index] not in (0, now):
+        if size not in (0, len(content)) or self._digests[index] not in (0, now):
             raise UserError(
                 f"{self._source.name(index)} changed during the run. Put it back to resume, or "
                 "train on the new data with another run.dir."

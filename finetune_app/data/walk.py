@@ -38,12 +38,8 @@ class Globs:
     """A glob fits a path if it fits any run of its parts, in any letter case."""
 
     def __init__(self, globs: Sequence[str]) -> None:
-        self._patterns = {
-            glob: re.compile(
-                fnmatch.translate(normalized(glob).removeprefix("./").strip("/")), re.I
-            )
-            for glob in globs
-        }
+        bare = {glob: re.sub(r"^(\./|\*\*/|/)+|/+$", "", normalized(glob)) for glob in globs}
+        self._patterns = {glob: re.compile(fnmatch.translate(bare[glob]), re.I) for glob in globs}
         self.hits = dict.fromkeys(globs, 0)
 
     def fit(self, name: str) -> bool:

@@ -58,19 +58,25 @@ def split_lists(
 def example_of_a_list(cells: Collection[str]) -> str | None:
     """A cell that surely holds several labels, unlike "tench, Tinca tinca" or "hot dog"."""
     for cell in cells:
-        if cell[:1] == "[" and _is_bracketed(cell) and len(_bracketed(cell)) > 1:
+        is_printed = _is_bracketed(cell) and (cell[0] == "[" or _QUOTED.search(cell))
+        if is_printed and len(_bracketed(cell)) > 1:
             return cell
     for mark in (*_SEPARATORS, " "):
-        whole = _recombines(cells, mark)
         parts = {cell: [part.strip() for part in cell.split(mark)] for cell in cells}
-        # Or the same few labels come in lists of any length, at any place.
-        places = Counter(
-            part for part, _ in {(p, i) for v in parts.values() for i, p in enumerate(v)}
-        )
+        lists = [cell for cell in cells if mark in cell]
+        # Most such cells are made of labels that also stand alone,
+        whole = len(_recombines(cells, mark))
+        are_made_of_labels = whole > (mark == " ") and 2 * whole >= len(lists)
+        # or most parts turn up now at one place and now at another.
+        placed = {(part, at) for own in parts.values() for at, part in enumerate(own)}
+        places = Counter(part for part, _ in placed)
         wandering = sum(count > 1 for count in places.values())
-        is_mixed = len(set(map(len, parts.values()))) > 1 and 2 * wandering > len(places)
-        if len(whole) > (mark == " ") or (is_mixed and mark != " "):
-            return (whole or [max(cells, key=lambda cell: len(parts[cell]))])[0]
+        if mark in "|;":  # which hardly any name holds
+            are_shuffled = wandering > 0
+        else:
+            are_shuffled = 2 * wandering > len(places) and len(places) < len(cells)
+        if lists and (are_made_of_labels or are_shuffled):
+            return lists[0]
     return None
 
 

@@ -2,26 +2,48 @@
 
 import os
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
+from finetune_app.config import DataConfig
 from finetune_app.data.labels.table import TableError
 from finetune_app.data.layout import split_of
 from finetune_app.data.samples import visible
+from finetune_app.data.walk import Walker
+
+# Each image with its folders, under its name with and without the extension.
+_Index = dict[str, list[tuple[str, list[str]]]]
 
 
 class Locator:
     """Knows the images under a root by their paths, and by the endings of those."""
 
-    def __init__(self, root: Path, images: Sequence[str]) -> None:
-        self._root, self._images, self._known = root, images, set(images)
+    def __init__(self, root: Path, walker: Walker, config: DataConfig) -> None:
+        self._root, self._walker, self._config = root, walker, config
+
+    @cached_property
+    def images(self) -> dict[str, None]:
+        """In order. Walked at the first use, so that a fault in the table shows at once."""
+        names = list(self._walker.names(self._root))
+        return dict.fromkeys(name for name in names if name not in self._walker.broken_links)
+
+    def is_excluded(self, found: str | None, written: str) -> bool:
+        """Whether `data.exclude` takes a row's image, which the row may name by an id alone."""
+        path = written.replace("\\", "/")
+        if self._walker.excluded.fit(found or path):
+            return True
+        return (
+            not found
+            and bool(self._config.exclude)
+            and "".join(_parts(path)[-1:]) in self._excluded
+        )
 
     def find(self, written: str, line: int, folder: str = "", split: str = "") -> str | None:
         """The path from the root. `folder` is tried first, and `split` settles a tie."""
         path = written.replace("\\", "/")
         for candidate in (posixpath.join(folder, path), path):
-            if candidate in self._known:
+            if candidate in self.images:
                 return candidate
         if os.path.isfile(whole := os.path.join(self._root.absolute(), path)):
             base = self._root.absolute()
@@ -52,14 +74,21 @@ class Locator:
         return None
 
     @cached_property
-    def _by_name(self) -> dict[str, list[tuple[str, list[str]]]]:
-        """Each image with its folders, under its name with and without the extension."""
-        index: dict[str, list[tuple[str, list[str]]]] = {}
-        for image in self._images:
-            *folders, name = _parts(image)
-            for spelling in (name, posixpath.splitext(name)[0]):
-                index.setdefault(spelling, []).append((image, folders))
-        return index
+    def _by_name(self) -> _Index:
+        return _index(self.images)
+
+    @cached_property
+    def _excluded(self) -> _Index:
+        return _index(name for name in Walker().names(self._root) if name not in self.images)
+
+
+def _index(images: Iterable[str]) -> _Index:
+    index: _Index = {}
+    for image in images:
+        *folders, name = _parts(image)
+        for spelling in (name, posixpath.splitext(name)[0]):
+            index.setdefault(spelling, []).append((image, folders))
+    return index
 
 
 def _parts(path: str) -> list[str]:

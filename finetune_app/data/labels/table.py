@@ -106,6 +106,7 @@ def _find_start(text: str, config: DataConfig) -> tuple[str, int, bool]:
         for at, delimiter, cells in rows:
             if config.header and names_both(cells):
                 return delimiter, at, True
+        for at, delimiter, cells in rows:
             if len(cells) > 1 and any(map(is_image_name, cells)):
                 header = _header_above(heads[delimiter][:at], len(cells), names_file)
                 if config.header and header is not None:

@@ -47,7 +47,6 @@ def find(config: Config, world: World, label_kind: str) -> Found:
         split, index = names.place(row)
         try:
             image: Image.Image = parts[split][index][0]
-            image.load()
         except OSError as error:
             raise UnreadableImage(first_line(error)) from error
         return image
