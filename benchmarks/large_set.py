@@ -26,7 +26,7 @@ SETTINGS = [
     *("data=huggingface", "data.name=shards", "cache.dir=cache", "tracker=none", "precision=fp32"),
     *("model=timm", "model.name=test_resnet", "model.pretrained=false", "data.image_size=16"),
     *("thaw.phases=[{thaw:[all],steps:6}]", "train.log_every_steps=1", "optim=sgd"),
-    *("train.update_batchnorm=none", "data.validation_fraction=0.001"),
+    *("train.update_batchnorm=new", "data.validation_fraction=0.001"),
 ]
 
 
@@ -103,5 +103,5 @@ if __name__ == "__main__":
                 print(f"{count:,} images, {name}: {time_the_start(folder, name)}", flush=True)
             if arguments.resume and count == arguments.counts[-1]:
                 print(
-                    f"Resumed from 2 ranks on 1: step losses differ by at most {resume_gap(folder):.1e}"
+                    f"From 2 ranks to 1, step losses differ by {resume_gap(folder):.1e}"
                 )
