@@ -13,6 +13,8 @@ from finetune_app.data.sampler import VIEWS
 from finetune_app.runtime.transfer import to_device
 
 _DRAWS = 9
+# A CPU takes a few images at a time through all steps, which is over twice as fast.
+_PIXELS_IN_CPU_CACHE = 200_000
 
 
 def uniform_draws(seed: int, view: int, positions: np.ndarray) -> np.ndarray:
@@ -47,20 +49,30 @@ class Augmenter:
             windows = decoded.reshape(-1, *preprocessing.window_size, 3)
             decoded = windows.index_select(0, parameters[8].long())
 
+        height, width = preprocessing.input_size
+        pixels = torch.empty((len(decoded), height, width, 3), dtype=torch.float32, device=device)
+        count = max(1, _PIXELS_IN_CPU_CACHE // (height * width) if decoded.is_cpu else len(decoded))
+        for start in range(0, len(decoded), count):
+            part = slice(start, start + count)
+            images = self._distort(decoded[part], parameters[:, part])
+            preprocessing.normalize(pixels[part].copy_(images.permute(0, 2, 3, 1)))
+        return pixels.permute(0, 3, 1, 2)
+
+    def _distort(self, decoded: torch.Tensor, parameters: torch.Tensor) -> torch.Tensor:
         # affine_grid would do, but builds its base grid again for every image.
         down, across = (
-            (torch.arange(side, device=device) * 2 + 1) / side - 1
-            for side in preprocessing.input_size
+            (torch.arange(side, device=decoded.device) * 2 + 1) / side - 1
+            for side in self._preprocessing.input_size
         )
-        by_x, by_y, shift = parameters[:6].view(3, 2, -1).transpose(1, 2)[..., None, None]
+        by_x, by_y, shift = parameters[:6].unflatten(0, (3, 2)).transpose(1, 2)[..., None, None]
         grid = (by_x * across + (by_y * down[:, None] + shift)).permute(0, 2, 3, 1)
         images = decoded.permute(0, 3, 1, 2).float()
         images = functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
         if self._config.jitter:
-            gain, spread = parameters[6:8].view(2, -1, 1, 1, 1)
+            gain, spread = parameters[6:8, :, None, None, None]
             grey = images.mean((1, 2, 3), keepdim=True)
             images.mul_(spread * gain).add_(grey * (1 - spread) * gain).clamp_(0, 255)
-        return preprocessing.normalize(images)
+        return images
 
     def _parameters(self, positions: np.ndarray, view: int) -> np.ndarray:
         """(9, N): the affine map from input to window, brightness, contrast, and which window."""

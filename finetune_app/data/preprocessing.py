@@ -106,12 +106,15 @@ class Preprocessing:
         """Decoded uint8 images (N, H, W, 3) as the model sees them outside training."""
         (top, left), (height, width) = self.margins, self.input_size
         inputs = decoded[:, top : top + height, left : left + width]
-        return self.normalize(inputs.permute(0, 3, 1, 2).float())
+        pixels = torch.empty(inputs.shape, dtype=torch.float32, device=inputs.device)
+        return self.normalize(pixels.copy_(inputs))
 
-    def normalize(self, images: torch.Tensor) -> torch.Tensor:
-        """Takes floats from 0 to 255, and may overwrite them."""
-        mean, std = _statistics(self.mean, self.std, images.device)
-        return images.sub_(mean).div_(std).contiguous(memory_format=torch.channels_last)
+    def normalize(self, pixels: torch.Tensor) -> torch.Tensor:
+        """Overwrites contiguous floats (N, H, W, 3) from 0 to 255. Returns them as (N, 3, H, W)."""
+        # By whole rows: broadcasting over three channels at a time is several times slower.
+        mean, std = _statistics(self.mean, self.std, pixels.shape[2], pixels.device)
+        pixels.view(*pixels.shape[:2], len(mean)).sub_(mean).div_(std)
+        return pixels.permute(0, 3, 1, 2)
 
     def to_record(self) -> dict[str, Any]:
         """JSON that plain timm reads as a `pretrained_cfg`."""
@@ -141,8 +144,8 @@ class Preprocessing:
 
 @functools.cache
 def _statistics(
-    mean: tuple[float, ...], std: tuple[float, ...], device: torch.device
+    mean: tuple[float, ...], std: tuple[float, ...], width: int, device: torch.device
 ) -> tuple[torch.Tensor, ...]:
     with torch.inference_mode(False):  # a later caller may need gradients through them
-        both = torch.tensor([mean, std], dtype=torch.float32).view(2, -1, 1, 1) * 255
+        both = torch.tensor([mean, std], dtype=torch.float32).expand(2, 3).repeat(1, width) * 255
         return to_device(both, device).unbind()
