@@ -19,6 +19,7 @@ from unittest import mock
 
 import timm
 import torch
+from finetune_app.training.journal import Journal
 from torch.distributed import fsdp
 from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.nn import functional
@@ -29,7 +30,6 @@ from finetune_app.run.train import run_training
 from finetune_app.runtime import hardware
 from finetune_app.runtime.launch import join_world
 from finetune_app.runtime.world import World
-from finetune_app.training.journal import Journal
 
 IMAGE_SIZE, BATCH_SIZE, WARM_UP = 128, 32, 4
 

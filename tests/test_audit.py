@@ -96,3 +96,19 @@ def test_unused_skipped_tied_and_zeroed_parts_raise_no_alarm(runs, two_ranks, en
 def test_a_rate_too_small_to_move_anything_raises_no_alarm(runs, lr):
     run = runs.train("run", f"optim.lr={lr}")
     assert [event["passed"] for event in run.events("audit")] == [True] * 3
+
+
+LEFT_OUT = (
+    *("model._target_=support.nets.OwnHabits", "+model.stages={stem:[conv],body:[body],head:[fc]}"),
+    *("cache.trunk=false", "thaw.phases=[{thaw:[head],steps:3}]"),
+)
+
+
+def test_a_frozen_norm_that_no_stage_holds_keeps_its_statistics(runs):
+    assert not runs.train("run", *LEFT_OUT).final_weights()["norm.running_mean"].any()
+
+
+def test_frozen_statistics_that_drift_stop_the_run(runs):
+    all_train = ("finetune_app.training.parts.evaluating_modules", lambda *_: set())
+    with pytest.raises(TrainingError, match=r"norm\.running_mean is frozen but changed"):
+        runs.train("run", *LEFT_OUT, patches=[all_train])

@@ -6,11 +6,13 @@ from collections import Counter
 from unittest import mock
 
 import pytest
+import torch
+from support.nets import Block
 from support.photos import picture
 from support.runs import assert_same_weights
 
 from finetune_app.data import store
-from finetune_app.models.trunk import Trunk
+from finetune_app.features.trunk_cache import TrunkCache
 
 SAME_VIEWS = (
     *("augment.views=2", "+model.batchnorm=true", "+model.dropout=0.2", "optim=sgd"),
@@ -20,7 +22,7 @@ SAME_VIEWS = (
 
 
 def _notes(run):
-    return [event["message"] for event in run.events("note")]
+    return [event["message"] for event in run.events("note") if "cached_stages" in event]
 
 
 def _entries(runs, kind):
@@ -34,31 +36,37 @@ def test_cached_and_uncached_training_agree_on_the_same_views(runs, two_ranks, e
         runs.train(choice, *SAME_VIEWS, f"engine={engine}", f"cache.trunk={choice}", on=on)
         for choice in ("true", "false")
     )
-    tops = [note.split()[3] for note in _notes(cached)]
-    assert tops == ["layer3,", "layer2,", "layer1,", "layer3,"]
-    assert all("not used" in note for note in _notes(uncached))
+    # Two training views and the validation images, each after layer1, layer2 and layer3.
+    assert len(_entries(runs, "trunk")) >= 9
     assert_same_weights(cached.final_weights(), uncached.final_weights(), 1e-5)
     losses = [[event["loss"] for event in run.events("validation")] for run in (cached, uncached)]
     assert losses[0] == pytest.approx(losses[1], abs=1e-5)
 
 
-def test_a_folded_trunk_without_a_cache_gives_what_the_cache_holds(runs):
-    cached, live = (
-        runs.train(choice, *SAME_VIEWS, "precision=bf16", f"cache.trunk={choice}")
-        for choice in ("true", "false")
-    )
-    assert_same_weights(cached.final_weights(), live.final_weights(), 1e-4)
+def test_a_cached_phase_never_runs_its_trunk_for_a_step(runs):
+    trained_on, forward = Counter(), Block.forward
+
+    def counting(self, inputs):
+        trained_on[torch.is_grad_enabled() and len(inputs) == 12] += 1
+        return forward(self, inputs)
+
+    with mock.patch.object(Block, "forward", counting):
+        runs.train("cached", *SAME_VIEWS, "cache.trunk=true")
+        # Of the five blocks, the phases train 0, 1, 3 and 0.
+        assert trained_on.pop(True) == 9 * 1 + 8 * 3
+        runs.train("uncached", *SAME_VIEWS, "cache.trunk=false")
+        assert trained_on[True] == 5 * (8 + 9 + 8 + 8)
 
 
 def _images_through_trunk(runs, name, *overrides):
-    counts, run = Counter(), Trunk.run
+    counts, run = Counter(), TrunkCache.activations
 
-    def counting(self, inputs, start, stop):
+    def counting(self, inputs, start, stop, precision):
         if len(inputs) > 1:  # one image only shows the shape
             counts[start and start.frozen_stages, stop.frozen_stages] += len(inputs)
-        return run(self, inputs, start, stop)
+        return run(self, inputs, start, stop, precision)
 
-    with mock.patch.object(Trunk, "run", counting):
+    with mock.patch.object(TrunkCache, "activations", counting):
         runs.train(name, *overrides)
     return counts
 
@@ -99,15 +107,17 @@ def test_a_cut_off_entry_is_rebuilt(runs):
 
 
 def test_an_entry_whose_filling_failed_is_not_published(runs):
-    failing = mock.patch.object(store, "_digest", side_effect=[1] * 80 + [MemoryError] * 80)
-    with failing, pytest.raises(MemoryError):
+    failing = mock.patch.object(
+        store, "content_digest", side_effect=[1] * 40 + [ZeroDivisionError] * 80
+    )
+    with failing, pytest.raises(ZeroDivisionError):
         runs.train("run")
     assert list((runs.folder / "cache").iterdir()) == []
 
 
 def test_images_are_decoded_once_and_stream_when_over_budget(runs, two_ranks, capsys):
     stored = runs.train("stored", "cache.trunk=false", on=two_ranks)
-    with mock.patch.object(store, "decode", side_effect=AssertionError):
+    with mock.patch.object(store, "examine", side_effect=AssertionError):
         runs.train("again", "cache.trunk=false")
     shutil.rmtree(runs.folder / "cache")
     streamed = runs.train("streamed", "cache.max_gb=0", on=two_ranks)
@@ -121,7 +131,7 @@ def test_a_full_cache_disk_computes_the_same_views(runs):
     full = mock.Mock(free=0)
     with mock.patch("shutil.disk_usage", return_value=full):
         live = runs.train("live", *SAME_VIEWS, f"cache.dir={runs.folder / 'full'}")
-    assert "disk is too full" in _notes(live)[0]
+    assert "not the same to the last bit" in live.events("warning")[0]["message"]
     assert_same_weights(live.final_weights(), cached.final_weights(), 1e-5)
 
 
@@ -142,7 +152,7 @@ def test_old_entries_make_way_and_other_files_stay(runs):
 @pytest.mark.parametrize(
     ("overrides", "reason"),
     [
-        (["model._target_=support.nets.Awkward", "cache.trunk=true"], "cannot be cut"),
+        (["model._target_=support.nets.Bypassed", "cache.trunk=true"], "flows around fc"),
         (["train.mixup=0.2"], "mixup"),
         (["train.update_batchnorm=all"], "BatchNorm"),
         (["thaw.phases=[{thaw:[head],steps:2}]"], "too short"),

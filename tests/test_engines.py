@@ -8,12 +8,11 @@ import torch
 from support.nets import Net
 from support.ranks import RankFailure
 from support.reference import reference_weights
-from support.runs import assert_same_weights, do_nothing, train_here
+from support.runs import assert_same_weights, do_nothing, prepared, train_here
 
 from finetune_app.engines.engine import Engine
 from finetune_app.engines.shards import local
 from finetune_app.engines.strategy import choose_strategy
-from finetune_app.run.prepare import prepare_job
 from finetune_app.runtime.errors import TrainingError, UserError
 from finetune_app.runtime.world import World
 from finetune_app.training.optimizer import PhasedOptimizer
@@ -69,7 +68,8 @@ def test_any_schedule_policy_and_engine_match_a_plain_loop(runs, two_ranks, thre
     run = runs.train("run", *overrides, on=ranks)
     expected = reference_weights(runs.config("run", *overrides))
     assert_same_weights(run.final_weights(), expected, 1e-5)
-    assert all(event["passed"] for event in run.events("audit"))
+    phases = range(len(run.summary["phases"]))
+    assert [event["phase"] for event in run.events("audit")] == list(phases)
 
 
 @pytest.mark.parametrize("engine", DISTRIBUTED)
@@ -185,11 +185,11 @@ def test_a_run_of_skipped_batches_stops_training_and_keeps_the_best_model(runs):
 
 
 def _held_shares(world, config):
-    job = prepare_job(config, choose_strategy(config, world), world)
-    total = sum(parameter.numel() for parameter in job.backbone.module.parameters())
-    engine = Engine(job.backbone.module, job.layout, job.strategy, config, world)
+    _, backbone, schedule = prepared(config, world)
+    total = sum(parameter.numel() for parameter in backbone.module.parameters())
+    engine = Engine(backbone.module, backbone.layout, choose_strategy(config, world), config, world)
     optimizer, shares = PhasedOptimizer(engine), []
-    for phase in job.schedule.phases:
+    for phase in schedule.phases:
         engine.set_trainable(phase.trainable)
         optimizer.enter(phase)
         engine.prepare(None, training=True)
@@ -197,11 +197,13 @@ def _held_shares(world, config):
         optimizer.step([0.1] * len(phase.groups))
         parameters = {name: shard.parameter for name, shard in engine.shards.by_name.items()}
         with_gradients = {name for name, p in parameters.items() if p.grad is not None}
-        assert with_gradients | optimizer.states().keys() <= set(phase.trainable)
-        states = [value for state in optimizer.states().values() for value in state.values()]
+        assert with_gradients | optimizer.state().parameters.keys() <= set(phase.trainable)
+        states = [
+            value for state in optimizer.state().parameters.values() for value in state.values()
+        ]
         storages = [local(t).untyped_storage() for t in (*engine.model.parameters(), *states)]
         held = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
-        trainable = job.schedule.open_record(phase, 0).trainable_parameters
+        trainable = schedule.open_record(phase, 0).trainable_parameters
         shares.append(held / (4 * (total + 2 * trainable)))
         optimizer.zero_grad()
     return shares

@@ -7,6 +7,8 @@ import pytest
 import timm
 import torch
 import torchvision
+from finetune_app.models.cuts import find_cuts
+from finetune_app.models.trunk import TrunkFactory
 from safetensors.torch import save_file
 from support.nets import HeadFirst
 from support.runs import assert_same_weights
@@ -15,11 +17,9 @@ from finetune_app import load_model
 from finetune_app.cli.composing import CONF, compose
 from finetune_app.config import ModelConfig
 from finetune_app.models.build import build_backbone
-from finetune_app.models.cuts import find_cuts
 from finetune_app.models.layout import find_layout
 from finetune_app.models.network import Network
 from finetune_app.models.probe import probe_model
-from finetune_app.models.trunk import TrunkFactory
 from finetune_app.runtime.errors import UserError
 from finetune_app.thaw.phases import resolve_phases
 

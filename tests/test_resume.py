@@ -9,12 +9,15 @@ from functools import partial
 from unittest import mock
 
 import pytest
+import torch
+from support.nets import Net
 from support.photos import picture
 from support.runs import Run, assert_same_weights
 
 from finetune_app.checkpoint import sharded_io
 from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.run_folder import RunFolder
+from finetune_app.training import checkpointer
 
 # Everything that has state: BatchNorm, dropout, augmentation, AdamW, a plateau and a best model.
 STATEFUL = (
@@ -27,14 +30,12 @@ STATEFUL = (
 
 def _die_while_saving(step):
     """SIGKILL when this rank has written part of the checkpoint of that step."""
-    from finetune_app.training import saver
-
-    save, lookup = saver.save_checkpoint, sharded_io._SavePlanner.lookup_object
+    save, lookup = checkpointer.save_checkpoint, sharded_io._SavePlanner.lookup_object
     lookups_left = [-1]
 
-    def armed_save(job, state, *rest):
-        lookups_left[0] = 5 if state.progress.step == step and job.world.is_main else -1
-        save(job, state, *rest)
+    def armed_save(store, engine, state, optimizer, events, world):
+        lookups_left[0] = 5 if state.progress.step == step and world.is_main else -1
+        save(store, engine, state, optimizer, events, world)
 
     def fatal_lookup(self, index):
         lookups_left[0] -= 1
@@ -42,7 +43,7 @@ def _die_while_saving(step):
             os.kill(os.getpid(), signal.SIGKILL)
         return lookup(self, index)
 
-    saver.save_checkpoint, sharded_io._SavePlanner.lookup_object = armed_save, fatal_lookup
+    checkpointer.save_checkpoint, sharded_io._SavePlanner.lookup_object = armed_save, fatal_lookup
 
 
 @pytest.mark.parametrize("engine", ["single", "ddp", "fsdp1", "fsdp2"])
@@ -128,7 +129,7 @@ def test_a_run_can_be_made_longer(runs):
 def test_a_longer_run_that_cannot_start_leaves_the_finished_one_as_it_was(runs):
     run = runs.train("run")
     before, no_memory = run.snapshot(), mock.Mock(side_effect=MemoryError)
-    with pytest.raises(MemoryError):
+    with pytest.raises(UserError, match=r"Out of memory.*train\.accumulate=2"):
         runs.train("run", "thaw.stretch=2", patches=[("finetune_app.run.train.Engine", no_memory)])
     assert run.snapshot() == before
 
@@ -253,3 +254,46 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(runs):
 def test_checkpoints_also_follow_the_clock(runs):
     run = runs.train("run", "checkpoint.every_minutes=1e-9", "run.max_steps=3")
     assert [event["step"] for event in run.events("checkpoint")] == [1, 2, 3]
+
+
+def test_a_lost_report_is_written_by_the_same_command(runs):
+    run = runs.train("run", "run.max_steps=1")
+    assert not (run.path / "report.html").exists()
+    runs.train("run", "run.max_steps=1", report=True)
+    assert "<html" in (run.path / "report.html").read_text("utf-8")
+
+
+def test_a_finished_run_is_found_before_any_image_is_read(runs):
+    runs.train("run")
+    runs.train("run", patches=[("finetune_app.run.prepare.open_source", None)])
+
+
+def test_frozen_weights_are_stored_once_and_the_original_file_is_not_needed(runs):
+    torch.save(Net(3).state_dict(), weights := runs.folder / "weights.pth")
+    whole = runs.train("whole", f"model.weights={weights}")
+    run = runs.train("run", f"model.weights={weights}", "run.max_steps=6")
+    stored = {key.split(".")[1] for key in run.stored("") if key.startswith(("model.", "best."))}
+    assert stored == {"layer2", "layer3", "fc"}
+    weights.unlink()
+    runs.train("run", f"model.weights={weights}")
+    assert_same_weights(run.final_weights(), whole.final_weights())
+    assert_same_weights(run.best_weights(), whole.best_weights())
+
+
+def test_damaged_starting_weights_are_noticed_and_can_be_built_again(runs):
+    run = runs.train("run", "run.max_steps=6")
+    with (run.path / "start/model.safetensors").open("r+b") as file:
+        file.seek(-8, os.SEEK_END)
+        file.write(b"\x01" * 8)
+    with pytest.raises(UserError, match=r"start/ folder.*delete it"):
+        runs.train("run")
+    shutil.rmtree(run.path / "start")
+    assert_same_weights(runs.train("run").final_weights(), runs.train("whole").final_weights())
+
+
+def test_a_stored_run_keeps_its_value_where_the_command_leaves_the_choice_open(runs):
+    own = ("optim.lr=0.02", "train.select=loss", "train.no_decay=vectors")
+    runs.train("run", *own, "run.max_steps=6")
+    run = runs.train("run", "optim.lr=auto")
+    assert_same_weights(run.final_weights(), runs.train("whole", *own).final_weights())
+    assert run.summary["select"] == "loss"

@@ -9,7 +9,7 @@ from support.runs import assert_same_weights
 from finetune_app.config import PhaseConfig, ThawConfig
 from finetune_app.models.stages import Stage
 from finetune_app.runtime.errors import UserError
-from finetune_app.thaw.phases import resolve_phases
+from finetune_app.thaw.phases import phase_configs
 from finetune_app.thaw.progress import Progress
 from finetune_app.thaw.schedule import Schedule
 from finetune_app.thaw.selectors import select_parameters
@@ -19,12 +19,13 @@ STAGES = [
     Stage(name, (module,), {f"{module}.weight": 10, f"{module}.bias": 1})
     for name, module in MODULES.items()
 ]
+HEAD = ["fc.weight", "fc.bias"]
 OPTIM = {"_target_": "torch.optim.SGD", "lr": 0.1}
 
 
 def _schedule(*phases, **options):
     config = ThawConfig([PhaseConfig(**phase) for phase in phases], **options)
-    return Schedule(config, resolve_phases(config, OPTIM, STAGES), STAGES, 10, 1.0)
+    return Schedule(config, phase_configs(config, STAGES), OPTIM, STAGES, HEAD, 10, 1.0)
 
 
 def _walk(schedule, losses=()):
@@ -38,7 +39,7 @@ def _walk(schedule, losses=()):
             rates.append(dict(zip(stages, schedule.rates(progress), strict=True)))
             progress.step, record.steps = progress.step + 1, record.steps + 1
             if schedule.validation_is_due(progress):
-                schedule.observe(record, 0.5, next(losses, -progress.step))
+                schedule.observe(record, -next(losses, -progress.step))
     assert schedule.steps_left(progress) == 0
     return [record.steps for record in progress.phases], rates
 
@@ -96,6 +97,21 @@ def test_each_thawed_group_has_its_own_rate_and_warm_up():
     assert [step.get("stem") for step in rates] == [None] * 4 + [0.1, 0.2, 0.2, 0.2]
 
 
+@pytest.mark.parametrize(
+    ("polish", "expected"),
+    [
+        ({}, {"head": 1e-6, "layer4": 1e-6}),
+        ({"thaw": ["head"]}, {"head": 1e-6, "layer4": 0.5}),
+        ({"freeze": ["head"]}, {"layer4": 1e-6}),
+        ({"thaw": ["head", "layer3"]}, {"head": 0.5, "layer4": 0.5, "layer3": 1e-6}),
+    ],
+)
+def test_a_rate_counts_even_where_its_phase_thaws_nothing_new(polish, expected):
+    first = {"thaw": ["head", "layer4"], "steps": 1, "lr": 0.5}
+    _, rates = _walk(_schedule(first, {"steps": 1, "lr": 1e-6, **polish}, {"steps": 1}))
+    assert rates[1:] == [expected] * 2
+
+
 @given(st.lists(st.tuples(st.sets(st.sampled_from(list(MODULES))), st.booleans()), max_size=6))
 def test_a_stage_is_trainable_from_its_last_thaw_to_its_next_freeze(changes):
     phases = [{"freeze" if off else "thaw": list(names), "steps": 1} for names, off in changes]
@@ -106,7 +122,7 @@ def test_a_stage_is_trainable_from_its_last_thaw_to_its_next_freeze(changes):
         expected.append(live)
     if not all(expected):
         with pytest.raises(UserError, match="nothing is trainable"):
-            _schedule(*phases)
+            _walk(_schedule(*phases))
     else:
         assert [{g.stage for g in phase.groups} for phase in _schedule(*phases).phases] == expected
 
@@ -119,8 +135,8 @@ def test_unreachable_phases_and_idle_parameters_are_reported():
     assert schedule.warnings(max_steps=30) == [
         "Phase 'late' is never reached: run.max_steps=30.",
         "Phase 'late' may start past its last epoch; it gets one.",
-        "Never thawed: stem, layer1, layer2 (part).",
     ]
+    assert schedule.never_thawed() == ["stem", "layer1", "layer2 (part)"]
 
 
 @pytest.mark.parametrize(
@@ -129,13 +145,14 @@ def test_unreachable_phases_and_idle_parameters_are_reported():
         ({"thaw": ["haed"], "steps": 1}, "'haed' matches no.*Nearest: head"),
         ({"thaw": ["head"]}, "exactly one of steps, epochs"),
         ({"thaw": ["head"], "steps": 1, "epochs": 1}, "exactly one of steps, epochs"),
+        ({"thaw": ["all"], "steps": 1, "solve": "true"}, "all else frozen"),
         ({"thaw": ["top:0%"], "steps": 1}, "share above 0%"),
         ({"thaw": ["head"], "steps": 1, "optim": {"lr": 1}}, "needs both a _target_"),
     ],
 )
 def test_a_faulty_phase_is_named(phase, message):
     with pytest.raises(UserError, match=f"Thaw phase 0: .*{message}"):
-        _schedule(phase)
+        _walk(_schedule(phase))
 
 
 FTS_FILE = """

@@ -23,7 +23,7 @@ Index = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Piece:
+class Slice:
     """Consecutive elements of a tensor of `shape`, from row-major position `offset` on."""
 
     elements: torch.Tensor
@@ -31,7 +31,7 @@ class Piece:
     offset: int = 0
 
     @classmethod
-    def whole(cls, tensor: torch.Tensor) -> "Piece":
+    def whole(cls, tensor: torch.Tensor) -> "Slice":
         return cls(tensor, tensor.shape)
 
     def boxes(self) -> dict[Index, torch.Tensor]:
@@ -65,9 +65,9 @@ def _chunk(corner: Index, box: torch.Tensor) -> dcp.ChunkStorageMetadata:
 
 
 class _SavePlanner(dcp.DefaultSavePlanner):
-    def __init__(self, pieces: Mapping[str, Piece]) -> None:
+    def __init__(self, slices: Mapping[str, Slice]) -> None:
         super().__init__(flatten_state_dict=False)
-        self._pieces = pieces
+        self._pieces = slices
 
     def create_local_plan(self) -> dcp.SavePlan:
         items = [
@@ -75,11 +75,11 @@ class _SavePlanner(dcp.DefaultSavePlanner):
                 MetadataIndex(key, corner),
                 WriteItemType.SHARD,
                 tensor_data=TensorWriteData(
-                    _chunk(corner, box), TensorProperties(box.dtype), piece.shape
+                    _chunk(corner, box), TensorProperties(box.dtype), part.shape
                 ),
             )
-            for key, piece in self._pieces.items()
-            for corner, box in piece.boxes().items()
+            for key, part in self._pieces.items()
+            for corner, box in part.boxes().items()
         ]
         self.plan = dcp.SavePlan(items)
         return self.plan
@@ -90,10 +90,10 @@ class _SavePlanner(dcp.DefaultSavePlanner):
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):
     def __init__(
-        self, pieces: Mapping[str, Piece], stored: Mapping[str, dcp.TensorStorageMetadata]
+        self, slices: Mapping[str, Slice], stored: Mapping[str, dcp.TensorStorageMetadata]
     ):
         super().__init__(flatten_state_dict=False)
-        self._boxes, self._stored = {key: piece.boxes() for key, piece in pieces.items()}, stored
+        self._boxes, self._stored = {key: part.boxes() for key, part in slices.items()}, stored
 
     def create_local_plan(self) -> dcp.LoadPlan:
         items = []
@@ -106,14 +106,14 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
         return self._boxes[index.fqn][tuple(index.offset or ())]
 
 
-def save(pieces: Mapping[str, Piece], folder: Path, world: World) -> None:
+def save(slices: Mapping[str, Slice], folder: Path, world: World) -> None:
     """Raises OSError on every rank if any cannot write."""
     try:
         with warnings.catch_warnings(action="ignore"):  # that one process needs no group
             dcp.save(
                 {},
                 storage_writer=dcp.FileSystemWriter(folder),
-                planner=_SavePlanner(pieces),
+                planner=_SavePlanner(slices),
                 process_group=world.control,
                 no_dist=world.size == 1,
             )
@@ -130,8 +130,8 @@ def contents(folder: Path) -> dict[str, dcp.TensorStorageMetadata]:
     }
 
 
-def load(pieces: Mapping[str, Piece], folder: Path) -> None:
-    """Fill the pieces in place."""
-    planner = _LoadPlanner(pieces, contents(folder))
+def load(slices: Mapping[str, Slice], folder: Path) -> None:
+    """Fill the slices in place."""
+    planner = _LoadPlanner(slices, contents(folder))
     with warnings.catch_warnings(action="ignore"):
         dcp.load({}, storage_reader=dcp.FileSystemReader(folder), planner=planner, no_dist=True)

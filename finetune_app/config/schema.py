@@ -28,6 +28,8 @@ class RunConfig:
     dir: str | None = None
     # Stop here, validate and write everything. The learning rates are not affected.
     max_steps: int | None = setting(None, POSITIVE)
+    # A wall-clock budget, from process start to the report and over resumes. Downloads are free.
+    minutes: float | None = setting(None, POSITIVE)
     # CPU threads for each rank. Default: the cores, shared out.
     threads: int | None = setting(None, POSITIVE)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from finetune_app.config.fields import NOT_NEGATIVE, POSITIVE, one_of, setting
+from finetune_app.config.fields import NOT_NEGATIVE, POSITIVE, SWITCH, auto_or, one_of, setting
 from finetune_app.runtime.errors import UserError
 
 
@@ -23,7 +23,8 @@ class PhaseConfig:
     min_steps: int = setting(1, POSITIVE)
     # End after this many validations without a gain in thaw.monitor.
     patience: int | None = setting(None, POSITIVE)
-    # The rate of what this phase thaws, now and later. Default: the optimizer's.
+    # The rate of what this phase thaws, now and later. Default: the optimizer's. Where it thaws
+    # nothing new, the rate of what it names, or of everything trainable.
     lr: float | None = setting(None, NOT_NEGATIVE)
     # Multiplies every rate during this phase.
     lr_scale: float = setting(1.0, NOT_NEGATIVE)
@@ -33,6 +34,9 @@ class PhaseConfig:
     optim: dict[str, Any] | None = None
     # Replaces cache.views in this phase.
     views: int | None = setting(None, POSITIVE)
+    # Fit the head directly to the frozen features, in one step. With auto, the length above
+    # applies only where that cannot be done.
+    solve: str = setting("false", SWITCH)
 
 
 @dataclass
@@ -49,10 +53,11 @@ class ThawConfig:
     shape_over: str = setting("run", one_of("run", "phase"))
     # The steps over which a newly thawed group's rate rises.
     warmup_steps: int = setting(0, NOT_NEGATIVE)
-    # The stem's rate as a share of the head's.
-    depth_decay: float = setting(1.0, POSITIVE)
-    # What a plateau watches, and the least gain that counts.
-    monitor: str = setting("loss", one_of("loss", "accuracy"))
+    # The stem's rate as a share of the head's. auto takes the model family's.
+    depth_decay: Any = setting(1.0, auto_or(POSITIVE))
+    # What a plateau watches: loss, a metric of the task, or select for that of train.select.
+    monitor: str = "loss"
+    # The least gain that counts.
     min_delta: float = setting(0.0, NOT_NEGATIVE)
     # The cap on a phase from thaw.file that only a plateau would end.
     max_epochs: int = setting(10, POSITIVE)

@@ -45,7 +45,7 @@ class TrainConfig:
     # Each class's weight in the loss. balanced and a list are PyTorch's `weight`, or `pos_weight`
     # for multi_label. per_image is balanced, but leaves label smoothing even among the classes.
     # auto is per_image where single labels are clearly unbalanced, and otherwise null.
-    class_weights: Any = setting(None, _CLASS_WEIGHTS)
+    class_weights: Any = setting("auto", _CLASS_WEIGHTS)
     # What is exempt from weight decay: norms and biases (vectors), or also the parameters that the
     # model's library names.
     no_decay: str = setting("library", one_of("library", "vectors"), formerly="vectors")

@@ -1,6 +1,6 @@
 """A model on its engine: all that training needs, with no engine left to tell apart."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -11,31 +11,44 @@ from finetune_app.config import Config
 from finetune_app.engines import torch_private, trainable
 from finetune_app.engines.buffers import Buffers
 from finetune_app.engines.recompute import recompute_activations
-from finetune_app.engines.shards import Shards, Tensors
+from finetune_app.engines.shards import Shards, Tensors, checksum, local
 from finetune_app.engines.strategy import Strategy
 from finetune_app.engines.units import choose_units
 from finetune_app.engines.wrappers import wrap
 from finetune_app.models.layout import Layout
+from finetune_app.models.mapped import structural_copy
+from finetune_app.models.names import is_within
 from finetune_app.models.network import PREFIX, Cut, Network
 from finetune_app.runtime.world import World
 
 
 class Engine:
-    """Takes the backbone over. Every name here is the backbone's own."""
+    """Wraps a copy of the backbone, which keeps the starting weights. Names are the backbone's."""
 
     def __init__(
-        self, backbone: nn.Module, layout: Layout, strategy: Strategy, config: Config, world: World
+        self,
+        backbone: nn.Module,
+        layout: Layout,
+        strategy: Strategy,
+        config: Config,
+        world: World,
+        precision: str = "fp32",
     ) -> None:
+        self.start = {name: parameter.detach() for name, parameter in backbone.named_parameters()}
+        # The parameters that may differ from `start`. Only these are ever copied or saved.
+        self.trained: set[str] = set()
+        self.state_names = _first_names(backbone)
+        self._start_buffers = dict(backbone.named_buffers())
+        backbone = structural_copy(backbone).train()  # drops what modules cache in evaluation mode
         if config.train.sync_batchnorm:
             from timm.layers import convert_sync_batchnorm  # also knows timm's BatchNormAct2d
 
             backbone = convert_sync_batchnorm(backbone)
         self.compiled = config.engine.compile
+        self._stages = layout.stages
         self._prepared: object = None
         self._network = Network(backbone)
         self.modules = dict(backbone.named_modules())
-        shapes = {name: parameter.shape for name, parameter in backbone.named_parameters()}
-        self.state_names = _first_names(backbone)
         buffer_names = [name for name, _ in backbone.named_buffers() if name in self.state_names]
 
         units = list(choose_units(backbone, layout.stages, layout.blocks, config.wrap))
@@ -53,40 +66,83 @@ class Engine:
             if config.engine.activation_checkpointing:
                 recompute_activations(block)
         unit_modules = [self.modules[name] for name in units]
-        self.model = wrap(self._network, unit_modules, strategy, config.engine, world)
+        adapters = [backbone.get_parameter(n) for s in layout.stages for n in sorted(s.adapters)]
+        self.model = wrap(self._network, unit_modules, strategy, config.engine, world, adapters)
 
         wrapped = trainable.named_parameters(self.model)
-        parameters = {name: wrapped[PREFIX + name] for name in shapes}
+        parameters = {name: wrapped[PREFIX + name] for name in self.start}
+        shapes = {name: tensor.shape for name, tensor in self.start.items()}
         self.shards = Shards(parameters, shapes, strategy.shard_size, world)
         self.buffers = Buffers(self.modules, buffer_names, world)
+        self.start_checksums = self.shards.whole_checksums(self.start)
 
     def set_trainable(self, names: Sequence[str]) -> None:
+        self._detach_from_start(names)
         self.model = trainable.set_trainable(self.model, [PREFIX + name for name in names])
         if self.compiled:
             # Each thaw needs new graphs, and a few would use up torch's recompile limit.
             torch.compiler.reset()
 
-    def prepare(self, cut: Cut | None, training: bool, evaluating: Collection[str] = ()) -> None:
-        """Take inputs at this cut, in this mode. The `evaluating` modules never train."""
-        if self._prepared != (cut, training, evaluating):
-            self._prepared = cut, training, evaluating
-            self._network.start_from(cut)
+    def prepare(
+        self,
+        start: Cut | None,
+        training: bool,
+        evaluating: Collection[str] = (),
+        stop: Cut | None = None,
+    ) -> None:
+        """Run between these cuts, in this mode. The `evaluating` modules never train."""
+        self._network.start, self._network.stop = start, stop
+        if self._prepared != (training, evaluating):
+            self._prepared = training, evaluating
             self.model.train(training)
             for name in evaluating:
                 self.modules[name].training = False
 
+    def snapshot(self) -> Tensors:
+        """Host copies of this rank's trained elements, and of the buffers' average."""
+        trained = self.shards.tensors(name for name in self.start if name in self.trained)
+        copies = {name: tensor.to("cpu", copy=True) for name, tensor in trained.items()}
+        return copies | self.buffers.averaged()
+
     def load(self, weights: Tensors) -> None:
-        """Overwrite this rank's parameters and buffers."""
+        """Overwrite this rank's parameters and buffers. What is left out goes back to its start."""
         trainable.settle(self.model)  # a unit that is still gathered would keep the old values
-        for name, tensor in self.shards.tensors().items():
-            tensor.copy_(weights[name])
-        self.buffers.load(weights)
+        self._detach_from_start(name for name in weights if name in self.start)
+        for name, tensor in self.shards.tensors(self.trained).items():
+            tensor.copy_(weights[name] if name in weights else self.starting_elements(name))
+        self.buffers.load(self._start_buffers | weights)
+        # What a module caches in evaluation mode, such as attention biases, it drops here.
+        self.model.train()
+        self._prepared = None
+
+    def starting_elements(self, name: str) -> torch.Tensor:
+        return self.shards.by_name[name].part_of(self.start[name])
+
+    def checksum_below(self, stages: int) -> list[int]:
+        """Follows the parameters and buffers of the lowest stages, whatever the engine."""
+        names = [name for stage in self._stages[:stages] for name in stage.parameters]
+        trained = self.shards.whole_checksums(name for name in names if name in self.trained)
+        above = [module for stage in self._stages[stages:] for module in stage.modules]
+        buffers = [
+            int(checksum(buffer))
+            for name, buffer in self.buffers.averaged().items()
+            if not any(is_within(name, module) for module in above)
+        ]
+        return [trained.get(name, self.start_checksums[name]) for name in names] + buffers
 
     def accumulating(self, more_to_come: bool) -> AbstractContextManager[object]:
         # FSDP reduces after every micro-batch, because waiting would keep gradients unsharded.
         if more_to_come and isinstance(self.model, DistributedDataParallel):
             return self.model.no_sync()
         return nullcontext()
+
+    def _detach_from_start(self, names: Iterable[str]) -> None:
+        """Unsharded on the CPU, a parameter shares its memory with `start` until it changes."""
+        for name in names:
+            parameter = self.shards.by_name[name].parameter
+            if local(parameter).data_ptr() == self.start[name].data_ptr():
+                parameter.data = parameter.data.clone()
+            self.trained.add(name)
 
 
 def _first_names(backbone: nn.Module) -> dict[str, str]:

@@ -8,12 +8,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
 from finetune_app.runtime.world import World
 
 Tensors = dict[str, torch.Tensor]
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_CHECKSUM_CHUNK, _MIXER = 1 << 20, 0x2545F4914F6CDD1D
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -24,12 +28,23 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Shard:
+    """The part of one parameter that this rank holds."""
+
     parameter: nn.Parameter
     shape: torch.Size  # of the whole parameter
     offset: int  # of this rank's first element, in row-major order
 
+    def part_of(self, whole: torch.Tensor) -> torch.Tensor:
+        """The same elements of another tensor of the whole shape."""
+        own = local(self.parameter)
+        if own.shape == self.shape:
+            return whole
+        return whole.reshape(-1)[self.offset : self.offset + own.numel()].view(own.shape)
+
 
 class Shards:
+    """This rank's shard of every parameter, by the backbone's names."""
+
     def __init__(
         self,
         parameters: Mapping[str, nn.Parameter],
@@ -38,8 +53,8 @@ class Shards:
         world: World,
     ) -> None:
         self.shard_size, self._world = shard_size, world
-        counts = world.gather({name: local(parameters[name]).numel() for name in shapes})
-        before = counts[world.rank - world.rank % shard_size : world.rank]
+        self._counts = world.gather({name: local(parameters[name]).numel() for name in shapes})
+        before = self._counts[world.rank - world.rank % shard_size : world.rank]
         self.by_name = {
             name: Shard(parameters[name], shape, sum(count[name] for count in before))
             for name, shape in shapes.items()
@@ -49,29 +64,42 @@ class Shards:
         names = self.by_name if names is None else names
         return {name: local(self.by_name[name].parameter) for name in names}
 
-    def snapshot(self) -> Tensors:
-        """A copy of this rank's elements in host memory."""
-        return {name: tensor.to("cpu", copy=True) for name, tensor in self.tensors().items()}
+    def gather(self, name: str, own: torch.Tensor, whole: torch.Tensor | None) -> None:
+        """Fill `whole`, which only rank 0 gives, with each rank's host copy of its elements."""
+        world, counts = self._world, [count[name] for count in self._counts[: self.shard_size]]
+        if whole is not None:
+            first, *others = whole.view(-1).split(counts)
+            first.copy_(own.flatten())
+            for rank, part in enumerate(others, start=1):
+                if len(part):
+                    dist.recv(part, rank, group=world.control)
+        elif world.rank < self.shard_size and own.numel():
+            dist.send(own.flatten(), 0, group=world.control)
 
-    def assemble(self, pieces: Tensors, everywhere: bool = False) -> Tensors:
-        """Whole parameters from each rank's pieces: on rank 0 alone, unless `everywhere`."""
-        flat = {name: piece.cpu().flatten() for name, piece in pieces.items()}
-        parts = [flat]
-        if self.shard_size > 1:
-            # A view would be pickled with all of the storage behind it.
-            in_first_copy = self._world.rank < self.shard_size
-            own = {name: piece.clone() for name, piece in flat.items() if in_first_copy}
-            gather = self._world.gather if everywhere else self._world.gather_on_main
-            parts = gather(own)[: self.shard_size]
-        if not (everywhere or self._world.is_main):
-            return {}
-        return {
-            name: torch.cat([part[name] for part in parts]).view(self.by_name[name].shape)
-            for name in pieces
-        }
+    def checksums(self, names: Iterable[str]) -> dict[str, int]:
+        """Of this rank's elements. Those of a parameter's shards add up to that of the whole."""
+        tensors = self.tensors(names)
+        found = [checksum(tensor, self.by_name[name].offset) for name, tensor in tensors.items()]
+        return dict(zip(tensors, torch.stack(found).tolist() if found else [], strict=True))
+
+    def whole_checksums(self, names: Iterable[str]) -> dict[str, int]:
+        """The same on every rank, and under every engine."""
+        parts = self._world.gather(self.checksums(names))[: self.shard_size]
+        return {name: sum(part[name] for part in parts) % 2**64 for name in parts[0]}
 
     def total(self, partial_sums: torch.Tensor) -> torch.Tensor:
         """Sums over whole parameters, from each rank's sums over its own elements."""
         if self.shard_size == 1:
             return partial_sums
         return self._world.sum(partial_sums) / (self._world.size // self.shard_size)
+
+
+def checksum(tensor: torch.Tensor, offset: int = 0) -> torch.Tensor:
+    """Each element's bits times an odd number for its position, summed modulo 2**64."""
+    bits = tensor.flatten().view(_INTEGERS[tensor.element_size()])
+    total = bits.new_zeros((), dtype=torch.int64)
+    for start in range(0, len(bits), _CHECKSUM_CHUNK):
+        chunk, first = bits[start : start + _CHECKSUM_CHUNK], offset + start + 1
+        weights = torch.arange(first, first + len(chunk), device=bits.device)
+        total += weights.mul_(weights * _MIXER).bitwise_or_(1).mul_(chunk).sum()
+    return total

@@ -1,54 +1,108 @@
-"""The module that the engines wrap: a backbone that can also start from a cut."""
+"""The module that the engines wrap: a backbone that can also start and stop at a cut."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import nn
+from torch.utils._pytree import tree_map_only
 
 PREFIX = "backbone."
 
 
 @dataclass(frozen=True, eq=False)
 class Cut:
-    """A place that all data flows through, with whole stages below it."""
+    """The input of a module that all data flows through, with whole stages below it."""
 
     frozen_stages: int
-    node: str
-    elements: int  # in one image's activations
-    signature: str  # of the activations for a fixed image, so it follows the code of the trunk
-    graphs: dict[bool, fx.Graph]  # the whole model's, by training mode
+    module: str
+    # On the meta device and for one image: the model's input, and what each module below returns.
+    image: torch.Tensor
+    skipped: Mapping[str, Any]
+    elements: int = 0  # in one image's activations
+    channels_last: bool = False
+    signature: str = ""  # of the activations for a fixed image, so it follows the trunk's code
 
 
-def segment(graph: fx.Graph, start: Cut | None, stop: Cut | None) -> fx.Graph:
-    """The part of the graph between two cuts. None stands for the input or the output."""
-    nodes = list(graph.nodes)
-    names = [node.name for node in nodes]
-    first = names.index(start.node) if start else 0
-    last = names.index(stop.node) if stop else len(nodes) - 1
-    part = fx.Graph()
-    copies = {nodes[first]: part.placeholder("inputs")}
-    for node in nodes[first + 1 : last + 1]:
-        copies[node] = part.node_copy(node, copies.__getitem__)
-    if stop:
-        part.output(copies[nodes[last]])
-    return part
+class _Reached(Exception):
+    """Carries the activations at the cut out of the forward pass."""
+
+
+class _StandIn:
+    """Takes a module's place for one forward pass, so that none of its FSDP hooks fire."""
+
+    def __init__(self, module: nn.Module, call: Callable[..., Any]) -> None:
+        self._module, self._call = module, call
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(self._module, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
 
 
 class Network(nn.Module):
+    """Runs the backbone's own forward pass from `start` to `stop`. None is the image or the logits.
+
+    Below `start`, modules are skipped and return NaN for one image, so whatever joins them costs
+    next to nothing, and a value that got around the cut could not pass unnoticed.
+    """
+
     def __init__(self, backbone: nn.Module) -> None:
         super().__init__()
         self.backbone = backbone
-        self._from_cut: dict[bool, fx.Interpreter] = {}
-
-    def start_from(self, cut: Cut | None) -> None:
-        """Take that cut's activations as input from now on, or images again."""
-        # An interpreter looks modules up as it runs, so it goes through FSDP's wrappers.
-        self._from_cut = {
-            training: fx.Interpreter(self, graph=segment(graph, cut, None))
-            for training, graph in (cut.graphs if cut else {}).items()
-        }
+        self.start: Cut | None = None
+        self.stop: Cut | None = None
+        self._originals = dict(backbone.named_modules())  # FSDP1 changes the paths to them
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        run = self._from_cut[self.training].run if self._from_cut else self.backbone
-        logits: torch.Tensor = run(inputs)
-        return logits
+        calls: dict[str, Callable[..., Any]] = {}
+        if self.start:
+            calls = _calls_from(self.start, inputs)
+            inputs = _unknown(self.start.image, inputs.device)
+        if self.stop:
+            calls[self.stop.module] = _leave
+        replaced = []
+        try:
+            for name, call in calls.items():
+                parent, _, child = name.rpartition(".")
+                children: dict[str, Any] = self._originals[parent]._modules
+                replaced.append((children, child, children[child]))
+                children[child] = _StandIn(children[child], call)
+            outputs: torch.Tensor = self.backbone(inputs)
+        except _Reached as reached:
+            activations: torch.Tensor = reached.args[0]
+            return activations
+        finally:
+            for children, child, module in replaced:
+                children[child] = module
+        if self.stop:
+            raise RuntimeError(f"the forward pass left out {self.stop.module}")
+        return outputs
+
+
+def _unknown(like: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return torch.full_like(like, torch.nan if like.is_floating_point() else 0, device=device)
+
+
+def _leave(_module: nn.Module, activations: torch.Tensor, *_: Any, **__: Any) -> None:
+    raise _Reached(activations)
+
+
+def _calls_from(cut: Cut, activations: torch.Tensor) -> dict[str, Callable[..., Any]]:
+    """A module that runs again above the cut runs as usual there."""
+    below = True
+
+    def skip(outputs: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not below:
+            return module(*args, **kwargs)
+        return tree_map_only(torch.Tensor, partial(_unknown, device=activations.device), outputs)
+
+    def enter(module: nn.Module, first: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        nonlocal below
+        first, below = activations if below else first, False
+        return module(first, *args, **kwargs)
+
+    return {name: partial(skip, found) for name, found in cut.skipped.items()} | {cut.module: enter}

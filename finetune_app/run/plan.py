@@ -1,70 +1,90 @@
 """`finetune-app plan`: what a run would do, without training."""
 
-from dataclasses import replace
-
 import torch
 
 from finetune_app.config import Config
 from finetune_app.engines.strategy import choose_strategy
 from finetune_app.engines.units import choose_units
-from finetune_app.run.prepare import check_batch, prepare_job, show_data, warnings_for
-from finetune_app.runtime import terminal
+from finetune_app.features.cuts import CutFinder
+from finetune_app.features.plan import TrunkPlanner
+from finetune_app.run import prepare
+from finetune_app.run.memory import MemoryEstimate, estimate_memory
+from finetune_app.run.overview import show_data
+from finetune_app.runtime import hardware, terminal
 from finetune_app.runtime.world import World
 from finetune_app.thaw.phases import Phase
-from finetune_app.training.job import Job
-from finetune_app.training.optimizer_trial import state_elements
-
-_MEGABYTES_PER_ELEMENT = 4 / 1e6
+from finetune_app.thaw.schedule import Schedule
 
 
 def show_plan(config: Config, ranks: int | None) -> None:
     gpus = torch.cuda.device_count()
     ranks = ranks or max(1, gpus)
-    device = torch.device("cuda" if gpus else "cpu")
-    strategy = choose_strategy(config, World(size=ranks, local_size=ranks, device=device))
-    if not config.model.weights:  # a plan needs no download
-        config = replace(config, model=replace(config.model, pretrained=False))
-    job = prepare_job(config, strategy, World(device=device))
-    check_batch(job, ranks)
+    world = World(device=torch.device("cuda" if gpus else "cpu"))
+    planned = World(size=ranks, local_size=ranks, device=world.device)
+    strategy = choose_strategy(config, planned)
+    hardware.tune(world, config.run.threads)
+    precision = hardware.choose_precision(config.precision, world)
+    source = prepare.open_labelled_source(config, world)
+    backbone = prepare.new_backbone(config, source.classes, download=False)
+    schedule = prepare.resolve_schedule(config, backbone, strategy)
+    job = prepare.load_job(config, source, backbone.preprocessing, world, quick=True)
+    prepare.check_batch(job, backbone, ranks)
+    schedule, layout = prepare.laid_out(schedule, job), backbone.layout
 
-    show_data(job.dataset)
+    show_data(job.dataset, job.task.label_kind)
+    height, width = job.dataset.preprocessing.input_size
+    size = height if height == width else f"{height} x {width}"
     terminal.say(
-        f"{job.backbone.architecture.name} at {job.dataset.preprocessing.image_size} px on {ranks} "
-        f"rank(s) with {strategy.name} in {job.precision}; {job.sampler.steps_per_epoch} steps "
-        f"of {job.sampler.batch_size} images an epoch."
+        f"{backbone.architecture.name} at {size} px "
+        f"on {ranks} rank(s) with {strategy.name} in {precision}; {job.sampler.steps_per_epoch} "
+        f"steps of {job.sampler.batch_size} images an epoch."
     )
+    sizes = {stage.name: sum(stage.parameters.values()) for stage in layout.stages}
     terminal.show_table(
         ["Stage", "Parameters", "Modules"],
-        [[s.name, f"{sum(s.parameters.values()):,}", ", ".join(s.modules)] for s in job.stages],
+        [[s.name, f"{sizes[s.name]:,}", ", ".join(s.modules)] for s in layout.stages],
     )
-    total = sum(sum(stage.parameters.values()) for stage in job.stages)
-    for phase, span in zip(job.schedule.phases, job.schedule.spans(), strict=True):
-        _show_phase(job, phase, span, total)
+    cuts = CutFinder(backbone.module, layout.stages, backbone.probe)
+    plans = TrunkPlanner(config, job.dataset, cuts).plans(schedule)
+    images = job.sampler.batch_size / ranks / config.train.accumulate
+    for phase, span, plan in zip(schedule.phases, schedule.spans(), plans, strict=True):
+        frozen = schedule.frozen_stages(phase)
+        memory = estimate_memory(
+            config, backbone, phase, frozen, strategy.shard_size, images, precision
+        )
+        _show_phase(schedule, phase, span, memory, plan.why)
+    if never := schedule.never_thawed():
+        terminal.say(f"Never thawed: {', '.join(never)}.")
 
-    units = choose_units(job.backbone.module, job.stages, job.layout.blocks, config.wrap)
-    units["(root)"] = total - sum(units.values())
-    unused = "" if strategy.is_fsdp else f", which {strategy.name} does not use"
-    terminal.say(f"FSDP units under wrap={config.wrap.policy}{unused}:")
-    terminal.show_table(["Unit", "Parameters"], [[name, f"{n:,}"] for name, n in units.items()])
-    for warning in warnings_for(job):
+    if strategy.shards_parameters:
+        units = choose_units(backbone.module, layout.stages, layout.blocks, config.wrap)
+        units["(root)"] = sum(sizes.values()) - sum(units.values())
+        terminal.say(f"FSDP units under wrap={config.wrap.policy}:")
+        terminal.show_table(["Unit", "Parameters"], [[name, f"{n:,}"] for name, n in units.items()])
+    # Last, where they are seen.
+    for note in prepare.notes_for(job, backbone):
+        terminal.say(note)
+    for warning in prepare.warnings_for(job, backbone, schedule, planned):
         terminal.say(f"Warning: {warning}")
 
 
-def _show_phase(job: Job, phase: Phase, span: range, total: int) -> None:
-    record = job.schedule.open_record(phase, span.start)
-    length = f"{len(span)} steps ({len(span) / job.sampler.steps_per_epoch:.3g} epochs)"
+def _show_phase(
+    schedule: Schedule, phase: Phase, span: range, memory: MemoryEstimate, trunk: str
+) -> None:
+    record = schedule.open_record(phase, span.start)
+    length = f"{len(span)} steps ({len(span) / schedule.steps_per_epoch:.3g} epochs)"
     if phase.config.patience:
         length = f"until {phase.config.patience} validation(s) bring no gain, at most {length}"
-    per_rank = _MEGABYTES_PER_ELEMENT / job.strategy.shard_size
-    gradients = record.trainable_parameters * per_rank
-    states = gradients * state_elements(phase.optim)
     rates = ", ".join(f"{group.stage} {group.peak_lr:.2g}" for group in phase.groups)
+    if phase.solves:
+        length, rates = "fitted directly, in one step", "none"
+    total = sum(sum(stage.parameters.values()) for stage in schedule.stages)
+    parts = ", ".join(f"{size / 1e6:.1f} MB {name}" for name, size in vars(memory).items() if size)
     terminal.say(
         f"Phase {phase.index}, {phase.name}: {length}\n"
         f"  trains {', '.join(record.stages)}: {record.trainable_parameters:,} of {total:,} "
         "parameters\n"
         f"  peak learning rates: {rates}\n"
-        f"  memory per rank, without activations: {total * per_rank:.1f} MB parameters, "
-        f"{gradients:.1f} MB gradients, {states:.1f} MB optimizer\n"
-        f"  trunk cache {job.trunk_plans[phase.index].why}\n"
+        f"  peak memory per rank, about {memory.peak / 1e6:,.0f} MB: {parts}\n"
+        f"  trunk cache {trunk}\n"
     )

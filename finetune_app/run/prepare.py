@@ -1,80 +1,107 @@
 """From a config to a job, with every check that can come before the first step."""
 
-from finetune_app.config import Config
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from finetune_app.config import Config, PhaseConfig, ThawConfig
 from finetune_app.data.dataset import Dataset, load_dataset
+from finetune_app.data.fitting import choose_preprocessing
+from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.data.sampler import Sampler
-from finetune_app.data.samples import SPLITS, TRAIN
-from finetune_app.data.sources import class_names, open_source
+from finetune_app.data.samples import TRAIN, Source
+from finetune_app.data.sources import open_source
+from finetune_app.engines.batch_share import small_share_warnings
 from finetune_app.engines.strategy import Strategy
+from finetune_app.models.backbone import Backbone
 from finetune_app.models.build import build_backbone
-from finetune_app.models.cuts import find_cuts
-from finetune_app.models.layout import find_layout
-from finetune_app.models.probe import probe_model
-from finetune_app.runtime import hardware, terminal
+from finetune_app.models.modes import updatable_norms
 from finetune_app.runtime.cache import Cache
 from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.world import World
-from finetune_app.thaw.phases import resolve_phases
+from finetune_app.tasks.registry import create_task, task_class
+from finetune_app.tasks.task import Task
+from finetune_app.thaw.phases import phase_configs
 from finetune_app.thaw.schedule import Schedule
-from finetune_app.training.cache_plan import plan_trunks
-from finetune_app.training.job import Job
-from finetune_app.training.loss import class_weights
-from finetune_app.training.modes import updatable_norms
-from finetune_app.training.optimizer_trial import check_optimizer
+from finetune_app.thaw.selectors import names_adapters
+from finetune_app.training.head_fit import linear_head
+from finetune_app.training.optimizer_check import check_optimizer
 from finetune_app.training.step import seed_everything
 
-_MOST_CLASSES_LISTED = 40
+
+@dataclass(frozen=True)
+class Job:
+    """The data of a run and what is to be learned from it. Only `run/` passes it around."""
+
+    config: Config
+    dataset: Dataset
+    task: Task
+    sampler: Sampler
+    cache: Cache
 
 
-def prepare_job(config: Config, strategy: Strategy, world: World) -> Job:
-    hardware.tune(world, config.run.threads)
-    precision = hardware.choose_precision(config.precision, world)
-    source = open_source(config, world)
-    classes = class_names(source.listing)
+def open_labelled_source(config: Config, world: World) -> Source:
+    return open_source(config, world, task_class(config.task.name).label_kind)
 
-    # The model and the schedule come before decoding, so that a typo in them shows at once.
-    seed_everything(config.seed, world.device)  # every rank must build the same new head
-    backbone = build_backbone(config.model, len(classes), config.data.image_size)
-    size = backbone.preprocessing.image_size
-    probe = probe_model(backbone.module, size, len(classes))
-    layout = find_layout(backbone.module, probe.calls, config.model.stages)
-    phases = resolve_phases(config.thaw, config.optim, layout.stages)
-    for phase in phases:
-        check_optimizer(phase.optim, sharded=strategy.is_fsdp)
 
+def new_backbone(config: Config, classes: Sequence[str], download: bool = True) -> Backbone:
+    seed_everything(config.seed, torch.device("cpu"))  # for the new head
+    return build_backbone(
+        config.model,
+        classes,
+        config.data.image_size,
+        Path(config.cache.dir).expanduser(),
+        adapters=names_adapters(config.thaw.phases),
+        download=download,
+    )
+
+
+def resolve_schedule(config: Config, backbone: Backbone, strategy: Strategy) -> Schedule:
+    """Needs no data, so that a typo shows at once. Writes what `auto` became into the config."""
+    if config.optim.get("lr") == "auto":
+        config.optim["lr"] = backbone.learning_rate
+    if config.thaw.depth_decay == "auto":
+        config.thaw.depth_decay = backbone.depth_decay
+    stages = backbone.layout.stages
+    configs = phase_configs(config.thaw, stages)
+    solves = any(phase.solve.lower() != "false" for phase in configs)
+    # A BatchNorm that keeps updating would move the features from under a fitted head.
+    head = linear_head(backbone) if solves and config.train.update_batchnorm != "all" else []
+    schedule = Schedule(config.thaw, configs, config.optim, stages, head)
+    for phase in schedule.phases:
+        check_optimizer(phase.optim, sharded=strategy.shards_parameters)
+    return schedule
+
+
+def load_job(
+    config: Config, source: Source, given: Preprocessing, world: World, quick: bool = False
+) -> Job:
+    """`given` is the preprocessing that the weights expect. `quick` is for a plan."""
     cache = Cache(config.cache.dir, config.cache.max_gb, world)
-    threads = config.data.workers or hardware.cores_per_rank(world)
-    dataset = load_dataset(source, classes, backbone.preprocessing, config, cache, threads, world)
-    class_weights(config.train, dataset.counts(TRAIN))
+    preprocessing = choose_preprocessing(source, given, config, world)
+    dataset = load_dataset(source, preprocessing, config, cache, world, quick=quick)
+    task = create_task(config, dataset.classes, dataset.targets[dataset.splits[TRAIN]])
+    if config.thaw.monitor != "select":
+        task.check_metric("thaw.monitor", config.thaw.monitor)
     sampler = Sampler(len(dataset.splits[TRAIN]), config.data.batch_size, config.seed)
-    schedule = Schedule(
-        config.thaw,
-        phases,
-        layout.stages,
-        sampler.steps_per_epoch,
-        config.train.validate_every_epochs,
-    )
-    cuts = find_cuts(backbone.module, layout.stages, probe)
-    plans = plan_trunks(config, schedule, cuts, dataset)
-    return Job(
-        config=config,
-        world=world,
-        strategy=strategy,
-        precision=precision,
-        backbone=backbone,
-        probe=probe,
-        layout=layout,
-        dataset=dataset,
-        sampler=sampler,
-        schedule=schedule,
-        trunk_plans=plans,
-        cache=cache,
-    )
+    return Job(config, dataset, task, sampler, cache)
 
 
-def check_batch(job: Job, ranks: int) -> None:
-    batch_size, parts = job.sampler.batch_size, ranks * job.config.train.accumulate
-    least = 2 if updatable_norms(job) else 1
+def laid_out(schedule: Schedule, job: Job) -> Schedule:
+    epochs = job.config.train.validate_every_epochs
+    return replace(schedule, steps_per_epoch=job.sampler.steps_per_epoch, validation_epochs=epochs)
+
+
+def file_phases(thaw: ThawConfig, backbone: Backbone) -> list[PhaseConfig]:
+    return phase_configs(thaw, backbone.layout.stages) if thaw.file else []
+
+
+def check_batch(job: Job, backbone: Backbone, ranks: int) -> None:
+    batch_size, train = job.sampler.batch_size, job.config.train
+    parts = ranks * train.accumulate
+    least = 2 if updatable_norms(backbone.probe, train.update_batchnorm) else 1
     if batch_size < least * parts:
         raise UserError(
             f"A batch of {batch_size} image(s) is too small: this model needs {least} in each of "
@@ -83,19 +110,16 @@ def check_batch(job: Job, ranks: int) -> None:
         )
 
 
-def warnings_for(job: Job) -> list[str]:
-    return job.dataset.warnings + job.schedule.warnings(job.config.run.max_steps)
+def notes_for(job: Job, backbone: Backbone) -> list[str]:
+    return [*job.dataset.notes, *backbone.notes, *job.task.notes]
 
 
-def show_data(dataset: Dataset) -> None:
-    splits = [split for split in SPLITS if len(dataset.splits[split])]
-    counts = [dataset.counts(split) for split in splits]
-    rows = list(zip(dataset.classes, *counts, strict=True))
-    rows.append((f"all {len(rows)} classes", *(column.sum() for column in counts)))
-    if len(dataset.classes) > _MOST_CLASSES_LISTED:  # a table would scroll everything else away
-        terminal.say(f"Images in {' / '.join(splits)}:")
-        terminal.say(", ".join(f"{name} {'/'.join(map(str, found))}" for name, *found in rows))
-    else:
-        terminal.show_table(["Class", *(split.capitalize() for split in splits)], rows)
-    if dataset.images.streams:
-        terminal.say("The decoded images do not fit the cache, so they stream from their files.")
+def warnings_for(job: Job, backbone: Backbone, schedule: Schedule, world: World) -> list[str]:
+    train = job.config.train
+    norms_update = bool(updatable_norms(backbone.probe, train.update_batchnorm))
+    return [
+        *job.dataset.warnings,
+        *backbone.warnings,
+        *schedule.warnings(job.config.run.max_steps),
+        *small_share_warnings(job.sampler.batch_size, train, norms_update, world),
+    ]

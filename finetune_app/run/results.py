@@ -1,68 +1,56 @@
-"""What a run leaves for people and scripts: its summary and its worst mistakes."""
+"""What a run leaves for people and scripts: its scores and its worst mistakes."""
 
 import base64
 import io
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
-from finetune_app.data.samples import TEST, TRAIN, VALIDATION
-from finetune_app.training.job import Job
-from finetune_app.training.state import State
-from finetune_app.training.validation import Predictions, predict_split
-from finetune_app.training.views import image_reader
+from finetune_app.data.dataset import Dataset
+from finetune_app.data.samples import TEST, VALIDATION
+from finetune_app.runtime.files import write_record
+from finetune_app.runtime.run_folder import RunFolder
+from finetune_app.runtime.world import World
+from finetune_app.tasks.task import Scores, Task
+from finetune_app.training.best_model import BestModel
 
 _MISTAKES_KEPT, _THUMBNAIL_SIDE = 24, 128
-_PHASE_FIELDS = (
-    *("name", "stages", "trainable_parameters"),
-    *("first_step", "steps", "seconds", "accuracy"),
-)
 
 
-def score_test_split(job: Job, state: State) -> dict[str, Any] | None:
-    """Replaces the live weights with the best ones, so it comes after the last checkpoint."""
-    if not len(job.dataset.splits[TEST]):
-        return None
-    state.engine.load(state.best_weights)
-    return predict_split(job, state.engine, TEST, image_reader(job, TEST)).scores(job, TEST)
+def split_scores(table: np.ndarray, split: str, dataset: Dataset, task: Task) -> Scores:
+    targets = dataset.targets[dataset.splits[split]]
+    return task.scores(table, targets) | task.context(table, targets)
 
 
-def summarize(job: Job, state: State) -> dict[str, Any]:
-    progress, validation = state.progress, None
-    if progress.best and state.best_predictions:
-        validation = {"step": progress.best.step, **state.best_predictions.scores(job, VALIDATION)}
-    return {
-        "model": job.backbone.architecture.name,
-        "engine": job.strategy.name,
-        "world_size": job.world.size,
-        "precision": job.precision,
-        "steps": progress.step,
-        "steps_left": job.schedule.steps_left(progress),
-        "seconds": sum(record.seconds for record in progress.phases),
-        "classes": list(job.dataset.classes),
-        "train_samples": len(job.dataset.splits[TRAIN]),
-        "phases": [{key: vars(record)[key] for key in _PHASE_FIELDS} for record in progress.phases],
-        "validation": validation,
-    }
+def score_best_model(
+    best: BestModel, dataset: Dataset, task: Task, folder: RunFolder, world: World
+) -> dict[str, Any]:
+    """Fields for the summary. All ranks call it, and the model folder is written again after it."""
+    test = None
+    if len(dataset.splits[TEST]):
+        test = split_scores(best.table(TEST).numpy(), TEST, dataset, task)
+    if world.is_main and task.label_kind == "one":
+        mistakes = _confident_mistakes(best.table(VALIDATION).numpy(), dataset)
+        write_record(folder.mistakes, {"mistakes": mistakes})
+    return {"test": test}
 
 
-def confident_mistakes(job: Job, predictions: Predictions) -> list[dict[str, Any]]:
+def _confident_mistakes(table: np.ndarray, dataset: Dataset) -> list[dict[str, Any]]:
     """With thumbnails, so that a report needs nothing but the run folder."""
-    dataset, members = job.dataset, job.dataset.splits[VALIDATION]
-    wrong = np.flatnonzero(predictions.classes != dataset.labels[members])
+    members, (predicted, confidences, _) = dataset.splits[VALIDATION], table.T
+    wrong = np.flatnonzero(predicted != dataset.targets[members])
     mistakes = []
-    for position in sorted(wrong, key=lambda at: -predictions.confidences[at])[:_MISTAKES_KEPT]:
-        image = Image.fromarray(dataset.images.read(members[[position]])[0].numpy())
+    for position in sorted(wrong, key=lambda at: -confidences[at])[:_MISTAKES_KEPT]:
+        index = members[position]
+        image = dataset.original(index)
         image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
         image.save(jpeg := io.BytesIO(), "JPEG", quality=85)
-        sample = dataset.samples[members[position]]
         mistakes.append(
             {
-                "name": sample.name,
-                "label": sample.label,
-                "predicted": dataset.classes[predictions.classes[position]],
-                "confidence": float(predictions.confidences[position]),
+                "name": dataset.name(index),
+                "label": dataset.classes[dataset.targets[index]],
+                "predicted": dataset.classes[int(predicted[position])],
+                "confidence": float(confidences[position]),
                 "thumbnail": base64.b64encode(jpeg.getvalue()).decode(),
             }
         )

@@ -1,7 +1,7 @@
-"""Resolve the configured phases against one model and one data set."""
+"""Resolve the configured phases against one model."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,51 +25,80 @@ class Group:
 
 @dataclass(frozen=True)
 class Phase:
+    """A phase's config, with the parameters, rates and optimizer that it comes to."""
+
     index: int
     name: str
     config: PhaseConfig
     groups: tuple[Group, ...]
     optim: dict[str, Any]
+    solves: bool = False  # fits the head directly, as its only step
 
     @property
     def trainable(self) -> list[str]:
         return [name for group in self.groups for name in group.parameters]
 
 
-def resolve_phases(thaw: ThawConfig, optim: dict[str, Any], stages: Sequence[Stage]) -> list[Phase]:
-    configs = thaw.phases
-    if thaw.file:
-        names = [name for stage in stages for name in stage.parameters]
-        configs = read_fts_schedule(Path(thaw.file).expanduser(), names, thaw.max_epochs)
+def phase_configs(thaw: ThawConfig, stages: Sequence[Stage]) -> list[PhaseConfig]:
+    if not thaw.file:
+        return thaw.phases
+    names = [name for stage in stages for name in stage.parameters]
+    return read_fts_schedule(Path(thaw.file).expanduser(), names, thaw.max_epochs)
 
+
+def resolve_phases(
+    configs: Sequence[PhaseConfig],
+    optim: dict[str, Any],
+    stages: Sequence[Stage],
+    depth_decay: float = 1.0,
+    linear_head: Collection[str] = (),
+) -> list[Phase]:
+    """`linear_head` names the head's parameters, if it can be fitted directly."""
     phases: list[Phase] = []
-    thawed_in: dict[str, int] = {}
+    # For each trainable parameter: the phase that thawed it, and the rate that a phase gave it.
+    live: dict[str, tuple[int, float | None]] = {}
     for index, config in enumerate(configs):
-        name = config.name or f"phase {index}"
         optim = config.optim or optim
         try:
             _check(config, optim)
-            thawed_in = dict.fromkeys(select_parameters(config.thaw, stages), index) | thawed_in
-            for frozen in select_parameters(config.freeze, stages):
-                thawed_in.pop(frozen, None)
-            if not thawed_in:
-                raise UserError("nothing is trainable in it.")
+            live = _after(live, index, config, stages)
+            solves = config.solve.lower() != "false" and live.keys() == set(linear_head)
+            if config.solve.lower() == "true" and not solves:
+                raise UserError("solve needs a head of one linear layer, and all else frozen.")
         except UserError as error:
             raise UserError(f"Thaw phase {index}: {error}") from None
 
         groups = []
         for depth, stage in enumerate(reversed(stages)):
-            depth_factor = math.pow(thaw.depth_decay, depth / max(1, len(stages) - 1))
-            for origin in range(index + 1):
-                members = tuple(p for p in stage.parameters if thawed_in.get(p) == origin)
-                own_lr = configs[origin].lr
-                if members:
-                    peak = (
-                        (optim["lr"] if own_lr is None else own_lr) * config.lr_scale * depth_factor
-                    )
-                    groups.append(Group(stage.name, origin, members, peak))
-        phases.append(Phase(index, name, config, tuple(groups), optim))
+            scale = math.pow(depth_decay, depth / max(1, len(stages) - 1))
+            members: dict[tuple[int, float | None], list[str]] = {}
+            for name in filter(live.__contains__, stage.parameters):
+                members.setdefault(live[name], []).append(name)
+            for (origin, lr), names in sorted(members.items(), key=lambda item: item[0][0]):
+                peak = (optim["lr"] if lr is None else lr) * config.lr_scale * scale
+                groups.append(Group(stage.name, origin, tuple(names), peak))
+        name = config.name or f"phase {index}"
+        phases.append(Phase(index, name, config, tuple(groups), optim, solves))
     return phases
+
+
+def _after(
+    live: dict[str, tuple[int, float | None]],
+    index: int,
+    config: PhaseConfig,
+    stages: Sequence[Stage],
+) -> dict[str, tuple[int, float | None]]:
+    frozen = select_parameters(config.freeze, stages)
+    named = select_parameters(config.thaw, stages) - frozen
+    kept = {name: found for name, found in live.items() if name not in frozen}
+    if new := named - kept.keys():
+        return kept | dict.fromkeys(new, (index, config.lr))
+    if not kept:
+        raise UserError("nothing is trainable in it.")
+    if config.lr is None:
+        return kept
+    # With nothing new to thaw, the rate is meant for what the phase names, or else for all.
+    return kept | {name: (kept[name][0], config.lr) for name in named or kept}
 
 
 def _check(config: PhaseConfig, optim: dict[str, Any]) -> None:

@@ -1,33 +1,65 @@
 """Where a run stands. With the tensors, this is all that a checkpoint needs."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
 
+@dataclass(frozen=True)
+class TrunkPlan:
+    """Whether a phase starts from cached activations, and which views it trains on."""
+
+    cached_stages: int  # below the cut; 0 without a cache
+    views: int | None  # None: a new view in every epoch
+    why: str
+
+
 @dataclass
 class PhaseRecord:
+    """What has happened in a phase so far."""
+
     name: str
     first_step: int
     stages: list[str]
     trainable_parameters: int
+    trunk: TrunkPlan | None = None
     steps: int = 0
     seconds: float = 0.0
+    # From the last validation: the metric of train.select, the loss, and any accuracy.
+    score: float | None = None
+    loss: float | None = None
     accuracy: float | None = None
     audited: bool = False
     validated_at: int = 0  # `steps` at the last validation
     plateau_best: float | None = None
     stale_validations: int = 0
 
+    def note_scores(self, scores: dict[str, Any], select: str) -> None:
+        self.score, self.loss, self.accuracy = (
+            scores[select],
+            scores["loss"],
+            scores.get("accuracy"),
+        )
+
 
 @dataclass
 class Best:
+    """The validation that found the best model so far."""
+
     step: int
-    accuracy: float
+    goodness: float  # the metric of train.select, signed so that higher is better
     loss: float
+
+    def beats(self, other: "Best | None") -> bool:
+        """Among equals, the lower loss wins. A model whose loss is not finite never does."""
+        is_better = not other or (self.goodness, -self.loss) > (other.goodness, -other.loss)
+        return math.isfinite(self.loss) and is_better
 
 
 @dataclass
 class Progress:
+    """The step, the phases that have begun, and the counters that outlast a phase."""
+
     step: int = 0
     phases: list[PhaseRecord] = field(default_factory=list)
     best: Best | None = None
@@ -38,6 +70,9 @@ class Progress:
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> "Progress":
         progress = cls(**record)
-        progress.phases = [PhaseRecord(**phase) for phase in record["phases"]]
+        progress.phases = [
+            PhaseRecord(**phase | {"trunk": phase.get("trunk") and TrunkPlan(**phase["trunk"])})
+            for phase in record["phases"]
+        ]
         progress.best = Best(**record["best"]) if record["best"] else None
         return progress

@@ -1,12 +1,14 @@
 """When a phase ends, and what each group's learning rate is at each step."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
-from finetune_app.config import ThawConfig
+from finetune_app.config import PhaseConfig, ThawConfig
 from finetune_app.models.stages import Stage
-from finetune_app.thaw.phases import Phase
+from finetune_app.thaw.phases import Phase, resolve_phases
 from finetune_app.thaw.progress import PhaseRecord, Progress
 from finetune_app.thaw.selectors import describe
 
@@ -15,15 +17,29 @@ _ONE_CYCLE_RISE, _ONE_CYCLE_START = 0.3, 1 / 25
 
 @dataclass(frozen=True)
 class Schedule:
+    """The phases of a run, laid out over the steps of one data set."""
+
     config: ThawConfig
-    phases: Sequence[Phase]
+    phase_configs: Sequence[PhaseConfig]
+    optim: dict[str, Any]
     stages: Sequence[Stage]
-    steps_per_epoch: int
-    validation_epochs: float
+    linear_head: Collection[str] = ()  # the head's parameters, if it can be fitted directly
+    steps_per_epoch: int = 1
+    validation_epochs: float = 1.0
+
+    @cached_property
+    def phases(self) -> list[Phase]:
+        decay = self.config.depth_decay
+        return resolve_phases(self.phase_configs, self.optim, self.stages, decay, self.linear_head)
+
+    def revised(self, kept: int, following: Sequence[PhaseConfig]) -> "Schedule":
+        return replace(self, phase_configs=[*self.phase_configs[:kept], *following])
 
     def length(self, phase: Phase, first_step: int) -> int:
         """The most steps that the phase takes when it starts at `first_step`."""
         config, per_epoch = phase.config, self.steps_per_epoch
+        if phase.solves:
+            return 1
         if config.until_epoch is not None:
             left = round(config.until_epoch * per_epoch * self.config.stretch) - first_step
             return left if left > 0 else per_epoch  # as finetuning-scheduler does
@@ -47,6 +63,11 @@ class Schedule:
                 record = progress.phases[-1]
                 end += self.length(phase, record.first_step) - record.steps
         return end - progress.step
+
+    def frozen_stages(self, phase: Phase) -> int:
+        """How many stages lie below the lowest that the phase trains."""
+        trained = {group.stage for group in phase.groups}
+        return next(i for i, stage in enumerate(self.stages) if stage.name in trained)
 
     def open_record(self, phase: Phase, step: int) -> PhaseRecord:
         sizes = {name: size for stage in self.stages for name, size in stage.parameters.items()}
@@ -72,10 +93,9 @@ class Schedule:
             return True
         return record.steps >= self.length(phase, record.first_step)
 
-    def observe(self, record: PhaseRecord, accuracy: float, loss: float) -> None:
-        """Count the validations since the phase last improved."""
-        record.accuracy, record.validated_at = accuracy, record.steps
-        value = loss if self.config.monitor == "loss" else -accuracy
+    def observe(self, record: PhaseRecord, goodness: float) -> None:
+        """Count the validations since `thaw.monitor` last improved. Higher is better."""
+        record.validated_at, value = record.steps, -goodness
         to_beat = math.inf if record.plateau_best is None else record.plateau_best
         if value < to_beat - self.config.min_delta:
             record.plateau_best, record.stale_validations = value, 0
@@ -109,11 +129,12 @@ class Schedule:
             if deadline is not None and deadline * self.config.stretch <= epoch:
                 found.append(f"Phase '{phase.name}' may start past its last epoch; it gets one.")
             earliest += 1 if phase.config.patience else len(span)
-        never = {name for stage in self.stages for name in stage.parameters}
-        never.difference_update(*(phase.trainable for phase in self.phases))
-        if never:
-            found.append(f"Never thawed: {', '.join(describe(never, self.stages))}.")
         return found
+
+    def never_thawed(self) -> list[str]:
+        never = {name for stage in self.stages for name in stage.base}
+        never.difference_update(*(phase.trainable for phase in self.phases))
+        return describe(never, self.stages)
 
 
 def _shape(name: str, done: float) -> float:

@@ -1,18 +1,19 @@
 """Check on one real step that a thaw took effect, whatever the engine claims."""
 
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 
 import torch
 
 from finetune_app.engines.engine import Engine
 from finetune_app.engines.shards import local
 from finetune_app.models.names import lineage
+from finetune_app.models.probe import Probe
+from finetune_app.runtime.world import World
 from finetune_app.thaw.phases import Phase
-from finetune_app.training.job import Job
 
 # An update this many times smaller than a weight can vanish in fp32 rounding.
 _RESOLUTION = 1e-6
@@ -30,10 +31,28 @@ class _Finding:
 
 
 class Audit:
-    def __init__(self, job: Job, engine: Engine, phase: Phase) -> None:
-        self._job, self._engine, self._phase = job, engine, phase
-        self._before = engine.shards.snapshot()
+    """Compares checksums from before and after the step, so it copies no weights."""
+
+    def __init__(
+        self, engine: Engine, probe: Probe, phase: Phase, frozen_norms_update: bool, world: World
+    ) -> None:
+        self._engine, self._probe, self._phase, self._world = engine, probe, phase, world
+        self._before = engine.shards.checksums(engine.start)
         self._ran: set[str] = set()
+        self._buffers = {
+            name: buffer.clone()
+            for name, buffer in engine.buffers.live.items()
+            if self._must_stay(name, frozen_norms_update)
+        }
+
+    def _must_stay(self, buffer: str, frozen_norms_update: bool) -> bool:
+        """Whether the nearest module around the buffer that has parameters is wholly frozen."""
+        if frozen_norms_update and buffer.rpartition(".")[0] in self._probe.norm_is_new:
+            return False
+        for holder in reversed(lineage(buffer)[:-1]):
+            if inside := {name for name in self._before if name.startswith(f"{holder}.")}:
+                return inside.isdisjoint(self._phase.trainable)
+        return False
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -53,15 +72,19 @@ class Audit:
         """Call after the optimizer's step, with the gradients still in place."""
         groups = list(zip(self._phase.groups, rates, strict=True))
         rate_of = {name: rate for group, rate in groups for name in group.parameters}
-        own = {name: self._examine(name, rate_of.get(name, 0.0)) for name in self._before}
-        ranks, ran = zip(*self._job.world.gather((own, self._ran)), strict=True)
-        left_out = set(self._job.probe.calls).difference([""], *ran)
+        after = self._engine.shards.checksums(self._before)
+        own = {name: self._examine(name, after[name], rate_of.get(name, 0.0)) for name in after}
+        live = self._engine.buffers.live
+        differs = [(live[name] != before).any() for name, before in self._buffers.items()]
+        changed = list(compress(self._buffers, torch.stack(differs).tolist())) if differs else []
+        ranks, ran, buffers = zip(*self._world.gather((own, self._ran, changed)), strict=True)
+        left_out = set(self._probe.calls).difference([""], *ran)
         shard_size = self._engine.shards.shard_size
 
-        faults = []
+        faults = [f"{name} is frozen but changed" for name in sorted(set().union(*buffers))]
         for name in own:
             parts = [findings[name] for findings in ranks]
-            owed = name in self._job.probe.used_parameters and left_out.isdisjoint(lineage(name))
+            owed = name in self._probe.used_parameters and left_out.isdisjoint(lineage(name))
             if name not in rate_of and any(part.moved for part in parts):
                 faults.append(f"{name} is frozen but moved")
             elif name in rate_of and not all(part.thawed for part in parts):
@@ -80,14 +103,11 @@ class Audit:
                 faults.append(f"{due[0]} got a gradient but nothing in {group.stage} moved")
         return faults
 
-    def _examine(self, name: str, rate: float) -> _Finding:
-        parameter, before = self._engine.shards.by_name[name].parameter, self._before[name]
-        after = local(parameter).cpu()
-        should_move = False
-        if parameter.grad is not None:
-            update = local(parameter.grad).cpu().abs().clamp_(max=1).mul_(rate)
-            should_move = bool((update > before.abs().mul_(_RESOLUTION)).any())
-        replicated = self._job.world.size > self._engine.shards.shard_size
-        checksum = zlib.crc32(after.flatten().view(torch.uint8).numpy().data) if replicated else 0
-        has_gradient, moved = parameter.grad is not None, not after.equal(before)
+    def _examine(self, name: str, checksum: int, rate: float) -> _Finding:
+        parameter = self._engine.shards.by_name[name].parameter
+        should_move = moved = checksum != self._before[name]
+        if parameter.grad is not None and not moved:
+            update = local(parameter.grad).abs().clamp_(max=1).mul_(rate)
+            should_move = bool((update > local(parameter).abs().mul_(_RESOLUTION)).any())
+        has_gradient = parameter.grad is not None
         return _Finding(parameter.requires_grad, has_gradient, should_move, moved, checksum)

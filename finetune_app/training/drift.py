@@ -4,22 +4,32 @@ from collections.abc import Sequence
 
 import torch
 
-from finetune_app.engines.shards import Shards
+from finetune_app.engines.engine import Engine
 from finetune_app.models.stages import Stage
 
 
 class Drift:
-    def __init__(self, shards: Shards, stages: Sequence[Stage]) -> None:
-        self._shards, self._stages = shards, stages
-        self._start = shards.snapshot()
+    """Reads only the parameters that have been trained: the others have not moved."""
+
+    def __init__(self, engine: Engine, stages: Sequence[Stage]) -> None:
+        self._engine, self._stages = engine, stages
+        self._start_squares: dict[str, float] = {}
 
     def measure(self) -> dict[str, float]:
         """The distance moved, as a fraction of the length of the starting weights."""
+        engine = self._engine
         squares = torch.zeros(len(self._stages), 2, dtype=torch.float64)
         for row, stage in zip(squares, self._stages, strict=True):
-            for name, now in self._shards.tensors(stage.parameters).items():
-                start = self._start[name]
-                row += torch.stack([torch.dist(now.cpu(), start), start.norm()]).square()
-        moved, length = self._shards.total(squares).sqrt().T
+            trained = engine.shards.tensors(n for n in stage.parameters if n in engine.trained)
+            for name, now in trained.items():
+                row[0] += torch.dist(now.cpu(), engine.starting_elements(name)).square()
+            row[1] = self._start_square(stage) if trained else 0
+        moved, length = engine.shards.total(squares).sqrt().T
         fractions = (moved / length.clamp(min=1e-12)).tolist()
         return dict(zip((stage.name for stage in self._stages), fractions, strict=True))
+
+    def _start_square(self, stage: Stage) -> float:
+        if stage.name not in self._start_squares:
+            starts = map(self._engine.starting_elements, stage.parameters)
+            self._start_squares[stage.name] = sum(float(s.float().norm()) ** 2 for s in starts)
+        return self._start_squares[stage.name]

@@ -1,18 +1,17 @@
 """An optimizer whose groups follow the phases, and whose state outlives them."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from finetune_app.checkpoint.state import OptimizerState
 from finetune_app.engines.engine import Engine
 from finetune_app.engines.shards import local
 from finetune_app.runtime.imports import import_target
 from finetune_app.thaw.phases import Phase
-
-States = dict[str, dict[str, Any]]  # by parameter name
 
 
 def create_optimizer(spec: dict[str, Any], groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
@@ -25,8 +24,10 @@ def create_optimizer(spec: dict[str, Any], groups: list[dict[str, Any]]) -> torc
 
 
 class PhasedOptimizer:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    """Norms, biases and the parameters in `no_decay` get no weight decay."""
+
+    def __init__(self, engine: Engine, no_decay: Collection[str] = ()) -> None:
+        self._engine, self._no_decay = engine, no_decay
         self._phase: Phase | None = None
         self._optimizer: torch.optim.Optimizer
         self._names: list[str] = []  # in the optimizer's order
@@ -36,14 +37,16 @@ class PhasedOptimizer:
         """Parameters that stay trainable keep their state, unless the optimizer changes."""
         if phase is self._phase:
             return
-        carried = self.states() if self._phase and self._phase.optim == phase.optim else {}
+        carried = (
+            self.state().parameters if self._phase and self._phase.optim == phase.optim else {}
+        )
         decays = (
             "weight_decay" in inspect.signature(import_target(phase.optim["_target_"])).parameters
         )
         groups, self._names, self._owners = [], [], []
         for owner, group in enumerate(phase.groups):
             for exempt in (False, True):
-                names = [name for name in group.parameters if self._is_norm_or_bias(name) == exempt]
+                names = [name for name in group.parameters if self._is_exempt(name) == exempt]
                 if names:
                     parameters = [self._engine.shards.by_name[name].parameter for name in names]
                     options = {"weight_decay": 0.0} if exempt and decays else {}
@@ -54,10 +57,11 @@ class PhasedOptimizer:
         for name in carried.keys() & self._names:
             self._optimizer.state[self._engine.shards.by_name[name].parameter] = carried[name]
 
-    def _is_norm_or_bias(self, name: str) -> bool:
+    def _is_exempt(self, name: str) -> bool:
         owner, _, leaf = name.rpartition(".")
         is_vector = len(self._engine.shards.by_name[name].shape) <= 1
-        return is_vector or leaf == "bias" or isinstance(self._engine.modules[owner], nn.LayerNorm)
+        is_norm = isinstance(self._engine.modules[owner], nn.LayerNorm)
+        return is_vector or leaf == "bias" or is_norm or name in self._no_decay
 
     def step(self, rates: Sequence[float]) -> None:
         for group, owner in zip(self._optimizer.param_groups, self._owners, strict=True):
@@ -67,26 +71,23 @@ class PhasedOptimizer:
     def zero_grad(self) -> None:
         self._optimizer.zero_grad()
 
-    def states(self) -> States:
-        """Only where this rank holds elements: elsewhere FSDP1 lets the step count go stale."""
+    def state(self) -> OptimizerState:
         parameters = {name: self._engine.shards.by_name[name].parameter for name in self._names}
         state = self._optimizer.state
-        return {
-            name: state[parameter]
-            for name, parameter in parameters.items()
-            if parameter in state and local(parameter).numel()
-        }
-
-    def counters(self) -> list[dict[str, float]]:
-        """Some optimizers keep running values in their groups, beside the settings."""
-        return [
+        # Only where this rank holds elements: elsewhere FSDP1 lets the step count go stale.
+        held = {name: state[p] for name, p in parameters.items() if p in state and local(p).numel()}
+        # Some optimizers keep running values in their groups, beside the settings.
+        groups = [
             {key: value for key, value in group.items() if type(value) in (int, float)}
             for group in self._optimizer.param_groups
         ]
+        return OptimizerState(held, groups)
 
-    def load(self, states: States, counters: Sequence[dict[str, float]]) -> None:
-        stored = self._optimizer.state_dict()
-        stored["state"] |= {i: states[name] for i, name in enumerate(self._names) if name in states}
-        for group, values in zip(stored["param_groups"], counters, strict=True):
-            group.update(values)
+    def load(self, state: OptimizerState) -> None:
+        stored, known = self._optimizer.state_dict(), state.parameters
+        stored["state"] |= {i: known[name] for i, name in enumerate(self._names) if name in known}
+        # An earlier release may have grouped a model otherwise, as with two heads.
+        if len(state.groups) == len(stored["param_groups"]):
+            for group, values in zip(stored["param_groups"], state.groups, strict=True):
+                group.update(values)
         self._optimizer.load_state_dict(stored)

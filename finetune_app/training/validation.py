@@ -1,58 +1,93 @@
-"""Predict a split with each image counted once, on any number of ranks."""
+"""Run the model over a split with each image counted once, on any number of ranks."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch.nn import functional
 
+from finetune_app.data.dataset import Dataset
 from finetune_app.engines.engine import Engine
+from finetune_app.features.pooling import head_inputs
+from finetune_app.features.views import Reader
 from finetune_app.models.network import Cut
 from finetune_app.runtime.errors import Interrupted
 from finetune_app.runtime.hardware import autocast
-from finetune_app.tasks.metrics import score
-from finetune_app.training.job import Job
-from finetune_app.training.views import Reader
+from finetune_app.runtime.transfer import to_device
+from finetune_app.runtime.world import World
+from finetune_app.tasks.task import Task
+
+# From a batch's logits and its positions in the split to a row for each image.
+Rows = Callable[[torch.Tensor, np.ndarray], torch.Tensor]
 
 
 @dataclass(frozen=True)
-class Predictions:
-    table: torch.Tensor  # a row per image: predicted class, its probability, the loss
+class Evaluator:
+    """All ranks call it together, and all get the whole result. `read` gives inputs at `cut`."""
 
-    @property
-    def classes(self) -> np.ndarray:
-        return self.table[:, 0].long().numpy()
+    engine: Engine
+    dataset: Dataset
+    task: Task
+    batch_size: int  # over all ranks
+    precision: str
+    world: World
 
-    @property
-    def confidences(self) -> np.ndarray:
-        return self.table[:, 1].numpy()
+    def table(
+        self, split: str, read: Reader, cut: Cut | None, positions: np.ndarray | None = None
+    ) -> torch.Tensor:
+        """The task's row for each image."""
+        targets = self.dataset.targets[self.dataset.splits[split]]
 
-    def scores(self, job: Job, split: str) -> dict[str, Any]:
-        truth = job.dataset.labels[job.dataset.splits[split]]
-        loss = self.table[:, 2].double().mean().item()
-        return {"loss": loss, **score(truth, self.classes, job.dataset.classes)}
+        def rows(logits: torch.Tensor, at: np.ndarray) -> torch.Tensor:
+            return self.task.reduce(logits, to_device(torch.from_numpy(targets[at]), logits.device))
 
+        return self._collect(self._all(split, positions), read, cut, rows)
 
-@torch.no_grad()  # a first forward pass under inference_mode breaks FSDP for training
-def predict_split(
-    job: Job, engine: Engine, split: str, read: Reader, cut: Cut | None = None
-) -> Predictions:
-    world = job.world
-    labels = torch.from_numpy(job.dataset.labels[job.dataset.splits[split]])
-    table = torch.zeros(len(labels), 3)
-    size = max(world.size, job.sampler.batch_size // job.config.train.accumulate)
-    engine.prepare(cut, training=False)
-    with engine.buffers.shared():
-        for start in range(0, len(labels), size):
-            if world.sum(torch.tensor(world.stop_signal)):
-                raise Interrupted  # the rest could outlast the grace period
-            own = np.arange(start, min(start + size, len(labels)))[world.rank :: world.size]
-            # A rank with nothing left runs a filler, or the others would wait for its shards.
-            inputs = read(own if len(own) else np.arange(1))
-            with autocast(world.device, job.validation_precision):
-                logits = engine.model(inputs)[: len(own)].float().cpu()
-            confidence, predicted = logits.softmax(1).max(1)
-            loss = functional.cross_entropy(logits, labels[own], reduction="none")
-            table[own] = torch.stack([predicted, confidence, loss], dim=1)
-    return Predictions(world.sum(table))
+    def scores(
+        self, split: str, table: torch.Tensor, positions: np.ndarray | None = None
+    ) -> dict[str, Any]:
+        members = self.dataset.splits[split][self._all(split, positions)]
+        return self.task.scores(table.numpy(), self.dataset.targets[members])
+
+    def logits(
+        self, split: str, read: Reader, cut: Cut | None, positions: np.ndarray | None = None
+    ) -> torch.Tensor:
+        return self._collect(self._all(split, positions), read, cut, lambda logits, _: logits)
+
+    def features(
+        self,
+        split: str,
+        read: Reader,
+        cut: Cut | None,
+        layer: str,
+        positions: np.ndarray | None = None,
+    ) -> torch.Tensor:
+        with head_inputs(self.engine.modules[layer]) as taken:
+            return self._collect(self._all(split, positions), read, cut, lambda *_: taken())
+
+    def _all(self, split: str, positions: np.ndarray | None) -> np.ndarray:
+        return np.arange(len(self.dataset.splits[split])) if positions is None else positions
+
+    @torch.no_grad()  # a first forward pass under inference_mode breaks FSDP for training
+    def _collect(
+        self, positions: np.ndarray, read: Reader, cut: Cut | None, rows: Rows
+    ) -> torch.Tensor:
+        engine, world, size = self.engine, self.world, max(self.world.size, self.batch_size)
+        found, slots = [], []
+        engine.prepare(cut, training=False)
+        with engine.buffers.shared():
+            for start in range(0, len(positions), size):
+                if world.sum(torch.tensor(world.stop_signal)):
+                    raise Interrupted  # the rest could outlast the grace period
+                own = np.arange(start, min(start + size, len(positions)))[world.rank :: world.size]
+                # A rank with nothing left runs a filler, or the others would wait for its shards.
+                batch = positions[own] if len(own) else positions[:1]
+                with autocast(world.device, self.precision):
+                    logits = engine.model(read(batch))
+                found.append(rows(logits.float(), batch)[: len(own)])
+                slots.append(own)
+        own_rows = torch.cat(found).cpu()
+        table = own_rows.new_zeros(len(positions), own_rows.shape[1])
+        table[np.concatenate(slots)] = own_rows
+        return world.sum(table)

@@ -51,7 +51,7 @@ class HeadFirst(nn.Module):
 
 
 class Awkward(Net):
-    """Has all that could trip the audit, and a forward that cannot be traced."""
+    """Has all that could trip the audit, and a forward that depends on its data."""
 
     def __init__(self, num_classes):
         super().__init__(num_classes)
@@ -65,6 +65,36 @@ class Awkward(Net):
         if not self.training and x.isfinite().all():
             x = self.layer2(x)
         return self.fc(self.layer3(x).mean((2, 3)))
+
+
+class Bypassed(Net):
+    """The image also reaches the logits directly, so all data flows through no one place."""
+
+    def forward(self, x):
+        return super().forward(x) + x.mean((2, 3))
+
+
+class OwnHabits(nn.Module):
+    """Has a table that it never trains, a loose norm, and a cache for evaluation mode."""
+
+    def __init__(self, num_classes):
+        super().__init__()
+        self.table = nn.Parameter(torch.ones(4, 1, 1), requires_grad=False)
+        self.conv, self.norm, self.body = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Conv2d(4, 4, 3)
+        self.fc = nn.Linear(4, num_classes)
+        self.offsets, self.cached_offsets = nn.Parameter(torch.zeros(num_classes)), None
+
+    def train(self, mode=True):
+        if mode:
+            self.cached_offsets = None
+        return super().train(mode)
+
+    def forward(self, x):
+        offsets = self.offsets * 20
+        if not self.training:
+            self.cached_offsets = offsets if self.cached_offsets is None else self.cached_offsets
+            offsets = self.cached_offsets
+        return self.fc(self.body(self.norm(self.conv(x)) * self.table).mean((2, 3))) + offsets
 
 
 class Eventful(Net):

@@ -32,7 +32,7 @@ def rank_environments(size):
     return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(size)]
 
 
-def _serve(environment, folder, pipe):
+def _serve(environment, folder, pipe, prepare):
     import torch
 
     from finetune_app.runtime.launch import join_world
@@ -40,6 +40,8 @@ def _serve(environment, folder, pipe):
     os.environ.update(environment)
     os.chdir(folder)
     torch.set_num_threads(1)
+    if prepare:
+        prepare()
     world = join_world()
     while True:
         function, arguments = pipe.recv()
@@ -54,16 +56,17 @@ class RankFailure(Exception):
 
 
 class Ranks:
-    def __init__(self, size, folder):
-        self.size, self._folder = size, folder
+    def __init__(self, size, folder, prepare=None, context=CONTEXT):
+        self.size, self._folder, self._prepare, self._context = size, folder, prepare, context
         self._processes, self._pipes = [], []
 
     def call(self, function, *arguments):
         """Each rank's result of `function(world, *arguments)`."""
         if not self._processes:
             for environment in rank_environments(self.size):
-                ours, theirs = CONTEXT.Pipe()
-                process = CONTEXT.Process(target=_serve, args=(environment, self._folder, theirs))
+                ours, theirs = self._context.Pipe()
+                serving = environment, self._folder, theirs, self._prepare
+                process = self._context.Process(target=_serve, args=serving)
                 process.start()
                 theirs.close()
                 self._processes.append(process)

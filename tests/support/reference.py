@@ -10,10 +10,8 @@ import torch
 from torch.nn import functional
 
 from finetune_app.data.sampler import MIXUP
-from finetune_app.engines.strategy import Strategy
-from finetune_app.run.prepare import prepare_job
-from finetune_app.runtime.world import World
-from finetune_app.training.views import image_reader
+from finetune_app.features.views import ImageViews
+from support.runs import prepared
 
 STAGES = {
     "stem": ("gain", "conv."),
@@ -46,9 +44,10 @@ def _optimizer(spec, parameter):
 
 def reference_weights(config, skipped=()):
     """The final weights of a support.nets.Net whose phases are given in steps."""
-    job = prepare_job(config, Strategy("single", 1), World())
-    model, thaw, train = job.backbone.module, config.thaw, config.train
-    labels = torch.from_numpy(job.dataset.labels[job.dataset.splits["train"]])
+    job, backbone, _ = prepared(config)
+    model, thaw, train = backbone.module, config.thaw, config.train
+    views = ImageViews(job.dataset, config.augment, config.seed, torch.device("cpu"))
+    labels = torch.from_numpy(job.dataset.targets[job.dataset.splits["train"]])
     weights = len(labels) / (3 * labels.bincount()) if train.class_weights else None
     parameters = dict(model.named_parameters())
     total = sum(phase.steps for phase in thaw.phases)
@@ -64,6 +63,9 @@ def reference_weights(config, skipped=()):
             elif _chosen(phase.thaw, name) and name not in live:
                 live[name] = _optimizer(spec, parameter), step, phase.lr
             parameter.requires_grad_(name in live)
+        if phase.lr is not None and all(since < step for _, since, _ in live.values()):
+            named = [name for name in live if _chosen(phase.thaw, name)]
+            live |= {name: (*live[name][:2], phase.lr) for name in named or live}
         model.train()
         for name, module in model.named_modules():
             if isinstance(module, torch.nn.BatchNorm2d):
@@ -72,7 +74,7 @@ def reference_weights(config, skipped=()):
         for within in range(phase.steps):
             positions = job.sampler.batch(step)
             view = step // job.sampler.steps_per_epoch % (config.augment.views or total)
-            images = image_reader(job, "train", view)(positions)
+            images = views.reader("train", view)(positions)
             share, targets = 1.0, labels[positions]
             if train.mixup:
                 random = np.random.default_rng([config.seed, MIXUP, step])

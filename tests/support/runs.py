@@ -15,6 +15,8 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
 from finetune_app.cli.composing import compose
+from finetune_app.engines.strategy import Strategy
+from finetune_app.run import prepare
 from finetune_app.run.train import run_training
 from finetune_app.runtime.world import World
 from support.ranks import CONTEXT, TIMEOUT, rank_environments
@@ -54,7 +56,8 @@ class Run:
         return {key.removeprefix(prefix): tensor for key, tensor in tensors.items()}
 
     def final_weights(self):
-        return self.stored("model.")
+        """A checkpoint holds only what has been trained."""
+        return load_file(self.path / "start" / "model.safetensors") | self.stored("model.")
 
     def best_weights(self):
         return load_file(self.path / "model" / "model.safetensors")
@@ -69,6 +72,16 @@ def assert_same_weights(first, second, tolerance=0.0):
     torch.testing.assert_close(first, second, rtol=0, atol=tolerance)
 
 
+def prepared(config, world=None):
+    """The job, the backbone and the schedule of a run that is not started."""
+    world = world or World()
+    source = prepare.open_labelled_source(config, world)
+    backbone = prepare.new_backbone(config, source.classes)
+    schedule = prepare.resolve_schedule(config, backbone, Strategy("single", 1))
+    job = prepare.load_job(config, source, backbone.preprocessing, world)
+    return job, backbone, prepare.laid_out(schedule, job)
+
+
 def train_here(world, config, environment=(), patches=()):
     """`patches` pairs dotted names with what replaces them."""
     with ExitStack() as stack:
@@ -78,7 +91,7 @@ def train_here(world, config, environment=(), patches=()):
         run_training(config, world)
 
 
-def _run_entry(environment, arguments, log, prepare):
+def _run_entry(environment, arguments, log, before):
     from finetune_app.cli.training import train
 
     os.environ.update(environment)
@@ -87,8 +100,8 @@ def _run_entry(environment, arguments, log, prepare):
     os.dup2(descriptor, 2)
     torch.set_num_threads(1)
     sys.argv = ["train.py", *arguments]
-    if prepare:
-        prepare()
+    if before:
+        before()
     train()
 
 

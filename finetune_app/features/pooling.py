@@ -1,0 +1,22 @@
+"""An image's features: the input of the head's layer."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+
+@contextmanager
+def head_inputs(layer: nn.Module) -> Iterator[Callable[[], torch.Tensor]]:
+    """Yields what gives the last pass's (N, D) features, averaged over any positions or tokens."""
+    seen: list[torch.Tensor] = []
+
+    def taken() -> torch.Tensor:
+        found = seen.pop().float()
+        if isinstance(layer, nn.Linear):  # channels come last
+            found = found.movedim(-1, 1)
+        return found.reshape(*found.shape[:2], -1).mean(2)
+
+    with layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+        yield taken

@@ -1,0 +1,48 @@
+"""Read a split's images as the model's input."""
+
+from collections.abc import Callable
+from dataclasses import astuple, dataclass
+
+import numpy as np
+import torch
+
+from finetune_app.config import AugmentConfig
+from finetune_app.data.augment import Augmenter
+from finetune_app.data.dataset import Dataset
+from finetune_app.runtime.transfer import to_device
+
+# From positions in a split to a batch on the device.
+Reader = Callable[[np.ndarray], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class ImageViews:
+    """The images of a data set: plain, or under a numbered draw of the augmentation."""
+
+    dataset: Dataset
+    augment: AugmentConfig
+    seed: int
+    device: torch.device
+    # A directly fitted head wants plain images, and later phases can then reuse that pass.
+    first_is_plain: bool = False
+
+    def reader(self, split: str, view: int | None = None) -> Reader:
+        dataset, members = self.dataset, self.dataset.splits[split]
+        augmenter = Augmenter(self.augment, dataset.preprocessing, self.seed)
+
+        def read(positions: np.ndarray) -> torch.Tensor:
+            decoded = to_device(dataset.images.read(members[positions]), self.device)
+            if view is None or self._is_plain(view):
+                return dataset.preprocessing.centre_view(decoded)
+            return augmenter.view(decoded, positions, view)
+
+        return read
+
+    def key(self, split: str, view: int | None) -> tuple[object, ...]:
+        """All that the pixels of `reader(split, view)` follow from."""
+        draws = None if self._is_plain(view) else (self.seed, view, astuple(self.augment))
+        members = self.dataset.splits[split].tolist()
+        return self.dataset.images.key, self.dataset.preprocessing, members, draws
+
+    def _is_plain(self, view: int | None) -> bool:
+        return view is None or (view == 0 and self.first_is_plain)

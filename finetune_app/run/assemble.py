@@ -1,0 +1,82 @@
+"""Connect a job, its backbone and its engine into a Trainer."""
+
+from finetune_app.checkpoint.decisions import DecisionLog
+from finetune_app.checkpoint.state import RunState
+from finetune_app.engines.engine import Engine
+from finetune_app.engines.shards import Tensors
+from finetune_app.features.cuts import CutFinder
+from finetune_app.features.plan import TrunkPlanner
+from finetune_app.features.trunk_cache import TrunkCache
+from finetune_app.features.views import ImageViews
+from finetune_app.models.backbone import Backbone
+from finetune_app.models.model_folder import write_model
+from finetune_app.run.prepare import Job
+from finetune_app.runtime.budget import Budget
+from finetune_app.runtime.run_folder import RunFolder
+from finetune_app.runtime.world import World
+from finetune_app.thaw.planner import FixedPlanner
+from finetune_app.thaw.schedule import Schedule
+from finetune_app.tracking.recorder import Recorder
+from finetune_app.training.checkpointer import Checkpointer
+from finetune_app.training.events import TrainingEvents
+from finetune_app.training.parts import PhaseParts
+from finetune_app.training.trainer import Trainer
+from finetune_app.training.validation import Evaluator
+
+
+def assemble_trainer(
+    job: Job,
+    backbone: Backbone,
+    schedule: Schedule,
+    engine: Engine,
+    state: RunState,
+    precision: str,
+    folder: RunFolder,
+    recorder: Recorder,
+    decisions: DecisionLog,
+    budget: Budget,
+    world: World,
+) -> Trainer:
+    config, dataset, task, batch_size = job.config, job.dataset, job.task, job.sampler.batch_size
+    # fp32 scores the model exactly as it ships, but is several times slower on a GPU.
+    scoring = "fp32" if world.device.type == "cpu" else precision
+    views = ImageViews(
+        dataset, config.augment, config.seed, world.device, schedule.phases[0].solves
+    )
+    cuts = CutFinder(backbone.module, backbone.layout.stages, backbone.probe)
+
+    def publish(weights: Tensors) -> None:
+        exported, record = task.export(weights, backbone.output_layers)
+        architecture, preprocessing = backbone.architecture, dataset.preprocessing
+        write_model(folder.model, exported, architecture, preprocessing, dataset.classes, record)
+
+    return Trainer(
+        config=config,
+        parts=PhaseParts(
+            engine,
+            backbone,
+            dataset,
+            job.sampler,
+            task,
+            config.train,
+            precision,
+            config.seed,
+            world,
+        ),
+        state=state,
+        schedule=schedule,
+        planner=FixedPlanner(),
+        decisions=decisions,
+        trunk_planner=TrunkPlanner(config, dataset, cuts),
+        trunk=TrunkCache(
+            engine, views, job.cache, backbone.architecture, precision, scoring, world
+        ),
+        evaluator=Evaluator(
+            engine, dataset, task, batch_size // config.train.accumulate, scoring, world
+        ),
+        events=TrainingEvents(recorder, state.progress, config, batch_size),
+        checkpointer=Checkpointer(
+            config.checkpoint, folder, engine, state, recorder, publish, world
+        ),
+        budget=budget,
+    )

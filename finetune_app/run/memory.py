@@ -1,0 +1,93 @@
+"""Estimate the memory that a phase needs, and explain running out of it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import astuple, dataclass
+
+from finetune_app.config import Config
+from finetune_app.engines.units import choose_units
+from finetune_app.models.backbone import Backbone
+from finetune_app.runtime.errors import UserError
+from finetune_app.runtime.hardware import is_out_of_memory
+from finetune_app.thaw.phases import Phase
+from finetune_app.training.optimizer_check import state_elements
+
+_BYTES = 4
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    """Bytes on one rank's device during a step."""
+
+    parameters: float
+    gradients: float
+    optimizer: float
+    gathered: float  # the FSDP units that are whole at one time, with a gradient
+    activations: float
+
+    @property
+    def peak(self) -> float:
+        return float(sum(astuple(self)))
+
+
+def estimate_memory(
+    config: Config,
+    backbone: Backbone,
+    phase: Phase,
+    frozen_stages: int,
+    shard_size: int,
+    images: float,
+    precision: str,
+) -> MemoryEstimate:
+    """`images` is the size of one forward pass on one rank."""
+    layout, saved = backbone.layout, backbone.probe.activation_bytes
+    sizes = {name: size for stage in layout.stages for name, size in stage.parameters.items()}
+    total, trained = sum(sizes.values()), sum(sizes[name] for name in phase.trainable)
+    gathered = 0
+    if shard_size > 1:
+        units = choose_units(backbone.module, layout.stages, layout.blocks, config.wrap).values()
+        whole = config.engine.sharding == "grad_op"
+        # The root, one unit and its gradient, and the next unit on its way.
+        gathered = total if whole else total - sum(units) + 3 * max(units, default=0)
+
+    by_stage = [sum(saved.get(module, 0) for module in stage.modules) for stage in layout.stages]
+    activations = float(sum(by_stage[frozen_stages:]))
+    if config.engine.activation_checkpointing:
+        # One block in full, and the input of each, which is about a tenth of what it saves.
+        largest = max((saved.get(block, 0) for block in layout.blocks), default=0)
+        activations = min(activations, largest + activations / 10)
+    activations = max(activations, max(by_stage) / 4)  # frozen stages need room to run, too
+    activations *= images * (1 if precision == "fp32" else 0.6)  # norms keep fp32
+    share = 0 if config.engine.cpu_offload else _BYTES / shard_size
+    states = trained * state_elements(phase.optim)
+    return MemoryEstimate(
+        total * share, trained * share, states * share, gathered * _BYTES, activations
+    )
+
+
+@contextmanager
+def explaining_out_of_memory(config: Config, ranks: int) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UserError(out_of_memory_message(config, ranks)) from error
+
+
+def out_of_memory_message(config: Config, ranks: int) -> str:
+    engine = config.engine
+    resumable = [f"train.accumulate={2 * config.train.accumulate}"]
+    if not engine.activation_checkpointing:
+        resumable.append("engine.activation_checkpointing=true")
+    if ranks == 1 or engine.name in ("single", "ddp"):
+        resumable.append("engine=fsdp2 on more ranks")
+    else:
+        resumable += ["wrap=blocks", "engine.keep_frozen=false", "more ranks"]
+    if not engine.cpu_offload:
+        resumable.append("on a GPU, engine=fsdp2 engine.cpu_offload=true")
+    return (
+        f"Out of memory. The run resumes with any of these: {'; '.join(resumable)}. A new run can "
+        "also use thaw=lora, a smaller data.image_size or a smaller model. `finetune-app plan` "
+        "estimates each phase's memory."
+    )

@@ -1,0 +1,45 @@
+"""The wall-clock budget of a run."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from finetune_app.runtime.run_folder import Event
+
+
+@dataclass
+class Budget:
+    """Counts from the start of the process, on top of what earlier launches have used."""
+
+    minutes: float | None
+    started: float  # Unix time, moved on by what does not count
+    used_before: float = 0.0
+    reserve: float = 0.0  # seconds kept for the last validation, the results and the report
+
+    def seconds_used(self) -> float:
+        return self.used_before + time.time() - self.started
+
+    def seconds_left(self) -> float:
+        """For training, by this rank's clock."""
+        if self.minutes is None:
+            return math.inf
+        return self.minutes * 60 - self.seconds_used() - self.reserve
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        before = time.time()
+        try:
+            yield
+        finally:
+            self.started += time.time() - before
+
+
+def seconds_used(events: Sequence[Event]) -> float:
+    """By the launches that wrote these events, each up to its last one."""
+    launches = [event for event in events if event["event"] in ("start", "resume")]
+    if not launches:
+        return 0.0
+    used: float = launches[-1].get("seconds_used", 0.0) + events[-1]["time"] - launches[-1]["time"]
+    return used

@@ -1,0 +1,42 @@
+"""A planner says which phases come next. A fixed list is the simplest one."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Protocol
+
+from finetune_app.config import PhaseConfig
+from finetune_app.thaw.progress import Progress
+from finetune_app.thaw.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Decision:
+    """A choice that a run made from measurements. It is stored, and a resume replays it."""
+
+    question: str
+    choice: str
+    reason: str
+    evidence: list[dict[str, Any]] = field(default_factory=list)  # a row for each candidate
+    # The phases that now follow those that have begun, or None if they stay as they were.
+    phases: list[PhaseConfig] | None = None
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> "Decision":
+        phases = record["phases"] and [PhaseConfig(**phase) for phase in record["phases"]]
+        return cls(**record | {"phases": phases})
+
+    def event_fields(self) -> dict[str, Any]:
+        fields = {key: value for key, value in asdict(self).items() if key != "phases"}
+        return fields | {"message": f"{self.question} {self.choice}. {self.reason}"}
+
+
+class Planner(Protocol):
+    """Asked on all ranks before each phase and after the last, and must answer alike on all."""
+
+    def decide(self, schedule: Schedule, progress: Progress) -> list[Decision]: ...
+
+
+class FixedPlanner:
+    """Follows the configured phases."""
+
+    def decide(self, schedule: Schedule, progress: Progress) -> list[Decision]:
+        return []

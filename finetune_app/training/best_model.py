@@ -1,0 +1,56 @@
+"""The best model of a run that has ended, for the results and the review of its labels."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from finetune_app.checkpoint.state import RunState
+from finetune_app.data.samples import TEST, TRAIN, VALIDATION
+from finetune_app.features.cuts import CutFinder
+from finetune_app.features.trunk_cache import TrunkCache
+from finetune_app.features.views import Reader
+from finetune_app.models.network import Cut
+from finetune_app.thaw.progress import TrunkPlan
+from finetune_app.training.validation import Evaluator
+
+
+@dataclass(frozen=True)
+class BestModel:
+    """Replaces the live weights, so it comes after the last checkpoint. All ranks call it."""
+
+    state: RunState
+    evaluator: Evaluator
+    trunk: TrunkCache
+    cuts: CutFinder
+    head: str  # the layer whose inputs are the features
+
+    def table(self, split: str) -> torch.Tensor:
+        """The task's row for each image."""
+        if split == VALIDATION and self.state.best_table is not None:
+            return self.state.best_table
+        return self.evaluator.table(split, *self._best_inputs(split))
+
+    def logits(self, split: str, positions: np.ndarray | None = None) -> torch.Tensor:
+        return self.evaluator.logits(split, *self._best_inputs(split), positions)
+
+    def features(self, split: str, positions: np.ndarray | None = None) -> torch.Tensor:
+        """The head's inputs under the starting weights, which have seen no label."""
+        self.evaluator.engine.load({})
+        inputs = self._inputs(split, self.state.progress.phases[0].trunk)
+        return self.evaluator.features(split, *inputs, self.head, positions)
+
+    def _best_inputs(self, split: str) -> tuple[Reader, Cut | None]:
+        best, phases = self.state.progress.best, self.state.progress.phases
+        assert best
+        self.evaluator.engine.load(self.state.best_weights)
+        *_, found_in = (phase for phase in phases if phase.first_step < best.step)
+        return self._inputs(split, found_in.trunk if split == VALIDATION else None)
+
+    def _inputs(self, split: str, plan: TrunkPlan | None) -> tuple[Reader, Cut | None]:
+        """What a phase with that plan has cached, or else the plain images."""
+        cut = self.cuts.deepest(plan.cached_stages if plan and split != TEST else 0)
+        view = 0 if split == TRAIN else None
+        if isinstance(cut, Cut) and (read := self.trunk.reader(cut, split, view)):
+            return read, cut
+        return self.trunk.views.reader(split), None

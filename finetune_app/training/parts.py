@@ -1,0 +1,69 @@
+"""Build the step, the feed and the audit of a phase."""
+
+from dataclasses import dataclass
+
+from finetune_app.config import TrainConfig
+from finetune_app.data.dataset import Dataset
+from finetune_app.data.sampler import Sampler
+from finetune_app.data.samples import TRAIN
+from finetune_app.engines.engine import Engine
+from finetune_app.features.inputs import PhaseInputs
+from finetune_app.models.backbone import Backbone
+from finetune_app.models.modes import evaluating_modules
+from finetune_app.models.network import Cut
+from finetune_app.runtime.world import World
+from finetune_app.tasks.task import Task
+from finetune_app.thaw.phases import Phase
+from finetune_app.thaw.progress import Progress
+from finetune_app.training.audit import Audit
+from finetune_app.training.feed import Feed
+from finetune_app.training.optimizer import PhasedOptimizer
+from finetune_app.training.step import TrainStep
+
+
+@dataclass(frozen=True)
+class PhaseParts:
+    """Holds what all phases share, so that a real phase and a trial are built alike."""
+
+    engine: Engine
+    backbone: Backbone
+    dataset: Dataset
+    sampler: Sampler
+    task: Task
+    config: TrainConfig
+    precision: str
+    seed: int
+    world: World
+
+    def optimizer(self) -> PhasedOptimizer:
+        by_library = self.config.no_decay == "library"
+        return PhasedOptimizer(self.engine, self.backbone.no_decay if by_library else ())
+
+    def step(
+        self, phase: Phase, cut: Cut | None, optimizer: PhasedOptimizer, progress: Progress
+    ) -> TrainStep:
+        stages, probe = self.backbone.layout.stages, self.backbone.probe
+        evaluating = evaluating_modules(
+            self.engine.modules, stages, probe, phase.trainable, self.config.update_batchnorm
+        )
+        return TrainStep(
+            engine=self.engine,
+            optimizer=optimizer,
+            task=self.task,
+            progress=progress,
+            trainable=phase.trainable,
+            evaluating=evaluating,
+            cut=cut,
+            precision=self.precision,
+            clip_norm=self.config.clip_norm,
+            seed=self.seed,
+            world=self.world,
+        )
+
+    def feed(self, inputs: PhaseInputs, first_step: int) -> Feed:
+        targets = self.dataset.targets[self.dataset.splits[TRAIN]]
+        return Feed(inputs, targets, self.sampler, first_step, self.config, self.seed, self.world)
+
+    def audit(self, phase: Phase) -> Audit:
+        frozen_norms_update = self.config.update_batchnorm == "all"
+        return Audit(self.engine, self.backbone.probe, phase, frozen_norms_update, self.world)

@@ -1,0 +1,195 @@
+"""The training loop: ask the planner, enter the phase, step, validate and save."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+from finetune_app.checkpoint.decisions import DecisionLog
+from finetune_app.checkpoint.state import OptimizerState, RunState
+from finetune_app.config import Config
+from finetune_app.data.samples import VALIDATION
+from finetune_app.features.inputs import PhaseInputs, phase_inputs
+from finetune_app.features.plan import TrunkPlanner
+from finetune_app.features.trunk_cache import TrunkCache
+from finetune_app.runtime.budget import Budget
+from finetune_app.runtime.errors import Interrupted, TrainingError
+from finetune_app.thaw.phases import Phase
+from finetune_app.thaw.planner import Planner
+from finetune_app.thaw.progress import Best
+from finetune_app.thaw.schedule import Schedule
+from finetune_app.training.checkpointer import Checkpointer
+from finetune_app.training.drift import Drift
+from finetune_app.training.events import TrainingEvents
+from finetune_app.training.feed import Batch
+from finetune_app.training.head_fit import fit_head
+from finetune_app.training.parts import PhaseParts
+from finetune_app.training.step import Signals, StepResult, TrainStep
+from finetune_app.training.validation import Evaluator
+
+
+@dataclass
+class Trainer:
+    """Trains from where `state` stands to the end of the schedule, the steps or the time."""
+
+    config: Config
+    parts: PhaseParts
+    state: RunState
+    schedule: Schedule
+    planner: Planner
+    decisions: DecisionLog
+    trunk_planner: TrunkPlanner
+    trunk: TrunkCache
+    evaluator: Evaluator
+    events: TrainingEvents
+    checkpointer: Checkpointer
+    budget: Budget
+
+    def __post_init__(self) -> None:
+        self.engine, self.progress = self.parts.engine, self.state.progress
+        self.schedule = self.decisions.applied_to(self.schedule, len(self.progress.phases) - 1)
+        self.optimizer = self.parts.optimizer()
+        self.time_is_up = False
+        self._drift = Drift(self.engine, self.schedule.stages)
+
+    def run(self, resumed: OptimizerState | None = None) -> None:
+        if resumed:
+            phase = self.schedule.phases[len(self.progress.phases) - 1]
+            self.optimizer.enter(phase)
+            self.optimizer.load(resumed)
+            if not self.schedule.phase_is_over(self.progress):
+                self._look_at_the_clock()
+                self._train(phase)
+        while upcoming := self._next_phase():
+            self._begin(upcoming)
+            self._train(upcoming)
+
+    def _next_phase(self) -> Phase | None:
+        progress, begun = self.progress, len(self.progress.phases)
+        if self._must_end() or (begun and not self.schedule.phase_is_over(progress)):
+            return None
+        if begun not in self.decisions.made:
+            self.decisions.add(begun, self.planner.decide(self.schedule, progress))
+        for decision in self.decisions.made.get(begun, []):
+            self.events.record("decision", **decision.event_fields())
+        self.schedule = self.decisions.applied_to(self.schedule, begun)
+        if begun == len(self.schedule.phases):
+            return None
+        self._look_at_the_clock()
+        return None if self.time_is_up else self.schedule.phases[begun]
+
+    def _must_end(self) -> bool:
+        limit = self.config.run.max_steps
+        return self.time_is_up or (limit is not None and self.progress.step >= limit)
+
+    def _look_at_the_clock(self) -> None:
+        left = self.parts.world.on_main(self.budget.seconds_left)
+        self.time_is_up = left <= 0 and self.progress.step > 0
+
+    def _begin(self, phase: Phase) -> None:
+        """What happens once in a phase, and not again when a run resumes inside it."""
+        engine, progress = self.engine, self.progress
+        if phase.config.restore_best and progress.best:
+            engine.load(self.state.best_weights)
+        engine.buffers.load(engine.buffers.averaged())  # a refrozen stage is then the same on all
+        progress.phases.append(self.schedule.open_record(phase, progress.step))
+        self.events.phase(phase)
+
+    def _train(self, phase: Phase) -> None:
+        schedule, progress, record = self.schedule, self.progress, self.progress.phases[-1]
+        clock = time.perf_counter() - record.seconds
+        self.engine.set_trainable(phase.trainable)
+        self.optimizer.enter(phase)
+        inputs = self._inputs(phase)
+        step = self.parts.step(phase, inputs.cut, self.optimizer, progress)
+        batches = self.parts.feed(inputs, record.first_step).batches(progress.step)
+
+        try:
+            while not schedule.phase_is_over(progress):
+                signals = Signals()
+                if not schedule.validation_is_due(progress):  # a resumed run may still owe one
+                    if self._must_end():
+                        break
+                    if phase.solves:
+                        self._solve(phase, inputs)
+                    else:
+                        signals = self._step(phase, step, batches)
+                record.seconds = time.perf_counter() - clock
+                if signals.stop:
+                    raise Interrupted
+                if schedule.validation_is_due(progress):
+                    schedule.observe(record, self._validate(inputs))
+                if signals.save or self.checkpointer.is_due_at(progress.step):
+                    self.checkpointer.save(self.optimizer.state())
+        except Interrupted:
+            self.checkpointer.save(self.optimizer.state())
+            raise
+        self.checkpointer.save(self.optimizer.state())
+        if record.validated_at < record.steps:
+            # Cut short. After the checkpoint and unseen by the schedule, this cannot change
+            # the course of a longer run.
+            self._validate(inputs)
+
+    def _inputs(self, phase: Phase) -> PhaseInputs:
+        plans = self.trunk_planner.plans(self.schedule, self.progress.phases)[phase.index :]
+        plan = self.progress.phases[-1].trunk = plans[0]
+        inputs = phase_inputs(plans, self.trunk_planner, self.trunk)
+        self.events.trunk(plan, used=inputs.cut is not None)
+        return inputs
+
+    def _step(self, phase: Phase, step: TrainStep, batches: Iterator[Batch]) -> Signals:
+        progress, record = self.progress, self.progress.phases[-1]
+        rates = self.schedule.rates(progress)
+        audit = self.parts.audit(phase) if self.config.thaw.audit and not record.audited else None
+        with audit.watching() if audit else nullcontext():
+            save, late = self.checkpointer.is_overdue(), self.budget.seconds_left() <= 0
+            signals = step.run(next(batches), rates, save, late)
+        progress.step += 1
+        record.steps += 1
+        self.time_is_up = signals.time_is_up
+        # A device may run ahead of its results, until something other than a step comes next.
+        due = self.schedule.validation_is_due(progress) or self.checkpointer.is_due_at(
+            progress.step
+        )
+        results = step.results(wait=bool(audit or due or signals != Signals() or self._must_end()))
+        if audit and not results[-1].skipped:
+            self.events.audit(phase, audit.faults(rates))
+            record.audited = True
+        self.optimizer.zero_grad()
+        self._take_in(phase, results)
+        return signals
+
+    def _take_in(self, phase: Phase, results: Sequence[StepResult]) -> None:
+        self.events.steps(phase, results, self.schedule.steps_left(self.progress))
+        for result in results:
+            if result.skipped_in_a_row >= self.config.train.max_skipped:
+                raise TrainingError(
+                    f"Stopped after {result.skipped_in_a_row} skipped batches in a row: "
+                    f"{result.skipped}. Training has diverged; lower optim.lr or set "
+                    "train.clip_norm."
+                )
+
+    def _solve(self, phase: Phase, inputs: PhaseInputs) -> None:
+        progress, record = self.progress, self.progress.phases[-1]
+        evidence, took_effect = fit_head(self.evaluator, inputs, self.parts.backbone.probe.head[-1])
+        progress.step += 1
+        record.steps += 1
+        self.events.head_fit(phase, evidence)
+        self.events.audit(phase, [] if took_effect else ["the model ignores its fitted head"])
+        record.audited = True
+
+    def _validate(self, inputs: PhaseInputs) -> float:
+        """Keep the model if it is the best so far. Returns the goodness of `thaw.monitor`."""
+        task, progress, record = self.parts.task, self.progress, self.progress.phases[-1]
+        table = self.evaluator.table(VALIDATION, inputs.validation, inputs.cut)
+        scores = self.evaluator.scores(VALIDATION, table)
+        record.note_scores(scores, task.select)
+        found = Best(progress.step, task.goodness(scores, task.select), scores["loss"])
+        if found.beats(progress.best):
+            progress.best = found
+            self.state.best_weights, self.state.best_table = self.engine.snapshot(), table
+        figures = {key: scores[key] for key in (*task.metrics, "loss", "samples")}
+        epoch = progress.step / self.schedule.steps_per_epoch
+        self.events.validation(figures | {"select": task.select}, epoch, self._drift.measure())
+        monitor = self.config.thaw.monitor
+        return task.goodness(scores, task.select if monitor == "select" else monitor)
