@@ -16,7 +16,10 @@ RUN pip install --no-cache-dir --no-deps /opt/finetune-app \
     && useradd --uid 1000 --home-dir /cache trainer \
     && install -d -m 1777 /work /work/runs /cache
 
+# The image has no compiler, which the Triton kernels of some torch operators would need.
 ENV HOME=/cache \
+    TORCH_DISABLE_NATIVE_JIT=1 \
+    TORCH_ELASTIC_SHUTDOWN_TIMEOUT=600 \
     XDG_CACHE_HOME=/cache \
     USER=trainer \
     PYTHONUNBUFFERED=1 \
