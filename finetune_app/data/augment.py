@@ -77,7 +77,7 @@ class Augmenter:
     def _parameters(self, positions: np.ndarray, view: int) -> np.ndarray:
         """(9, N): the affine map from input to window, brightness, contrast, and which window."""
         config, windows = self._config, self._preprocessing.windows
-        draw = _format_1_draws if config.draws in (FORMAT_1, "auto") else uniform_draws
+        draw = _format_1_draws if config.draws == FORMAT_1 else uniform_draws
         area, aspect, x, y, flip, turn, *light, window = draw(self._seed, view, positions).T
 
         side = np.sqrt(config.min_area + (1 - config.min_area) * (area + 1) / 2)

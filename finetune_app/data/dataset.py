@@ -3,8 +3,6 @@
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass
-from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -53,15 +51,6 @@ class Dataset:
         """int64 (N,) for one class an image, and else float32 (N, classes)."""
         return self.source.targets
 
-    @property
-    def labels(self) -> np.ndarray:
-        return self.source.targets
-
-    @property
-    def samples(self) -> list[SimpleNamespace]:
-        indices = range(len(self.source))
-        return [SimpleNamespace(name=self.name(i), label=self.source.label(i)) for i in indices]
-
     def name(self, index: int) -> str:
         return self.source.name(index)
 
@@ -97,13 +86,7 @@ class Dataset:
         return differences(stored, self.fingerprint())
 
 
-def load_dataset(source: Source, *rest: Any, **options: Any) -> Dataset:
-    if isinstance(rest[0], list):  # the old arguments, with classes and threads
-        rest = (*rest[1:4], rest[5])
-    return _load_dataset(source, *rest, **options)
-
-
-def _load_dataset(
+def load_dataset(
     source: Source,
     preprocessing: Preprocessing,
     config: Config,

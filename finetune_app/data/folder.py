@@ -1,7 +1,6 @@
 """Class folders, with or without split folders above them."""
 
 from pathlib import Path
-from types import SimpleNamespace
 
 from finetune_app.config import DataConfig
 from finetune_app.data.layout import Folder, check_level, split_folders, split_of
@@ -77,15 +76,6 @@ def list_class_folders(root: Path, config: DataConfig) -> Listing:
         read = ", ".join(f"{folder}/ as {split}" for folder, split in splits.items())
         listing.notes.append(f"Reading the split folders {read}.")
     return listing
-
-
-def list_folder(root: Path) -> SimpleNamespace:
-    found = list_class_folders(root, DataConfig())
-    samples = [
-        SimpleNamespace(name=found.names[row], label=found.classes[label], split=found.splits[row])
-        for row, label in enumerate(found.targets)
-    ]
-    return SimpleNamespace(samples=samples, warnings=found.warnings, missing=found.missing)
 
 
 def _empty_folders(root: Path, tree: Folder, prefixes: list[str], walker: Walker) -> list[str]:

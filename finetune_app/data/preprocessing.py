@@ -44,10 +44,6 @@ class Preprocessing:
         return (size, size) if isinstance(size, int) else size
 
     @property
-    def resize(self) -> int:
-        return self.window_size[0]
-
-    @property
     def fit(self) -> str:
         return FITS[self.crop_mode]
 

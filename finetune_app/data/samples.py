@@ -126,10 +126,6 @@ class Source:
     warnings: list[str]
     notes: list[str]
 
-    @property
-    def listing(self) -> "Source":
-        return self
-
     def __len__(self) -> int:
         return len(self.rows)
 

@@ -29,7 +29,3 @@ def open_source(config: Config, world: World, label_kind: str = ONE) -> Source:
             "this task, name a label file with data=csv data.labels=."
         )
     return settle(found, label_kind, data)
-
-
-def class_names(source: Source) -> list[str]:
-    return source.classes
