@@ -1,4 +1,5 @@
 shape: cosine
 warmup_steps: 20
+depth_decay: auto
 phases:
   - {name: all, thaw: [all], epochs: 3, min_steps: 100}

@@ -2,6 +2,7 @@
 shape: cosine
 shape_over: phase
 warmup_steps: 20
+depth_decay: auto
 phases:
-  - {name: linear probe, thaw: [head], epochs: 3, min_steps: 200, lr_scale: 5, views: 1}
+  - {name: linear probe, thaw: [head], solve: auto, epochs: 3, min_steps: 200, lr_scale: 5, views: 1}
   - {name: fine-tune, thaw: [all], epochs: 2, min_steps: 100, lr_scale: 0.7}

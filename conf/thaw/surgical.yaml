@@ -4,5 +4,5 @@ shape: cosine
 shape_over: phase
 warmup_steps: 20
 phases:
-  - {name: head, thaw: [head], epochs: 4, min_steps: 200, lr_scale: 5, views: 1}
+  - {name: head, thaw: [head], solve: auto, epochs: 4, min_steps: 200, lr_scale: 5, views: 1}
   - {name: first layers, thaw: [stem, "bottom:25%"], epochs: 3, min_steps: 100}
