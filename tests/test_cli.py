@@ -172,3 +172,52 @@ def test_help_lists_every_option_without_importing_torch():
     commands = _python("-X", "importtime", "-c", program)
     assert all(name in commands.stdout for name in ("plan", "predict", "evaluate", "export"))
     assert "torch" not in listed.stderr + commands.stderr
+
+
+@pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [("a${seed}", "a0"), ("${oc.env:NO_SUCH,b}", "b"), ("\\${seed}", "${seed}"), ("${X}", "${X}")],
+)
+def test_a_path_means_the_same_whether_or_not_it_exists(
+    tmp_path, monkeypatch, exists, typed, meant
+):
+    monkeypatch.chdir(tmp_path)
+    if exists:
+        (tmp_path / typed).mkdir()
+    assert compose([f"run.dir={typed}"]).run.dir == meant
+
+
+def test_an_escaped_interpolation_stays_text_inside_a_list():
+    config = compose([r"tracker.tags=['\${seed}','${seed}']", r"thaw.phases.0.name='\${seed}'"])
+    assert (config.tracker.tags, config.thaw.phases[0].name) == (["${seed}", "0"], "${seed}")
+
+
+@pytest.mark.parametrize(
+    ("typed", "items"),
+    [
+        ("[Not sure, Don't know,007,été]", ["Not sure", "Don't know", "007", "été"]),
+        ("[*.[jp]*,masks/*]", ["*.[jp]*", "masks/*"]),
+        ("['a,b',c]", ["a,b", "c"]),
+        ("[c, 'a,b']", ["c", "a,b"]),
+        ("[]", []),
+    ],
+)
+def test_a_list_of_names_can_be_typed_as_it_is(typed, items):
+    assert compose([f"data.ignore_labels={typed}"]).data.ignore_labels == items
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "+model.x=" + "[" * 400 + "]" * 400,
+        "+model.x=" + "{a:" * 400 + "1" + "}" * 400,
+        "run.dir=" + "${" * 400 + "seed" + "}" * 400,
+        "+model" + ".a" * 400 + "=1",
+    ],
+    ids=["lists", "dicts", "interpolations", "keys"],
+)
+def test_deep_nesting_is_refused(override):
+    with pytest.raises(UserError, match="nested more than 16 deep") as raised:
+        compose([override])
+    assert len(str(raised.value)) < 200

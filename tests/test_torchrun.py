@@ -61,6 +61,7 @@ def test_a_mistake_gives_one_message(runs, mistake, message):
     result = torchrun(*runs.overrides("run", mistake), cwd=runs.folder)
     assert result.returncode != 0
     assert (result.stdout + result.stderr).count(message) == 1
+    assert message in result.stderr.partition("Root Cause")[2]
     assert "finetune_app/" not in result.stderr
     assert not (runs.folder / "run").exists()
 

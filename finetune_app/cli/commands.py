@@ -1,4 +1,4 @@
-"""`finetune-app`: everything but training."""
+"""The `finetune-app` command."""
 
 import argparse
 import os
@@ -6,19 +6,31 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from finetune_app.cli.model_commands import add_commands, count_argument, path_argument
+from finetune_app.cli.model_commands import (
+    add_commands,
+    count_argument,
+    exit_status,
+    model_options,
+    path_argument,
+    utf8_stdout,
+)
 from finetune_app.runtime import terminal
 from finetune_app.runtime.errors import UserError
+from finetune_app.runtime.run_folder import RunFolder
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    if words[:1] == ["train"]:  # Hydra reads all the rest, --help too
+        return _train(words[1:])
     parser = _parser()
-    options, rest = parser.parse_known_args(arguments)
+    options, rest = parser.parse_known_args(words)
     if "overrides" in options and not any(word.startswith("-") for word in rest):
         options.overrides += rest  # argparse gives up on positionals after an option
     elif rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    sys.path.append(os.getcwd())  # for a `_target_` in the user's own file
+    if options.command is not _resume:  # which looks in the run's own starting directory
+        sys.path.append(os.getcwd())  # for a `_target_` in the user's own file
     try:
         return options.command(options) or 0
     except BrokenPipeError:
@@ -33,8 +45,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="finetune-app",
-        description="Plan runs, and use their models.",
-        epilog="To train: torchrun --nproc-per-node 2 -m finetune_app +experiment=quickstart",
+        description="Fine-tune image models, and use them.",
+        epilog="To train on several GPUs: torchrun --nproc-per-node gpu -m finetune_app OVERRIDES",
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -44,14 +56,27 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--config-dir", type=path_argument, help="a folder with your own configs")
     plan.set_defaults(command=_plan)
 
-    add_commands(commands)
+    commands.add_parser("train", help="train in one process")
 
-    report = commands.add_parser("report", help="write the HTML report of one run or several")
+    resume = commands.add_parser("resume", help="go on with a run, from its folder alone")
+    resume.add_argument("run", type=path_argument)
+    resume.add_argument("overrides", nargs="*", help="such as engine=ddp or thaw.stretch=2")
+    resume.set_defaults(command=_resume)
+
+    report = commands.add_parser("report", help="write the HTML report of runs or of a sweep")
     report.add_argument("runs", type=path_argument, nargs="+")
     report.add_argument(
-        "--output", type=path_argument, help="default: RUN/report.html, or comparison.html"
+        "--output", type=path_argument, help="default: FOLDER/report.html, or comparison.html"
     )
     report.set_defaults(command=_report)
+
+    explain = commands.add_parser("explain", parents=[model_options()], help="draw heat maps")
+    explain.add_argument("images", type=path_argument, nargs="+")
+    explain.add_argument("--output", type=path_argument, default="heat", help="a folder")
+    explain.add_argument("--label", help="the class, label or target. Default: the likeliest")
+    explain.set_defaults(command=_explain)
+
+    add_commands(commands)
     return parser
 
 
@@ -64,11 +89,32 @@ def _plan(options: argparse.Namespace) -> None:
     show_plan(config, options.ranks)
 
 
+def _train(overrides: Sequence[str]) -> int:
+    from finetune_app.cli.training import train
+
+    sys.argv[1:] = overrides
+    train()
+    return 0
+
+
+def _resume(options: argparse.Namespace) -> None:
+    from finetune_app.cli.training import resume
+
+    resume(options.run, options.overrides)
+
+
 def _report(options: argparse.Namespace) -> None:
     from finetune_app.report.page import write_report
-    from finetune_app.runtime.run_folder import RunFolder
 
-    folders = [RunFolder(path) for path in options.runs]
-    output = options.output or (folders[0].report if len(folders) == 1 else Path("comparison.html"))
-    write_report(folders, output)
+    named = [RunFolder(path) for path in options.runs]
+    output = options.output or (named[0].report if len(named) == 1 else Path("comparison.html"))
+    write_report([run for folder in named for run in folder.jobs() or [folder]], output)
     terminal.say(f"Wrote {output}")
+
+
+def _explain(options: argparse.Namespace) -> int:
+    from finetune_app.models.model_folder import read_model
+    from finetune_app.review.explain import explain_images
+
+    asked = read_model(options.model, options.trust_code), options.images, options.label
+    return exit_status(explain_images(*asked, options.output, utf8_stdout()))

@@ -50,6 +50,15 @@ def compose(overrides: Sequence[str], config_dir: Path | None = None) -> Config:
         return to_config(hydra.compose("config", arguments))
 
 
+def compose_over(stored: Config, overrides: Sequence[str]) -> Config:
+    """A run's stored config in the place of the defaults."""
+    groups = sorted(path.name for path in CONF.iterdir() if path.is_dir())
+    defaults = ["schema", "_self_", *({group: None} for group in groups if group != "experiment")]
+    ConfigStore.instance().store("stored", {"defaults": defaults, **_escaped(asdict(stored))})
+    with explaining_config_errors(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        return to_config(hydra.compose("stored", quote_overrides(overrides)))
+
+
 def to_config(composed: DictConfig) -> Config:
     with explaining_config_errors():
         settings = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
@@ -69,7 +78,10 @@ def _escaped(value: Any) -> Any:
     """Resolved text must not be read as an interpolation a second time."""
     if isinstance(value, dict):
         return {key: _escaped(item) for key, item in value.items()}
-    return value.replace("${", "\\${") if isinstance(value, str) else value
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    # Backslashes before an interpolation are themselves escapes, so they are doubled.
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 @contextmanager
@@ -83,6 +95,8 @@ def explaining_config_errors() -> Iterator[None]:
         raise UserError(_explain(error)) from error
     except (yaml.YAMLError, UnicodeDecodeError) as error:
         raise UserError(f"A config file is not valid YAML in UTF-8: {error}") from error
+    except RecursionError:
+        raise UserError("The config is nested too deeply, or refers to itself.") from None
 
 
 def _explain(error: BaseException) -> str:

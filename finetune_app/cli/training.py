@@ -1,4 +1,4 @@
-"""The Hydra entry behind train.py and `-m finetune_app`."""
+"""Launch training: train.py, `-m finetune_app`, and the commands `train` and `resume`."""
 
 import gc
 import os
@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 import uuid
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -19,31 +20,43 @@ from omegaconf import DictConfig, OmegaConf
 
 from finetune_app.cli.composing import CONF, explaining_config_errors, to_config
 from finetune_app.cli.overrides import quote_overrides
+from finetune_app.cli.resuming import enter_run, run_named_alone
+from finetune_app.cli.sweep import show_sweep
 from finetune_app.config import Config
 from finetune_app.runtime import terminal
 from finetune_app.runtime.errors import Interrupted, UserError, explain
+from finetune_app.runtime.failure import show_failure
 
 if TYPE_CHECKING:
     from finetune_app.runtime.world import World
 
 
 def train() -> None:
-    sys.path.append(os.getcwd())  # for a `_target_` in the user's own file
+    """Takes its overrides from sys.argv, as Hydra does."""
+    if folder := run_named_alone(sys.argv[1:]):
+        resume(folder, sys.argv[1:])
+    else:
+        _Launch().run(_start_with_hydra)
+
+
+def resume(folder: Path, overrides: Sequence[str]) -> None:
+    _Launch().run(lambda launch: launch.run_job(lambda: enter_run(folder, overrides)))
+
+
+def _start_with_hydra(launch: "_Launch") -> None:
+    def run_job(composed: DictConfig) -> None:
+        hydra_config = HydraConfig.get()
+        in_sweep = hydra_config.mode == RunMode.MULTIRUN
+        launch.run_job(
+            lambda: to_config(composed), hydra_config.overrides.task if in_sweep else None
+        )
+
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra prints each error itself, once for each rank
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    launch = _Launch()
+    sys.argv[1:] = quote_overrides(sys.argv[1:])
     # Hydra insists on a folder for its own notes on a sweep.
-    with tempfile.TemporaryDirectory() as scratch:
-        OmegaConf.register_new_resolver("scratch_dir", lambda: scratch)
-        try:
-            sys.argv[1:] = quote_overrides(sys.argv[1:])
-            with explaining_config_errors():
-                hydra.main(str(CONF), "config", version_base="1.3")(launch.run_job)()
-        except UserError as error:
-            launch.fail(error)
-        except KeyboardInterrupt:
-            sys.exit(128 + signal.SIGINT)
-    launch.close()
+    with tempfile.TemporaryDirectory() as scratch, explaining_config_errors():
+        OmegaConf.register_new_resolver("scratch_dir", lambda: scratch, replace=True)
+        hydra.main(str(CONF), "config", version_base="1.3")(run_job)()
 
 
 class _Launch:
@@ -51,28 +64,49 @@ class _Launch:
 
     def __init__(self) -> None:
         self._world: World | None = None
+        self._started = time.time() - time.process_time()  # so far, Python has only imported
+        self._swept: dict[Path, Sequence[str]] = {}  # each job's folder and overrides
 
-    def run_job(self, composed: DictConfig) -> None:
+    def run(self, start_jobs: Callable[["_Launch"], None]) -> None:
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
         try:
-            config = to_config(composed)
+            start_jobs(self)
+        except UserError as error:
+            self._fail(error)
+        except KeyboardInterrupt:
+            sys.exit(128 + signal.SIGINT)
+        if self._world:
+            if self._swept and self._world.is_main:
+                show_sweep(self._swept)
+            self._world.leave()
+
+    def run_job(
+        self, read_config: Callable[[], Config], swept: Sequence[str] | None = None
+    ) -> None:
+        """`swept` are the overrides of a job in a sweep."""
+        try:
+            config = read_config()
+            sys.path.append(os.getcwd())  # for a `_target_` in the user's own file
+            started = None if self._world else self._started
             world = self._world = self._world or _start()
             from finetune_app.run.train import run_training
 
-            folder = _place(config, world)
+            folder = _place(config, world, None if swept is None else len(self._swept))
             try:
-                run_training(config, world)
+                run_training(config, world, started)
             except Interrupted:
                 if world.is_main:
-                    again = shlex.quote(f"run.dir={folder}")
-                    terminal.say(f"Interrupted. To resume, run the same command with {again}")
+                    terminal.say(f"Interrupted. To resume, {_how_to_resume(folder, world, swept)}")
                 world.barrier()  # torchrun ends every rank as soon as one has gone
                 sys.exit(128 + (world.stop_signal or signal.SIGTERM))
+            if swept is not None:
+                self._swept[Path(str(config.run.dir)).expanduser()] = swept
             gc.collect()  # FSDP's reference cycles would hold this model during a sweep's next job
         except Exception as error:
             # Exits even within a sweep: the ranks may no longer be in step with each other.
-            self.fail(error)
+            self._fail(error)
 
-    def fail(self, error: Exception) -> NoReturn:
+    def _fail(self, error: Exception) -> NoReturn:
         # torchrun ends all ranks when one exits, so the silent ones wait for the one that speaks.
         if self._world:
             self._world.announce_failure(explain(error))
@@ -80,14 +114,10 @@ class _Launch:
                 time.sleep(0.5)
                 os._exit(1)  # an orderly exit would wait for collectives that never finish
         elif os.environ.get("LOCAL_RANK", "0") == "0":
-            terminal.say(f"Error: {explain(error)}", stderr=True)
+            show_failure(explain(error))
         else:
             time.sleep(20)
         sys.exit(1)
-
-    def close(self) -> None:
-        if self._world:
-            self._world.leave()
 
 
 def _start() -> "World":
@@ -102,7 +132,7 @@ def _start() -> "World":
     return join_world()
 
 
-def _place(config: Config, world: "World") -> Path:
+def _place(config: Config, world: "World", job: int | None) -> Path:
     """Give every rank the same run folder, and the same one again after a restart.
 
     Returns the `run.dir` that resumes this launch, which for a sweep holds all of its jobs.
@@ -110,7 +140,13 @@ def _place(config: Config, world: "World") -> Path:
     fresh = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}-{uuid.uuid4().hex[:4]}"
     folder = Path(config.run.dir or world.remembered("run.dir", f"runs/{fresh}"))
     config.run.dir = str(folder)
-    if HydraConfig.get().mode == RunMode.MULTIRUN:
+    if job is not None:
         config.tracker.group = config.tracker.group or folder.name
-        config.run.dir = str(folder / str(HydraConfig.get().job.num))
+        config.run.dir = str(folder / str(job))
     return folder
+
+
+def _how_to_resume(folder: Path, world: "World", swept: Sequence[str] | None) -> str:
+    if swept is None and world.size == 1:
+        return f"run: finetune-app resume {shlex.quote(str(folder))}"
+    return f"run the same command with {shlex.quote(f'run.dir={folder}')}"

@@ -72,12 +72,10 @@ class RunFolder:
             raise UserError(f"{self.path} is not a run folder: it has no {self.identity.name}.")
 
     def jobs(self) -> list["RunFolder"]:
-        """The runs directly inside a folder that is not a run itself, as a sweep leaves them."""
-        if self.identity.exists():
-            return []
-        paths = [identity.parent for identity in self.path.glob(f"*/{self.identity.name}")]
-        # By length first, so that job 10 comes after job 9.
-        return [RunFolder(path) for path in sorted(paths, key=lambda p: (len(p.name), p.name))]
+        """The numbered runs inside a sweep's folder. Any other folder has none."""
+        inside = [identity.parent for identity in self.path.glob(f"*/{self.identity.name}")]
+        numbered = {int(path.name): path for path in inside if path.name.isdecimal()}
+        return [] if self.identity.exists() else [RunFolder(numbered[n]) for n in sorted(numbered)]
 
     def read_events(self) -> list[Event]:
         """Every whole line. A kill can cut the last one short."""

@@ -1,0 +1,64 @@
+"""The config of a run that is resumed from its folder alone."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from finetune_app.cli.composing import compose_over
+from finetune_app.cli.overrides import PATH_KEYS, key_of
+from finetune_app.config import Config
+from finetune_app.config.resuming import may_change, read_stored_config
+from finetune_app.runtime.errors import UserError
+from finetune_app.runtime.files import read_record
+from finetune_app.runtime.run_folder import RunFolder
+
+
+def run_named_alone(arguments: Sequence[str]) -> Path | None:
+    """The existing run that a command names with `run.dir` and only keys that may change."""
+    values = {key_of(word): word.partition("=")[2] for word in arguments}
+    if "run.dir" not in values or any(word.startswith("-") for word in arguments):
+        return None
+    if not all(map(may_change, values)):
+        return None
+    for text in (values["run.dir"], values["run.dir"].strip("'\"")):
+        folder = RunFolder(Path(os.path.expanduser(text)))
+        if folder.identity.is_file() and folder.config.is_file():
+            return folder.path
+    return None
+
+
+def enter_run(path: Path, overrides: Sequence[str]) -> Config:
+    """The stored config with the overrides. Moves to the directory that the run was started in.
+
+    The stored paths, and the module of a `_target_`, are relative to that directory.
+    """
+    folder = RunFolder(path)
+    if jobs := folder.jobs():
+        raise UserError(
+            f"{path} holds a sweep. Resume one of its runs, such as {jobs[0].path}, or repeat the "
+            f"sweep's command with run.dir={path}."
+        )
+    folder.require_run()
+    stored = read_stored_config(folder.config)
+    overrides = [word for word in overrides if key_of(word) != "run.dir"]
+    config = compose_over(stored, overrides)
+    config.run.dir = str(path)
+
+    start = _starting_directory(folder, Path(stored.run.dir or path))
+    if start and not start.samefile("."):
+        for key in {"run.dir", *map(key_of, overrides)}.intersection(PATH_KEYS):
+            section, name = getattr(config, key.partition(".")[0]), key.partition(".")[2]
+            if typed := getattr(section, name):
+                setattr(section, name, str(Path(typed).expanduser().absolute()))
+        os.chdir(start)
+    return config
+
+
+def _starting_directory(folder: RunFolder, stored_dir: Path) -> Path | None:
+    """A run that has none stored, or whose project has moved, shows it by its relative run.dir."""
+    stored = read_record(folder.identity).get("cwd")
+    if stored and Path(stored).is_dir():
+        return Path(stored)
+    parts, depth = Path(os.path.abspath(folder.path)).parts, len(stored_dir.parts)
+    is_below = not stored_dir.is_absolute() and parts[-depth:] == stored_dir.parts
+    return Path(*parts[:-depth]) if is_below else None

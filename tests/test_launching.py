@@ -1,0 +1,97 @@
+"""The commands `train` and `resume`, sweeps, and an output that nobody reads."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from support.ranks import CONTEXT, TIMEOUT
+from support.runs import Run, assert_same_weights
+
+from finetune_app.cli.commands import main
+from finetune_app.cli.resuming import enter_run, run_named_alone
+from finetune_app.runtime.errors import UserError
+
+
+def _main(directory, log, arguments):
+    os.chdir(directory)
+    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    for stream in (1, 2):
+        os.dup2(descriptor, stream)
+    sys.exit(main(arguments))
+
+
+def _command(runs, directory, *arguments):
+    """In a process of its own, as these commands change directory and exit."""
+    directory.mkdir(exist_ok=True)
+    words = [str(word) for word in arguments]
+    process = CONTEXT.Process(target=_main, args=(directory, runs.folder / "output.txt", words))
+    process.start()
+    process.join(TIMEOUT)
+    return process.exitcode
+
+
+def test_a_run_resumes_from_its_folder_alone_in_another_directory(runs):
+    project, elsewhere = runs.folder / "project", runs.folder / "elsewhere"
+    shutil.copytree(runs.photos, project / "${photos}")
+    (project / "my_net.py").write_text("from support.nets import Net as Mine")
+    relative = ("data.root=${photos}", "run.dir=runs/a", "model._target_=my_net.Mine")
+    overrides = runs.overrides(None, *relative, "run.max_steps=3")
+    assert _command(runs, project, "train", *overrides) == 0, runs.output
+
+    more = ("../project/runs/a", "run.max_steps=7", "cache.dir=here")
+    assert _command(runs, elsewhere, "resume", *more) == 0, runs.output
+    assert (elsewhere / "here").is_dir()
+    as_under_torchrun = ("run.dir=../project/runs/a", "run.max_steps=null", "engine=single")
+    assert _command(runs, elsewhere, "train", *as_under_torchrun) == 0, runs.output
+    run = Run(project / "runs/a")
+    assert [event["step"] for event in run.events("resume")] == [3, 7]
+    assert_same_weights(run.final_weights(), runs.train("whole").final_weights())
+
+    assert _command(runs, elsewhere, "resume", run.path, "seed=1") == 1
+    assert runs.output.count(": was ") == 1
+    assert "seed: was 0, is 1" in runs.output
+
+
+def test_only_keys_that_may_change_bring_in_the_stored_config(runs):
+    run = runs.train("0", "run.max_steps=1")
+    named = f"run.dir={run.path}"
+    assert run_named_alone([named, "tracker=none", "thaw.stretch=2"]) == run.path
+    for others in (["seed=1"], ["+experiment=folder"], ["--cfg", "job"], ["--multirun"]):
+        assert run_named_alone([named, *others]) is None
+    assert run_named_alone([f"run.dir={runs.folder / 'new'}"]) is None
+    with pytest.raises(UserError, match="not a run folder"):
+        enter_run(runs.folder / "new", [])
+    with pytest.raises(UserError, match="holds a sweep"):
+        enter_run(runs.folder, [])
+
+
+def test_a_run_of_format_1_finds_its_starting_directory(tmp_path, monkeypatch):
+    shutil.copytree(Path(__file__).parent / "stored/v1", tmp_path / "project")
+    monkeypatch.chdir(tmp_path)
+    config = enter_run(Path("project/run"), [])
+    assert Path(config.data.root).samefile(tmp_path / "project/photos")
+    assert Path(config.run.dir).samefile(tmp_path / "project/run")
+
+
+def test_a_sweep_ends_with_a_table_and_its_folder_gives_a_report(runs):
+    overrides = runs.overrides("sweep", "optim.lr=0.02,0.001", "run.max_steps=2")
+    assert _command(runs, runs.folder, "train", "--multirun", *overrides) == 0, runs.output
+    rows = [line.split() for line in runs.output.splitlines() if "optim.lr=" in line]
+    assert [row[1] for row in rows] == ["optim.lr=0.02", "optim.lr=0.001"]
+    for row in rows:
+        assert f"{Run(Path(row[0])).summary['validation']['accuracy']:.2%}" in row
+    assert main(["report", str(runs.folder / "sweep")]) == 0
+    assert "2 runs compared" in (runs.folder / "sweep/report.html").read_text("utf-8")
+
+
+def _close_output():
+    reader, writer = os.pipe()
+    os.close(reader)
+    os.dup2(writer, 1)
+
+
+def test_training_outlives_the_reader_of_its_output(runs):
+    assert runs.launch("run", prepare=_close_output) == [0]
+    assert Run(runs.folder / "run").summary["status"] == "finished"
