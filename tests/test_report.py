@@ -1,10 +1,20 @@
 import base64
+import csv
+import json
 from html.parser import HTMLParser
+from pathlib import Path
 from xml.etree import ElementTree
 
+import numpy as np
+import pytest
 from support.photos import make_photos
+from support.planted import planted_set
 
 from finetune_app.cli.commands import main
+from finetune_app.runtime.files import write_record
+from finetune_app.runtime.run_folder import RunFolder
+from finetune_app.tasks.single_label import SingleLabel
+from finetune_app.tracking.recorder import Recorder
 
 HOSTILE = ["<script>alert(1)<script>", '"><img src=x onerror=1>', "[bold]$x^{$\x1b[31m", "{{7*7}}"]
 
@@ -33,7 +43,11 @@ def test_the_report_is_self_contained_and_names_stay_text(runs, capsys):
     assert "script" not in page.tags
     assert all(source.startswith("data:image/") for source in page.sources)
     wrong = round((1 - run.summary["validation"]["accuracy"]) * 8)
-    assert sum("jpeg" in source[:20] for source in page.sources) == wrong > 0
+    mistakes = json.loads((run.path / "mistakes.json").read_text())["mistakes"]
+    shown = [f"data:image/jpeg;base64,{row['thumbnail']}" in page.sources for row in mistakes]
+    assert sum(shown) == wrong > 0
+    head = page.texts.index("head")
+    assert [text for text in page.texts[head + 1 : head + 8] if text][:2] == ["trained"] * 2
     assert page.texts.count("passed") == 2
     assert f"partly trained {run.events('validation')[-1]['moved']['layer3']:.2%}" in page.texts
     chart = ElementTree.fromstring(base64.b64decode(page.sources[0].partition(",")[2]))
@@ -65,3 +79,79 @@ def test_several_runs_are_compared_and_a_killed_one_is_shown(runs):
     assert f"{summary['peak_memory_bytes'] / 1e6:.0f} MB" in page.texts
     assert "was killed" in page.text
     assert main(["report", str(runs.folder)]) == 1
+
+
+@pytest.mark.parametrize("task", ["single_label", "multi_label", "regression"])
+def test_each_task_shows_its_metrics_beside_a_guess(runs, task):
+    run = runs.train(
+        "run", *planted_set(runs.folder / "photos", task), "run.max_steps=2", report=True
+    )
+    page, best = Page(run.path / "report.html"), run.summary["validation"]
+    metric = run.summary["select"]
+    spell = "{:.4f}".format if task == "regression" else "{:.1%}".format
+    assert spell(best[metric]) in page.texts
+    assert f"always guessing: {spell(best['baseline'][metric])}" in page.texts
+    assert "95% interval {} to {}".format(*map(spell, best["interval"][metric])) in page.texts
+    if task != "regression":
+        with (run.path / "thresholds.csv").open(encoding="utf-8") as file:
+            enough = [
+                r
+                for r in csv.DictReader(file)
+                if r["class"] == "'=red" and float(r["recall"]) >= 0.95
+            ]
+        assert str(max(float(row["threshold"]) for row in enough)) in page.texts
+
+
+def test_a_run_of_format_1_still_gives_a_report(tmp_path):
+    stored = str(Path(__file__).parent / "stored/v1/run")
+    for folders in ([stored], [stored, stored]):
+        assert main(["report", *folders, "--output", str(tmp_path / "report.html")]) == 0
+        page = Page(tmp_path / "report.html")
+        assert {"50.0%", "validation accuracy", "Confusion matrix", "5.32%"} <= set(page.texts)
+        assert "different images" not in page.text
+
+
+def test_a_comparison_shows_what_differs_and_when_it_is_unfair(runs):
+    data = f"data.root={runs.photos / 'train'}", "run.max_steps=1"
+    runs.train("sweep/0", *data)
+    runs.train("sweep/1", *data, "data.image_size=12")
+    assert main(["report", str(runs.folder / "sweep")]) == 0
+    page = Page(runs.folder / "sweep/report.html")
+    assert ("data.image_size" in page.texts, "seed" in page.texts) == (True, False)
+    assert "different images" not in page.text
+    runs.train("sweep/2", *data, "seed=1")  # which draws another split
+    assert main(["report", str(runs.folder / "sweep")]) == 0
+    assert "scored on different images" in Page(runs.folder / "sweep/report.html").text
+
+
+def _made_up_run(path, classes, **extra):
+    """A finished run whose model takes every other class for the next."""
+    folder, task = RunFolder(path), SingleLabel([f"class {n}" for n in range(classes)])
+    targets = np.arange(classes)
+    table = np.stack([targets | 1, np.ones(classes), np.ones(classes)], 1)
+    summary = {"status": "finished", "seconds": 1, "classes": task.classes, "test": None, **extra}
+    write_record(folder.identity, {})
+    write_record(
+        folder.summary,
+        summary | {"validation": task.scores(table, targets) | task.context(table, targets)},
+    )
+    return folder
+
+
+def test_decisions_are_shown_with_their_evidence(tmp_path):
+    folder = _made_up_run(tmp_path, 4, searched=True)
+    evidence = [{"candidate": HOSTILE[0], "loss": 0.123456}, {"candidate": "b", "dropped": "slow"}]
+    words = {"question": "What next", "choice": HOSTILE[1], "reason": "It gained most."}
+    Recorder(folder).record("decision", 3, **words, evidence=evidence)
+    assert main(["report", str(tmp_path)]) == 0
+    page = Page(folder.report)
+    assert {*HOSTILE[:2], "0.1235", "dropped", "slow"} <= set(page.texts)
+    for phrase in ("What next", "It gained most.", "flattered", "right: class 0, class 2."):
+        assert phrase in page.text
+
+
+def test_10000_classes_give_a_short_page(tmp_path):
+    folder = _made_up_run(tmp_path, 10_000)
+    assert main(["report", str(tmp_path)]) == 0
+    assert {"Most confused pairs", "class 0", "class 1"} <= set(Page(folder.report).texts)
+    assert folder.report.stat().st_size < 300_000

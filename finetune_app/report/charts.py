@@ -2,8 +2,9 @@
 
 import base64
 import io
+import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib
@@ -12,8 +13,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from finetune_app.report.classes import Point
 from finetune_app.report.run_view import RunView
 from finetune_app.runtime.terminal import printable
+from finetune_app.tracking.wording import metric_text, metric_title
 
 _STYLE: Any = {
     "text.parse_math": False,  # names may hold dollar signs
@@ -21,7 +24,10 @@ _STYLE: Any = {
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
+    "axes.titlesize": 9,
 }
+_BLUE, _ORANGE = "#1d4ed8", "#c2410c"
+_MOST_PANELS, _CHARACTERS_ACROSS = 8, 64
 
 
 def _data_url(figure: Figure) -> str:
@@ -30,43 +36,96 @@ def _data_url(figure: Figure) -> str:
     return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
 
 
-def _line(axes: Axes, run: RunView, kind: str, field: str, **style: Any) -> None:
-    events = run.events(kind)
-    values = np.array([event[field] for event in events], dtype=float)
-    axes.plot([event["step"] for event in events], values, **style)
+def _line(axes: Axes, run: RunView, kind: str, x: str, y: str, **style: Any) -> None:
+    points = [(event[x], event[y]) for event in run.events(kind) if y in event]
+    axes.plot(*np.array(points, dtype=float).reshape(-1, 2).T, **style)
+
+
+def _label_metric(axes: Axes, metric: str) -> None:
+    axes.set_ylabel(f"validation {metric_title(metric)}")
+    if metric_text(metric, 0).endswith("%"):
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+def _short(name: str, length: int = 24) -> str:
+    text = printable(name)
+    return text if len(text) <= length else f"{text[: length - 1]}…"
 
 
 @matplotlib.rc_context(_STYLE)
-def curves(run: RunView) -> str:
-    figure = Figure(figsize=(10, 3.1), layout="constrained")
-    loss, accuracy = figure.subplots(1, 2)
-    _line(loss, run, "train", "loss", label="training", color="#8fa8c8", linewidth=1)
-    _line(loss, run, "validation", "loss", label="validation", color="#c2410c", marker=".")
-    _line(accuracy, run, "validation", "accuracy", color="#c2410c", marker=".")
-    loss.set(xlabel="step", ylabel="loss")
-    loss.legend(frameon=False)
-    accuracy.set(xlabel="step", ylabel="validation accuracy")
-    accuracy.yaxis.set_major_formatter(PercentFormatter(1))
-    for axes in (loss, accuracy):
-        for phase in run.phases():
-            shade = 0.1 if phase["index"] % 2 else 0.04
-            axes.axvspan(phase["step"], phase["end"], color="#1d4ed8", alpha=shade, linewidth=0)
+def curve(run: RunView, metric: str) -> str:
+    """A metric or the loss by step, with the phases shaded."""
+    figure = Figure(figsize=(5, 3.1), layout="constrained")
+    axes = figure.subplots()
+    if metric == "loss":
+        _line(axes, run, "train", "step", "loss", label="training", color="#8fa8c8", linewidth=1)
+    _line(axes, run, "validation", "step", metric, label="validation", color=_ORANGE, marker=".")
+    if metric == "loss":
+        axes.set_ylabel("loss")
+        axes.legend(frameon=False)
+    else:
+        _label_metric(axes, metric)
+    axes.set_xlabel("step")
+    phases = run.phases()
+    for phase in phases:
+        shade = 0.1 if phase["index"] % 2 else 0.04
+        axes.axvspan(phase["step"], phase["end"], color=_BLUE, alpha=shade, linewidth=0)
+        room = round(
+            _CHARACTERS_ACROSS * (phase["end"] - phase["step"]) / max(phases[-1]["end"], 1)
+        )
+        if room > 3:
             middle, above = (phase["step"] + phase["end"]) / 2, axes.get_xaxis_transform()
-            axes.text(middle, 1.02, printable(phase["name"]), ha="center", transform=above)
+            axes.text(middle, 1.02, _short(phase["name"], room), ha="center", transform=above)
     return _data_url(figure)
 
 
 @matplotlib.rc_context(_STYLE)
-def comparison(runs: Sequence[RunView]) -> str:
+def race(runs: Sequence[RunView], metric: str) -> str:
     figure = Figure(figsize=(10, 3.4), layout="constrained")
     axes = figure.subplots()
-    for run in runs:
-        events = run.events("validation")
-        axes.plot([e["seconds"] for e in events], [e["accuracy"] for e in events], marker=".")
-    axes.legend(axes.lines, [printable(run.name) for run in runs], frameon=False)
-    axes.set(xlabel="seconds of training", ylabel="validation accuracy")
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    for number, run in enumerate(runs):
+        dashes = ("-", "--", ":")[number // 10 % 3]  # there are ten colours
+        _line(axes, run, "validation", "seconds", metric, marker=".", linestyle=dashes)
+    names = [printable(run.name)[-40:] for run in runs]
+    axes.legend(axes.lines, names, frameon=False, ncols=1 + len(runs) // 12)
+    axes.set_xlabel("seconds of training")
+    _label_metric(axes, metric)
     return _data_url(figure)
+
+
+@matplotlib.rc_context(_STYLE)
+def thresholds(curves: Mapping[str, Sequence[Point]]) -> str:
+    """Precision and recall against the threshold, for the first classes."""
+    figure, panels = _panels(len(curves))
+    for axes, (name, points) in zip(panels, curves.items(), strict=False):
+        levels = [point["threshold"] for point in points]
+        for field, colour in (("precision", _BLUE), ("recall", _ORANGE)):
+            values = [point[field] for point in points]
+            axes.step(levels, values, where="post", color=colour, label=field)
+        axes.set(title=_short(name), xlabel="threshold", xlim=(0, 1), ylim=(0, 1.03))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    panels[0].legend(frameon=False)
+    return _data_url(figure)
+
+
+@matplotlib.rc_context(_STYLE)
+def scatter(pairs: Mapping[str, Sequence[Sequence[float]]]) -> str:
+    """Predicted against true numbers, for the first targets."""
+    figure, panels = _panels(len(pairs))
+    for axes, (name, points) in zip(panels, pairs.items(), strict=False):
+        true, predicted = np.array(points, dtype=float).T
+        axes.plot(true, predicted, ".", color=_ORANGE, alpha=0.45, markeredgewidth=0)
+        axes.axline((true[0], true[0]), slope=1, color="#6b7280", linewidth=0.8)
+        axes.set(title=_short(name), xlabel="label", ylabel="predicted")
+    return _data_url(figure)
+
+
+def _panels(wanted: int) -> tuple[Figure, list[Axes]]:
+    count = min(wanted, _MOST_PANELS)
+    rows, columns = math.ceil(count / 4), min(count, 4)
+    side = 2.5 if columns > 2 else 3.6
+    figure = Figure(figsize=(side * columns, 0.85 * side * rows), layout="constrained")
+    return figure, [figure.add_subplot(rows, columns, number + 1) for number in range(count)]
 
 
 @matplotlib.rc_context(_STYLE)

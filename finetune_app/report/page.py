@@ -2,17 +2,30 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from jinja2 import Environment, PackageLoader
 
-from finetune_app.report import charts
+from finetune_app.report import charts, classes, comparison
 from finetune_app.report.run_view import RunView
 from finetune_app.runtime.files import write_text
 from finetune_app.runtime.run_folder import RunFolder
+from finetune_app.tracking.wording import metric_text, metric_title
 
 
 def _percent(share: float | None) -> str:
     return f"{share:.1%}" if isinstance(share, int | float) else "-"
+
+
+def _score(value: float | None, metric: str) -> str:
+    text = metric_text(metric, value) if isinstance(value, int | float) else "-"
+    return _percent(value) if text.endswith("%") else text
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    return "-" if value is None else value
 
 
 def write_report(folders: Sequence[RunFolder], output: Path) -> None:
@@ -20,5 +33,8 @@ def write_report(folders: Sequence[RunFolder], output: Path) -> None:
     templates = Environment(
         loader=PackageLoader("finetune_app.report"), autoescape=True, trim_blocks=True
     )
-    templates.filters["percent"] = _percent
-    write_text(output, templates.get_template("page.html").render(runs=runs, charts=charts))
+    templates.filters.update(percent=_percent, score=_score, cell=_cell, in_words=metric_title)
+    page = templates.get_template("page.html")
+    write_text(
+        output, page.render(runs=runs, charts=charts, classes=classes, comparison=comparison)
+    )

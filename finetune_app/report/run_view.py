@@ -1,36 +1,58 @@
 """What a report shows of one run, which may still be going or have been killed."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.files import read_record
 from finetune_app.runtime.run_folder import Event, RunFolder
 
-_MOST_PAIRS = 15
+# What a run of format 1 has in place of the summary's own list.
+_FORMER_METRICS = ["accuracy", "balanced_accuracy"]
 
 
 @dataclass(frozen=True)
 class RunView:
-    name: str
+    """The records in one run folder. Those that it lacks are empty."""
+
+    folder: RunFolder
     summary: dict[str, Any]
     history: list[Event]
     mistakes: list[dict[str, Any]]
+    review: dict[str, Any]
 
     @classmethod
     def read(cls, folder: RunFolder) -> "RunView":
-        if not folder.identity.is_file():
-            raise UserError(f"{folder.path} is not a run folder: it has no {folder.identity.name}.")
+        folder.require_run()
         read_record(folder.identity)  # refuses a newer format
-        summary = read_record(folder.summary) if folder.summary.exists() else {}
-        mistakes = read_record(folder.mistakes)["mistakes"] if folder.mistakes.exists() else []
-        return cls(str(folder.path), summary, folder.history(), mistakes)
+        summary, mistakes, review = map(_optional, (folder.summary, folder.mistakes, folder.review))
+        return cls(folder, summary, folder.history(), mistakes.get("mistakes", []), review)
+
+    @property
+    def name(self) -> str:
+        return str(self.folder.path)
+
+    @property
+    def task(self) -> str:
+        return str(self.summary.get("task", "single_label"))
+
+    @property
+    def select(self) -> str:
+        """The metric that picks the best model."""
+        records = [self.summary, *self.events("validation")]
+        return next((record["select"] for record in records if "select" in record), "accuracy")
+
+    @property
+    def metrics(self) -> list[str]:
+        """Those of the task, with the one that picks the best model first."""
+        known = self.summary.get("metrics", _FORMER_METRICS if self.summary else [self.select])
+        return sorted(known, key=lambda metric: metric != self.select)
 
     def events(self, kind: str) -> list[Event]:
         return [event for event in self.history if event["event"] == kind]
 
-    def warnings(self) -> list[str]:
-        return list(dict.fromkeys(event["message"] for event in self.events("warning")))
+    def messages(self, kind: str) -> list[str]:
+        return list(dict.fromkeys(event["message"] for event in self.events(kind)))
 
     def phases(self) -> list[dict[str, Any]]:
         """Each phase's opening event, with its last step, its audit and its last validation."""
@@ -43,18 +65,31 @@ class RunView:
             for i, (opening, end) in enumerate(zip(openings, ends, strict=False))
         ]
 
-    def stages(self) -> list[str]:
-        """From the head down."""
+    def timeline(self) -> dict[str, list[dict[str, Any]]]:
+        """From the head down, what each stage did in each phase."""
+        measured = [name for event in self.events("validation")[:1] for name in event["moved"]]
+        phases, stages = self.phases(), dict.fromkeys(["head", *reversed(measured)])
+        return {stage: [_stage_in(phase, stage) for phase in phases] for stage in stages}
+
+    def decisions(self) -> list[Event]:
+        """Each with the `columns` of its evidence, which not every candidate needs to have."""
         return [
-            name for event in self.events("validation")[:1] for name in reversed(event["moved"])
+            event
+            | {"columns": list(dict.fromkeys(key for row in event["evidence"] for key in row))}
+            for event in self.events("decision")
         ]
 
-    def confused_pairs(self) -> list[tuple[int, str, str]]:
-        classes, matrix = self.summary["classes"], self.summary["validation"]["confusion_matrix"]
-        pairs = [
-            (count, actual, predicted)
-            for actual, row in zip(classes, matrix, strict=True)
-            for predicted, count in zip(classes, row, strict=True)
-            if count and predicted != actual
-        ]
-        return sorted(pairs, key=lambda pair: -pair[0])[:_MOST_PAIRS]
+
+def _optional(path: Path) -> dict[str, Any]:
+    return read_record(path) if path.exists() else {}
+
+
+def _stage_in(phase: dict[str, Any], stage: str) -> dict[str, Any]:
+    # A phase lists a stage as "NAME", or as "NAME (which of it)".
+    listed = [name for name in phase["stages"] if name == stage or name.startswith(f"{stage} (")]
+    which = listed[0].removeprefix(stage).strip(" ()") if listed else ""
+    words = {"": "", "part": "partly trained"}.get(which, which) if listed else "frozen"
+    # A new head starts as noise, so its distance from there says nothing.
+    moved = (phase["validation"] or {}).get("moved", {}).get(stage) if stage != "head" else None
+    figure = f"{moved:.2%}" if moved or (listed and moved is not None) else ""
+    return {"trained": bool(listed), "text": f"{words} {figure}".strip() or "trained"}
