@@ -1,10 +1,15 @@
 """The real wandb client: offline, against a stand-in on loopback, and against a closed port."""
 
+import shutil
+
 import pytest
 import yaml
+from support.planted import planted_set
 from support.ranks import free_port
 from support.runs import REPOSITORY, Run
 from support.wandb_server import StandIn, as_dict, offline_records, offline_rows
+
+from finetune_app.tracking.wandb_rows import event_row, results_row
 
 KEY = "0123456789abcdef" * 2 + "deadbeef"
 TRACKED = ("tracker=wandb", "train.log_every_steps=1")
@@ -89,3 +94,53 @@ def test_a_resumed_run_continues_one_history_and_fills_in_what_an_outage_lost(ru
     assert _losses(rows) == _losses(run.events("train"), "loss")
     assert [step for step, _ in _losses(rows)] == list(range(1, 14))
     _assert_no_key_on_disk(runs)
+
+
+@pytest.mark.slow
+def test_a_resume_from_an_older_checkpoint_shows_each_step_once(runs, server):
+    online = {"WANDB_BASE_URL": server.url, "WANDB_API_KEY": KEY}
+    assert runs.launch("run", *TRACKED, "run.max_steps=7", environment=online) == [0]
+    run = Run(runs.folder / "run")
+    shutil.rmtree(run.checkpoints()[-1])
+    shutil.copytree(run.path, runs.folder / "offline")
+    assert runs.launch("run", *TRACKED, environment=online) == [0]
+    assert [event["step"] for event in run.events("resume")] == [4]
+    [rows] = server.histories.values()
+    assert _losses(rows) == sorted(set(_losses(run.events("train"), "loss")))
+    assert [step for step, _ in _losses(rows, "phase_start")] == [0, 4, 9]
+
+    assert runs.launch("offline", *TRACKED) == [0]
+    [offline] = runs.folder.glob("offline/wandb/offline-run-*")
+    assert _losses(offline_rows(offline)) == _losses(rows)
+
+
+@pytest.mark.slow
+def test_an_upload_that_never_ends_is_reported(runs, server):
+    server.stalls_uploads = True
+    online = {"WANDB_BASE_URL": server.url, "WANDB_API_KEY": KEY}
+    upload = ("tracker.upload_model=true", "tracker.timeout=6", "run.max_steps=1")
+    assert runs.launch("run", *TRACKED, *upload, environment=online) == [0]
+    assert "the model did not reach W&B" in runs.output
+    assert "To upload the rest: wandb sync" in runs.output
+
+
+@pytest.mark.parametrize(
+    ("task", "metric", "table"),
+    [("multi_label", "mean_average_precision", "per_class"), ("regression", "r2", "predictions")],
+)
+def test_the_other_tasks_and_decisions_have_rows(runs, task, metric, table):
+    run = runs.train("run", *planted_set(runs.folder / "photos", task), "run.max_steps=1")
+    validation, best = run.events("validation")[-1], run.summary["validation"]
+    scores = {f"validation/{key}": validation[key] for key in ("loss", *run.summary["metrics"])}
+    assert {k: v for k, v in event_row(validation).items() if "validation" in k} == scores
+
+    words = {"question": "What next", "choice": "b", "reason": "It gained most."}
+    decision = {"event": "decision", "step": 1, **words, "evidence": [{"a": 1}, {"a": "none"}]}
+    assert event_row(decision)["decision/choice"] == "b"
+    row = results_row(run.summary, [decision])
+    assert (row[f"best/{metric}"], row[f"best/{metric}_baseline"]) == (
+        best[metric],
+        best["baseline"][metric],
+    )
+    assert len(row[f"best/{table}"].data) == (32 if task == "regression" else 3)
+    assert row["evidence"].get_column("a") == [1, "none"]

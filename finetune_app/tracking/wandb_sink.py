@@ -17,29 +17,11 @@ from finetune_app.runtime import terminal
 from finetune_app.runtime.errors import first_line
 from finetune_app.runtime.files import read_record
 from finetune_app.runtime.run_folder import Event, RunFolder
+from finetune_app.tracking.wandb_rows import event_row, results_row
 
-# For each kind of event: its fields, and their names in W&B.
-_METRICS = {
-    "train": {
-        "loss": "train/loss",
-        "grad_norm": "train/grad_norm",
-        "images_per_second": "train/images_per_second",
-        "phase": "phase",
-        "trainable_parameters": "trainable_parameters",
-    },
-    "phase": {
-        "index": "phase",
-        "name": "phase_start",
-        "trainable_parameters": "trainable_parameters",
-    },
-    "validation": {
-        "accuracy": "validation/accuracy",
-        "balanced_accuracy": "validation/balanced_accuracy",
-        "loss": "validation/loss",
-    },
-    "skipped": {"in_a_row": "train/skipped_in_a_row"},
-    "audit": {"passed": "audit/passed"},
-}
+# A model's upload may take `tracker.timeout` and the time that this pace needs.
+_SLOWEST_BYTES_A_SECOND = 250_000
+_LAUNCHES = ("start", "resume")
 
 
 def new_run_id() -> str:
@@ -55,47 +37,72 @@ class WandbSink:
         self._config, self._folder, self._id, self._settings = config, folder, run_id, settings
         self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         self._summary: dict[str, Any] = {}
-        # Earlier launches' events go first, so that W&B gets whatever a kill or an outage lost.
-        for event in folder.history():
-            self._events.put(event)
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
 
     def show(self, event: Event) -> None:
-        if "number" in event:
+        if event["event"] in _LAUNCHES:
+            # Earlier launches' events go first, so that W&B gets what a kill or an outage lost.
+            for earlier in self._folder.history():
+                self._events.put(earlier)
+        elif "number" in event:
             self._events.put(event)
 
     def close(self, summary: dict[str, Any]) -> None:
         self._summary = summary
         self._events.put(None)
         # Each of starting, uploading and finishing may take the timeout.
-        self._thread.join(3 * self._config.timeout + 10)
+        self._thread.join(3 * self._config.timeout + 10 + self._model_seconds())
+        if self._thread.is_alive():
+            terminal.say("Warning: W&B did not finish in time. events.jsonl is whole.")
+
+    def _model_seconds(self) -> float:
+        """The extra time for uploading the model, or 0 if it stays here."""
+        if self._summary["status"] != "finished" or not self._config.upload_model:
+            return 0
+        size = sum(file.stat().st_size for file in self._folder.model.iterdir())
+        return size / _SLOWEST_BYTES_A_SECOND
 
     def _work(self) -> None:
+        run = None
         try:
             run = self._open()
+            sync = f"wandb sync {shlex.quote(str(Path(run.dir).parent))}"
             try:
                 self._log(run)
             finally:
                 run.finish(exit_code=int(self._summary.get("status") != "finished"))
             if run.offline:
-                folder = shlex.quote(str(Path(run.dir).parent))
-                terminal.say(f"W&B ran offline. To upload: wandb login && wandb sync {folder}")
+                terminal.say(f"W&B ran offline. To upload: wandb login && {sync}")
         except Exception as error:  # nothing that goes wrong in tracking may end a run
-            terminal.say(f"Warning: W&B stopped ({first_line(error)}). events.jsonl is whole.")
+            retry = f" To upload the rest: {sync}" if run else ""
+            terminal.say(
+                f"Warning: W&B stopped ({first_line(error)}). events.jsonl is whole.{retry}"
+            )
 
     def _log(self, run: Any) -> None:
         # W&B drops a row whose step is not past the last, and training steps repeat after a
         # resume. Event numbers only rise, so they are its step, and `step` is the x axis.
         run.define_metric("*", step_metric="step")
         first_missing = number = run.step
+        # It cannot drop rows either, so it keeps those of the steps that a resume does again.
+        sent = {_place(old): old for old in self._folder.read_events()[:first_missing]}
+        resumed = False
         while event := self._events.get():
-            number = event["number"]
-            if number >= first_missing and (row := _row(event)):
+            number, twin = event["number"], sent.get(_place(event))
+            if event["event"] in _LAUNCHES:
+                resumed = event["event"] == "resume"
+            # Without a checkpoint, the run may have started over with another config.
+            redone = twin and (resumed or twin.get("loss") == event.get("loss"))
+            if number >= first_missing and not redone and (row := event_row(event)):
                 run.log(row, step=number, commit=True)
         run.summary.update({key: self._summary[key] for key in ("status", "steps", "seconds")})
         if self._summary["validation"]:
-            run.log(self._results(run), step=number, commit=True)
+            decisions = [event for event in self._folder.history() if event["event"] == "decision"]
+            results = results_row(self._summary, decisions) | self._images()
+            run.log(results, step=number, commit=True)
+        if seconds := self._model_seconds():
+            self._upload_model(run, self._config.timeout + seconds)
 
     def _open(self) -> Any:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
@@ -121,6 +128,7 @@ class WandbSink:
                     console="off",
                     init_timeout=config.timeout,
                     finish_timeout=config.timeout,
+                    finish_timeout_raises=True,  # its own warning is silenced
                     x_disable_stats=not config.system_metrics,
                     x_disable_machine_info=not config.system_metrics,
                 ),
@@ -138,47 +146,32 @@ class WandbSink:
                 wandb.teardown()
         return start("offline")
 
-    def _results(self, run: Any) -> dict[str, Any]:
+    def _images(self) -> dict[str, Any]:
         import wandb
 
-        row: dict[str, Any] = {"step": self._summary["steps"]}
-        classes = self._summary["classes"]
-        for split, prefix in (("validation", "best"), ("test", "test")):
-            if not (scores := self._summary[split]):
-                continue
-            for metric in ("accuracy", "balanced_accuracy"):
-                row[f"{prefix}/{metric}"] = scores[metric]
-            row[f"{prefix}/per_class"] = wandb.Table(
-                ["class", "precision", "recall", "samples"],
-                [[name, *values.values()] for name, values in scores["per_class"].items()],
+        if self._summary["status"] != "finished" or not self._config.upload_images:
+            return {}
+        images = [
+            wandb.Image(
+                Image.open(io.BytesIO(base64.b64decode(mistake["thumbnail"]))),
+                caption=f"{mistake['label']}, predicted {mistake['predicted']}",
             )
-            cells = [
-                [actual, predicted, count]
-                for actual, counts in zip(classes, scores["confusion_matrix"], strict=True)
-                for predicted, count in zip(classes, counts, strict=True)
-                if count
-            ]
-            columns = ["Actual", "Predicted", "nPredictions"]
-            row[f"{prefix}/confusion_matrix"] = wandb.plot_table(
-                "wandb/confusion_matrix/v1",
-                wandb.Table(list(columns), cells),
-                {column: column for column in columns},
-            )
-        if self._summary["status"] == "finished" and self._config.upload_images:
-            row["best/mistakes"] = [
-                wandb.Image(
-                    Image.open(io.BytesIO(base64.b64decode(mistake["thumbnail"]))),
-                    caption=f"{mistake['label']}, predicted {mistake['predicted']}",
-                )
-                for mistake in read_record(self._folder.mistakes)["mistakes"]
-            ]
-        if self._summary["status"] == "finished" and self._config.upload_model:
-            run.log_artifact(str(self._folder.model), name=f"model-{self._id}", type="model")
-        return row
+            for mistake in read_record(self._folder.mistakes)["mistakes"]
+        ]
+        return {"best/mistakes": images}
+
+    def _upload_model(self, run: Any, seconds: float) -> None:
+        artifact = run.log_artifact(str(self._folder.model), name=f"model-{self._id}", type="model")
+        if not run.offline:
+            terminal.say("Uploading the model to W&B.")
+            try:
+                artifact.wait(seconds)
+            except Exception as error:
+                terminal.say(f"Warning: the model did not reach W&B ({first_line(error)}).")
 
 
-def _row(event: Event) -> dict[str, Any]:
-    row = {name: event[field] for field, name in _METRICS.get(event["event"], {}).items()}
-    for field in ("lr", "moved"):
-        row |= {f"{field}/{stage}": value for stage, value in event.get(field, {}).items()}
-    return row and {"step": event["step"], **row}
+def _place(event: Event) -> tuple[Any, ...]:
+    """What an event shares with its repetition after a resume, and with no other."""
+    return tuple(
+        event.get(key) for key in ("event", "step", "phase", "index", "question", "choice")
+    )

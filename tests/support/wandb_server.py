@@ -41,7 +41,7 @@ class StandIn(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.histories = {}
+        self.histories, self.stalls_uploads = {}, False
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def answer(self, query, variables):
@@ -77,6 +77,9 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         request = json.loads(gzip.decompress(body) if body[:2] == b"\x1f\x8b" else body)
         reply = {}
+        if self.server.stalls_uploads and "createArtifact" in request.get("query", ""):
+            self.send_error(503)  # which the client retries for as long as it may
+            return
         if self.path.endswith("/file_stream"):
             if history := request.get("files", {}).get("wandb-history.jsonl"):
                 rows = self.server.histories[self.path.split("/")[-2]]
