@@ -19,10 +19,14 @@ python -c "import finetune_app; assert finetune_app.__file__.startswith('$work')
 python -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
     -m finetune_app +experiment=quickstart \
     run.dir=run run.max_steps=20 cache.dir=cache tracker.offline=true
+finetune-app resume run run.max_steps=22 | grep "Resuming at step 20"
+test -s run/suspects.csv
 mkdir -p images/0
 python -c "from PIL import Image; Image.new('L', (8, 8)).save('images/0/blank.png')"
 finetune-app plan +experiment=quickstart cache.dir=cache | grep "Phase 0"
 finetune-app predict run/model images | grep blank.png
 finetune-app evaluate run/model images | grep '"accuracy"'
+finetune-app embed run/model images --output embeddings.npz
+finetune-app explain run/model images | grep blank-heat.png
 finetune-app export run/model --format onnx --output model.onnx
 finetune-app report run

@@ -1,0 +1,94 @@
+"""`finetune-app explain`: a picture for each image of where the model looked."""
+
+import csv
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+from typing import TextIO
+
+import numpy as np
+import torch
+
+from finetune_app.data.decode import UnreadableImage, decode, read_file, upright
+from finetune_app.inference.inputs import find_images
+from finetune_app.models.model_folder import Classifier
+from finetune_app.review.heat import heat_map
+from finetune_app.review.pictures import over_original, overlay
+from finetune_app.review.relevance import Score
+from finetune_app.runtime import terminal
+from finetune_app.runtime.errors import UserError, suggestion
+from finetune_app.runtime.files import replacing
+from finetune_app.runtime.spreadsheet import as_text
+from finetune_app.tasks.registry import stored_task
+
+
+class Explainer:
+    """Draws heat maps for one model folder."""
+
+    def __init__(self, classifier: Classifier, device: torch.device) -> None:
+        self._module = classifier.module.requires_grad_(False).to(device)
+        self._preprocessing, self._device = classifier.preprocessing, device
+        self._task = stored_task(classifier.task, classifier.classes)
+
+    def heat(self, decoded: torch.Tensor, output: int | None) -> tuple[torch.Tensor, int]:
+        """The heat over the model's input, and the output that it explains: by default the top."""
+        image = self._preprocessing.centre_view(decoded[None].to(self._device))[0]
+        if output is None:
+            is_number = self._task.label_kind == "numbers"
+            output = 0 if is_number else int(self._task.values(self._outputs(image)).argmax())
+        return heat_map(self._module, image, self._score(image, output)), output
+
+    @torch.no_grad()
+    def _outputs(self, image: torch.Tensor) -> np.ndarray:
+        outputs: np.ndarray = self._module(image[None].clone()).float().cpu().numpy()
+        return outputs
+
+    def _score(self, image: torch.Tensor, output: int) -> Score:
+        if self._task.label_kind == "one":  # adding to all logits changes no probability
+            return lambda outputs: outputs[:, output] - outputs.mean(1)
+        if self._task.label_kind == "several":
+            return lambda outputs: outputs[:, output]
+        # A number has no "for" and "against", so explain how it differs from a blank image's. The
+        # difference is scaled to a few units, like a sure logit.
+        blank = image.mean((1, 2), keepdim=True).expand_as(image)
+        difference = float((self._outputs(image) - self._outputs(blank))[0, output]) or 1.0
+        return lambda outputs: outputs[:, output] * (4 / difference)
+
+
+def explain_images(
+    classifier: Classifier, inputs: Sequence[Path], label: str | None, folder: Path, listing: TextIO
+) -> int:
+    """Writes the pictures to `folder` and a CSV row for each. Returns how many were unreadable."""
+    classes, preprocessing = classifier.classes, classifier.preprocessing
+    if label is not None and label not in classes:
+        raise UserError(f"The model has no '{label}'. {suggestion(label, classes)}")
+    wanted = None if label is None else classes.index(label)
+    paths = list(find_images(inputs)[0])  # before any is written, as `folder` may be among them
+    explainer = Explainer(classifier, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    table, unreadable = csv.writer(listing), 0
+    table.writerow(["path", "label", "heat_map", "peak_x", "peak_y"])
+    taken = {path.resolve() for path in paths}
+    for path in paths:
+        try:
+            content = read_file(path)
+            image, decoded = upright(content, preprocessing), decode(content, preprocessing)
+        except UnreadableImage as reason:
+            terminal.say(f"Cannot read {path}: {reason}", stderr=True)
+            unreadable += 1
+            continue
+        heat, output = explainer.heat(torch.tensor(decoded), wanted)
+        placed = over_original(heat, image.size, preprocessing)
+        target = _free_name(folder, path, taken)
+        with replacing(target) as scratch:
+            overlay(image, placed).save(scratch, "PNG", compress_level=1)
+        y, x = divmod(int(placed.argmax()), image.width)
+        table.writerow([*map(as_text, (str(path), classes[output], str(target))), x, y])
+    return unreadable
+
+
+def _free_name(folder: Path, path: Path, taken: set[Path]) -> Path:
+    """Never that of an input, or of another input's picture."""
+    names = (f"{path.stem}-heat{n if n > 1 else ''}.png" for n in count(1))
+    target = next(folder / name for name in names if (folder / name).resolve() not in taken)
+    taken.add(target.resolve())
+    return target

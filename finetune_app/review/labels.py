@@ -1,0 +1,80 @@
+"""suspects.csv, and the thumbnails of its first rows for the report."""
+
+import csv
+import io
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from finetune_app.data.dataset import Dataset
+from finetune_app.data.samples import TRAIN
+from finetune_app.review.duplicates import find_copies, sketch
+from finetune_app.review.pictures import thumbnail
+from finetune_app.review.suspects import judge, label_text
+from finetune_app.runtime.files import write_text
+from finetune_app.runtime.spreadsheet import as_text
+from finetune_app.tasks.task import Task
+
+_COLUMNS = ("path", "split", "label", "suggested", "score", "duplicate_of")
+_SUSPECTS_SHOWN, _COPIES_SHOWN = 32, 12
+_READ_AT_ONCE = 64
+
+
+def review_labels(
+    dataset: Dataset, task: Task, members: dict[str, np.ndarray], features: torch.Tensor, path: Path
+) -> dict[str, Any]:
+    """`members` are the images of each split, training first, and `features` has their rows."""
+    indices = np.concatenate(list(members.values()))
+    splits = np.repeat(list(members), [len(part) for part in members.values()])
+    targets = dataset.targets[indices]
+    copies = find_copies(_sketches(dataset, indices), features, len(members[TRAIN]))
+    # A copy shares its original's fold, or each would vouch for the other's label.
+    groups = np.arange(len(indices))
+    groups[list(copies)] = list(copies.values())
+    verdicts = judge(
+        task, task.out_of_fold(features, targets, groups if copies else None).numpy(), targets
+    )
+
+    def describe(row: int) -> dict[str, Any]:
+        label, suggested = (
+            label_text(task.label_kind, task.classes, found[row])
+            for found in (targets, verdicts.suggested)
+        )
+        original = dataset.name(indices[copies[row]]) if row in copies else ""
+        score = round(float(verdicts.scores[row]), 6)
+        cells = (dataset.name(indices[row]), str(splits[row]), label, suggested, score, original)
+        return dict(zip(_COLUMNS, cells, strict=True))
+
+    def pictured(row: int) -> dict[str, Any]:
+        return describe(row) | {"thumbnail": thumbnail(dataset.original(indices[row]))}
+
+    ranked = np.argsort(-verdicts.scores, kind="stable").tolist()
+    write_suspects(
+        path, [describe(row) for row in ranked if verdicts.doubted[row] or row in copies]
+    )
+    doubted = [row for row in ranked if verdicts.doubted[row]]
+    return {
+        "checked": len(indices),
+        "suspect_count": len(doubted),
+        "suspects": [pictured(row) for row in doubted[:_SUSPECTS_SHOWN]],
+        "duplicate_count": len(copies),
+        "duplicates": [
+            [pictured(row) for row in pair] for pair in list(copies.items())[:_COPIES_SHOWN]
+        ],
+    }
+
+
+def write_suspects(path: Path, rows: list[dict[str, Any]]) -> None:
+    table = csv.DictWriter(text := io.StringIO(), _COLUMNS)
+    table.writeheader()
+    for row in rows:
+        table.writerow({k: as_text(v) if isinstance(v, str) else v for k, v in row.items()})
+    write_text(path, text.getvalue())
+
+
+def _sketches(dataset: Dataset, indices: np.ndarray) -> torch.Tensor:
+    height = dataset.preprocessing.window_size[0]  # the middle window comes first
+    parts = np.split(indices, range(_READ_AT_ONCE, len(indices), _READ_AT_ONCE))
+    return torch.cat([sketch(dataset.images.read(part)[:, :height]) for part in parts])

@@ -1,0 +1,112 @@
+"""Review a trained run: its labels, what its model was shown, and where that looks.
+
+The model is already safe when this starts, so a part that fails becomes a note in the report.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+
+from finetune_app.config import Config
+from finetune_app.data.augment import Augmenter
+from finetune_app.data.dataset import Dataset
+from finetune_app.data.samples import SPLITS, TRAIN
+from finetune_app.review.gallery import heat_of_mistakes, training_views
+from finetune_app.review.labels import review_labels, write_suspects
+from finetune_app.runtime import terminal
+from finetune_app.runtime.errors import Interrupted, first_line
+from finetune_app.runtime.files import read_record, write_record
+from finetune_app.runtime.run_folder import RunFolder
+from finetune_app.runtime.world import World
+from finetune_app.tasks.task import Task
+from finetune_app.training.best_model import BestModel
+
+# Past these, a sample of the images is checked.
+_MOST_TRAINING, _MOST_HELD_OUT, _MOST_PREDICTIONS = 50_000, 5_000, 50_000_000
+# The share of those for a run that may have seen only a small part of its images.
+_SHORT_RUN = 0.1
+# Heat maps run on the CPU, and may take this share of the training time, within these seconds.
+_HEAT_SHARE, _HEAT_SECONDS, _HEAT_MOST_BYTES = 0.02, (2, 30), 1.5e9
+
+
+def review_run(
+    best: BestModel, dataset: Dataset, task: Task, config: Config, folder: RunFolder, world: World
+) -> None:
+    """Writes suspects.csv and review.json. All ranks call it, once model/ is written."""
+    review: dict[str, Any] = {"notes": []}
+
+    @contextmanager
+    def part(name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            review["notes"].append(note := f"{name} failed: {first_line(error)}")
+            terminal.say(f"Warning: {note}")
+
+    positions = _sample(dataset, config)
+    features = _features(best, positions, world, f"{world.attempt}/review/{folder.path}")
+    if not world.is_main:
+        return
+    with part("The search for wrong labels"):
+        write_suspects(folder.suspects, [])
+        if isinstance(features, Exception):
+            raise features
+        members = {split: dataset.splits[split][chosen] for split, chosen in positions.items()}
+        review |= review_labels(dataset, task, members, features, folder.suspects)
+        if len(features) < (total := sum(map(len, dataset.splits.values()))):
+            review["notes"].append(f"Labels were checked in a sample of the {total:,} images.")
+        terminal.say(
+            f"{review['suspect_count']:,} label(s) in doubt, and {review['duplicate_count']:,} "
+            f"near-duplicate(s) across the split: {folder.suspects}"
+        )
+    with part("Drawing training images"):
+        augmenter = Augmenter(config.augment, dataset.preprocessing, config.seed)
+        review["training_views"] = training_views(dataset, augmenter)
+    with part("Drawing heat maps"):
+        review["heat_maps"] = _heat_maps(dataset, folder, review["notes"])
+    with part(f"Writing {folder.review}"):
+        write_record(folder.review, review)
+
+
+def _sample(dataset: Dataset, config: Config) -> dict[str, np.ndarray]:
+    """The positions within each split whose labels are checked."""
+    share = _SHORT_RUN if dataset.checks is None or config.run.max_steps else 1
+    share = min(share, _MOST_PREDICTIONS / (_MOST_TRAINING * len(dataset.classes)))
+    random, positions = np.random.default_rng(config.seed), {}
+    for split in SPLITS:
+        if size := len(dataset.splits[split]):
+            most = int(share * (_MOST_TRAINING if split == TRAIN else _MOST_HELD_OUT))
+            positions[split] = np.sort(random.choice(size, min(size, most), replace=False))
+    return positions
+
+
+def _features(
+    best: BestModel, positions: dict[str, np.ndarray], world: World, key: str
+) -> torch.Tensor | Exception:
+    try:
+        return torch.cat([best.features(split, chosen) for split, chosen in positions.items()])
+    except Interrupted:
+        raise
+    except Exception as error:
+        # The run can go on only if no rank is left in a collective, which a timeout here shows.
+        world.store.set(f"{key}/{world.rank}", "failed")
+        try:
+            world.store.wait([f"{key}/{rank}" for rank in range(world.size)], timedelta(minutes=1))
+        except torch.distributed.DistError:
+            raise error from None
+        return error
+
+
+def _heat_maps(dataset: Dataset, folder: RunFolder, notes: list[str]) -> list[str]:
+    if not (mistakes := read_record(folder.mistakes)["mistakes"]):
+        return []
+    if sum(file.stat().st_size for file in folder.model.glob("*.safetensors")) > _HEAT_MOST_BYTES:
+        notes.append("This model is too large for heat maps here. Use `finetune-app explain`.")
+        return []
+    trained = max((event.get("seconds", 0) for event in folder.history()), default=0)
+    seconds = float(np.clip(_HEAT_SHARE * trained, *_HEAT_SECONDS))
+    return heat_of_mistakes(folder.model, dataset, mistakes, seconds)
