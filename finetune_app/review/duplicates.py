@@ -28,17 +28,21 @@ def find_copies(sketches: torch.Tensor, features: torch.Tensor, train_count: int
     plain, mirrored = (_unit(part - usual) for part in (sketches, sketches[held_out].flip(3)))
     features = _unit((features - features[train].mean(0)) / (features[train].std(0) + 1e-6))
 
-    # A crop moves every pixel, and only the features stay close.
+    # A crop moves every pixel, so the features find it, and the edges must roughly agree.
     distances, nearest = _neighbours(features[held_out], features[train])
-    alike = (sketches[held_out] * sketches[nearest]).sum((1, 2, 3))
+    alike = (_edges(sketches[held_out]) * _edges(sketches[nearest])).sum(1)
     stands_out = distances[:, 0] < 0.4 * distances[:, 1]
-    copies = _pairs(stands_out & (distances[:, 0] < 0.25) & (alike > 0.8), nearest)
+    copies = _pairs(stands_out & (distances[:, 0] < 0.25) & (alike > 0.6), nearest)
 
     for queries in (mirrored, plain[held_out]):
         distances, nearest = _neighbours(queries, plain[train])
         stands_out = distances[:, 0] < 0.05 * distances[:, -1]
         copies |= _pairs(stands_out & (distances[:, 0] < 0.02), nearest)
     return {train_count + row: original for row, original in sorted(copies.items())}
+
+
+def _edges(sketches: torch.Tensor) -> torch.Tensor:
+    return _unit(sketches - functional.avg_pool2d(sketches, 5, 1, 2, count_include_pad=False))
 
 
 def _unit(rows: torch.Tensor) -> torch.Tensor:
