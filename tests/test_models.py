@@ -1,27 +1,18 @@
-"""Stages, cuts and weights for the architectures that users bring."""
-
-import os
-from dataclasses import replace
+"""Stages, heads and recipes for the architectures that users bring."""
 
 import pytest
 import timm
 import torch
-import torchvision
-from finetune_app.models.cuts import find_cuts
-from finetune_app.models.trunk import TrunkFactory
-from safetensors.torch import save_file
-from support.nets import HeadFirst
+from support.backbones import CLASSES, build
 from support.runs import assert_same_weights
+from torch import nn
 
 from finetune_app import load_model
 from finetune_app.cli.composing import CONF, compose
 from finetune_app.config import ModelConfig
-from finetune_app.models.build import build_backbone
-from finetune_app.models.layout import find_layout
-from finetune_app.models.network import Network
 from finetune_app.models.probe import probe_model
-from finetune_app.runtime.errors import UserError
-from finetune_app.thaw.phases import resolve_phases
+from finetune_app.models.start import load_start, save_start
+from finetune_app.thaw.selectors import describe, select_parameters
 
 # Library, name and arguments; then the stages that it should have between stem and head.
 FAMILIES = [
@@ -53,31 +44,21 @@ def presets():
 
 
 @pytest.mark.parametrize(("library", "name", "args", "body"), FAMILIES, ids=IDS)
-def test_stages_presets_and_cuts_fit_each_family(presets, library, name, args, body):
-    torch.manual_seed(0)
-    model = build_backbone(ModelConfig(library, name, pretrained=False, args=args), 3, 32).module
-    for buffer_name, buffer in model.named_buffers():
-        if "running" in buffer_name:
-            buffer.uniform_(0.5, 1.5)
-    probe = probe_model(model, 32, 3)
-    stages = find_layout(model, probe.calls, {}).stages
+def test_stages_and_presets_fit_each_family(tmp_path, presets, library, name, args, body):
+    config = ModelConfig(library, name, pretrained=False, args=args)
+    backbone = build(tmp_path, config)
+    stages = backbone.layout.stages
     assert [stage.name for stage in stages] == ["stem", *body, "head"]
     names = [name for stage in stages for name in stage.parameters]
-    assert sorted(names) == sorted(dict(model.named_parameters()))
-    for config in presets:
-        assert all(phase.trainable for phase in resolve_phases(config.thaw, config.optim, stages))
+    assert sorted(names) == sorted(dict(backbone.module.named_parameters()))
+    for preset in presets:
+        assert all(select_parameters(phase.thaw, stages) for phase in preset.thaw.phases)
 
-    cuts = find_cuts(model, stages, probe)
-    assert [cut.frozen_stages for cut in cuts] == list(range(1, len(stages)))
-    weights = dict(model.named_parameters()) | dict(model.named_buffers())
-    trunk = TrunkFactory(model, stages, probe).build(weights, torch.device("cpu"), "fp32")
-    network, images = Network(model).eval(), torch.randn(2, 3, 32, 32)
-    with torch.no_grad():
-        expected, activations = model(images), images
-        for start, stop in zip([None, *cuts], cuts, strict=False):
-            activations = trunk.run(activations, start, stop)
-            network.start_from(stop)
-            torch.testing.assert_close(network(activations.clone()), expected, atol=1e-4, rtol=1e-3)
+    save_start(tmp_path, backbone, CLASSES)
+    again = load_start(tmp_path, config)
+    assert again.layout == backbone.layout
+    assert_same_weights(again.module.state_dict(), backbone.module.state_dict())
+    torch.testing.assert_close(again.probe.logits, backbone.probe.logits)
 
 
 SMALL = [index for index, family in enumerate(FAMILIES) if index < 6 or "mobilenet" in family[1]]
@@ -102,10 +83,15 @@ def test_each_family_trains_sharded_and_loads_again(runs, two_ranks, index):
     assert_same_weights(dict(load_model(run.path / "model").state_dict()), run.best_weights())
 
 
-def test_every_model_option_names_real_timm_weights():
-    for path in (CONF / "model").glob("*.yaml"):
-        if path.stem not in ("timm", "torchvision"):
-            assert compose([f"model={path.stem}"]).model.name in timm.list_pretrained()
+def test_every_timm_option_names_real_weights():
+    models = [compose([f"model={path.stem}"]).model for path in _presets()]
+    names = {model.name for model in models if model.library == "timm"}
+    assert names
+    assert names <= set(timm.list_pretrained())
+
+
+def _presets():
+    return [path for path in (CONF / "model").glob("*.yaml") if "\nname:" in path.read_text()]
 
 
 def test_the_user_can_name_the_stages(runs):
@@ -119,47 +105,105 @@ def test_the_user_can_name_the_stages(runs):
     }
 
 
-@pytest.mark.parametrize("library", ["timm", "torchvision"])
-@pytest.mark.parametrize("suffix", [".pth", ".safetensors"])
-def test_local_weights_load_under_a_new_head(tmp_path, library, suffix):
-    stored = torchvision.models.resnet18(num_classes=3).state_dict()
-    path = tmp_path / f"weights{suffix}"
-    save_file(stored, path) if suffix == ".safetensors" else torch.save(stored, path)
-    config = ModelConfig(library, "resnet18", weights=str(path))
-    loaded = build_backbone(config, 3, None).module.state_dict()
-    assert [k for k in stored if not stored[k].equal(loaded[k])] == ["fc.weight", "fc.bias"]
-    with pytest.raises(UserError, match=r"would start at random:\n  layer1\.2\.conv1"):
-        build_backbone(replace(config, name="resnet34"), 3, None)
+@pytest.mark.parametrize("name", ["resnet10t", "vit_tiny_patch16_224"])
+def test_a_random_start_is_the_one_that_the_library_draws(tmp_path, name):
+    args = {"depth": 2, "img_size": 32} if "vit" in name else {}
+    torch.manual_seed(3)
+    expected = timm.create_model(name, num_classes=3, **args).state_dict()
+    torch.manual_seed(3)
+    backbone = build(tmp_path, ModelConfig("timm", name, pretrained=False, args=args))
+    assert_same_weights(backbone.module.state_dict(), expected)
 
 
-def test_the_head_is_the_layer_that_runs_last(tmp_path):
-    save_file(stored := HeadFirst(3).state_dict(), tmp_path / "model.safetensors")
-    config = ModelConfig(_target_="support.nets.HeadFirst", weights=str(tmp_path))
-    loaded = build_backbone(config, 3, 8).module.state_dict()
-    assert [key for key in stored if not stored[key].equal(loaded[key])] == ["fc.weight", "fc.bias"]
+class TwoHeads(nn.Module):
+    def __init__(self, num_classes, squash=False):
+        super().__init__()
+        self.conv, self.body = nn.Conv2d(3, 4, 3), nn.Conv2d(4, 4, 3)
+        self.left, self.right = nn.Linear(4, num_classes), nn.Linear(4, num_classes)
+        self.after = nn.Tanh() if squash else nn.Identity()
+
+    def forward(self, x):
+        x = self.body(self.conv(x))
+        return self.after((self.left(x.mean((2, 3))) + self.right(x.amax((2, 3)))) / 2)
+
+
+def test_the_head_is_every_classifier(tmp_path):
+    torch.save(stored := TwoHeads(3).state_dict(), tmp_path / "weights.pth")
+    config = ModelConfig(_target_=f"{__name__}.TwoHeads", weights=str(tmp_path / "weights.pth"))
+    backbone = build(tmp_path, config)
+    assert backbone.layout.stages[-1].modules == backbone.output_layers == ("left", "right")
+    loaded = backbone.module.state_dict()
+    new = {name.partition(".")[0] for name in stored if not stored[name].equal(loaded[name])}
+    assert new == {"left", "right"}
+
+    config.args, config.head = {"squash": True}, "last"
+    backbone = build(tmp_path, config)
+    assert (backbone.layout.stages[-1].modules, backbone.output_layers) == (("right",), ())
+
+
+def test_both_heads_of_a_distilled_deit_are_the_head(tmp_path):
+    name = "deit_tiny_distilled_patch16_224"
+    backbone = build(tmp_path, ModelConfig("timm", name, pretrained=False, args={"depth": 2}))
+    assert sum(backbone.layout.stages[-1].parameters.values()) == 2 * (192 * 3 + 3)
+    assert backbone.no_decay == {"pos_embed", "cls_token", "dist_token"}
+
+
+class Tabled(nn.Module):
+    """Has a fixed table, a cache for evaluation mode, and by habit perhaps a frozen layer."""
+
+    def __init__(self, num_classes, habit=False):
+        super().__init__()
+        self.table = nn.Parameter(torch.ones(4, 1, 1), requires_grad=False)
+        self.conv, self.body = nn.Conv2d(3, 4, 1), nn.Conv2d(4, 4, 1).requires_grad_(not habit)
+        self.fc, self.cache = nn.Linear(4, num_classes), {}
+
+    def forward(self, x):
+        self.cache["table"] = self.table * 2
+        return self.fc(self.body(self.conv(x) * self.cache["table"]).mean((2, 3)))
 
 
 @pytest.mark.parametrize(
-    ("overrides", "rate"),
+    ("selector", "thawed"),
     [
-        ([], 1.5e-3),
-        (["model=timm", "model.name=resnet34.a1_in1k"], 1.5e-3),
-        (["model.name=vit_tiny_patch16_224"], 1e-4),
-        (["model._target_=support.nets.Net"], 1e-4),
-        (["model=vit_base", "optim.lr=0.5"], 0.5),
+        ("all", {"conv.weight", "conv.bias", "fc.weight", "fc.bias"}),
+        ("stem", {"conv.weight", "conv.bias"}),
+        ("top:100%", set()),
+        ("body", set()),
+        ("table", {"table"}),
+        ("body.*", {"body.weight", "body.bias"}),
     ],
 )
-def test_the_default_rate_follows_the_weights(overrides, rate):
-    assert compose(overrides).optim["lr"] == rate
+def test_only_its_own_name_thaws_what_the_model_fixed(tmp_path, selector, thawed):
+    backbone = build(tmp_path, ModelConfig(_target_=f"{__name__}.Tabled", args={"habit": True}))
+    assert select_parameters([selector], backbone.layout.stages) == thawed
+    (warning,) = backbone.warnings
+    assert "body.weight" in warning
+    assert "model.thaw_fixed=true" in warning
 
 
-def test_a_local_vit_is_resized_to_the_image_size(tmp_path):
-    name, args = "vit_tiny_patch16_224", {"depth": 1}
-    save_file(timm.create_model(name, **args).state_dict(), tmp_path / "model.safetensors")
-    model = build_backbone(
-        ModelConfig("timm", name, weights=str(tmp_path), args=args), 3, 64
-    ).module
-    assert model.pos_embed.shape[1] == 1 + 4 * 4
+def test_a_fixed_table_needs_no_warning_and_can_be_overruled(tmp_path):
+    backbone = build(tmp_path, config := ModelConfig(_target_=f"{__name__}.Tabled"))
+    stages = backbone.layout.stages
+    assert not backbone.warnings
+    assert describe(select_parameters(["all"], stages), stages) == ["stem", "body", "head"]
+    config.thaw_fixed = True
+    assert "table" in select_parameters(["all"], build(tmp_path, config).layout.stages)
+
+
+def test_the_probe_leaves_no_mark():
+    model = Tabled(3)
+    assert "table" in probe_model(model, 8, 3).used_parameters
+    assert (model.training, model.table.requires_grad, model.cache) == (True, False, {})
+
+
+def test_the_probe_counts_each_saved_activation_once():
+    model = nn.Sequential(
+        nn.Conv2d(3, 5, 1), nn.ReLU(), nn.Conv2d(5, 2, 1), nn.Flatten(), nn.Linear(2 * 4 * 6, 3)
+    )
+    saved = probe_model(model, (4, 6), 3).activation_bytes
+    # Each layer keeps its input. The ReLU keeps its output, which the next layer shares.
+    channels = {"0": 3, "1": 5, "2": 0, "3": 0, "4": 2, "": 10}
+    assert saved == {name: count * 4 * 6 * 4 for name, count in channels.items()}
 
 
 @pytest.mark.parametrize(
@@ -170,9 +214,9 @@ def test_a_local_vit_is_resized_to_the_image_size(tmp_path):
         ("torchvision", "mobilenet_v2.IMAGENET1K_V2", ((0.485, 0.456, 0.406), "bilinear", 232)),
     ],
 )
-def test_preprocessing_follows_the_weights(library, name, expected):
-    found = build_backbone(ModelConfig(library, name, pretrained=False), 3, None).preprocessing
-    assert (found.mean, found.interpolation, found.resize) == expected
+def test_preprocessing_follows_the_weights(tmp_path, library, name, expected):
+    found = build(tmp_path, ModelConfig(library, name, pretrained=False), None).preprocessing
+    assert (found.mean, found.interpolation, found.window_size[0]) == expected
 
 
 def test_weights_that_cannot_be_had_are_an_error(runs):
@@ -180,16 +224,3 @@ def test_weights_that_cannot_be_had_are_an_error(runs):
     assert runs.launch("run", "model._target_=null", environment=offline) == [1]
     assert "Cannot get the pretrained weights of resnet18.a1_in1k" in runs.output
     assert "model.weights=" in runs.output
-
-
-class _Trap:
-    def __reduce__(self):
-        return os.getcwd, ()
-
-
-def test_a_pickle_that_calls_code_is_not_loaded(tmp_path):
-    torch.save(_Trap(), tmp_path / "weights.pth")
-    with pytest.raises(UserError, match=r"Cannot read model\.weights"):
-        build_backbone(
-            ModelConfig("timm", "resnet18", weights=str(tmp_path / "weights.pth")), 3, 32
-        )
