@@ -1,12 +1,9 @@
 """From the `model` keys to a backbone: pretrained weights under a new head."""
 
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-
-import torch
 
 from finetune_app.config import ModelConfig
 from finetune_app.models.backbone import Backbone, lay_out
@@ -14,6 +11,7 @@ from finetune_app.models.libraries.library import Blueprint, Library, Size
 from finetune_app.models.libraries.registry import library_for
 from finetune_app.models.lora import add_adapters, choose_adapters
 from finetune_app.models.mapped import OnDisk, Weights, blank_weights
+from finetune_app.models.misfits import check_fit, converting
 from finetune_app.models.origin import Origin, keep_known_rows, model_path, read_origin
 from finetune_app.models.probe import probe_model
 from finetune_app.models.recipes import choose_recipe
@@ -36,7 +34,7 @@ def build_backbone(
     config: ModelConfig,
     classes: Sequence[str],
     image_size: Size | None,
-    scratch: Path | None = None,
+    scratch: Path,
     *,
     adapters: bool = False,
     download: bool = True,
@@ -45,9 +43,6 @@ def build_backbone(
 
     Without `download`, random weights stand in for those that are not local, as in a plan.
     """
-    if isinstance(classes, int):  # until run/prepare.py passes names
-        classes = [str(number) for number in range(classes)]
-    scratch = scratch or Path(tempfile.gettempdir())
     library = library_for(config)
     path = _local_weights(config, library)
     origin = read_origin(path) if path else Origin()
@@ -70,12 +65,12 @@ def build_backbone(
         if weights is None:
             module, fit = library.create(architecture, len(classes)), Fit()
         else:
-            with _converting(config, blueprint):
+            with converting(config, blueprint):
                 module, fit = library.load(blueprint, len(classes), dict(weights))
 
     probe = probe_model(module.eval(), size, len(classes))
     fit = fit.beyond(probe.head, config.ignore_weights)
-    warnings += _check_fit(fit, config, blueprint, origin)
+    warnings += check_fit(fit, config, blueprint, origin)
     if weights and origin.classes:
         notes += keep_known_rows(module, probe.head, classes, weights, origin)
     recipe = choose_recipe(blueprint.family, blueprint.weights, None if weights is None else module)
@@ -137,51 +132,6 @@ def _downloading(config: ModelConfig) -> Iterator[None]:
             "Check the network, or name a local file with model.weights=, or ask for a random "
             "start with model.pretrained=false."
         ) from error
-
-
-@contextmanager
-def _converting(config: ModelConfig, blueprint: Blueprint) -> Iterator[None]:
-    try:
-        yield
-    except (UserError, OSError, MemoryError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:  # a library's conversion can fail in any way on foreign weights
-        raise UserError(
-            f"{config.weights or 'The published file'} does not fit {blueprint.architecture.name}: "
-            f"{' '.join(str(error).split())[:300]}{_size_advice(blueprint)}"
-        ) from error
-
-
-def _size_advice(blueprint: Blueprint) -> str:
-    height, width = blueprint.own_size
-    if blueprint.preprocessing.input_size == (height, width):
-        return ""
-    size = height if height == width else f"[{height},{width}]"
-    return (
-        f"\nSome models take only the size that they were trained at: try data.image_size={size}."
-    )
-
-
-def _check_fit(fit: Fit, config: ModelConfig, blueprint: Blueprint, origin: Origin) -> list[str]:
-    problems = []
-    if absent := fit.missing + fit.other_shape:
-        problems.append(
-            "These are missing or have another shape, and would start at random:"
-            + listing(absent, 5)
-        )
-    if fit.left_over:
-        problems.append(
-            f"The model has no place for these weights:{listing(fit.left_over, 5)}\n"
-            "If they may be dropped, name them in model.ignore_weights."
-        )
-    # Arguments that change a named model, such as its depth, ask for the difference.
-    if not problems or (config.args and not config.weights and not fit.other_shape):
-        return [f"With model.args, not all weights fit. {problem}" for problem in problems]
-    advice = _size_advice(blueprint) if fit.other_shape else ""
-    if origin.architecture not in (None, blueprint.architecture.name):
-        advice += f"\nThe model folder holds a {origin.architecture}; name it with model.name=."
-    name = blueprint.architecture.name
-    raise UserError(f"The weights do not fit {name}. " + "\n".join(problems) + advice)
 
 
 def _fixed_warnings(stages: Sequence[Stage]) -> list[str]:

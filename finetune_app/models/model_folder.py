@@ -13,7 +13,6 @@ from torch import nn
 
 from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.models.architecture import Architecture
-from finetune_app.models.backbone import Backbone
 from finetune_app.models.libraries.registry import library_named
 from finetune_app.models.lora import merge_adapters
 from finetune_app.models.mapped import OnDisk, save_weights
@@ -45,14 +44,10 @@ def write_model(
     weights: Mapping[str, torch.Tensor],
     architecture: Architecture,
     preprocessing: Preprocessing,
-    classes: Sequence[str] = (),
-    task: dict[str, Any] | None = None,
+    classes: Sequence[str],
+    task: dict[str, Any],
 ) -> None:
     """`weights` is the state dict of the run's module. Each file is replaced in one step."""
-    if isinstance(architecture, Backbone):  # until training/saver.py passes these itself
-        classes, preprocessing = preprocessing, architecture.preprocessing
-        architecture = architecture.architecture
-    task = task or {}
     library = library_named(architecture.library)
     with OnDisk(folder), torch.no_grad():
         if architecture.adapters:

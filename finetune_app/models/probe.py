@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Container, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -27,7 +27,6 @@ class Probe:
     norm_is_new: dict[str, bool]  # BatchNorm -> whether it has no statistics yet
     # Module -> what autograd keeps for one fp32 image inside it, when everything trains.
     activation_bytes: dict[str, int]
-    conv_before_norm: dict[str, str] = field(default_factory=dict)
 
 
 class _Recorder:
