@@ -1,0 +1,95 @@
+"""No step from building a model to reading its folder holds it in anonymous memory."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support.backbones import CLASSES, build, write
+from support.runs import assert_same_weights
+from torch import nn
+
+from finetune_app.config import ModelConfig
+from finetune_app.models.mapped import OnDisk
+from finetune_app.models.model_folder import read_model
+from finetune_app.models.start import load_start, save_start
+from finetune_app.runtime.errors import UserError
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+class Wide(nn.Module):
+    """Has a copied layer, a tied weight, and randomness that its state dict leaves out."""
+
+    def __init__(self, num_classes):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 256, 8, stride=8)
+        self.positions = nn.Parameter(torch.randn(256, 256) * 0.02)
+        layer = nn.TransformerEncoderLayer(256, 2, 256, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 3)
+        self.encoder.layers[2].linear2.weight = self.encoder.layers[1].linear1.weight
+        self.register_buffer("shift", torch.randn(256), persistent=False)
+        self.fc = nn.Linear(256, num_classes)
+
+    def forward(self, x):
+        x = self.conv(x).flatten(2).transpose(1, 2) @ self.positions
+        return self.fc(self.encoder(x + self.shift).mean(1))
+
+
+WIDE = ModelConfig(_target_=f"{__name__}.Wide")
+
+
+def anonymous_share(tensors):
+    """By the kernel's account of the mappings that they lie in, copies on write included."""
+    pattern = r"^(\w+)-(\w+) .*\n(?:.*\n)*?Anonymous: +(\d+) kB"
+    mappings = [
+        (range(int(start, 16), int(stop, 16)), int(anonymous))
+        for start, stop, anonymous in re.findall(
+            pattern, Path("/proc/self/smaps").read_text(), re.M
+        )
+    ]
+    tensors = list(tensors)
+    dirty = [t for t in tensors if any(t.data_ptr() in span and kb for span, kb in mappings)]
+    return sum(t.nbytes for t in dirty) / sum(t.nbytes for t in tensors)
+
+
+@pytest.mark.parametrize("source", ["random", "bf16 file"])
+def test_weights_stay_in_files_from_start_to_folder(tmp_path, source):
+    assert anonymous_share(Wide(3).parameters()) == 1
+    config = WIDE
+    if source == "bf16 file":
+        torch.save(Wide(3).bfloat16().state_dict(), tmp_path / "weights.pth")
+        config = ModelConfig(_target_=WIDE._target_, weights=str(tmp_path / "weights.pth"))
+    built = build(tmp_path, config)
+    save_start(tmp_path / "start", built, CLASSES)
+    loaded = load_start(tmp_path / "start", config)
+    read = read_model(write(tmp_path / "model", loaded))
+    for module in (built.module, loaded.module, read.module):
+        assert anonymous_share(module.parameters()) < 0.02
+        assert_same_weights(module.state_dict(), built.module.state_dict())
+        assert module.encoder.layers[2].linear2.weight is module.encoder.layers[1].linear1.weight
+    torch.testing.assert_close(loaded.probe.logits, built.probe.logits)
+    assert read.head == ("fc",)
+    assert not list((tmp_path / "scratch").iterdir())
+
+
+def test_tensors_on_disk_behave_as_any_others(tmp_path):
+    def work():
+        torch.manual_seed(0)
+        first = torch.randn(4, 64, 16, 16).contiguous(memory_format=torch.channels_last)
+        first.detach()[0].mul_(2)
+        first.data.add_(1)
+        return {"first": first, "joined": torch.cat([first, first.double()]).mT.clone()}
+
+    with OnDisk(tmp_path):
+        moved = work()
+    assert anonymous_share(moved.values()) == 0
+    torch.testing.assert_close(moved, work(), rtol=0, atol=0, check_stride=True)
+
+
+def test_a_damaged_start_is_named(tmp_path):
+    save_start(tmp_path, build(tmp_path, WIDE), CLASSES)
+    (path := tmp_path / "model.safetensors").write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(UserError, match="starting weights"):
+        load_start(tmp_path, WIDE)
