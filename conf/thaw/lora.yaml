@@ -2,6 +2,7 @@
 shape: cosine
 shape_over: phase
 warmup_steps: 10
+depth_decay: auto
 phases:
-  - {name: head, thaw: [head], epochs: 3, min_steps: 200, lr_scale: 5, views: 1}
+  - {name: head, thaw: [head], solve: auto, epochs: 3, min_steps: 200, lr_scale: 5, views: 1}
   - {name: adapters, thaw: [lora], epochs: 2, min_steps: 60, lr_scale: 5}
