@@ -9,6 +9,7 @@ warm. `--resume` also stops the last set's run on two ranks and finishes it on o
 import argparse
 import io
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -24,9 +25,9 @@ from pyarrow import parquet
 SHARD_ROWS, CLASSES, PICTURES = 50_000, 100, 5_000
 SETTINGS = [
     *("data=huggingface", "data.name=shards", "cache.dir=cache", "tracker=none", "precision=fp32"),
-    *("model=timm", "model.name=test_resnet", "model.pretrained=false", "data.image_size=16"),
+    *("model=timm", "model.name=test_vit", "model.pretrained=false", "data.image_size=16"),
     *("thaw.phases=[{thaw:[all],steps:6}]", "train.log_every_steps=1", "optim=sgd"),
-    *("train.update_batchnorm=new", "data.validation_fraction=0.001"),
+    *("data.validation_fraction=0.001"),
 ]
 
 
@@ -67,11 +68,12 @@ def finish(process: subprocess.Popen[bytes], folder: str) -> None:
 
 def steps(folder: str, name: str) -> list[dict[str, float]]:
     events = map(json.loads, Path(folder, name, "events.jsonl").read_text().splitlines())
-    return [event for event in events if event["event"] == "step"]
+    return [event for event in events if event["event"] == "train"]
 
 
 def time_the_start(folder: str, name: str) -> str:
     """Anonymous memory leaves out the mapped Arrow files, which all ranks share."""
+    cpu_before = sum(os.times()[2:4])
     started, process, peaks = time.time(), train(folder, name), {"VmHWM": 0, "RssAnon": 0}
     while process.poll() is None:
         for line in Path(f"/proc/{process.pid}/status").read_text().splitlines():
@@ -80,7 +82,10 @@ def time_the_start(folder: str, name: str) -> str:
         time.sleep(0.05)
     finish(process, folder)
     seconds = steps(folder, name)[0]["time"] - started
-    return f"{seconds:.1f} s to step 1, peak {peaks['VmHWM']} MB, {peaks['RssAnon']} MB anonymous"
+    return (
+        f"{seconds:.1f} s to step 1, {sum(os.times()[2:4]) - cpu_before:.1f} CPU s in all, "
+        f"peak {peaks['VmHWM']} MB, {peaks['RssAnon']} MB anonymous"
+    )
 
 
 def resume_gap(folder: str) -> float:
@@ -102,6 +107,4 @@ if __name__ == "__main__":
             for name in ("cold", "warm"):
                 print(f"{count:,} images, {name}: {time_the_start(folder, name)}", flush=True)
             if arguments.resume and count == arguments.counts[-1]:
-                print(
-                    f"From 2 ranks to 1, step losses differ by {resume_gap(folder):.1e}"
-                )
+                print(f"From 2 ranks to 1, step losses differ by {resume_gap(folder):.1e}")
