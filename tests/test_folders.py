@@ -310,3 +310,8 @@ def test_a_made_split_is_the_one_that_format_1_made(tmp_path):
         "b/0-0-07.png",
         "c/0-2-02.png",
     ]
+
+
+def test_a_class_with_one_spelling_keeps_it(tmp_path):
+    root = make_photos(tmp_path / "photos", {"a  b": 2, "c\x1b[31m": 2})
+    assert _load(root).classes == ["a  b", "c\x1b[31m"]

@@ -72,7 +72,7 @@ FORMS = {
     "aligned by spaces": CLEAN.replace(",", "    "),
     "one space and no header": CLEAN.partition("\n")[2].replace(",", " "),
     "an unusual file header": CLEAN.replace("file", "Bild"),
-    "invisible characters": CLEAN.replace("NA", "N\u200bA\0").replace("007", "\u202a007\xa0"),
+    "invisible characters": CLEAN + "001,\u202a007\xa0\nb c,N\u200bA\0\n",
     "JSON lines": "".join(json.dumps({"file_name": f, "label": c}) + "\n" for f, c in EXPECTED),
     "a JSON list": json.dumps([{"id": 1, "image": f, "class": c} for f, c in EXPECTED], indent=1),
     "one-hot": "file,007,NA,café\npics/001.png,1,0,0\npics/b c.png,0,1,0\npics/é.png,0,0,1\n",

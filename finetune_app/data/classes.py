@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -74,25 +75,30 @@ def spelled_once(found: Listing, kind: str, config: DataConfig) -> Labels:
     labels = Labels(kind, found.classes, found.targets)
     if kind == NUMBERS:
         return labels
-    names = {name: name if config.is_format_1 else visible(name) or name for name in found.classes}
+    looks = {name: name if config.is_format_1 else visible(name) or name for name in found.classes}
+    spellings = Counter(looks.values())
     ignored = set(map(visible, config.ignore_labels))
-    for name in sorted(ignored - {"", *names.values()}):
-        nearest = suggestion(name, list(names.values())[:1000])
+    for name in sorted(ignored - {"", *spellings}):
+        nearest = suggestion(name, list(spellings)[:1000])
         labels.warnings.append(f"No image has the label '{name}' of data.ignore_labels. {nearest}")
-    labels.rename({old: new for old, new in names.items() if new not in ignored})
+    # A label that is always spelled one way keeps that spelling.
+    names = {
+        n: look if spellings[look] > 1 else n for n, look in looks.items() if look not in ignored
+    }
+    labels.rename(names)
 
     # `Cat` and `cat` are mostly one class typed twice, but `A` and `a` can be two.
     counts, usual = labels.counts(), dict[str, str]()
     in_order = dict.fromkeys(name for name in names.values() if name in counts)
     for name in sorted(in_order, key=lambda name: -counts[name]):
-        first = usual.setdefault(name.casefold(), name)
+        first = usual.setdefault(looks.get(name, name).casefold(), name)
         if first != name and config.label_case == "check" and not {first, name} <= found.deliberate:
             raise UserError(
                 f"The labels '{first}' and '{name}' differ only in letter case. Set "
                 "data.label_case=merge if they are one class, or data.label_case=keep."
             )
     if config.label_case == "merge":
-        labels.rename({name: usual[name.casefold()] for name in counts})
+        labels.rename({name: usual[looks.get(name, name).casefold()] for name in counts})
     labels.warnings += _look_alikes(list(usual.values()))
     return labels
 

@@ -43,7 +43,8 @@ def list_labelled(config: DataConfig, label_kind: str, classes: Sequence[str]) -
     spellings = {visible(name).casefold(): name for name in classes}
     spellings = spellings if len(spellings) == len(classes) else {}
     exact = {visible(name): name for name in classes}
-    names = {old: new for old in present if (new := exact.get(old, spellings.get(old.casefold())))}
+    matches = {n: exact.get(visible(n)) or spellings.get(visible(n).casefold()) for n in present}
+    names = {old: new for old, new in matches.items() if new}
     if label_kind == NUMBERS and len(present) == len(classes) and not names:
         names = dict(zip(present, classes, strict=True))  # the columns are named otherwise
     if unknown := [name for name in present if name not in names]:
