@@ -41,7 +41,10 @@ def test_planted_labels_come_first_and_copies_are_named(runs, task):
 
 def test_two_ranks_find_the_same_suspects(runs, two_ranks):
     data = planted_set(runs.folder / "photos", "single_label")
-    one, two = runs.train("one", *data, QUICK), runs.train("two", *data, QUICK, on=two_ranks)
+    one, two = (
+        runs.train(name, *data, QUICK, on=on, report=True)
+        for name, on in (("one", None), ("two", two_ranks))
+    )
     assert [row["path"] for row in _rows(two)[:4]] == [row["path"] for row in _rows(one)[:4]] != []
 
 

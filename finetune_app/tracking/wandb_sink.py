@@ -84,6 +84,7 @@ class WandbSink:
         # W&B drops a row whose step is not past the last, and training steps repeat after a
         # resume. Event numbers only rise, so they are its step, and `step` is the x axis.
         run.define_metric("*", step_metric="step")
+        run.log({}, step=0, commit=False)  # until a first row, a resumed run says that it is at 0
         first_missing = number = run.step
         # It cannot drop rows either, so it keeps those of the steps that a resume does again.
         sent = {_place(old): old for old in self._folder.read_events()[:first_missing]}
