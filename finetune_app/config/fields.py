@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 from collections.abc import Callable
 from dataclasses import MISSING, dataclass, field
 from typing import Any
@@ -57,3 +58,12 @@ def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
         return {prefix.removesuffix("."): tree}
     branches = (flatten(branch, f"{prefix}{key}.") for key, branch in tree.items())
     return {key: value for branch in branches for key, value in branch.items()}
+
+
+def literal(value: Any) -> Any:
+    """Resolved text must not be read as an interpolation a second time."""
+    if isinstance(value, dict):
+        return {key: literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(literal, value))
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

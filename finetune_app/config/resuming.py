@@ -2,15 +2,17 @@
 
 import copy
 import re
-from dataclasses import asdict, fields, is_dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, fields, is_dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, cast
 
 import yaml
 
-from finetune_app.config.fields import flatten
-from finetune_app.config.schema import Config
+from finetune_app.config.fields import flatten, literal
+from finetune_app.config.schema import Config, SearchConfig
+from finetune_app.config.thaw import PhaseConfig
 from finetune_app.runtime.errors import UserError, first_line
 from finetune_app.runtime.files import FORMAT_VERSION, write_text
 
@@ -35,6 +37,21 @@ def write_config(path: Path, config: Config) -> None:
     write_text(path, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
 
 
+def write_found_config(
+    path: Path, config: Config, phases: Sequence[PhaseConfig], max_steps: int | None
+) -> None:
+    """An ordinary Hydra config that trains as this run did, with nothing left to measure."""
+    found = replace(
+        config,
+        run=replace(config.run, dir=None, minutes=None, max_steps=max_steps),
+        search=SearchConfig(),
+        thaw=replace(config.thaw, planner="fixed", file=None, phases=list(phases)),
+    )
+    settings = {"defaults": ["config", "_self_"], **literal(asdict(found))}
+    usage = "# To repeat the run: train.py --config-dir THIS_FOLDER --config-name schedule\n"
+    write_text(path, usage + yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+
+
 def read_stored_config(path: Path) -> Config:
     """A key that is newer than the file gets the value that trains as its release did."""
     # Imported late, so that a run that is built in Python needs no omegaconf until it resumes.
@@ -46,7 +63,7 @@ def read_stored_config(path: Path) -> Config:
         if stored.pop("format_version") > FORMAT_VERSION:
             raise UserError(f"{path} has a newer format version. Upgrade finetune-app.")
         _add_former_values(Config(), stored)
-        return cast(Config, OmegaConf.to_object(OmegaConf.merge(Config, _literal(stored))))
+        return cast(Config, OmegaConf.to_object(OmegaConf.merge(Config, literal(stored))))
     except (yaml.YAMLError, AttributeError, KeyError, TypeError, OmegaConfBaseException) as error:
         raise UserError(f"{path} is damaged: {first_line(error)}") from error
 
@@ -54,6 +71,10 @@ def read_stored_config(path: Path) -> Config:
 def keeping_stored(config: Config, stored: Config) -> Config:
     """`config`, with the stored run's value wherever it leaves the choice to a default."""
     kept = copy.deepcopy(config)
+    if config.model.name == "auto":
+        kept.model.library = stored.model.library
+    if config.search.image_sizes and not config.data.image_size:
+        kept.data.image_size = stored.data.image_size
     _defer(kept, stored, "")
     return kept
 
@@ -78,15 +99,6 @@ def compare(stored: Config, config: Config, phases_begun: int) -> tuple[list[str
 
 def _is_free(key: str) -> bool:
     return any(fnmatchcase(key, pattern) for pattern in _FREE)
-
-
-def _literal(value: Any) -> Any:
-    """Stored text must not be read as an interpolation."""
-    if isinstance(value, dict):
-        return {key: _literal(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_literal, value))
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def _add_former_values(section: Any, stored: dict[str, Any]) -> None:

@@ -9,6 +9,7 @@ from finetune_app.config.fields import (
     NOT_NEGATIVE,
     POSITIVE,
     SWITCH,
+    Limit,
     between,
     one_of,
     setting,
@@ -32,6 +33,19 @@ class RunConfig:
     minutes: float | None = setting(None, POSITIVE)
     # CPU threads for each rank. Default: the cores, shared out.
     threads: int | None = setting(None, POSITIVE)
+
+
+@dataclass
+class SearchConfig:
+    """The candidates that race on a sample of the images, before training starts."""
+
+    # For model=auto: timm names, Hugging Face hub ids or folders. Default: by the hardware.
+    models: list[str] = field(default_factory=list)
+    # Used where data.image_size is not set.
+    image_sizes: list[int] = setting(
+        [],
+        Limit(lambda sizes: all(8 <= n <= 2048 for n in sizes), "a list of sizes from 8 to 2048"),
+    )
 
 
 @dataclass
@@ -66,6 +80,7 @@ class Config:
     run: RunConfig = field(default_factory=RunConfig)
     task: TaskConfig = field(default_factory=TaskConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
+    search: SearchConfig = field(default_factory=SearchConfig)
     wrap: WrapConfig = field(default_factory=WrapConfig)
     engine: EngineConfig = field(default_factory=EngineConfig)
     thaw: ThawConfig = field(default_factory=ThawConfig)
@@ -78,6 +93,13 @@ class Config:
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     tracker: TrackerConfig = field(default_factory=TrackerConfig)
 
+    @property
+    def needs_race(self) -> bool:
+        sizes_are_open = bool(self.search.image_sizes) and not self.data.image_size
+        return sizes_are_open or self.model.name == "auto"
+
     def check(self) -> None:
+        if self.model.name == "auto" and (self.model.weights or self.model._target_):
+            raise UserError("model=auto picks published weights. Name your model with model=.")
         if self.train.mixup and self.cache.trunk == "true":
             raise UserError("train.mixup blends pixels, so it cannot go with cache.trunk=true.")

@@ -44,6 +44,8 @@ class ThawConfig:
     """The schedule: its phases, and the curve of their learning rates."""
 
     phases: list[PhaseConfig] = field(default_factory=list)
+    # auto keeps the first phase, and chooses the others as the run goes.
+    planner: str = setting("fixed", one_of("fixed", "auto"))
     # A finetuning-scheduler file, in place of the phases.
     file: str | None = None
     # Multiplies the length of every phase.

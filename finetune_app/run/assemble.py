@@ -2,6 +2,7 @@
 
 from finetune_app.checkpoint.decisions import DecisionLog
 from finetune_app.checkpoint.state import RunState
+from finetune_app.config import Config
 from finetune_app.engines.engine import Engine
 from finetune_app.engines.shards import Tensors
 from finetune_app.features.cuts import CutFinder
@@ -14,13 +15,18 @@ from finetune_app.run.prepare import Job
 from finetune_app.runtime.budget import Budget
 from finetune_app.runtime.run_folder import RunFolder
 from finetune_app.runtime.world import World
-from finetune_app.thaw.planner import FixedPlanner
+from finetune_app.tasks.task import Task
+from finetune_app.thaw.auto import AutoPlanner
+from finetune_app.thaw.fit_to_time import BudgetPlanner
+from finetune_app.thaw.planner import FixedPlanner, Planner
+from finetune_app.thaw.progress import PhaseRecord
 from finetune_app.thaw.schedule import Schedule
 from finetune_app.tracking.recorder import Recorder
 from finetune_app.training.checkpointer import Checkpointer
 from finetune_app.training.events import TrainingEvents
 from finetune_app.training.parts import PhaseParts
 from finetune_app.training.trainer import Trainer
+from finetune_app.training.trials import Trials
 from finetune_app.training.validation import Evaluator
 
 
@@ -50,33 +56,38 @@ def assemble_trainer(
         architecture, preprocessing = backbone.architecture, dataset.preprocessing
         write_model(folder.model, exported, architecture, preprocessing, dataset.classes, record)
 
+    parts = PhaseParts(
+        engine, backbone, dataset, job.sampler, task, config.train, precision, config.seed, world
+    )
+    trunk_planner = TrunkPlanner(config, dataset, cuts)
+    trunk = TrunkCache(engine, views, job.cache, backbone.architecture, precision, scoring, world)
+    evaluator = Evaluator(
+        engine, dataset, task, batch_size // config.train.accumulate, scoring, world
+    )
+    trials = Trials(parts, state.progress, trunk_planner, trunk, evaluator, budget)
     return Trainer(
         config=config,
-        parts=PhaseParts(
-            engine,
-            backbone,
-            dataset,
-            job.sampler,
-            task,
-            config.train,
-            precision,
-            config.seed,
-            world,
-        ),
+        parts=parts,
         state=state,
         schedule=schedule,
-        planner=FixedPlanner(),
+        planner=_choose_planner(config, task, trials),
+        trials=trials,
         decisions=decisions,
-        trunk_planner=TrunkPlanner(config, dataset, cuts),
-        trunk=TrunkCache(
-            engine, views, job.cache, backbone.architecture, precision, scoring, world
-        ),
-        evaluator=Evaluator(
-            engine, dataset, task, batch_size // config.train.accumulate, scoring, world
-        ),
+        trunk_planner=trunk_planner,
+        trunk=trunk,
+        evaluator=evaluator,
         events=TrainingEvents(recorder, state.progress, config, batch_size),
         checkpointer=Checkpointer(
             config.checkpoint, folder, engine, state, recorder, publish, world
         ),
         budget=budget,
     )
+
+
+def _choose_planner(config: Config, task: Task, trials: Trials) -> Planner:
+    def goodness(record: PhaseRecord) -> float:
+        return task.goodness({task.select: record.score}, task.select)
+
+    if config.thaw.planner == "auto":
+        return AutoPlanner(trials, config.run.minutes, goodness)
+    return BudgetPlanner(trials, config.run.minutes) if config.run.minutes else FixedPlanner()

@@ -79,6 +79,7 @@ def _summarize(trainer: Trainer, engine_name: str) -> dict[str, Any]:
         "steps_left": trainer.schedule.steps_left(progress),
         "seconds": sum(record.seconds for record in progress.phases),
         "out_of_time": trainer.time_is_up,
+        "searched": trainer.config.thaw.planner == "auto",
         "classes": list(dataset.classes),
         "train_samples": len(dataset.splits[TRAIN]),
         "phases": [{key: vars(record)[key] for key in _PHASE_FIELDS} for record in progress.phases],

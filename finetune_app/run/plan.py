@@ -10,6 +10,7 @@ from finetune_app.features.plan import TrunkPlanner
 from finetune_app.run import prepare
 from finetune_app.run.memory import MemoryEstimate, estimate_memory
 from finetune_app.run.overview import show_data
+from finetune_app.run.race import candidates
 from finetune_app.runtime import hardware, terminal
 from finetune_app.runtime.world import World
 from finetune_app.thaw.phases import Phase
@@ -25,6 +26,10 @@ def show_plan(config: Config, ranks: int | None) -> None:
     hardware.tune(world, config.run.threads)
     precision = hardware.choose_precision(config.precision, world)
     source = prepare.open_labelled_source(config, world)
+    open_choices = ["the model and the image size"] * config.needs_race
+    open_choices += ["the phases after the first"] * (config.thaw.planner == "auto")
+    open_choices += ["the number of steps"] * bool(config.run.minutes)
+    config.model = candidates(config, world.device)[0]
     backbone = prepare.new_backbone(config, source.classes, download=False)
     schedule = prepare.resolve_schedule(config, backbone, strategy)
     job = prepare.load_job(config, source, backbone.preprocessing, world, quick=True)
@@ -61,6 +66,10 @@ def show_plan(config: Config, ranks: int | None) -> None:
         units["(root)"] = sum(sizes.values()) - sum(units.values())
         terminal.say(f"FSDP units under wrap={config.wrap.policy}:")
         terminal.show_table(["Unit", "Parameters"], [[name, f"{n:,}"] for name, n in units.items()])
+    if open_choices:
+        terminal.say(
+            f"This is a first guess. A run measures, and chooses {'; '.join(open_choices)}."
+        )
     # Last, where they are seen.
     for note in prepare.notes_for(job, backbone):
         terminal.say(note)

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from finetune_app.checkpoint.contents import load_checkpoint
-from finetune_app.checkpoint.decisions import DecisionLog
+from finetune_app.checkpoint.decisions import BEFORE_THE_MODEL, DecisionLog
 from finetune_app.checkpoint.state import RunState
 from finetune_app.config import Config
+from finetune_app.config.resuming import write_found_config
 from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.engines.engine import Engine
 from finetune_app.engines.strategy import Strategy, choose_strategy
@@ -24,13 +25,16 @@ from finetune_app.run.memory import explaining_out_of_memory
 from finetune_app.run.opening import FolderState
 from finetune_app.run.overview import show_data
 from finetune_app.run.prepare import Job
+from finetune_app.run.race import Race
 from finetune_app.run.results import score_best_model
+from finetune_app.run.review import review_run
 from finetune_app.runtime import hardware, terminal
 from finetune_app.runtime.budget import Budget
 from finetune_app.runtime.errors import TrainingError, UserError
 from finetune_app.runtime.files import FORMAT_VERSION, read_record
 from finetune_app.runtime.run_folder import RunFolder
 from finetune_app.runtime.world import World
+from finetune_app.thaw.planner import Decision
 from finetune_app.tracking.console import ConsoleSink
 from finetune_app.tracking.recorder import Recorder, Sink
 from finetune_app.tracking.wandb_sink import WandbSink
@@ -88,10 +92,17 @@ class _Launch:
         hardware.tune(world, config.run.threads)
         self._precision = hardware.choose_precision(config.precision, world)
         self._backbone: Backbone | None = None
+        self._first_decisions: list[Decision] = []
 
     def prepare(self, before_writing: Callable[[], None]) -> Job:
         config, folder, world = self._config, self._folder, self._world
         source = prepare.open_labelled_source(config, world)
+        if config.needs_race:
+            race = Race(config, source, self._budget, self._precision, world)
+            raced = world.on_main(lambda: (race.run(), race.warnings, config.model, config.data))
+            decision, warnings, config.model, config.data = raced
+            self._first_decisions.append(decision)
+            source.warnings.extend(warnings)
         stored = world.on_main(lambda: bool(self._found.checkpoint) and has_start(folder.start))
         given = world.on_main(lambda: self._open_backbone(source.classes, stored))
         job = prepare.load_job(config, source, given, world)
@@ -139,6 +150,8 @@ class _Launch:
         if found.checkpoint:
             state, optimizer, events = load_checkpoint(found.checkpoint, engine, world)
         world.on_main(lambda: opening.begin_launch(folder, config, found))
+        decisions = DecisionLog(folder.decisions, world)
+        decisions.add(BEFORE_THE_MODEL, self._first_decisions)
 
         recorder, step = self._open_recorder(job), state.progress.step
         recorder.record(
@@ -156,8 +169,9 @@ class _Launch:
             recorder.record("note", step, message=note)
         for warning in prepare.warnings_for(job, backbone, schedule, world) + found.warnings():
             recorder.record("warning", step, message=warning)
+        for decision in [] if found.checkpoint else decisions.made.get(BEFORE_THE_MODEL, []):
+            recorder.record("decision", step, **decision.event_fields())
 
-        decisions = DecisionLog(folder.decisions, world)
         trainer = assemble_trainer(
             *(job, backbone, schedule, engine, state, self._precision),
             *(folder, recorder, decisions, self._budget, world),
@@ -178,7 +192,11 @@ class _Launch:
         best = BestModel(trainer.state, trainer.evaluator, trainer.trunk, cuts, head)
         results = score_best_model(best, job.dataset, job.task, folder, world)
         trainer.checkpointer.publish_best(again=True)  # now with its calibration
+        if trainer.decisions.made and world.is_main:
+            last = trainer.progress.step if trainer.schedule.steps_left(trainer.progress) else None
+            write_found_config(folder.schedule, self._config, trainer.schedule.phase_configs, last)
         peak = max(world.gather(hardware.peak_memory_bytes(world.device)))
+        review_run(best, job.dataset, job.task, job.config, folder, world)
         return results | {"peak_memory_bytes": peak}
 
     def _open_recorder(self, job: Job) -> Recorder:

@@ -35,6 +35,18 @@ class Planner(Protocol):
     def decide(self, schedule: Schedule, progress: Progress) -> list[Decision]: ...
 
 
+class Measurements(Protocol):
+    """What a planner can find out about the phases of a schedule that have not begun."""
+
+    def seconds_left(self) -> float: ...
+
+    def seconds_for(self, schedule: Schedule) -> float:
+        """For all of them, and for closing the run."""
+
+    def loss_after(self, schedule: Schedule) -> float:
+        """The validation loss after a trial of the next one."""
+
+
 class FixedPlanner:
     """Follows the configured phases."""
 

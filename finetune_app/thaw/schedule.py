@@ -77,9 +77,13 @@ class Schedule:
     def _current(self, progress: Progress) -> tuple[Phase, PhaseRecord]:
         return self.phases[len(progress.phases) - 1], progress.phases[-1]
 
+    @property
+    def steps_between_validations(self) -> int:
+        return max(1, round(self.validation_epochs * self.steps_per_epoch))
+
     def validation_is_due(self, progress: Progress) -> bool:
         phase, record = self._current(progress)
-        interval = max(1, round(self.validation_epochs * self.steps_per_epoch))
+        interval = self.steps_between_validations
         at_end = record.steps >= self.length(phase, record.first_step)
         return record.validated_at < record.steps and (at_end or record.steps % interval == 0)
 

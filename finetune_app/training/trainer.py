@@ -15,7 +15,7 @@ from finetune_app.features.trunk_cache import TrunkCache
 from finetune_app.runtime.budget import Budget
 from finetune_app.runtime.errors import Interrupted, TrainingError
 from finetune_app.thaw.phases import Phase
-from finetune_app.thaw.planner import Planner
+from finetune_app.thaw.planner import Decision, Planner
 from finetune_app.thaw.progress import Best
 from finetune_app.thaw.schedule import Schedule
 from finetune_app.training.checkpointer import Checkpointer
@@ -25,6 +25,7 @@ from finetune_app.training.feed import Batch
 from finetune_app.training.head_fit import fit_head
 from finetune_app.training.parts import PhaseParts
 from finetune_app.training.step import Signals, StepResult, TrainStep
+from finetune_app.training.trials import Trials
 from finetune_app.training.validation import Evaluator
 
 
@@ -37,6 +38,7 @@ class Trainer:
     state: RunState
     schedule: Schedule
     planner: Planner
+    trials: Trials
     decisions: DecisionLog
     trunk_planner: TrunkPlanner
     trunk: TrunkCache
@@ -63,6 +65,9 @@ class Trainer:
         while upcoming := self._next_phase():
             self._begin(upcoming)
             self._train(upcoming)
+        if self.time_is_up and (left := self.schedule.steps_left(self.progress)):
+            reason = f"run.minutes is used up, with {left} of the planned steps to go."
+            self.events.record("decision", **Decision("Go on?", "No", reason).event_fields())
 
     def _next_phase(self) -> Phase | None:
         progress, begun = self.progress, len(self.progress.phases)
@@ -135,6 +140,7 @@ class Trainer:
         plan = self.progress.phases[-1].trunk = plans[0]
         inputs = phase_inputs(plans, self.trunk_planner, self.trunk)
         self.events.trunk(plan, used=inputs.cut is not None)
+        self.trials.reserve_time_to_close(inputs.cut)
         return inputs
 
     def _step(self, phase: Phase, step: TrainStep, batches: Iterator[Batch]) -> Signals:

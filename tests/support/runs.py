@@ -126,7 +126,8 @@ class Runs:
 
     def train(self, name, *extra, on=None, environment=(), patches=(), report=False):
         if not report:  # drawing it takes longer than training these models
-            patches = [*patches, ("finetune_app.report.page.write_report", do_nothing)]
+            slow = "finetune_app.report.page.write_report", "finetune_app.run.train.review_run"
+            patches = [*patches, *((name, do_nothing) for name in slow)]
         arguments = self.config(name, *extra), environment, patches
         if on:
             on.call(train_here, *arguments)
@@ -134,10 +135,11 @@ class Runs:
             train_here(World(), *arguments)
         return Run(self.folder / name)
 
-    def start(self, name, *extra, ranks=1, environment=(), prepare=None):
+    def start(self, name, *extra, ranks=1, environment=(), prepare=None, bare=False):
         """Fresh processes through the real entry, as torchrun would start them."""
         environments = rank_environments(ranks) if ranks > 1 else [dict(os.environ)]
-        arguments = self.overrides(name, *extra), self.folder / "output.txt", prepare
+        words = [*extra, f"run.dir={self.folder / name}"] if bare else self.overrides(name, *extra)
+        arguments = words, self.folder / "output.txt", prepare
         processes = [
             CONTEXT.Process(target=_run_entry, args=(own | dict(environment), *arguments))
             for own in environments

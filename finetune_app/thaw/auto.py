@@ -1,0 +1,148 @@
+"""`thaw=auto`: choose each phase's depth, rate and length from how the earlier ones went."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from finetune_app.config import PhaseConfig
+from finetune_app.thaw.fit_to_time import lasting, most_that_fit, refuse_short_budget
+from finetune_app.thaw.planner import Decision, Measurements
+from finetune_app.thaw.progress import PhaseRecord, Progress
+from finetune_app.thaw.schedule import Schedule
+
+# From shallow to deep: the selector, a name, and the rate that suits it against the top's.
+_DEPTHS = (("top:25%", "top quarter", 1.0), ("top:50%", "top half", 1.0), ("all", "all", 0.5))
+_FIRST_STEPS = range(60, 401)  # the first thaw lasts an epoch, within these
+_FEWEST_STEPS = 8
+_FIRST_SHARE, _TRIALS_SHARE = 0.3, 0.08  # of the time that is left
+_TRIAL_STEPS, _TRIAL_SCALES, _TRIAL_SLACK = 12, (1 / 3, 1.0, 3.0), 1.03
+# A loss that falls by this share shows that the pretrained features do not suit the data.
+_LARGE_GAIN, _LEAST_GAIN = 0.15, 0.03
+_MOST_GROWTH, _MOST_VIEWS = 6, 4
+
+
+@dataclass(frozen=True)
+class AutoPlanner:
+    """The head comes first, as configured. The phases after it are only a first guess."""
+
+    measure: Measurements
+    minutes: float | None
+    goodness: Callable[[PhaseRecord], float]  # of train.select; higher is better
+
+    def decide(self, schedule: Schedule, progress: Progress) -> list[Decision]:
+        begun = len(progress.phases)
+        if begun == 0:
+            if self.minutes:
+                needed = self.measure.seconds_for(schedule.revised(1, []))
+                refuse_short_budget(self.minutes, needed - self.measure.seconds_left())
+            return []
+        options = _Options(schedule.revised(begun, []), self.measure)
+        return self._first_thaw(options) if begun == 1 else [self._go_on(options, progress.phases)]
+
+    def _first_thaw(self, options: "_Options") -> list[Decision]:
+        """Short enough to leave time for acting on its outcome, or else the only one."""
+        per_epoch, left = options.done.steps_per_epoch, self.measure.seconds_left()
+        steps = min(max(per_epoch, _FIRST_STEPS[0]), _FIRST_STEPS[-1])
+        depth = next((d for d in (1, 0) if options.seconds(d, steps) <= _FIRST_SHARE * left), None)
+        reason = "One short phase shows how much thawing gains on this data."
+        if depth is None:
+            depth = int(options.most_steps(1, _MOST_GROWTH * steps) >= 2 * steps)
+            steps = options.most_steps(depth, _MOST_GROWTH * steps)
+            reason = "There is time for one phase."
+        if steps < _FEWEST_STEPS:
+            return [options.stop("The time is used up.")]
+
+        trials = len(_TRIAL_SCALES) * (
+            options.seconds(depth, _TRIAL_STEPS) - options.seconds(depth, 1)
+        )
+        if trials > _TRIALS_SHARE * left:
+            return [options.choose(depth, steps, 1.0, reason)]
+        losses = {
+            scale: self.measure.loss_after(options.then(depth, _TRIAL_STEPS, scale))
+            for scale in _TRIAL_SCALES
+        }
+        # A short trial flatters low rates, so the highest that is about as good wins.
+        lowest = min(filter(math.isfinite, losses.values()), default=0.0)
+        good = [scale for scale, loss in losses.items() if loss <= lowest * _TRIAL_SLACK]
+        scale = max(good, default=_TRIAL_SCALES[0])
+        rate = Decision(
+            "At what rate?",
+            f"{scale:.2g} times the base rate",
+            f"It is the highest that did well in a trial of {_TRIAL_STEPS} steps.",
+            [{"lr_scale": round(scale, 3), "loss": loss} for scale, loss in losses.items()],
+        )
+        return [rate, options.choose(depth, options.most_steps(depth, steps) or 1, scale, reason)]
+
+    def _go_on(self, options: "_Options", records: list[PhaseRecord]) -> Decision:
+        *earlier, last = records
+        config = options.done.phase_configs[-1]
+        depth = next(i for i, (selector, _, _) in enumerate(_DEPTHS) if [selector] == config.thaw)
+        scale = config.lr_scale / _DEPTHS[depth][2]
+        best = max(earlier, key=self.goodness)
+        gain = 1 - _loss(last) / max(min(map(_loss, earlier)), 1e-12)
+        scored_higher = self.goodness(last) > self.goodness(best)
+        outcome = f"The last phase changed the loss by {-gain:+.0%} in {last.seconds:.0f} s."
+        if not self.minutes and gain < _LEAST_GAIN and not (scored_higher and gain > 0):
+            return options.stop(f"{outcome} More time would not pay.")
+
+        harmed = gain < 0 and not scored_higher
+        most = _MOST_GROWTH * sum(r.steps for r in records[1:]) if self.minutes else 2 * last.steps
+        # Going deeper costs steps, which is worth more where the features do not suit the data.
+        least = last.steps * (1 if gain > _LARGE_GAIN else 3) if self.minutes else 0
+        deeper = [] if harmed else range(len(_DEPTHS) - 1, depth, -1)
+        depth = next((d for d in deeper if options.most_steps(d, most) >= least), depth)
+        steps = options.most_steps(depth, most)
+        if steps < max(_FEWEST_STEPS, last.steps // 8):
+            return options.stop("The time is used up.")
+        if harmed:
+            reason = f"{outcome} So this one starts from the best weights, at a lower rate."
+            return options.choose(depth, steps, scale / 3, reason, restore_best=True)
+        return options.choose(depth, steps, scale, outcome)
+
+
+def _loss(record: PhaseRecord) -> float:
+    return record.loss if record.loss is not None and math.isfinite(record.loss) else math.inf
+
+
+@dataclass(frozen=True)
+class _Options:
+    """The phases that could follow those that are done, and what each would cost."""
+
+    done: Schedule
+    measure: Measurements
+    _evidence: dict[int, dict[str, Any]] = field(default_factory=dict)  # by depth
+
+    def phase(self, depth: int, steps: int, scale: float = 1.0) -> PhaseConfig:
+        selector, name, own_scale = _DEPTHS[depth]
+        views = min(_MOST_VIEWS, math.ceil(steps / self.done.steps_per_epoch / 2))
+        config = PhaseConfig(name, [selector], lr_scale=scale * own_scale, views=max(1, views))
+        return lasting(config, steps, self.done)
+
+    def then(self, depth: int, steps: int, scale: float = 1.0) -> Schedule:
+        return self.done.revised(len(self.done.phases), [self.phase(depth, steps, scale)])
+
+    def seconds(self, depth: int, steps: int) -> float:
+        seconds = self.measure.seconds_for(self.then(depth, steps))
+        self._evidence[depth] = {
+            "thaw": _DEPTHS[depth][1],
+            "steps": steps,
+            "seconds": round(seconds, 1),
+        }
+        return seconds
+
+    def most_steps(self, depth: int, most: int) -> int:
+        left = self.measure.seconds_left()
+        steps = most_that_fit(most, lambda count: self.seconds(depth, count), left)
+        self.seconds(depth, max(1, steps))
+        return steps
+
+    def choose(
+        self, depth: int, steps: int, scale: float, reason: str, restore_best: bool = False
+    ) -> Decision:
+        phase = replace(self.phase(depth, steps, scale), restore_best=restore_best)
+        choice = f"{str(phase.name).capitalize()}, for {steps} steps"
+        return Decision("What trains next?", choice, reason, list(self._evidence.values()), [phase])
+
+    def stop(self, reason: str) -> Decision:
+        return Decision("What trains next?", "Nothing", reason, list(self._evidence.values()), [])

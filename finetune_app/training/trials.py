@@ -1,0 +1,172 @@
+"""Measure what phases would cost and bring, from where the model stands, leaving no trace."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+
+from finetune_app.data.samples import TEST, TRAIN, VALIDATION
+from finetune_app.features.inputs import PhaseInputs, phase_inputs
+from finetune_app.features.plan import TrunkPlanner
+from finetune_app.features.trunk_cache import TrunkCache
+from finetune_app.features.views import Reader
+from finetune_app.models.network import Cut
+from finetune_app.runtime.budget import Budget
+from finetune_app.runtime.errors import Interrupted
+from finetune_app.runtime.hardware import autocast
+from finetune_app.thaw.phases import Phase
+from finetune_app.thaw.progress import Progress, TrunkPlan
+from finetune_app.thaw.schedule import Schedule
+from finetune_app.training.parts import PhaseParts
+from finetune_app.training.validation import Evaluator
+
+_SECONDS_TO_TIME, _MOST_REPEATS = 0.5, 20
+_IMAGES_SCORED = 192
+_OVERRUN = 0.04  # of the budget
+# The results and the report: fixed work, and heat maps that cost about this many forward passes.
+_CLOSING_SECONDS, _CLOSING_IMAGES = 4.0, 80
+
+
+@dataclass
+class Trials:
+    """All ranks call it together, and all get rank 0's timings."""
+
+    parts: PhaseParts
+    progress: Progress
+    trunk_planner: TrunkPlanner
+    trunk: TrunkCache
+    evaluator: Evaluator
+    budget: Budget
+    _paces: dict[object, float] = field(default_factory=dict)
+
+    def seconds_left(self) -> float:
+        return self.parts.world.on_main(lambda: self.budget.seconds_left() + self.budget.reserve)
+
+    def seconds_for(self, schedule: Schedule) -> float:
+        """For the phases that have not begun, their caches, and closing the run after them."""
+        begun, splits = len(self.progress.phases), self.parts.dataset.splits
+        plans = self.trunk_planner.plans(schedule, self.progress.phases)
+        cuts = list(map(self.trunk_planner.cut, plans))
+        seconds, step = 0.0, self.progress.step
+        for phase, plan, cut in list(zip(schedule.phases, plans, cuts, strict=True))[begun:]:
+            length = schedule.length(phase, step)
+            step += length
+            if cut:
+                rows = self._rows_to_fill(plan, plans[: phase.index])
+                seconds += rows * max(0.0, self._forward_pace(None) - self._forward_pace(cut))
+            scored = math.ceil(length / schedule.steps_between_validations) * len(
+                splits[VALIDATION]
+            )
+            if phase.solves:
+                scored += len(splits[TRAIN])
+            else:
+                # The audit and the checkpoint cost about a step each.
+                seconds += (length + 2) * self._step_pace(phase, cut)
+            seconds += scored * self._forward_pace(cut)
+        return seconds + self._closing_seconds(cuts[-1])
+
+    def reserve_time_to_close(self, cut: Cut | None) -> None:
+        """A phase that is nearly done may run a little over, since it gains most as it anneals."""
+        if self.budget.minutes:
+            closing = self._validation_seconds(cut) + self._closing_seconds(cut)
+            self.budget.reserve = closing - _OVERRUN * 60 * self.budget.minutes
+
+    def _closing_seconds(self, cut: Cut | None) -> float:
+        """After the last validation of a phase that starts at this cut."""
+        splits = self.parts.dataset.splits
+        whole = (len(splits[TEST]) + _CLOSING_IMAGES) * self._forward_pace(None)
+        return _CLOSING_SECONDS + whole + self._validation_seconds(cut)
+
+    def _validation_seconds(self, cut: Cut | None) -> float:
+        return len(self.parts.dataset.splits[VALIDATION]) * self._forward_pace(cut)
+
+    def loss_after(self, schedule: Schedule) -> float:
+        """The loss on part of the validation split after the schedule's next phase."""
+        begun, count = len(self.progress.phases), len(self.parts.dataset.splits[VALIDATION])
+        plans = self.trunk_planner.plans(schedule, self.progress.phases)[begun:]
+        phase, inputs = schedule.phases[begun], phase_inputs(plans, self.trunk_planner, self.trunk)
+        record = schedule.open_record(phase, self.progress.step)
+        progress = replace(self.progress, phases=[*self.progress.phases, record])
+        with self._trying(phase, inputs, progress) as take_step:
+            for _ in range(schedule.length(phase, progress.step)):
+                take_step(schedule.rates(progress))
+                record.steps += 1
+            positions = np.sort(np.random.default_rng(0).permutation(count)[:_IMAGES_SCORED])
+            table = self.evaluator.table(VALIDATION, inputs.validation, inputs.cut, positions)
+        loss: float = self.evaluator.scores(VALIDATION, table, positions)["loss"]
+        return loss
+
+    def _rows_to_fill(self, plan: TrunkPlan, earlier: list[TrunkPlan]) -> int:
+        """An earlier phase with a deeper cut fills this one on its way."""
+        splits, deeper = self.parts.dataset.splits, plan.cached_stages
+        done = max((p.views or 0 for p in earlier if p.cached_stages >= deeper), default=0)
+        views = max(0, (plan.views or 0) - done)
+        return views * len(splits[TRAIN]) + (0 if done else len(splits[VALIDATION]))
+
+    def _forward_pace(self, cut: Cut | None) -> float:
+        """Seconds for each image from the cut on, without gradients and with all ranks at work."""
+        if cut not in self._paces:
+            engine, world, inputs = self.parts.engine, self.parts.world, self._one_batch(cut)
+            engine.prepare(cut, training=False)
+            with torch.no_grad(), autocast(world.device, self.evaluator.precision):
+                seconds = self._time(lambda: engine.model(inputs.clone()).sum().item())
+            self._paces[cut] = seconds / (len(inputs) * world.size)
+        return self._paces[cut]
+
+    def _step_pace(self, phase: Phase, cut: Cut | None) -> float:
+        key = cut, frozenset(phase.trainable)
+        if key not in self._paces:
+            read = self._repeating(cut) if cut else self.trunk.views.reader(TRAIN, 1)
+            inputs = PhaseInputs(cut, lambda _: read, read, None)
+            with self._trying(phase, inputs, Progress()) as take_step:
+                self._paces[key] = self._time(lambda: take_step([0.0] * len(phase.groups)))
+        return self._paces[key]
+
+    def _repeating(self, cut: Cut) -> Reader:
+        batch = self._one_batch(cut)
+        return lambda positions: batch[: len(positions)].clone()
+
+    def _one_batch(self, cut: Cut | None) -> torch.Tensor:
+        """As much as one rank takes in one pass."""
+        passes = self.parts.world.size * self.parts.config.accumulate
+        size = math.ceil(self.parts.sampler.batch_size / passes)
+        images = self.trunk.views.reader(TRAIN)(np.arange(size))
+        return self.trunk.activations(images, None, cut, self.parts.precision) if cut else images
+
+    def _time(self, work: Callable[[], object]) -> float:
+        """The first call warms up. Quick work is repeated, and its median counts."""
+        world, times = self.parts.world, [0.0]
+        work()
+        while world.on_main(lambda: sum(times) < _SECONDS_TO_TIME and len(times) <= _MOST_REPEATS):
+            started = time.perf_counter()
+            work()
+            times.append(time.perf_counter() - started)
+        return world.on_main(lambda: float(np.median(times[1:])))
+
+    @contextmanager
+    def _trying(
+        self, phase: Phase, inputs: PhaseInputs, progress: Progress
+    ) -> Iterator[Callable[[list[float]], None]]:
+        """Steps under an optimizer of their own, after which the weights are as they were."""
+        engine, optimizer = self.parts.engine, self.parts.optimizer()
+        trained, weights = set(engine.trained), engine.snapshot()
+        own_buffers = engine.buffers.unpack(engine.buffers.packed())
+        engine.set_trainable(phase.trainable)
+        optimizer.enter(phase)
+        step = self.parts.step(phase, inputs.cut, optimizer, progress)
+        batches = self.parts.feed(inputs, progress.step).batches(progress.step)
+
+        def take_step(rates: list[float]) -> None:
+            if step.run(next(batches), rates).stop:
+                raise Interrupted
+            progress.step += 1
+            step.results(wait=True)
+            optimizer.zero_grad()
+
+        yield take_step
+        engine.load(weights | own_buffers)
+        engine.trained = trained

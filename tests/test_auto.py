@@ -1,0 +1,187 @@
+"""Runs that measure and decide: what they store, replay and write down."""
+
+import json
+import signal
+from dataclasses import dataclass, field
+
+import pytest
+import yaml
+from support.runs import Run, assert_same_weights
+
+from finetune_app.cli.composing import compose
+from finetune_app.config import PhaseConfig, ThawConfig
+from finetune_app.models.stages import Stage
+from finetune_app.runtime.errors import UserError
+from finetune_app.runtime.run_folder import RunFolder
+from finetune_app.thaw.auto import AutoPlanner
+from finetune_app.thaw.fit_to_time import BudgetPlanner
+from finetune_app.thaw.progress import Progress
+from finetune_app.thaw.schedule import Schedule
+
+NAMES = ["stem", "layer1", "layer2", "layer3", "layer4", "head"]
+STAGES = [Stage(name, (name,), {f"{name}.weight": 1}) for name in NAMES]
+HEAD = PhaseConfig(thaw=["head"], epochs=1, solve="auto")
+OPTIM = {"_target_": "torch.optim.SGD", "lr": 0.1}
+TRIALS = "finetune_app.training.trials.Trials"
+
+
+@dataclass
+class Machine:
+    """A step takes a second for each stage that it trains, and only training takes time."""
+
+    seconds: float
+    progress: Progress = field(default_factory=Progress)
+    highest_safe_scale: float = 1
+
+    def seconds_left(self):
+        return self.seconds
+
+    def seconds_for(self, schedule):
+        ahead = list(zip(schedule.phases, schedule.spans(), strict=True))[
+            len(self.progress.phases) :
+        ]
+        return 5 + sum(len(span) * len(phase.groups) for phase, span in ahead)
+
+    def loss_after(self, schedule):
+        return 1 if schedule.phases[-1].config.lr_scale <= self.highest_safe_scale else float("nan")
+
+    def follow(self, planner, phases, losses=()):
+        """The phases that the planner leads to, given the loss after each."""
+        schedule = Schedule(ThawConfig(), phases, OPTIM, STAGES, ["head.weight"], 50)
+        progress, losses = self.progress, iter(losses)
+        while True:
+            begun = len(progress.phases)
+            for decision in planner.decide(schedule, progress):
+                if decision.phases is not None:
+                    schedule = schedule.revised(begun, decision.phases)
+            if begun == len(schedule.phases):
+                return schedule.phase_configs
+            self.seconds -= self.seconds_for(schedule.revised(begun + 1, [])) - 5
+            record = schedule.open_record(schedule.phases[begun], progress.step)
+            record.steps, record.loss = len(schedule.spans()[begun]), next(losses, 0.1)
+            progress.phases.append(record)
+            progress.step += record.steps
+
+
+def _auto(machine, losses, budget=True):
+    planner = AutoPlanner(
+        machine, machine.seconds / 60 if budget else None, lambda r: -round(r.loss, 2)
+    )
+    return machine.follow(planner, [HEAD], losses)
+
+
+@pytest.mark.parametrize("seconds", [60, 300, 1000, 5000, 40_000])
+def test_auto_uses_its_budget_and_no_more(seconds):
+    _auto(machine := Machine(seconds), [1, 0.9, 0.8])
+    assert 0 <= machine.seconds <= 0.1 * seconds + 15
+
+
+def test_auto_goes_deeper_only_where_thawing_gained_much():
+    after = {loss: _auto(Machine(800), [1, loss])[2].thaw for loss in (0.5, 0.95)}
+    assert after == {0.5: ["all"], 0.95: ["top:50%"]}
+
+
+def test_auto_backs_off_after_a_phase_that_did_harm():
+    _, first, second, *_ = _auto(Machine(800), [1, 2])
+    assert (second.thaw, second.restore_best) == (first.thaw, True)
+    assert second.lr_scale < first.lr_scale
+
+
+@pytest.mark.parametrize("safe", [1 / 3, 1, 3])
+def test_auto_takes_the_highest_rate_that_its_trial_survives(safe):
+    assert _auto(Machine(5000, highest_safe_scale=safe), [1])[1].lr_scale == safe
+
+
+def test_without_a_budget_auto_stops_when_the_gain_does():
+    assert len(_auto(Machine(float("inf")), [1, 0.5, 0.4, 0.399, 0.1], budget=False)) == 4
+
+
+def test_a_fixed_schedule_shrinks_evenly_or_is_refused():
+    phases = [HEAD, PhaseConfig(thaw=["layer4"], epochs=2), PhaseConfig(thaw=["all"], steps=200)]
+
+    def lengths(seconds):
+        machine = Machine(seconds)
+        return [p.steps for p in machine.follow(BudgetPlanner(machine, seconds / 60), phases)[1:]]
+
+    assert lengths(2000) == [None, 200]
+    assert lengths(706) == [50, 100]
+    with pytest.raises(UserError, match=r"run\.minutes=0\.1 is too short.*=0\.3 would do"):
+        lengths(6)
+
+
+def _auto_overrides(*extra):
+    auto = "thaw.phases=[{thaw:[head],solve:auto,steps:1}]"
+    model = ("model._target_=support.nets.Eventful", "+model.batchnorm=true", "+model.dropout=0.1")
+    return "thaw=auto", auto, *model, "train.validate_every_epochs=10", *extra
+
+
+def _decisions(run):
+    return [e["message"] for e in RunFolder(run.path).history() if e["event"] == "decision"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_killed_search_keeps_its_decisions_and_its_config_repeats_it(runs, two_ranks, ranks):
+    overrides, on = _auto_overrides("run.max_steps=75"), two_ranks if ranks == 2 else None
+    run = Run(runs.folder / "run")
+    # The trials take up to 80 passes, so this falls in the first thaw or the one after.
+    killed = runs.launch("run", *overrides, ranks=ranks, environment={"ACCIDENT": "SIGKILL:90"})
+    assert -signal.SIGKILL in killed
+    stored, shown = json.loads((run.path / "decisions.json").read_text()), _decisions(run)
+    assert len(shown) >= 2
+
+    runs.train("run", *overrides, on=on, patches=[(f"{TRIALS}.loss_after", None)])
+    now = json.loads((run.path / "decisions.json").read_text())
+    assert stored["decisions"].items() <= now["decisions"].items()
+    assert _decisions(run)[: len(shown)] == shown
+
+    again = ["--config-dir", str(run.path), "--config-name", "schedule"]
+    assert runs.launch("again", *again, ranks=ranks, bare=True) == [0] * ranks
+    repeated = Run(runs.folder / "again")
+    assert not repeated.events("decision")
+    assert_same_weights(repeated.final_weights(), run.final_weights())
+    assert_same_weights(repeated.best_weights(), run.best_weights())
+
+
+def test_a_race_drops_what_cannot_be_had_and_is_not_run_twice(runs):
+    race = (
+        *("model=auto", "model._target_=null", "model.pretrained=false", "data.image_size=null"),
+        *("search.models=[no_such_net,test_resnet]", "search.image_sizes=[16,32]"),
+        "thaw.phases=[{thaw:[head],steps:3}]",
+    )
+    run = runs.train("run", *race, "run.max_steps=1")
+    [decision] = run.events("decision")
+    assert sorted(row["image_size"] for row in decision["evidence"]) == [16, 32]
+    assert "Dropped the candidate no_such_net" in run.events("warning")[0]["message"]
+    size = yaml.safe_load((run.path / "config.yaml").read_text())["data"]["image_size"]
+    assert decision["choice"] == f"test_resnet at {size} px"
+    runs.train("run", *race, patches=[("finetune_app.run.train.Race", None)])
+    assert run.summary["steps"] == 3
+
+
+def test_time_counts_over_resumes_and_more_minutes_go_on(runs):
+    endless = ("thaw.phases=[{thaw:[all],steps:30}]", "thaw.shape=constant")
+    run = runs.train("run", *endless, "run.minutes=100", "run.max_steps=2")
+    # As if that launch had taken two hours.
+    events = run.events()
+    events[-1]["time"] += 7200
+    (run.path / "events.jsonl").write_text("".join(json.dumps(event) + "\n" for event in events))
+    runs.train("run", *endless, "run.minutes=100")
+    assert (run.summary["steps"], run.summary["out_of_time"]) == (2, True)
+    runs.train("run", *endless, "run.minutes=200")
+    assert_same_weights(run.final_weights(), runs.train("whole", *endless).final_weights())
+
+
+@pytest.mark.parametrize("engine", ["fsdp1", "fsdp2", "ddp"])
+def test_a_directly_fitted_head_is_the_same_on_every_engine(runs, two_ranks, engine):
+    phases = "thaw.phases=[{thaw:[head],solve:true,steps:1}]"
+    alone = runs.train("alone", phases)
+    run = runs.train("run", phases, f"engine={engine}", on=two_ranks)
+    assert_same_weights(run.best_weights(), alone.best_weights(), 0.02)
+    assert run.summary["validation"]["accuracy"] > 0.6
+
+
+def test_the_experiment_leaves_the_model_and_the_size_to_the_user_too():
+    auto = ["+experiment=auto", "data.root=."]
+    assert compose(auto).needs_race
+    assert not compose([*auto, "model=resnet50", "data.image_size=96"]).needs_race
