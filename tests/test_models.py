@@ -3,7 +3,7 @@
 import pytest
 import timm
 import torch
-from support.backbones import CLASSES, build
+from support.backbones import CLASSES, build, write
 from support.runs import assert_same_weights
 from torch import nn
 
@@ -188,6 +188,21 @@ def test_a_fixed_table_needs_no_warning_and_can_be_overruled(tmp_path):
     assert describe(select_parameters(["all"], stages), stages) == ["stem", "body", "head"]
     config.thaw_fixed = True
     assert "table" in select_parameters(["all"], build(tmp_path, config).layout.stages)
+
+
+class Lazy(nn.Sequential):
+    def __init__(self, num_classes):
+        layers = nn.Conv2d(3, 2, 3), nn.LazyBatchNorm2d(), nn.Flatten(), nn.LazyLinear(num_classes)
+        super().__init__(*layers)
+
+
+def test_lazy_layers_take_their_shapes(tmp_path):
+    built = build(tmp_path, config := ModelConfig(_target_=f"{__name__}.Lazy"))
+    save_start(tmp_path, built, CLASSES)
+    loaded = load_start(tmp_path, config)
+    torch.testing.assert_close(loaded.probe.logits, built.probe.logits)
+    model = load_model(write(tmp_path / "model", loaded))
+    torch.testing.assert_close(model(built.probe.images), built.probe.logits)
 
 
 def test_the_probe_leaves_no_mark():

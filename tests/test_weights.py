@@ -59,6 +59,8 @@ CHECKPOINTS = {
     "any attribute": lambda w: {"state_dict": under("student.encoder.", w)},
     "any entry": lambda w: {"mine": w, "epoch": 3, "loss": torch.tensor(0.1)},
     "with arguments": lambda w: {"model": w, "optimizer": {"state": {0: w}}, **ARGUMENTS},
+    "beside settings": lambda w: {"model": {"name": "net"}, "net": w},
+    "with a decoder": lambda w: w | {"decoder_embed.weight": torch.ones(2)},
     "bf16": lambda w: {name: tensor.bfloat16() for name, tensor in w.items()},
 }
 

@@ -107,7 +107,8 @@ def _local_weights(config: ModelConfig, library: Library) -> Path | None:
 def _describe(
     config: ModelConfig, library: Library, size: Size | None, origin: Origin
 ) -> Blueprint:
-    stated = origin.preprocessing if config.folder_preprocessing else None
+    origin = origin if config.folder_preprocessing else Origin()
+    stated = origin.preprocessing
     if stated is None:
         return library.describe(config, size, origin)
     blueprint = library.describe(config, size or stated.image_size, origin)

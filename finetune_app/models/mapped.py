@@ -4,6 +4,7 @@ import copy
 import mmap
 import os
 import tempfile
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from finetune_app.runtime.files import FORMAT_VERSION, replacing
@@ -116,16 +118,16 @@ def blank_weights() -> Iterator[None]:
 
 def assign_weights(module: nn.Module, weights: Mapping[str, torch.Tensor]) -> None:
     """Point the parameters at these tensors. Unlike torch's `assign`, this keeps tied ones tied."""
-    for name, parameter in module.named_parameters():
-        if name in weights and weights[name].shape == parameter.shape:
-            parameter.data = weights[name].to(parameter.dtype)
-    # This checks the names and copies the buffers. Copying a tensor onto itself writes nothing.
-    own = dict(module.named_parameters(remove_duplicate=False))
-    state = module.state_dict()
-    fitting = {k: own[k] for k in own.keys() & weights.keys() if own[k].shape == weights[k].shape}
-    for name in state.keys() - weights.keys():
-        del state[name]
-    state.update({**weights, **fitting})  # `state` carries the versions that some modules ask for
+    fitting = {
+        name: parameter
+        for name, parameter in module.named_parameters(remove_duplicate=False)
+        if name in weights and not is_lazy(parameter) and weights[name].shape == parameter.shape
+    }
+    for name, parameter in fitting.items():
+        parameter.data = weights[name].to(parameter.dtype)
+    # torch then checks the names and copies the rest. Copying a tensor onto itself writes nothing.
+    state: Any = OrderedDict({**weights, **fitting})
+    state._metadata = getattr(module.state_dict(), "_metadata", None)  # the modules' versions
     module.load_state_dict(state)
 
 

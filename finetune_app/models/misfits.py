@@ -48,9 +48,11 @@ def check_fit(fit: Fit, config: ModelConfig, blueprint: Blueprint, origin: Origi
             f"The model has no place for these weights:{listing(fit.left_over, 5)}\n"
             "If they may be dropped, name them in model.ignore_weights."
         )
-    # Arguments that change a named model, such as its depth, ask for the difference.
-    if not problems or (config.args and not config.weights and not fit.other_shape):
-        return [f"With model.args, not all weights fit. {problem}" for problem in problems]
+    # Arguments that change a named model, such as its depth, ask for the difference. And some
+    # published models leave out a part of their file by design.
+    is_meant = config.args or not (origin.folder or fit.missing)
+    if not problems or (is_meant and not config.weights and not fit.other_shape):
+        return [f"Not all of the pretrained weights fit. {problem}" for problem in problems]
     advice = _size_advice(blueprint) if fit.other_shape else ""
     if origin.architecture not in (None, blueprint.architecture.name):
         advice += f"\nThe model folder holds a {origin.architecture}; name it with model.name=."

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from finetune_app.models.mapped import structural_copy
 from finetune_app.models.names import is_adapter
@@ -64,11 +65,14 @@ def probe_model(model: nn.Module, image_size: int | tuple[int, int], classes: in
     height, width = (image_size, image_size) if isinstance(image_size, int) else image_size
     images = torch.randn(1, 3, height, width, generator=torch.Generator().manual_seed(0))
     images = images.contiguous(memory_format=torch.channels_last)
-    model = structural_copy(model).eval()
-    for parameter in model.parameters():
-        parameter.requires_grad_(parameter.is_floating_point())
-    recorder = _Recorder(model)
     try:
+        if any(isinstance(module, LazyModuleMixin) for module in model.modules()):
+            with torch.no_grad():  # lazy layers take their shapes from a first pass
+                model.eval()(images.clone())
+        model = structural_copy(model).eval()
+        for parameter in model.parameters():
+            parameter.requires_grad_(parameter.is_floating_point())
+        recorder = _Recorder(model)
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(recorder.count, _no_use):
             logits = model(images.clone())
     except (RuntimeError, AssertionError, ValueError) as error:

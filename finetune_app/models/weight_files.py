@@ -89,6 +89,12 @@ def _tensors(content: Mapping[Any, Any]) -> Weights:
     }
 
 
+def _has_tensors(content: object) -> bool:
+    if isinstance(content, Mapping):
+        return any(map(_has_tensors, content.values()))
+    return isinstance(content, torch.Tensor)
+
+
 def _unnest(content: object, path: Path) -> Weights:
     if not isinstance(content, Mapping):
         raise UserError(
@@ -97,7 +103,7 @@ def _unnest(content: object, path: Path) -> Weights:
         )
     inner = {key: value for key, value in content.items() if isinstance(value, Mapping)}
     for key in _ENTRIES:
-        if key in inner:
+        if _has_tensors(inner.get(key)):  # `model` may also be a section of stored settings
             return _unnest(inner[key], path)
     own = _tensors(content)
     larger = [key for key, value in inner.items() if len(_tensors(value)) > len(own)]

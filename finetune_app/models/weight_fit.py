@@ -18,10 +18,11 @@ from finetune_app.models.names import is_within, lineage
 _WRAPPER = re.compile(
     r"(?:^|(?<=\.))(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
 )
-_HOLDERS = ("module.", "model.", "net.", "network.")
+_HOLDERS = ("module.", "model.", "net.", "network.", "backbone.")
 # What served the weights' earlier task, or is computed again by the model: no loss if left over.
 _EARLIER_TASK = re.compile(
-    r"(fc|head|heads|head_dist|classifier|aux\d|AuxLogits|criterion|loss\w*|mask_token)(\..*)?"
+    r"(fc|(\w+_)?heads?|head_dist|classifier|aux\d|AuxLogits|decoder\w*|criterion|loss\w*)(\..*)?"
+    r"|mask_token"
     r"|(.*\.)?(num_batches_tracked|relative_position_index|attn_mask|position_ids)"
 )
 

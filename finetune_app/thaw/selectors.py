@@ -69,6 +69,6 @@ def describe(names: Iterable[str], stages: Sequence[Stage]) -> list[str]:
     described = []
     for stage in stages:
         if inside := chosen.intersection(stage.parameters):
-            mark = " (lora)" if inside <= stage.adapters else " (part)"
-            described.append(stage.name + ("" if stage.base and inside >= stage.base else mark))
+            mark = "" if inside >= stage.base else " (part)"
+            described.append(stage.name + (" (lora)" if inside <= stage.adapters else mark))
     return described

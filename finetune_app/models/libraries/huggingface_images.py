@@ -57,8 +57,12 @@ def _guess(settings: Any) -> Preprocessing:
 def _from_processor(processor: Any) -> Preprocessing:
     stated = processor.to_dict()
     resize = dict(stated["size"])
-    mode = "center" if resize.get("shortest_edge") else "squash"
-    full = pair(resize.get("shortest_edge") or (resize["height"], resize["width"]))
+    if resize.get("shortest_edge"):
+        mode, full = "center", pair(resize["shortest_edge"])
+    elif resize.get("max_height"):
+        mode, full = "border", (resize["max_height"], resize["max_width"])
+    else:
+        mode, full = "squash", (resize["height"], resize["width"])
     size, share = full, 1.0
     if stated.get("crop_pct"):
         crops = full[0] < _CONVNEXT_CROPS_BELOW

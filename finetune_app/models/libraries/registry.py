@@ -18,7 +18,7 @@ _LIBRARIES: dict[str, Library] = {
 
 def library_named(name: str) -> Library:
     if name not in _LIBRARIES:
-        raise UserError(f"There is no model library '{name}'. Known: {', '.join(_LIBRARIES)}.")
+        raise UserError(f"model.library must be one of {', '.join(_LIBRARIES)}, not '{name}'.")
     return _LIBRARIES[name]
 
 
