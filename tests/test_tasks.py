@@ -25,7 +25,7 @@ few = hypothesis_settings(max_examples=15)
 
 
 def make(name, targets, classes="abc", **train):
-    train = TrainConfig(**{"class_weights": "auto"} | train)
+    train = TrainConfig(**train)
     return create_task(Config(task=TaskConfig(name), train=train), classes, targets), train
 
 
@@ -202,6 +202,16 @@ def test_a_diverged_model_is_the_worst(name):
     scores = task.scores(table_of(task, np.full((3, 3), np.nan), targets), targets)
     assert task.goodness(scores, "loss") == -np.inf
     assert task.goodness({"loss": 1.0}, "loss") > task.goodness({"loss": 2.0}, "loss")
+
+
+def test_high_accuracy_on_unbalanced_classes_does_not_beat_guessing():
+    truth, always = np.repeat([0, 1], [90, 10]), np.tile([1.0, 0.0], (100, 1))
+    task, _ = make("single_label", truth, "ab")
+    assert not task.judged_scores(table_of(task, always, truth), truth)["beats_guessing"]
+    assert task.judged_scores(table_of(task, np.eye(2)[truth], truth), truth)["beats_guessing"]
+    task, _ = make("regression", numbers := np.arange(100.0)[:, None], "a", select="mae")
+    assert not task.judged_scores(np.ones((100, 1)), numbers)["beats_guessing"]
+    assert task.judged_scores((numbers - 49) / 29, numbers)["beats_guessing"]
 
 
 def test_above_a_thousand_classes_the_confusion_matrix_is_sparse():

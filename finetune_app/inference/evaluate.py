@@ -53,12 +53,7 @@ def score_labelled(
             f"Found no labelled images: {path} should name some, or hold class folders."
         )
     both = np.concatenate(table), found.targets[scored]
-    scores = {
-        "task": task.name,
-        "classes": task.classes,
-        **task.scores(*both),
-        **task.context(*both),
-    }
+    scores = {"task": task.name, "classes": task.classes, **task.judged_scores(*both)}
     error = task.calibration_error(*both)
     return scores if error is None else scores | {"calibration_error": error}
 

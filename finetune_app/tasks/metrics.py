@@ -86,15 +86,3 @@ def best_f1(truth: np.ndarray, scores: np.ndarray) -> np.ndarray:
     """For each column, the highest F1 that any threshold gives."""
     has, passed, hits = ranked_hits(truth, scores)
     return np.asarray((2 * hits / (passed + has.sum(0))).max(0))
-
-
-def score(truth: Any, predicted: Any, classes: Sequence[str]) -> dict[str, Any]:
-    truth, predicted = np.asarray(truth), np.asarray(predicted)
-    counts = Counts.of_classes(truth, predicted, len(classes))
-    return {
-        "accuracy": float(counts.correct.sum() / len(truth)),
-        "balanced_accuracy": float(counts.recall[counts.samples > 0].mean()),
-        "samples": len(truth),
-        "per_class": counts.per_class(classes),
-        **confusion(truth, predicted, len(classes)),
-    }

@@ -161,6 +161,14 @@ class Task(ABC):
         The baseline is what the best constant answer scores on these targets.
         """
 
+    def judged_scores(self, table: np.ndarray, targets: np.ndarray) -> Scores:
+        """The scores in their context, and whether their whole interval beats the baseline."""
+        context = self.context(table, targets)
+        metric = self.select if self.select in self.metrics else self.metrics[0]
+        worst = min(self.goodness({metric: end}, metric) for end in context["interval"][metric])
+        beats = worst > self.goodness(context["baseline"], metric)
+        return self.scores(table, targets) | context | {"beats_guessing": beats}
+
     @abstractmethod
     def errors(self, values: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """How far each output is wrong, (N, C); 0 where it is not.

@@ -39,7 +39,7 @@ class ConsoleSink:
         if event["event"] == "phase":
             self._pause()  # filling the trunk cache shows a bar of its own
         if event["event"] == "validation":
-            shown = dict.fromkeys([event.get("select", "accuracy"), "loss"])
+            shown = dict.fromkeys([event["select"], "loss"])
             scores = (f"{metric_title(name)} {metric_text(name, event[name])}" for name in shown)
             terminal.say(f"Step {event['step']}: validation {', '.join(scores)}")
         elif line := _LINES.get(event["event"]):
@@ -70,7 +70,7 @@ class ConsoleSink:
         self._pause()
         if summary["status"] != "finished":
             return
-        select = summary.get("select", "accuracy")
+        select = summary["select"]
         title = metric_title(select)
         terminal.show_table(
             ["Phase", "Trained", "Parameters", "Steps", "Seconds", title[0].upper() + title[1:]],
@@ -81,7 +81,7 @@ class ConsoleSink:
                     f"{phase['trainable_parameters']:,}",
                     phase["steps"],
                     f"{phase['seconds']:.1f}",
-                    metric_text(select, phase.get("score", phase["accuracy"])),
+                    metric_text(select, phase["score"]),
                 ]
                 for phase in summary["phases"]
             ],
@@ -89,4 +89,6 @@ class ConsoleSink:
         for split in ("validation", "test"):
             for line in result_lines(split, summary[split] or {}):
                 terminal.say(line)
-        terminal.say(f"Best model: {self._folder.model}\nReport: {self._folder.report}")
+        terminal.say(f"Best model: {self._folder.model}")
+        if self._folder.report.exists():
+            terminal.say(f"Report: {self._folder.report}")

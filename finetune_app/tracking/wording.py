@@ -23,7 +23,7 @@ def metric_text(metric: str, value: float | None) -> str:
 
 
 def result_lines(split: str, scores: Mapping[str, Any]) -> list[str]:
-    """Each metric of a split with its interval and baseline, then the classes that are never right.
+    """Each metric of a split with its interval and baseline, then any warnings.
 
     `scores` is a split's part of summary.json.
     """
@@ -37,6 +37,8 @@ def result_lines(split: str, scores: Mapping[str, Any]) -> list[str]:
             f"Best model's {split} {metric_title(metric)}: {value} of {scores['samples']:,} images "
             f"(95% interval {low} to {high}; always guessing gives {guess})"
         )
+    if scores.get("beats_guessing") is False:
+        lines.append(f"Warning: the {split} images do not show that the model beats guessing.")
     if missed := scores.get("never_right"):
         names = ", ".join(name[:_LONGEST_NAME] for name in missed[:_NAMES_SHOWN])
         more = f" and {len(missed) - _NAMES_SHOWN:,} more" if len(missed) > _NAMES_SHOWN else ""
