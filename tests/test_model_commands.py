@@ -16,6 +16,7 @@ import torchvision
 from PIL import Image
 from safetensors.torch import load_file
 from sklearn import metrics
+from support.commands import command
 from support.photos import make_photos
 from support.runs import Runs
 
@@ -35,16 +36,6 @@ def trained(tmp_path_factory):
     return Runs(folder, folder / "photos").train("run", *model, phases, "data.image_size=32")
 
 
-@pytest.fixture
-def command(capsys):
-    def run(*arguments, status=0):
-        capsys.readouterr()
-        assert main(list(map(str, arguments))) == status
-        return capsys.readouterr()
-
-    return run
-
-
 def _images(trained, split="val"):
     return sorted((trained.path.parent / "photos" / split).rglob("*.png"))
 
@@ -55,11 +46,11 @@ def by_plain_timm(trained):
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     inputs = torch.stack([transform(Image.open(path)) for path in _images(trained)])
     task = json.loads((trained.path / "model/config.json").read_text())["task"]
-    calibrated = model(inputs).detach() / task.get("temperature", 1)
+    calibrated = model(inputs).detach() / task["temperature"]
     return model.pretrained_cfg["label_names"], inputs, calibrated
 
 
-def test_evaluate_gives_the_runs_own_scores(trained, command):
+def test_evaluate_gives_the_runs_own_scores(trained):
     assert trained.summary["validation"]["accuracy"] > 0.4
     for split, folder in (("validation", "val"), ("test", "test")):
         output = command(
@@ -72,7 +63,7 @@ def test_evaluate_gives_the_runs_own_scores(trained, command):
     assert trained.summary["validation"]["accuracy"] == best
 
 
-def test_predict_and_load_model_agree_with_plain_timm(trained, by_plain_timm, command):
+def test_predict_and_load_model_agree_with_plain_timm(trained, by_plain_timm):
     classes, _, logits = by_plain_timm
     assert classes == sorted(CLASSES)
     folder = trained.path.parent / "photos/val"
@@ -91,7 +82,7 @@ def test_predict_and_load_model_agree_with_plain_timm(trained, by_plain_timm, co
     assert [model.classes[i] for i in model(inputs).argmax(1)] == [row["label"] for row in rows]
 
 
-def test_csv_cells_are_never_formulas(trained, command, tmp_path, monkeypatch):
+def test_csv_cells_are_never_formulas(trained, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(_images(trained)[0], "@cmd, é.png")
     command("predict", trained.path, "@cmd, é.png", "--top-k=3", "--output=out/found.csv")
@@ -101,7 +92,7 @@ def test_csv_cells_are_never_formulas(trained, command, tmp_path, monkeypatch):
     assert {row["label"], row["label_2"], row["label_3"]} == {"'=SUM(A1)", "-1", "007"}
 
 
-def test_predict_names_what_it_cannot_read_and_does_the_rest(trained, command, tmp_path):
+def test_predict_names_what_it_cannot_read_and_does_the_rest(trained, tmp_path):
     shutil.copy(_images(trained)[0], tmp_path / "good.png")
     (tmp_path / "bad\x1b[2J.jpg").write_text("no image")
     (tmp_path / "notes.pdf").write_text("other")
@@ -111,14 +102,14 @@ def test_predict_names_what_it_cannot_read_and_does_the_rest(trained, command, t
     assert "1 .pdf" in output.err
 
 
-def test_a_failed_prediction_leaves_the_old_output(trained, command, tmp_path):
+def test_a_failed_prediction_leaves_the_old_output(trained, tmp_path):
     (tmp_path / "old.csv").write_text("earlier")
     output = command("predict", trained.path, "nowhere", "--output", tmp_path / "old.csv", status=1)
     assert "nowhere" in output.err
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
 
 
-def test_evaluate_goes_by_class_name(trained, command, tmp_path):
+def test_evaluate_goes_by_class_name(trained, tmp_path):
     shutil.copytree(trained.path.parent / "photos/val/=SUM(A1)", tmp_path / "=SUM(A1)")
     scores = json.loads(command("evaluate", trained.path, tmp_path).out)
     assert scores["confusion_matrix"][2] == trained.summary["validation"]["confusion_matrix"][2]
@@ -135,7 +126,7 @@ def test_evaluate_goes_by_class_name(trained, command, tmp_path):
     assert scores["confusion_matrix"] == trained.summary["test"]["confusion_matrix"]
 
 
-def test_evaluate_reads_a_label_file_with_the_keys_of_training(trained, command, tmp_path):
+def test_evaluate_reads_a_label_file_with_the_keys_of_training(trained, tmp_path):
     root = trained.path.parent / "photos/val"
     rows = [f"{path.relative_to(root)};big;{path.parent.name}" for path in _images(trained)]
     (labels := tmp_path / "labels.csv").write_text("\n".join(["file;size;the kind", *rows]))
@@ -155,7 +146,7 @@ def test_a_name_that_is_not_utf8_reaches_standard_output_as_it_is(trained, tmp_p
     assert b"caf\xe9.png," in raw.getvalue()
 
 
-def test_probabilities_are_the_same_in_csv_json_and_python(trained, by_plain_timm, command):
+def test_probabilities_are_the_same_in_csv_json_and_python(trained, by_plain_timm):
     classes, _, logits = by_plain_timm
     asked = "predict", trained.path, *_images(trained), "--probabilities"
     rows = [json.loads(line) for line in command(*asked, "--format=jsonl").out.splitlines()]
@@ -177,7 +168,7 @@ def test_probabilities_are_the_same_in_csv_json_and_python(trained, by_plain_tim
     assert "from 0 to 1" in command(*asked, "--threshold==SUM(A1)=95", status=1).err
 
 
-def test_embeddings_are_timms_features_before_the_classifier(trained, command, tmp_path):
+def test_embeddings_are_timms_features_before_the_classifier(trained, tmp_path):
     paths, model = _images(trained), load_model(trained.path)
     (bad := tmp_path / "bad.png").touch()
     command("embed", trained.path, bad, *paths, "--output", tmp_path / "found.npz", status=1)
@@ -191,7 +182,7 @@ def test_embeddings_are_timms_features_before_the_classifier(trained, command, t
         embed(model, [bad])
 
 
-def test_the_onnx_file_takes_any_batch_size(trained, by_plain_timm, command, tmp_path):
+def test_the_onnx_file_takes_any_batch_size(trained, by_plain_timm, tmp_path):
     classes, inputs, logits = by_plain_timm
     command("export", trained.path / "model", "--format", "onnx", "--output", tmp_path / "m.onnx")
     assert [path.name for path in tmp_path.iterdir()] == ["m.onnx"]
@@ -202,7 +193,7 @@ def test_the_onnx_file_takes_any_batch_size(trained, by_plain_timm, command, tmp
         np.testing.assert_allclose(found, logits[:count], atol=1e-4)
 
 
-def test_large_weights_go_into_a_file_beside_the_onnx_model(runs, command, monkeypatch):
+def test_large_weights_go_into_a_file_beside_the_onnx_model(runs, monkeypatch):
     run = runs.train("run", "+model.width=16", "run.max_steps=1")
     monkeypatch.setattr("finetune_app.inference.export._ONE_FILE_UP_TO", 0)
     command("export", run.path, "--output", runs.folder / "out/m.onnx")
@@ -241,7 +232,7 @@ def test_the_test_split_never_chooses_the_model(runs):
 
 
 @pytest.mark.parametrize("engine", ["fsdp1", "fsdp2", "ddp"])
-def test_validation_counts_each_image_once_on_three_ranks(runs, three_ranks, command, engine):
+def test_validation_counts_each_image_once_on_three_ranks(runs, three_ranks, engine):
     # 13 images in batches of 12 leave two ranks with nothing in the last one.
     run = runs.train("run", "+model.batchnorm=true", f"engine={engine}", on=three_ranks)
     model, paths = load_model(run.path), sorted((runs.photos / "val").rglob("*.png"))

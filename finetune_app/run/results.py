@@ -1,57 +1,87 @@
-"""What a run leaves for people and scripts: its scores and its worst mistakes."""
+"""What a run leaves about its best model: scores, calibration, thresholds and worst mistakes."""
 
-import base64
+import csv
 import io
 from typing import Any
 
 import numpy as np
 
 from finetune_app.data.dataset import Dataset
-from finetune_app.data.samples import TEST, VALIDATION
-from finetune_app.runtime.files import write_record
+from finetune_app.data.samples import NUMBERS, TEST, VALIDATION
+from finetune_app.review.pictures import thumbnail
+from finetune_app.runtime.files import write_record, write_text
 from finetune_app.runtime.run_folder import RunFolder
+from finetune_app.runtime.spreadsheet import as_text
 from finetune_app.runtime.world import World
+from finetune_app.tasks import thresholds
 from finetune_app.tasks.task import Scores, Task
 from finetune_app.training.best_model import BestModel
 
-_MISTAKES_KEPT, _THUMBNAIL_SIDE = 24, 128
+_MISTAKES_KEPT = 24
+# With more classes come more images, so all of their logits would grow with the square.
+_MOST_LOGITS, _FEWEST_IMAGES = 10_000_000, 1000
 
 
 def split_scores(table: np.ndarray, split: str, dataset: Dataset, task: Task) -> Scores:
     targets = dataset.targets[dataset.splits[split]]
-    return task.scores(table, targets) | task.context(table, targets)
+    return task.judged_scores(table, targets)
 
 
 def score_best_model(
     best: BestModel, dataset: Dataset, task: Task, folder: RunFolder, world: World
 ) -> dict[str, Any]:
-    """Fields for the summary. All ranks call it, and the model folder is written again after it."""
-    test = None
-    if len(dataset.splits[TEST]):
-        test = split_scores(best.table(TEST).numpy(), TEST, dataset, task)
-    if world.is_main and task.label_kind == "one":
-        mistakes = _confident_mistakes(best.table(VALIDATION).numpy(), dataset)
-        write_record(folder.mistakes, {"mistakes": mistakes})
-    return {"test": test}
+    """Fields for the summary. All ranks call it.
+
+    It calibrates the task, so the model folder and the validation scores come after it.
+    """
+    members = dataset.splits[VALIDATION]
+    most = max(_FEWEST_IMAGES, _MOST_LOGITS // len(task.classes))
+    sample = np.sort(np.random.default_rng(0).permutation(len(members))[:most])
+    logits = (
+        best.table(VALIDATION)[sample] if task.keeps_logits else best.logits(VALIDATION, sample)
+    )
+    indices, targets = members[sample], dataset.targets[members[sample]]
+    calibration = task.calibrate(logits.numpy(), targets)
+    test = best.table(TEST).numpy() if len(dataset.splits[TEST]) else None
+
+    def write() -> None:
+        values = task.values(logits.numpy())
+        write_record(folder.mistakes, {"mistakes": _mistakes(values, indices, dataset, task)})
+        if task.label_kind != NUMBERS:
+            write_text(folder.thresholds, _threshold_table(values, targets, task))
+
+    world.on_main(write)
+    return {
+        "calibration": calibration and calibration | {"samples": len(sample)},
+        "test": None if test is None else split_scores(test, TEST, dataset, task),
+    }
 
 
-def _confident_mistakes(table: np.ndarray, dataset: Dataset) -> list[dict[str, Any]]:
-    """With thumbnails, so that a report needs nothing but the run folder."""
-    members, (predicted, confidences, _) = dataset.splits[VALIDATION], table.T
-    wrong = np.flatnonzero(predicted != dataset.targets[members])
+def _threshold_table(probabilities: np.ndarray, targets: np.ndarray, task: Task) -> str:
+    table = csv.writer(text := io.StringIO())
+    table.writerow(thresholds.COLUMNS)
+    names = [as_text(name) for name in task.classes]
+    table.writerows(thresholds.threshold_rows(probabilities, targets, names))
+    return text.getvalue()
+
+
+def _mistakes(
+    values: np.ndarray, indices: np.ndarray, dataset: Dataset, task: Task
+) -> list[dict[str, Any]]:
+    errors = task.errors(values, dataset.targets[indices])
+    worst = np.argsort(-errors.max(1), kind="stable")[:_MISTAKES_KEPT]
     mistakes = []
-    for position in sorted(wrong, key=lambda at: -confidences[at])[:_MISTAKES_KEPT]:
-        index = members[position]
-        image = dataset.original(index)
-        image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
-        image.save(jpeg := io.BytesIO(), "JPEG", quality=85)
+    for row in worst[errors[worst].max(1) > 0]:
+        index, output = int(indices[row]), int(errors[row].argmax())
         mistakes.append(
             {
                 "name": dataset.name(index),
-                "label": dataset.classes[dataset.targets[index]],
-                "predicted": dataset.classes[int(predicted[position])],
-                "confidence": float(confidences[position]),
-                "thumbnail": base64.b64encode(jpeg.getvalue()).decode(),
+                "index": index,
+                "output": output,
+                "label": dataset.source.label(index),
+                "predicted": task.describe(values[row]),
+                "confidence": None if task.label_kind == NUMBERS else float(errors[row, output]),
+                "thumbnail": thumbnail(dataset.original(index)),
             }
         )
     return mistakes

@@ -1,0 +1,32 @@
+"""Precision and recall against the threshold, for each class or label."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+COLUMNS = ("class", "threshold", "precision", "recall", "flagged")
+
+
+def threshold_rows(
+    probabilities: np.ndarray, targets: np.ndarray, classes: Sequence[str]
+) -> Iterator[tuple[str, float, float, float, float]]:
+    """For each whole percent of recall, about the highest threshold that reaches it."""
+    for number, (name, scores) in enumerate(zip(classes, probabilities.T, strict=True)):
+        own = np.sort(scores[targets == number if targets.ndim == 1 else targets[:, number] > 0])
+        if not len(own):
+            continue
+        needed = -(-np.arange(1, 101) * len(own) // 100)
+        thresholds = np.unique(_rounded_down(np.unique(own[-needed])))[::-1]
+        hits = len(own) - np.searchsorted(own, thresholds)
+        flagged = len(scores) - np.searchsorted(np.sort(scores), thresholds)
+        shares = np.round([hits / flagged, hits / len(own), flagged / len(scores)], 6)
+        for threshold, precision, recall, share in zip(thresholds, *shares.tolist(), strict=True):
+            yield name, float(threshold), precision, recall, share
+
+
+def _rounded_down(probabilities: np.ndarray) -> list[float]:
+    """To three digits of the distance from 0 or 1, and far enough below for a prediction in
+    another batch, whose last bits differ, to reach it too."""
+    distances = np.minimum(probabilities, 1 - probabilities).clip(min=1e-9)
+    powers = 10.0 ** (2 - np.floor(np.log10(distances)))
+    return list(np.floor((probabilities - 1e-3 * distances).clip(min=0) * powers) / powers)
