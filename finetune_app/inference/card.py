@@ -1,0 +1,129 @@
+"""A model folder's README.md: a model card in the Hugging Face hub's format."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from finetune_app.config import Config, DataConfig, ModelConfig
+from finetune_app.models.origin import CONFIG
+from finetune_app.runtime.files import read_record, write_text
+from finetune_app.runtime.terminal import printable
+from finetune_app.tracking.wording import metric_text, metric_title
+
+_CLASSES_LISTED = 100
+_LIBRARIES = {"timm": "timm", "huggingface": "transformers"}  # by the hub's names
+_OUTPUTS = {
+    "single_label": "It gives one logit for each class. Divide them by `task.temperature` in "
+    "`config.json` before the softmax for calibrated probabilities.",
+    "multi_label": "It gives one logit for each label. With `task` from `config.json`, a label is "
+    "present where `sigmoid(logits * scale + shift) >= thresholds`.",
+    "regression": "It gives the labels' own units if `task.folded` in `config.json` is true. "
+    "Otherwise they are `outputs * task.std + task.mean`.",
+}
+_OURS = """from finetune_app import load_model, predict
+
+print(predict(load_model("MODEL_FOLDER"), ["photo.jpg"]))"""
+_PLAIN = {
+    "timm": """import timm
+
+model = timm.create_model("local-dir:MODEL_FOLDER", pretrained=True).eval()
+transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))""",
+    "huggingface": """from transformers import AutoImageProcessor, AutoModelForImageClassification
+
+model = AutoModelForImageClassification.from_pretrained("MODEL_FOLDER")
+processor = AutoImageProcessor.from_pretrained("MODEL_FOLDER")""",
+}
+
+
+def write_card(folder: Path, config: Config, summary: Mapping[str, Any]) -> None:
+    """The card may be published, so it names no path of the machine that trained."""
+    stored, data = read_record(folder / CONFIG), _data_name(config.data)
+    library, name = stored["library"], Path(summary["model"]).name
+    splits = {split: summary[split] for split in ("validation", "test") if summary[split]}
+    results = [_hub_result(data, split, splits[split], summary["metrics"]) for split in splits]
+    metadata = {
+        "library_name": _LIBRARIES.get(library, "finetune-app"),
+        "pipeline_tag": "image-classification",
+        "tags": ["finetune-app", summary["task"]],
+        **({"base_model": base} if (base := _base_model(config.model, library)) else {}),
+        "model-index": [{"name": f"{name}-{data}", "results": results}],
+    }
+    classes, more = summary["classes"][:_CLASSES_LISTED], len(summary["classes"]) > _CLASSES_LISTED
+    sizes = {"training": summary["train_samples"]} | {s: splits[s]["samples"] for s in splits}
+    _, height, width = stored["preprocessing"]["input_size"]
+    sections = [
+        f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
+        f"# {_text(name)}, fine-tuned on {_text(data)}",
+        "## Data",
+        f"Images: {', '.join(f'{count:,} for {split}' for split, count in sizes.items())}. "
+        f"Input: {height} x {width} pixels, with `data.fit={config.data.fit}`.",
+        f"Outputs: {', '.join(map(_text, classes))}{', and more in `config.json`' * more}.",
+        "## Schedule",
+        _table(["Phase", "Trained", "Parameters", "Steps"], map(_phase_row, summary["phases"])),
+        f"Batches of {config.data.batch_size}, seed {config.seed}. These are the weights of step "
+        f"{summary['validation']['step']}, which had the best validation "
+        f"{metric_title(summary['select'])}. That choice flatters the validation scores a little.",
+        "## Results",
+        _table(
+            ["Split", "Metric", "Score", "95% interval", "Always guessing"],
+            (_score_row(split, splits[split], m) for split in splits for m in summary["metrics"]),
+        ),
+        *(
+            f"Never right on the {split} images: {', '.join(map(_text, missed[:_CLASSES_LISTED]))}."
+            for split, scores in splits.items()
+            if (missed := scores["never_right"])
+        ),
+        "## Use",
+        f"```python\n{_OURS}\n```",
+    ]
+    if library in _PLAIN:
+        sections += [f"With {_LIBRARIES[library]} alone:", f"```python\n{_PLAIN[library]}\n```"]
+        sections.append(_OUTPUTS.get(summary["task"], ""))
+    write_text(folder / "README.md", "\n\n".join(sections) + "\n")
+
+
+def _base_model(model: ModelConfig, library: str) -> str | None:
+    """The hub's id for the starting weights, if they came from there."""
+    name = (model.name or "").removeprefix("hf-hub:")
+    if library not in _LIBRARIES or model.weights or not model.pretrained or Path(name).exists():
+        return None
+    name = f"timm/{name}" if library == "timm" and "." in name and "/" not in name else name
+    return name if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) else None
+
+
+def _data_name(data: DataConfig) -> str:
+    place = data.labels or data.name or data.root
+    return printable(Path(place).expanduser().resolve().name) if place else data.source
+
+
+def _hub_result(
+    data: str, split: str, scores: Mapping[str, Any], metrics: Sequence[str]
+) -> dict[str, Any]:
+    return {
+        "task": {"type": "image-classification"},
+        "dataset": {"name": data, "type": "imagefolder", "split": split},
+        "metrics": [{"type": name, "value": round(scores[name], 6)} for name in metrics],
+    }
+
+
+def _phase_row(phase: Mapping[str, Any]) -> list[str]:
+    counts = (f"{phase[key]:,}" for key in ("trainable_parameters", "steps"))
+    return [_text(phase["name"]), _text(", ".join(phase["stages"])), *counts]
+
+
+def _score_row(split: str, scores: Mapping[str, Any], metric: str) -> list[str]:
+    numbers = scores[metric], *scores["interval"][metric], scores["baseline"][metric]
+    value, low, high, guess = (metric_text(metric, number) for number in numbers)
+    return [split, metric_title(metric), value, f"{low} to {high}", guess]
+
+
+def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [columns, ["---"] * len(columns), *rows])
+
+
+def _text(name: str) -> str:
+    """Users' text, with nothing that Markdown would take for markup or a link."""
+    return re.sub(r"[\\`*_\[\]<>|~&#$!:@]", r"\\\g<0>", printable(name).replace("\n", " "))
