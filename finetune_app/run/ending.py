@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from finetune_app.data.samples import TRAIN, VALIDATION
+from finetune_app.inference.card import write_card
 from finetune_app.run.memory import out_of_memory_message
 from finetune_app.run.results import split_scores
 from finetune_app.runtime.errors import Interrupted, explain
@@ -34,6 +35,8 @@ def concluding(
         summary = {"status": status, **_summarize(trainer, engine_name), **results}
         try:
             recorder.record("end", trainer.progress.step, status=status, error=results["error"])
+            if status == "finished":
+                write_card(folder.model, trainer.config, summary)
             write_record(folder.summary, summary)
             write_run_report(folder)
         finally:
