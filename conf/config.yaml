@@ -2,9 +2,9 @@
 defaults:
   - schema
   - task: single_label
-  - model: resnet18
   - wrap: stages
   - thaw: gradual
+  - model: resnet18  # after thaw, so that a model can choose its schedule
   - engine: auto
   - data: digits
   - optim: adamw

@@ -3,7 +3,6 @@
 defaults:
   - override /model: resnet18
   - override /data: folder
-  - override /thaw: gradual
 
 train:
   label_smoothing: 0.1

@@ -1,2 +1,7 @@
-library: huggingface
-name: facebook/dinov2-base
+# @package _global_
+defaults:
+  - override /thaw: top
+
+model:
+  library: huggingface
+  name: facebook/dinov2-base
