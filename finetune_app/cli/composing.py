@@ -17,6 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 from finetune_app.cli.overrides import quote_overrides, quoted
 from finetune_app.config import Config, ModelConfig, flatten
 from finetune_app.config.checks import check_config
+from finetune_app.config.fields import literal
 from finetune_app.runtime.errors import UserError, first_line, suggestion
 
 _PACKAGE = Path(__file__).absolute().parents[1]
@@ -54,7 +55,7 @@ def compose_over(stored: Config, overrides: Sequence[str]) -> Config:
     """A run's stored config in the place of the defaults."""
     groups = sorted(path.name for path in CONF.iterdir() if path.is_dir())
     defaults = ["schema", "_self_", *({group: None} for group in groups if group != "experiment")]
-    ConfigStore.instance().store("stored", {"defaults": defaults, **_escaped(asdict(stored))})
+    ConfigStore.instance().store("stored", {"defaults": defaults, **literal(asdict(stored))})
     with explaining_config_errors(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         return to_config(hydra.compose("stored", quote_overrides(overrides)))
 
@@ -62,7 +63,7 @@ def compose_over(stored: Config, overrides: Sequence[str]) -> Config:
 def to_config(composed: DictConfig) -> Config:
     with explaining_config_errors():
         settings = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-        settings = _escaped(settings)
+        settings = literal(settings)
         settings.pop("format_version", None)  # a run's own config.yaml is a config too
         model = settings["model"]
         if model.get("_target_"):
@@ -72,16 +73,6 @@ def to_config(composed: DictConfig) -> Config:
     config.cache.trunk = config.cache.trunk.lower()  # YAML's true arrives as "True"
     check_config(config)
     return config
-
-
-def _escaped(value: Any) -> Any:
-    """Resolved text must not be read as an interpolation a second time."""
-    if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_escaped(item) for item in value]
-    # Backslashes before an interpolation are themselves escapes, so they are doubled.
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 @contextmanager
