@@ -66,6 +66,7 @@ def curve(run: RunView, metric: str) -> str:
     else:
         _label_metric(axes, metric)
     axes.set_xlabel("step")
+    axes.locator_params("x", integer=True)
     phases = run.phases()
     for phase in phases:
         shade = 0.1 if phase["index"] % 2 else 0.04

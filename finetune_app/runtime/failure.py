@@ -17,7 +17,8 @@ def show_failure(message: str) -> None:
     text, handed_over = f"Error: {message}", False
     if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
         # torchrun prints the earliest failure last, and counts in whole seconds.
-        record = {"message": f"\n{printable(text)}", "timestamp": int(time.time()) - 1}
+        details = {"timestamp": str(int(time.time()) - 1)}
+        record = {"message": {"message": f"\n{printable(text)}", "extraInfo": details}}
         with suppress(OSError):
             Path(error_file).write_text(json.dumps(record))
             handed_over = _block_will_follow()
