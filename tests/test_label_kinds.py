@@ -227,3 +227,15 @@ def test_measured_images_keep_the_split_of_their_folders(photos, tmp_path):
     written = _write(tmp_path, [], range(61), " ", files)
     assert list(np.bincount(_read("numbers", written, root=str(photos)).splits)) == [48, 13]
     assert not _read("numbers", written, root=str(photos), split_column="none").splits.any()
+
+
+def test_a_name_of_two_words_is_not_two_labels(folder):
+    assert _read("several", _write(folder, ["tags"], ["sea lion", "cat"])).classes == [
+        "cat",
+        "sea lion",
+    ]
+    config = DataConfig(**_write(folder, ["tags"], ["sea lion", "sea eel"]))
+    assert list_labelled(config, "several", ["sea eel", "sea lion"]).targets.tolist() == [
+        [0, 1],
+        [1, 0],
+    ]

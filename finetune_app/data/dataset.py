@@ -40,7 +40,7 @@ class Dataset:
     notes: list[str]  # what was chosen
     is_lazy: bool  # whether a run decodes each image only when it is met, with no full pass
     checks: Checks | None  # None if lazy, and in a quick look at a large set
-    lists_each_image: bool
+    is_small: bool  # enough for the fingerprint to list each image
 
     @property
     def classes(self) -> list[str]:
@@ -66,7 +66,7 @@ class Dataset:
 
     def fingerprint(self) -> Fingerprint:
         source, checks = self.source, self.checks
-        if checks and self.lists_each_image:
+        if checks and self.is_small:
             return {
                 source.name(i): [split, source.label(i), digest.hex()]
                 for split, members in self.splits.items()
@@ -100,18 +100,14 @@ def load_dataset(
     images = ImageStore(source, preprocessing, data, data.workers or cores_per_rank(world))
     is_small = count < _LARGE or data.is_format_1
     is_lazy = data.decode == "lazy" or (data.decode == "auto" and not is_small)
-    checks = None
+    entry, checks = "" if is_lazy else images.plan_storage(cache), None
     if is_lazy:
         _refuse_other_copies(_witnesses(source), world)
         notes.append(
             f"The {count:,} images are decoded when they are met, and copies are not looked for. "
             "data.decode=first checks them all beforehand, and caches them if they fit."
         )
-    elif (
-        (entry := images.plan_storage(cache))
-        and quick
-        and not (count <= _QUICKLY_DECODED or cache.has(entry))
-    ):
+    elif quick and count > _QUICKLY_DECODED and not cache.has(entry):
         notes.append(f"The {count:,} images were not decoded. A run checks each before it starts.")
     else:
         checks = images.decode_all(cache, entry)

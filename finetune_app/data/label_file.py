@@ -67,7 +67,10 @@ def list_label_files(config: DataConfig, kind: str, known: Sequence[str] = ()) -
         first = sum(len(earlier.lines) for earlier in tables)
         folder = os.path.relpath(path.parent, root) if len(paths) > 1 else ""
         try:
-            table = read_rows(path, config, kind, None if own_split == TRAIN else own_split, known)
+            if tables:  # another split's file is read in terms of the first
+                table = read_rows(path, config, kind, own_split, tables[0].classes)
+            else:
+                table = read_rows(path, config, kind, None, known)
             for at, (line, file) in enumerate(zip(table.lines, table.files, strict=True)):
                 split = table.splits[at] if table.splits else TRAIN
                 name = locator.find(file, line, folder, split if table.splits or folder else "")

@@ -25,7 +25,7 @@ class Columns:
 
 
 def choose_columns(table: Table, config: DataConfig, kind: str, known: Sequence[str]) -> Columns:
-    """`known` are the classes of a trained model, which tell the column that it learned from."""
+    """`known` are a model's classes, or the training file's. They tell which column is meant."""
     split_name = None if config.split_column in (NO_COLUMN, FROM_FOLDERS) else config.split_column
     file, split, group = (
         _given(table, name, role) if name else None

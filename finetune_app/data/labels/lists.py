@@ -25,9 +25,12 @@ _FLAG_WORDS = {
 
 
 def split_lists(
-    cells: Collection[str], separator: str | None, has_row_for_each: bool = False
+    cells: Collection[str],
+    separator: str | None,
+    has_row_for_each: bool = False,
+    known: Collection[str] = (),
 ) -> dict[str, list[str]]:
-    """The labels in each of these distinct cells."""
+    """The labels in each of these distinct cells. A `known` label is never split."""
     plain = [cell for cell in cells if not _is_bracketed(cell)]
     if len(plain) < len(cells) and (broken := [cell for cell in plain if {"[", "]"} & set(cell)]):
         raise TableError(f"the cell {broken[0][:200]} is not a whole list, as other cells are.")
@@ -35,8 +38,10 @@ def split_lists(
         present = [mark for mark in _SEPARATORS if any(mark in cell for cell in plain)]
         if has_row_for_each:  # then "Shirt, long" is one label, unless its parts occur alone
             present = [mark for mark in present if _recombines(plain, mark)]
-        # With no other mark and one row an image, only spaces can set labels apart.
-        spaces = [] if has_row_for_each or len(plain) < len(cells) else [" "]
+        # With no other mark and one row an image, spaces set labels apart if words recur.
+        words = Counter(word for cell in plain for word in set(cell.split()))
+        recur = len(plain) == len(cells) and max(words.values(), default=0) > 1
+        spaces = [" "] if recur and not has_row_for_each else []
         marks = present[:1] + [m for m in present[1:] if _recombines(plain, m)] or spaces
     else:
         marks = [] if separator == "none" else [separator]
@@ -44,6 +49,7 @@ def split_lists(
     lists = {
         cell: _bracketed(cell) if _is_bracketed(cell) else pattern.split(cell) for cell in cells
     }
+    lists |= {cell: [cell] for cell in set(known) & set(cells)}
     lists = {cell: list(filter(None, map(visible, labels))) for cell, labels in lists.items()}
     lengths = {len(labels) for labels in lists.values()}
     are_flags = all(_flag(label) in (0, 1) for labels in lists.values() for label in labels)

@@ -43,7 +43,7 @@ def read_rows(
     files, lines = _filled(table, columns.file, "file"), table.lines
     groups = None if columns.group is None else _groups(table, columns.group)
     splits = [split] * len(files) if split else _splits(table, columns)
-    classes, targets = read_targets(table, columns, config, kind)
+    classes, targets = read_targets(table, columns, config, kind, known)
 
     skipped = set(map(visible, config.ignore_labels))
     ignored = np.zeros(len(files), bool)

@@ -16,7 +16,7 @@ _MANY_NUMBERS = 20
 
 
 def read_targets(
-    table: Table, columns: Columns, config: DataConfig, kind: str
+    table: Table, columns: Columns, config: DataConfig, kind: str, known: Sequence[str]
 ) -> tuple[list[str], np.ndarray]:
     """The classes, and each row's targets in the form that a `Listing` holds."""
     names = [visible(table.header[at]) for at in columns.labels]
@@ -38,7 +38,7 @@ def read_targets(
     files = table.cells(columns.file)
     has_row_for_each = len(set(zip(files, *cells, strict=True))) > len(set(files))
     distinct = dict.fromkeys(cell for column in cells for cell in column)
-    lists = split_lists(distinct, config.label_separator, has_row_for_each or len(cells) > 1)
+    lists = split_lists(distinct, config.label_separator, has_row_for_each or len(cells) > 1, known)
     rows = zip(*cells, strict=True)
     return multi_hot([[label for cell in row for label in lists[cell]] for row in rows])
 
