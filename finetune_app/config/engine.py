@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from finetune_app.config.fields import POSITIVE, one_of, setting
+from finetune_app.config.fields import POSITIVE, SWITCH, one_of, setting
 
 
 @dataclass
@@ -16,7 +16,7 @@ class WrapConfig:
 
 @dataclass
 class EngineConfig:
-    """How the model is spread over the ranks. None of this changes what a step computes."""
+    """How the model is spread over the ranks. This changes a step only in its rounding."""
 
     # auto is single in one process, and fsdp1 in several.
     name: str = setting("auto", one_of("auto", "fsdp1", "fsdp2", "ddp", "single"))
@@ -24,6 +24,11 @@ class EngineConfig:
     sharding: str = setting("full", one_of("full", "grad_op", "hybrid"))
     # The ranks in one such group. Default: a node's.
     shard_size: int | None = setting(None, POSITIVE)
+    # Whether frozen FSDP units stay gathered, at no traffic. auto: if they fill at most an
+    # eighth of a rank's memory, and without cpu_offload.
+    keep_frozen: str = setting("auto", SWITCH)
+    # What FSDP sends. auto is the 16-bit type under bf16 or fp16.
+    communication: str = setting("auto", one_of("auto", "fp32"), formerly="fp32")
     # Keep shards and optimizer state in host memory.
     cpu_offload: bool = False
     # Recompute each block in the backward pass.

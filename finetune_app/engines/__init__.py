@@ -1,1 +1,1 @@
-"""single, ddp, fsdp1 and fsdp2 behind one interface. Nothing outside knows which one runs."""
+"""single, ddp, fsdp1 and fsdp2 behind one interface. Outside, an engine is only a name to log."""

@@ -10,6 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 from finetune_app.config import Config
 from finetune_app.engines import torch_private, trainable
 from finetune_app.engines.buffers import Buffers
+from finetune_app.engines.gathering import Gathering
+from finetune_app.engines.half_gather import rounded_by_autocast
 from finetune_app.engines.recompute import recompute_activations
 from finetune_app.engines.shards import Shards, Tensors, checksum, local
 from finetune_app.engines.strategy import Strategy
@@ -19,6 +21,8 @@ from finetune_app.models.layout import Layout
 from finetune_app.models.mapped import structural_copy
 from finetune_app.models.names import is_within
 from finetune_app.models.network import PREFIX, Cut, Network
+from finetune_app.runtime.hardware import PRECISIONS
+from finetune_app.runtime.transfer import to_host
 from finetune_app.runtime.world import World
 
 
@@ -67,10 +71,19 @@ class Engine:
                 recompute_activations(block)
         unit_modules = [self.modules[name] for name in units]
         adapters = [backbone.get_parameter(n) for s in layout.stages for n in sorted(s.adapters)]
-        self.model = wrap(self._network, unit_modules, strategy, config.engine, world, adapters)
+        in_16_bits = precision != "fp32" and strategy.shard_size > 1
+        in_16_bits &= config.engine.communication == "auto"
+        rounded = rounded_by_autocast(backbone)
+        reduce_dtype = PRECISIONS[precision] if in_16_bits else None
+        self.model = wrap(
+            self._network, unit_modules, strategy, config.engine, world, adapters, reduce_dtype
+        )
 
         wrapped = trainable.named_parameters(self.model)
         parameters = {name: wrapped[PREFIX + name] for name in self.start}
+        self._gathering = Gathering(self.model, strategy.shard_size, config.engine, world)
+        if in_16_bits:
+            self._gathering.use_16_bits({parameters[name] for name in rounded})
         shapes = {name: tensor.shape for name, tensor in self.start.items()}
         self.shards = Shards(parameters, shapes, strategy.shard_size, world)
         self.buffers = Buffers(self.modules, buffer_names, world)
@@ -79,6 +92,7 @@ class Engine:
     def set_trainable(self, names: Sequence[str]) -> None:
         self._detach_from_start(names)
         self.model = trainable.set_trainable(self.model, [PREFIX + name for name in names])
+        self._gathering.keep_frozen_units()
         if self.compiled:
             # Each thaw needs new graphs, and a few would use up torch's recompile limit.
             torch.compiler.reset()
@@ -101,8 +115,7 @@ class Engine:
     def snapshot(self) -> Tensors:
         """Host copies of this rank's trained elements, and of the buffers' average."""
         trained = self.shards.tensors(name for name in self.start if name in self.trained)
-        copies = {name: tensor.to("cpu", copy=True) for name, tensor in trained.items()}
-        return copies | self.buffers.averaged()
+        return to_host(trained) | self.buffers.averaged()
 
     def load(self, weights: Tensors) -> None:
         """Overwrite this rank's parameters and buffers. What is left out goes back to its start."""

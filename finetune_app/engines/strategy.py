@@ -19,10 +19,6 @@ class Strategy:
         """Whether the optimizer sees pieces of parameters, and not always whole matrices."""
         return self.name.startswith("fsdp")
 
-    @property
-    def is_fsdp(self) -> bool:
-        return self.shards_parameters
-
 
 def choose_strategy(config: Config, world: World) -> Strategy:
     name = config.engine.name

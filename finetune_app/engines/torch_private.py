@@ -1,12 +1,14 @@
-"""Every private name of torch that thawing needs. docs/engines.md has the reasons."""
+"""Every private name of torch that the engines need. docs/engines.md has the reasons."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 _WRAPPER_ATTRIBUTES = {"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"}
 
@@ -89,17 +91,68 @@ def free_unsharded(unit: Any) -> None:
     """SHARD_GRAD_OP would reuse the gathered parameter, and its views from before the thaw."""
     from torch.distributed.fsdp._runtime_utils import _reshard
 
-    _reshard(unit, unit._handle, unit._handle.uses_sharded_strategy)
+    handle = unit._handle
+    _reshard(unit, handle, False)
+    if handle.uses_sharded_strategy:
+        type(handle)._free_unsharded_flat_param(handle)  # even if `keep_gathered` is on
 
 
 @_failing_loudly()
 def refresh_fsdp2_dtypes(unit: Any) -> None:
     """FSDP2 takes a unit's reduce dtype from what was trainable at its first forward pass."""
+    for group in _fsdp2_groups(unit):
+        group._init_mp_dtypes()
+
+
+def _fsdp2_groups(unit: Any) -> list[Any]:
     state = unit._get_fsdp_state()
     groups = getattr(state, "_fsdp_param_groups", None)
-    for group in [state._fsdp_param_group] if groups is None else groups:
-        if group is not None:
-            group._init_mp_dtypes()
+    return list(filter(None, [state._fsdp_param_group] if groups is None else groups))
+
+
+@_failing_loudly()
+def gathered_layout(unit: Any, ranks: int) -> list[tuple[nn.Parameter | None, int]]:
+    """The runs that make up a unit's gathered vector: whose elements, and how many.
+
+    None stands for padding.
+    """
+    if isinstance(unit, FSDPModule):
+        members = [member for group in _fsdp2_groups(unit) for member in group.fsdp_params]
+        return [(m.sharded_param, m.padded_sharded_param_size.numel()) for m in members] * ranks
+    if unit._handle is None:
+        return []
+    flat = unit._handle.flat_param
+    parameters = iter(flat._params)
+    runs = zip(flat._is_padding_mask, flat._numels_with_padding, strict=True)
+    return [(None if is_padding else next(parameters), length) for is_padding, length in runs]
+
+
+@_failing_loudly()
+def replace_fsdp1_gather(unit: Any, gather: Callable[..., None]) -> None:
+    """FSDP1 has a hook for reducing gradients, and none for gathering parameters."""
+    handle = unit._handle
+
+    def gather_flat_param(gathered: torch.Tensor) -> torch.Tensor:
+        shard = handle.flat_param.data
+        gather(gathered, shard, handle.process_group)
+        if handle._offload_params:  # another stream made this copy of the shard
+            shard.record_stream(handle._device_handle.current_stream())
+        return gathered
+
+    _override(handle, "_all_gather_flat_param", gather_flat_param)
+
+
+@_failing_loudly()
+def keep_fsdp1_gathered(unit: Any, keep: bool) -> None:
+    """FSDP1 skips the all-gather of a unit whose gathered copy it has not freed."""
+    handle = unit._handle
+    free = partial(type(handle)._free_unsharded_flat_param, handle)
+    _override(handle, "_free_unsharded_flat_param", (lambda: None) if keep else free)
+
+
+def _override(owner: object, method: str, replacement: Callable[..., object]) -> None:
+    getattr(owner, method)  # raises if torch has renamed it
+    setattr(owner, method, replacement)
 
 
 @_failing_loudly()

@@ -55,11 +55,15 @@ def set_trainable(model: Model, patterns: str | Iterable[str]) -> Model:
 def settle(model: nn.Module) -> None:
     """Return every FSDP unit to its state between steps, whatever forward passes have run."""
     for module in model.modules():
-        if isinstance(module, FullyShardedDataParallel):
-            torch_private.settle_fsdp1(module)
-        elif isinstance(module, FSDPModule):
-            # An unsharded unit shows temporary copies, on which a thaw would be lost.
-            module.reshard()
+        settle_unit(module)
+
+
+def settle_unit(module: nn.Module) -> None:
+    if isinstance(module, FullyShardedDataParallel):
+        torch_private.settle_fsdp1(module)
+    elif isinstance(module, FSDPModule):
+        # An unsharded unit shows temporary copies, on which a thaw would be lost.
+        module.reshard()
 
 
 def _original_names(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Parameter]]:

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from finetune_app.config import EngineConfig
 from finetune_app.engines.strategy import Strategy
-from finetune_app.runtime.hardware import is_small_share
+from finetune_app.runtime.hardware import spare_bytes
 from finetune_app.runtime.launch import start_process_group
 from finetune_app.runtime.world import World
 
@@ -38,6 +38,7 @@ def wrap(
         mesh = _mesh(world.device.type, world.size // strategy.shard_size, strategy.shard_size)
         if strategy.name == "fsdp1":
             return _fsdp1(network, units, mesh, config, world.device, adapters, reduce_dtype)
+        units = [*_adapter_modules(network, set(adapters)), *units]
         return _fsdp2(network, units, mesh, config, world.device, reduce_dtype)
     # Convolutions would otherwise convert their weights at every step. FSDP2 refuses this layout.
     network.to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -79,7 +80,7 @@ def _fsdp1(
         device_mesh=mesh,
         use_orig_params=True,  # lets a phase cut through a unit
         # The limit makes the host wait at each unit, so that it cannot gather all ahead of time.
-        limit_all_gathers=mesh.size() > 1 and not is_small_share(model_bytes, device),
+        limit_all_gathers=mesh.size() > 1 and model_bytes > spare_bytes(device),
     )
     places = {
         child: (parent, name)
@@ -119,6 +120,12 @@ def _hidden(module: nn.Module, parameters: set[nn.Parameter]) -> Iterator[None]:
         setattr(owner, name, parameter)
 
 
+def _adapter_modules(network: nn.Module, adapters: set[nn.Parameter]) -> list[nn.Module]:
+    """As units of their own, they let the frozen units around them stay gathered."""
+    leaves = (module for module in network.modules() if not list(module.children()))
+    return [leaf for leaf in leaves if (own := set(leaf.parameters())) and own <= adapters]
+
+
 def _fsdp2(
     network: nn.Module,
     units: Sequence[nn.Module],
@@ -131,7 +138,7 @@ def _fsdp2(
     offload = fsdp.OffloadPolicy()
     if config.cpu_offload:
         offload = fsdp.CPUOffloadPolicy(pin_memory=device.type != "cpu")
-    for unit in (*units, network):
+    for unit in dict.fromkeys((*units, network)):
         # The root's backward pass follows at once, so resharding it would gain nothing.
         reshard = config.sharding != "grad_op" and unit is not network
         fsdp.fully_shard(
@@ -150,4 +157,6 @@ def _ddp(network: nn.Module) -> nn.Module:
             # rounding of a resumed run.
             find_unused_parameters=True,
             gradient_as_bucket_view=True,
+            # All ranks start from the same weights, and a broadcast would write to mapped ones.
+            init_sync=False,
         )

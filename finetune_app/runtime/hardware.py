@@ -120,9 +120,9 @@ def memory_bytes(device: torch.device) -> int:
     return total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-def is_small_share(size: float, device: torch.device) -> bool:
-    """Whether this many bytes may be spent on speed alone. Activations need most of the rest."""
-    return size <= memory_bytes(device) / 8
+def spare_bytes(device: torch.device) -> float:
+    """What one thing may take for speed alone. The model's activations need most of the rest."""
+    return memory_bytes(device) / 8
 
 
 def is_out_of_memory(error: BaseException) -> bool:
