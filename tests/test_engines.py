@@ -6,9 +6,8 @@ from unittest import mock
 import pytest
 import torch
 from support.nets import Net
-from support.ranks import RankFailure
 from support.reference import reference_weights
-from support.runs import assert_same_weights, do_nothing, prepared, train_here
+from support.runs import assert_same_weights, prepared, train_here
 
 from finetune_app.engines.engine import Engine
 from finetune_app.engines.shards import local
@@ -109,7 +108,7 @@ def test_which_batchnorm_layers_update(runs, setting, pretrained, updated):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_engines_agree_with_batchnorm_and_recomputation(runs, two_ranks, precision):
-    common = (BATCHNORM, "optim=sgd", f"precision={precision}")
+    common = (BATCHNORM, "optim=sgd", f"precision={precision}", "engine.communication=fp32")
     expected = runs.train("plain", *common, "engine=ddp", on=two_ranks).final_weights()
     for engine in DISTRIBUTED:
         options = (f"engine={engine}", "engine.activation_checkpointing=true", "wrap=blocks")
@@ -162,13 +161,6 @@ def test_a_batch_skipped_just_before_a_thaw_changes_nothing(runs, two_ranks, opt
     assert_same_weights(run.final_weights(), expected, 1e-5)
 
 
-def test_that_skipped_batch_crashes_the_loop_without_the_hook_repair(runs, two_ranks):
-    patches = [("finetune_app.engines.torch_private.remove_stale_hook", do_nothing)]
-    accident = {"ACCIDENT": "nan:4"}
-    with pytest.raises(RankFailure, match="_post_backward_hook_state"):
-        runs.train("run", EVENTFUL, UNCACHED, on=two_ranks, environment=accident, patches=patches)
-
-
 def test_a_skipped_batch_leaves_batchnorm_statistics_alone(runs):
     run = runs.train("run", EVENTFUL, BATCHNORM, UNCACHED, environment={"ACCIDENT": "nan:7"})
     assert all(tensor.isfinite().all() for tensor in run.final_weights().values())
@@ -194,7 +186,7 @@ def _held_shares(world, config):
         optimizer.enter(phase)
         engine.prepare(None, training=True)
         engine.model(torch.randn(2, 3, 32, 32)).sum().backward()
-        optimizer.step([0.1] * len(phase.groups))
+        optimizer.step([0.1] * len(phase.groups), skip=torch.tensor(False))
         parameters = {name: shard.parameter for name, shard in engine.shards.by_name.items()}
         with_gradients = {name for name, p in parameters.items() if p.grad is not None}
         assert with_gradients | optimizer.state().parameters.keys() <= set(phase.trainable)
@@ -214,6 +206,7 @@ def test_each_rank_holds_half_of_resnet50_and_nothing_for_frozen_stages(runs, tw
     config = runs.config(
         "run",
         *("model=resnet50", "model._target_=null", "model.pretrained=false", f"engine={engine}"),
+        "engine.keep_frozen=false",
         "thaw.phases=[{thaw:[head],steps:1},{thaw:[all],steps:1},{freeze:[layer1],steps:1}]",
     )
     for shares in two_ranks.call(_held_shares, config):

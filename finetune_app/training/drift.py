@@ -6,6 +6,7 @@ import torch
 
 from finetune_app.engines.engine import Engine
 from finetune_app.models.stages import Stage
+from finetune_app.runtime.transfer import to_device
 
 
 class Drift:
@@ -18,12 +19,17 @@ class Drift:
     def measure(self) -> dict[str, float]:
         """The distance moved, as a fraction of the length of the starting weights."""
         engine = self._engine
+        distances = {
+            name: torch.dist(now, to_device(engine.starting_elements(name), now.device))
+            for name, now in engine.shards.tensors(sorted(engine.trained)).items()
+        }
+        on_host = torch.stack(list(distances.values())).tolist() if distances else []  # one wait
+        distance = dict(zip(distances, on_host, strict=True))
         squares = torch.zeros(len(self._stages), 2, dtype=torch.float64)
         for row, stage in zip(squares, self._stages, strict=True):
-            trained = engine.shards.tensors(n for n in stage.parameters if n in engine.trained)
-            for name, now in trained.items():
-                row[0] += torch.dist(now.cpu(), engine.starting_elements(name)).square()
-            row[1] = self._start_square(stage) if trained else 0
+            if trained := [name for name in stage.parameters if name in distance]:
+                row[0] = sum(distance[name] ** 2 for name in trained)
+                row[1] = self._start_square(stage)
         moved, length = engine.shards.total(squares).sqrt().T
         fractions = (moved / length.clamp(min=1e-12)).tolist()
         return dict(zip((stage.name for stage in self._stages), fractions, strict=True))

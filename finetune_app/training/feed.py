@@ -1,7 +1,6 @@
 """The batches of one phase: images, or the frozen trunk's activations in their place."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import count
 
@@ -11,7 +10,7 @@ import torch
 from finetune_app.config import TrainConfig
 from finetune_app.data.sampler import MIXUP, Sampler
 from finetune_app.features.inputs import PhaseInputs
-from finetune_app.runtime.transfer import to_device
+from finetune_app.runtime.transfer import prefetched, to_device
 from finetune_app.runtime.world import World
 
 
@@ -46,15 +45,8 @@ class Feed:
     def batches(self, step: int) -> Iterator[Batch]:
         device = self.world.device
         if device.type == "cpu" and not self.inputs.streams:
-            yield from map(self._batch, count(step))  # no idle core would do the reading
-            return
-        # A new thread starts on GPU 0, where pinning memory would open a context for each rank.
-        own_gpu = device if device.type == "cuda" else -1
-        with ThreadPoolExecutor(1, initializer=lambda: torch.cuda.set_device(own_gpu)) as reader:
-            coming = reader.submit(self._batch, step)
-            for following in count(step + 1):
-                batch, coming = coming.result(), reader.submit(self._batch, following)
-                yield batch
+            return map(self._batch, count(step))  # no idle core would do the reading
+        return prefetched(self._batch, count(step), device)
 
     def _batch(self, step: int) -> Batch:
         config, world = self.config, self.world

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim.sgd import sgd
 
 from finetune_app.checkpoint.state import OptimizerState
 from finetune_app.engines.engine import Engine
@@ -21,6 +22,37 @@ def create_optimizer(spec: dict[str, Any], groups: list[dict[str, Any]]) -> torc
         options.setdefault("fused", True)
     optimizer: torch.optim.Optimizer = kind(groups, **options)
     return optimizer
+
+
+def _is_fused_adam(optimizer: torch.optim.Optimizer) -> bool:
+    is_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+    return is_adam and bool(optimizer.defaults["fused"])
+
+
+def _is_plain_sgd(optimizer: torch.optim.Optimizer) -> bool:
+    return type(optimizer) is torch.optim.SGD and not optimizer.defaults["dampening"]
+
+
+@torch.no_grad()
+def _fused_sgd_step(optimizer: torch.optim.Optimizer, skip: torch.Tensor) -> None:
+    """SGD(fused=True) refuses FSDP2's tensors, and has random momentum if it skips step 1."""
+    for group in optimizer.param_groups:
+        parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+        momenta: list[torch.Tensor | None] = [None] * len(parameters)
+        for index, parameter in enumerate(parameters if group["momentum"] else []):
+            state = optimizer.state[parameter]
+            if state.get("momentum_buffer") is None:
+                state["momentum_buffer"] = torch.zeros_like(parameter)
+            momenta[index] = local(state["momentum_buffer"])
+        settings = ("lr", "weight_decay", "momentum", "dampening", "nesterov", "maximize")
+        sgd(
+            [local(parameter) for parameter in parameters],
+            [local(parameter.grad) for parameter in parameters],
+            momenta,
+            fused=True,
+            found_inf=skip,
+            **{name: group[name] for name in settings},
+        )
 
 
 class PhasedOptimizer:
@@ -63,10 +95,22 @@ class PhasedOptimizer:
         is_norm = isinstance(self._engine.modules[owner], nn.LayerNorm)
         return is_vector or leaf == "bias" or is_norm or name in self._no_decay
 
-    def step(self, rates: Sequence[float]) -> None:
-        for group, owner in zip(self._optimizer.param_groups, self._owners, strict=True):
+    def step(self, rates: Sequence[float], skip: torch.Tensor) -> None:
+        """Update the weights, unless `skip` is true.
+
+        On a GPU, the fused kernels of Adam, AdamW and SGD read that flag themselves. For any
+        other optimizer the host has to wait for it.
+        """
+        optimizer: Any = self._optimizer
+        for group, owner in zip(optimizer.param_groups, self._owners, strict=True):
             group["lr"] = rates[owner]
-        self._optimizer.step()
+        if not skip.is_cpu and _is_fused_adam(optimizer):
+            optimizer.found_inf = skip.float()  # as torch's GradScaler tells it
+            optimizer.step()
+        elif not skip.is_cpu and _is_plain_sgd(optimizer):
+            _fused_sgd_step(optimizer, skip.float())
+        elif not skip:
+            optimizer.step()
 
     def zero_grad(self) -> None:
         self._optimizer.zero_grad()

@@ -1,4 +1,8 @@
-"""One optimizer step, which all ranks take or skip together."""
+"""One optimizer step, which all ranks take or skip together.
+
+On a GPU the host only queues the work. The device itself decides whether to skip the step, and
+the host reads what happened some steps later.
+"""
 
 import math
 import random
@@ -9,17 +13,19 @@ import numpy as np
 import torch
 
 from finetune_app.data.sampler import DROPOUT
+from finetune_app.engines.buffers import BufferBackup
 from finetune_app.engines.engine import Engine
 from finetune_app.engines.shards import local
 from finetune_app.models.network import Cut
 from finetune_app.runtime.hardware import autocast
+from finetune_app.runtime.transfer import to_device
 from finetune_app.runtime.world import World
 from finetune_app.tasks.task import Task
 from finetune_app.thaw.progress import Progress
 from finetune_app.training.feed import Batch
+from finetune_app.training.late_reader import LateReader
+from finetune_app.training.loss_scale import LossScale
 from finetune_app.training.optimizer import PhasedOptimizer
-
-_STEPS_BEFORE_SCALE_DOUBLES = 2000
 
 
 @dataclass
@@ -68,49 +74,59 @@ class TrainStep:
     world: World
 
     def __post_init__(self) -> None:
-        engine = self.engine
-        self._scales_loss = self.precision == "fp16"
-        self._results: list[StepResult] = []
+        engine, progress = self.engine, self.progress
         self._parameters = [engine.shards.by_name[name].parameter for name in self.trainable]
-        self._changing_buffers = [
-            name for name in engine.buffers.live if name.rpartition(".")[0] not in self.evaluating
-        ]
+        self._device = self._parameters[0].device  # the CPU under engine.cpu_offload
+        self._scale: LossScale | None = None
+        if self.precision == "fp16":
+            self._scale = LossScale(progress.loss_scale, progress.steps_at_this_scale, self._device)
+        changing = [n for n in engine.buffers.live if n.rpartition(".")[0] not in self.evaluating]
+        self._backup = BufferBackup(engine.buffers, changing)
+        self._reader = LateReader[StepResult]()
 
     def run(
         self, batch: Batch, rates: Sequence[float], save: bool = False, time_is_up: bool = False
     ) -> Signals:
         """Take the step after `progress.step`. The flags are this rank's own requests."""
-        engine, progress = self.engine, self.progress
-        engine.prepare(self.cut, training=True, evaluating=self.evaluating)
+        progress, world = self.progress, self.world
+        self.engine.prepare(self.cut, training=True, evaluating=self.evaluating)
         # Seeding each step leaves no random state to save.
-        stream = np.random.SeedSequence([self.seed, DROPOUT, progress.step, self.world.rank])
-        seed_everything(int(stream.generate_state(1)[0]), self.world.device)
-        buffers = engine.buffers.live
-        statistics = {name: buffers[name].clone() for name in self._changing_buffers}
-        scale = progress.loss_scale if self._scales_loss else 1.0
-
-        result = StepResult(progress.step + 1, rates)
-        signals = self._backward(batch, scale, [self.world.stop_signal, save, time_is_up], result)
-        if not result.skipped:
-            self._normalize_gradients(result, scale)
-        if result.skipped:
-            engine.buffers.load(statistics)  # the forward pass has written NaN into them
-        else:
-            self.optimizer.step(rates)
-        self._count(result)
-        self._results.append(result)
-        return signals
+        stream = np.random.SeedSequence([self.seed, DROPOUT, progress.step, world.rank])
+        seed_everything(int(stream.generate_state(1)[0]), world.device)
+        self._reader.add(StepResult(progress.step + 1, rates), self._update(batch, rates))
+        # The hosts agree among themselves, so a signal is heeded at once and no GPU waits.
+        asked = world.sum(torch.tensor([world.stop_signal, save, time_is_up]))
+        return Signals(*map(bool, asked.tolist()))
 
     def results(self, wait: bool) -> list[StepResult]:
         """Those that have come in. With `wait` that is all, and `progress` is up to date."""
-        found, self._results = self._results, []
-        return found
+        return [self._complete(*entry) for entry in self._reader.read(wait)]
 
-    def _backward(
-        self, batch: Batch, scale: float, flags: list[int], result: StepResult
-    ) -> Signals:
+    def _update(self, batch: Batch, rates: Sequence[float]) -> torch.Tensor:
+        """Returns the loss and the gradients' norm, then under fp16 the next scale and its age."""
+        self._backup.take()
+        scale = self._scale.value if self._scale else 1.0
+        own_loss = self._backward(batch, scale)
+        gradients = [local(p.grad) for p in self._parameters if p.grad is not None]
+        loss, scaled_norm = self._over_all_ranks(own_loss, gradients)
+        norm = scaled_norm / scale
+        if gradients and (self._scale or self.clip_norm):
+            factor = ((self.clip_norm or math.inf) / (norm + 1e-6)).clamp(max=1) / scale
+            if not (factor.is_cpu and factor == 1):
+                torch._foreach_mul_(gradients, factor.float())
+
+        skip = ~(loss.isfinite() & norm.isfinite())
+        self.optimizer.step(rates, skip)
+        self._backup.restore_if(skip)  # the forward pass has written NaN into the statistics
+        if not self._scale:
+            return torch.stack([loss, norm])
+        self._scale.update(loss, norm)
+        return torch.stack([loss, norm, self._scale.value.double(), self._scale.steps.double()])
+
+    def _backward(self, batch: Batch, scale: torch.Tensor | float) -> torch.Tensor:
+        """Even a loss that is not finite gets its backward pass, so no engine is left mid-step."""
         # Dividing by the global total keeps ranks with unequal numbers of images exact.
-        world, total = self.world, self.task.loss_weight(batch.targets)
+        world, total, shares = self.world, self.task.loss_weight(batch.targets), []
         for part in batch.parts:
             with self.engine.accumulating(more_to_come=part is not batch.parts[-1]):
                 with autocast(world.device, self.precision):
@@ -120,39 +136,33 @@ class TrainStep:
                     for targets, blend in part.targets
                 )
                 share = sum(rest, start=first)
-                shared = torch.tensor([share.item(), *flags], dtype=torch.float64)
-                loss, *raised = world.sum(shared).tolist()
-                result.loss += loss
-                if not math.isfinite(loss):
-                    result.skipped = "the loss is not finite"
-                    break
                 # The engines average over the ranks, and the shares need adding.
                 (share * (world.size * scale)).backward()
-        return Signals(*map(bool, raised))
+            shares.append(share.detach())
+        return torch.stack(shares).sum(dtype=torch.float64)
 
-    def _normalize_gradients(self, result: StepResult, scale: float) -> None:
-        """Unscale and clip. One norm over all shards serves every engine alike."""
-        gradients = [local(p.grad) for p in self._parameters if p.grad is not None]
-        square = torch.nn.utils.get_total_norm(gradients).cpu().double().square()
-        result.grad_norm = self.engine.shards.total(square).sqrt().item() / scale
-        if not math.isfinite(result.grad_norm):
+    def _over_all_ranks(
+        self, loss: torch.Tensor, gradients: list[torch.Tensor]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The loss and the gradients' norm. One norm over all shards serves every engine alike."""
+        square = torch.nn.utils.get_total_norm(gradients).double().square()
+        own = torch.stack([to_device(number, self._device) for number in (loss, square)])
+        loss, square = self.world.sum(own)
+        copies = self.world.size // self.engine.shards.shard_size
+        return loss, (square / copies).sqrt()
+
+    def _complete(self, result: StepResult, numbers: list[float]) -> StepResult:
+        progress, old_scale = self.progress, self.progress.loss_scale
+        result.loss, result.grad_norm, *scale = numbers
+        if scale:
+            progress.loss_scale, progress.steps_at_this_scale = scale[0], int(scale[1])
+        if not math.isfinite(result.loss):
+            result.skipped = "the loss is not finite"
+        elif not math.isfinite(result.grad_norm):
             result.skipped = "the gradients are not finite"
-            return
-        factor = min(1.0, (self.clip_norm or math.inf) / (result.grad_norm + 1e-6)) / scale
-        if factor != 1:
-            for gradient in gradients:
-                gradient.mul_(factor)
-
-    def _count(self, result: StepResult) -> None:
-        progress = self.progress
-        overflowed = self._scales_loss and not math.isfinite(result.grad_norm)
-        if overflowed and progress.loss_scale > 1:
-            progress.loss_scale, progress.steps_at_this_scale = progress.loss_scale / 2, 0
-        elif result.skipped:
-            progress.skipped_in_a_row += 1
-        else:
+        if not result.skipped:
             progress.skipped_in_a_row = 0
-            progress.steps_at_this_scale += self._scales_loss
-            if progress.steps_at_this_scale == _STEPS_BEFORE_SCALE_DOUBLES:
-                progress.loss_scale, progress.steps_at_this_scale = progress.loss_scale * 2, 0
+        elif progress.loss_scale == old_scale:  # a scale that was too large is no sign of trouble
+            progress.skipped_in_a_row += 1
         result.skipped_in_a_row = progress.skipped_in_a_row
+        return result

@@ -14,7 +14,7 @@ from finetune_app.features.views import Reader
 from finetune_app.models.network import Cut
 from finetune_app.runtime.errors import Interrupted
 from finetune_app.runtime.hardware import autocast
-from finetune_app.runtime.transfer import to_device
+from finetune_app.runtime.transfer import prefetched, to_device
 from finetune_app.runtime.world import World
 from finetune_app.tasks.task import Task
 
@@ -74,19 +74,21 @@ class Evaluator:
         self, positions: np.ndarray, read: Reader, cut: Cut | None, rows: Rows
     ) -> torch.Tensor:
         engine, world, size = self.engine, self.world, max(self.world.size, self.batch_size)
-        found, slots = [], []
+        everyone = np.split(np.arange(len(positions)), range(size, len(positions), size))
+        slots = [batch[world.rank :: world.size] for batch in everyone]
+        # A rank with nothing left runs a filler, or the others would wait for its shards.
+        batches = [positions[own] if len(own) else positions[:1] for own in slots]
+        on_cpu = world.device.type == "cpu"
+        inputs = map(read, batches) if on_cpu else prefetched(read, batches, world.device)
+        found = []
         engine.prepare(cut, training=False)
         with engine.buffers.shared():
-            for start in range(0, len(positions), size):
+            for own, batch, images in zip(slots, batches, inputs, strict=True):
                 if world.sum(torch.tensor(world.stop_signal)):
                     raise Interrupted  # the rest could outlast the grace period
-                own = np.arange(start, min(start + size, len(positions)))[world.rank :: world.size]
-                # A rank with nothing left runs a filler, or the others would wait for its shards.
-                batch = positions[own] if len(own) else positions[:1]
                 with autocast(world.device, self.precision):
-                    logits = engine.model(read(batch))
+                    logits = engine.model(images)
                 found.append(rows(logits.float(), batch)[: len(own)])
-                slots.append(own)
         own_rows = torch.cat(found).cpu()
         table = own_rows.new_zeros(len(positions), own_rows.shape[1])
         table[np.concatenate(slots)] = own_rows
