@@ -45,8 +45,7 @@ class DeviceRows:
     def _send(self, indices: np.ndarray) -> torch.Tensor:
         shape, dtype = (len(indices), *self._column.shape), self._column.dtype
         pinned = torch.empty(shape, dtype=dtype, pin_memory=True)
-        self._read(indices, out=pinned)
-        return to_device_early(pinned, self._device)
+        return to_device_early(self._read(indices, out=pinned), self._device)
 
     def _on_device(self, indices: np.ndarray) -> torch.Tensor:
         return to_device(torch.tensor(indices, dtype=torch.int64), self._device)

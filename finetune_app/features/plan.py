@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from finetune_app.config import Config
 from finetune_app.data.dataset import Dataset
 from finetune_app.data.samples import TRAIN, VALIDATION
+from finetune_app.features.costs import GpuCosts
 from finetune_app.features.cuts import CutFinder
 from finetune_app.models.network import Cut
 from finetune_app.thaw.phases import Phase
@@ -28,6 +29,7 @@ class TrunkPlanner:
     config: Config
     dataset: Dataset
     cuts: CutFinder
+    gpu: GpuCosts | None = None
 
     def plans(self, schedule: Schedule, begun: Sequence[PhaseRecord] = ()) -> list[TrunkPlan]:
         """A plan for each phase. It depends on no later phase, so a schedule may still grow."""
@@ -37,7 +39,7 @@ class TrunkPlanner:
             kept = begun[phase.index].trunk if phase.index < len(begun) else None
             plan = kept or self._plan(phase, len(span), schedule, stored)
             if cut := self.cut(plan):
-                size = self._size(cut, plan.views or 0)
+                size = self.size(cut, plan.views or 0)
                 stored[cut.frozen_stages] = max(size, stored.get(cut.frozen_stages, 0))
             plans.append(plan)
         return plans
@@ -69,7 +71,7 @@ class TrunkPlanner:
         return "mixup blends pixels" if self.config.train.mixup and not phase.solves else None
 
     def _objection(self, cut: Cut, views: int, epochs: float, stored: dict[int, int]) -> str | None:
-        budget, size = self.config.cache.max_gb * 1e9, self._size(cut, views)
+        budget, size = self.config.cache.max_gb * 1e9, self.size(cut, views)
         if self.dataset.images.size <= budget:
             budget -= self.dataset.images.size
         if size + sum(n for stages, n in stored.items() if stages != cut.frozen_stages) > budget:
@@ -81,8 +83,14 @@ class TrunkPlanner:
         if epochs < 1 and max(stored, default=0) < cut.frozen_stages:
             return "the phase is too short to gain"
         too_large = cut.elements > _MOST_ELEMENTS_PER_INPUT_ELEMENT * cut.image.numel()
-        return "the trunk is too shallow to gain" if cut.frozen_stages < 2 or too_large else None
+        if cut.frozen_stages < 2 or too_large:
+            return "the trunk is too shallow to gain"
+        # A run of stored format 1 chose without regard to the device, and must choose the same.
+        if self.gpu and not self.config.data.is_format_1 and self.gpu.favour_computing(cut, size):
+            return "it would not fit on the GPU, which computes it faster than the host reads it"
+        return None
 
-    def _size(self, cut: Cut, views: int) -> int:
+    def size(self, cut: Cut, views: int) -> int:
+        """The most bytes that a phase with this many views stores at the cut."""
         rows = views * len(self.dataset.splits[TRAIN]) + len(self.dataset.splits[VALIDATION])
         return rows * cut.elements * BYTES_PER_ELEMENT

@@ -8,12 +8,12 @@ import torch
 
 from finetune_app.data.samples import TRAIN
 from finetune_app.engines.engine import Engine
+from finetune_app.features.device_rows import DeviceRows
 from finetune_app.features.plan import BYTES_PER_ELEMENT
 from finetune_app.features.views import ImageViews, Reader
 from finetune_app.models.network import Cut
 from finetune_app.runtime.cache import Cache, Column, key_of
 from finetune_app.runtime.hardware import autocast
-from finetune_app.runtime.transfer import to_device
 from finetune_app.runtime.world import World
 
 
@@ -30,12 +30,17 @@ class TrunkCache:
     world: World
 
     def reader(
-        self, cut: Cut, split: str, view: int | None = None, via: Sequence[Cut] = ()
+        self,
+        cut: Cut,
+        split: str,
+        view: int | None = None,
+        via: Sequence[Cut] = (),
+        keep: bool = False,
     ) -> Reader | None:
         """The activations at the cut, or None if the disk has no room for them.
 
         The shallower cuts in `via` are filled first and each deeper one from the last, so that no
-        image passes through a stage twice.
+        image passes through a stage twice. With `keep`, what has been read stays on the GPU.
         """
         below = {other for other in via if other.frozen_stages < cut.frozen_stages}
         chain = [*sorted(below, key=lambda other: other.frozen_stages), cut]
@@ -47,7 +52,8 @@ class TrunkCache:
             return None
         read, start = self.views.reader(split, view), None
         for link, key in zip(chain, keys, strict=True):
-            read, start = self._entry(key, count, read, start, link, precision), link
+            read = self._entry(key, count, read, start, link, precision, keep and link is cut)
+            start = link
         return read
 
     def activations(
@@ -59,7 +65,14 @@ class TrunkCache:
         return found
 
     def _entry(
-        self, key: str, count: int, inputs: Reader, start: Cut | None, cut: Cut, precision: str
+        self,
+        key: str,
+        count: int,
+        inputs: Reader,
+        start: Cut | None,
+        cut: Cut,
+        precision: str,
+        keep: bool,
     ) -> Reader:
         def fill(positions: np.ndarray) -> list[torch.Tensor]:
             found = self.activations(inputs(positions), start, cut, precision)
@@ -68,9 +81,10 @@ class TrunkCache:
         example = fill(np.arange(1))[0]
         column = Column(tuple(example.shape[1:]), example.dtype)
         (rows,) = self.cache.entry(key, count, [column], fill, "Caching the trunk", lockstep=True)
+        on_device = DeviceRows(rows.read, count, column, self.world.device, keep)
 
         def read(positions: np.ndarray) -> torch.Tensor:
-            found = to_device(rows.read(positions), self.world.device)
+            found = on_device.read(positions)
             return found.permute(0, 3, 1, 2) if cut.channels_last else found
 
         return read

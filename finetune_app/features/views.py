@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import astuple, dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -9,7 +10,9 @@ import torch
 from finetune_app.config import AugmentConfig
 from finetune_app.data.augment import Augmenter
 from finetune_app.data.dataset import Dataset
-from finetune_app.runtime.transfer import to_device
+from finetune_app.features.device_rows import DeviceRows
+from finetune_app.runtime.cache import Column
+from finetune_app.runtime.hardware import spare_bytes
 
 # From positions in a split to a batch on the device.
 Reader = Callable[[np.ndarray], torch.Tensor]
@@ -29,9 +32,10 @@ class ImageViews:
     def reader(self, split: str, view: int | None = None) -> Reader:
         dataset, members = self.dataset, self.dataset.splits[split]
         augmenter = Augmenter(self.augment, dataset.preprocessing, self.seed)
+        images = self._images
 
         def read(positions: np.ndarray) -> torch.Tensor:
-            decoded = to_device(dataset.images.read(members[positions]), self.device)
+            decoded = images.read(members[positions])
             if view is None or self._is_plain(view):
                 return dataset.preprocessing.centre_view(decoded)
             return augmenter.view(decoded, positions, view)
@@ -43,6 +47,13 @@ class ImageViews:
         draws = None if self._is_plain(view) else (self.seed, view, astuple(self.augment))
         members = self.dataset.splits[split].tolist()
         return self.dataset.images.key, self.dataset.preprocessing, members, draws
+
+    @cached_property
+    def _images(self) -> DeviceRows:
+        count = len(self.dataset.targets)
+        column = Column(self.dataset.preprocessing.decoded_shape, torch.uint8)
+        keep = count * column.row_bytes <= spare_bytes(self.device)
+        return DeviceRows(self.dataset.images.read, count, column, self.device, keep)
 
     def _is_plain(self, view: int | None) -> bool:
         return view is None or (view == 0 and self.first_is_plain)
