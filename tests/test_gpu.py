@@ -1,84 +1,233 @@
-"""The CUDA path, under the real torchrun, on up to two GPUs."""
+"""The GPU path: on the stand-in device everywhere, and on up to two GPUs where there are any."""
 
-import functools
-import os
-import shutil
-import subprocess
-import sys
+from unittest import mock
 
 import pytest
-from support.ranks import TIMEOUT
+import torch
+from support.devices import GPU, STAND_IN, DeviceRanks, count_waits, why_missing
+from support.ranks import RankFailure
 from support.reference import reference_weights
-from support.runs import TRAIN_PY, Run, assert_same_weights, torchrun_command
+from support.runs import Run, assert_same_weights, do_nothing, prepared, train_here
+from support.stand_in import timeline
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-ENGINES = ["single", "ddp", "fsdp1", "fsdp2"]
+from finetune_app.features.costs import gpu_costs
+from finetune_app.features.cuts import CutFinder
+from finetune_app.features.plan import TrunkPlanner
+from finetune_app.runtime import transfer
+from finetune_app.runtime.errors import Interrupted
 
-
-def _environment():
-    # TF32 convolutions are too coarse to compare with the CPU.
-    environment = os.environ | {"NVIDIA_TF32_OVERRIDE": "0"}
-    environment["CUDA_VISIBLE_DEVICES"] = environment["TEST_GPUS"]
-    if environment["TEST_GPUS"] == "all":
-        del environment["CUDA_VISIBLE_DEVICES"]
-    return environment
-
-
-@functools.cache
-def _gpus():
-    if not shutil.which("nvidia-smi"):
-        return 0
-    count = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
-    return int(subprocess.check_output(count, env=_environment()))
+EVENTFUL = "model._target_=support.nets.Eventful"
+BATCHNORM = "+model.batchnorm=true"
+CACHED = ("augment.views=1", "cache.trunk=true")
+UNCACHED = "cache.trunk=false"
+NO_REPORT = [("finetune_app.report.page.write_report", do_nothing)]
+SLOW = pytest.mark.slow
 
 
-pytestmark = pytest.mark.skipif(not _gpus(), reason="needs an NVIDIA GPU")
+@pytest.fixture(scope="module", params=[STAND_IN, GPU])
+def devices(request, tmp_path_factory):
+    if reason := why_missing(request.param):
+        pytest.skip(reason)
+    devices = DeviceRanks(request.param, tmp_path_factory.mktemp("devices"))
+    yield devices
+    devices.stop()
 
 
-def _train(runs, engine, *overrides):
-    ranks = 1 if engine == "single" else min(2, _gpus())
-    command = torchrun_command("--standalone", f"--nproc-per-node={ranks}", TRAIN_PY)
-    command += runs.overrides("run", "optim=sgd", f"engine={engine}", *overrides)
-    subprocess.run(command, env=_environment(), check=True, timeout=TIMEOUT)
-    run = Run(runs.folder / "run")
-    assert run.events("start")[0]["device"] == "cuda"
+@pytest.fixture
+def stand_in(devices):
+    if devices.kind != STAND_IN:
+        pytest.skip("looks inside the stand-in")
+    return devices.one
+
+
+def _train(runs, devices, engine, *overrides, name="run", **options):
+    run = runs.train(name, f"engine={engine}", *overrides, on=devices.of(engine), **options)
+    assert run.events("start")[0]["device"] != "cpu"
     return run
 
 
+def _skipped(run):
+    return [event["step"] for event in run.events("skipped")]
+
+
 def _assert_matches_the_cpu(runs, run, overrides, tolerance):
-    skipped = [event["step"] for event in run.events("skipped")]
-    assert len(skipped) < 6
-    config = runs.config("reference", "optim=sgd", *overrides)
-    assert_same_weights(run.final_weights(), reference_weights(config, skipped), tolerance)
+    assert len(_skipped(run)) < 6
+    expected = reference_weights(runs.config("reference", *overrides), _skipped(run))
+    assert_same_weights(run.final_weights(), expected, tolerance)
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+def _little_memory(_device):
+    return 1000
+
+
 @pytest.mark.parametrize(
-    ("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 1e-2), ("fp16", 2e-3)]
+    ("engine", "precision", "tolerance"),
+    [
+        ("single", "fp32", 1e-5),
+        ("ddp", "fp32", 1e-5),
+        ("fsdp1", "fp16", 2e-3),
+        ("fsdp2", "fp32", 1e-5),
+        pytest.param("fsdp1", "fp32", 1e-5, marks=SLOW),
+        pytest.param("fsdp2", "fp16", 2e-3, marks=SLOW),
+        pytest.param("fsdp2", "bf16", 1e-2, marks=SLOW),
+        pytest.param("single", "bf16", 1e-2, marks=SLOW),
+    ],
 )
-def test_a_resumed_run_matches_the_cpu(runs, engine, precision, tolerance):
-    overrides = ("augment.views=1", "cache.trunk=true", "train.clip_norm=0.5")
-    _train(runs, engine, *overrides, f"precision={precision}", "run.max_steps=6")
-    run = _train(runs, engine, *overrides, f"precision={precision}")
+def test_a_cached_and_resumed_run_matches_the_cpu(runs, devices, engine, precision, tolerance):
+    overrides = (*CACHED, "optim=sgd", "train.clip_norm=0.5")
+    _train(runs, devices, engine, *overrides, f"precision={precision}", "run.max_steps=6")
+    run = _train(runs, devices, engine, *overrides, f"precision={precision}")
     _assert_matches_the_cpu(runs, run, overrides, tolerance)
 
 
 @pytest.mark.parametrize(
     ("engine", "option"),
     [
-        ("fsdp1", "engine.cpu_offload"),
-        ("fsdp2", "engine.cpu_offload"),
-        ("fsdp2", "engine.compile"),
-        ("fsdp1", "engine.activation_checkpointing"),
+        ("single", "optim=sgd"),
+        pytest.param("ddp", "optim._target_=torch.optim.RMSprop", marks=SLOW),
+        ("fsdp1", "engine.cpu_offload=true"),
+        ("fsdp2", "engine.cpu_offload=true"),
+        ("fsdp2", "optim=adamw"),
+        pytest.param("fsdp1", "engine.activation_checkpointing=true", marks=SLOW),
     ],
 )
-def test_engine_options_match_the_cpu(runs, engine, option):
-    run = _train(runs, engine, "cache.trunk=false", f"{option}=true")
-    _assert_matches_the_cpu(runs, run, ["cache.trunk=false"], 1e-4)
-
-
-@pytest.mark.skipif(_gpus() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize("engine", ENGINES[1:])
-def test_synced_batchnorm_matches_one_process(runs, engine):
-    overrides = ("+model.batchnorm=true", "cache.trunk=false")
-    run = _train(runs, engine, *overrides, "train.sync_batchnorm=true")
+def test_skipped_batches_leave_no_trace(runs, devices, engine, option):
+    """Among them the very first, one before a thaw, and one in the middle of a phase."""
+    overrides = (UNCACHED, option, *([] if option == "optim=sgd" else ["+optim.eps=0.001"]))
+    accident = {"ACCIDENT": "nan:1,4,7,11"}
+    run = _train(runs, devices, engine, EVENTFUL, *overrides, environment=accident)
+    assert _skipped(run) == [1, 4, 7, 11]
     _assert_matches_the_cpu(runs, run, overrides, 1e-4)
+
+
+def test_a_skipped_batch_leaves_batchnorm_statistics_alone(runs, devices):
+    overrides = (UNCACHED, BATCHNORM, "optim=sgd")
+    run = _train(runs, devices, "single", EVENTFUL, *overrides, environment={"ACCIDENT": "nan:7"})
+    assert _skipped(run) == [7]
+    _assert_matches_the_cpu(runs, run, overrides, 1e-4)
+
+
+def test_inputs_too_large_for_the_device_are_sent_for_each_batch(runs, devices):
+    overrides = (*CACHED, "optim=sgd")
+    patches = [("finetune_app.runtime.hardware.memory_bytes", _little_memory)]
+    run = _train(runs, devices, "single", *overrides, patches=patches)
+    _assert_matches_the_cpu(runs, run, overrides, 1e-5)
+
+
+@SLOW
+def test_a_stop_signal_is_heeded_at_once_and_the_resume_is_exact(runs, devices):
+    if devices.kind == GPU:
+        pytest.skip("a GPU's kernels need not be deterministic")
+    overrides = (EVENTFUL, BATCHNORM, UNCACHED, "precision=fp16", "+model.dropout=0.1")
+    whole = _train(runs, devices, "fsdp1", *overrides, name="whole")
+    config = runs.config("run", "engine=fsdp1", *overrides)
+    assert devices.all.call(_is_interrupted, config, {"ACCIDENT": "SIGTERM:7"}) == [True, True]
+    run = _train(runs, devices, "fsdp1", *overrides)
+    assert run.events("resume")[0]["step"] == 7
+    assert_same_weights(run.final_weights(), whole.final_weights())
+
+
+def _is_interrupted(world, config, environment):
+    try:
+        train_here(world, config, environment, NO_REPORT)
+    except Interrupted:
+        world.stop_signal = 0
+        return True
+    return False
+
+
+def test_late_results_are_all_logged_and_stop_a_run_that_diverges(runs, devices):
+    overrides = (EVENTFUL, UNCACHED, "train.log_every_steps=1", "train.max_skipped=3")
+    overrides += ("thaw.phases=[{thaw:[head],steps:40}]", "train.validate_every_epochs=10")
+    with pytest.raises(RankFailure, match="3 skipped batches in a row"):
+        _train(runs, devices, "single", *overrides, environment={"ACCIDENT": "nan:5,8,9,10"})
+    run = Run(runs.folder / "run")
+    assert [event["step"] for event in run.events("train")][:6] == [1, 2, 3, 4, 6, 7]
+    assert [event["in_a_row"] for event in run.events("skipped")] == [1, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("engine", "options"),
+    [
+        ("single", ["optim=sgd", "train.mixup=0.5", "train.class_weights=balanced"]),
+        ("ddp", ["train.accumulate=2"]),
+        ("fsdp1", ["precision=fp16"]),
+        ("fsdp2", ["precision=bf16", "cache.trunk=true"]),
+    ],
+)
+def test_steps_hardly_wait_and_a_validation_waits_a_fixed_few_times(runs, devices, engine, options):
+    """The thawed part of the model has 11 parameters and 9 buffers."""
+    overrides = (BATCHNORM, "train.clip_norm=1", "train.log_every_steps=1", f"engine={engine}")
+    overrides += ("thaw.phases=[{thaw:[layer2,layer3,head],steps:16}]", UNCACHED)
+    config = runs.config("run", *overrides, "train.validate_every_epochs=2", *options)
+    for in_a_step, in_a_validation in devices.of(engine).call(count_waits, config):
+        assert sum(in_a_step.values()) <= 0.2, in_a_step
+        assert sum(in_a_validation.values()) <= 4, in_a_validation
+
+
+def _uploaded_by_two_epochs(world, config):
+    """Bytes, once all images have been seen."""
+    marks = []
+    with register_optimizer_step_post_hook(lambda *_: marks.append(timeline.uploaded.total())):
+        train_here(world, config, patches=NO_REPORT)
+    return marks[-1] - marks[-9]
+
+
+@pytest.mark.parametrize("trunk", ["true", "false"])
+def test_inputs_that_fit_stay_on_the_device(runs, stand_in, trunk):
+    overrides = ("thaw.phases=[{thaw:[layer3,head],steps:16}]", "train.validate_every_epochs=4")
+    config = runs.config("run", *overrides, "augment.views=1", f"cache.trunk={trunk}")
+    one_batch_of_pixels = 12 * 16 * 16 * 3
+    assert stand_in.call(_uploaded_by_two_epochs, config)[0] < one_batch_of_pixels
+
+
+def _decision(world, config):
+    job, backbone, schedule = prepared(config, world)
+    cuts = CutFinder(backbone.module, backbone.layout.stages, backbone.probe)
+    plans = []
+    for memory in (10**9, 1000):
+        with mock.patch("finetune_app.runtime.hardware.memory_bytes", return_value=memory):
+            planner = TrunkPlanner(config, job.dataset, cuts, gpu_costs(backbone.module, world))
+        plans.append(planner.plans(schedule)[0])
+    return plans
+
+
+def test_a_cheap_trunk_is_cached_only_if_its_activations_stay_on_the_device(runs, devices):
+    config = runs.config("run", "thaw.phases=[{thaw:[layer3,head],epochs:2}]")
+    fitting, too_large = devices.one.call(_decision, config)[0]
+    assert (fitting.cached_stages, too_large.cached_stages) == (3, 0)
+    assert "computes it faster" in too_large.why
+
+
+@pytest.mark.parametrize("option", ["train.sync_batchnorm=true", "engine.compile=true"])
+def test_options_that_need_cudas_own_kernels(runs, devices, option):
+    if devices.kind != GPU:
+        pytest.skip("needs a real GPU")
+    overrides = (UNCACHED, "optim=sgd", *([BATCHNORM] if "batchnorm" in option else []))
+    _assert_matches_the_cpu(
+        runs, _train(runs, devices, "fsdp2", *overrides, option), overrides, 1e-4
+    )
+
+
+def _break_the_rules(world):
+    on_device = torch.ones(3, device=world.device)
+    with pytest.raises(RuntimeError, match="same device"):
+        on_device + torch.ones(3)
+    with pytest.raises(RuntimeError, match="device type cpu"):
+        torch.distributed.all_reduce(torch.ones(3))
+    timeline.waits.clear()
+    early = on_device.to("cpu", non_blocking=True)
+    assert early.isnan().all()
+    for waiting in (lambda: on_device[0].item(), on_device.cpu, lambda: on_device[on_device > 0]):
+        waiting()
+    assert (timeline.waits.total(), early.tolist()) == (3, [1, 1, 1])
+    pinned = torch.ones(3).pin_memory()
+    transfer.to_device(pinned, world.device)
+    pinned.zero_()
+    with pytest.raises(RuntimeError, match="overwritten"):
+        on_device.cpu()
+
+
+def test_the_stand_in_catches_what_a_gpu_would_punish(stand_in):
+    stand_in.call(_break_the_rules)

@@ -1,9 +1,9 @@
 """Run the stand-in's operators with the CPU's kernels, under CUDA's rules."""
 
-from functools import partial
+from functools import cache, partial
+from numbers import Number
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from support.stand_in import NAME, timeline
 from support.stand_in.timeline import is_on_device, on_host
@@ -22,48 +22,64 @@ _IN_32_BITS = ["layer_norm", "group_norm"]
 
 
 def run_on_cpu(operator, *arguments, **options):
-    _apply_rules(operator, arguments, options)
+    name, tensor_slots, needs_values = _facts(operator)
     views = {}  # by id: a view on the host, and the tensor that it shows
 
     def to_host(value):
-        if isinstance(value, torch.device):
-            return torch.device("cpu")
-        if not is_on_device(value):
-            return value
-        # An empty `out=` tensor gets its size from the kernel, and a view could not grow.
-        view = on_host(value) if value.numel() else torch.empty(value.shape, dtype=value.dtype)
-        views[id(view)] = view, value
-        return view
+        if is_on_device(value):
+            # An empty `out=` tensor gets its size from the kernel, and a view could not grow.
+            view = on_host(value) if value.numel() else torch.empty(value.shape, dtype=value.dtype)
+            views[id(view)] = view, value
+            return view
+        if isinstance(value, torch.Tensor) and value.ndim:
+            if name not in _INDEXING:
+                raise RuntimeError(f"{name} expected all tensors to be on the same device.")
+            timeline.wait("an index on the host")
+        return torch.device("cpu") if isinstance(value, torch.device) else value
 
     def to_device(result):
         if id(result) in views:
             return views[id(result)][1]
-        return _filled(torch.empty_like(result, device=NAME), result)
+        if isinstance(result, torch.Tensor):
+            return _filled(torch.empty_like(result, device=NAME), result)
+        return result
 
-    results = operator(*tree_map(to_host, arguments), **tree_map(to_host, options))
+    if needs_values:
+        timeline.wait(name)
+    if any(isinstance(arguments[slot], Number) for slot in tensor_slots):
+        operator = operator.overloadpacket  # torch has unwrapped a number, so choose again
+    results = _call(operator, to_host, arguments, options)
     for view, tensor in views.values():
         if view.shape != tensor.shape:
             _filled(tensor.resize_(view.shape), view)
-    return tree_map_only(torch.Tensor, to_device, results)
+    return _mapped(to_device, results)
+
+
+@cache
+def _facts(operator):
+    schema = operator._schema
+    positional = [slot for slot in schema.arguments if not slot.kwarg_only]
+    tensor_slots = [index for index, slot in enumerate(positional) if str(slot.type) == "Tensor"]
+    # Indexing needs values only for a mask, and torch has then called `nonzero` before.
+    needs_values = schema.name not in _INDEXING and bool(_NEEDS_VALUES.intersection(operator.tags))
+    return schema.name, tensor_slots, needs_values
+
+
+def _call(operator, convert, arguments, options):
+    options = {key: _mapped(convert, value) for key, value in options.items()}
+    return operator(*_mapped(convert, arguments), **options)
+
+
+def _mapped(convert, value):
+    """torch's `tree_map` would take longer than the kernels."""
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(_mapped(convert, v) for v in value)
+    return convert(value)
 
 
 def _filled(tensor, values):
     on_host(tensor).copy_(values)
     return tensor
-
-
-def _apply_rules(operator, arguments, options):
-    name = operator._schema.name
-    if name in _INDEXING:
-        indices = [index for index in arguments[1] if index is not None]
-        if any(index.is_cpu or index.dtype == torch.bool for index in indices):
-            timeline.wait("indexing by a mask or from the host")
-        arguments = (arguments[0], *arguments[2:])
-    elif _NEEDS_VALUES.intersection(operator.tags):
-        timeline.wait(name)
-    for value in tree_leaves((arguments, options)):
-        if isinstance(value, torch.Tensor) and value.is_cpu and value.ndim:
-            raise RuntimeError(f"{name} expected all tensors to be on the same device.")
 
 
 def _convolution_backward(gradient, images, weight, *settings):
@@ -78,7 +94,7 @@ def _autocast(operator, dtype, *arguments, **options):
         return value
 
     with torch.autocast(NAME, enabled=False):
-        return operator(*tree_map(cast, arguments), **tree_map(cast, options))
+        return _call(operator, cast, arguments, options)
 
 
 def register():

@@ -9,8 +9,6 @@ from pathlib import Path
 
 import torch
 
-from support.stand_in import NAME
-
 # CUDA sets a copy this small aside at once, even from memory that is not pinned.
 _SMALL_COPY_BYTES = 64 * 1024
 
@@ -22,7 +20,7 @@ _lock = threading.RLock()
 
 
 def is_on_device(value):
-    return isinstance(value, torch.Tensor) and value.device.type == NAME
+    return isinstance(value, torch.Tensor) and not value.is_cpu
 
 
 def on_host(tensor):
@@ -30,7 +28,7 @@ def on_host(tensor):
     if not is_on_device(tensor):
         return tensor.detach()
     with torch.no_grad():
-        return torch.ops.stand_in.host_view(tensor)
+        return torch.ops.stand_in.host_view.default(tensor)
 
 
 def wait(what, until=float("inf")):
