@@ -13,7 +13,7 @@ from finetune_app.data.decode import UnreadableImage, read_file
 from finetune_app.data.labelled import Labelled, list_labelled
 from finetune_app.inference.predictor import Predictor
 from finetune_app.runtime import terminal
-from finetune_app.runtime.errors import UserError, listing
+from finetune_app.runtime.errors import UserError, first_line, listing
 from finetune_app.tasks.task import Scores, Task
 
 # The keys of `data` that say where labels are and how they are read. The model fixes the others.
@@ -75,10 +75,15 @@ def _find_labelled(task: Task, path: Path, data: Mapping[str, Any]) -> Labelled:
         return list_labelled(DataConfig(**settings), task.label_kind, task.classes)
 
     without_columns = {key: v for key, v in task.reading.items() if not key.endswith("_column")}
-    if without_columns != task.reading:
-        with suppress(UserError):  # this file may have other headers
-            return read(task.reading)
-    return read(without_columns)
+    try:
+        return read(task.reading)
+    except UserError as error:
+        if without_columns != task.reading:
+            with suppress(UserError):  # this file may have other headers
+                found = read(without_columns)
+                found.warnings.append(f"Using other columns than training did. {first_line(error)}")
+                return found
+        raise
 
 
 def _rows_of(found: Labelled, path: Path, split: str | None) -> list[int]:
