@@ -66,13 +66,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("data")
     parser.add_argument("--send", action="store_true")
+    parser.add_argument("--cpu-time", action="store_true", help="for a machine that is busy")
     options, marks = parser.parse_args(), []
+    clock = time.process_time if options.cpu_time else time.perf_counter
     leave_out_work_on_images()
     stand_in.install()
     hardware.memory_bytes = lambda _: 0 if options.send else 80 * 10**9
     with (
         tempfile.TemporaryDirectory() as folder,
-        register_optimizer_step_post_hook(lambda *_: marks.append(time.perf_counter())),
+        register_optimizer_step_post_hook(lambda *_: marks.append(clock())),
         contextlib.redirect_stdout(io.StringIO()),
     ):
         overrides = [

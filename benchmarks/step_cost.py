@@ -14,6 +14,7 @@ import io
 import itertools
 import tempfile
 import time
+from collections.abc import Callable
 from statistics import median
 from unittest import mock
 
@@ -30,7 +31,7 @@ IMAGE_SIZE, BATCH_SIZE, WARM_UP = 128, 32, 4
 
 
 def step_seconds(
-    data: str, engine: str, seed: int, steps: int, world: World
+    data: str, engine: str, seed: int, steps: int, clock: Callable[[], float], world: World
 ) -> tuple[float, float]:
     """The median step of finetune-app, and of the bare loop."""
     model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=CLASSES)
@@ -39,9 +40,9 @@ def step_seconds(
 
     def then_a_bare_step(*arguments: object) -> None:
         record_step(*arguments)
-        marks.append(time.perf_counter())
+        marks.append(clock())
         bare()
-        marks.append(time.perf_counter())
+        marks.append(clock())
 
     with (
         tempfile.TemporaryDirectory() as own,
@@ -66,11 +67,15 @@ def main() -> None:
     parser.add_argument("engines", nargs="+", choices=["single", "ddp", "fsdp1", "fsdp2"])
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--cpu-time", action="store_true", help="for a machine that is busy")
     options = parser.parse_args()
+    clock = time.process_time if options.cpu_time else time.perf_counter
     world = join_world()
     for engine in options.engines:
         seeds = range(options.seeds)
-        pairs = [step_seconds(options.data, engine, seed, options.steps, world) for seed in seeds]
+        pairs = [
+            step_seconds(options.data, engine, seed, options.steps, clock, world) for seed in seeds
+        ]
         ours, bare = (median(seconds) * 1000 for seconds in zip(*pairs, strict=True))
         ratio = median(first / second for first, second in pairs)
         if world.is_main:
