@@ -30,7 +30,7 @@ def find_copies(sketches: torch.Tensor, features: torch.Tensor, train_count: int
 
     # A crop moves every pixel, so the features find it, and the edges must roughly agree.
     distances, nearest = _neighbours(features[held_out], features[train])
-    alike = (_edges(sketches[held_out]) * _edges(sketches[nearest])).sum(1)
+    alike = (_edges(sketches[held_out] - usual) * _edges(sketches[nearest] - usual)).sum(1)
     stands_out = distances[:, 0] < 0.4 * distances[:, 1]
     copies = _pairs(stands_out & (distances[:, 0] < 0.25) & (alike > 0.6), nearest)
 
@@ -51,7 +51,7 @@ def _unit(rows: torch.Tensor) -> torch.Tensor:
 
 def _neighbours(queries: torch.Tensor, known: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The cosine distances to each query's nearest rows, and the number of the very nearest."""
-    count = min(_NEIGHBOURS, len(known))
+    count = min(_NEIGHBOURS, 2 + len(known) // 25)  # in a small set, the tenth is another kind
     found = [(part @ known.T).topk(count) for part in queries.split(_QUERIES_AT_ONCE)]
     similarities = torch.cat([part.values for part in found])
     return (1 - similarities).clamp(min=1e-5), torch.cat([part.indices[:, 0] for part in found])
