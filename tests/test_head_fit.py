@@ -123,3 +123,12 @@ def test_the_smallest_problems_give_finite_heads(name, features):
     )
     with pytest.raises(TrainingError, match="finite features"):
         task.fit_head(features / 0, targets)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_few_images_with_many_dead_features_can_be_fitted(seed):
+    random, targets = np.random.default_rng(seed), np.arange(24) % 3
+    alive = (random.random((24, 512)) < 0.2) & (random.random(512) < 0.3)
+    features = torch.tensor(random.random((24, 512)) * alive + np.eye(3, 512)[targets]).float()
+    weight, bias, _ = make("single_label", targets)[0].fit_head(features, targets)
+    assert (features @ weight.T + bias).argmax(1).tolist() == targets.tolist()

@@ -26,9 +26,9 @@ def fit_logistic(
     """
     # Along the features' principal axes one factor each evens out the curvature, and L-BFGS
     # needs a dozen steps in place of hundreds.
-    spread, axes = torch.linalg.eigh(features.T @ features)
+    spread, axes = _principal_axes(features)
     inputs = torch.nn.functional.pad(features @ axes, (0, 1), value=1.0)
-    spread = torch.nn.functional.pad(spread.clamp(min=0), (0, 1), value=len(inputs))
+    spread = torch.nn.functional.pad(spread, (0, 1), value=len(inputs))
 
     every, held = np.arange(len(inputs)), folds_to_score(folds)
     seen, rows = [np.setdiff1d(every, fold) for fold in held], np.concatenate(held)
@@ -44,6 +44,15 @@ def fit_logistic(
     _, penalty, start, logits = min(trials, key=lambda trial: trial[0])
     [head] = _minimise(start, inputs, spread, loss, [every], penalty, _FINAL_STEPS)
     return head[:, :-1] @ axes.T, head[:, -1], penalty, rows, logits
+
+
+def _principal_axes(features: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The sum of squares along each axis, and the axes as columns."""
+    # With few images or dead features most eigenvalues are 0, and LAPACK may not converge on
+    # them. Adding the identity moves those to 1 and keeps the axes.
+    square = (features.T @ features).double() + torch.eye(features.shape[1])
+    spread, axes = torch.linalg.eigh(square)
+    return (spread - 1).clamp(min=0).float(), axes.float()
 
 
 @torch.enable_grad()

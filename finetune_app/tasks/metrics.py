@@ -5,6 +5,7 @@ scikit-learn's own functions check their input on every call, which the bootstra
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,7 @@ class Counts:
         return by_class(classes, **columns, **more, samples=self.samples)
 
     def never_right(self, classes: Sequence[str]) -> list[str]:
-        return [classes[i] for i in np.flatnonzero((self.samples > 0) & (self.correct == 0))]
+        return list(compress(classes, (self.samples > 0) & (self.correct == 0)))
 
 
 def by_class(classes: Sequence[str], **columns: np.ndarray) -> dict[str, dict[str, Any]]:
