@@ -33,9 +33,7 @@ def review_labels(
     # A copy shares its original's fold, or each would vouch for the other's label.
     groups = np.arange(len(indices))
     groups[list(copies)] = list(copies.values())
-    verdicts = judge(
-        task, task.out_of_fold(features, targets, groups if copies else None).numpy(), targets
-    )
+    verdicts = judge(task, features, targets, groups if copies else None)
 
     def describe(row: int) -> dict[str, Any]:
         label, suggested = (

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
+from torch.nn import functional
 
 from finetune_app.tasks.task import Task
 
@@ -11,6 +13,7 @@ from finetune_app.tasks.task import Task
 _FAR_OFF = 2.0
 # With fewer in its class, a head that has not seen an image disagrees whatever its label.
 _FEWEST_IMAGES = 3
+_NEIGHBOURS, _ROWS_AT_ONCE = 20, 256
 
 
 @dataclass(frozen=True)
@@ -22,13 +25,17 @@ class Verdicts:
     suggested: np.ndarray  # in the form of the targets
 
 
-def judge(task: Task, logits: np.ndarray, targets: np.ndarray) -> Verdicts:
-    """`logits` are out of fold, and not those that the task was calibrated on."""
+def judge(
+    task: Task, features: torch.Tensor, targets: np.ndarray, groups: np.ndarray | None
+) -> Verdicts:
+    """Rows of one group are predicted without any of that group's labels."""
+    logits = task.out_of_fold(features, targets, groups).numpy()
     if task.label_kind == "one":
         odds = np.exp(logits - logits.max(1, keepdims=True))
         given = odds[np.arange(len(odds)), targets] / odds.sum(1, dtype=float)
         can_be_learned = np.bincount(targets)[targets] >= _FEWEST_IMAGES
         doubted = (logits.argmax(1) != targets) & can_be_learned
+        given[doubted] *= _company(features, targets, np.flatnonzero(doubted))
         return Verdicts(doubted, (1 - given) * can_be_learned, logits.argmax(1))
     if task.label_kind == "several":
         against = np.where(targets > 0.5, -logits, logits).max(1).astype(float)
@@ -38,6 +45,18 @@ def judge(task: Task, logits: np.ndarray, targets: np.ndarray) -> Verdicts:
     # Wrong labels inflate a standard deviation. Two thirds of normal errors lie within one.
     spreads = (errors / np.quantile(errors, 0.68, axis=0).clip(min=1e-12)).max(1)
     return Verdicts(spreads > _FAR_OFF, spreads / (spreads + _FAR_OFF), values)
+
+
+def _company(features: torch.Tensor, targets: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """How many of each row's neighbours share its label, as a share that is never quite 0.
+
+    An unusual image that is rightly labelled often has such neighbours, and a wrong label seldom.
+    """
+    units, count = functional.normalize(features - features.mean(0)), _NEIGHBOURS + 1
+    parts = units[rows].split(_ROWS_AT_ONCE)
+    nearest = torch.cat([(p @ units.T).topk(min(count, len(units))).indices for p in parts]).numpy()
+    same = (targets[nearest] == targets[rows, None]).sum(1)  # the row itself is among them
+    return np.asarray(same / np.bincount(targets)[targets[rows]].clip(max=count))
 
 
 def label_text(label_kind: str, classes: Sequence[str], target: np.ndarray) -> str:
