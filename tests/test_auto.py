@@ -77,7 +77,7 @@ def test_auto_uses_its_budget_and_no_more(seconds):
 
 
 def test_auto_goes_deeper_only_where_thawing_gained_much():
-    after = {loss: _auto(Machine(800), [1, loss])[2].thaw for loss in (0.5, 0.95)}
+    after = {loss: _auto(Machine(600), [1, loss])[2].thaw for loss in (0.5, 0.95)}
     assert after == {0.5: ["all"], 0.95: ["top:50%"]}
 
 

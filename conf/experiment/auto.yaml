@@ -8,6 +8,7 @@ defaults:
 search:
   # Multiples of 14, and 112 and 224 of 16 too, so that they suit a ViT's patches.
   image_sizes: [56, 112, 168, 224, 336]
+  flip: true
 
 train:
   label_smoothing: 0.1

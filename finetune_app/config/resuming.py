@@ -75,6 +75,8 @@ def keeping_stored(config: Config, stored: Config) -> Config:
         kept.model.library = stored.model.library
     if config.search.image_sizes and not config.data.image_size:
         kept.data.image_size = stored.data.image_size
+    if config.search.flip and config.augment.flip:
+        kept.augment.flip = stored.augment.flip
     _defer(kept, stored, "")
     return kept
 

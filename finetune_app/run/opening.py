@@ -12,7 +12,7 @@ from finetune_app.config.resuming import compare, keeping_stored, read_stored_co
 from finetune_app.data.dataset import Dataset
 from finetune_app.runtime.budget import seconds_used
 from finetune_app.runtime.errors import UserError, listing
-from finetune_app.runtime.files import read_record, write_record
+from finetune_app.runtime.files import FORMAT_VERSION, read_record, write_record
 from finetune_app.runtime.run_folder import RunFolder
 from finetune_app.tracking.wandb_sink import new_run_id
 
@@ -86,7 +86,8 @@ def claim_folder(folder: RunFolder, dataset: Dataset, file_phases: Sequence[Phas
 
 def begin_launch(folder: RunFolder, config: Config, found: FolderState) -> None:
     """Once the model and any checkpoint have loaded, so that a failed launch changes nothing."""
-    write_record(folder.identity, read_record(folder.identity) | {"cwd": os.getcwd()})
+    launch = {"format_version": FORMAT_VERSION, "cwd": os.getcwd()}
+    write_record(folder.identity, read_record(folder.identity) | launch)
     write_config(folder.config, config)
     for outdated in folder.results():
         outdated.unlink(missing_ok=True)

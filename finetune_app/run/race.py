@@ -3,7 +3,7 @@
 import copy
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -24,6 +24,7 @@ from finetune_app.runtime.errors import UserError, first_line, listing
 from finetune_app.runtime.hardware import autocast, cores_per_rank
 from finetune_app.runtime.world import World
 from finetune_app.tasks.registry import create_task
+from finetune_app.tasks.task import Scores
 from finetune_app.thaw.fit_to_time import refuse_short_budget
 from finetune_app.thaw.planner import Decision
 
@@ -35,10 +36,12 @@ _MODELS = {
 _FIRST_SIZE = {"cpu": 112, "gpu": 224}
 _SAMPLE = {"cpu": 256, "gpu": 4096}
 _BATCH, _IMAGES_A_CLASS = 32, 8
-_RACE_SHARE = 0.15  # of the budget, after which no candidate starts
+_RACE_SHARE = 0.12  # of the budget, after which no candidate starts
 _PASS_SHARE = 0.55  # of the time that is left: one pass may take no more, if there is a choice
+_LARGER_SHARE = 0.2  # the same for a larger size, which pays only with time to fine-tune
 # A cheaper model is fine-tuned for longer, so twice the cost must bring about 7% less loss.
 _COST_EXPONENT = 0.1
+_MIRROR_LIMIT = 1.3  # past this growth of the loss, left and right carry meaning
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class _Entrant:
     loss: float  # of heads that had not seen the image
     metric: dict[str, float]  # the task's usual one
     pass_seconds: float  # for all images, on all ranks
+    mirror_losses: Callable[[], list[float]]  # of a head on plain images, and on their mirrors
 
 
 @dataclass
@@ -61,7 +65,7 @@ class Race:
     world: World
     warnings: list[str] = field(default_factory=list)
 
-    def run(self) -> Decision:
+    def run(self) -> list[Decision]:
         """Writes the winner into the config."""
         config, kind = self.config, _kind(self.world.device)
         enough = min(_IMAGES_A_CLASS * len(self.source.classes), _SAMPLE["gpu"])
@@ -72,6 +76,9 @@ class Race:
         first = min(sizes, key=lambda size: abs(size - _FIRST_SIZE[kind]), default=None)
 
         for model in candidates(config, self.world.device):
+            # The candidates get dearer, so one that crowds the budget rules out the rest.
+            if self._entrants and not (self._has_time(0) and self._fits(self._entrants[-1], 2)):
+                break
             self._enter(model, first or config.data.image_size)
         if not self._entrants:
             raise UserError(f"No candidate can be used:{listing(self.warnings)}")
@@ -84,7 +91,8 @@ class Race:
                 self.budget.minutes, winner.pass_seconds - self.budget.seconds_left()
             )
         config.model, config.data.image_size = winner.model, winner.size
-        return self._decision(winner)
+        may_mirror = config.search.flip and config.augment.flip
+        return [self._decision(winner), *([self._mirroring(winner)] if may_mirror else [])]
 
     def _sizes(self) -> list[int]:
         """Enlarging an image far past its own size only costs time."""
@@ -98,23 +106,26 @@ class Race:
         return [size for size in sizes if size <= max(2 * side, min(4 * side, 112))] or sizes[:1]
 
     def _climb(self, sizes: Sequence[int]) -> None:
-        """Go on through the sizes for as long as each takes the lead."""
+        """Go on through the sizes for as long as each is worth trying and takes the lead."""
         for size in sizes:
-            before = self._leader()
+            before, left = self._leader(), self.budget.seconds_left()
             assert isinstance(before.size, int)
-            growth = (size / before.size) ** 2
-            if growth > 1 and not self._fits(
-                replace(before, pass_seconds=growth * before.pass_seconds)
+            seconds = before.pass_seconds * (size / before.size) ** 2
+            if size > before.size and seconds > _LARGER_SHARE * left:
+                return
+            if self._fits(before) and not self._has_time(
+                seconds * len(self._sample) / len(self.source)
             ):
                 return
-            self._enter(before.model, size, needed=not self._fits(before))
+            self._enter(before.model, size)
             if self._leader() is before:
                 return
 
-    def _enter(self, model: ModelConfig, size: int | None, needed: bool = False) -> None:
+    def _has_time(self, seconds: float) -> bool:
         allowed = _RACE_SHARE * 60 * (self.budget.minutes or math.inf)
-        if self._entrants and not needed and self.budget.seconds_used() - self._started > allowed:
-            return
+        return self.budget.seconds_used() - self._started + seconds <= allowed
+
+    def _enter(self, model: ModelConfig, size: int | None) -> None:
         try:
             with self.budget.paused():
                 download_weights(model)
@@ -138,27 +149,47 @@ class Race:
             decoded = dict(zip(self._sample, pool.map(pixels, self._sample), strict=True))
         members = [index for index, image in decoded.items() if image is not None]
         module = backbone.module.eval().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        features, paces = [], []
-        layer = module.get_submodule(backbone.probe.head[-1])
-        with torch.no_grad(), autocast(device, self.precision), head_inputs(layer) as taken:
-            for batch in np.array_split(members, math.ceil(len(members) / _BATCH)):
-                started = time.perf_counter()
-                images = torch.from_numpy(np.stack([decoded[index] for index in batch]))
-                module(preprocessing.centre_view(images.to(device)))
-                features.append(taken().cpu())
-                paces.append((time.perf_counter() - started) / len(batch))
+        layer, paces = module.get_submodule(backbone.probe.head[-1]), []
 
-        targets = source.targets[members]
+        def features_of(chosen: Sequence[int], mirrored: bool = False) -> torch.Tensor:
+            found = []
+            with torch.no_grad(), autocast(device, self.precision), head_inputs(layer) as taken:
+                for batch in np.array_split(chosen, math.ceil(len(chosen) / _BATCH)):
+                    started = time.perf_counter()
+                    images = torch.from_numpy(np.stack([decoded[index] for index in batch]))
+                    inputs = preprocessing.centre_view(images.to(device))
+                    module(inputs.flip(-1) if mirrored else inputs)
+                    found.append(taken().cpu())
+                    paces.append((time.perf_counter() - started) / len(batch))
+            return torch.cat(found)
+
+        features, targets = features_of(members), source.targets[members]
         groups = source.groups.codes[members] if source.groups else None
         task = create_task(config, source.classes, targets)
-        logits = task.out_of_fold(torch.cat(features), targets, groups)
-        scores = task.scores(task.reduce(logits, torch.from_numpy(targets)).numpy(), targets)
+
+        def score(logits: torch.Tensor, truth: np.ndarray) -> Scores:
+            return task.scores(task.reduce(logits, torch.from_numpy(truth)).numpy(), truth)
+
+        def mirror_losses() -> list[float]:
+            held = np.arange(len(members)) % 3 == 0
+            weight, bias, _ = task.fit_head(features[~held], targets[~held])
+            views = features[held], features_of(members[::3], mirrored=True)
+            return [score(view @ weight.T + bias, targets[held])["loss"] for view in views]
+
+        scores = score(task.out_of_fold(features, targets, groups), targets)
         seconds = float(np.median(paces)) * len(source) / self.world.size
         metric = {task.metrics[0]: round(scores[task.metrics[0]], 4)}
-        return _Entrant(model, size, scores["loss"], metric, seconds)
+        return _Entrant(model, size, scores["loss"], metric, seconds, mirror_losses)
 
-    def _fits(self, entrant: _Entrant) -> bool:
-        return entrant.pass_seconds <= _PASS_SHARE * self.budget.seconds_left()
+    def _mirroring(self, winner: _Entrant) -> Decision:
+        plain, mirrored = winner.mirror_losses()
+        self.config.augment.flip = harmless = mirrored <= _MIRROR_LIMIT * plain
+        reason = f"On mirrored images, a head's loss goes from {plain:.2f} to {mirrored:.2f}."
+        evidence = [{"images": "plain", "loss": plain}, {"images": "mirrored", "loss": mirrored}]
+        return Decision("Mirror training images?", "Yes" if harmless else "No", reason, evidence)
+
+    def _fits(self, entrant: _Entrant, passes: int = 1) -> bool:
+        return passes * entrant.pass_seconds <= _PASS_SHARE * self.budget.seconds_left()
 
     def _leader(self) -> _Entrant:
         fitting = list(filter(self._fits, self._entrants))

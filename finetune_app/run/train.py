@@ -13,6 +13,7 @@ from finetune_app.checkpoint.state import RunState
 from finetune_app.config import Config
 from finetune_app.config.resuming import write_found_config
 from finetune_app.data.preprocessing import Preprocessing
+from finetune_app.data.samples import Source
 from finetune_app.engines.engine import Engine
 from finetune_app.engines.strategy import Strategy, choose_strategy
 from finetune_app.models.backbone import Backbone
@@ -98,11 +99,9 @@ class _Launch:
         config, folder, world = self._config, self._folder, self._world
         source = prepare.open_labelled_source(config, world)
         if config.needs_race:
-            race = Race(config, source, self._budget, self._precision, world)
-            raced = world.on_main(lambda: (race.run(), race.warnings, config.model, config.data))
-            decision, warnings, config.model, config.data = raced
-            self._first_decisions.append(decision)
-            source.warnings.extend(warnings)
+            self._first_decisions, dropped, chosen = world.on_main(lambda: self._race(source))
+            config.model, config.data, config.augment = chosen.model, chosen.data, chosen.augment
+            source.warnings.extend(dropped)
         stored = world.on_main(lambda: bool(self._found.checkpoint) and has_start(folder.start))
         given = world.on_main(lambda: self._open_backbone(source.classes, stored))
         job = prepare.load_job(config, source, given, world)
@@ -123,6 +122,10 @@ class _Launch:
         world.on_main(write)
         folder.require_visible()
         return job
+
+    def _race(self, source: Source) -> tuple[list[Decision], list[str], Config]:
+        race = Race(self._config, source, self._budget, self._precision, self._world)
+        return race.run(), race.warnings, self._config
 
     def _open_backbone(self, classes: Sequence[str], stored: bool) -> Preprocessing:
         if stored:

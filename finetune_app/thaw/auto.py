@@ -13,13 +13,14 @@ from finetune_app.thaw.schedule import Schedule
 
 # From shallow to deep: the selector, a name, and the rate that suits it against the top's.
 _DEPTHS = (("top:25%", "top quarter", 1.0), ("top:50%", "top half", 1.0), ("all", "all", 0.5))
-_FIRST_STEPS = range(60, 401)  # the first thaw lasts an epoch, within these
+_FIRST_STEPS = range(30, 401)  # the first thaw lasts an epoch, within these
 _FEWEST_STEPS = 8
-_FIRST_SHARE, _TRIALS_SHARE = 0.3, 0.08  # of the time that is left
+_DEPTH_PRICE = 0.55  # the top half is worth it while it leaves this share of the steps
+_FIRST_SHARE, _TRIALS_SHARE = 0.35, 0.08  # of the time that is left
 _TRIAL_STEPS, _TRIAL_SCALES, _TRIAL_SLACK = 12, (1 / 3, 1.0, 3.0), 1.03
 # A loss that falls by this share shows that the pretrained features do not suit the data.
 _LARGE_GAIN, _LEAST_GAIN = 0.15, 0.03
-_MOST_GROWTH, _MOST_VIEWS = 6, 4
+_MOST_GROWTH, _MOST_VIEWS = 12, 4
 
 
 @dataclass(frozen=True)
@@ -44,11 +45,12 @@ class AutoPlanner:
         """Short enough to leave time for acting on its outcome, or else the only one."""
         per_epoch, left = options.done.steps_per_epoch, self.measure.seconds_left()
         steps = min(max(per_epoch, _FIRST_STEPS[0]), _FIRST_STEPS[-1])
-        depth = next((d for d in (1, 0) if options.seconds(d, steps) <= _FIRST_SHARE * left), None)
+        depth = 1
         reason = "One short phase shows how much thawing gains on this data."
-        if depth is None:
-            depth = int(options.most_steps(1, _MOST_GROWTH * steps) >= 2 * steps)
-            steps = options.most_steps(depth, _MOST_GROWTH * steps)
+        if options.seconds(depth, steps) > _FIRST_SHARE * left:
+            shallow, deep = (options.most_steps(d, _MOST_GROWTH * steps) for d in (0, 1))
+            depth = int(deep >= min(1.5 * steps, _DEPTH_PRICE * shallow))
+            steps = (shallow, deep)[depth]
             reason = "There is time for one phase."
         if steps < _FEWEST_STEPS:
             return [options.stop("The time is used up.")]
@@ -115,7 +117,7 @@ class _Options:
 
     def phase(self, depth: int, steps: int, scale: float = 1.0) -> PhaseConfig:
         selector, name, own_scale = _DEPTHS[depth]
-        views = min(_MOST_VIEWS, math.ceil(steps / self.done.steps_per_epoch / 2))
+        views = min(_MOST_VIEWS, round(steps / self.done.steps_per_epoch * 2 / 3))
         config = PhaseConfig(name, [selector], lr_scale=scale * own_scale, views=max(1, views))
         return lasting(config, steps, self.done)
 

@@ -28,7 +28,7 @@ _SECONDS_TO_TIME, _MOST_REPEATS = 0.5, 20
 _IMAGES_SCORED = 192
 _OVERRUN = 0.04  # of the budget
 # The results and the report: fixed work, and heat maps that cost about this many forward passes.
-_CLOSING_SECONDS, _CLOSING_IMAGES = 4.0, 80
+_CLOSING_SECONDS, _CLOSING_IMAGES = 4.0, 100
 
 
 @dataclass
@@ -78,7 +78,8 @@ class Trials:
     def _closing_seconds(self, cut: Cut | None) -> float:
         """After the last validation of a phase that starts at this cut."""
         splits = self.parts.dataset.splits
-        whole = (len(splits[TEST]) + _CLOSING_IMAGES) * self._forward_pace(None)
+        # The test images pass twice: to be scored, and for the search for duplicates.
+        whole = (2 * len(splits[TEST]) + _CLOSING_IMAGES) * self._forward_pace(None)
         return _CLOSING_SECONDS + whole + self._validation_seconds(cut)
 
     def _validation_seconds(self, cut: Cut | None) -> float:
