@@ -52,6 +52,7 @@ class AutoPlanner:
             depth = int(deep >= min(1.5 * steps, _DEPTH_PRICE * shallow))
             steps = (shallow, deep)[depth]
             reason = "There is time for one phase."
+        steps = options.most_steps(depth, steps)
         if steps < _FEWEST_STEPS:
             return [options.stop("The time is used up.")]
 
@@ -74,7 +75,7 @@ class AutoPlanner:
             f"It is the highest that did well in a trial of {_TRIAL_STEPS} steps.",
             [{"lr_scale": round(scale, 3), "loss": loss} for scale, loss in losses.items()],
         )
-        return [rate, options.choose(depth, options.most_steps(depth, steps) or 1, scale, reason)]
+        return [rate, options.choose(depth, steps, scale, reason)]
 
     def _go_on(self, options: "_Options", records: list[PhaseRecord]) -> Decision:
         *earlier, last = records
@@ -125,18 +126,13 @@ class _Options:
         return self.done.revised(len(self.done.phases), [self.phase(depth, steps, scale)])
 
     def seconds(self, depth: int, steps: int) -> float:
-        seconds = self.measure.seconds_for(self.then(depth, steps))
-        self._evidence[depth] = {
-            "thaw": _DEPTHS[depth][1],
-            "steps": steps,
-            "seconds": round(seconds, 1),
-        }
-        return seconds
+        return self.measure.seconds_for(self.then(depth, steps))
 
     def most_steps(self, depth: int, most: int) -> int:
         left = self.measure.seconds_left()
         steps = most_that_fit(most, lambda count: self.seconds(depth, count), left)
-        self.seconds(depth, max(1, steps))
+        seconds = round(self.seconds(depth, max(1, steps)), 1)
+        self._evidence[depth] = {"thaw": _DEPTHS[depth][1], "steps": steps, "seconds": seconds}
         return steps
 
     def choose(
