@@ -1,6 +1,7 @@
 """Run one training command from a cold start, and read how it went from its events."""
 
 import json
+import math
 import os
 import platform
 import subprocess
@@ -18,6 +19,7 @@ class Measurement:
     validations: list[tuple[float, float]]  # seconds from process start, and accuracy
     seconds: float
     peak_bytes: int
+    test: float  # accuracy, or NaN without a test split
 
     def seconds_to(self, accuracy: float) -> float:
         return next((at for at, found in self.validations if found >= accuracy), float("inf"))
@@ -31,8 +33,13 @@ class Measurement:
         return self.validations[-1][1]
 
 
-def product(*overrides: str) -> list[str]:
-    defaults = ["+experiment=folder", "run.dir=run", "cache.dir=cache", "tracker.offline=true"]
+def product(*overrides: str, experiment: str = "folder") -> list[str]:
+    defaults = [
+        f"+experiment={experiment}",
+        "run.dir=run",
+        "cache.dir=cache",
+        "tracker.offline=true",
+    ]
     return [sys.executable, "-m", "finetune_app", *defaults, *overrides]
 
 
@@ -46,11 +53,12 @@ def peer(data: Path, seed: int) -> list[str]:
     ]
 
 
-def measure(command: list[str]) -> Measurement:
+def measure(command: list[str], environment: dict[str, str] | None = None) -> Measurement:
     """Runs in an empty folder, so that no cache of an earlier run is found."""
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         started = time.time()
-        process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+        env = os.environ | (environment or {})
+        process = subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log)
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.time() - started
         if status:
@@ -58,7 +66,11 @@ def measure(command: list[str]) -> Measurement:
             raise SystemExit(f"{' '.join(command)} failed:\n{log.read()}")
         events = map(json.loads, Path(folder, "run/events.jsonl").read_text().splitlines())
         found = [(e["time"] - started, e["accuracy"]) for e in events if e["event"] == "validation"]
-    return Measurement(found, seconds, usage.ru_maxrss * 1024)
+        summary = Path(folder, "run/summary.json")
+        test = json.loads(summary.read_text())["test"] if summary.exists() else None
+    return Measurement(
+        found, seconds, usage.ru_maxrss * 1024, (test or {}).get("accuracy", math.nan)
+    )
 
 
 def machine() -> str:

@@ -54,14 +54,14 @@ def test_replicas_that_drift_apart_stop_the_run(runs, two_ranks):
         runs.train("run", "engine=ddp", on=two_ranks, patches=patches)
 
 
-def _lose_a_gradient(self, rates):
+def _lose_a_gradient(self, *arguments):
     self._engine.shards.by_name["fc.bias"].parameter.grad = None
-    _real_step(self, rates)
+    _real_step(self, *arguments)
 
 
-def _nudge_frozen(self, rates):
+def _nudge_frozen(self, *arguments):
     self._engine.shards.tensors()["conv.bias"].add_(1e-6)
-    _real_step(self, rates)
+    _real_step(self, *arguments)
 
 
 _real_step = PhasedOptimizer.step

@@ -5,6 +5,7 @@ from finetune_app.checkpoint.state import RunState
 from finetune_app.config import Config
 from finetune_app.engines.engine import Engine
 from finetune_app.engines.shards import Tensors
+from finetune_app.features.costs import gpu_costs
 from finetune_app.features.cuts import CutFinder
 from finetune_app.features.plan import TrunkPlanner
 from finetune_app.features.trunk_cache import TrunkCache
@@ -59,7 +60,7 @@ def assemble_trainer(
     parts = PhaseParts(
         engine, backbone, dataset, job.sampler, task, config.train, precision, config.seed, world
     )
-    trunk_planner = TrunkPlanner(config, dataset, cuts)
+    trunk_planner = TrunkPlanner(config, dataset, cuts, gpu_costs(backbone.module, world))
     trunk = TrunkCache(engine, views, job.cache, backbone.architecture, precision, scoring, world)
     evaluator = Evaluator(
         engine, dataset, task, batch_size // config.train.accumulate, scoring, world

@@ -4,7 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
 
+import torch
+
 from finetune_app.config import Config
+from finetune_app.engines.gathering import keeps_frozen
 from finetune_app.engines.units import choose_units
 from finetune_app.models.backbone import Backbone
 from finetune_app.runtime.errors import UserError
@@ -38,6 +41,7 @@ def estimate_memory(
     shard_size: int,
     images: float,
     precision: str,
+    device: torch.device,
 ) -> MemoryEstimate:
     """`images` is the size of one forward pass on one rank."""
     layout, saved = backbone.layout, backbone.probe.activation_bytes
@@ -49,6 +53,8 @@ def estimate_memory(
         whole = config.engine.sharding == "grad_op"
         # The root, one unit and its gradient, and the next unit on its way.
         gathered = total if whole else total - sum(units) + 3 * max(units, default=0)
+        if keeps_frozen(config.engine, _BYTES * (total - trained), device):
+            gathered = min(total + max(units, default=0), gathered + total - trained)
 
     by_stage = [sum(saved.get(module, 0) for module in stage.modules) for stage in layout.stages]
     activations = float(sum(by_stage[frozen_stages:]))
@@ -80,10 +86,7 @@ def out_of_memory_message(config: Config, ranks: int) -> str:
     resumable = [f"train.accumulate={2 * config.train.accumulate}"]
     if not engine.activation_checkpointing:
         resumable.append("engine.activation_checkpointing=true")
-    if ranks == 1 or engine.name in ("single", "ddp"):
-        resumable.append("engine=fsdp2 on more ranks")
-    else:
-        resumable += ["wrap=blocks", "engine.keep_frozen=false", "more ranks"]
+    resumable.append(f"engine=fsdp2 wrap=blocks engine.keep_frozen=false on over {ranks} rank(s)")
     if not engine.cpu_offload:
         resumable.append("on a GPU, engine=fsdp2 engine.cpu_offload=true")
     return (

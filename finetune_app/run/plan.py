@@ -5,6 +5,7 @@ import torch
 from finetune_app.config import Config
 from finetune_app.engines.strategy import choose_strategy
 from finetune_app.engines.units import choose_units
+from finetune_app.features.costs import gpu_costs
 from finetune_app.features.cuts import CutFinder
 from finetune_app.features.plan import TrunkPlanner
 from finetune_app.run import prepare
@@ -50,12 +51,14 @@ def show_plan(config: Config, ranks: int | None) -> None:
         [[s.name, f"{sizes[s.name]:,}", ", ".join(s.modules)] for s in layout.stages],
     )
     cuts = CutFinder(backbone.module, layout.stages, backbone.probe)
-    plans = TrunkPlanner(config, job.dataset, cuts).plans(schedule)
+    plans = TrunkPlanner(config, job.dataset, cuts, gpu_costs(backbone.module, world)).plans(
+        schedule
+    )
     images = job.sampler.batch_size / ranks / config.train.accumulate
     for phase, span, plan in zip(schedule.phases, schedule.spans(), plans, strict=True):
         frozen = schedule.frozen_stages(phase)
         memory = estimate_memory(
-            config, backbone, phase, frozen, strategy.shard_size, images, precision
+            config, backbone, phase, frozen, strategy.shard_size, images, precision, world.device
         )
         _show_phase(schedule, phase, span, memory, plan.why)
     if never := schedule.never_thawed():
