@@ -128,6 +128,16 @@ def test_fsdp1_computes_no_gradient_for_the_base_of_an_adapter(two_ranks):
         assert with_adapters < with_all / 50
 
 
+@pytest.mark.slow
+def test_adapters_train_inside_recomputed_blocks_that_stay_gathered(runs, two_ranks):
+    settings = ("thaw.phases=[{thaw:[lora,head],steps:3}]", "optim=sgd", "optim.lr=0.1")
+    expected = runs.train("alone", *settings).final_weights()
+    for engine in FSDP:
+        options = (f"engine={engine}", "engine.activation_checkpointing=true")
+        run = runs.train(engine, *settings, *options, on=two_ranks)
+        assert_same_weights(run.final_weights(), expected, 1e-5)
+
+
 def test_frozen_units_are_kept_only_where_memory_allows():
     cpu = torch.device("cpu")
     assert keeps_frozen(EngineConfig(), 10**6, cpu)
