@@ -7,7 +7,7 @@ from typing import Any
 
 from finetune_app.runtime import terminal
 from finetune_app.runtime.run_folder import Event, RunFolder
-from finetune_app.tracking.wording import metric_text, metric_title, result_lines
+from finetune_app.tracking.wording import metric_text, metric_title, result_lines, stages_text
 
 _SECONDS_BETWEEN_LINES = 5
 
@@ -43,7 +43,7 @@ class ConsoleSink:
             scores = (f"{metric_title(name)} {metric_text(name, event[name])}" for name in shown)
             terminal.say(f"Step {event['step']}: validation {', '.join(scores)}")
         elif line := _LINES.get(event["event"]):
-            terminal.say(line.format(**event, stage_list=", ".join(event.get("stages", ()))))
+            terminal.say(line.format(**event, stage_list=stages_text(event.get("stages", ()))))
 
     def _pause(self) -> None:
         if self._bar.live.is_started:
@@ -77,7 +77,7 @@ class ConsoleSink:
             [
                 [
                     phase["name"],
-                    ", ".join(phase["stages"]),
+                    stages_text(phase["stages"]),
                     f"{phase['trainable_parameters']:,}",
                     phase["steps"],
                     f"{phase['seconds']:.1f}",

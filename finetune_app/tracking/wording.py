@@ -1,11 +1,11 @@
-"""Metrics in words, the same on the console, in the report and in the model card."""
+"""Results in words, the same on the console, in the report and in the model card."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 _TITLES = {"r2": "R²", "mae": "MAE", "rmse": "RMSE", "macro_f1": "macro F1", "micro_f1": "micro F1"}
 _SHARES = ("accuracy", "balanced_accuracy", "macro_f1", "micro_f1", "mean_average_precision")
-_NAMES_SHOWN, _LONGEST_NAME = 8, 40
+_NAMES_SHOWN, _LONGEST_NAME, _STAGES_SHOWN = 8, 40, 4
 
 
 def metric_title(metric: str) -> str:
@@ -20,6 +20,12 @@ def metric_text(metric: str, value: float | None) -> str:
     if metric in ("loss", "r2"):
         return f"{value:.4f}"
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def stages_text(stages: Sequence[str]) -> str:
+    if len(stages) <= _STAGES_SHOWN:
+        return ", ".join(stages)
+    return f"{stages[0]} to {stages[-1]} ({len(stages)} stages)"
 
 
 def result_lines(split: str, scores: Mapping[str, Any]) -> list[str]:
