@@ -9,6 +9,8 @@ from torch.nn import functional
 
 _SKETCH_SIDE = 16
 _NEIGHBOURS = 10
+# Among fewer training images, the only other one of a kind would pass for a crop.
+_FEWEST_FOR_CROPS = 100
 _QUERIES_AT_ONCE = 256
 
 
@@ -31,7 +33,7 @@ def find_copies(sketches: torch.Tensor, features: torch.Tensor, train_count: int
     # A crop moves every pixel, so the features find it, and the edges must roughly agree.
     distances, nearest = _neighbours(features[held_out], features[train])
     alike = (_edges(sketches[held_out] - usual) * _edges(sketches[nearest] - usual)).sum(1)
-    stands_out = distances[:, 0] < 0.4 * distances[:, 1]
+    stands_out = (distances[:, 0] < 0.4 * distances[:, 1]) & (train_count >= _FEWEST_FOR_CROPS)
     copies = _pairs(stands_out & (distances[:, 0] < 0.25) & (alike > 0.6), nearest)
 
     for queries in (mirrored, plain[held_out]):
