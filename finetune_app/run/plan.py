@@ -11,7 +11,7 @@ from finetune_app.features.plan import TrunkPlanner
 from finetune_app.run import prepare
 from finetune_app.run.memory import MemoryEstimate, estimate_memory
 from finetune_app.run.overview import show_data
-from finetune_app.run.race import candidates
+from finetune_app.run.race import candidate_models
 from finetune_app.runtime import hardware, terminal
 from finetune_app.runtime.world import World
 from finetune_app.thaw.phases import Phase
@@ -30,7 +30,7 @@ def show_plan(config: Config, ranks: int | None) -> None:
     open_choices = ["the model and the image size"] * config.needs_race
     open_choices += ["the phases after the first"] * (config.thaw.planner == "auto")
     open_choices += ["the number of steps"] * bool(config.run.minutes)
-    config.model = candidates(config, world.device)[0]
+    config.model = candidate_models(config, world.device)[0]
     backbone = prepare.new_backbone(config, source.classes, download=False)
     schedule = prepare.resolve_schedule(config, backbone, strategy)
     job = prepare.load_job(config, source, backbone.preprocessing, world, quick=True)
