@@ -1,5 +1,6 @@
 """One launch of a run, from its config to its report."""
 
+import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -102,6 +103,8 @@ class _Launch:
             self._first_decisions, dropped, chosen = world.on_main(lambda: self._race(source))
             config.model, config.data, config.augment = chosen.model, chosen.data, chosen.augment
             source.warnings.extend(dropped)
+        # As for a huge model, until the size is known: the heap would keep gaps as large as it.
+        hardware.tune_allocator(sys.maxsize)
         stored = world.on_main(lambda: bool(self._found.checkpoint) and has_start(folder.start))
         given = world.on_main(lambda: self._open_backbone(source.classes, stored))
         job = prepare.load_job(config, source, given, world)
