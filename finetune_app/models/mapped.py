@@ -64,7 +64,7 @@ class OnDisk(TorchFunctionMode):
             mapped.copy_(storage)
         return result.set_(mapped, result.storage_offset(), result.shape, result.stride())
 
-    def _map(self, size: int) -> torch.UntypedStorage:
+    def _map(self, size: int) -> Any:
         with tempfile.NamedTemporaryFile(dir=self._folder, prefix=".partial-") as file:
             if hasattr(os, "posix_fallocate"):  # else a full disk shows as SIGBUS, and later
                 os.posix_fallocate(file.fileno(), 0, size)

@@ -81,10 +81,10 @@ def keep_known_rows(
     fits = (k in weights and weights[k].shape == (len(known), *p.shape[1:]) for k, p in own.items())
     if not (kept and own and all(fits)):
         return ["The head is new: the model folder has no rows for these classes."]
-    weights = stored_task(origin.task, known).undo_export(weights, head)
+    trained = stored_task(origin.task, known).undo_export(weights, head)
     rows = [old_row[classes[row]] for row in kept]
     for name, parameter in own.items():
-        parameter[kept] = weights[name][rows].to(parameter.dtype)
+        parameter[kept] = trained[name][rows].to(parameter.dtype)
     new = [name for name in classes if name not in old_row]
     named = ", ".join(new[:_MOST_NAMED]) or "none"
     more = f" and {len(new) - _MOST_NAMED} more" if len(new) > _MOST_NAMED else ""

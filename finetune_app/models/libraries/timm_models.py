@@ -59,7 +59,7 @@ class Timm(Library):
             weights: Weights = _hub.load_state_dict_from_hf(hub_id, *([file] if file else []))
             return weights
         if hub_id:
-            _hub.download_from_hf(hub_id, file)
+            _hub.download_from_hf(hub_id, str(file))
         elif published.get("url"):
             _hub.download_cached_file(published["url"], check_hash=False)
         else:
