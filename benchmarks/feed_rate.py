@@ -4,7 +4,8 @@ python benchmarks/feed_rate.py DATA            # the images fit on the device
 python benchmarks/feed_rate.py DATA --send     # they do not
 
 It trains a model that ignores its input, on the tests' stand-in device. That leaves out all that a
-GPU would do with a batch: its copy, and the arithmetic of augmenting it. The rest of a step counts.
+GPU would do with a batch: its copy, and the arithmetic of augmenting it. The figure is the
+processor time of the thread that makes the batches, the stand-in's own overhead included.
 """
 
 import argparse
@@ -15,10 +16,10 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 
@@ -29,6 +30,7 @@ from finetune_app.cli.composing import compose
 from finetune_app.run.train import run_training
 from finetune_app.runtime import hardware
 from finetune_app.runtime.launch import join_world
+from finetune_app.training.feed import Feed
 
 BATCH_SIZE, WARM_UP, TIMED = 256, 24, 60
 LARGE = 100_000  # elements; only images are
@@ -66,15 +68,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("data")
     parser.add_argument("--send", action="store_true")
-    parser.add_argument("--cpu-time", action="store_true", help="for a machine that is busy")
-    options, marks = parser.parse_args(), []
-    clock = time.process_time if options.cpu_time else time.perf_counter
+    options, make_batch, seconds = parser.parse_args(), Feed._batch, []
+
+    def timed(feed: Feed, step: int) -> Any:
+        started = time.thread_time()
+        batch = make_batch(feed, step)
+        seconds.append(time.thread_time() - started)
+        return batch
+
     leave_out_work_on_images()
     stand_in.install()
     hardware.memory_bytes = lambda _: 0 if options.send else 80 * 10**9
     with (
         tempfile.TemporaryDirectory() as folder,
-        register_optimizer_step_post_hook(lambda *_: marks.append(clock())),
+        mock.patch.object(Feed, "_batch", timed),
         contextlib.redirect_stdout(io.StringIO()),
     ):
         overrides = [
@@ -84,7 +91,7 @@ def main() -> None:
             "train.validate_every_epochs=1000",
         ]
         run_training(compose(overrides), join_world())
-    print(f"{BATCH_SIZE * TIMED / (marks[-1] - marks[-1 - TIMED]):.0f} images a second")
+    print(f"{BATCH_SIZE * TIMED / sum(seconds[-TIMED:]):.0f} images a second")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from functools import cache, partial
 from numbers import Number
 
+import numpy as np
 import torch
 
 from support.stand_in import NAME, timeline
@@ -46,8 +47,13 @@ def run_on_cpu(operator, *arguments, **options):
 
     if needs_values:
         timeline.wait(name)
-    if any(isinstance(arguments[slot], Number) for slot in tensor_slots):
-        operator = operator.overloadpacket  # torch has unwrapped a number, so choose again
+    arguments = [
+        # torch hands over a Python number where its caller gave one for a tensor.
+        torch.tensor(np.array(value))
+        if slot in tensor_slots and isinstance(value, Number)
+        else value
+        for slot, value in enumerate(arguments)
+    ]
     results = _call(operator, to_host, arguments, options)
     for view, tensor in views.values():
         if view.shape != tensor.shape:
@@ -60,6 +66,8 @@ def _facts(operator):
     schema = operator._schema
     positional = [slot for slot in schema.arguments if not slot.kwarg_only]
     tensor_slots = [index for index, slot in enumerate(positional) if str(slot.type) == "Tensor"]
+    if torch._C._should_allow_numbers_as_tensors(schema.name.removeprefix("aten::")):
+        tensor_slots = []
     # Indexing needs values only for a mask, and torch has then called `nonzero` before.
     needs_values = schema.name not in _INDEXING and bool(_NEEDS_VALUES.intersection(operator.tags))
     return schema.name, tensor_slots, needs_values
