@@ -43,7 +43,7 @@ def test_a_run_resumes_from_its_folder_alone_in_another_directory(runs):
     more = ("../project/runs/a", "run.max_steps=7", "cache.dir=here")
     assert _command(runs, elsewhere, "resume", *more) == 0, runs.output
     assert (elsewhere / "here").is_dir()
-    as_under_torchrun = ("run.dir=../project/runs/a", "run.max_steps=null", "engine=single")
+    as_under_torchrun = ("run.dir=../project/runs/a", "engine=single")
     assert _command(runs, elsewhere, "train", *as_under_torchrun) == 0, runs.output
     run = Run(project / "runs/a")
     assert [event["step"] for event in run.events("resume")] == [3, 7]

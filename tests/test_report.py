@@ -39,7 +39,7 @@ def test_the_report_is_self_contained_and_names_stay_text(runs, capsys):
     phases = "thaw.phases=[{thaw:[head],steps:2,name:'<b>$a^{$'},{thaw:[layer3.0.conv],steps:2}]"
     run = runs.train("run", f"data.root={root}", phases, report=True)
     page = Page(run.path / "report.html")
-    assert {*HOSTILE[:2], *run.summary["classes"]} <= set(page.texts)
+    assert set(HOSTILE) <= set(page.texts)
     assert "script" not in page.tags
     assert all(source.startswith("data:image/") for source in page.sources)
     wrong = round((1 - run.summary["validation"]["accuracy"]) * 8)
@@ -55,6 +55,7 @@ def test_the_report_is_self_contained_and_names_stay_text(runs, capsys):
 
     console = capsys.readouterr().out
     assert "[bold]$x^{$" in console
+    assert "[bold]$x^{$\\x1b[31m" in console
     assert "\x1b" not in console
 
 

@@ -40,6 +40,9 @@ def enter_run(path: Path, overrides: Sequence[str]) -> Config:
         )
     folder.require_run()
     stored = read_stored_config(folder.config)
+    summary = read_record(folder.summary) if folder.summary.exists() else {}
+    if summary.get("status") == "finished" and summary["steps"] == stored.run.max_steps:
+        stored.run.max_steps = None  # to resume a run that has reached it can only mean to go on
     overrides = [word for word in overrides if key_of(word) != "run.dir"]
     config = compose_over(stored, overrides)
     config.run.dir = str(path)
