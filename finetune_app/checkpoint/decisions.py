@@ -17,7 +17,8 @@ class DecisionLog:
 
     def __init__(self, path: Path, world: World) -> None:
         self._path, self._world = path, world
-        stored = world.on_main(lambda: read_record(path)["decisions"] if path.exists() else {})
+        record = world.on_main(lambda: read_record(path) if path.exists() else None)
+        stored = record["decisions"] if record else {}
         self.made = {int(at): list(map(Decision.from_json, made)) for at, made in stored.items()}
 
     def add(self, phases_begun: int, decisions: Sequence[Decision]) -> None:

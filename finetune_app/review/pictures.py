@@ -55,5 +55,6 @@ def overlay(image: Image.Image, heat: np.ndarray) -> Image.Image:
         "RGB", [levels.point(np.interp(steps, stops, ramp).round().tolist()) for ramp in _RAMP.T]
     )
     opacity = levels.point(np.interp(steps, [0.2, 0.7, 1], [0, 180, 215]).round().tolist())
-    grey = np.asarray(ImageOps.grayscale(image)) * np.where(heat < 0, *np.float32([_UNSEEN, _SEEN]))
+    shade = np.where(heat < 0, np.float32(_UNSEEN), np.float32(_SEEN))
+    grey = np.asarray(ImageOps.grayscale(image)) * shade
     return Image.composite(colours, Image.fromarray(grey.astype(np.uint8)).convert("RGB"), opacity)

@@ -69,8 +69,8 @@ class _Watcher:
         if output.ndim == 3 and (grid := self._grid_of(output.shape[1])):
             patches = math.prod(grid)
             self._watch(output, grid, lambda tensor: tensor[0, -patches:])
-        elif output.ndim == 4 and (grid := (output.shape[1], output.shape[2])) in self._likely():
-            self._watch(output, grid, lambda tensor: tensor[0].flatten(0, 1))
+        elif output.ndim == 4 and (sides := (output.shape[1], output.shape[2])) in self._likely():
+            self._watch(output, sides, lambda tensor: tensor[0].flatten(0, 1))
 
     def _grid_of(self, tokens: int) -> Grid | None:
         fitting = (g for g in self._likely() if 0 <= tokens - math.prod(g) <= _MOST_EXTRA_TOKENS)

@@ -63,7 +63,7 @@ def label_text(label_kind: str, classes: Sequence[str], target: np.ndarray) -> s
     if label_kind == "one":
         return classes[int(target)]
     if label_kind == "several":
-        return ", ".join(classes[number] for number in np.flatnonzero(target > 0.5))
+        return ", ".join(classes[number] for number in np.flatnonzero(target > 0.5).tolist())
     if len(classes) == 1:
         return f"{target[0]:.6g}"
     return ", ".join(f"{name}={value:.6g}" for name, value in zip(classes, target, strict=True))

@@ -81,7 +81,7 @@ class Race:
         for index in self._source.spread_sample(_IMAGES_FOR_SIZES):
             with suppress(UnreadableImage), opened(self._source.load(index)) as image:
                 sides.append(max(upright_size(image)))
-        side = float(np.median(sides or [math.inf]))
+        side = float(np.median(sides)) if sides else math.inf
         largest = max(2 * side, min(4 * side, _FIRST_SIZE["cpu"]))
         return [size for size in sizes if size <= largest] or sizes[:1]
 

@@ -1,6 +1,6 @@
 """A planner says which phases come next. A fixed list is the simplest one."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Protocol
 
 from finetune_app.config import PhaseConfig
@@ -22,7 +22,7 @@ class Decision:
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> "Decision":
         phases = record["phases"] and [PhaseConfig(**phase) for phase in record["phases"]]
-        return cls(**record | {"phases": phases})
+        return replace(cls(**record), phases=phases)
 
     def event_fields(self) -> dict[str, Any]:
         fields = {key: value for key, value in asdict(self).items() if key != "phases"}
