@@ -27,7 +27,7 @@ SETTINGS = [
     *("data=huggingface", "data.name=shards", "cache.dir=cache", "tracker=none", "precision=fp32"),
     *("model=timm", "model.name=test_vit", "model.pretrained=false", "data.image_size=16"),
     *("thaw.phases=[{thaw:[all],steps:6}]", "train.log_every_steps=1", "optim=sgd"),
-    *("data.validation_fraction=0.001"),
+    "data.validation_fraction=0.001",
 ]
 
 
