@@ -85,7 +85,7 @@ def test_each_family_trains_sharded_and_loads_again(runs, two_ranks, index):
 
 def test_every_timm_option_names_real_weights():
     models = [compose([f"model={path.stem}"]).model for path in _presets()]
-    names = {model.name for model in models if model.library == "timm"}
+    names = {model.name for model in models if model.library == "timm"} - {"auto"}
     assert names
     assert names <= set(timm.list_pretrained())
 

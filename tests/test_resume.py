@@ -62,7 +62,8 @@ def test_kills_and_signals_anywhere_change_no_bit(runs, two_ranks, engine):
     assert list((run.path / "checkpoints").glob(".partial-*/*.distcp"))
     # At step 12, with the validation that ends the phase still to come.
     assert launch(environment={"ACCIDENT": "SIGTERM:6"}) == [128 + signal.SIGTERM] * ranks
-    assert runs.output.count(f"same command with run.dir={run.path}") == 1
+    advice = "finetune-app resume " if ranks == 1 else "same command with run.dir="
+    assert runs.output.count(f"{advice}{run.path}") == 1
     assert (run.summary["status"], run.summary["steps"]) == ("interrupted", 12)
     assert launch(environment={"ACCIDENT": "SIGINT:2"})[-1] == 128 + signal.SIGINT
     runs.train("run", *overrides, on=on)
