@@ -1,6 +1,7 @@
 """Runs that measure and decide: what they store, replay and write down."""
 
 import json
+import os
 import signal
 from dataclasses import dataclass, field
 
@@ -17,6 +18,7 @@ from finetune_app.thaw.auto import AutoPlanner
 from finetune_app.thaw.fit_to_time import BudgetPlanner
 from finetune_app.thaw.progress import Progress
 from finetune_app.thaw.schedule import Schedule
+from finetune_app.training.trainer import Trainer
 
 NAMES = ["stem", "layer1", "layer2", "layer3", "layer4", "head"]
 STAGES = [Stage(name, (name,), {f"{name}.weight": 1}) for name in NAMES]
@@ -111,8 +113,19 @@ def test_a_fixed_schedule_shrinks_evenly_or_is_refused():
 
 def _auto_overrides(*extra):
     auto = "thaw.phases=[{thaw:[head],solve:auto,steps:1}]"
-    model = ("model._target_=support.nets.Eventful", "+model.batchnorm=true", "+model.dropout=0.1")
+    model = ("+model.batchnorm=true", "+model.dropout=0.1")
     return "thaw=auto", auto, *model, "train.validate_every_epochs=10", *extra
+
+
+def _die_in_the_first_thaw():
+    take_step = Trainer._step
+
+    def fatal_step(trainer, *arguments):
+        if trainer.progress.step == 10:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return take_step(trainer, *arguments)
+
+    Trainer._step = fatal_step
 
 
 def _decisions(run):
@@ -124,8 +137,7 @@ def _decisions(run):
 def test_a_killed_search_keeps_its_decisions_and_its_config_repeats_it(runs, two_ranks, ranks):
     overrides, on = _auto_overrides("run.max_steps=75"), two_ranks if ranks == 2 else None
     run = Run(runs.folder / "run")
-    # The trials take up to 80 passes, so this falls in the first thaw or the one after.
-    killed = runs.launch("run", *overrides, ranks=ranks, environment={"ACCIDENT": "SIGKILL:90"})
+    killed = runs.launch("run", *overrides, ranks=ranks, prepare=_die_in_the_first_thaw)
     assert -signal.SIGKILL in killed
     stored, shown = json.loads((run.path / "decisions.json").read_text()), _decisions(run)
     assert len(shown) >= 2
