@@ -197,3 +197,15 @@ def test_the_experiment_leaves_the_model_and_the_size_to_the_user_too():
     auto = ["+experiment=auto", "data.root=."]
     assert compose(auto).needs_race
     assert not compose([*auto, "model=resnet50", "data.image_size=96"]).needs_race
+
+
+@pytest.mark.parametrize("cached", ["true", "false"])
+def test_a_fitted_head_a_budget_and_the_review_work_in_bf16(runs, cached):
+    """On a CPU the training split is then cached in bf16, and the others are scored in fp32."""
+    phases = "thaw.phases=[{thaw:[head],solve:true,steps:1},{thaw:[layer3],steps:4}]"
+    common = phases, "run.minutes=100", f"cache.trunk={cached}"
+    run = runs.train("run", *common, "precision=bf16", report=True)
+    exact = runs.train("exact", *common)
+    first, expected = (one.events("validation")[0]["loss"] for one in (run, exact))
+    assert first == pytest.approx(expected, abs=0.05)
+    assert json.loads((run.path / "review.json").read_text())["notes"] == []

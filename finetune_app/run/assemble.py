@@ -63,7 +63,7 @@ def assemble_trainer(
     trunk_planner = TrunkPlanner(config, dataset, cuts, gpu_costs(backbone.module, world))
     trunk = TrunkCache(engine, views, job.cache, backbone.architecture, precision, scoring, world)
     evaluator = Evaluator(
-        engine, dataset, task, batch_size // config.train.accumulate, scoring, world
+        engine, dataset, task, batch_size // config.train.accumulate, scoring, precision, world
     )
     trials = Trials(parts, state.progress, trunk_planner, trunk, evaluator, budget)
     return Trainer(

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -24,8 +25,8 @@ from finetune_app.thaw.schedule import Schedule
 from finetune_app.training.parts import PhaseParts
 from finetune_app.training.validation import Evaluator
 
-_SECONDS_TO_TIME, _MOST_REPEATS = 0.5, 20
-_IMAGES_SCORED = 192
+_SECONDS_TO_TIME, _MOST_REPEATS = 0.2, 8
+_IMAGES_SCORED, _IMAGES_FOR_A_RATIO = 192, 8
 _OVERRUN = 0.04  # of the budget
 # The results and the report: fixed work, and heat maps that cost about this many forward passes.
 _CLOSING_SECONDS, _CLOSING_IMAGES = 4.0, 100
@@ -55,18 +56,15 @@ class Trials:
         for phase, plan, cut in list(zip(schedule.phases, plans, cuts, strict=True))[begun:]:
             length = schedule.length(phase, step)
             step += length
-            if cut:
-                rows = self._rows_to_fill(plan, plans[: phase.index])
+            if cut and (rows := self._rows_to_fill(plan, plans[: phase.index])):
                 seconds += rows * max(0.0, self._forward_pace(None) - self._forward_pace(cut))
-            scored = math.ceil(length / schedule.steps_between_validations) * len(
-                splits[VALIDATION]
-            )
             if phase.solves:
-                scored += len(splits[TRAIN])
+                seconds += len(splits[TRAIN]) * self._forward_pace(cut)
             else:
                 # The audit and the checkpoint cost about a step each.
                 seconds += (length + 2) * self._step_pace(phase, cut)
-            seconds += scored * self._forward_pace(cut)
+            validations = math.ceil(length / schedule.steps_between_validations)
+            seconds += validations * self._validation_seconds(cut)
         return seconds + self._closing_seconds(cuts[-1])
 
     def reserve_time_to_close(self, cut: Cut | None) -> None:
@@ -79,11 +77,20 @@ class Trials:
         """After the last validation of a phase that starts at this cut."""
         splits = self.parts.dataset.splits
         # The test images pass twice: to be scored, and for the search for duplicates.
-        whole = (2 * len(splits[TEST]) + _CLOSING_IMAGES) * self._forward_pace(None)
-        return _CLOSING_SECONDS + whole + self._validation_seconds(cut)
+        images = len(splits[TEST]) * (1 + self._scoring_cost) + _CLOSING_IMAGES
+        return _CLOSING_SECONDS + images * self._forward_pace(None) + self._validation_seconds(cut)
 
     def _validation_seconds(self, cut: Cut | None) -> float:
-        return len(self.parts.dataset.splits[VALIDATION]) * self._forward_pace(cut)
+        images = len(self.parts.dataset.splits[VALIDATION])
+        return images * self._scoring_cost * self._forward_pace(cut)
+
+    @cached_property
+    def _scoring_cost(self) -> float:
+        """Of an image that is scored, against one in the training precision."""
+        if self.evaluator.precision == self.parts.precision:
+            return 1.0
+        few = self._one_batch(None)[:_IMAGES_FOR_A_RATIO]
+        return self._time_forward(few, None, self.evaluator.precision) / self._forward_pace(None)
 
     def loss_after(self, schedule: Schedule) -> float:
         """The loss on part of the validation split after the schedule's next phase."""
@@ -101,22 +108,26 @@ class Trials:
         loss: float = self.evaluator.scores(VALIDATION, table, positions)["loss"]
         return loss
 
-    def _rows_to_fill(self, plan: TrunkPlan, earlier: list[TrunkPlan]) -> int:
+    def _rows_to_fill(self, plan: TrunkPlan, earlier: list[TrunkPlan]) -> float:
         """An earlier phase with a deeper cut fills this one on its way."""
         splits, deeper = self.parts.dataset.splits, plan.cached_stages
         done = max((p.views or 0 for p in earlier if p.cached_stages >= deeper), default=0)
         views = max(0, (plan.views or 0) - done)
-        return views * len(splits[TRAIN]) + (0 if done else len(splits[VALIDATION]))
+        scored = 0 if done else len(splits[VALIDATION]) * self._scoring_cost
+        return views * len(splits[TRAIN]) + scored
 
     def _forward_pace(self, cut: Cut | None) -> float:
         """Seconds for each image from the cut on, without gradients and with all ranks at work."""
         if cut not in self._paces:
-            engine, world, inputs = self.parts.engine, self.parts.world, self._one_batch(cut)
-            engine.prepare(cut, training=False)
-            with torch.no_grad(), autocast(world.device, self.evaluator.precision):
-                seconds = self._time(lambda: engine.model(inputs.clone()).sum().item())
-            self._paces[cut] = seconds / (len(inputs) * world.size)
+            self._paces[cut] = self._time_forward(self._one_batch(cut), cut, self.parts.precision)
         return self._paces[cut]
+
+    def _time_forward(self, inputs: torch.Tensor, cut: Cut | None, precision: str) -> float:
+        engine, world = self.parts.engine, self.parts.world
+        engine.prepare(cut, training=False)
+        with torch.no_grad(), autocast(world.device, precision):
+            seconds = self._time(lambda: engine.model(inputs.clone()).sum().item())
+        return seconds / (len(inputs) * world.size)
 
     def _step_pace(self, phase: Phase, cut: Cut | None) -> float:
         key = cut, frozenset(phase.trainable)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from finetune_app.data.dataset import Dataset
+from finetune_app.data.samples import TRAIN
 from finetune_app.engines.engine import Engine
 from finetune_app.features.pooling import head_inputs
 from finetune_app.features.views import Reader
@@ -30,7 +31,8 @@ class Evaluator:
     dataset: Dataset
     task: Task
     batch_size: int  # over all ranks
-    precision: str
+    precision: str  # for scores
+    training_precision: str  # for features, and for what is cached of the training split
     world: World
 
     def table(
@@ -42,7 +44,7 @@ class Evaluator:
         def rows(logits: torch.Tensor, at: np.ndarray) -> torch.Tensor:
             return self.task.reduce(logits, to_device(torch.from_numpy(targets[at]), logits.device))
 
-        return self._collect(self._all(split, positions), read, cut, rows)
+        return self._collect(self._all(split, positions), read, cut, rows, self._scoring(split))
 
     def scores(
         self, split: str, table: torch.Tensor, positions: np.ndarray | None = None
@@ -53,7 +55,8 @@ class Evaluator:
     def logits(
         self, split: str, read: Reader, cut: Cut | None, positions: np.ndarray | None = None
     ) -> torch.Tensor:
-        return self._collect(self._all(split, positions), read, cut, lambda logits, _: logits)
+        positions, precision = self._all(split, positions), self._scoring(split)
+        return self._collect(positions, read, cut, lambda logits, _: logits, precision)
 
     def features(
         self,
@@ -63,15 +66,19 @@ class Evaluator:
         layer: str,
         positions: np.ndarray | None = None,
     ) -> torch.Tensor:
+        positions = self._all(split, positions)
         with head_inputs(self.engine.modules[layer]) as taken:
-            return self._collect(self._all(split, positions), read, cut, lambda *_: taken())
+            return self._collect(positions, read, cut, lambda *_: taken(), self.training_precision)
+
+    def _scoring(self, split: str) -> str:
+        return self.training_precision if split == TRAIN else self.precision
 
     def _all(self, split: str, positions: np.ndarray | None) -> np.ndarray:
         return np.arange(len(self.dataset.splits[split])) if positions is None else positions
 
     @torch.no_grad()  # a first forward pass under inference_mode breaks FSDP for training
     def _collect(
-        self, positions: np.ndarray, read: Reader, cut: Cut | None, rows: Rows
+        self, positions: np.ndarray, read: Reader, cut: Cut | None, rows: Rows, precision: str
     ) -> torch.Tensor:
         engine, world, size = self.engine, self.world, max(self.world.size, self.batch_size)
         everyone = np.split(np.arange(len(positions)), range(size, len(positions), size))
@@ -86,7 +93,7 @@ class Evaluator:
             for own, batch, images in zip(slots, batches, inputs, strict=True):
                 if world.sum(torch.tensor(world.stop_signal)):
                     raise Interrupted  # the rest could outlast the grace period
-                with autocast(world.device, self.precision):
+                with autocast(world.device, precision):
                     logits = engine.model(images)
                 found.append(rows(logits.float(), batch)[: len(own)])
         own_rows = torch.cat(found).cpu()
