@@ -16,22 +16,27 @@ def _save(root, make, extension="png"):
     return root
 
 
-def _noise(height, width):
-    return lambda random: random.integers(0, 200, (height, width, 3), np.uint8)
+def _noise(height, width, channels=3):
+    shape = (height, width, channels) if channels else (height, width)
+    return lambda random: random.integers(0, 200, shape, np.uint8)
 
 
 @pytest.mark.parametrize(
     ("shape", "given", "fit", "crop_pct"),
     [
         ((40, 40), SMALL, "crop", 0.95),
-        ((40, 40), replace(SMALL, crop_pct=0.875), "squash", 1),
-        ((30, 40), SMALL, "squash", 1),
+        ((30, 40), SMALL, "crop", 0.95),
+        ((60, 40), replace(SMALL, crop_pct=0.875), "crop", 0.875),
+        ((40, 40, None), SMALL, "crop", 0.95),
+        ((40, 40, None), replace(SMALL, crop_pct=0.875), "squash", 1),
+        ((30, 40, None), SMALL, "squash", 1),
+        ((36, 64), SMALL, "squash", 1),
         ((80, 10), SMALL, "squash", 1),
         ((80, 40), replace(SMALL, image_size=(32, 16)), "crop", 0.95),
         ((80, 10), replace(SMALL, crop_mode="border", crop_pct=1.15), "pad", 1.15),
     ],
 )
-def test_auto_crops_only_where_little_is_lost(tmp_path, shape, given, fit, crop_pct):
+def test_auto_crops_only_ordinary_photos_and_where_little_is_lost(tmp_path, shape, given, fit, crop_pct):
     root = _save(tmp_path / "photos", _noise(*shape))
     dataset = load_folder(root, given=given)
     assert (dataset.preprocessing.fit, dataset.preprocessing.crop_pct) == (fit, crop_pct)
@@ -98,3 +103,8 @@ def test_one_long_image_outside_the_first_sample_is_not_cropped(tmp_path):
     _save(tmp_path / "photos/val", _noise(21, 21))
     Image.new("RGB", (90, 20)).save(tmp_path / "photos/val/a/long.png")
     assert load_folder(tmp_path / "photos").preprocessing.fit == "squash"
+
+
+def test_grey_images_that_were_saved_in_colour_are_not_taken_for_photos(tmp_path):
+    root = _save(tmp_path / "scans", lambda random: _noise(30, 40, 1)(random).repeat(3, 2), "jpg")
+    assert load_folder(root).preprocessing.fit == "squash"

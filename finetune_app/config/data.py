@@ -84,7 +84,8 @@ class DataConfig:
     exclude: list[str] = field(default_factory=list)
     # The side of the model's input, or [height, width]. Default: the weights' own.
     image_size: Any = setting(None, _IMAGE_SIZE)
-    # How an image gets that shape. auto crops only where little is lost, and else squashes.
+    # How an image gets that shape. auto crops ordinary photos and where little is lost, and else
+    # squashes.
     fit: str = setting("auto", one_of("auto", "crop", "squash", "pad"))
     # The values that are black and white in images of over 8 bits. depth goes by the bit depth
     # that a file states, and full by all 16 bits. auto measures the training images.

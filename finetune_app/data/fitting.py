@@ -18,10 +18,13 @@ from finetune_app.data.samples import Source
 from finetune_app.runtime.hardware import cores_per_rank
 from finetune_app.runtime.world import World
 
-# `auto` shows the model at least this share of each image.
+# `auto` shows the model at least this share of each image, unless they are photos.
 _LEAST_KEPT = 0.8
+# Photos keep their subject in the middle, and gain more from its larger size than they lose at
+# the ends. Most have a camera's 4:3 or 3:2, and hardly any are longer than a phone's screen.
+_USUAL_PHOTO, _LONGEST_PHOTO = 1.55, 2.4
 
-_SAMPLE, _SAMPLE_OF_SHAPES = 256, 4096
+_SAMPLE, _SAMPLE_OF_SHAPES, _SAMPLE_OF_COLOURS = 256, 4096, 16
 # An image up to this much longer than the input's shape counts as having that shape.
 _SAME_SHAPE = 1.05
 _MOST_WINDOWS = 7
@@ -46,7 +49,9 @@ def choose_preprocessing(
     threads, crop = data.workers or cores_per_rank(world), _fitted(given, "crop")
     looks = world.on_main(lambda: _survey(source, source.spread_sample(_SAMPLE), _look, threads))
     sizes = {look.size for look in looks}
-    if data.fit in ("auto", "crop") and _windows(crop, sizes) == 1:
+    usual = sum(_length(crop, look.size) <= _USUAL_PHOTO and not look.signal for look in looks)
+    are_photos = usual >= 0.75 * len(looks) and world.on_main(lambda: _are_in_colour(source))
+    if data.fit in ("auto", "crop") and (are_photos or _windows(crop, sizes) == 1):
         more = source.spread_sample(_SAMPLE_OF_SHAPES, None)  # a few long images would change that
         sizes |= world.on_main(lambda: set(_survey(source, more, _size, threads)))
 
@@ -54,7 +59,9 @@ def choose_preprocessing(
         data.fit = given.fit
     elif data.fit == "auto":
         loses_little = all(crop.kept_share(*size) >= _LEAST_KEPT for size in sizes)
-        data.fit = "crop" if loses_little and _windows(crop, sizes) == 1 else "squash"
+        longest = max((_length(crop, size) for size in sizes), default=1)
+        crops = longest <= _LONGEST_PHOTO if are_photos else loses_little and longest <= _SAME_SHAPE
+        data.fit = "crop" if crops else "squash"
     chosen = _fitted(given, data.fit)
     signals = [look.signal for look in looks if look.signal]
     if data.value_range == "auto":
@@ -83,7 +90,7 @@ def _survey(
             return None  # the data check names it
 
     with ThreadPoolExecutor(threads) as pool:
-        return list(filter(None, pool.map(answer, indices)))
+        return [found for found in pool.map(answer, indices) if found is not None]
 
 
 def _size(image: Image.Image, _content: object) -> tuple[int, int]:
@@ -92,6 +99,28 @@ def _size(image: Image.Image, _content: object) -> tuple[int, int]:
 
 def _look(image: Image.Image, content: object) -> _Look:
     return _Look(upright_size(image), levels.measure(image, content))
+
+
+def _is_grey(image: Image.Image, _content: object) -> bool:
+    """Scans are often saved with three equal channels, so the pixels decide."""
+    if Image.getmodebase(image.mode) == "L":
+        return True
+    image.draft(None, (32, 32))
+    colours = np.asarray(image.resize((32, 32), Image.Resampling.NEAREST).convert("RGB"))
+    return bool(np.ptp(colours, axis=2).max() <= 2)
+
+
+def _are_in_colour(source: Source) -> bool:
+    """In a grey image, such as a scan, what matters is as likely to lie at an edge."""
+    grey = _survey(source, source.spread_sample(_SAMPLE_OF_COLOURS), _is_grey, 1)
+    return 2 * sum(grey) < len(grey)
+
+
+def _length(preprocessing: Preprocessing, size: tuple[int, int]) -> float:
+    """How many times longer than the input's shape an image is."""
+    (rows, columns), (width, height) = preprocessing.input_size, size
+    shape = width / height * rows / columns
+    return max(shape, 1 / shape)
 
 
 def _fitted(given: Preprocessing, fit: str) -> Preprocessing:
@@ -103,9 +132,7 @@ def _fitted(given: Preprocessing, fit: str) -> Preprocessing:
 
 def _windows(preprocessing: Preprocessing, sizes: set[tuple[int, int]]) -> int:
     """How many cover the longest image. The number is odd, so that one lies in the middle."""
-    rows, columns = preprocessing.input_size
-    shapes = [width / height * rows / columns for width, height in sizes]
-    longest = max((max(shape, 1 / shape) for shape in shapes), default=1)
+    longest = max((_length(preprocessing, size) for size in sizes), default=1)
     return 1 if longest <= _SAME_SHAPE else min(math.ceil(longest) | 1, _MOST_WINDOWS)
 
 
