@@ -29,11 +29,12 @@ class Budget:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        before = time.time()
+        """Waiting does not count in here. Work still does, such as importing a library."""
+        before = time.time() - time.thread_time()
         try:
             yield
         finally:
-            self.started += time.time() - before
+            self.started += time.time() - time.thread_time() - before
 
 
 def seconds_used(events: Sequence[Event]) -> float:
