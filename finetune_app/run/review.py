@@ -30,7 +30,7 @@ _MOST_TRAINING, _MOST_HELD_OUT, _MOST_PREDICTIONS = 50_000, 5_000, 50_000_000
 # The share of those for a run that may have seen only a small part of its images.
 _SHORT_RUN = 0.1
 # Heat maps run on the CPU, and may take this share of the training time, within these seconds.
-_HEAT_SHARE, _HEAT_SECONDS, _HEAT_MOST_BYTES = 0.04, (2, 30), 1.5e9
+_HEAT_SHARE, _HEAT_SECONDS, _HEAT_MOST_BYTES = 0.04, (1, 30), 1.5e9
 
 
 def review_run(

@@ -11,7 +11,7 @@ from finetune_app.features.cuts import CutFinder
 from finetune_app.features.trunk_cache import TrunkCache
 from finetune_app.features.views import Reader
 from finetune_app.models.network import Cut
-from finetune_app.thaw.progress import TrunkPlan
+from finetune_app.thaw.progress import PhaseRecord, TrunkPlan
 from finetune_app.training.validation import Evaluator
 
 
@@ -37,19 +37,25 @@ class BestModel:
     def features(self, split: str, positions: np.ndarray | None = None) -> torch.Tensor:
         """The head's inputs under the starting weights, which have seen no label."""
         self.evaluator.engine.load({})
-        inputs = self._inputs(split, self.state.progress.phases[0].trunk)
+        # Scoring has left the test images at the best phase's cut.
+        phase = self._best_phase() if split == TEST else self.state.progress.phases[0]
+        inputs = self._inputs(split, phase.trunk)
         return self.evaluator.features(split, *inputs, self.head, positions)
 
-    def _best_inputs(self, split: str) -> tuple[Reader, Cut | None]:
+    def _best_phase(self) -> PhaseRecord:
         best, phases = self.state.progress.best, self.state.progress.phases
         assert best
+        return next(phase for phase in reversed(phases) if phase.first_step < best.step)
+
+    def _best_inputs(self, split: str) -> tuple[Reader, Cut | None]:
         self.evaluator.engine.load(self.state.best_weights)
-        *_, found_in = (phase for phase in phases if phase.first_step < best.step)
-        return self._inputs(split, found_in.trunk if split == VALIDATION else None)
+        return self._inputs(split, None if split == TRAIN else self._best_phase().trunk)
 
     def _inputs(self, split: str, plan: TrunkPlan | None) -> tuple[Reader, Cut | None]:
         """What a phase with that plan has cached, or else the plain images."""
-        cut = self.cuts.deepest(plan.cached_stages if plan and split != TEST else 0)
+        sizes = {name: len(members) for name, members in self.evaluator.dataset.splits.items()}
+        has_room = sizes[split] <= max(sizes[TRAIN], sizes[VALIDATION])  # no plan counts the test
+        cut = self.cuts.deepest(plan.cached_stages if plan and has_room else 0)
         view = 0 if split == TRAIN else None
         if isinstance(cut, Cut) and (read := self.trunk.reader(cut, split, view)):
             return read, cut
