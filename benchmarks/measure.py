@@ -64,7 +64,9 @@ def measure(command: list[str], environment: dict[str, str] | None = None) -> Me
         if status:
             log.seek(0)
             raise SystemExit(f"{' '.join(command)} failed:\n{log.read()}")
-        events = map(json.loads, Path(folder, "run/events.jsonl").read_text().splitlines())
+        log_of_events = Path(folder, "run/events.jsonl")
+        lines = log_of_events.read_text().splitlines() if log_of_events.exists() else []
+        events = map(json.loads, lines)
         found = [(e["time"] - started, e["accuracy"]) for e in events if e["event"] == "validation"]
         summary = Path(folder, "run/summary.json")
         test = json.loads(summary.read_text())["test"] if summary.exists() else None

@@ -4,44 +4,65 @@ SUITE comes from suite_data.py, and RELEASE is a checkout of the release. Linux 
 """
 
 import argparse
+import json
 import os
 from pathlib import Path
 from statistics import mean
 
-from measure import Measurement, machine, measure, product
+from measure import BENCHMARKS, machine, measure, product
 
-CONTENDERS = {"folder": None, "auto": 1, "auto_third": 1 / 3}
+SHARES = {"auto": 1, "auto_third": 1 / 3}  # of the release's time
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", type=Path)
     parser.add_argument("release", type=Path)
-    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--autogluon", help="the Python of its environment: peer_autogluon.py")
+    parser.add_argument("--only", nargs="*", choices=["folder", *SHARES], default=list(SHARES))
     parser.add_argument("--sets", nargs="+", help="default: all")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--keep", type=Path, required=True, help="results in here are not rerun")
     options = parser.parse_args()
+    names = [*options.only, *["autogluon"] * bool(options.autogluon)]
 
-    print(f"{machine()}\n\n| Set | Release | {' | '.join(options.only)} |")
-    print("|---" * (2 + len(options.only)) + "|")
-    saved: dict[str, list[float]] = {name: [] for name in options.only}
+    print(f"{machine()}\n\n| Set | Release | {' | '.join(names)} |")
+    print("|---" * (2 + len(names)) + "|")
+    saved: dict[str, list[float]] = {name: [] for name in names}
     for name in options.sets or sorted(path.name for path in options.suite.iterdir()):
-        common = [f"data.root={options.suite.absolute() / name}", f"seed={options.seed}"]
-        common.append(f"run.threads={options.threads}")
-        folder = product(*common, "data.image_size=128")
-        release = measure(folder, {"PYTHONPATH": str(options.release.absolute())})
-        runs: list[Measurement] = [release]
-        for contender in options.only:
-            command = folder
-            if share := CONTENDERS[contender]:
-                minutes = f"run.minutes={release.seconds * share / 60:.3f}"
-                command = product(*common, minutes, experiment="auto")
-            runs.append(measure(command))
-            saved[contender].append(1 - (1 - runs[-1].test) / (1 - release.test))
-        cells = (f"{run.test:.1%} in {run.seconds:.0f} s" for run in runs)
+        data = options.suite.absolute() / name
+        runs = [release := result("release", data, 0, options)]
+        for contender in names:
+            runs.append(result(contender, data, release["seconds"], options))
+            saved[contender].append(1 - (1 - runs[-1]["test"]) / (1 - release["test"]))
+        cells = (f"{run['test']:.1%} in {run['seconds']:.0f} s" for run in runs)
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
     print(f"| fewer errors, mean | | {' | '.join(f'{mean(s):.0%}' for s in saved.values())} |")
+
+
+def result(
+    contender: str, data: Path, seconds: float, options: argparse.Namespace
+) -> dict[str, float]:
+    kept = options.keep / f"{data.name}-{contender}-{options.seed}.json"
+    if not kept.exists():
+        source = {"PYTHONPATH": str(options.release.absolute())} if contender == "release" else None
+        run = measure(command(contender, data, seconds, options), source)
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        kept.write_text(json.dumps({"test": run.test, "seconds": run.seconds}))
+    return json.loads(kept.read_text())
+
+
+def command(contender: str, data: Path, seconds: float, options: argparse.Namespace) -> list[str]:
+    if contender == "autogluon":
+        script = str(BENCHMARKS.absolute() / "peer_autogluon.py")
+        flags = f"--seconds={seconds}", f"--seed={options.seed}", f"--threads={options.threads}"
+        return [options.autogluon, script, str(data), "run", *flags]
+    common = f"data.root={data}", f"seed={options.seed}", f"run.threads={options.threads}"
+    if contender in ("release", "folder"):
+        return product(*common, "data.image_size=128")
+    minutes = seconds * SHARES[contender] / 60
+    return product(*common, f"run.minutes={minutes:.3f}", experiment="auto")
 
 
 if __name__ == "__main__":
