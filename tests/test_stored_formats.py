@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from support.runs import Run, assert_same_weights, train_here
+from support.runs import THREE_PHASES, Run, assert_same_weights, train_here
 
 from finetune_app.cli.commands import main
 from finetune_app.cli.composing import compose
@@ -44,3 +44,12 @@ def test_every_record_carries_its_format_version(runs):
     records = [json.loads(path.read_text()) for path in run.path.rglob("*.json")]
     records += [yaml.safe_load((run.path / "config.yaml").read_text()), run.events()[0]]
     assert {record["format_version"] for record in records} == {FORMAT_VERSION}
+
+
+def test_a_run_keeps_the_value_that_its_preset_had(runs):
+    command = runs.overrides("run", "thaw.stretch=0.1")
+    command.remove(THREE_PHASES)
+    as_released = ["thaw.phases.0.solve='false'", "thaw.phases.1.min_steps=60"]
+    train_here(World(), compose([*command, *as_released, "run.max_steps=22"]))
+    train_here(World(), compose(command))
+    assert [phase["steps"] for phase in Run(runs.folder / "run").summary["phases"]] == [20, 6, 6]

@@ -25,6 +25,8 @@ _FREE = (
 )
 _LENGTH = re.compile(r"thaw\.stretch|thaw\.phases\.(\d+)\.(steps|epochs|until_epoch)")
 _PHASE = re.compile(r"thaw\.phases\.(\d+)\..+")
+# A preset's value in an earlier release, and today. A run that has the first keeps it.
+_CHANGED_PRESETS = {"thaw.phases.1.min_steps": (60, 100)}  # gradual
 
 
 def may_change(key: str) -> bool:
@@ -126,7 +128,8 @@ def _defer(section: Any, stored: Any, prefix: str) -> None:
         is_newer_default = value == getattr(defaults, field.name) and (
             "formerly" in field.metadata and old == field.metadata["formerly"]
         )
-        if is_newer_default or (value == "auto" and not _is_free(key)):
+        is_newer_preset = _CHANGED_PRESETS.get(key) == (old, value)
+        if is_newer_default or is_newer_preset or (value == "auto" and not _is_free(key)):
             setattr(section, field.name, old)
         elif is_dataclass(value) or (isinstance(value, list | dict) and type(old) is type(value)):
             _defer(value, old, f"{key}.")
