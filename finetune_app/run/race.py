@@ -31,9 +31,14 @@ _SAMPLE = {"cpu": 256, "gpu": 4096}
 _IMAGES_A_CLASS, _IMAGES_FOR_SIZES = 8, 32
 _RACE_SHARE = 0.12  # of the budget, after which no candidate starts
 _PASS_SHARE = 0.55  # of the time that is left: one pass may take no more, if there is a choice
+_OTHER_SECONDS = 8.0  # for building the model, fitting the head and the report
+_FP32_SCORING = 1.5  # a 16-bit pass on a CPU grows so much, as held-out images are scored in fp32
+_DEARER = 3  # what the next candidate is taken to cost, against the last
 _LARGER_SHARE = 0.2  # the same for a larger size, which pays only with time to fine-tune
 # A cheaper model is fine-tuned for longer, so twice the cost must bring about 7% less loss.
 _COST_EXPONENT = 0.1
+# Past this share of the time left, a pass leaves too few steps, and cost counts three times.
+_ROOMY_SHARE = 1 / 6
 _MIRROR_LIMIT = 1.3  # past this growth of the loss, left and right carry meaning
 
 
@@ -57,7 +62,8 @@ class Race:
         first = min(sizes, key=lambda size: abs(size - _FIRST_SIZE[_kind(device)]), default=None)
         for model in candidate_models(config, device):
             # The candidates get dearer, so one that crowds the budget rules out the rest.
-            if self._candidates and not (self._has_time(0) and self._fits(self._candidates[-1], 2)):
+            last = self._candidates[-1:]
+            if last and not (self._has_time(0) and self._fits(last[0], _DEARER)):
                 break
             self._enter(model, first or config.data.image_size)
         if not self._candidates:
@@ -113,13 +119,20 @@ class Race:
             at = f" at {size} px" if size else ""
             self.warnings.append(f"Dropped the candidate {model.name}{at}: {first_line(error)}")
 
-    def _fits(self, candidate: Candidate, passes: int = 1) -> bool:
-        return passes * candidate.pass_seconds <= _PASS_SHARE * self._budget.seconds_left()
+    def _fits(self, candidate: Candidate, passes: float = 1) -> bool:
+        if self._world.device.type == "cpu" and self._precision != "fp32":
+            passes *= _FP32_SCORING
+        left = self._budget.seconds_left() - _OTHER_SECONDS
+        return passes * candidate.pass_seconds <= _PASS_SHARE * left
 
     def _leader(self) -> Candidate:
         if fitting := list(filter(self._fits, self._candidates)):
-            return min(fitting, key=lambda one: one.loss * one.pass_seconds**_COST_EXPONENT)
+            return min(fitting, key=self._loss_for_cost)
         return min(self._candidates, key=lambda one: one.pass_seconds)
+
+    def _loss_for_cost(self, candidate: Candidate) -> float:
+        crowding = max(1, candidate.pass_seconds / (_ROOMY_SHARE * self._budget.seconds_left()))
+        return candidate.loss * math.pow(candidate.pass_seconds * crowding**2, _COST_EXPONENT)
 
     def _decision(self, winner: Candidate) -> Decision:
         evidence = [candidate.evidence() for candidate in self._candidates]

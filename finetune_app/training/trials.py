@@ -76,9 +76,11 @@ class Trials:
     def _closing_seconds(self, cut: Cut | None) -> float:
         """After the last validation of a phase that starts at this cut."""
         splits = self.parts.dataset.splits
-        # The test images pass twice: to be scored, and for the search for duplicates.
-        images = len(splits[TEST]) * (1 + self._scoring_cost) + _CLOSING_IMAGES
-        return _CLOSING_SECONDS + images * self._forward_pace(None) + self._validation_seconds(cut)
+        whole = (len(splits[TEST]) * self._scoring_cost + _CLOSING_IMAGES) * self._forward_pace(
+            None
+        )
+        duplicates = len(splits[TEST]) * self._forward_pace(cut)  # the search for them
+        return _CLOSING_SECONDS + whole + duplicates + self._validation_seconds(cut)
 
     def _validation_seconds(self, cut: Cut | None) -> float:
         images = len(self.parts.dataset.splits[VALIDATION])
