@@ -4,6 +4,7 @@ import json
 import os
 import signal
 from dataclasses import dataclass, field
+from math import nan
 
 import pytest
 import yaml
@@ -45,7 +46,7 @@ class Machine:
         return 5 + sum(len(span) * len(phase.groups) for phase, span in ahead)
 
     def loss_after(self, schedule):
-        return 1 if schedule.phases[-1].config.lr_scale <= self.highest_safe_scale else float("nan")
+        return 1 if schedule.phases[-1].config.lr_scale <= self.highest_safe_scale * 1.5 else nan
 
     def follow(self, planner, phases, losses=()):
         """The phases that the planner leads to, given the loss after each."""
@@ -79,7 +80,7 @@ def test_auto_uses_its_budget_and_no_more(seconds):
 
 
 def test_auto_goes_deeper_only_where_thawing_gained_much():
-    after = {loss: _auto(Machine(600), [1, loss])[2].thaw for loss in (0.5, 0.95)}
+    after = {loss: _auto(Machine(1400), [1, loss])[2].thaw for loss in (0.5, 0.95)}
     assert after == {0.5: ["all"], 0.95: ["top:50%"]}
 
 
@@ -91,7 +92,7 @@ def test_auto_backs_off_after_a_phase_that_did_harm():
 
 @pytest.mark.parametrize("safe", [1 / 3, 1, 3])
 def test_auto_takes_the_highest_rate_that_its_trial_survives(safe):
-    assert _auto(Machine(5000, highest_safe_scale=safe), [1])[1].lr_scale == safe
+    assert _auto(Machine(5000, highest_safe_scale=safe), [1])[1].lr_scale == safe * 1.5
 
 
 def test_without_a_budget_auto_stops_when_the_gain_does():

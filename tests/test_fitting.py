@@ -36,7 +36,9 @@ def _noise(height, width, channels=3):
         ((80, 10), replace(SMALL, crop_mode="border", crop_pct=1.15), "pad", 1.15),
     ],
 )
-def test_auto_crops_only_ordinary_photos_and_where_little_is_lost(tmp_path, shape, given, fit, crop_pct):
+def test_auto_crops_only_ordinary_photos_and_where_little_is_lost(
+    tmp_path, shape, given, fit, crop_pct
+):
     root = _save(tmp_path / "photos", _noise(*shape))
     dataset = load_folder(root, given=given)
     assert (dataset.preprocessing.fit, dataset.preprocessing.crop_pct) == (fit, crop_pct)

@@ -13,3 +13,4 @@ search:
 train:
   label_smoothing: 0.1
   update_batchnorm: new
+  validate_every_epochs: 3  # a phase is at its best when it has annealed, and is scored then

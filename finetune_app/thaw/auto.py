@@ -11,12 +11,12 @@ from finetune_app.thaw.planner import Decision, Measurements
 from finetune_app.thaw.progress import PhaseRecord, Progress
 from finetune_app.thaw.schedule import Schedule
 
-# From shallow to deep: the selector, a name, and the rate that suits it against the top's.
-_DEPTHS = (("top:25%", "top quarter", 1.0), ("top:50%", "top half", 1.0), ("all", "all", 0.5))
+# From shallow to deep: the selector, a name, and the rate that suits it against optim.lr.
+_DEPTHS = (("top:25%", "top quarter", 1.5), ("top:50%", "top half", 1.5), ("all", "all", 0.5))
 _FIRST_STEPS = range(30, 401)  # the first thaw lasts an epoch, within these
 _FEWEST_STEPS = 8
 _DEPTH_PRICE = 0.55  # the top half is worth it while it leaves this share of the steps
-_FIRST_SHARE, _TRIALS_SHARE = 0.35, 0.08  # of the time that is left
+_FIRST_SHARE, _TRIALS_SHARE = 0.25, 0.08  # of the time that is left
 _TRIAL_STEPS, _TRIAL_SCALES, _TRIAL_SLACK = 12, (1 / 3, 1.0, 3.0), 1.03
 # A loss that falls by this share shows that the pretrained features do not suit the data.
 _LARGE_GAIN, _LEAST_GAIN = 0.15, 0.03
@@ -92,8 +92,9 @@ class AutoPlanner:
         harmed = gain < 0 and not scored_higher
         most = _MOST_GROWTH * sum(r.steps for r in records[1:]) if self.minutes else 2 * last.steps
         # Going deeper costs steps, which is worth more where the features do not suit the data.
-        least = last.steps * (1 if gain > _LARGE_GAIN else 3) if self.minutes else 0
-        deeper = [] if harmed else range(len(_DEPTHS) - 1, depth, -1)
+        times = (3 if gain > _LARGE_GAIN else 6) if self.minutes else 0
+        least, may_fit = times * last.steps, self.measure.seconds_left() > last.seconds
+        deeper = range(len(_DEPTHS) - 1, depth, -1) if may_fit and not harmed else []
         depth = next((d for d in deeper if options.most_steps(d, most) >= least), depth)
         steps = options.most_steps(depth, most)
         if steps < max(_FEWEST_STEPS, last.steps // 8):
@@ -101,7 +102,8 @@ class AutoPlanner:
         if harmed:
             reason = f"{outcome} So this one starts from the best weights, at a lower rate."
             return options.choose(depth, steps, scale / 3, reason, restore_best=True)
-        return options.choose(depth, steps, scale, outcome)
+        # A short phase could not win back what a high rate undoes.
+        return options.choose(depth, steps, scale * min(1, steps / last.steps), outcome)
 
 
 def _loss(record: PhaseRecord) -> float:
