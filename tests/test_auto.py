@@ -3,8 +3,10 @@
 import json
 import os
 import signal
+import time
 from dataclasses import dataclass, field
 from math import nan
+from unittest import mock
 
 import pytest
 import yaml
@@ -13,8 +15,12 @@ from support.runs import Run, assert_same_weights
 from finetune_app.cli.composing import compose
 from finetune_app.config import PhaseConfig, ThawConfig
 from finetune_app.models.stages import Stage
+from finetune_app.run.prepare import open_labelled_source
+from finetune_app.run.race import Race
+from finetune_app.runtime.budget import Budget
 from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.run_folder import RunFolder
+from finetune_app.runtime.world import World
 from finetune_app.thaw.auto import AutoPlanner
 from finetune_app.thaw.fit_to_time import BudgetPlanner
 from finetune_app.thaw.progress import Progress
@@ -210,3 +216,55 @@ def test_a_fitted_head_a_budget_and_the_review_work_in_bf16(runs, cached):
     first, expected = (one.events("validation")[0]["loss"] for one in (run, exact))
     assert first == pytest.approx(expected, abs=0.05)
     assert json.loads((run.path / "review.json").read_text())["notes"] == []
+
+
+@dataclass
+class Runner:
+    """A candidate whose measurements are given."""
+
+    model: object
+    size: int
+    loss: float
+    pass_seconds: float
+
+    @property
+    def name(self):
+        return self.model.name
+
+    def evidence(self):
+        return {}
+
+
+@pytest.mark.parametrize(
+    ("minutes", "dear_loss", "winner"),
+    [
+        (1, 0.3, "cheap at 56 px"),  # only that leaves time to fine-tune
+        (4, 0.55, "cheap at 112 px"),  # a small lead does not pay for fewer steps
+        (4, 0.3, "dear at 112 px"),
+        (60, 0.55, "dear at 112 px"),
+    ],
+)
+def test_the_race_weighs_a_frozen_lead_against_the_time_to_fine_tune(
+    runs, minutes, dear_loss, winner
+):
+    measured = {
+        "cheap": {56: (0.8, 7), 112: (0.65, 22)},
+        "dear": {56: (0.9, 20), 112: (dear_loss, 60)},
+    }
+    config = runs.config(
+        "run",
+        *("model=auto", "model._target_=null", "data.image_size=null"),
+        *("search.models=[cheap,dear]", "search.image_sizes=[56,112]"),
+    )
+
+    def candidate(model, size, *_):
+        return Runner(model, size, *measured[model.name][size])
+
+    with (
+        mock.patch("finetune_app.run.race.Candidate", candidate),
+        mock.patch("finetune_app.run.race.download_weights"),
+        mock.patch.object(Race, "_sizes", return_value=[56, 112]),
+    ):
+        source = open_labelled_source(config, World())
+        [decision] = Race(config, source, Budget(minutes, time.time()), "fp32", World()).run()
+    assert decision.choice == winner

@@ -38,7 +38,8 @@ _LARGER_SHARE = 0.2  # the same for a larger size, which pays only with time to 
 # A cheaper model is fine-tuned for longer, so twice the cost must bring about 7% less loss.
 _COST_EXPONENT = 0.1
 # Past this share of the time left, a pass leaves too few steps, and cost counts three times.
-_ROOMY_SHARE = 1 / 6
+# Fine-tuning narrows the gap between backbones more than that between sizes.
+_ROOMY_FOR_SIZES, _ROOMY_FOR_BACKBONES = 1 / 6, 1 / 25
 _MIRROR_LIMIT = 1.3  # past this growth of the loss, left and right carry meaning
 
 
@@ -54,6 +55,7 @@ class Race:
         self._sample = source.spread_sample(max(_SAMPLE[_kind(world.device)], enough))
         self._started = budget.seconds_used()
         self._candidates: list[Candidate] = []
+        self._backbone: ModelConfig | None = None  # the winner, once all have met
         self.warnings: list[str] = []
 
     def run(self) -> list[Decision]:
@@ -68,6 +70,7 @@ class Race:
             self._enter(model, first or config.data.image_size)
         if not self._candidates:
             raise UserError(f"No candidate can be used:{listing(self.warnings)}")
+        self._backbone = self._leader().model
         if first:
             self._climb([size for size in reversed(sizes) if size < first])
             self._climb([size for size in sizes if size > first])
@@ -127,11 +130,13 @@ class Race:
 
     def _leader(self) -> Candidate:
         if fitting := list(filter(self._fits, self._candidates)):
-            return min(fitting, key=self._loss_for_cost)
+            own = [one for one in fitting if one.model is self._backbone]
+            return min(own or fitting, key=self._loss_for_cost)
         return min(self._candidates, key=lambda one: one.pass_seconds)
 
     def _loss_for_cost(self, candidate: Candidate) -> float:
-        crowding = max(1, candidate.pass_seconds / (_ROOMY_SHARE * self._budget.seconds_left()))
+        roomy = _ROOMY_FOR_SIZES if self._backbone else _ROOMY_FOR_BACKBONES
+        crowding = max(1, candidate.pass_seconds / (roomy * self._budget.seconds_left()))
         return candidate.loss * math.pow(candidate.pass_seconds * crowding**2, _COST_EXPONENT)
 
     def _decision(self, winner: Candidate) -> Decision:
