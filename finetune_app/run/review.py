@@ -18,6 +18,7 @@ from finetune_app.data.samples import SPLITS, TRAIN
 from finetune_app.review.gallery import heat_of_mistakes, training_views
 from finetune_app.review.labels import review_labels, write_suspects
 from finetune_app.runtime import terminal
+from finetune_app.runtime.budget import Budget
 from finetune_app.runtime.errors import Interrupted, first_line
 from finetune_app.runtime.files import read_record, write_record
 from finetune_app.runtime.run_folder import RunFolder
@@ -31,10 +32,17 @@ _MOST_TRAINING, _MOST_HELD_OUT, _MOST_PREDICTIONS = 50_000, 5_000, 50_000_000
 _SHORT_RUN = 0.1
 # Heat maps run on the CPU, and may take this share of the training time, within these seconds.
 _HEAT_SHARE, _HEAT_SECONDS, _HEAT_MOST_BYTES = 0.04, (1, 30), 1.5e9
+_REPORT_SECONDS = 5  # of run.minutes, which heat maps leave alone
 
 
 def review_run(
-    best: BestModel, dataset: Dataset, task: Task, config: Config, folder: RunFolder, world: World
+    best: BestModel,
+    dataset: Dataset,
+    task: Task,
+    config: Config,
+    folder: RunFolder,
+    budget: Budget,
+    world: World,
 ) -> None:
     """Writes suspects.csv and review.json. All ranks call it, once model/ is written."""
     review: dict[str, Any] = {"notes": []}
@@ -67,7 +75,7 @@ def review_run(
         augmenter = Augmenter(config.augment, dataset.preprocessing, config.seed)
         review["training_views"] = training_views(dataset, augmenter)
     with part("Drawing heat maps"):
-        review["heat_maps"] = _heat_maps(dataset, folder, review["notes"])
+        review["heat_maps"] = _heat_maps(dataset, folder, budget, review["notes"])
     with part(f"Writing {folder.review}"):
         write_record(folder.review, review)
 
@@ -101,12 +109,13 @@ def _features(
         return error
 
 
-def _heat_maps(dataset: Dataset, folder: RunFolder, notes: list[str]) -> list[str]:
+def _heat_maps(dataset: Dataset, folder: RunFolder, budget: Budget, notes: list[str]) -> list[str]:
     if not (mistakes := read_record(folder.mistakes)["mistakes"]):
         return []
     if sum(file.stat().st_size for file in folder.model.glob("*.safetensors")) > _HEAT_MOST_BYTES:
         notes.append("This model is too large for heat maps here. Use `finetune-app explain`.")
         return []
     trained = max((event.get("seconds", 0) for event in folder.history()), default=0)
-    seconds = float(np.clip(_HEAT_SHARE * trained, *_HEAT_SECONDS))
+    left = budget.seconds_left() + budget.reserve - _REPORT_SECONDS
+    seconds = float(np.clip(min(_HEAT_SHARE * trained, left), *_HEAT_SECONDS))
     return heat_of_mistakes(folder.model, dataset, mistakes, seconds)

@@ -202,7 +202,7 @@ class _Launch:
             last = trainer.progress.step if trainer.schedule.steps_left(trainer.progress) else None
             write_found_config(folder.schedule, self._config, trainer.schedule.phase_configs, last)
         peak = max(world.gather(hardware.peak_memory_bytes(world.device)))
-        review_run(best, job.dataset, job.task, job.config, folder, world)
+        review_run(best, job.dataset, job.task, job.config, folder, self._budget, world)
         return results | {"peak_memory_bytes": peak}
 
     def _open_recorder(self, job: Job) -> Recorder:

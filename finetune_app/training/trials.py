@@ -27,9 +27,9 @@ from finetune_app.training.validation import Evaluator
 
 _SECONDS_TO_TIME, _MOST_REPEATS = 0.2, 8
 _IMAGES_SCORED, _IMAGES_FOR_A_RATIO = 192, 8
-_OVERRUN = 0.04  # of the budget
+_OVERRUN = 0.02  # of the budget
 # The results and the report: fixed work, and heat maps that cost about this many forward passes.
-_CLOSING_SECONDS, _CLOSING_IMAGES = 4.0, 100
+_CLOSING_SECONDS, _CLOSING_IMAGES = 6.0, 100
 
 
 @dataclass
