@@ -112,6 +112,8 @@ def register():
     )
     _libraries.extend([everything, operators])
     everything.fallback(run_on_cpu, "PrivateUse1")
+    if not torch._C._dispatch_has_backend_fallback(torch.DispatchKey.AutogradPrivateUse1):
+        everything.fallback(torch.library.fallthrough_kernel, "AutogradPrivateUse1")  # torch 2.9
     kernels = {
         "_copy_from": timeline.copy,
         "convolution_overrideable": partial(run_on_cpu, aten.convolution.default),
