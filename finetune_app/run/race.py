@@ -37,7 +37,7 @@ _DEARER = 3  # what the next candidate is taken to cost, against the last
 _LARGER_SHARE = 0.2  # the same for a larger size, which pays only with time to fine-tune
 # A cheaper model is fine-tuned for longer, so twice the cost must bring about 7% less loss.
 _COST_EXPONENT = 0.1
-# Past this share of the time left, a pass leaves too few steps, and cost counts three times.
+# Past this share of the time left, a pass leaves too few steps, and cost counts four times.
 # Fine-tuning narrows the gap between backbones more than that between sizes.
 _ROOMY_FOR_SIZES, _ROOMY_FOR_BACKBONES = 1 / 6, 1 / 25
 _MIRROR_LIMIT = 1.3  # past this growth of the loss, left and right carry meaning
@@ -137,7 +137,7 @@ class Race:
     def _loss_for_cost(self, candidate: Candidate) -> float:
         roomy = _ROOMY_FOR_SIZES if self._backbone else _ROOMY_FOR_BACKBONES
         crowding = max(1, candidate.pass_seconds / (roomy * self._budget.seconds_left()))
-        return candidate.loss * math.pow(candidate.pass_seconds * crowding**2, _COST_EXPONENT)
+        return candidate.loss * math.pow(candidate.pass_seconds * crowding**3, _COST_EXPONENT)
 
     def _decision(self, winner: Candidate) -> Decision:
         evidence = [candidate.evidence() for candidate in self._candidates]
