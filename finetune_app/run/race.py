@@ -31,10 +31,10 @@ _SAMPLE = {"cpu": 256, "gpu": 4096}
 _IMAGES_A_CLASS, _IMAGES_FOR_SIZES = 8, 32
 _RACE_SHARE = 0.12  # of the budget, after which no candidate starts
 _PASS_SHARE = 0.55  # of the time that is left: one pass may take no more, if there is a choice
+_LARGER_SHARE = 0.2  # the same for a larger size, which pays only with time to fine-tune
 _OTHER_SECONDS = 8.0  # for building the model, fitting the head and the report
 _FP32_SCORING = 1.5  # a 16-bit pass on a CPU grows so much, as held-out images are scored in fp32
 _DEARER = 3  # what the next candidate is taken to cost, against the last
-_LARGER_SHARE = 0.2  # the same for a larger size, which pays only with time to fine-tune
 # A cheaper model is fine-tuned for longer, so twice the cost must bring about 7% less loss.
 _COST_EXPONENT = 0.1
 # Past this share of the time left, a pass leaves too few steps, and cost counts four times.

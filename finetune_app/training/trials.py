@@ -75,11 +75,9 @@ class Trials:
 
     def _closing_seconds(self, cut: Cut | None) -> float:
         """After the last validation of a phase that starts at this cut."""
-        splits = self.parts.dataset.splits
-        whole = (len(splits[TEST]) * self._scoring_cost + _CLOSING_IMAGES) * self._forward_pace(
-            None
-        )
-        duplicates = len(splits[TEST]) * self._forward_pace(cut)  # the search for them
+        tested = len(self.parts.dataset.splits[TEST])
+        whole = (tested * self._scoring_cost + _CLOSING_IMAGES) * self._forward_pace(None)
+        duplicates = tested * self._forward_pace(cut)  # the search for them
         return _CLOSING_SECONDS + whole + duplicates + self._validation_seconds(cut)
 
     def _validation_seconds(self, cut: Cut | None) -> float:
