@@ -32,7 +32,7 @@ class _Schema(Config):
 
 
 def _adamw_rate(name: str | None, target: str | None) -> float:
-    """The a1 ResNets barely move at the usual rate, and theirs would wreck most other weights."""
+    """For users' configs that copy format 1's `${adamw_rate:...}`. Ours say `optim.lr=auto`."""
     return 1.5e-3 if not target and re.fullmatch(r"resnet\w+\.a1_in1k", str(name)) else 1e-4
 
 
