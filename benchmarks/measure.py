@@ -1,7 +1,6 @@
 """Run one training command from a cold start, and read how it went from its events."""
 
 import json
-import math
 import os
 import platform
 import subprocess
@@ -10,6 +9,7 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 BENCHMARKS = Path(__file__).parent
 
@@ -19,7 +19,7 @@ class Measurement:
     validations: list[tuple[float, float]]  # seconds from process start, and accuracy
     seconds: float
     peak_bytes: int
-    test: float  # accuracy, or NaN without a test split
+    test: dict[str, Any]  # the scores on the test split, if there is one
 
     def seconds_to(self, accuracy: float) -> float:
         return next((at for at, found in self.validations if found >= accuracy), float("inf"))
@@ -70,9 +70,7 @@ def measure(command: list[str], environment: dict[str, str] | None = None) -> Me
         found = [(e["time"] - started, e["accuracy"]) for e in events if e["event"] == "validation"]
         summary = Path(folder, "run/summary.json")
         test = json.loads(summary.read_text())["test"] if summary.exists() else None
-    return Measurement(
-        found, seconds, usage.ru_maxrss * 1024, (test or {}).get("accuracy", math.nan)
-    )
+    return Measurement(found, seconds, usage.ru_maxrss * 1024, test or {})
 
 
 def machine() -> str:

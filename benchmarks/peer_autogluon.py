@@ -59,8 +59,12 @@ def main() -> None:
     predictor.fit(
         training, time_limit=round(options.seconds), hyperparameters=settings, seed=options.seed
     )
-    accuracy = float((predictor.predict(test[["image"]]) == test["label"]).mean())
-    (options.output / "summary.json").write_text(json.dumps({"test": {"accuracy": accuracy}}))
+    right = predictor.predict(test[["image"]]) == test["label"]
+    scores = {
+        "accuracy": right.mean(),
+        "balanced_accuracy": right.groupby(test["label"]).mean().mean(),
+    }
+    (options.output / "summary.json").write_text(json.dumps({"test": scores}))
 
 
 if __name__ == "__main__":

@@ -36,7 +36,9 @@ def main() -> None:
         for contender in names:
             runs.append(result(contender, data, release["seconds"], options))
             saved[contender].append(1 - (1 - runs[-1]["test"]) / (1 - release["test"]))
-        cells = (f"{run['test']:.1%} in {run['seconds']:.0f} s" for run in runs)
+        cells = (
+            "{test:.1%} ({balanced:.1%} balanced) in {seconds:.0f} s".format(**r) for r in runs
+        )
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
     print(f"| fewer errors, mean | | {' | '.join(f'{mean(s):.0%}' for s in saved.values())} |")
 
@@ -49,7 +51,8 @@ def result(
         source = {"PYTHONPATH": str(options.release.absolute())} if contender == "release" else None
         run = measure(command(contender, data, seconds, options), source)
         kept.parent.mkdir(parents=True, exist_ok=True)
-        kept.write_text(json.dumps({"test": run.test, "seconds": run.seconds}))
+        scores = {"test": run.test["accuracy"], "balanced": run.test["balanced_accuracy"]}
+        kept.write_text(json.dumps(scores | {"seconds": run.seconds}))
     return json.loads(kept.read_text())
 
 
