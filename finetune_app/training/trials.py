@@ -26,6 +26,7 @@ from finetune_app.training.parts import PhaseParts
 from finetune_app.training.validation import Evaluator
 
 _SECONDS_TO_TIME, _MOST_REPEATS = 0.2, 8
+_STEPS_TIMED = 2  # at least, as the length of a whole phase follows from them
 _IMAGES_SCORED, _IMAGES_FOR_A_RATIO = 192, 8
 _OVERRUN = 0.02  # of the budget
 # The results and the report: fixed work, and heat maps that cost about this many forward passes.
@@ -135,7 +136,8 @@ class Trials:
             read = self._repeating(cut) if cut else self.trunk.views.reader(TRAIN, 1)
             inputs = PhaseInputs(cut, lambda _: read, read, None)
             with self._trying(phase, inputs, Progress()) as take_step:
-                self._paces[key] = self._time(lambda: take_step([0.0] * len(phase.groups)))
+                rates = [0.0] * len(phase.groups)
+                self._paces[key] = self._time(lambda: take_step(rates), _STEPS_TIMED)
         return self._paces[key]
 
     def _repeating(self, cut: Cut) -> Reader:
@@ -149,15 +151,17 @@ class Trials:
         images = self.trunk.views.reader(TRAIN)(np.arange(size))
         return self.trunk.activations(images, None, cut, self.parts.precision) if cut else images
 
-    def _time(self, work: Callable[[], object]) -> float:
+    def _time(self, work: Callable[[], object], repeats: int = 1) -> float:
         """The first call warms up. Quick work is repeated, and its median counts."""
-        world, times = self.parts.world, [0.0]
+        world, times = self.parts.world, list[float]()
         work()
-        while world.on_main(lambda: sum(times) < _SECONDS_TO_TIME and len(times) <= _MOST_REPEATS):
+        while len(times) < repeats or world.on_main(
+            lambda: sum(times) < _SECONDS_TO_TIME and len(times) < _MOST_REPEATS
+        ):
             started = time.perf_counter()
             work()
             times.append(time.perf_counter() - started)
-        return world.on_main(lambda: float(np.median(times[1:])))
+        return world.on_main(lambda: float(np.median(times)))
 
     @contextmanager
     def _trying(
