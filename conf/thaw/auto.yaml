@@ -3,7 +3,7 @@
 planner: auto
 shape: cosine
 shape_over: phase
-warmup_steps: 10
+warmup_steps: 5
 depth_decay: auto
 phases:
   - {name: head, thaw: [head], solve: auto, epochs: 3, min_steps: 200, lr_scale: 5, views: 1}

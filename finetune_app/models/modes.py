@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
-from finetune_app.models.names import lineage
+from finetune_app.models.names import is_within, lineage
 from finetune_app.models.probe import Probe
 from finetune_app.models.stages import Stage
 
@@ -45,3 +45,13 @@ def updatable_norms(probe: Probe, update_batchnorm: str) -> set[str]:
     """The BatchNorm layers that use batch statistics once they are thawed."""
     only_new = update_batchnorm == "new"
     return {name for name, is_new in probe.norm_is_new.items() if is_new or not only_new}
+
+
+def body_uses_batch_statistics(
+    stages: Sequence[Stage], probe: Probe, update_batchnorm: str
+) -> bool:
+    """Whether each stage between the stem and the head does, once it is thawed."""
+    norms, body = updatable_norms(probe, update_batchnorm), stages[1:-1]
+    return bool(body) and all(
+        any(is_within(norm, module) for norm in norms for module in stage.modules) for stage in body
+    )

@@ -12,6 +12,7 @@ from finetune_app.features.trunk_cache import TrunkCache
 from finetune_app.features.views import ImageViews
 from finetune_app.models.backbone import Backbone
 from finetune_app.models.model_folder import write_model
+from finetune_app.models.modes import body_uses_batch_statistics
 from finetune_app.run.prepare import Job
 from finetune_app.runtime.budget import Budget
 from finetune_app.runtime.run_folder import RunFolder
@@ -71,7 +72,7 @@ def assemble_trainer(
         parts=parts,
         state=state,
         schedule=schedule,
-        planner=_choose_planner(config, task, trials),
+        planner=_choose_planner(config, backbone, task, trials),
         trials=trials,
         decisions=decisions,
         trunk_planner=trunk_planner,
@@ -85,10 +86,12 @@ def assemble_trainer(
     )
 
 
-def _choose_planner(config: Config, task: Task, trials: Trials) -> Planner:
+def _choose_planner(config: Config, backbone: Backbone, task: Task, trials: Trials) -> Planner:
     def goodness(record: PhaseRecord) -> float:
         return task.goodness({task.select: record.score}, task.select)
 
     if config.thaw.planner == "auto":
-        return AutoPlanner(trials, config.run.minutes, goodness)
+        stages, update = backbone.layout.stages, config.train.update_batchnorm
+        batch_statistics = body_uses_batch_statistics(stages, backbone.probe, update)
+        return AutoPlanner(trials, config.run.minutes, goodness, batch_statistics)
     return BudgetPlanner(trials, config.run.minutes) if config.run.minutes else FixedPlanner()

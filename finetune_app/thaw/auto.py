@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from finetune_app.config import PhaseConfig
 from finetune_app.thaw.fit_to_time import lasting, most_that_fit, refuse_short_budget
@@ -11,11 +11,20 @@ from finetune_app.thaw.planner import Decision, Measurements
 from finetune_app.thaw.progress import PhaseRecord, Progress
 from finetune_app.thaw.schedule import Schedule
 
-# From shallow to deep: the selector, a name, and the rate that suits it against optim.lr.
-_DEPTHS = (("top:25%", "top quarter", 1.5), ("top:50%", "top half", 1.5), ("all", "all", 0.5))
+
+class _Depth(NamedTuple):
+    selector: str
+    name: str
+    lr_scale: float = 1.0
+
+
+_TOP = _Depth("top:25%", "top quarter"), _Depth("top:50%", "top half")
+_DEPTHS = (*_TOP, _Depth("all", "all", 0.5))
+# Batch statistics keep every layer's output in scale, so the body can take a far higher Adam rate.
+# The first layers stay frozen: thawed at such a rate, they cost several points in trials.
+_BATCHNORM_DEPTHS, _BATCHNORM_RATE = (*_TOP, _Depth("top:75%", "top three quarters", 0.5)), 8
 _FIRST_STEPS = range(30, 401)  # the first thaw lasts an epoch, within these
-_FEWEST_STEPS = 8
-_DEPTH_PRICE = 0.55  # the top half is worth it while it leaves this share of the steps
+_FEWEST_STEPS, _FEWEST_FOR_HALF = 8, 20
 _FIRST_SHARE, _TRIALS_SHARE = 0.25, 0.08  # of the time that is left
 _TRIAL_STEPS, _TRIAL_SCALES, _TRIAL_SLACK = 12, (1 / 3, 1.0, 3.0), 1.03
 # A loss that falls by this share shows that the pretrained features do not suit the data.
@@ -30,6 +39,7 @@ class AutoPlanner:
     measure: Measurements
     minutes: float | None
     goodness: Callable[[PhaseRecord], float]  # of train.select; higher is better
+    uses_batch_statistics: bool = False  # in every stage of the body, once it thaws
 
     def decide(self, schedule: Schedule, progress: Progress) -> list[Decision]:
         begun = len(progress.phases)
@@ -38,7 +48,7 @@ class AutoPlanner:
                 needed = self.measure.seconds_for(schedule.revised(1, []))
                 refuse_short_budget(self.minutes, needed - self.measure.seconds_left())
             return []
-        options = _Options(schedule.revised(begun, []), self.measure)
+        options = _Options(schedule.revised(begun, []), self.measure, self.uses_batch_statistics)
         return self._first_thaw(options) if begun == 1 else [self._go_on(options, progress.phases)]
 
     def _first_thaw(self, options: "_Options") -> list[Decision]:
@@ -48,10 +58,8 @@ class AutoPlanner:
         depth = 1
         reason = "One short phase shows how much thawing gains on this data."
         if options.seconds(depth, steps) > _FIRST_SHARE * left:
-            shallow, deep = (options.most_steps(d, _MOST_GROWTH * steps) for d in (0, 1))
-            depth = int(deep >= min(1.5 * steps, _DEPTH_PRICE * shallow))
-            steps = (shallow, deep)[depth]
-            reason = "There is time for one phase."
+            steps, reason = _MOST_GROWTH * steps, "There is time for one phase."
+            depth = int(options.most_steps(depth, steps) >= _FEWEST_FOR_HALF)
         steps = options.most_steps(depth, steps)
         if steps < _FEWEST_STEPS:
             return [options.stop("The time is used up.")]
@@ -60,7 +68,7 @@ class AutoPlanner:
             options.seconds(depth, _TRIAL_STEPS) - options.seconds(depth, 1)
         )
         if trials > _TRIALS_SHARE * left:
-            return [options.choose(depth, steps, 1.0, reason)]
+            return [options.choose(depth, steps, min(1, steps / _FIRST_STEPS[0]), reason)]
         losses = {
             scale: self.measure.loss_after(options.then(depth, _TRIAL_STEPS, scale))
             for scale in _TRIAL_SCALES
@@ -80,8 +88,8 @@ class AutoPlanner:
     def _go_on(self, options: "_Options", records: list[PhaseRecord]) -> Decision:
         *earlier, last = records
         config = options.done.phase_configs[-1]
-        depth = next(i for i, (selector, _, _) in enumerate(_DEPTHS) if [selector] == config.thaw)
-        scale = config.lr_scale / _DEPTHS[depth][2]
+        depth = [[known.selector] for known in options.depths].index(config.thaw)
+        scale = config.lr_scale / options.depths[depth].lr_scale
         best = max(earlier, key=self.goodness)
         gain = 1 - _loss(last) / max(min(map(_loss, earlier)), 1e-12)
         scored_higher = self.goodness(last) > self.goodness(best)
@@ -92,9 +100,9 @@ class AutoPlanner:
         harmed = gain < 0 and not scored_higher
         most = _MOST_GROWTH * sum(r.steps for r in records[1:]) if self.minutes else 2 * last.steps
         # Going deeper costs steps, which is worth more where the features do not suit the data.
-        times = (3 if gain > _LARGE_GAIN else 6) if self.minutes else 0
+        times = (5 if gain > _LARGE_GAIN else 8) if self.minutes else 0
         least, may_fit = times * last.steps, self.measure.seconds_left() > last.seconds
-        deeper = range(len(_DEPTHS) - 1, depth, -1) if may_fit and not harmed else []
+        deeper = range(len(options.depths) - 1, depth, -1) if may_fit and not harmed else []
         depth = next((d for d in deeper if options.most_steps(d, most) >= least), depth)
         steps = options.most_steps(depth, most)
         if steps < max(_FEWEST_STEPS, last.steps // 8):
@@ -116,12 +124,21 @@ class _Options:
 
     done: Schedule
     measure: Measurements
+    uses_batch_statistics: bool
     _evidence: dict[int, dict[str, Any]] = field(default_factory=dict)  # by depth
 
+    @property
+    def depths(self) -> tuple[_Depth, ...]:
+        """From shallow to deep."""
+        return _BATCHNORM_DEPTHS if self.uses_batch_statistics else _DEPTHS
+
     def phase(self, depth: int, steps: int, scale: float = 1.0) -> PhaseConfig:
-        selector, name, own_scale = _DEPTHS[depth]
+        selector, name, own_scale = self.depths[depth]
         views = min(_MOST_VIEWS, round(steps / self.done.steps_per_epoch * 2 / 3))
         config = PhaseConfig(name, [selector], lr_scale=scale * own_scale, views=max(1, views))
+        optim = self.done.phases[-1].optim
+        if self.uses_batch_statistics and "Adam" in optim["_target_"]:
+            config.lr = _BATCHNORM_RATE * optim["lr"]  # the head keeps its own
         return lasting(config, steps, self.done)
 
     def then(self, depth: int, steps: int, scale: float = 1.0) -> Schedule:
@@ -134,7 +151,8 @@ class _Options:
         left = self.measure.seconds_left()
         steps = most_that_fit(most, lambda count: self.seconds(depth, count), left)
         seconds = round(self.seconds(depth, max(1, steps)), 1)
-        self._evidence[depth] = {"thaw": _DEPTHS[depth][1], "steps": steps, "seconds": seconds}
+        name = self.depths[depth].name
+        self._evidence[depth] = {"thaw": name, "steps": steps, "seconds": seconds}
         return steps
 
     def choose(
