@@ -14,8 +14,9 @@ from support.runs import Run, assert_same_weights
 
 from finetune_app.cli.composing import compose
 from finetune_app.config import PhaseConfig, ThawConfig
+from finetune_app.models.modes import body_uses_batch_statistics
 from finetune_app.models.stages import Stage
-from finetune_app.run.prepare import open_labelled_source
+from finetune_app.run.prepare import new_backbone, open_labelled_source
 from finetune_app.run.race import Race
 from finetune_app.runtime.budget import Budget
 from finetune_app.runtime.errors import UserError
@@ -31,6 +32,7 @@ NAMES = ["stem", "layer1", "layer2", "layer3", "layer4", "head"]
 STAGES = [Stage(name, (name,), {f"{name}.weight": 1}) for name in NAMES]
 HEAD = PhaseConfig(thaw=["head"], epochs=1, solve="auto")
 OPTIM = {"_target_": "torch.optim.SGD", "lr": 0.1}
+TIMM = "model._target_=null", "model.pretrained=false"
 TRIALS = "finetune_app.training.trials.Trials"
 
 
@@ -41,6 +43,7 @@ class Machine:
     seconds: float
     progress: Progress = field(default_factory=Progress)
     highest_safe_scale: float = 1
+    optim: dict = field(default_factory=OPTIM.copy)
 
     def seconds_left(self):
         return self.seconds
@@ -52,11 +55,11 @@ class Machine:
         return 5 + sum(len(span) * len(phase.groups) for phase, span in ahead)
 
     def loss_after(self, schedule):
-        return 1 if schedule.phases[-1].config.lr_scale <= self.highest_safe_scale * 1.5 else nan
+        return 1 if schedule.phases[-1].config.lr_scale <= self.highest_safe_scale else nan
 
     def follow(self, planner, phases, losses=()):
         """The phases that the planner leads to, given the loss after each."""
-        schedule = Schedule(ThawConfig(), phases, OPTIM, STAGES, ["head.weight"], 50)
+        schedule = Schedule(ThawConfig(), phases, self.optim, STAGES, ["head.weight"], 50)
         progress, losses = self.progress, iter(losses)
         while True:
             begun = len(progress.phases)
@@ -72,10 +75,9 @@ class Machine:
             progress.step += record.steps
 
 
-def _auto(machine, losses, budget=True):
-    planner = AutoPlanner(
-        machine, machine.seconds / 60 if budget else None, lambda r: -round(r.loss, 2)
-    )
+def _auto(machine, losses, budget=True, batch_statistics=False):
+    minutes = machine.seconds / 60 if budget else None
+    planner = AutoPlanner(machine, minutes, lambda r: -round(r.loss, 2), batch_statistics)
     return machine.follow(planner, [HEAD], losses)
 
 
@@ -86,8 +88,34 @@ def test_auto_uses_its_budget_and_no_more(seconds):
 
 
 def test_auto_goes_deeper_only_where_thawing_gained_much():
-    after = {loss: _auto(Machine(1400), [1, loss])[2].thaw for loss in (0.5, 0.95)}
+    after = {loss: _auto(Machine(2000), [1, loss])[2].thaw for loss in (0.5, 0.95)}
     assert after == {0.5: ["all"], 0.95: ["top:50%"]}
+
+
+@pytest.mark.parametrize(("optimizer", "body_rate"), [("AdamW", 0.8), ("SGD", 0.1)])
+def test_batch_statistics_raise_adams_rate_for_the_body_and_spare_the_first_layers(
+    optimizer, body_rate
+):
+    optim = {"_target_": f"torch.optim.{optimizer}", "lr": 0.1}
+    phases = _auto(Machine(5000, optim=optim), [1, 0.5, 0.4], batch_statistics=True)
+    resolved = Schedule(ThawConfig(), phases, optim, STAGES, ["head.weight"], 50).phases
+    rates = {group.stage: group.peak_lr for group in resolved[2].groups}
+    assert rates == pytest.approx({"head": 0.05} | dict.fromkeys(NAMES[2:5], body_rate / 2))
+    assert not any("stem.weight" in phase.trainable for phase in resolved)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        (["model.name=test_resnet"], True),
+        (["model.name=test_vit"], False),
+        (["model.name=test_convnext"], False),
+    ],
+)
+def test_which_bodies_use_batch_statistics(runs, overrides, expected):
+    config = runs.config("run", *TIMM, "data.image_size=32", *overrides)
+    backbone, update = new_backbone(config, "ab"), config.train.update_batchnorm
+    assert body_uses_batch_statistics(backbone.layout.stages, backbone.probe, update) == expected
 
 
 def test_auto_backs_off_after_a_phase_that_did_harm():
@@ -98,7 +126,7 @@ def test_auto_backs_off_after_a_phase_that_did_harm():
 
 @pytest.mark.parametrize("safe", [1 / 3, 1, 3])
 def test_auto_takes_the_highest_rate_that_its_trial_survives(safe):
-    assert _auto(Machine(5000, highest_safe_scale=safe), [1])[1].lr_scale == safe * 1.5
+    assert _auto(Machine(5000, highest_safe_scale=safe), [1])[1].lr_scale == safe
 
 
 def test_without_a_budget_auto_stops_when_the_gain_does():
@@ -178,6 +206,17 @@ def test_a_race_drops_what_cannot_be_had_and_is_not_run_twice(runs):
     assert run.summary["steps"] == 3
 
 
+@pytest.mark.parametrize(("size", "raced"), [("null", [32, 48]), ("64", [64])])
+def test_a_race_rounds_listed_sizes_to_whole_patches_and_keeps_a_given_one(runs, size, raced):
+    sizes = "search.image_sizes=[30,44]", f"data.image_size={size}"
+    config = runs.config("run", "model=auto", *TIMM, "search.models=[test_vit]", *sizes)
+    with mock.patch.object(Race, "_sizes", return_value=[30, 44] if size == "null" else []):
+        source = open_labelled_source(config, World())
+        [decision] = Race(config, source, Budget(None, time.time()), "fp32", World()).run()
+    assert sorted(row["image_size"] for row in decision.evidence) == raced
+    assert config.data.image_size in raced
+
+
 def test_time_counts_over_resumes_and_more_minutes_go_on(runs):
     endless = ("thaw.phases=[{thaw:[all],steps:30}]", "thaw.shape=constant")
     run = runs.train("run", *endless, "run.minutes=100", "run.max_steps=2")
@@ -226,6 +265,7 @@ class Runner:
     size: int
     loss: float
     pass_seconds: float
+    uses_batch_statistics: bool
 
     @property
     def name(self):
@@ -236,16 +276,18 @@ class Runner:
 
 
 @pytest.mark.parametrize(
-    ("minutes", "dear_loss", "winner"),
+    ("minutes", "dear_loss", "side", "winner"),
     [
-        (1, 0.3, "cheap at 56 px"),  # only that leaves time to fine-tune
-        (4, 0.55, "cheap at 112 px"),  # a small lead does not pay for fewer steps
-        (4, 0.3, "dear at 112 px"),
-        (60, 0.55, "dear at 112 px"),
+        (1, 0.3, 200, "cheap at 56 px"),  # only that leaves time to fine-tune
+        (4, 0.55, 200, "cheap at 112 px"),  # a small lead does not pay for fewer steps
+        (4, 0.3, 200, "dear at 112 px"),
+        (4, 0.3, 28, "cheap at 112 px"),  # on tiny images it takes a larger lead
+        (4, 0.2, 28, "dear at 112 px"),
+        (60, 0.55, 200, "dear at 112 px"),
     ],
 )
 def test_the_race_weighs_a_frozen_lead_against_the_time_to_fine_tune(
-    runs, minutes, dear_loss, winner
+    runs, minutes, dear_loss, side, winner
 ):
     measured = {
         "cheap": {56: (0.8, 7), 112: (0.65, 22)},
@@ -258,11 +300,13 @@ def test_the_race_weighs_a_frozen_lead_against_the_time_to_fine_tune(
     )
 
     def candidate(model, size, *_):
-        return Runner(model, size, *measured[model.name][size])
+        return Runner(model, size, *measured[model.name][size], model.name == "cheap")
 
     with (
         mock.patch("finetune_app.run.race.Candidate", candidate),
         mock.patch("finetune_app.run.race.download_weights"),
+        mock.patch("finetune_app.run.race.patch_side", return_value=1),
+        mock.patch("finetune_app.run.race._usual_side", return_value=side),
         mock.patch.object(Race, "_sizes", return_value=[56, 112]),
     ):
         source = open_labelled_source(config, World())

@@ -6,11 +6,10 @@ defaults:
   - override /thaw: auto
 
 search:
-  # Multiples of 14, and 112 and 224 of 16 too, so that they suit a ViT's patches.
-  image_sizes: [56, 112, 168, 224, 336]
+  # Multiples of a convolutional network's stride. A ViT rounds them to whole patches.
+  image_sizes: [64, 96, 128, 160, 224, 320]
   flip: true
 
 train:
   label_smoothing: 0.1
-  update_batchnorm: new
   validate_every_epochs: 3  # a phase is at its best when it has annealed, and is scored then

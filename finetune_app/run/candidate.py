@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from finetune_app.config import Config, ModelConfig
 from finetune_app.data.decode import decode
@@ -18,9 +19,10 @@ from finetune_app.data.fitting import choose_preprocessing
 from finetune_app.data.formats import UnreadableImage
 from finetune_app.data.samples import Source
 from finetune_app.features.pooling import head_inputs
+from finetune_app.models.modes import body_uses_batch_statistics
 from finetune_app.run.prepare import new_backbone
 from finetune_app.runtime.errors import UserError
-from finetune_app.runtime.hardware import autocast, cores_per_rank
+from finetune_app.runtime.hardware import autocast, cores_per_rank, tune_allocator
 from finetune_app.runtime.world import World
 from finetune_app.tasks.registry import create_task
 from finetune_app.tasks.task import Scores
@@ -47,6 +49,11 @@ class Candidate:
         config, source = copy.deepcopy(config), replace(source, notes=[], warnings=[])
         config.model, config.data.image_size = model, size
         self._backbone = backbone = new_backbone(config, source.classes)
+        self.uses_batch_statistics = body_uses_batch_statistics(
+            backbone.layout.stages, backbone.probe, config.train.update_batchnorm
+        )
+        # As in training, or page faults would slow convolutions more than they do there.
+        tune_allocator(sum(parameter.numel() for parameter in backbone.module.parameters()))
         self._preprocessing = choose_preprocessing(source, backbone.preprocessing, config, World())
         members, self._images = self._decode(source, sample, cores_per_rank(world))
         self._targets = source.targets[members]
@@ -100,8 +107,18 @@ class Candidate:
                 features.append(taken().cpu())
                 paces.append((time.perf_counter() - started) / len(batch))
         module.cpu()  # the next candidate needs the room
-        return torch.cat(features), float(np.median(paces))
+        # Other work on the machine only ever adds time, and would tip the race.
+        return torch.cat(features), float(np.quantile(paces, 0.25))
 
     def _score(self, logits: torch.Tensor, targets: np.ndarray) -> Scores:
         table = self._task.reduce(logits, torch.from_numpy(targets))
         return self._task.scores(table.numpy(), targets)
+
+
+def patch_side(model: ModelConfig, config: Config, classes: Sequence[str]) -> int:
+    """1 for a model that does not begin by cutting the image into patches."""
+    at_its_own_size = replace(config, model=model, data=replace(config.data, image_size=None))
+    backbone = new_backbone(at_its_own_size, classes, download=False)
+    layers = map(backbone.module.get_submodule, backbone.probe.calls)
+    first = next((layer for layer in layers if isinstance(layer, nn.Conv2d)), None)
+    return first.stride[0] if first and first.stride == first.kernel_size else 1

@@ -14,7 +14,7 @@ from finetune_app.data.decode import upright_size
 from finetune_app.data.formats import UnreadableImage, opened
 from finetune_app.data.samples import Source
 from finetune_app.models.build import download_weights
-from finetune_app.run.candidate import Candidate
+from finetune_app.run.candidate import Candidate, patch_side
 from finetune_app.runtime.budget import Budget
 from finetune_app.runtime.errors import UserError, first_line, listing
 from finetune_app.runtime.world import World
@@ -26,7 +26,7 @@ _MODELS = {
     "cpu": ("timm/resnet18.a1_in1k", "facebook/dinov2-small"),
     "gpu": ("facebook/dinov2-small", "timm/convnext_tiny.fb_in22k_ft_in1k", "facebook/dinov2-base"),
 }
-_FIRST_SIZE = {"cpu": 112, "gpu": 224}
+_FIRST_SIZE = {"cpu": 96, "gpu": 224}
 _SAMPLE = {"cpu": 256, "gpu": 4096}
 _IMAGES_A_CLASS, _IMAGES_FOR_SIZES = 8, 32
 _RACE_SHARE = 0.12  # of the budget, after which no candidate starts
@@ -40,6 +40,9 @@ _COST_EXPONENT = 0.1
 # Past this share of the time left, a pass leaves too few steps, and cost counts four times.
 # Fine-tuning narrows the gap between backbones more than that between sizes.
 _ROOMY_FOR_SIZES, _ROOMY_FOR_BACKBONES = 1 / 6, 1 / 25
+# On images this tiny, fine-tuning takes a network with batch statistics much further than others,
+# so only a share of its frozen loss counts.
+_TINY_SIDE, _LOSS_AFTER_TUNING = 48, 0.6
 _MIRROR_LIMIT = 1.3  # past this growth of the loss, left and right carry meaning
 
 
@@ -54,7 +57,9 @@ class Race:
         enough = min(_IMAGES_A_CLASS * len(source.classes), _SAMPLE["gpu"])
         self._sample = source.spread_sample(max(_SAMPLE[_kind(world.device)], enough))
         self._started = budget.seconds_used()
+        self._usual_side = _usual_side(source)
         self._candidates: list[Candidate] = []
+        self._patch_sides: dict[str | None, int] = {}
         self._backbone: ModelConfig | None = None  # the winner, once all have met
         self.warnings: list[str] = []
 
@@ -86,11 +91,7 @@ class Race:
         """Enlarging an image far past its own size only costs time."""
         if self._config.data.image_size:
             return []
-        sides, sizes = [], sorted(self._config.search.image_sizes)
-        for index in self._source.spread_sample(_IMAGES_FOR_SIZES):
-            with suppress(UnreadableImage), opened(self._source.load(index)) as image:
-                sides.append(max(upright_size(image)))
-        side = float(np.median(sides)) if sides else math.inf
+        side, sizes = self._usual_side, sorted(self._config.search.image_sizes)
         largest = max(2 * side, min(4 * side, _FIRST_SIZE["cpu"]))
         return [size for size in sizes if size <= largest] or sizes[:1]
 
@@ -117,10 +118,19 @@ class Race:
         try:
             with self._budget.paused():
                 download_weights(model)
+            if size and not self._config.data.image_size:
+                size = self._in_whole_patches(model, size)
             self._candidates.append(Candidate(model, size, *data, self._precision, self._world))
         except UserError as error:
             at = f" at {size} px" if size else ""
             self.warnings.append(f"Dropped the candidate {model.name}{at}: {first_line(error)}")
+
+    def _in_whole_patches(self, model: ModelConfig, size: int) -> int:
+        """A ViT refuses other sizes, or does not see the pixels past its last patch."""
+        if model.name not in self._patch_sides:
+            self._patch_sides[model.name] = patch_side(model, self._config, self._source.classes)
+        patch = self._patch_sides[model.name]
+        return max(1, round(size / patch)) * patch
 
     def _fits(self, candidate: Candidate, passes: float = 1) -> bool:
         if self._world.device.type == "cpu" and self._precision != "fp32":
@@ -137,7 +147,9 @@ class Race:
     def _loss_for_cost(self, candidate: Candidate) -> float:
         roomy = _ROOMY_FOR_SIZES if self._backbone else _ROOMY_FOR_BACKBONES
         crowding = max(1, candidate.pass_seconds / (roomy * self._budget.seconds_left()))
-        return candidate.loss * math.pow(candidate.pass_seconds * crowding**3, _COST_EXPONENT)
+        gains_most = candidate.uses_batch_statistics and self._usual_side <= _TINY_SIDE
+        loss = candidate.loss * (_LOSS_AFTER_TUNING if gains_most else 1)
+        return loss * math.pow(candidate.pass_seconds * crowding**3, _COST_EXPONENT)
 
     def _decision(self, winner: Candidate) -> Decision:
         evidence = [candidate.evidence() for candidate in self._candidates]
@@ -160,6 +172,14 @@ def candidate_models(config: Config, device: torch.device) -> list[ModelConfig]:
     if config.model.name != "auto":
         return [config.model]
     return [_named(config.model, name) for name in config.search.models or _MODELS[_kind(device)]]
+
+
+def _usual_side(source: Source) -> float:
+    sides = []
+    for index in source.spread_sample(_IMAGES_FOR_SIZES):
+        with suppress(UnreadableImage), opened(source.load(index)) as image:
+            sides.append(max(upright_size(image)))
+    return float(np.median(sides)) if sides else math.inf
 
 
 def _kind(device: torch.device) -> str:
