@@ -5,7 +5,7 @@ import io
 import math
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import matplotlib
 import numpy as np
@@ -97,7 +97,11 @@ def race(runs: Sequence[RunView], metric: str) -> str:
 @matplotlib.rc_context(_STYLE)
 def thresholds(curves: Mapping[str, Sequence[Point]]) -> str:
     """Precision and recall against the threshold, for the first classes."""
-    figure, panels = _panels(len(curves))
+    # These labels are always alike, and fitting the margins to them would double the time.
+    figure, panels = _panels(len(curves), layout=None)
+    across, down = 1 / figure.get_size_inches()
+    margins = 0.5 * across, 0.45 * down, 1 - 0.2 * across, 1 - 0.25 * down
+    figure.subplots_adjust(*margins, wspace=0.35, hspace=0.5)
     for axes, (name, points) in zip(panels, curves.items(), strict=False):
         levels = [point["threshold"] for point in points]
         for field, colour in (("precision", _BLUE), ("recall", _ORANGE)):
@@ -112,7 +116,7 @@ def thresholds(curves: Mapping[str, Sequence[Point]]) -> str:
 @matplotlib.rc_context(_STYLE)
 def scatter(pairs: Mapping[str, Sequence[Sequence[float]]]) -> str:
     """Predicted against true numbers, for the first targets."""
-    figure, panels = _panels(len(pairs))
+    figure, panels = _panels(len(pairs), layout="constrained")
     for axes, (name, points) in zip(panels, pairs.items(), strict=False):
         true, predicted = np.array(points, dtype=float).T
         axes.plot(true, predicted, ".", color=_ORANGE, alpha=0.45, markeredgewidth=0)
@@ -121,11 +125,11 @@ def scatter(pairs: Mapping[str, Sequence[Sequence[float]]]) -> str:
     return _data_url(figure)
 
 
-def _panels(wanted: int) -> tuple[Figure, list[Axes]]:
+def _panels(wanted: int, layout: Literal["constrained"] | None) -> tuple[Figure, list[Axes]]:
     count = min(wanted, _MOST_PANELS)
     rows, columns = math.ceil(count / 4), min(count, 4)
     side = 2.5 if columns > 2 else 3.6
-    figure = Figure(figsize=(side * columns, 0.85 * side * rows), layout="constrained")
+    figure = Figure(figsize=(side * columns, 0.85 * side * rows), layout=layout)
     return figure, [figure.add_subplot(rows, columns, number + 1) for number in range(count)]
 
 

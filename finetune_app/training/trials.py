@@ -30,7 +30,7 @@ _STEPS_TIMED = 2  # at least, as the length of a whole phase follows from them
 _IMAGES_SCORED, _IMAGES_FOR_A_RATIO = 192, 8
 _OVERRUN = 0.02  # of the budget
 # The results and the report: fixed work, and heat maps that cost about this many forward passes.
-_CLOSING_SECONDS, _CLOSING_IMAGES = 6.0, 100
+_CLOSING_SECONDS, _CLOSING_IMAGES = 8.0, 100
 
 
 @dataclass
