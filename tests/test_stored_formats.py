@@ -46,10 +46,20 @@ def test_every_record_carries_its_format_version(runs):
     assert {record["format_version"] for record in records} == {FORMAT_VERSION}
 
 
-def test_a_run_keeps_the_value_that_its_preset_had(runs):
+@pytest.mark.parametrize(("rules", "steps"), [("format1", 6), ("auto", 10)])
+def test_a_released_run_keeps_the_value_that_its_preset_had(runs, rules, steps):
+    """In a run of today's format, the old value was typed, and may grow like any length."""
     command = runs.overrides("run", "thaw.stretch=0.1")
     command.remove(THREE_PHASES)
-    as_released = ["thaw.phases.0.solve='false'", "thaw.phases.1.min_steps=60"]
+    as_released = [
+        "thaw.phases.0.solve='false'",
+        "thaw.phases.1.min_steps=60",
+        f"data.rules={rules}",
+    ]
     train_here(World(), compose([*command, *as_released, "run.max_steps=22"]))
     train_here(World(), compose(command))
-    assert [phase["steps"] for phase in Run(runs.folder / "run").summary["phases"]] == [20, 6, 6]
+    assert [phase["steps"] for phase in Run(runs.folder / "run").summary["phases"]] == [
+        20,
+        steps,
+        6,
+    ]

@@ -25,7 +25,7 @@ _FREE = (
 )
 _LENGTH = re.compile(r"thaw\.stretch|thaw\.phases\.(\d+)\.(steps|epochs|until_epoch)")
 _PHASE = re.compile(r"thaw\.phases\.(\d+)\..+")
-# A preset's value in an earlier release, and today. A run that has the first keeps it.
+# A preset's value in format 1, and today. A run of that format that has the first keeps it.
 _CHANGED_PRESETS = {"thaw.phases.1.min_steps": (60, 100)}  # gradual
 
 
@@ -79,7 +79,7 @@ def keeping_stored(config: Config, stored: Config) -> Config:
         kept.data.image_size = stored.data.image_size
     if config.search.flip and config.augment.flip:
         kept.augment.flip = stored.augment.flip
-    _defer(kept, stored, "")
+    _defer(kept, stored, "", _CHANGED_PRESETS if stored.data.is_format_1 else {})
     return kept
 
 
@@ -113,11 +113,11 @@ def _add_former_values(section: Any, stored: dict[str, Any]) -> None:
             stored.setdefault(field.name, field.metadata["formerly"])
 
 
-def _defer(section: Any, stored: Any, prefix: str) -> None:
+def _defer(section: Any, stored: Any, prefix: str, presets: dict[str, tuple[int, int]]) -> None:
     if isinstance(section, list):
         for index, (item, old) in enumerate(zip(section, stored, strict=False)):
             if is_dataclass(item):
-                _defer(item, old, f"{prefix}{index}.")
+                _defer(item, old, f"{prefix}{index}.", presets)
         return
     if isinstance(section, dict):
         section |= {key: stored[key] for key in stored if section.get(key) == "auto"}
@@ -128,8 +128,8 @@ def _defer(section: Any, stored: Any, prefix: str) -> None:
         is_newer_default = value == getattr(defaults, field.name) and (
             "formerly" in field.metadata and old == field.metadata["formerly"]
         )
-        is_newer_preset = _CHANGED_PRESETS.get(key) == (old, value)
+        is_newer_preset = presets.get(key) == (old, value)
         if is_newer_default or is_newer_preset or (value == "auto" and not _is_free(key)):
             setattr(section, field.name, old)
         elif is_dataclass(value) or (isinstance(value, list | dict) and type(old) is type(value)):
-            _defer(value, old, f"{key}.")
+            _defer(value, old, f"{key}.", presets)
