@@ -293,6 +293,15 @@ def test_the_race_weighs_a_frozen_lead_against_the_time_to_fine_tune(
         "cheap": {56: (0.8, 7), 112: (0.65, 22)},
         "dear": {56: (0.9, 20), 112: (dear_loss, 60)},
     }
+    assert _winner(runs, measured, minutes, side) == winner
+
+
+def test_a_slow_timing_does_not_rule_out_the_smaller_size(runs):
+    measured = {"cheap": {56: (0.7, 25), 112: (0.65, 22)}, "dear": {112: (0.9, 60)}}
+    assert _winner(runs, measured, minutes=1.2, side=200) == "cheap at 56 px"
+
+
+def _winner(runs, measured, minutes, side):
     config = runs.config(
         "run",
         *("model=auto", "model._target_=null", "data.image_size=null"),
@@ -311,4 +320,4 @@ def test_the_race_weighs_a_frozen_lead_against_the_time_to_fine_tune(
     ):
         source = open_labelled_source(config, World())
         [decision] = Race(config, source, Budget(minutes, time.time()), "fp32", World()).run()
-    assert decision.choice == winner
+    return decision.choice

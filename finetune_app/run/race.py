@@ -105,7 +105,10 @@ class Race:
             on_sample = seconds * self._world.size * len(self._sample) / len(self._source)
             if self._fits(before) and not self._has_time(on_sample):
                 return
-            self._enter(before.model, size)
+            if (entered := self._enter(before.model, size)) and entered.size < before.size:
+                # A busy moment must not make a smaller size look as dear as a larger one.
+                at_most = before.pass_seconds * entered.size / before.size
+                entered.pass_seconds = min(entered.pass_seconds, at_most)
             if self._leader() is before:
                 return
 
@@ -113,7 +116,7 @@ class Race:
         allowed = _RACE_SHARE * 60 * (self._budget.minutes or math.inf)
         return self._budget.seconds_used() - self._started + seconds <= allowed
 
-    def _enter(self, model: ModelConfig, size: Any) -> None:
+    def _enter(self, model: ModelConfig, size: Any) -> Candidate | None:
         data = self._config, self._source, self._sample
         try:
             with self._budget.paused():
@@ -124,6 +127,8 @@ class Race:
         except UserError as error:
             at = f" at {size} px" if size else ""
             self.warnings.append(f"Dropped the candidate {model.name}{at}: {first_line(error)}")
+            return None
+        return self._candidates[-1]
 
     def _in_whole_patches(self, model: ModelConfig, size: int) -> int:
         """A ViT refuses other sizes, or does not see the pixels past its last patch."""
