@@ -319,5 +319,6 @@ def _winner(runs, measured, minutes, side):
         mock.patch.object(Race, "_sizes", return_value=[56, 112]),
     ):
         source = open_labelled_source(config, World())
-        [decision] = Race(config, source, Budget(minutes, time.time()), "fp32", World()).run()
+        budget = Budget(minutes, time.time(), startup_seconds=7)
+        [decision] = Race(config, source, budget, "fp32", World()).run()
     return decision.choice

@@ -32,7 +32,6 @@ _IMAGES_A_CLASS, _IMAGES_FOR_SIZES = 8, 32
 _RACE_SHARE = 0.12  # of the budget, after which no candidate starts
 _PASS_SHARE = 0.55  # of the time that is left: one pass may take no more, if there is a choice
 _LARGER_SHARE = 0.2  # the same for a larger size, which pays only with time to fine-tune
-_OTHER_SECONDS = 8.0  # for building the model, fitting the head and the report
 _FP32_SCORING = 1.5  # a 16-bit pass on a CPU grows so much, as held-out images are scored in fp32
 _DEARER = 3  # what the next candidate is taken to cost, against the last
 # A cheaper model is fine-tuned for longer, so twice the cost must bring about 7% less loss.
@@ -140,7 +139,7 @@ class Race:
     def _fits(self, candidate: Candidate, passes: float = 1) -> bool:
         if self._world.device.type == "cpu" and self._precision != "fp32":
             passes *= _FP32_SCORING
-        left = self._budget.seconds_left() - _OTHER_SECONDS
+        left = self._budget.seconds_left() - self._budget.report_seconds
         return passes * candidate.pass_seconds <= _PASS_SHARE * left
 
     def _leader(self) -> Candidate:

@@ -32,7 +32,6 @@ _MOST_TRAINING, _MOST_HELD_OUT, _MOST_PREDICTIONS = 50_000, 5_000, 50_000_000
 _SHORT_RUN = 0.1
 # Heat maps run on the CPU, and may take this share of the training time, within these seconds.
 _HEAT_SHARE, _HEAT_SECONDS, _HEAT_MOST_BYTES = 0.04, (1, 30), 1.5e9
-_REPORT_SECONDS = 5  # of run.minutes, which heat maps leave alone
 
 
 def review_run(
@@ -116,6 +115,6 @@ def _heat_maps(dataset: Dataset, folder: RunFolder, budget: Budget, notes: list[
         notes.append("This model is too large for heat maps here. Use `finetune-app explain`.")
         return []
     trained = max((event.get("seconds", 0) for event in folder.history()), default=0)
-    left = budget.seconds_left() + budget.reserve - _REPORT_SECONDS
+    left = budget.seconds_left() + budget.reserve - budget.report_seconds
     seconds = float(np.clip(min(_HEAT_SHARE * trained, left), *_HEAT_SECONDS))
     return heat_of_mistakes(folder.model, dataset, mistakes, seconds)

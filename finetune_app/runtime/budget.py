@@ -4,9 +4,11 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from finetune_app.runtime.run_folder import Event
+
+_REPORT_TO_STARTUP, _MOST_REPORT_SECONDS = 1.2, 8.0
 
 
 @dataclass
@@ -17,6 +19,8 @@ class Budget:
     started: float  # Unix time, moved on by what does not count
     used_before: float = 0.0
     reserve: float = 0.0  # seconds kept for the last validation, the results and the report
+    # The CPU time until now, which is mostly imports. It shows how fast the machine runs Python.
+    startup_seconds: float = field(default_factory=time.process_time)
 
     def seconds_used(self) -> float:
         return self.used_before + time.time() - self.started
@@ -26,6 +30,11 @@ class Budget:
         if self.minutes is None:
             return math.inf
         return self.minutes * 60 - self.seconds_used() - self.reserve
+
+    @property
+    def report_seconds(self) -> float:
+        """For the part of closing a run that does not depend on the model."""
+        return min(_MOST_REPORT_SECONDS, _REPORT_TO_STARTUP * self.startup_seconds)
 
     @contextmanager
     def paused(self) -> Iterator[None]:

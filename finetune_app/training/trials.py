@@ -29,8 +29,7 @@ _SECONDS_TO_TIME, _MOST_REPEATS = 0.2, 8
 _STEPS_TIMED = 2  # at least, as the length of a whole phase follows from them
 _IMAGES_SCORED, _IMAGES_FOR_A_RATIO = 192, 8
 _OVERRUN = 0.02  # of the budget
-# The results and the report: fixed work, and heat maps that cost about this many forward passes.
-_CLOSING_SECONDS, _CLOSING_IMAGES = 8.0, 100
+_CLOSING_IMAGES = 100  # the report's heat maps cost about this many forward passes
 
 
 @dataclass
@@ -79,7 +78,7 @@ class Trials:
         tested = len(self.parts.dataset.splits[TEST])
         whole = (tested * self._scoring_cost + _CLOSING_IMAGES) * self._forward_pace(None)
         duplicates = tested * self._forward_pace(cut)  # the search for them
-        return _CLOSING_SECONDS + whole + duplicates + self._validation_seconds(cut)
+        return self.budget.report_seconds + whole + duplicates + self._validation_seconds(cut)
 
     def _validation_seconds(self, cut: Cut | None) -> float:
         images = len(self.parts.dataset.splits[VALIDATION])
