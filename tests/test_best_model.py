@@ -1,9 +1,12 @@
 """The best model is the one that validation scored, whatever the module keeps to itself."""
 
+import math
 import shutil
 
 import pytest
 from support.photos import make_photos
+
+from finetune_app.thaw.progress import Best
 
 OWN = ("model._target_=support.nets.OwnHabits", "thaw.phases=[{thaw:[all],steps:12}]")
 
@@ -27,3 +30,28 @@ def test_all_leaves_alone_what_the_model_itself_has_fixed(runs):
     weights = runs.train("run", *OWN).final_weights()
     assert (weights["table"] == 1).all()
     assert weights["offsets"].any()
+
+
+# At 80%, the standard error is 4 points on 100 images, and 0.4 on 10,000.
+@pytest.mark.parametrize(
+    ("goodness", "loss", "margin", "images", "wins"),
+    [
+        (0.77, 0.4, 1, 100, True),
+        (0.83, 0.6, 1, 100, False),
+        (0.75, 0.4, 1, 100, False),
+        (0.85, 0.6, 1, 100, True),
+        (0.75, 0.4, 2, 100, True),
+        (0.79, 0.4, 1, 10_000, False),
+        (0.79, 0.4, 0, 100, False),
+        (0.80, 0.4, 0, 100, True),
+        (0.99, math.nan, 1, 100, False),
+    ],
+)
+def test_the_lower_loss_wins_only_within_the_margin(goodness, loss, margin, images, wins):
+    assert Best(2, goodness, loss).beats(Best(1, 0.8, 0.5), margin, images) == wins
+
+
+def test_an_error_or_a_missing_score_gets_no_margin():
+    assert not Best(2, -0.31, 0.4).beats(Best(1, -0.3, 0.5), 1, 100)
+    assert Best(2, 0.1, 0.6).beats(Best(1, -math.inf, 0.5), 1, 100)
+    assert not Best(2, 0.9, math.inf).beats(None)

@@ -12,4 +12,5 @@ search:
 
 train:
   label_smoothing: 0.1
+  tie_margin: 1  # on a small validation split, a lucky score would keep a weaker model
   validate_every_epochs: 3  # a phase is at its best when it has annealed, and is scored then

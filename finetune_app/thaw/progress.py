@@ -50,10 +50,15 @@ class Best:
     goodness: float  # the metric of train.select, signed so that higher is better
     loss: float
 
-    def beats(self, other: "Best | None") -> bool:
-        """Among equals, the lower loss wins. A model whose loss is not finite never does."""
-        is_better = not other or (self.goodness, -self.loss) > (other.goodness, -other.loss)
-        return math.isfinite(self.loss) and is_better
+    def beats(self, other: "Best | None", tie_margin: float = 0, images: int = 1) -> bool:
+        """In a tie, the lower loss wins. A model whose loss is not finite never does."""
+        if not other or not math.isfinite(self.loss):
+            return math.isfinite(self.loss)
+        # As for a share of the images. A loss or an error is negative here, and gets no margin.
+        variance = max(0, other.goodness * (1 - other.goodness)) / images
+        if abs(self.goodness - other.goodness) < tie_margin * math.sqrt(variance):
+            return self.loss < other.loss
+        return (self.goodness, -self.loss) > (other.goodness, -other.loss)
 
 
 @dataclass

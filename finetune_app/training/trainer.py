@@ -191,7 +191,7 @@ class Trainer:
         scores = self.evaluator.scores(VALIDATION, table)
         record.note_scores(scores, task.select)
         found = Best(progress.step, task.goodness(scores, task.select), scores["loss"])
-        if found.beats(progress.best):
+        if found.beats(progress.best, self.config.train.tie_margin, scores["samples"]):
             progress.best = found
             self.state.best_weights, self.state.best_table = self.engine.snapshot(), table
         figures = {key: scores[key] for key in (*task.metrics, "loss", "samples")}
