@@ -58,8 +58,5 @@ def test_a_released_run_keeps_the_value_that_its_preset_had(runs, rules, steps):
     ]
     train_here(World(), compose([*command, *as_released, "run.max_steps=22"]))
     train_here(World(), compose(command))
-    assert [phase["steps"] for phase in Run(runs.folder / "run").summary["phases"]] == [
-        20,
-        steps,
-        6,
-    ]
+    phases = Run(runs.folder / "run").summary["phases"]
+    assert [phase["steps"] for phase in phases] == [20, steps, 6]

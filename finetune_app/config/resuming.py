@@ -23,7 +23,7 @@ _FREE = (
     *("data.validation_labels", "data.test_labels"),
     *("train.accumulate", "train.log_every_steps", "train.max_skipped"),
 )
-_LENGTH = re.compile(r"thaw\.stretch|thaw\.phases\.(\d+)\.(steps|epochs|until_epoch)")
+_LENGTH = re.compile(r"thaw\.stretch|thaw\.phases\.(\d+)\.(steps|min_steps|epochs|until_epoch)")
 _PHASE = re.compile(r"thaw\.phases\.(\d+)\..+")
 # A preset's value in format 1, and today. A run of that format that has the first keeps it.
 _CHANGED_PRESETS = {"thaw.phases.1.min_steps": (60, 100)}  # gradual
