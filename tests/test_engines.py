@@ -213,6 +213,7 @@ def test_each_rank_holds_half_of_resnet50_and_nothing_for_frozen_stages(runs, tw
         assert shares == pytest.approx([0.5] * 3, abs=0.05)
 
 
+@pytest.mark.slow
 def test_compiled_blocks_survive_more_thaws_than_the_recompile_limit(runs):
     compiled = []
 

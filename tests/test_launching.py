@@ -32,6 +32,7 @@ def _command(runs, directory, *arguments):
     return process.exitcode
 
 
+@pytest.mark.slow
 def test_a_run_resumes_from_its_folder_alone_in_another_directory(runs):
     project, elsewhere = runs.folder / "project", runs.folder / "elsewhere"
     shutil.copytree(runs.photos, project / "${photos}")

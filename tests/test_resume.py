@@ -46,7 +46,10 @@ def _die_while_saving(step):
     checkpointer.save_checkpoint, sharded_io._SavePlanner.lookup_object = armed_save, fatal_lookup
 
 
-@pytest.mark.parametrize("engine", ["single", "ddp", "fsdp1", "fsdp2"])
+@pytest.mark.parametrize(
+    "engine",
+    ["fsdp1", *(pytest.param(e, marks=pytest.mark.slow) for e in ("single", "ddp", "fsdp2"))],
+)
 def test_kills_and_signals_anywhere_change_no_bit(runs, two_ranks, engine):
     overrides, ranks = (*STATEFUL, f"engine={engine}"), 1 if engine == "single" else 2
     on = two_ranks if ranks == 2 else None
@@ -84,6 +87,7 @@ def _validations(run):
     return [(e["step"], e["loss"]) for e in history if e["event"] == "validation"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["ddp", "fsdp1", "fsdp2"])
 def test_resume_is_exact_on_three_ranks_and_with_a_rebuilt_cache(runs, three_ranks, engine):
     overrides = (*STATEFUL, f"engine={engine}", "precision=bf16")

@@ -15,6 +15,7 @@ EVENTFUL = "model._target_=support.nets.Eventful"
 ARGUMENTS = ("+model.batchnorm=true", "+model.dropout=0.1")
 
 
+@pytest.mark.slow
 def test_a_killed_rank_resumes_in_the_same_unnamed_folder(runs, two_ranks):
     accident = {"ACCIDENT": "SIGKILL:7", "ACCIDENT_MARK": str(runs.folder / "killed")}
     overrides = runs.overrides(None, EVENTFUL, *ARGUMENTS)
@@ -42,6 +43,7 @@ def test_sigterm_to_torchrun_saves_on_all_ranks(runs):
     assert run.checkpoints()[-1].name == f"step-{run.summary['steps']:09d}"
 
 
+@pytest.mark.slow
 def test_an_error_on_one_rank_ends_all_with_that_error(runs):
     overrides = runs.overrides("run", EVENTFUL)
     result = torchrun(*overrides, cwd=runs.folder, environment={"ACCIDENT": "error:6"})
@@ -66,6 +68,7 @@ def test_a_mistake_gives_one_message(runs, mistake, message):
     assert not (runs.folder / "run").exists()
 
 
+@pytest.mark.slow
 def test_two_agents_sweep_both_fsdps_on_a_hybrid_mesh(runs):
     common = ("optim=sgd", "train.clip_norm=0.3", "augment.views=2")
     sweep = ("engine=fsdp1,fsdp2", "engine.sharding=hybrid", "tracker=wandb")

@@ -76,6 +76,7 @@ def server():
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_a_resumed_run_continues_one_history_and_fills_in_what_an_outage_lost(runs, server):
     online = {"WANDB_BASE_URL": server.url, "WANDB_API_KEY": KEY}
     down = online | {"WANDB_BASE_URL": f"http://127.0.0.1:{free_port()}"}
