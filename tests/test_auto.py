@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from dataclasses import dataclass, field
+from functools import partial
 from math import nan
 from unittest import mock
 
@@ -27,6 +28,7 @@ from finetune_app.thaw.fit_to_time import BudgetPlanner
 from finetune_app.thaw.progress import Progress
 from finetune_app.thaw.schedule import Schedule
 from finetune_app.training.trainer import Trainer
+from finetune_app.training.trials import Trials
 
 NAMES = ["stem", "layer1", "layer2", "layer3", "layer4", "head"]
 STAGES = [Stage(name, (name,), {f"{name}.weight": 1}) for name in NAMES]
@@ -188,6 +190,26 @@ def test_a_killed_search_keeps_its_decisions_and_its_config_repeats_it(runs, two
     assert not repeated.events("decision")
     assert_same_weights(repeated.final_weights(), run.final_weights())
     assert_same_weights(repeated.best_weights(), run.best_weights())
+
+
+def _note_estimates(folder):
+    seconds_for = Trials.seconds_for
+
+    def noting(trials, schedule):
+        seconds = seconds_for(trials, schedule)
+        with (folder / f"estimates-{os.environ['RANK']}").open("a") as file:
+            print(seconds, file=file)
+        return seconds
+
+    Trials.seconds_for = noting
+
+
+def test_all_ranks_plan_from_the_same_estimates(runs):
+    """Each decides for itself, so a difference would give them phases of different lengths."""
+    noting = partial(_note_estimates, runs.folder)
+    assert runs.launch("run", "run.minutes=10", ranks=2, prepare=noting) == [0, 0]
+    first, second = (path.read_text() for path in runs.folder.glob("estimates-*"))
+    assert first == second
 
 
 def test_a_race_drops_what_cannot_be_had_and_is_not_run_twice(runs):

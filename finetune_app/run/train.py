@@ -47,6 +47,7 @@ from finetune_app.training.trainer import Trainer
 def run_training(config: Config, world: World, started: float | None = None) -> None:
     """`config.run.dir` must name the same folder on every rank. `started` is a Unix time."""
     budget = Budget(config.run.minutes, started or time.time())
+    budget.startup_seconds = world.on_main(time.process_time)  # all ranks must plan alike
     folder = RunFolder(Path(str(config.run.dir)).expanduser())
     with ExitStack() as stack, explaining_out_of_memory(config, world.size):
 

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from finetune_app.runtime.run_folder import Event
 
@@ -19,8 +19,8 @@ class Budget:
     started: float  # Unix time, moved on by what does not count
     used_before: float = 0.0
     reserve: float = 0.0  # seconds kept for the last validation, the results and the report
-    # The CPU time until now, which is mostly imports. It shows how fast the machine runs Python.
-    startup_seconds: float = field(default_factory=time.process_time)
+    # Rank 0's CPU time before the run, mostly imports. It shows how fast the machine runs Python.
+    startup_seconds: float = math.inf
 
     def seconds_used(self) -> float:
         return self.used_before + time.time() - self.started
