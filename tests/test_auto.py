@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import time
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from finetune_app.cli.composing import compose
 from finetune_app.config import PhaseConfig, ThawConfig
 from finetune_app.models.modes import body_uses_batch_statistics
 from finetune_app.models.stages import Stage
+from finetune_app.run.candidate import Candidate
 from finetune_app.run.prepare import new_backbone, open_labelled_source
 from finetune_app.run.race import Race
 from finetune_app.runtime.budget import Budget
@@ -288,6 +290,7 @@ class Runner:
     loss: float
     pass_seconds: float
     uses_batch_statistics: bool
+    decode_seconds: float
 
     @property
     def name(self):
@@ -323,7 +326,43 @@ def test_a_slow_timing_does_not_rule_out_the_smaller_size(runs):
     assert _winner(runs, measured, minutes=1.2, side=200) == "cheap at 56 px"
 
 
-def _winner(runs, measured, minutes, side):
+@pytest.mark.parametrize("decoding", [0, 10, 300])
+def test_the_budget_that_a_race_advises_covers_a_whole_run(runs, decoding):
+    measured = {
+        "cheap": {56: (0.8, 7), 112: (0.65, 22)},
+        "dear": {56: (0.2, 20), 112: (0.01, 60)},
+    }
+    with pytest.raises(UserError, match="too short") as refusal:
+        _winner(runs, measured, 0.1, 200, decoding)
+    minutes = float(re.search(r"=([\d.]+) would do", str(refusal.value))[1])
+    name, _, size, _ = _winner(runs, measured, minutes, 200, decoding).split()
+    report = Budget(minutes, 0, startup_seconds=7).report_seconds
+    assert decoding + measured[name][int(size)][1] + report < 60 * minutes
+
+
+def test_a_race_leaves_time_to_decode_or_refuses_before_it(runs):
+    measured = {"cheap": {56: (0.8, 7), 112: (0.65, 22)}, "dear": {56: (1, 30), 112: (0.1, 100)}}
+    assert _winner(runs, measured, 10, 200) == "dear at 112 px"
+    assert _winner(runs, measured, 10, 200, decoding=520) == "cheap at 112 px"
+    with pytest.raises(UserError, match="too short"):
+        _winner(runs, measured, 10, 200, decoding=600)
+
+
+def test_images_that_a_run_has_cached_cost_a_candidate_no_decoding(runs):
+    def decode_seconds(size):
+        config = runs.config("run", cache)
+        source = open_labelled_source(config, World())
+        sample = source.spread_sample(64)
+        return Candidate(config.model, size, config, source, sample, "fp32", World()).decode_seconds
+
+    cache = f"cache.dir={runs.folder / 'own-cache'}"
+    assert decode_seconds(16) > 0
+    runs.train("run", cache, "data.image_size=16", "run.max_steps=1")
+    assert decode_seconds(16) == 0
+    assert decode_seconds(24) > 0
+
+
+def _winner(runs, measured, minutes, side, decoding=0):
     config = runs.config(
         "run",
         *("model=auto", "model._target_=null", "data.image_size=null"),
@@ -331,7 +370,7 @@ def _winner(runs, measured, minutes, side):
     )
 
     def candidate(model, size, *_):
-        return Runner(model, size, *measured[model.name][size], model.name == "cheap")
+        return Runner(model, size, *measured[model.name][size], model.name == "cheap", decoding)
 
     with (
         mock.patch("finetune_app.run.race.Candidate", candidate),

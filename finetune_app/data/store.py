@@ -57,14 +57,18 @@ class ImageStore:
         self._met = 0
         rows = zlib.crc32(source.rows.tobytes())
         self.key = key_of(source.found.stamp, rows, astuple(preprocessing), config.rules)
+        self._entry = f"images-{self.key}"
         self.size = len(source) * self._pixels.row_bytes
         self.streams = True
 
+    def is_cached(self, cache: Cache) -> bool:
+        return cache.has(self._entry)
+
     def plan_storage(self, cache: Cache) -> str:
         """Decide whether the images fit the cache. Returns the entry that `decode_all` opens."""
-        fits = self.size <= cache.budget and cache.has_room(self.size, [f"images-{self.key}"])
+        fits = self.size <= cache.budget and cache.has_room(self.size, [self._entry])
         self.streams = not fits
-        return f"{'images' if fits else 'checks'}-{self.key}"
+        return self._entry if fits else f"checks-{self.key}"
 
     def decode_all(self, cache: Cache, entry: str) -> Checks:
         columns = [_CHECKS] if self.streams else [_CHECKS, self._pixels]

@@ -18,9 +18,11 @@ from finetune_app.data.decode import decode
 from finetune_app.data.fitting import choose_preprocessing
 from finetune_app.data.formats import UnreadableImage
 from finetune_app.data.samples import Source
+from finetune_app.data.store import ImageStore
 from finetune_app.features.pooling import head_inputs
 from finetune_app.models.modes import body_uses_batch_statistics
 from finetune_app.run.prepare import new_backbone
+from finetune_app.runtime.cache import Cache
 from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.hardware import autocast, cores_per_rank, tune_allocator
 from finetune_app.runtime.world import World
@@ -55,7 +57,12 @@ class Candidate:
         # As in training, or page faults would slow convolutions more than they do there.
         tune_allocator(sum(parameter.numel() for parameter in backbone.module.parameters()))
         self._preprocessing = choose_preprocessing(source, backbone.preprocessing, config, World())
-        members, self._images = self._decode(source, sample, cores_per_rank(world))
+        threads, started = config.data.workers or cores_per_rank(world), time.perf_counter()
+        members, self._images = self._decode(source, sample, threads)
+        pace = (time.perf_counter() - started) / len(sample)
+        cache = Cache(config.cache.dir, config.cache.max_gb, World())
+        is_cached = ImageStore(source, self._preprocessing, config.data, threads).is_cached(cache)
+        self.decode_seconds = 0.0 if is_cached else pace * len(source) / world.size
         self._targets = source.targets[members]
         self._task = task = create_task(config, source.classes, self._targets)
 

@@ -80,11 +80,18 @@ class Race:
             self._climb([size for size in sizes if size > first])
 
         winner = self._leader()
-        if minutes := self._budget.minutes:
-            refuse_short_budget(minutes, winner.pass_seconds - self._budget.seconds_left())
+        self._refuse_short_budget(winner)
         config.model, config.data.image_size = winner.model, winner.size
         may_mirror = config.search.flip and config.augment.flip
         return [self._decision(winner), *([self._mirroring(winner)] if may_mirror else [])]
+
+    def _refuse_short_budget(self, winner: Candidate) -> None:
+        """Only what surely fails: the planner checks again, once it can time all of the work."""
+        budget, left = self._budget, self._budget.seconds_left()
+        if budget.minutes and _least_seconds(winner) > left:
+            # The advice must pass that later check. Setting up takes about as long as the report.
+            work = winner.decode_seconds + self._with_scoring(winner) + 2 * budget.report_seconds
+            refuse_short_budget(budget.minutes, work - left)
 
     def _sizes(self) -> list[int]:
         """Enlarging an image far past its own size only costs time."""
@@ -137,16 +144,20 @@ class Race:
         return max(1, round(size / patch)) * patch
 
     def _fits(self, candidate: Candidate, passes: float = 1) -> bool:
-        if self._world.device.type == "cpu" and self._precision != "fp32":
-            passes *= _FP32_SCORING
         left = self._budget.seconds_left() - self._budget.report_seconds
-        return passes * candidate.pass_seconds <= _PASS_SHARE * left
+        allowed = min(_PASS_SHARE * left, left - candidate.decode_seconds)
+        return passes * self._with_scoring(candidate) <= allowed
+
+    def _with_scoring(self, candidate: Candidate) -> float:
+        """The seconds of a pass in which the held-out images are scored."""
+        is_mixed = self._world.device.type == "cpu" and self._precision != "fp32"
+        return candidate.pass_seconds * (_FP32_SCORING if is_mixed else 1)
 
     def _leader(self) -> Candidate:
         if fitting := list(filter(self._fits, self._candidates)):
             own = [one for one in fitting if one.model is self._backbone]
             return min(own or fitting, key=self._loss_for_cost)
-        return min(self._candidates, key=lambda one: one.pass_seconds)
+        return min(self._candidates, key=_least_seconds)
 
     def _loss_for_cost(self, candidate: Candidate) -> float:
         roomy = _ROOMY_FOR_SIZES if self._backbone else _ROOMY_FOR_BACKBONES
@@ -176,6 +187,10 @@ def candidate_models(config: Config, device: torch.device) -> list[ModelConfig]:
     if config.model.name != "auto":
         return [config.model]
     return [_named(config.model, name) for name in config.search.models or _MODELS[_kind(device)]]
+
+
+def _least_seconds(candidate: Candidate) -> float:
+    return candidate.decode_seconds + candidate.pass_seconds
 
 
 def _usual_side(source: Source) -> float:
