@@ -19,6 +19,14 @@ from finetune_app.data.walk import Walker, subfolders
 from finetune_app.runtime.errors import UserError
 
 
+def list_images(root: Path) -> tuple[list[str], list[str]]:
+    """The paths from `root` of the images under it, without masks, and warnings."""
+    walker = Walker()
+    names = list(walker.names(root))
+    masks, warnings = find_masks(root, names)
+    return [name for name in names if name not in masks], warnings + walker.warnings()
+
+
 def list_class_folders(root: Path, config: DataConfig) -> Listing:
     walker = Walker(config)
     names = list(walker.names(root))

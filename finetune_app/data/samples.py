@@ -129,6 +129,28 @@ class Source:
     def __len__(self) -> int:
         return len(self.rows)
 
+    @property
+    def stamp(self) -> str:
+        """Changes whenever an image may have."""
+        return self.found.stamp
+
+    @property
+    def sizes(self) -> np.ndarray | None:
+        """The bytes of each row of the listing, if they are known. `rows` picks the images'."""
+        return self.found.listing.sizes
+
+    @property
+    def strata(self) -> np.ndarray:
+        """A number from 0 up for each image. A fair split takes a share of each number."""
+        if self.label_kind == ONE:
+            return self.targets
+        if self.label_kind == SEVERAL:
+            rarity = (self.targets > 0) / self.targets.sum(0).clip(min=1)
+            return np.where(rarity.any(1), rarity.argmax(1), len(self.classes))
+        return np.searchsorted(
+            np.quantile(self.targets[:, 0], [0.2, 0.4, 0.6, 0.8]), self.targets[:, 0]
+        )
+
     def name(self, index: int) -> str:
         return self.found.listing.names[int(self.rows[index])]
 
