@@ -42,8 +42,10 @@ def count_waits(kind: str, folder: Path) -> dict[str, Any]:
         for engine in devices.ENGINES:
             phase = PhaseConfig(thaw=["all"], steps=48)
             config = plain_config(photos, folder / engine, model, phase, size=16, batch=12)
-            config.engine.name, config.precision = engine, "bf16" if kind != devices.GPU else "auto"
-            config.train.clip_norm, config.train.validate_every_epochs = 1.0, 6
+            config = config.with_values(
+                {"engine.name": engine, "precision": "bf16" if kind != devices.GPU else "auto"}
+                | {"train.clip_norm": 1.0, "train.validate_every_epochs": 6}
+            )
             found[engine] = ranks.of(engine).call(devices.count_waits, config)[0]
     finally:
         ranks.stop()

@@ -38,11 +38,11 @@ def plain_config(
 ) -> Config:
     """Made without Hydra, which a machine that is only borrowed may lack."""
     config = Config(model=model, optim={"_target_": "torch.optim.AdamW", "lr": 1e-4})
-    config.run.dir, config.cache.dir = str(folder), str(folder.parent / "cache")
-    config.data.source, config.data.root = "folder", str(photos)
-    config.data.image_size, config.data.batch_size = size, batch
-    config.thaw.phases, config.tracker.name = [phase], "none"
-    return config
+    return config.with_values(
+        {"run.dir": str(folder), "cache.dir": str(folder.parent / "cache"), "tracker.name": "none"}
+        | {"data.source": "folder", "data.root": str(photos), "thaw.phases": [phase]}
+        | {"data.image_size": size, "data.batch_size": batch}
+    )
 
 
 def time_against_bare_loop(model: str, cached: bool, folder: Path) -> dict[str, float]:
@@ -52,7 +52,7 @@ def time_against_bare_loop(model: str, cached: bool, folder: Path) -> dict[str, 
     phase = PhaseConfig(thaw=top if cached else ["all"], steps=10 * (WARM_UP + TIMED))
     run, start = folder / f"{model}-{cached}", ModelConfig(name=name, pretrained=False)
     config = plain_config(_noise_photos(folder / "noise"), run, start, phase, 224, batch)
-    config.cache.trunk, config.train.validate_every_epochs = str(cached).lower(), 1000
+    config = config.with_values({"cache.trunk": str(cached), "train.validate_every_epochs": 1000})
     ours = _seconds_a_step(world.device, lambda tick: _train(config, world, tick))
 
     network = timm.create_model(name, num_classes=CLASSES)

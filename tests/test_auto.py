@@ -236,9 +236,11 @@ def test_a_race_rounds_listed_sizes_to_whole_patches_and_keeps_a_given_one(runs,
     config = runs.config("run", "model=auto", *TIMM, "search.models=[test_vit]", *sizes)
     with mock.patch.object(Race, "_sizes", return_value=[30, 44] if size == "null" else []):
         source = open_labelled_source(config, World())
-        [decision] = Race(config, source, Budget(None, time.time()), "fp32", World()).run()
+        [decision] = (
+            race := Race(config, source, Budget(None, time.time()), "fp32", World())
+        ).run()
     assert sorted(row["image_size"] for row in decision.evidence) == raced
-    assert config.data.image_size in raced
+    assert race.values["data.image_size"] in raced
 
 
 def test_time_counts_over_resumes_and_more_minutes_go_on(runs):

@@ -110,7 +110,7 @@ def test_a_script_s_checkpoint_and_our_own_folder_load(tmp_path):
 
 def test_layers_that_are_left_over_are_an_error(tmp_path):
     _, config = checkpoint(tmp_path, "ViTModel")
-    config.args = {"num_hidden_layers": 2}
+    config = replace(config, args={"num_hidden_layers": 2})
     assert "layers.2" in build(tmp_path, config).warnings[-1]
     with pytest.raises(UserError, match=r"no place for these weights:\n  .*layers\.2"):
         build(tmp_path, replace(config, weights=config.name))

@@ -1,5 +1,7 @@
 """Stages, heads and recipes for the architectures that users bring."""
 
+from dataclasses import replace
+
 import pytest
 import timm
 import torch
@@ -136,7 +138,7 @@ def test_the_head_is_every_classifier(tmp_path):
     new = {name.partition(".")[0] for name in stored if not stored[name].equal(loaded[name])}
     assert new == {"left", "right"}
 
-    config.args, config.head = {"squash": True}, "last"
+    config = replace(config, args={"squash": True}, head="last")
     backbone = build(tmp_path, config)
     assert (backbone.layout.stages[-1].modules, backbone.output_layers) == (("right",), ())
 
@@ -186,7 +188,7 @@ def test_a_fixed_table_needs_no_warning_and_can_be_overruled(tmp_path):
     stages = backbone.layout.stages
     assert not backbone.warnings
     assert describe(select_parameters(["all"], stages), stages) == ["stem", "body", "head"]
-    config.thaw_fixed = True
+    config = replace(config, thaw_fixed=True)
     assert "table" in select_parameters(["all"], build(tmp_path, config).layout.stages)
 
 

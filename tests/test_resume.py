@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
+import yaml
 from support.nets import Net
 from support.photos import picture
 from support.runs import Run, assert_same_weights
@@ -296,9 +297,25 @@ def test_damaged_starting_weights_are_noticed_and_can_be_built_again(runs):
     assert_same_weights(runs.train("run").final_weights(), runs.train("whole").final_weights())
 
 
-def test_a_stored_run_keeps_its_value_where_the_command_leaves_the_choice_open(runs):
-    own = ("optim.lr=0.02", "train.select=loss", "train.no_decay=vectors")
-    runs.train("run", *own, "run.max_steps=6")
-    run = runs.train("run", "optim.lr=auto")
-    assert_same_weights(run.final_weights(), runs.train("whole", *own).final_weights())
-    assert run.summary["select"] == "loss"
+def test_the_request_is_stored_as_typed_and_the_plan_as_resolved(runs):
+    run = runs.train("run", "optim.lr=auto", "run.max_steps=2")
+    request, plan = (
+        yaml.safe_load((run.path / name).read_text()) for name in ("request.yaml", "config.yaml")
+    )
+    assert (request["optim"]["lr"], request["train"]["select"]) == ("auto", "auto")
+    assert (plan["optim"]["lr"], plan["train"]["select"]) == (1e-4, "accuracy")
+    with pytest.raises(UserError, match=r"train\.select: was auto, is loss"):
+        runs.train("run", "optim.lr=auto", "train.select=loss")
+    # To type what the run chose is no change.
+    assert runs.train("run", "optim.lr=0.0001", "run.max_steps=3").summary["steps"] == 3
+
+
+def test_a_model_is_never_replaced_by_a_new_start(runs):
+    run = runs.train("run", "run.max_steps=4")
+    shutil.rmtree(run.path / "checkpoints")
+    (run.path / "summary.json").unlink()  # as after a kill
+    before = run.snapshot()
+    for extra in ([], ["seed=1"]):
+        with pytest.raises(UserError, match="would replace its model"):
+            runs.train("run", *extra)
+    assert run.snapshot() == before

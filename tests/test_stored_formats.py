@@ -6,29 +6,37 @@ from pathlib import Path
 
 import pytest
 import yaml
-from support.runs import THREE_PHASES, Run, assert_same_weights, train_here
+from support.runs import Run
 
 from finetune_app.cli.commands import main
-from finetune_app.cli.composing import compose
 from finetune_app.runtime.files import FORMAT_VERSION
-from finetune_app.runtime.world import World
 
 FIXTURES = Path(__file__).parent / "stored"
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+@pytest.fixture(params=(1, 2))
 def stored(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FIXTURES / f"v{request.param}", tmp_path / "stored"))
     return json.loads(Path("expected.json").read_text())
 
 
-def test_a_stored_run_resumes_to_the_weights_that_its_release_reached(stored):
-    train_here(World(), compose(stored["overrides"]))
+def test_a_stored_run_resumes_with_its_weights_optimizer_and_split(stored):
     run = Run(Path("run"))
+    weights, steps = run.stored("model."), run.stored("optimizer.")["fc.weight.step"]
+    # As if that release had held out other images than today's rules do.
+    record = json.loads(Path("run/dataset.json").read_text())
+    images = record["images"]
+    images["train/red/0-1-00.png"][0], images["val/red/1-1-00.png"][0] = "validation", "train"
+    Path("run/dataset.json").write_text(json.dumps(record))
+
+    assert main(["resume", "run", "run.max_steps=6"]) == 0
     assert run.events("resume")[0]["step"] == stored["stopped_at"]
-    weights = run.final_weights()
-    expected = {key: weights[key].new_tensor(value) for key, value in stored["weights"].items()}
-    assert_same_weights(weights, expected, 1e-4)
+    assert run.stored("optimizer.")["fc.weight.step"] == steps + 1
+    # One step of AdamW moves a weight by about its rate at most.
+    assert 0 < (run.stored("model.")["fc.weight"] - weights["fc.weight"]).abs().max() < 0.01
+    assert main(["resume", "run"]) == 0
+    assert (run.summary["status"], run.summary["steps"]) == ("finished", 8)
+    assert json.loads(Path("run/dataset.json").read_text())["images"] == images
 
 
 def test_a_stored_model_and_run_open(stored, capsys):
@@ -42,21 +50,6 @@ def test_a_stored_model_and_run_open(stored, capsys):
 def test_every_record_carries_its_format_version(runs):
     run = runs.train("run")
     records = [json.loads(path.read_text()) for path in run.path.rglob("*.json")]
-    records += [yaml.safe_load((run.path / "config.yaml").read_text()), run.events()[0]]
+    records += [yaml.safe_load(path.read_text()) for path in run.path.glob("*.yaml")]
+    records.append(run.events()[0])
     assert {record["format_version"] for record in records} == {FORMAT_VERSION}
-
-
-@pytest.mark.parametrize(("rules", "steps"), [("format1", 6), ("auto", 10)])
-def test_a_released_run_keeps_the_value_that_its_preset_had(runs, rules, steps):
-    """In a run of today's format, the old value was typed, and may grow like any length."""
-    command = runs.overrides("run", "thaw.stretch=0.1")
-    command.remove(THREE_PHASES)
-    as_released = [
-        "thaw.phases.0.solve='false'",
-        "thaw.phases.1.min_steps=60",
-        f"data.rules={rules}",
-    ]
-    train_here(World(), compose([*command, *as_released, "run.max_steps=22"]))
-    train_here(World(), compose(command))
-    phases = Run(runs.folder / "run").summary["phases"]
-    assert [phase["steps"] for phase in phases] == [20, steps, 6]

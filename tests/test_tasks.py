@@ -146,12 +146,12 @@ def test_intervals_cover_the_score_on_the_whole_population(name):
 )
 def test_only_clearly_unbalanced_classes_change_the_defaults(counts, unbalanced):
     targets, classes = np.repeat(range(len(counts)), counts), list(map(str, range(len(counts))))
-    task, config = make("single_label", targets, classes)
+    task, _ = make("single_label", targets, classes)
     expected = ("per_image", "balanced_accuracy") if unbalanced else (None, "accuracy")
-    assert (config.class_weights, config.select) == expected
-    assert (task.select, bool(task.notes)) == (config.select, unbalanced)
-    task, config = make("single_label", targets, classes, class_weights=None, select="loss")
-    assert (config.class_weights, task.select, task.notes) == (None, "loss", [])
+    assert (task.class_weights, task.select) == expected
+    assert bool(task.notes) == unbalanced
+    task, _ = make("single_label", targets, classes, class_weights=None, select="loss")
+    assert (task.class_weights, task.select, task.notes) == (None, "loss", [])
     assert task.loss_weight(targets[:3]) == 3
 
 

@@ -208,7 +208,7 @@ def test_a_model_folder_brings_its_preprocessing(tmp_path, deit_folder, inside):
     path = str(tmp_path / "run" / inside)
     config = ModelConfig("timm", "vit_tiny_patch16_224", weights=path, args=VIT)
     assert build(tmp_path, config, None).preprocessing == deit_folder[1].preprocessing
-    config.folder_preprocessing = False
+    config = replace(config, folder_preprocessing=False)
     assert build(tmp_path, config).preprocessing.mean == (0.5, 0.5, 0.5)
 
 

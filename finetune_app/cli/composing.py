@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, field, fields
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import hydra
 import yaml
@@ -17,7 +17,8 @@ from omegaconf.errors import OmegaConfBaseException
 from finetune_app.cli.overrides import quote_overrides, quoted
 from finetune_app.config import Config, ModelConfig, flatten
 from finetune_app.config.checks import check_config
-from finetune_app.config.fields import literal
+from finetune_app.config.fields import literal, section
+from finetune_app.config.storing import from_settings
 from finetune_app.runtime.errors import UserError, first_line, suggestion
 
 _PACKAGE = Path(__file__).absolute().parents[1]
@@ -25,19 +26,13 @@ _PACKAGE = Path(__file__).absolute().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 
-@dataclass
+@section
 class _Schema(Config):
     # Untyped while Hydra composes, so that a `_target_` can have its arguments beside it.
     model: dict[str, Any] = field(default_factory=lambda: asdict(ModelConfig()))  # type: ignore[assignment]
 
 
-def _adamw_rate(name: str | None, target: str | None) -> float:
-    """For users' configs that copy format 1's `${adamw_rate:...}`. Ours say `optim.lr=auto`."""
-    return 1.5e-3 if not target and re.fullmatch(r"resnet\w+\.a1_in1k", str(name)) else 1e-4
-
-
 ConfigStore.instance().store("schema", _Schema)
-OmegaConf.register_new_resolver("adamw_rate", _adamw_rate)
 
 
 def compose(overrides: Sequence[str], config_dir: Path | None = None) -> Config:
@@ -62,15 +57,13 @@ def compose_over(stored: Config, overrides: Sequence[str]) -> Config:
 
 def to_config(composed: DictConfig) -> Config:
     with explaining_config_errors():
-        settings = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-        settings = literal(settings)
+        settings: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
         settings.pop("format_version", None)  # a run's own config.yaml is a config too
         model = settings["model"]
         if model.get("_target_"):
             for key in sorted(model.keys() - {known.name for known in fields(ModelConfig)}):
                 model["args"][key] = model.pop(key)
-        config = cast(Config, OmegaConf.to_object(OmegaConf.merge(Config, settings)))
-    config.cache.trunk = config.cache.trunk.lower()  # YAML's true arrives as "True"
+        config = from_settings(settings)
     check_config(config)
     return config
 

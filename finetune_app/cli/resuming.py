@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 
+from finetune_app.checkpoint.migrate import read_configs
 from finetune_app.cli.composing import compose_over
 from finetune_app.cli.overrides import PATH_KEYS, key_of
-from finetune_app.config import Config
-from finetune_app.config.resuming import may_change, read_stored_config
+from finetune_app.config import Config, flatten
+from finetune_app.config.resuming import may_change
 from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.files import read_record
 from finetune_app.runtime.run_folder import RunFolder
@@ -28,7 +30,7 @@ def run_named_alone(arguments: Sequence[str]) -> Path | None:
 
 
 def enter_run(path: Path, overrides: Sequence[str]) -> Config:
-    """The stored config with the overrides. Moves to the directory that the run was started in.
+    """The stored request with the overrides. Moves to the directory that the run was started in.
 
     The stored paths, and the module of a `_target_`, are relative to that directory.
     """
@@ -39,22 +41,22 @@ def enter_run(path: Path, overrides: Sequence[str]) -> Config:
             f"sweep's command with run.dir={path}."
         )
     folder.require_run()
-    stored = read_stored_config(folder.config)
+    stored = read_configs(folder).request
     summary = read_record(folder.summary) if folder.summary.exists() else {}
     if summary.get("status") == "finished" and summary["steps"] == stored.run.max_steps:
-        stored.run.max_steps = None  # to resume a run that has reached it can only mean to go on
+        # To resume a run that has reached it can only mean to go on.
+        stored = stored.with_values({"run.max_steps": None})
     overrides = [word for word in overrides if key_of(word) != "run.dir"]
-    config = compose_over(stored, overrides)
-    config.run.dir = str(path)
+    request = compose_over(stored, overrides).with_values({"run.dir": str(path)})
 
     start = _starting_directory(folder, Path(stored.run.dir or path))
     if start and not start.samefile("."):
-        for key in {"run.dir", *map(key_of, overrides)}.intersection(PATH_KEYS):
-            section, name = getattr(config, key.partition(".")[0]), key.partition(".")[2]
-            if typed := getattr(section, name):
-                setattr(section, name, str(Path(typed).expanduser().absolute()))
+        values = flatten(asdict(request))
+        typed = filter(values.get, {"run.dir", *map(key_of, overrides)}.intersection(PATH_KEYS))
+        absolute = {key: str(Path(values[key]).expanduser().absolute()) for key in typed}
+        request = request.with_values(absolute)
         os.chdir(start)
-    return config
+    return request
 
 
 def _starting_directory(folder: RunFolder, stored_dir: Path) -> Path | None:

@@ -91,7 +91,7 @@ class _Launch:
             world = self._world = self._world or _start()
             from finetune_app.run.train import run_training
 
-            folder = _place(config, world, None if swept is None else len(self._swept))
+            folder, config = _place(config, world, None if swept is None else len(self._swept))
             try:
                 run_training(config, world, started)
             except Interrupted:
@@ -132,18 +132,17 @@ def _start() -> "World":
     return join_world()
 
 
-def _place(config: Config, world: "World", job: int | None) -> Path:
+def _place(config: Config, world: "World", job: int | None) -> tuple[Path, Config]:
     """Give every rank the same run folder, and the same one again after a restart.
 
     Returns the `run.dir` that resumes this launch, which for a sweep holds all of its jobs.
     """
     fresh = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}-{uuid.uuid4().hex[:4]}"
     folder = Path(config.run.dir or world.remembered("run.dir", f"runs/{fresh}"))
-    config.run.dir = str(folder)
-    if job is not None:
-        config.tracker.group = config.tracker.group or folder.name
-        config.run.dir = str(folder / str(job))
-    return folder
+    if job is None:
+        return folder, config.with_values({"run.dir": str(folder)})
+    group = config.tracker.group or folder.name
+    return folder, config.with_values({"run.dir": str(folder / str(job)), "tracker.group": group})
 
 
 def _how_to_resume(folder: Path, world: "World", swept: Sequence[str] | None) -> str:

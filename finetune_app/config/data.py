@@ -1,7 +1,7 @@
 """The `data` and `augment` keys."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from finetune_app.config.fields import (
@@ -11,6 +11,7 @@ from finetune_app.config.fields import (
     between,
     is_number,
     one_of,
+    section,
     setting,
 )
 from finetune_app.runtime.errors import UserError
@@ -45,7 +46,7 @@ _STD = Limit(
 )
 
 
-@dataclass
+@section
 class DataConfig:
     """Where the images and their labels are, and how they are read."""
 
@@ -105,16 +106,15 @@ class DataConfig:
     # Decoding threads for each rank. Default: the cores, shared out.
     workers: int | None = setting(None, NOT_NEGATIVE)
     # A run of stored format 1 keeps the files, classes, split and pixels that it started with.
-    rules: str = setting("auto", one_of("auto", FORMAT_1), formerly=FORMAT_1)
+    rules: str = setting("auto", one_of("auto", FORMAT_1))
 
     def __post_init__(self) -> None:
         # These fields take several types, so nothing has converted their values.
-        if isinstance(self.label_column, list):
-            self.label_column = [str(name) for name in self.label_column]
-        elif self.label_column is not None:
-            self.label_column = str(self.label_column)
-        if isinstance(self.image_size, str) and self.image_size.isdecimal():
-            self.image_size = int(self.image_size)
+        names, size = self.label_column, self.image_size
+        if names is not None:
+            names = list(map(str, names)) if isinstance(names, list) else str(names)
+        size = int(size) if isinstance(size, str) and size.isdecimal() else size
+        vars(self).update(label_column=names, image_size=size)
 
     @property
     def is_format_1(self) -> bool:
@@ -149,7 +149,7 @@ class DataConfig:
             )
 
 
-@dataclass
+@section
 class AugmentConfig:
     """The random changes to a training image."""
 
@@ -165,4 +165,4 @@ class AugmentConfig:
     # Cycle through this many fixed views in uncached phases too.
     views: int | None = setting(None, POSITIVE)
     # A run of stored format 1 keeps its slower random numbers, from a generator for each image.
-    draws: str = setting("auto", one_of("auto", FORMAT_1), formerly=FORMAT_1)
+    draws: str = setting("auto", one_of("auto", FORMAT_1))

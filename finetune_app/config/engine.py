@@ -1,11 +1,9 @@
 """The `engine` and `wrap` keys."""
 
-from dataclasses import dataclass
-
-from finetune_app.config.fields import POSITIVE, SWITCH, one_of, setting
+from finetune_app.config.fields import POSITIVE, SWITCH, one_of, section, setting
 
 
-@dataclass
+@section
 class WrapConfig:
     """Which modules become FSDP units."""
 
@@ -14,7 +12,7 @@ class WrapConfig:
     min_parameters: int = setting(1_000_000, POSITIVE)
 
 
-@dataclass
+@section
 class EngineConfig:
     """How the model is spread over the ranks. This changes a step only in its rounding."""
 
@@ -28,7 +26,7 @@ class EngineConfig:
     # eighth of a rank's memory, and without cpu_offload.
     keep_frozen: str = setting("auto", SWITCH)
     # What FSDP sends. auto is the 16-bit type under bf16 or fp16.
-    communication: str = setting("auto", one_of("auto", "fp32"), formerly="fp32")
+    communication: str = setting("auto", one_of("auto", "fp32"))
     # Keep shards and optimizer state in host memory.
     cpu_offload: bool = False
     # Recompute each block in the backward pass.

@@ -4,8 +4,10 @@ import copy
 import math
 import re
 from collections.abc import Callable
-from dataclasses import MISSING, dataclass, field
-from typing import Any
+from dataclasses import FrozenInstanceError, dataclass, field, replace
+from typing import Any, TypeVar, dataclass_transform
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -16,13 +18,35 @@ class Limit:
     wanted: str
 
 
-def setting(default: Any, limit: Limit | None = None, *, formerly: Any = MISSING) -> Any:
-    """A dataclass field with a limit, which null always passes.
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
+def section(cls: type[T]) -> type[T]:
+    """A frozen dataclass. With `frozen=True`, OmegaConf would refuse the overrides too."""
 
-    `formerly` is the value that stands for a run that was stored before the key existed, where
-    the default would train it differently.
-    """
-    metadata = {"limit": limit} | ({} if formerly is MISSING else {"formerly": formerly})
+    def set_once(self: object, name: str, value: Any) -> None:
+        if name in vars(self):
+            raise FrozenInstanceError(f"{name} cannot be set. Use Config.with_values.")
+        object.__setattr__(self, name, value)
+
+    cls.__setattr__ = set_once  # type: ignore[assignment, method-assign]
+    return dataclass(cls)
+
+
+def with_value(tree: Any, key: str, value: Any) -> Any:
+    """A copy of nested sections, lists and dictionaries, with one dotted key changed."""
+    if not key:
+        return list(value) if isinstance(value, tuple) else value
+    name, _, rest = key.partition(".")
+    if isinstance(tree, dict):
+        return tree | {name: with_value(tree.get(name, {}), rest, value)}
+    if isinstance(tree, list):
+        at = int(name)
+        return [*tree[:at], with_value(tree[at], rest, value), *tree[at + 1 :]]
+    return replace(tree, **{name: with_value(getattr(tree, name), rest, value)})
+
+
+def setting(default: Any, limit: Limit | None = None) -> Any:
+    """A dataclass field with a limit, which null always passes."""
+    metadata = {"limit": limit}
     if isinstance(default, list | dict):
         return field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
     return field(default=default, metadata=metadata)

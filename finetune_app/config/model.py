@@ -1,13 +1,13 @@
 """The `model` keys."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
-from finetune_app.config.fields import POSITIVE, between, one_of, setting
+from finetune_app.config.fields import POSITIVE, between, one_of, section, setting
 from finetune_app.runtime.errors import UserError
 
 
-@dataclass
+@section
 class LoraConfig:
     """The adapters that a model gets when its schedule thaws `lora`."""
 
@@ -20,7 +20,7 @@ class LoraConfig:
     layers: list[str] = field(default_factory=list)
 
 
-@dataclass
+@section
 class ModelConfig:
     """Which network to fine-tune, and where its weights come from."""
 
@@ -39,13 +39,13 @@ class ModelConfig:
     # Your own division into stages: each stage's modules, from the stem to the head.
     stages: dict[str, list[str]] = field(default_factory=dict)
     # Names or globs of stored weights that may be left over, such as a pretraining decoder's.
-    ignore_weights: list[str] = setting([], formerly=["*"])
+    ignore_weights: list[str] = field(default_factory=list)
     # Whether a model folder in model.weights brings its own image size and normalisation.
-    folder_preprocessing: bool = setting(True, formerly=False)
+    folder_preprocessing: bool = True
     # The head stage: the top-level modules that hold a classifier, or only the one that runs last.
-    head: str = setting("classifiers", one_of("classifiers", "last"), formerly="last")
+    head: str = setting("classifiers", one_of("classifiers", "last"))
     # Let stages and `all` thaw the parameters on which the model set requires_grad=False.
-    thaw_fixed: bool = setting(False, formerly=True)
+    thaw_fixed: bool = False
     lora: LoraConfig = field(default_factory=LoraConfig)
 
     def check(self) -> None:

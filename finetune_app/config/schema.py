@@ -1,6 +1,7 @@
 """The whole config of a run, and the keys that say where it keeps things."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import field
 from typing import Any
 
 from finetune_app.config.data import AugmentConfig, DataConfig
@@ -12,7 +13,9 @@ from finetune_app.config.fields import (
     Limit,
     between,
     one_of,
+    section,
     setting,
+    with_value,
 )
 from finetune_app.config.model import ModelConfig
 from finetune_app.config.thaw import ThawConfig
@@ -21,7 +24,7 @@ from finetune_app.config.train import TaskConfig, TrainConfig
 from finetune_app.runtime.errors import UserError
 
 
-@dataclass
+@section
 class RunConfig:
     """Where a run is kept, and what it may use."""
 
@@ -35,7 +38,7 @@ class RunConfig:
     threads: int | None = setting(None, POSITIVE)
 
 
-@dataclass
+@section
 class SearchConfig:
     """The candidates that race on a sample of the images, before training starts."""
 
@@ -51,7 +54,7 @@ class SearchConfig:
     flip: bool = False
 
 
-@dataclass
+@section
 class CacheConfig:
     """The decoded images and trunk activations that runs share on a node's disk."""
 
@@ -62,8 +65,11 @@ class CacheConfig:
     trunk: str = setting("auto", SWITCH)
     views: int = setting(2, POSITIVE)
 
+    def __post_init__(self) -> None:
+        vars(self)["trunk"] = self.trunk.lower()  # YAML's true arrives as "True"
 
-@dataclass
+
+@section
 class CheckpointConfig:
     """How often a run saves, besides at the end of each phase, and how many saves it keeps."""
 
@@ -72,9 +78,9 @@ class CheckpointConfig:
     keep: int = setting(2, POSITIVE)
 
 
-@dataclass
+@section
 class Config:
-    """Every setting of one run."""
+    """Every setting of one run: its request, as typed, or its plan, with each `auto` resolved."""
 
     # For the new head, the split, the batches, augmentation and dropout.
     seed: int = setting(0, between(0, 2**32 - 1))
@@ -95,6 +101,13 @@ class Config:
     cache: CacheConfig = field(default_factory=CacheConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     tracker: TrackerConfig = field(default_factory=TrackerConfig)
+
+    def with_values(self, values: Mapping[str, Any]) -> "Config":
+        """A copy with these dotted keys changed."""
+        config = self
+        for key, value in values.items():
+            config = with_value(config, key, value)
+        return config
 
     @property
     def needs_race(self) -> bool:

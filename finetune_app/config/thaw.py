@@ -1,13 +1,21 @@
 """The `thaw` keys."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
-from finetune_app.config.fields import NOT_NEGATIVE, POSITIVE, SWITCH, auto_or, one_of, setting
+from finetune_app.config.fields import (
+    NOT_NEGATIVE,
+    POSITIVE,
+    SWITCH,
+    auto_or,
+    one_of,
+    section,
+    setting,
+)
 from finetune_app.runtime.errors import UserError
 
 
-@dataclass
+@section
 class PhaseConfig:
     """A stretch of training during which the same parameters are trainable."""
 
@@ -39,7 +47,7 @@ class PhaseConfig:
     solve: str = setting("false", SWITCH)
 
 
-@dataclass
+@section
 class ThawConfig:
     """The schedule: its phases, and the curve of their learning rates."""
 

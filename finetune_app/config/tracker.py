@@ -1,11 +1,11 @@
 """The `tracker` keys."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
-from finetune_app.config.fields import POSITIVE, one_of, setting
+from finetune_app.config.fields import POSITIVE, one_of, section, setting
 
 
-@dataclass
+@section
 class TrackerConfig:
     """What goes to Weights & Biases, and where."""
 

@@ -1,6 +1,5 @@
 """The `task` and `train` keys."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from finetune_app.config.fields import (
@@ -9,6 +8,7 @@ from finetune_app.config.fields import (
     Limit,
     between,
     one_of,
+    section,
     setting,
 )
 
@@ -21,7 +21,7 @@ _CLASS_WEIGHTS = Limit(
 )
 
 
-@dataclass
+@section
 class TaskConfig:
     """What the model predicts for an image."""
 
@@ -29,7 +29,7 @@ class TaskConfig:
     name: str = "single_label"
 
 
-@dataclass
+@section
 class TrainConfig:
     """The loss, the step, and how often a run validates and logs."""
 
@@ -39,7 +39,7 @@ class TrainConfig:
     clip_norm: float | None = setting(None, POSITIVE)
     # The metric that picks the best model: loss, or one of the task's. auto is the task's usual
     # one, and balanced_accuracy where single labels are clearly unbalanced.
-    select: str = setting("auto", formerly="accuracy")
+    select: str = "auto"
     # Scores within this many standard errors count as a tie, which the lower loss wins.
     tie_margin: float = setting(0.0, NOT_NEGATIVE)
     # The share of each label that is spread over all answers. Regression has none.
@@ -50,7 +50,7 @@ class TrainConfig:
     class_weights: Any = setting("auto", _CLASS_WEIGHTS)
     # What is exempt from weight decay: norms and biases (vectors), or also the parameters that the
     # model's library names.
-    no_decay: str = setting("library", one_of("library", "vectors"), formerly="vectors")
+    no_decay: str = setting("library", one_of("library", "vectors"))
     # Mixup's alpha. Turns the trunk cache off.
     mixup: float = setting(0.0, NOT_NEGATIVE)
     # Which BatchNorm layers use batch statistics: the trainable ones, those of them that have no

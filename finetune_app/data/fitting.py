@@ -42,7 +42,7 @@ class _Look:
 def choose_preprocessing(
     source: Source, given: Preprocessing, config: Config, world: World
 ) -> Preprocessing:
-    """`given` is the weights' own. What `auto` became is written back into `config.data`."""
+    """`given` is the weights' own."""
     data = config.data
     if data.is_format_1:
         return given.as_in_format_1()
@@ -55,23 +55,24 @@ def choose_preprocessing(
         more = source.spread_sample(_SAMPLE_OF_SHAPES, None)  # a few long images would change that
         sizes |= world.on_main(lambda: set(_survey(source, more, _size, threads)))
 
-    if data.fit == "auto" and given.crop_mode != "center":
-        data.fit = given.fit
-    elif data.fit == "auto":
+    fit, value_range = data.fit, data.value_range
+    if fit == "auto" and given.crop_mode != "center":
+        fit = given.fit
+    elif fit == "auto":
         loses_little = all(crop.kept_share(*size) >= _LEAST_KEPT for size in sizes)
         longest = max((_length(crop, size) for size in sizes), default=1)
         crops = longest <= _LONGEST_PHOTO if are_photos else loses_little and longest <= _SAME_SHAPE
-        data.fit = "crop" if crops else "squash"
-    chosen = _fitted(given, data.fit)
+        fit = "crop" if crops else "squash"
+    chosen = _fitted(given, fit)
     signals = [look.signal for look in looks if look.signal]
-    if data.value_range == "auto":
-        data.value_range = levels.choose_range(signals)
+    if value_range == "auto":
+        value_range = levels.choose_range(signals)
     chosen = replace(
         chosen,
         mean=_for_each_channel(data.mean) or given.mean,
         std=_for_each_channel(data.std) or given.std,
-        value_range=data.value_range,
-        windows=_windows(chosen, sizes) if data.fit == "crop" else 1,
+        value_range=value_range,
+        windows=_windows(chosen, sizes) if fit == "crop" else 1,
     )
     source.notes.append(_describe_fit(chosen, sizes))
     if signals:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+from finetune_app.checkpoint.migrate import read_configs
 from finetune_app.config import flatten
-from finetune_app.config.resuming import read_stored_config
 from finetune_app.data.fingerprint import split_digest
 from finetune_app.data.samples import TEST, VALIDATION
 from finetune_app.report.run_view import RunView
@@ -19,7 +19,7 @@ def all_metrics(runs: Sequence[RunView]) -> list[str]:
 def differing_settings(runs: Sequence[RunView]) -> dict[str, list[Any]]:
     """Each run's value, for the keys on which they do not all agree."""
     configs = [
-        flatten(asdict(read_stored_config(run.folder.config))) if run.folder.config.exists() else {}
+        flatten(asdict(read_configs(run.folder).plan)) if run.folder.config.exists() else {}
         for run in runs
     ]
     keys = dict.fromkeys(key for config in configs for key in config if key != "run.dir")

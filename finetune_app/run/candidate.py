@@ -1,6 +1,5 @@
 """How well a frozen backbone at one image size tells a sample of the images apart."""
 
-import copy
 import math
 import time
 from collections.abc import Sequence
@@ -48,8 +47,8 @@ class Candidate:
         self.model, self.size = model, size
         self.name = model._target_ or model.name
         self._device, self._precision = world.device, precision
-        config, source = copy.deepcopy(config), replace(source, notes=[], warnings=[])
-        config.model, config.data.image_size = model, size
+        source = replace(source, notes=[], warnings=[])
+        config = config.with_values({"model": model, "data.image_size": size})
         self._backbone = backbone = new_backbone(config, source.classes)
         self.uses_batch_statistics = body_uses_batch_statistics(
             backbone.layout.stages, backbone.probe, config.train.update_batchnorm

@@ -1,14 +1,16 @@
 """Rank 0 opens the run folder: for a new run, to resume one, or to find it finished."""
 
 import os
+import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from finetune_app.checkpoint.migrate import read_configs
 from finetune_app.checkpoint.store import MANIFEST, CheckpointStore, set_aside
 from finetune_app.config import Config, PhaseConfig
-from finetune_app.config.resuming import compare, keeping_stored, read_stored_config, write_config
+from finetune_app.config.storing import write_config
 from finetune_app.data.dataset import Dataset
 from finetune_app.runtime.budget import seconds_used
 from finetune_app.runtime.errors import UserError, listing
@@ -19,12 +21,12 @@ from finetune_app.tracking.wandb_sink import new_run_id
 
 @dataclass(frozen=True)
 class FolderState:
-    """What a launch finds in its run folder, and the config that it goes on with."""
+    """What a launch finds in its run folder."""
 
-    config: Config
     finished: bool = False
-    # The stored settings and decisions hold, even if there is no checkpoint yet.
+    # The stored plan and decisions hold, even if there is no checkpoint yet.
     continues: bool = False
+    resolved: dict[str, Any] = field(default_factory=dict)  # the plan's values
     checkpoint: Path | None = None
     damaged: dict[Path, str] = field(default_factory=dict)
     seconds_used: float = 0.0
@@ -36,32 +38,36 @@ class FolderState:
         ]
 
 
-def inspect_folder(folder: RunFolder, config: Config) -> FolderState:
+def inspect_folder(folder: RunFolder, request: Config) -> FolderState:
     """Changes nothing, and reads no image."""
     folder.refuse_foreign_files()
     summary = read_record(folder.summary) if folder.summary.exists() else {}
-    finished, used = summary.get("status") == "finished", seconds_used(folder.read_events())
-    if finished:
-        stored, kept = _configs(folder, config)
-        differences, longer = compare(stored, kept, len(summary["phases"]))
+    if summary.get("status") == "finished":
+        stored = read_configs(folder)
+        differences, longer = stored.compare(request, len(summary["phases"]))
         _refuse(folder, differences)
-        if not ((longer or summary["steps_left"]) and _allows_more(kept, stored, summary)):
-            return FolderState(kept, finished=True)
+        if not ((longer or summary["steps_left"]) and _allows_more(request, stored.plan, summary)):
+            return FolderState(finished=True)
 
+    used = seconds_used(folder.read_events())
     checkpoint, damaged = CheckpointStore(folder.checkpoints, 1).newest_sound()
     if checkpoint:
-        stored, kept = _configs(folder, config)
+        stored = read_configs(folder)
         begun = len(read_record(checkpoint / MANIFEST)["progress"]["phases"])
-        _refuse(folder, compare(stored, kept, begun)[0])
-        return FolderState(kept, False, True, checkpoint, damaged, used)
-    if finished:
-        raise UserError(f"{folder.path} cannot train for longer: its checkpoints are gone.")
+        _refuse(folder, stored.compare(request, begun)[0])
+        return FolderState(False, True, stored.resolved(), checkpoint, damaged, used)
+    if folder.model.exists() or summary.get("status") == "finished":
+        raise UserError(
+            f"{folder.path} has no checkpoints to go on from, and a new start would replace its "
+            "model. Set another run.dir. To train that model further, add "
+            f"{shlex.quote(f'model.weights={folder.model}')}."
+        )
     if folder.decisions.exists() and folder.config.exists():
-        stored, kept = _configs(folder, config)
-        if not compare(stored, kept, 0)[0]:
-            return FolderState(kept, continues=True, seconds_used=used)
-    # Without a checkpoint nothing can be lost, so a failed start may be retried with any config.
-    return FolderState(config)
+        stored = read_configs(folder)
+        if not stored.compare(request, 0)[0]:
+            return FolderState(continues=True, resolved=stored.resolved(), seconds_used=used)
+    # Nothing can be lost yet, so a failed start may be retried with any request.
+    return FolderState()
 
 
 def refuse_changed_inputs(
@@ -84,24 +90,16 @@ def claim_folder(folder: RunFolder, dataset: Dataset, file_phases: Sequence[Phas
     folder.decisions.unlink(missing_ok=True)
 
 
-def begin_launch(folder: RunFolder, config: Config, found: FolderState) -> None:
+def begin_launch(folder: RunFolder, request: Config, plan: Config, found: FolderState) -> None:
     """Once the model and any checkpoint have loaded, so that a failed launch changes nothing."""
     launch = {"format_version": FORMAT_VERSION, "cwd": os.getcwd()}
     write_record(folder.identity, read_record(folder.identity) | launch)
-    write_config(folder.config, config)
+    write_config(folder.request, request)
+    write_config(folder.config, plan)
     for outdated in folder.results():
         outdated.unlink(missing_ok=True)
     for path in found.damaged:
         set_aside(path)
-
-
-def _configs(folder: RunFolder, config: Config) -> tuple[Config, Config]:
-    stored = read_stored_config(folder.config)
-    # Format 1 did not store whether a phase is cached, and could not cut every model that we can.
-    uncut = "Trunk cache not used: the model cannot be cut."
-    if stored.cache.trunk == "auto" and any(e.get("message") == uncut for e in folder.history()):
-        stored.cache.trunk = "false"
-    return stored, keeping_stored(config, stored)
 
 
 def _allows_more(config: Config, stored: Config, summary: dict[str, Any]) -> bool:
@@ -114,5 +112,6 @@ def _refuse(folder: RunFolder, differences: Sequence[str]) -> None:
     if differences:
         raise UserError(
             f"{folder.path} holds a run with another config or data set:{listing(differences, 20)}"
-            "\nUndo these to resume it, or set another run.dir."
+            "\nSet another run.dir, or resume it with its own settings and images: "
+            f"finetune-app resume {shlex.quote(str(folder.path))}"
         )

@@ -30,9 +30,10 @@ def show_plan(config: Config, ranks: int | None) -> None:
     open_choices = ["the model and the image size"] * config.needs_race
     open_choices += ["the phases after the first"] * (config.thaw.planner == "auto")
     open_choices += ["the number of steps"] * bool(config.run.minutes)
-    config.model = candidate_models(config, world.device)[0]
+    config = config.with_values({"model": candidate_models(config, world.device)[0]})
     backbone = prepare.new_backbone(config, source.classes, download=False)
-    schedule = prepare.resolve_schedule(config, backbone, strategy)
+    config = config.with_values(prepare.backbone_values(config, backbone))
+    schedule = prepare.build_schedule(config, backbone, strategy)
     job = prepare.load_job(config, source, backbone.preprocessing, world, quick=True)
     prepare.check_batch(job, backbone, ranks)
     schedule, layout = prepare.laid_out(schedule, job), backbone.layout

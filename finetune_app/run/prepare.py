@@ -1,9 +1,11 @@
 """From a config to a job, with every check that can come before the first step."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 
 from finetune_app.config import Config, PhaseConfig, ThawConfig
@@ -35,7 +37,7 @@ from finetune_app.training.step import seed_everything
 class Job:
     """The data of a run and what is to be learned from it. Only `run/` passes it around."""
 
-    config: Config
+    config: Config  # the plan
     dataset: Dataset
     task: Task
     sampler: Sampler
@@ -58,12 +60,18 @@ def new_backbone(config: Config, classes: Sequence[str], download: bool = True) 
     )
 
 
-def resolve_schedule(config: Config, backbone: Backbone, strategy: Strategy) -> Schedule:
-    """Needs no data, so that a typo shows at once. Writes what `auto` became into the config."""
+def backbone_values(config: Config, backbone: Backbone) -> dict[str, Any]:
+    """The plan's values that follow from the backbone."""
+    values = {}
     if config.optim.get("lr") == "auto":
-        config.optim["lr"] = backbone.learning_rate
+        values["optim.lr"] = backbone.learning_rate
     if config.thaw.depth_decay == "auto":
-        config.thaw.depth_decay = backbone.depth_decay
+        values["thaw.depth_decay"] = backbone.depth_decay
+    return values
+
+
+def build_schedule(config: Config, backbone: Backbone, strategy: Strategy) -> Schedule:
+    """Needs no data, so that a typo shows at once."""
     stages = backbone.layout.stages
     configs = phase_configs(config.thaw, stages)
     solves = any(phase.solve.lower() != "false" for phase in configs)
@@ -76,17 +84,44 @@ def resolve_schedule(config: Config, backbone: Backbone, strategy: Strategy) -> 
 
 
 def load_job(
-    config: Config, source: Source, given: Preprocessing, world: World, quick: bool = False
+    config: Config,
+    source: Source,
+    given: Preprocessing,
+    world: World,
+    quick: bool = False,
+    splits: Mapping[str, str] | None = None,
 ) -> Job:
-    """`given` is the preprocessing that the weights expect. `quick` is for a plan."""
+    """Complete the plan with the values that follow from the data.
+
+    `given` is the preprocessing that the weights expect, and `quick` is for `finetune-app plan`.
+    `splits` names the images to use and the split of each, in place of the data set's own.
+    """
     cache = Cache(config.cache.dir, config.cache.max_gb, world)
     preprocessing = choose_preprocessing(source, given, config, world)
     dataset = load_dataset(source, preprocessing, config, cache, world, quick=quick)
+    dataset = _split_as(dataset, splits) if splits else dataset
     task = create_task(config, dataset.classes, dataset.targets[dataset.splits[TRAIN]])
     if config.thaw.monitor != "select":
         task.check_metric("thaw.monitor", config.thaw.monitor)
     sampler = Sampler(len(dataset.splits[TRAIN]), config.data.batch_size, config.seed)
-    return Job(config, dataset, task, sampler, cache)
+    values = {
+        "data.fit": preprocessing.fit,
+        "data.value_range": preprocessing.value_range,
+        "train.select": task.select,
+        "train.class_weights": task.class_weights,
+    }
+    return Job(config.with_values(values), dataset, task, sampler, cache)
+
+
+def _split_as(dataset: Dataset, splits: Mapping[str, str]) -> Dataset:
+    numbers = {dataset.name(index): index for index in range(len(dataset.source))}
+    if not splits.keys() <= numbers.keys():  # a large set is not stored image by image
+        return dataset
+    members = {
+        split: np.array([numbers[name] for name in splits if splits[name] == split], np.int64)
+        for split in dataset.splits
+    }
+    return replace(dataset, splits=members)
 
 
 def laid_out(schedule: Schedule, job: Job) -> Schedule:

@@ -61,9 +61,10 @@ class Race:
         self._patch_sides: dict[str | None, int] = {}
         self._backbone: ModelConfig | None = None  # the winner, once all have met
         self.warnings: list[str] = []
+        self.values: dict[str, Any] = {}  # for the plan
 
     def run(self) -> list[Decision]:
-        """Writes what it chooses into the config."""
+        """Leaves what it chooses in `values`."""
         config, device, sizes = self._config, self._world.device, self._sizes()
         first = min(sizes, key=lambda size: abs(size - _FIRST_SIZE[_kind(device)]), default=None)
         for model in candidate_models(config, device):
@@ -81,7 +82,7 @@ class Race:
 
         winner = self._leader()
         self._refuse_short_budget(winner)
-        config.model, config.data.image_size = winner.model, winner.size
+        self.values = {"model": winner.model, "data.image_size": winner.size}
         may_mirror = config.search.flip and config.augment.flip
         return [self._decision(winner), *([self._mirroring(winner)] if may_mirror else [])]
 
@@ -177,7 +178,7 @@ class Race:
 
     def _mirroring(self, winner: Candidate) -> Decision:
         plain, mirrored = winner.mirror_losses()
-        self._config.augment.flip = harmless = bool(mirrored <= _MIRROR_LIMIT * plain)
+        self.values["augment.flip"] = harmless = bool(mirrored <= _MIRROR_LIMIT * plain)
         reason = f"On mirrored images, a head's loss goes from {plain:.2f} to {mirrored:.2f}."
         evidence = [{"images": "plain", "loss": plain}, {"images": "mirrored", "loss": mirrored}]
         return Decision("Mirror training images?", "Yes" if harmless else "No", reason, evidence)

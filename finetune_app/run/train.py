@@ -1,4 +1,7 @@
-"""One launch of a run, from its config to its report."""
+"""One launch of a run.
+
+request -> samples -> search -> plan -> training -> model folder -> review, report
+"""
 
 import sys
 import time
@@ -10,9 +13,10 @@ from typing import Any
 
 from finetune_app.checkpoint.contents import load_checkpoint
 from finetune_app.checkpoint.decisions import BEFORE_THE_MODEL, DecisionLog
+from finetune_app.checkpoint.migrate import earlier_splits
 from finetune_app.checkpoint.state import RunState
 from finetune_app.config import Config
-from finetune_app.config.resuming import write_found_config
+from finetune_app.config.storing import write_found_config
 from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.data.samples import Source
 from finetune_app.engines.engine import Engine
@@ -44,31 +48,35 @@ from finetune_app.training.best_model import BestModel
 from finetune_app.training.trainer import Trainer
 
 
-def run_training(config: Config, world: World, started: float | None = None) -> None:
-    """`config.run.dir` must name the same folder on every rank. `started` is a Unix time."""
-    budget = Budget(config.run.minutes, started or time.time())
+def run_training(request: Config, world: World, started: float | None = None) -> None:
+    """`request.run.dir` must name the same folder on every rank. `started` is a Unix time."""
+    budget = Budget(request.run.minutes, started or time.time())
     budget.startup_seconds = world.on_main(time.process_time)  # all ranks must plan alike
-    folder = RunFolder(Path(str(config.run.dir)).expanduser())
-    with ExitStack() as stack, explaining_out_of_memory(config, world.size):
+    folder = RunFolder(Path(str(request.run.dir)).expanduser())
+    with ExitStack() as stack, explaining_out_of_memory(request, world.size):
 
         def lock_and_inspect() -> FolderState:
             stack.enter_context(folder.locked())
-            return opening.inspect_folder(folder, config)
+            return opening.inspect_folder(folder, request)
 
         def lock_new_folder() -> None:
             found = lock_and_inspect()
             if found.finished or found.continues:
                 raise UserError(f"Another job has just used {folder.path}. Set another run.dir.")
 
-        # A new folder is made only once the config and the data have passed their checks.
+        # A new folder is made only once the request and the data have passed their checks.
         exists = world.on_main(folder.path.exists)
-        found = world.on_main(lock_and_inspect) if exists else FolderState(config)
+        found = world.on_main(lock_and_inspect) if exists else FolderState()
         if found.finished:
             world.on_main(lambda: _say_finished(folder))
             return
         budget.used_before = found.seconds_used
-        launch = _Launch(folder, found, budget, world)
-        job = launch.prepare(before_writing=(lambda: None) if exists else lock_new_folder)
+        launch = _Launch(request, folder, found, budget, world)
+
+        source = prepare.open_labelled_source(request, world)
+        values = found.resolved if found.continues else launch.search(source)
+        job = launch.plan(request.with_values(values), source)
+        launch.store_start(job, before_writing=(lambda: None) if exists else lock_new_folder)
         with world.deferring_signals():
             launch.train(job)
 
@@ -88,67 +96,80 @@ def _say_finished(folder: RunFolder) -> None:
 class _Launch:
     """Rank 0 alone builds the model and stores its starting weights. All ranks then map those."""
 
-    def __init__(self, folder: RunFolder, found: FolderState, budget: Budget, world: World) -> None:
-        self._folder, self._found, self._budget, self._world = folder, found, budget, world
-        self._config = config = found.config
-        self._strategy: Strategy = choose_strategy(config, world)
-        hardware.tune(world, config.run.threads)
-        self._precision = hardware.choose_precision(config.precision, world)
+    def __init__(
+        self, request: Config, folder: RunFolder, found: FolderState, budget: Budget, world: World
+    ) -> None:
+        self._request, self._folder, self._found = request, folder, found
+        self._budget, self._world = budget, world
+        self._strategy: Strategy = choose_strategy(request, world)
+        hardware.tune(world, request.run.threads)
+        self._precision = hardware.choose_precision(request.precision, world)
+        self._has_start = world.on_main(lambda: bool(found.checkpoint) and has_start(folder.start))
         self._backbone: Backbone | None = None
         self._first_decisions: list[Decision] = []
 
-    def prepare(self, before_writing: Callable[[], None]) -> Job:
-        config, folder, world = self._config, self._folder, self._world
-        source = prepare.open_labelled_source(config, world)
-        if config.needs_race:
-            self._first_decisions, dropped, chosen = world.on_main(lambda: self._race(source))
-            config.model, config.data, config.augment = chosen.model, chosen.data, chosen.augment
-            source.warnings.extend(dropped)
+    def search(self, source: Source) -> dict[str, Any]:
+        """The plan's values that are chosen by measuring."""
+
+        def race() -> tuple[list[Decision], dict[str, Any], list[str]]:
+            race = Race(self._request, source, self._budget, self._precision, self._world)
+            return race.run(), race.values, race.warnings
+
+        if not self._request.needs_race:
+            return {}
+        self._first_decisions, values, warnings = self._world.on_main(race)
+        source.warnings.extend(warnings)
+        return values
+
+    def plan(self, config: Config, source: Source) -> Job:
+        """Resolve the keys that follow from the backbone, and then those from the data."""
+        folder, world = self._folder, self._world
         # As for a huge model, until the size is known: the heap would keep gaps as large as it.
         hardware.tune_allocator(sys.maxsize)
-        stored = world.on_main(lambda: bool(self._found.checkpoint) and has_start(folder.start))
-        given = world.on_main(lambda: self._open_backbone(source.classes, stored))
-        job = prepare.load_job(config, source, given, world)
+        config, given = world.on_main(lambda: self._open_backbone(config, source.classes))
+        splits = world.on_main(lambda: earlier_splits(folder)) if self._found.continues else None
+        return prepare.load_job(config, source, given, world, splits=splits)
+
+    def _open_backbone(
+        self, config: Config, classes: Sequence[str]
+    ) -> tuple[Config, Preprocessing]:
+        if self._has_start:
+            self._backbone = load_start(self._folder.start, config.model)
+        else:
+            if self._budget.minutes:
+                with self._budget.paused():
+                    download_weights(config.model)
+            self._backbone = prepare.new_backbone(config, classes)
+        config = config.with_values(prepare.backbone_values(config, self._backbone))
+        prepare.build_schedule(config, self._backbone, self._strategy)  # for its checks
+        return config, self._backbone.preprocessing
+
+    def store_start(self, job: Job, before_writing: Callable[[], None]) -> None:
+        folder = self._folder
 
         def write() -> None:
             assert self._backbone
-            prepare.check_batch(job, self._backbone, world.size)
-            from_file = prepare.file_phases(config.thaw, self._backbone)
+            prepare.check_batch(job, self._backbone, self._world.size)
+            from_file = prepare.file_phases(job.config.thaw, self._backbone)
             before_writing()
             if self._found.continues:
                 opening.refuse_changed_inputs(folder, job.dataset, from_file)
             else:
                 opening.claim_folder(folder, job.dataset, from_file)
-            if not stored:
-                save_start(folder.start, self._backbone, source.classes)
+            if not self._has_start:
+                save_start(folder.start, self._backbone, job.dataset.classes)
                 self._backbone = None  # it may be in this rank's own memory
 
-        world.on_main(write)
+        self._world.on_main(write)
         folder.require_visible()
-        return job
-
-    def _race(self, source: Source) -> tuple[list[Decision], list[str], Config]:
-        race = Race(self._config, source, self._budget, self._precision, self._world)
-        return race.run(), race.warnings, self._config
-
-    def _open_backbone(self, classes: Sequence[str], stored: bool) -> Preprocessing:
-        if stored:
-            self._backbone = load_start(self._folder.start, self._config.model)
-        else:
-            if self._budget.minutes:
-                with self._budget.paused():
-                    download_weights(self._config.model)
-            self._backbone = prepare.new_backbone(self._config, classes)
-        prepare.resolve_schedule(self._config, self._backbone, self._strategy)
-        return self._backbone.preprocessing
 
     def train(self, job: Job) -> None:
-        config, folder, found, world = self._config, self._folder, self._found, self._world
+        config, folder, found, world = job.config, self._folder, self._found, self._world
         # Rank 0 did the downloads, and the nodes' clocks need not agree.
         elapsed = world.on_main(lambda: time.time() - self._budget.started)
         self._budget.started = time.time() - elapsed
         backbone = self._backbone or load_start(folder.start, config.model)
-        schedule = prepare.laid_out(prepare.resolve_schedule(config, backbone, self._strategy), job)
+        schedule = prepare.laid_out(prepare.build_schedule(config, backbone, self._strategy), job)
         hardware.tune_allocator(sum(sum(s.parameters.values()) for s in schedule.stages))
         engine = Engine(
             backbone.module, backbone.layout, self._strategy, config, world, self._precision
@@ -156,7 +177,7 @@ class _Launch:
         state, optimizer, events = RunState(), None, 0
         if found.checkpoint:
             state, optimizer, events = load_checkpoint(found.checkpoint, engine, world)
-        world.on_main(lambda: opening.begin_launch(folder, config, found))
+        world.on_main(lambda: opening.begin_launch(folder, self._request, config, found))
         decisions = DecisionLog(folder.decisions, world)
         decisions.add(BEFORE_THE_MODEL, self._first_decisions)
 
@@ -201,13 +222,13 @@ class _Launch:
         trainer.checkpointer.publish_best(again=True)  # now with its calibration
         if trainer.decisions.made and world.is_main:
             last = trainer.progress.step if trainer.schedule.steps_left(trainer.progress) else None
-            write_found_config(folder.schedule, self._config, trainer.schedule.phase_configs, last)
+            write_found_config(folder.schedule, job.config, trainer.schedule.phase_configs, last)
         peak = max(world.gather(hardware.peak_memory_bytes(world.device)))
         review_run(best, job.dataset, job.task, job.config, folder, self._budget, world)
         return results | {"peak_memory_bytes": peak}
 
     def _open_recorder(self, job: Job) -> Recorder:
-        folder, config = self._folder, self._config
+        folder, config = self._folder, job.config
         if not self._world.is_main:
             return Recorder()
         show_data(job.dataset, job.task.label_kind)

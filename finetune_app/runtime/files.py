@@ -11,7 +11,7 @@ from typing import Any
 
 from finetune_app.runtime.errors import UserError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def flush_to_disk(path: Path) -> None:

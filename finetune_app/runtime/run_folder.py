@@ -17,7 +17,8 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.identity = path / "run.json"
-        self.config = path / "config.yaml"
+        self.request = path / "request.yaml"
+        self.config = path / "config.yaml"  # the plan
         self.dataset = path / "dataset.json"
         self.start = path / "start"
         self.schedule = path / "schedule.yaml"

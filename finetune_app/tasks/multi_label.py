@@ -29,13 +29,13 @@ class MultiLabel(Task):
 
     def _settle(self, config: TrainConfig, targets: np.ndarray) -> None:
         self._smoothing = config.label_smoothing
-        if config.class_weights == "auto":
-            config.class_weights = None  # each label's threshold makes up for its rarity
-        elif isinstance(config.class_weights, str):
+        # With auto, each label's threshold makes up for its rarity.
+        self.class_weights = None if config.class_weights == "auto" else config.class_weights
+        if isinstance(self.class_weights, str):
             present = targets.sum(0, dtype=float)
             self._weights = (len(targets) - present).clip(min=1) / present.clip(min=1)
-        elif config.class_weights is not None:
-            self._weights = listed_weights(config.class_weights, self.classes)
+        elif self.class_weights is not None:
+            self._weights = listed_weights(self.class_weights, self.classes)
 
     def _restore(self, record: Mapping[str, Any]) -> None:
         self.scale, self.shift, self.thresholds = (

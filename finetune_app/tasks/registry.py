@@ -28,7 +28,6 @@ def task_class(name: str) -> type[Task]:
 
 
 def create_task(config: Config, classes: Sequence[str], train_targets: np.ndarray) -> Task:
-    """Writes what `auto` became into `config.train`."""
     task = task_class(config.task.name).for_training(config.train, classes, train_targets)
     task.reading = _reading(vars(config.data))
     return task

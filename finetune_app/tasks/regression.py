@@ -32,7 +32,6 @@ class Regression(Task):
     def _settle(self, config: TrainConfig, targets: np.ndarray) -> None:
         if config.class_weights not in ("auto", None):
             raise UserError("task=regression has no classes to weigh. Drop train.class_weights.")
-        config.class_weights = None
         for name, column in zip(self.classes, targets.T, strict=True):
             if column.min() == column.max():
                 raise UserError(

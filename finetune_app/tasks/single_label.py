@@ -31,8 +31,9 @@ class SingleLabel(Task):
     def _settle(self, config: TrainConfig, targets: np.ndarray) -> None:
         counts = np.bincount(targets, minlength=len(self.classes))
         unbalanced, chosen = _clearly_unbalanced(counts), []
-        if config.class_weights == "auto":
-            config.class_weights = "per_image" if unbalanced else None
+        self.class_weights = config.class_weights
+        if self.class_weights == "auto":
+            self.class_weights = "per_image" if unbalanced else None
             chosen.append("all classes weigh the same in the loss (train.class_weights=per_image)")
         if unbalanced and config.select == "auto":
             self.select = "balanced_accuracy"
@@ -44,11 +45,11 @@ class SingleLabel(Task):
             )
 
         self._smoothing = config.label_smoothing
-        self._per_image = config.class_weights == "per_image"
-        if isinstance(config.class_weights, str):
+        self._per_image = self.class_weights == "per_image"
+        if isinstance(self.class_weights, str):
             self._weights = counts.sum() / (len(counts) * counts.clip(min=1))
-        elif config.class_weights is not None:
-            self._weights = listed_weights(config.class_weights, self.classes)
+        elif self.class_weights is not None:
+            self._weights = listed_weights(self.class_weights, self.classes)
         spread = self._smoothing / len(counts) * self._weights.max() / self._weights.min()
         if not self._per_image and spread > (1 - self._smoothing) / 2 > self._smoothing:
             self.notes.append(

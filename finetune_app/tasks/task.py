@@ -50,6 +50,7 @@ class Task(ABC):
     def __init__(self, classes: Sequence[str]) -> None:
         self.classes = list(classes)
         self.select = self.metrics[0]
+        self.class_weights: Any = None  # what train.class_weights came to
         self.notes: list[str] = []
         self.reading: dict[str, Any] = {}  # the `data` keys by which training read its labels
         # `logits * scale + shift` is calibrated, or in the labels' own units.
@@ -58,13 +59,11 @@ class Task(ABC):
 
     @classmethod
     def for_training(cls, config: TrainConfig, classes: Sequence[str], targets: np.ndarray) -> Self:
-        """Writes what `auto` became into `config`."""
         task = cls(classes)
         task._settle(config, targets)
-        if config.select == "auto":
-            config.select = task.select
-        task.check_metric("train.select", config.select)
-        task.select = config.select
+        if config.select != "auto":
+            task.check_metric("train.select", config.select)
+            task.select = config.select
         return task
 
     @classmethod
@@ -76,7 +75,7 @@ class Task(ABC):
 
     @abstractmethod
     def _settle(self, config: TrainConfig, targets: np.ndarray) -> None:
-        """Prepare the loss for these training targets, and resolve `config.class_weights`."""
+        """Prepare the loss for these training targets, and set `class_weights`."""
 
     @abstractmethod
     def _restore(self, record: Mapping[str, Any]) -> None:

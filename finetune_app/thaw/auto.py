@@ -138,7 +138,7 @@ class _Options:
         config = PhaseConfig(name, [selector], lr_scale=scale * own_scale, views=max(1, views))
         optim = self.done.phases[-1].optim
         if self.uses_batch_statistics and "Adam" in optim["_target_"]:
-            config.lr = _BATCHNORM_RATE * optim["lr"]  # the head keeps its own
+            config = replace(config, lr=_BATCHNORM_RATE * optim["lr"])  # the head keeps its own
         return lasting(config, steps, self.done)
 
     def then(self, depth: int, steps: int, scale: float = 1.0) -> Schedule:

@@ -13,7 +13,7 @@ SMALL = Preprocessing(16, crop_pct=0.95)
 
 def load(scratch, kind="one", seed=0, given=SMALL, world=None, max_gb=20, quick=False, **options):
     world, config = world or World(), Config(seed=seed, data=DataConfig(**options))
-    config.cache.dir = str(scratch / "cache")
+    config = config.with_values({"cache.dir": str(scratch / "cache")})
     source = open_source(config, world, kind)
     preprocessing = choose_preprocessing(source, given, config, world)
     cache = Cache(config.cache.dir, max_gb, world)

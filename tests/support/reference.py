@@ -45,6 +45,7 @@ def _optimizer(spec, parameter):
 def reference_weights(config, skipped=()):
     """The final weights of a support.nets.Net whose phases are given in steps."""
     job, backbone, _ = prepared(config)
+    config = job.config
     model, thaw, train = backbone.module, config.thaw, config.train
     views = ImageViews(job.dataset, config.augment, config.seed, torch.device("cpu"))
     labels = torch.from_numpy(job.dataset.targets[job.dataset.splits["train"]])

@@ -77,7 +77,8 @@ def prepared(config, world=None):
     world = world or World()
     source = prepare.open_labelled_source(config, world)
     backbone = prepare.new_backbone(config, source.classes)
-    schedule = prepare.resolve_schedule(config, backbone, Strategy("single", 1))
+    config = config.with_values(prepare.backbone_values(config, backbone))
+    schedule = prepare.build_schedule(config, backbone, Strategy("single", 1))
     job = prepare.load_job(config, source, backbone.preprocessing, world)
     return job, backbone, prepare.laid_out(schedule, job)
 
