@@ -51,6 +51,14 @@ def test_the_lower_loss_wins_only_within_the_margin(goodness, loss, margin, imag
     assert Best(2, goodness, loss).beats(Best(1, 0.8, 0.5), margin, images) == wins
 
 
+def test_ties_do_not_lead_away_from_the_top_score():
+    kept = Best(0, 0.90, 1.0)
+    for step in range(1, 11):  # each 2 points lower, with a lower loss; a standard error is 3
+        found = Best(step, 0.90 - 0.02 * step, 1 / (step + 1))
+        kept = found if found.beats(kept, 1, 100, top=0.90) else kept
+    assert kept.step == 1
+
+
 def test_an_error_or_a_missing_score_gets_no_margin():
     assert not Best(2, -0.31, 0.4).beats(Best(1, -0.3, 0.5), 1, 100)
     assert Best(2, 0.1, 0.6).beats(Best(1, -math.inf, 0.5), 1, 100)

@@ -5,10 +5,12 @@ So any engine on any number of ranks can read what another wrote.
 """
 
 import math
+import pickle
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -16,10 +18,22 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from finetune_app.runtime.errors import first_line
+from finetune_app.runtime.errors import UserError, first_line
 from finetune_app.runtime.world import World
 
 Index = tuple[int, ...]
+
+_IN_AN_INDEX = {
+    "torch": ("Size",),
+    "torch.serialization": ("_get_layout",),
+    "torch.distributed.checkpoint.filesystem": ("_StorageInfo",),
+    "torch.distributed.checkpoint.metadata": (
+        *("Metadata", "MetadataIndex", "StorageMeta", "ChunkStorageMetadata"),
+        *("TensorStorageMetadata", "TensorProperties", "_MEM_FORMAT_ENCODING"),
+    ),
+    "pathlib": ("PosixPath",),
+    "pathlib._local": ("PosixPath",),  # Python 3.13
+}
 
 
 @dataclass(frozen=True)
@@ -123,8 +137,27 @@ def save(slices: Mapping[str, Slice], folder: Path, world: World) -> None:
         raise OSError(first_line(cause.__context__ or cause)) from failure
 
 
+class _IndexUnpickler(pickle.Unpickler):
+    """Builds only the records that an index holds, so that a checkpoint can run no code."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
+            return getattr(torch, name)
+        if name not in _IN_AN_INDEX.get(module, ()):
+            raise UserError(f"The checkpoint is refused: its index would call {module}.{name}.")
+        return super().find_class(module, name)
+
+
+class _Reader(dcp.FileSystemReader):
+    def read_metadata(self, *_: Any, **__: Any) -> dcp.Metadata:
+        with Path(self.path, ".metadata").open("rb") as file:
+            metadata: dcp.Metadata = _IndexUnpickler(file).load()
+        # torch would unpickle any item that is not a tensor, but only tensors are asked for.
+        return metadata
+
+
 def contents(folder: Path) -> dict[str, dcp.TensorStorageMetadata]:
-    stored = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    stored = _Reader(folder).read_metadata().state_dict_metadata
     return {
         key: item for key, item in stored.items() if isinstance(item, dcp.TensorStorageMetadata)
     }
@@ -134,4 +167,4 @@ def load(slices: Mapping[str, Slice], folder: Path) -> None:
     """Fill the slices in place."""
     planner = _LoadPlanner(slices, contents(folder))
     with warnings.catch_warnings(action="ignore"):
-        dcp.load({}, storage_reader=dcp.FileSystemReader(folder), planner=planner, no_dist=True)
+        dcp.load({}, storage_reader=_Reader(folder), planner=planner, no_dist=True)

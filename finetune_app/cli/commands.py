@@ -1,7 +1,6 @@
 """The `finetune-app` command."""
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,8 +28,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options.overrides += rest  # argparse gives up on positionals after an option
     elif rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    if options.command is not _resume:  # which looks in the run's own starting directory
-        sys.path.append(os.getcwd())  # for a `_target_` in the user's own file
     try:
         return options.command(options) or 0
     except BrokenPipeError:
@@ -61,6 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     resume = commands.add_parser("resume", help="go on with a run, from its folder alone")
     resume.add_argument("run", type=path_argument)
     resume.add_argument("overrides", nargs="*", help="such as engine=ddp or thaw.stretch=2")
+    resume.add_argument("--trust-code", action="store_true", help="run code that the run names")
     resume.set_defaults(command=_resume)
 
     report = commands.add_parser("report", help="write the HTML report of runs or of a sweep")
@@ -100,7 +98,7 @@ def _train(overrides: Sequence[str]) -> int:
 def _resume(options: argparse.Namespace) -> None:
     from finetune_app.cli.training import resume
 
-    resume(options.run, options.overrides)
+    resume(options.run, options.overrides, options.trust_code)
 
 
 def _report(options: argparse.Namespace) -> None:

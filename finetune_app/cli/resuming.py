@@ -12,6 +12,7 @@ from finetune_app.config import Config, flatten
 from finetune_app.config.resuming import may_change
 from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.files import read_record
+from finetune_app.runtime.imports import needs_trust
 from finetune_app.runtime.run_folder import RunFolder
 
 
@@ -29,7 +30,7 @@ def run_named_alone(arguments: Sequence[str]) -> Path | None:
     return None
 
 
-def enter_run(path: Path, overrides: Sequence[str]) -> Config:
+def enter_run(path: Path, overrides: Sequence[str], trust_code: bool = False) -> Config:
     """The stored request with the overrides. Moves to the directory that the run was started in.
 
     The stored paths, and the module of a `_target_`, are relative to that directory.
@@ -49,14 +50,31 @@ def enter_run(path: Path, overrides: Sequence[str]) -> Config:
     overrides = [word for word in overrides if key_of(word) != "run.dir"]
     request = compose_over(stored, overrides).with_values({"run.dir": str(path)})
 
+    foreign = [path.resolve()]
     start = _starting_directory(folder, Path(stored.run.dir or path))
     if start and not start.samefile("."):
         values = flatten(asdict(request))
         typed = filter(values.get, {"run.dir", *map(key_of, overrides)}.intersection(PATH_KEYS))
         absolute = {key: str(Path(values[key]).expanduser().absolute()) for key in typed}
         request = request.with_values(absolute)
+        # A run that is not where it was started may have come with the folders around it.
+        if str(start.resolve()) != read_record(folder.identity).get("cwd"):
+            foreign.append(start.resolve())
         os.chdir(start)
+    if not trust_code:
+        _refuse_code(stored, foreign)
     return request
+
+
+def _refuse_code(stored: Config, foreign: Sequence[Path]) -> None:
+    optimizers = [stored.optim, *(phase.optim or {} for phase in stored.thaw.phases)]
+    named = [(optim.get("_target_"), "torch.optim.Optimizer") for optim in optimizers]
+    for target, kind in [(stored.model._target_, "torch.nn.Module"), *named]:
+        if target and needs_trust(target, kind, foreign, own_functions=True):
+            raise UserError(
+                f"This run calls {target}. If you trust it, use finetune-app resume --trust-code, "
+                "or repeat the command that started it."
+            )
 
 
 def _starting_directory(folder: RunFolder, stored_dir: Path) -> Path | None:

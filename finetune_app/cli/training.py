@@ -39,8 +39,8 @@ def train() -> None:
         _Launch().run(_start_with_hydra)
 
 
-def resume(folder: Path, overrides: Sequence[str]) -> None:
-    _Launch().run(lambda launch: launch.run_job(lambda: enter_run(folder, overrides)))
+def resume(folder: Path, overrides: Sequence[str], trust_code: bool = False) -> None:
+    _Launch().run(lambda launch: launch.run_job(lambda: enter_run(folder, overrides, trust_code)))
 
 
 def _start_with_hydra(launch: "_Launch") -> None:
@@ -86,7 +86,6 @@ class _Launch:
         """`swept` are the overrides of a job in a sweep."""
         try:
             config = read_config()
-            sys.path.append(os.getcwd())  # for a `_target_` in the user's own file
             started = None if self._world else self._started
             world = self._world = self._world or _start()
             from finetune_app.run.train import run_training

@@ -80,7 +80,7 @@ def read_model(path: str | Path, trust_code: bool = False) -> Classifier:
         architecture = Architecture(config["library"], config["architecture"], config["model_args"])
         library = library_named(architecture.library)
         if not trust_code:
-            library.refuse_code(architecture)
+            library.refuse_code(architecture, folder)
         preprocessing = Preprocessing.from_record(config["preprocessing"])
         module = library.restore(architecture, len(config["classes"]), load_file(folder / WEIGHTS))
     except (KeyError, TypeError, RuntimeError, SafetensorError) as error:

@@ -50,13 +50,19 @@ class Best:
     goodness: float  # the metric of train.select, signed so that higher is better
     loss: float
 
-    def beats(self, other: "Best | None", tie_margin: float = 0, images: int = 1) -> bool:
-        """In a tie, the lower loss wins. A model whose loss is not finite never does."""
+    def beats(
+        self, other: "Best | None", tie_margin: float = 0, images: int = 1, top: float | None = None
+    ) -> bool:
+        """Of the models that tie with the run's `top` goodness, the lower loss wins.
+
+        Ties with the kept model would lead down step by step. A loss that is not finite never wins.
+        """
         if not other or not math.isfinite(self.loss):
             return math.isfinite(self.loss)
+        top = max(self.goodness, other.goodness, -math.inf if top is None else top)
         # As for a share of the images. A loss or an error is negative here, and gets no margin.
-        variance = max(0, other.goodness * (1 - other.goodness)) / images
-        if abs(self.goodness - other.goodness) < tie_margin * math.sqrt(variance):
+        floor = top - tie_margin * math.sqrt(max(0, top * (1 - top)) / images)
+        if min(self.goodness, other.goodness) > floor:
             return self.loss < other.loss
         return (self.goodness, -self.loss) > (other.goodness, -other.loss)
 
@@ -68,6 +74,7 @@ class Progress:
     step: int = 0
     phases: list[PhaseRecord] = field(default_factory=list)
     best: Best | None = None
+    top: float | None = None  # the highest goodness of any validation
     skipped_in_a_row: int = 0
     loss_scale: float = 2.0**16
     steps_at_this_scale: int = 0

@@ -1,5 +1,6 @@
 """The training loop: ask the planner, enter the phase, step, validate and save."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
@@ -191,7 +192,9 @@ class Trainer:
         scores = self.evaluator.scores(VALIDATION, table)
         record.note_scores(scores, task.select)
         found = Best(progress.step, task.goodness(scores, task.select), scores["loss"])
-        if found.beats(progress.best, self.config.train.tie_margin, scores["samples"]):
+        if math.isfinite(found.loss) and (progress.top is None or found.goodness > progress.top):
+            progress.top = found.goodness
+        if found.beats(progress.best, self.config.train.tie_margin, scores["samples"], progress.top):
             progress.best = found
             self.state.best_weights, self.state.best_table = self.engine.snapshot(), table
         figures = {key: scores[key] for key in (*task.metrics, "loss", "samples")}

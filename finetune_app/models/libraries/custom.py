@@ -1,6 +1,7 @@
 """The user's own class or function, named by `model._target_`."""
 
 import inspect
+from pathlib import Path
 
 from torch import nn
 
@@ -10,7 +11,8 @@ from finetune_app.models.architecture import Architecture
 from finetune_app.models.libraries.library import Blueprint, Library, Size
 from finetune_app.models.origin import Origin
 from finetune_app.runtime.errors import UserError, first_line
-from finetune_app.runtime.imports import import_target
+from finetune_app.runtime.imports import import_target, needs_trust
+from finetune_app.runtime.run_folder import RunFolder
 
 
 class Custom(Library):
@@ -34,10 +36,9 @@ class Custom(Library):
             raise UserError(f"{name} gave a {type(model).__name__}, not a torch module.")
         return model
 
-    def refuse_code(self, architecture: Architecture) -> None:
-        """Else a config.json from a stranger could call any function with any arguments."""
-        target = import_target(architecture.name)
-        if not (isinstance(target, type) and issubclass(target, nn.Module)):
+    def refuse_code(self, architecture: Architecture, folder: Path) -> None:
+        in_a_run = RunFolder(folder.resolve().parent).config.exists()
+        if needs_trust(architecture.name, "torch.nn.Module", [folder / ".." if in_a_run else folder]):
             raise UserError(
                 f"This model is built by calling {architecture.name}. If you trust the folder, "
                 "pass --trust-code, or trust_code=True to load_model."

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -95,7 +96,7 @@ class Library(ABC):
         assign_weights(module, weights)
         return module
 
-    def refuse_code(self, architecture: Architecture) -> None:  # noqa: B027
+    def refuse_code(self, architecture: Architecture, folder: Path) -> None:  # noqa: B027
         """Raise if building this from a stranger's model folder could run any code."""
 
 
