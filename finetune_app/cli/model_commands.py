@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 from finetune_app.runtime import terminal
 from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.files import replacing, to_json
+from finetune_app.runtime.outputs import require_writable
 
 if TYPE_CHECKING:
     from finetune_app.inference.predictor import Predictor
@@ -103,6 +104,8 @@ def _predict(options: argparse.Namespace) -> int:
     )
     by_suffix = output and output.suffix.lower() in (".jsonl", ".json", ".ndjson")
     as_json = options.format == "jsonl" if options.format else bool(by_suffix)
+    if output:
+        require_writable(output, "list of predictions")
     asked = _predictor(options), options.images, question
     if output:
         with replacing(output) as scratch, scratch.open("w", **_TEXT) as file:
@@ -119,6 +122,7 @@ def utf8_stdout() -> TextIO:
 def _embed(options: argparse.Namespace) -> int:
     from finetune_app.inference.predict import write_embeddings
 
+    require_writable(options.output, "file of embeddings")
     unreadable = write_embeddings(_predictor(options), options.images, options.output)
     terminal.say(f"Wrote {options.output}")
     return exit_status(unreadable)
@@ -157,6 +161,7 @@ def _export(options: argparse.Namespace) -> None:
     from finetune_app.inference.export import export_onnx
     from finetune_app.models.model_folder import read_model
 
+    require_writable(options.output, "ONNX export")
     files, difference = export_onnx(read_model(options.model, options.trust_code), options.output)
     names = " and ".join(map(str, files))
     terminal.say(f"Wrote {names}. onnxruntime agrees with PyTorch to {difference:.1e}.")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import ExifTags, Image
 
-from finetune_app.data import levels
+from finetune_app.data import colours, levels
 from finetune_app.data.formats import UnreadableImage, opened, read_file
 from finetune_app.data.preprocessing import Preprocessing
 
@@ -76,16 +76,15 @@ def _load(
     image.load()  # turns a TIFF upright by itself
     # Pillow's exif_transpose also rewrites the other tags, and fails on a malformed one.
     turn = _TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    profile = image.info.get("icc_profile")
     if levels.is_deep_grey(image):  # Pillow's own conversion clips these at 255
         image = levels.to_8_bits(np.asarray(image), image, value_range)
     elif is_deep_colour and isinstance(content, bytes) and value_range != "full":
-        colours = levels.to_8_bits(levels.colour_levels(image, content), image, value_range)
+        scaled = levels.to_8_bits(levels.colour_levels(image, content), image, value_range)
         if image.mode == "RGBA":
-            colours.putalpha(image.getchannel("A"))
-        image = colours
-    if image.has_transparency_data:  # as a viewer shows it; the colours beneath are arbitrary
-        paper = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(paper, image.convert("RGBA"))
+            scaled.putalpha(image.getchannel("A"))
+        image = scaled
+    image = colours.as_a_viewer_shows(image, profile)
     if image.mode not in ("L", "RGB"):
         image = image.convert("L" if image.mode == "1" else "RGB")
     return image if turn is None else image.transpose(turn)

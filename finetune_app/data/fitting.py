@@ -18,13 +18,7 @@ from finetune_app.data.samples import Source
 from finetune_app.runtime.hardware import cores_per_rank
 from finetune_app.runtime.world import World
 
-# `auto` shows the model at least this share of each image, unless they are photos.
-_LEAST_KEPT = 0.8
-# Photos keep their subject in the middle, and gain more from its larger size than they lose at
-# the ends. Most have a camera's 4:3 or 3:2, and hardly any are longer than a phone's screen.
-_USUAL_PHOTO, _LONGEST_PHOTO = 1.55, 2.4
-
-_SAMPLE, _SAMPLE_OF_SHAPES, _SAMPLE_OF_COLOURS = 256, 4096, 16
+_SAMPLE, _SAMPLE_OF_SHAPES = 256, 4096
 # An image up to this much longer than the input's shape counts as having that shape.
 _SAME_SHAPE = 1.05
 _MOST_WINDOWS = 7
@@ -46,23 +40,15 @@ def choose_preprocessing(
     data = config.data
     if data.is_format_1:
         return given.as_in_format_1()
-    threads, crop = data.workers or cores_per_rank(world), _fitted(given, "crop")
+    threads = data.workers or cores_per_rank(world)
     looks = world.on_main(lambda: _survey(source, source.spread_sample(_SAMPLE), _look, threads))
     sizes = {look.size for look in looks}
-    usual = sum(_length(crop, look.size) <= _USUAL_PHOTO and not look.signal for look in looks)
-    are_photos = usual >= 0.75 * len(looks) and world.on_main(lambda: _are_in_colour(source))
-    if data.fit in ("auto", "crop") and (are_photos or _windows(crop, sizes) == 1):
+    fit, value_range = data.fit, data.value_range
+    if fit == "auto":  # what matters may lie at an edge, so all of the image is shown
+        fit = "pad" if given.fit == "pad" else "squash"
+    if fit == "crop" and _windows(given, sizes) == 1:
         more = source.spread_sample(_SAMPLE_OF_SHAPES, None)  # a few long images would change that
         sizes |= world.on_main(lambda: set(_survey(source, more, _size, threads)))
-
-    fit, value_range = data.fit, data.value_range
-    if fit == "auto" and given.crop_mode != "center":
-        fit = given.fit
-    elif fit == "auto":
-        loses_little = all(crop.kept_share(*size) >= _LEAST_KEPT for size in sizes)
-        longest = max((_length(crop, size) for size in sizes), default=1)
-        crops = longest <= _LONGEST_PHOTO if are_photos else loses_little and longest <= _SAME_SHAPE
-        fit = "crop" if crops else "squash"
     chosen = _fitted(given, fit)
     signals = [look.signal for look in looks if look.signal]
     if value_range == "auto":
@@ -102,21 +88,6 @@ def _look(image: Image.Image, content: object) -> _Look:
     return _Look(upright_size(image), levels.measure(image, content))
 
 
-def _is_grey(image: Image.Image, _content: object) -> bool:
-    """Scans are often saved with three equal channels, so the pixels decide."""
-    if Image.getmodebase(image.mode) == "L":
-        return True
-    image.draft(None, (32, 32))
-    colours = np.asarray(image.resize((32, 32), Image.Resampling.NEAREST).convert("RGB"))
-    return bool(np.ptp(colours, axis=2).max() <= 2)
-
-
-def _are_in_colour(source: Source) -> bool:
-    """In a grey image, such as a scan, what matters is as likely to lie at an edge."""
-    grey = _survey(source, source.spread_sample(_SAMPLE_OF_COLOURS), _is_grey, 1)
-    return 2 * sum(grey) < len(grey)
-
-
 def _length(preprocessing: Preprocessing, size: tuple[int, int]) -> float:
     """How many times longer than the input's shape an image is."""
     (rows, columns), (width, height) = preprocessing.input_size, size
@@ -125,10 +96,9 @@ def _length(preprocessing: Preprocessing, size: tuple[int, int]) -> float:
 
 
 def _fitted(given: Preprocessing, fit: str) -> Preprocessing:
-    """Squashing and padding are for showing all of an image, so they keep no wide margin."""
+    """Squashing and padding are for showing all of an image, so they keep no margin."""
     [mode] = (mode for mode, name in FITS.items() if name == fit)
-    keeps_margin = fit == "crop" or (given.crop_mode == mode and given.crop_pct**2 >= _LEAST_KEPT)
-    return replace(given, crop_mode=mode, crop_pct=given.crop_pct if keeps_margin else 1.0)
+    return replace(given, crop_mode=mode, crop_pct=given.crop_pct if fit == "crop" else 1.0)
 
 
 def _windows(preprocessing: Preprocessing, sizes: set[tuple[int, int]]) -> int:

@@ -49,6 +49,9 @@ def export_onnx(classifier: Classifier, output: Path) -> tuple[list[Path], float
     program.model.metadata_props.update({key: json.dumps(metadata[key]) for key in metadata})
     is_large = sum(tensor.nbytes for tensor in model.state_dict().values()) > _ONE_FILE_UP_TO
 
+    if is_large and not output.exists() and Path(f"{output}.data").exists():
+        raise UserError(f"{output}.data is in the way of the weights. Choose another --output.")
+
     # The model names its weights' file, so both are written under their final names.
     with replacing(output) as scratch, TemporaryDirectory("", ".partial-", output.parent) as folder:
         written = Path(folder, output.name)

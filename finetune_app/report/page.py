@@ -9,6 +9,7 @@ from jinja2 import Environment, PackageLoader
 from finetune_app.report import charts, classes, comparison
 from finetune_app.report.run_view import RunView
 from finetune_app.runtime.files import write_text
+from finetune_app.runtime.outputs import require_writable
 from finetune_app.runtime.run_folder import RunFolder
 from finetune_app.tracking.wording import metric_text, metric_title
 
@@ -29,6 +30,7 @@ def _cell(value: Any) -> Any:
 
 
 def write_report(folders: Sequence[RunFolder], output: Path) -> None:
+    require_writable(output, "report")
     runs = [RunView.read(folder) for folder in folders]
     templates = Environment(
         loader=PackageLoader("finetune_app.report"), autoescape=True, trim_blocks=True

@@ -8,6 +8,7 @@ from typing import TextIO
 
 import numpy as np
 import torch
+from PIL.PngImagePlugin import PngInfo
 
 from finetune_app.data.decode import UnreadableImage, decode, read_file, upright
 from finetune_app.inference.inputs import find_images
@@ -18,8 +19,11 @@ from finetune_app.review.relevance import Score
 from finetune_app.runtime import terminal
 from finetune_app.runtime.errors import UserError, suggestion
 from finetune_app.runtime.files import replacing
+from finetune_app.runtime.outputs import HEAT_MAP_MARK, may_write
 from finetune_app.runtime.spreadsheet import as_text
 from finetune_app.tasks.registry import stored_task
+
+_LONGEST_SIDE = 4096  # of a picture, which takes 40 bytes a pixel to draw
 
 
 class Explainer:
@@ -68,10 +72,13 @@ def explain_images(
     table, unreadable = csv.writer(listing), 0
     table.writerow(["path", "label", "heat_map", "peak_x", "peak_y"])
     taken = {path.resolve() for path in paths}
+    (mark := PngInfo()).add_text("Software", HEAT_MAP_MARK)
     for path in paths:
         try:
             content = read_file(path)
             image, decoded = upright(content, preprocessing), decode(content, preprocessing)
+            width, height = image.size
+            image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
         except UnreadableImage as reason:
             terminal.say(f"Cannot read {path}: {reason}", stderr=True)
             unreadable += 1
@@ -80,15 +87,17 @@ def explain_images(
         placed = over_original(heat, image.size, preprocessing)
         target = _free_name(folder, path, taken)
         with replacing(target) as scratch:
-            overlay(image, placed).save(scratch, "PNG", compress_level=1)
+            overlay(image, placed).save(scratch, "PNG", compress_level=1, pnginfo=mark)
         y, x = divmod(int(placed.argmax()), image.width)
+        x, y = x * width // image.width, y * height // image.height
         table.writerow([*map(as_text, (str(path), classes[output], str(target))), x, y])
     return unreadable
 
 
 def _free_name(folder: Path, path: Path, taken: set[Path]) -> Path:
-    """Never that of an input, or of another input's picture."""
+    """Never that of an input, of another input's picture, or of a file that is no heat map."""
     names = (f"{path.stem}-heat{n if n > 1 else ''}.png" for n in count(1))
-    target = next(folder / name for name in names if (folder / name).resolve() not in taken)
+    free = (folder / name for name in names if (folder / name).resolve() not in taken)
+    target = next(path for path in free if may_write(path, "heat map"))
     taken.add(target.resolve())
     return target
