@@ -16,6 +16,7 @@ from finetune_app.data.preprocessing import FITS
 from finetune_app.runtime.errors import UserError, first_line
 from finetune_app.runtime.files import FORMAT_VERSION, read_record
 from finetune_app.runtime.run_folder import RunFolder
+from finetune_app.runtime.secrets import restored
 
 # For each format, the keys that the next one added, where their default would change the run.
 _ADDED_AFTER: dict[int, dict[str, Any]] = {
@@ -59,7 +60,7 @@ def _read_config(path: Path, folder: RunFolder) -> Config:
     from omegaconf.errors import OmegaConfBaseException
 
     try:
-        settings = yaml.safe_load(path.read_bytes())
+        settings = restored(yaml.safe_load(path.read_bytes()))
         if (version := settings.pop("format_version")) > FORMAT_VERSION:
             raise UserError(f"{path} has a newer format version. Upgrade finetune-app.")
         config = from_settings(_known(settings, Config()) if version < FORMAT_VERSION else settings)

@@ -14,7 +14,7 @@ from finetune_app.cli.model_commands import (
     utf8_stdout,
 )
 from finetune_app.runtime import terminal
-from finetune_app.runtime.errors import UserError
+from finetune_app.runtime.errors import UserError, explain
 from finetune_app.runtime.run_folder import RunFolder
 
 
@@ -33,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         return 1
     except (UserError, OSError) as error:
-        terminal.say(f"Error: {error}", stderr=True)
+        terminal.say(f"Error: {explain(error)}", stderr=True)
         return 1
     except KeyboardInterrupt:
         return 130

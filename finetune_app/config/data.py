@@ -8,6 +8,7 @@ from finetune_app.config.fields import (
     NOT_NEGATIVE,
     POSITIVE,
     Limit,
+    auto_or,
     between,
     is_number,
     one_of,
@@ -151,17 +152,17 @@ class DataConfig:
 
 @section
 class AugmentConfig:
-    """The random changes to a training image."""
+    """The random changes to a training image. `auto` is what leaves the task's labels true."""
 
     # The least share of the image that a crop keeps, and its largest change of shape.
-    min_area: float = setting(0.6, between(0.01, 1))
-    max_aspect: float = setting(1.33, between(1, 4))
+    min_area: Any = setting("auto", auto_or(between(0.01, 1)))
+    max_aspect: Any = setting("auto", auto_or(between(1, 4)))
     # Mirror half of the images.
-    flip: bool = True
+    flip: Any = setting("auto", auto_or(Limit(lambda v: isinstance(v, bool), "true or false")))
     # The largest rotation, in degrees.
     rotate: float = setting(0.0, between(0, 180))
     # The largest change of brightness and contrast.
-    jitter: float = setting(0.2, between(0, 1))
+    jitter: Any = setting("auto", auto_or(between(0, 1)))
     # Cycle through this many fixed views in uncached phases too.
     views: int | None = setting(None, POSITIVE)
     # A run of stored format 1 keeps its slower random numbers, from a generator for each image.

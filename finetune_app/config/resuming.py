@@ -7,6 +7,7 @@ from typing import Any
 
 from finetune_app.config.fields import flatten
 from finetune_app.config.schema import Config
+from finetune_app.runtime.secrets import hidden, is_secret_key
 
 # Paths may change where the content behind them is compared.
 _FREE = (
@@ -42,7 +43,7 @@ class StoredConfigs:
         resolved, differences, longer = self.resolved(), [], False
         for key in sorted(before.keys() | now.keys()):
             old, new = before.get(key), now.get(key)
-            if new in (old, resolved.get(key, old)) or _is_free(key):
+            if new in (old, resolved.get(key, old)) or hidden(new) == old or _is_free(key):
                 continue
             phase, length = _PHASE.fullmatch(key), _LENGTH.fullmatch(key)
             is_added = phase and int(phase[1]) >= len(self.request.thaw.phases)
@@ -55,4 +56,4 @@ class StoredConfigs:
 
 
 def _is_free(key: str) -> bool:
-    return any(fnmatchcase(key, pattern) for pattern in _FREE)
+    return is_secret_key(key) or any(fnmatchcase(key, pattern) for pattern in _FREE)

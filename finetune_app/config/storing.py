@@ -11,6 +11,7 @@ from finetune_app.config.fields import literal
 from finetune_app.config.schema import Config, SearchConfig
 from finetune_app.config.thaw import PhaseConfig
 from finetune_app.runtime.files import FORMAT_VERSION, write_text
+from finetune_app.runtime.secrets import hidden
 
 
 def from_settings(settings: dict[str, Any]) -> Config:
@@ -40,4 +41,4 @@ def write_found_config(
 
 
 def _yaml(settings: dict[str, Any]) -> str:
-    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(hidden(settings), sort_keys=False, allow_unicode=True)

@@ -21,7 +21,9 @@ def as_a_viewer_shows(image: Image.Image, profile: bytes | None) -> Image.Image:
     # The colours beneath clear pixels are arbitrary, so the ground is one that shows the rest.
     visible = image.convert("L").histogram(image.getchannel("A").point(lambda a: a > 32))
     is_light = 2 * sum(visible[_LIGHT:]) > sum(visible)
-    return Image.alpha_composite(Image.new("RGBA", image.size, "black" if is_light else "white"), image)
+    return Image.alpha_composite(
+        Image.new("RGBA", image.size, "black" if is_light else "white"), image
+    )
 
 
 @lru_cache(maxsize=32)
@@ -34,6 +36,8 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
         srgb = ImageCms.createProfile("sRGB")
         # Without the cache of the last pixel, threads can share it.
         shared = ImageCms.Flags.NOCACHE
-        return ImageCms.buildTransform(stated, srgb, mode, mode.replace("CMYK", "RGB"), flags=shared)
+        return ImageCms.buildTransform(
+            stated, srgb, mode, mode.replace("CMYK", "RGB"), flags=shared
+        )
     except (OSError, ImageCms.PyCMSError):
         return None

@@ -67,7 +67,10 @@ class OnDisk(TorchFunctionMode):
     def _map(self, size: int) -> Any:
         with tempfile.NamedTemporaryFile(dir=self._folder, prefix=".partial-") as file:
             if hasattr(os, "posix_fallocate"):  # else a full disk shows as SIGBUS, and later
-                os.posix_fallocate(file.fileno(), 0, size)
+                try:
+                    os.posix_fallocate(file.fileno(), 0, size)
+                except OSError as error:
+                    raise OSError(error.errno, error.strerror, str(self._folder)) from error
             return torch.UntypedStorage.from_file(file.name, shared=True, nbytes=size)
 
 

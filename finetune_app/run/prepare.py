@@ -45,7 +45,19 @@ class Job:
 
 
 def open_labelled_source(config: Config, world: World) -> Source:
-    return open_source(config, world, task_class(config.task.name).label_kind)
+    try:
+        return open_source(config, world, task_class(config.task.name).label_kind)
+    except MemoryError as error:
+        named = config.data.labels or config.data.name or config.data.root
+        raise UserError(
+            f"The labels in {named} are too large for this machine's memory."
+        ) from error
+
+
+def task_values(config: Config) -> dict[str, Any]:
+    """The plan's values that follow from the task."""
+    safe = task_class(config.task.name).augmentation
+    return {f"augment.{k}": v for k, v in safe.items() if getattr(config.augment, k) == "auto"}
 
 
 def new_backbone(config: Config, classes: Sequence[str], download: bool = True) -> Backbone:

@@ -39,6 +39,7 @@ from finetune_app.runtime.budget import Budget
 from finetune_app.runtime.errors import TrainingError, UserError
 from finetune_app.runtime.files import FORMAT_VERSION, read_record
 from finetune_app.runtime.run_folder import RunFolder
+from finetune_app.runtime.secrets import hidden
 from finetune_app.runtime.world import World
 from finetune_app.thaw.planner import Decision
 from finetune_app.tracking.console import ConsoleSink
@@ -74,7 +75,8 @@ def run_training(request: Config, world: World, started: float | None = None) ->
         launch = _Launch(request, folder, found, budget, world)
 
         source = prepare.open_labelled_source(request, world)
-        values = found.resolved if found.continues else launch.search(source)
+        values = prepare.task_values(request)
+        values |= found.resolved if found.continues else launch.search(values, source)
         job = launch.plan(request.with_values(values), source)
         launch.store_start(job, before_writing=(lambda: None) if exists else lock_new_folder)
         with world.deferring_signals():
@@ -108,11 +110,13 @@ class _Launch:
         self._backbone: Backbone | None = None
         self._first_decisions: list[Decision] = []
 
-    def search(self, source: Source) -> dict[str, Any]:
+    def search(self, given: dict[str, Any], source: Source) -> dict[str, Any]:
         """The plan's values that are chosen by measuring."""
 
         def race() -> tuple[list[Decision], dict[str, Any], list[str]]:
-            race = Race(self._request, source, self._budget, self._precision, self._world)
+            race = Race(
+                self._request.with_values(given), source, self._budget, self._precision, self._world
+            )
             return race.run(), race.values, race.warnings
 
         if not self._request.needs_race:
@@ -236,5 +240,5 @@ class _Launch:
         sinks: list[Sink] = [ConsoleSink(folder)]
         if config.tracker.name == "wandb":
             run_id = read_record(folder.identity)["id"]
-            sinks.insert(0, WandbSink(config.tracker, folder, run_id, asdict(config)))
+            sinks.insert(0, WandbSink(config.tracker, folder, run_id, hidden(asdict(config))))
         return Recorder(folder, sinks)

@@ -1,8 +1,11 @@
 """The failures that end in one short message instead of a traceback."""
 
+import errno
 import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
+
+from finetune_app.runtime.secrets import hidden_in_text
 
 
 class UserError(ValueError):
@@ -36,6 +39,8 @@ def first_line(error: BaseException) -> str:
 
 def explain(error: BaseException) -> str:
     """One message for a cause that the user can mend, and a traceback for anything else."""
-    if isinstance(error, UserError | TrainingError | OSError):
-        return str(error)
-    return "".join(traceback.format_exception(error))
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        where = f"of {error.filename}" if error.filename else "of cache.dir or of the output"
+        return f"The disk {where} is full. Free some space, or choose a folder on another disk."
+    is_mendable = isinstance(error, UserError | TrainingError | OSError)
+    return hidden_in_text(str(error) if is_mendable else "".join(traceback.format_exception(error)))

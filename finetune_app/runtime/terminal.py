@@ -9,6 +9,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
+from finetune_app.runtime.secrets import hidden_in_text
+
 _PIPE_WIDTH = 200
 
 
@@ -40,7 +42,8 @@ def console(stderr: bool = False) -> Console:
 
 
 def printable(text: object) -> str:
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(text))
+    shown = hidden_in_text(str(text))
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in shown)
 
 
 def say(text: str, stderr: bool = False) -> None:

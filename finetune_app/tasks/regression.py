@@ -1,7 +1,7 @@
 """One or several numbers for each image."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -23,6 +23,8 @@ class Regression(Task):
     label_kind = "numbers"
     metrics = ("r2", "mae", "rmse")
     lower_is_better = ("loss", "mae", "rmse")
+    # An angle, a size, a count or a shade changes with the image.
+    augmentation: ClassVar = {"min_area": 1.0, "max_aspect": 1.0, "flip": False, "jitter": 0.0}
 
     def __init__(self, classes: Sequence[str]) -> None:
         super().__init__(classes)

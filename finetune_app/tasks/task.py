@@ -44,6 +44,8 @@ class Task(ABC):
     name: ClassVar[str]
     label_kind: ClassVar[str]  # what the data source reads: "one", "several" or "numbers"
     metrics: ClassVar[tuple[str, ...]]  # the usual one first
+    # What `auto` stands for under `augment`.
+    augmentation: ClassVar = {"min_area": 0.6, "max_aspect": 1.33, "flip": True, "jitter": 0.2}
     lower_is_better: ClassVar[tuple[str, ...]] = ("loss",)
     keeps_logits: ClassVar[bool] = True  # whether `reduce` gives the logits as they are
 

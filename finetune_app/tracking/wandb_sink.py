@@ -127,6 +127,7 @@ class WandbSink:
                 config=self._settings,
                 settings=wandb.Settings(
                     console="off",
+                    x_disable_meta=True,  # the command line may hold a secret
                     init_timeout=config.timeout,
                     finish_timeout=config.timeout,
                     finish_timeout_raises=True,  # its own warning is silenced

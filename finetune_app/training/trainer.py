@@ -194,7 +194,9 @@ class Trainer:
         found = Best(progress.step, task.goodness(scores, task.select), scores["loss"])
         if math.isfinite(found.loss) and (progress.top is None or found.goodness > progress.top):
             progress.top = found.goodness
-        if found.beats(progress.best, self.config.train.tie_margin, scores["samples"], progress.top):
+        if found.beats(
+            progress.best, self.config.train.tie_margin, scores["samples"], progress.top
+        ):
             progress.best = found
             self.state.best_weights, self.state.best_table = self.engine.snapshot(), table
         figures = {key: scores[key] for key in (*task.metrics, "loss", "samples")}

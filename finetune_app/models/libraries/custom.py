@@ -38,7 +38,9 @@ class Custom(Library):
 
     def refuse_code(self, architecture: Architecture, folder: Path) -> None:
         in_a_run = RunFolder(folder.resolve().parent).config.exists()
-        if needs_trust(architecture.name, "torch.nn.Module", [folder / ".." if in_a_run else folder]):
+        if needs_trust(
+            architecture.name, "torch.nn.Module", [folder / ".." if in_a_run else folder]
+        ):
             raise UserError(
                 f"This model is built by calling {architecture.name}. If you trust the folder, "
                 "pass --trust-code, or trust_code=True to load_model."
