@@ -17,8 +17,6 @@ from finetune_app.config.fields import (
 )
 from finetune_app.runtime.errors import UserError
 
-# Stands for the behaviour that runs of stored format 1 were started with.
-FORMAT_1 = "format1"
 
 
 def _numbers(value: Any, *lengths: int) -> bool:
@@ -86,8 +84,7 @@ class DataConfig:
     exclude: list[str] = field(default_factory=list)
     # The side of the model's input, or [height, width]. Default: the weights' own.
     image_size: Any = setting(None, _IMAGE_SIZE)
-    # How an image gets that shape. auto crops ordinary photos and where little is lost, and else
-    # squashes.
+    # How an image gets that shape. auto shows all of it.
     fit: str = setting("auto", one_of("auto", "crop", "squash", "pad"))
     # The values that are black and white in images of over 8 bits. depth goes by the bit depth
     # that a file states, and full by all 16 bits. auto measures the training images.
@@ -106,8 +103,6 @@ class DataConfig:
     skip_unreadable: bool = False
     # Decoding threads for each rank. Default: the cores, shared out.
     workers: int | None = setting(None, NOT_NEGATIVE)
-    # A run of stored format 1 keeps the files, classes, split and pixels that it started with.
-    rules: str = setting("auto", one_of("auto", FORMAT_1))
 
     def __post_init__(self) -> None:
         # These fields take several types, so nothing has converted their values.
@@ -116,10 +111,6 @@ class DataConfig:
             names = list(map(str, names)) if isinstance(names, list) else str(names)
         size = int(size) if isinstance(size, str) and size.isdecimal() else size
         vars(self).update(label_column=names, image_size=size)
-
-    @property
-    def is_format_1(self) -> bool:
-        return self.rules == FORMAT_1
 
     @property
     def label_columns(self) -> list[str]:
@@ -165,5 +156,3 @@ class AugmentConfig:
     jitter: Any = setting("auto", auto_or(between(0, 1)))
     # Cycle through this many fixed views in uncached phases too.
     views: int | None = setting(None, POSITIVE)
-    # A run of stored format 1 keeps its slower random numbers, from a generator for each image.
-    draws: str = setting("auto", one_of("auto", FORMAT_1))

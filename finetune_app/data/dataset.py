@@ -3,18 +3,20 @@
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from PIL import Image
 
 from finetune_app.config import Config
 from finetune_app.data import findings
-from finetune_app.data.decode import upright
+from finetune_app.data.copies import find_byte_copies, find_copies, joined
+from finetune_app.data.decode import digest, upright
 from finetune_app.data.fingerprint import Fingerprint, differences, hexdigest, whole_split
 from finetune_app.data.formats import UnreadableImage
 from finetune_app.data.preprocessing import Preprocessing
-from finetune_app.data.samples import ONE, TRAIN, VALIDATION, Source
-from finetune_app.data.split import assign_splits
+from finetune_app.data.samples import ONE, SPLITS, TEST, TRAIN, VALIDATION, Source
+from finetune_app.data.split import Splits, assign_splits
 from finetune_app.data.store import Checks, ImageStore, content_digest
 from finetune_app.runtime.cache import Cache
 from finetune_app.runtime.errors import UserError, listing
@@ -33,7 +35,10 @@ class Dataset:
     """A source's images, split and ready to read. All arrays go by the source's image numbers."""
 
     source: Source
-    splits: dict[str, np.ndarray]  # each split's image numbers
+    splits: Splits  # each split's image numbers
+    assigned: Splits  # the same, with the held-out images that a lazy run cannot read
+    families: np.ndarray  # copies share a number, as do the images of a named group
+    left_out: Splits  # held out by the user, but of a family that is trained on
     images: ImageStore
     preprocessing: Preprocessing
     warnings: list[str]
@@ -64,19 +69,29 @@ class Dataset:
         except UnreadableImage:
             return Image.new("RGB", self.preprocessing.input_size[::-1], "grey")
 
+    def trained_marks(self) -> np.ndarray:
+        """What `evaluate` knows a file by that would flatter the model: see `file_marks`."""
+        rows, source = np.concatenate([self.splits[TRAIN], *self.left_out.values()]), self.source
+        if self.checks:
+            return np.unique(self.checks.content_digests[rows])
+        if source.sizes is None:
+            return np.zeros(0, np.int64)
+        sizes = source.sizes[source.rows[rows]].tolist()
+        return np.unique(np.fromiter(map(_name_mark, map(source.name, rows), sizes), np.int64))
+
     def fingerprint(self) -> Fingerprint:
         source, checks = self.source, self.checks
         if checks and self.is_small:
             return {
-                source.name(i): [split, source.label(i), digest.hex()]
+                source.name(i): [split, source.label(i), content.hex()]
                 for split, members in self.splits.items()
                 for i in members.tolist()
-                for digest in [int(checks.content_digests[i]).to_bytes(8, signed=True)]
+                for content in [int(checks.content_digests[i]).to_bytes(8, signed=True)]
             }
         sizes, witnesses = source.found.listing.sizes, [] if checks else _witnesses(source)
         stand_ins = source.rows if sizes is None else sizes[source.rows]
         contents, fingerprint = checks.content_digests if checks else stand_ins, Fingerprint()
-        for split, members in self.splits.items():
+        for split, members in self.assigned.items():
             labels = hexdigest([source.classes, source.targets[members]])
             content = hexdigest([contents[members], witnesses if split == TRAIN else []])
             fingerprint |= whole_split(split, len(members), labels, content)
@@ -84,6 +99,15 @@ class Dataset:
 
     def differences(self, stored: Fingerprint) -> list[str]:
         return differences(stored, self.fingerprint())
+
+
+def file_marks(name: str, content: bytes) -> tuple[int, int]:
+    """Its content, and for a run that never read all of its files, its name and size."""
+    return digest(content), _name_mark(name, len(content))
+
+
+def _name_mark(name: str, size: int) -> int:
+    return digest(f"{name.rpartition('/')[2]} {size}".encode(errors="surrogatepass"))
 
 
 def load_dataset(
@@ -97,15 +121,16 @@ def load_dataset(
     """`quick` is for a plan: it decodes all images only if they are few or already in the cache."""
     data, count = config.data, len(source)
     warnings, notes = list(source.warnings), list(source.notes)
-    images = ImageStore(source, preprocessing, data, data.workers or cores_per_rank(world))
-    is_small = count < _LARGE or data.is_format_1
+    threads = data.workers or cores_per_rank(world)
+    images, is_small = ImageStore(source, preprocessing, data, threads), count < _LARGE
     is_lazy = data.decode == "lazy" or (data.decode == "auto" and not is_small)
     entry, checks = "" if is_lazy else images.plan_storage(cache), None
     if is_lazy:
         _refuse_other_copies(_witnesses(source), world)
         notes.append(
-            f"The {count:,} images are decoded when they are met, and copies are not looked for. "
-            "data.decode=first checks them all beforehand, and caches them if they fit."
+            f"The {count:,} images are decoded when they are met, and only copies of whole files "
+            "are looked for. data.decode=first checks them all beforehand, and caches them if they "
+            "fit."
         )
     elif quick and count > _QUICKLY_DECODED and not cache.has(entry):
         notes.append(f"The {count:,} images were not decoded. A run checks each before it starts.")
@@ -119,22 +144,35 @@ def load_dataset(
             raise
 
     usable = np.flatnonzero(checks.content_digests) if checks else np.arange(count)
-    copies = checks.pixel_digests if checks else usable
-    splits = assign_splits(source, usable, copies, data.validation_fraction, config.seed)
+    if checks:
+        families = world.on_main(lambda: find_copies(source, checks, preprocessing, threads))
+    else:
+        families = usable if quick else world.on_main(lambda: find_byte_copies(source, threads))
+    families = joined(families, source.groups.codes) if source.groups else families
+    assigned = assign_splits(source, usable, families, data.validation_fraction, config.seed)
+    splits, given = dict(assigned), source.splits[usable]
+    left_out = {s: np.setdiff1d(usable[given == SPLITS.index(s)], splits[s]) for s in SPLITS[1:]}
+    warnings += findings.not_scored(source, left_out, usable[given == 0], families)
+    if is_lazy and data.skip_unreadable and not quick:  # a blank must never be scored
+        for split in (VALIDATION, TEST):
+            splits[split] = world.on_main(partial(images.readable, assigned[split]))
+            if lost := len(assigned[split]) - len(splits[split]):
+                warnings.append(f"{lost} {split} image(s) cannot be read, and are not scored.")
     if source.label_kind == ONE and np.count_nonzero(source.counts(splits[TRAIN])) < 2:
         raise UserError("The training split has readable images of fewer than two classes.")
-    if not len(splits[TRAIN]):
-        raise UserError("The training split has no readable images.")
+    for split in (TRAIN, VALIDATION):
+        if not len(splits[split]):
+            raise UserError(f"The {split} split has no readable images.")
     if source.groups:
         sides = (len(np.unique(source.groups.codes[splits[s]])) for s in (TRAIN, VALIDATION))
         notes.append("Training has images of {} group(s), and validation of {}.".format(*sides))
-    warnings += findings.absent_classes(source, splits) + findings.crossing_groups(source, splits)
+    warnings += findings.absent_classes(source, splits)
     if checks:
-        warnings += findings.twins(source, splits, checks)
-        if not data.is_format_1:
-            warnings += findings.lost_signal(source, usable, checks, preprocessing)
+        warnings += findings.conflicting_labels(source, usable, checks)
+        warnings += findings.lost_signal(source, usable, checks, preprocessing)
     return Dataset(
-        source, splits, images, preprocessing, warnings, notes, is_lazy, checks, is_small
+        *(source, splits, assigned, families, left_out, images, preprocessing),
+        *(warnings, notes, is_lazy, checks, is_small),
     )
 
 

@@ -22,6 +22,7 @@ _TO_UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 _STRIP_PIXELS = 1_000_000
+SKETCH_SIDE = 12
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Decoded:
     digest: int  # of the whole image, however it is stored and whatever is cropped
     size: tuple[int, int]  # upright (width, height); a large JPEG's is scaled down
     is_deep: bool  # over 8 bits
+    sketch: np.ndarray  # a few grey levels of the whole image
 
 
 def decode(content: bytes | Image.Image, preprocessing: Preprocessing) -> np.ndarray:
@@ -44,7 +46,20 @@ def examine(content: bytes | Image.Image, preprocessing: Preprocessing) -> Decod
     with opened(content) as image:
         is_deep = levels.is_deep_grey(image) or levels.is_deep_colour(image)
         whole = _load(image, content, preprocessing, reduced=True)
-        return Decoded(_fit(whole, preprocessing), _pixel_digest(whole), whole.size, is_deep)
+        sketch = _grey(whole, (SKETCH_SIDE, SKETCH_SIDE)).ravel()
+        return Decoded(_fit(whole, preprocessing), _pixel_digest(whole), whole.size, is_deep, sketch)
+
+
+def grey_at(
+    content: bytes | Image.Image, preprocessing: Preprocessing, size: tuple[int, int]
+) -> np.ndarray:
+    """The whole image in grey, at this (width, height)."""
+    with opened(content) as image:
+        return _grey(_load(image, content, preprocessing, reduced=True), size)
+
+
+def _grey(image: Image.Image, size: tuple[int, int]) -> np.ndarray:
+    return np.asarray(image.convert("L").resize(size, Image.Resampling.BILINEAR))
 
 
 def upright(content: bytes | Image.Image, preprocessing: Preprocessing) -> Image.Image:

@@ -3,11 +3,10 @@
 import numpy as np
 
 from finetune_app.data.preprocessing import Preprocessing
-from finetune_app.data.samples import NUMBERS, SPLITS, TRAIN, VALIDATION, Source
+from finetune_app.data.samples import NUMBERS, TRAIN, VALIDATION, Source
+from finetune_app.data.split import Splits
 from finetune_app.data.store import Checks
 from finetune_app.runtime.errors import listing
-
-Splits = dict[str, np.ndarray]
 
 _MOST_NAMED = 20
 _MUCH_CROPPED = 0.5
@@ -25,40 +24,28 @@ def absent_classes(source: Source, splits: Splits) -> list[str]:
     return warnings
 
 
-def crossing_groups(source: Source, splits: Splits) -> list[str]:
-    if not source.groups:
-        return []
-    inside = np.zeros((len(source.groups.values), len(SPLITS)), bool)
-    for code, split in enumerate(SPLITS):
-        inside[source.groups.codes[splits[split]], code] = True
-    crossing = [
-        f"{source.groups.values[group]} ({' and '.join(np.compress(inside[group], SPLITS))})"
-        for group in np.flatnonzero(inside.sum(1) > 1).tolist()
+def not_scored(source: Source, left_out: Splits, train: np.ndarray, families: np.ndarray) -> list[str]:
+    trained = dict(zip(families[train].tolist(), train.tolist(), strict=True))
+    why = "a copy, or of the group," if source.groups else "a copy"
+    return [
+        f"{len(rows)} {split} image(s) are left out of the score, as each is {why} of a training "
+        "image:"
+        + listing(f"{source.name(i)} ({source.name(trained[families[i]])})" for i in rows.tolist())
+        for split, rows in left_out.items()
+        if len(rows)
     ]
-    problem = f"{len(crossing)} group(s) cross the given split, which flatters the scores:"
-    return [problem + listing(crossing)] if crossing else []
 
 
-def twins(source: Source, splits: Splits, checks: Checks) -> list[str]:
-    order = np.concatenate([splits[split] for split in SPLITS])
-    split_of = np.repeat(SPLITS, [len(splits[split]) for split in SPLITS])
-    _, firsts, inverse = np.unique(checks.pixel_digests[order], True, True)
-    across_splits: list[str] = []
-    across_labels: list[str] = []
-    for at in np.flatnonzero(firsts[inverse] != np.arange(len(order))).tolist():
-        pair = firsts[inverse[at]], at
-        names = [source.name(order[place]) for place in pair]
-        for found, values in (
-            (across_splits, [split_of[place] for place in pair]),
-            (across_labels, [source.label(order[place]) for place in pair]),
-        ):
-            if values[0] != values[1]:
-                found.append(f"{names[0]} ({values[0]}) = {names[1]} ({values[1]})")
-    findings = {
-        "identical image(s) in two splits, which flatters the scores": across_splits,
-        "identical image(s) with conflicting labels": across_labels,
-    }
-    return [f"{len(pairs)} {what}:{listing(pairs)}" for what, pairs in findings.items() if pairs]
+def conflicting_labels(source: Source, usable: np.ndarray, checks: Checks) -> list[str]:
+    _, firsts, inverse = np.unique(checks.pixel_digests[usable], True, True)
+    pairs = np.stack([usable[firsts[inverse]], usable], 1)
+    conflicts = [
+        " = ".join(f"{source.name(i)} ({source.label(i)})" for i in pair)
+        for pair in pairs[pairs[:, 0] != pairs[:, 1]].tolist()
+        if source.label(pair[0]) != source.label(pair[1])
+    ]
+    problem = f"{len(conflicts)} identical image(s) with conflicting labels:"
+    return [problem + listing(conflicts)] if conflicts else []
 
 
 def lost_signal(

@@ -38,8 +38,6 @@ def choose_preprocessing(
 ) -> Preprocessing:
     """`given` is the weights' own."""
     data = config.data
-    if data.is_format_1:
-        return given.as_in_format_1()
     threads = data.workers or cores_per_rank(world)
     looks = world.on_main(lambda: _survey(source, source.spread_sample(_SAMPLE), _look, threads))
     sizes = {look.size for look in looks}

@@ -95,8 +95,8 @@ def list_label_files(config: DataConfig, kind: str, known: Sequence[str] = ()) -
     found.missing = missing
     found.notes += tables[0].notes
     found.warnings += tables[0].warnings
-    if len(paths) == 1 and not tables[0].splits and not known:
-        _split_by_folders(found, sorted(by_image), config, kind)
+    if len(paths) == 1 and not tables[0].splits:
+        _split_by_folders(found, sorted(by_image), config, bool(known))
     if unlisted := [image for image in locator.images if image not in by_image]:
         found.warnings.append(
             f"Left out {len(unlisted)} image(s) that {paths[TRAIN]} does not list, such as "
@@ -162,20 +162,14 @@ def _one_row_each(
     return found
 
 
-def _split_by_folders(found: Listing, names: list[str], config: DataConfig, kind: str) -> None:
+def _split_by_folders(found: Listing, names: list[str], config: DataConfig, is_scoring: bool) -> None:
     """A label file without a split column may still name images in train/ and val/."""
     folders = Coded.of(name.rpartition("/")[0] for name in names)
     splits = [next(filter(None, map(split_of, path.split("/"))), "") for path in folders.values]
-    are_split = "" not in splits and TRAIN in splits and len(set(splits)) > 1
+    are_split = "" not in splits and len(set(splits)) > 1 and (is_scoring or TRAIN in splits)
     if config.split_column == FROM_FOLDERS and not are_split:
         raise UserError("data.split_column=folders needs every image in train/, val/ or test/.")
-    if not are_split or config.split_column not in (None, FROM_FOLDERS) or config.is_format_1:
-        return
-    if kind == ONE and not config.split_column:  # where a folder named train can be a class
-        found.warnings.append(
-            "The images lie in split folders, but are split anew. To keep the folders' split, set "
-            "data.split_column=folders."
-        )
+    if not are_split or config.split_column not in (None, FROM_FOLDERS):
         return
     found.splits = split_codes(splits)[folders.codes]
     found.notes.append(

@@ -45,8 +45,6 @@ def list_labelled(config: DataConfig, label_kind: str, classes: Sequence[str]) -
     exact = {visible(name): name for name in classes}
     matches = {n: exact.get(visible(n)) or spellings.get(visible(n).casefold()) for n in present}
     names = {old: new for old, new in matches.items() if new}
-    if label_kind == NUMBERS and len(present) == len(classes) and not names:
-        names = dict(zip(present, classes, strict=True))  # the columns are named otherwise
     if unknown := [name for name in present if name not in names]:
         raise UserError(
             f"The model has no such classes:{listing(unknown)}\nIt knows:{listing(classes)}"

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from finetune_app.data.samples import ONE, SEVERAL, SPLITS, TRAIN, VALIDATION, Source
+from finetune_app.data.copies import joined
+from finetune_app.data.samples import ONE, SEVERAL, SPLITS, TEST, TRAIN, VALIDATION, Source
 from finetune_app.runtime.errors import UserError
 
 _MOST_TRIES = 200
@@ -10,23 +11,27 @@ _MOST_TRIES = 200
 _EFFORT = 3_000_000
 _BANDS = 5
 
+Splits = dict[str, np.ndarray]
+
 
 def assign_splits(
-    source: Source, usable: np.ndarray, copies: np.ndarray, fraction: float, seed: int
-) -> dict[str, np.ndarray]:
-    """Each split's image numbers. Images with one number in `copies` are copies of one image."""
+    source: Source, usable: np.ndarray, families: np.ndarray, fraction: float, seed: int
+) -> Splits:
+    """Each split's image numbers. Images with one number in `families` stay on one side.
+
+    A held-out image is left out if its family has an image among those given for training.
+    """
     members = {split: usable[source.splits[usable] == code] for code, split in enumerate(SPLITS)}
+    train = members[TRAIN]
+    for split in (VALIDATION, TEST):
+        members[split] = members[split][~np.isin(families[members[split]], families[train])]
     if len(members[VALIDATION]):
         return members
-    train = members[TRAIN]
-    targets, copies = source.targets[train], copies[train]
-    if source.groups:
-        groups = _joined(source.groups.codes[train], copies)
-        held_out = _hold_out_groups(source.label_kind, targets, groups, fraction, seed)
-    elif source.label_kind == ONE:
-        held_out = _hold_out_by_class(targets, copies, fraction, seed)
+    targets, families = source.targets[train], families[train]
+    if source.label_kind == ONE and not source.groups:
+        held_out = _hold_out_by_class(targets, families, fraction, seed)
     else:
-        held_out = _hold_out_groups(source.label_kind, targets, _joined(copies), fraction, seed)
+        held_out = _hold_out_groups(source.label_kind, targets, joined(families), fraction, seed)
     if not held_out.any():
         lack = "No class has two different images"
         if source.groups or source.label_kind != ONE:
@@ -49,19 +54,6 @@ def _hold_out_by_class(
         count = min(max(1, round(fraction * len(images))), len(images) - 1)
         chosen.append(random.permutation(images)[:count])
     return np.isin(copies, np.concatenate(chosen))
-
-
-def _joined(*columns: np.ndarray) -> np.ndarray:
-    """One group for the images that any column links, numbered in the order of the images."""
-    from scipy.sparse import coo_array, csgraph
-
-    count = len(columns[0])
-    uniques = (np.unique(column, return_index=True, return_inverse=True) for column in columns)
-    firsts = np.concatenate([first[inverse] for _, first, inverse in uniques])
-    images = np.tile(np.arange(count), len(columns))
-    links = coo_array((np.ones(len(firsts), bool), (images, firsts)), (count, count))
-    groups: np.ndarray = csgraph.connected_components(links, directed=False)[1]
-    return groups
 
 
 def _hold_out_groups(

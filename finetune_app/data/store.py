@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from finetune_app.config import DataConfig
-from finetune_app.data.decode import decode, digest, examine
+from finetune_app.data.decode import SKETCH_SIDE, decode, digest, examine
 from finetune_app.data.formats import UnavailableImage, UnreadableImage, opened
 from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.data.samples import Source
@@ -18,7 +18,7 @@ from finetune_app.runtime.cache import Cache, key_of
 from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.rows import Column, DamagedCache, Rows
 
-_CHECKS = Column((5,), torch.int64)
+_CHECKS, _SKETCH = Column((5,), torch.int64), Column((SKETCH_SIDE**2,), torch.uint8)
 # A set that is decoded lazily may hold this many bad images, or this share of those met.
 _FEW_BAD_IMAGES, _FEW_BAD_SHARE = 100, 0.05
 
@@ -32,6 +32,7 @@ class Checks:
     widths: np.ndarray
     heights: np.ndarray
     are_deep: np.ndarray
+    sketches: np.ndarray
 
 
 def content_digest(content: bytes | Image.Image) -> int:
@@ -56,7 +57,7 @@ class ImageStore:
         self._bad: set[int] = set()
         self._met = 0
         rows = zlib.crc32(source.rows.tobytes())
-        self.key = key_of(source.found.stamp, rows, astuple(preprocessing), config.rules)
+        self.key = key_of(source.found.stamp, rows, astuple(preprocessing))
         self._entry = f"images-{self.key}"
         self.size = len(source) * self._pixels.row_bytes
         self.streams = True
@@ -71,15 +72,16 @@ class ImageStore:
         return self._entry if fits else f"checks-{self.key}"
 
     def decode_all(self, cache: Cache, entry: str) -> Checks:
-        columns = [_CHECKS] if self.streams else [_CHECKS, self._pixels]
+        columns = [_CHECKS, _SKETCH] if self.streams else [_CHECKS, _SKETCH, self._pixels]
 
         def fill(indices: np.ndarray) -> list[torch.Tensor]:
             decoded = zip(*self._pool.map(self._examine, indices.tolist()), strict=True)
             return [torch.from_numpy(np.stack(column)) for column in decoded][: len(columns)]
 
-        found, *stored = cache.entry(entry, len(self._source), columns, fill, "Decoding images")
+        found, sketches, *stored = cache.entry(entry, len(self._source), columns, fill, "Decoding images")
         self._stored = stored[0] if stored else None
-        checks = Checks(*found.read(np.arange(len(self._source))).numpy().T)
+        every = np.arange(len(self._source))
+        checks = Checks(*(*found.read(every).numpy().T, sketches.read(every).numpy()))
         self._digests = checks.content_digests.copy()
         return checks
 
@@ -99,6 +101,9 @@ class ImageStore:
             rows[row] = pixels
         return out[: len(indices)]
 
+    def readable(self, indices: np.ndarray) -> np.ndarray:
+        return indices[list(self._pool.map(lambda i: self._examine(i)[0][0] != 0, indices.tolist()))]
+
     def why_unreadable(self, index: int) -> str:
         try:
             decode(self._source.load(index), self._preprocessing)
@@ -106,16 +111,16 @@ class ImageStore:
             return str(reason)
         return "could not be read when the cache was made"
 
-    def _examine(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+    def _examine(self, index: int) -> tuple[np.ndarray, ...]:
         try:
             content = self._source.load(index)
             found = examine(content, self._preprocessing)
         except UnreadableImage as reason:
             if isinstance(reason.__context__, MemoryError):  # the same image may fit next time
                 raise self._unavailable(index, reason) from None
-            return np.zeros(_CHECKS.shape, np.int64), self._blank()
-        pixels = digest(found.pixels.tobytes()) if self._config.is_format_1 else found.digest
-        return np.array([content_digest(content), pixels, *found.size, found.is_deep]), found.pixels
+            return np.zeros(_CHECKS.shape, np.int64), np.zeros(_SKETCH.shape, np.uint8), self._blank()
+        checks = np.array([content_digest(content), found.digest, *found.size, found.is_deep])
+        return checks, found.sketch, found.pixels
 
     def _stream(self, index: int) -> np.ndarray:
         try:

@@ -133,7 +133,7 @@ def _split_as(dataset: Dataset, splits: Mapping[str, str]) -> Dataset:
         split: np.array([numbers[name] for name in splits if splits[name] == split], np.int64)
         for split in dataset.splits
     }
-    return replace(dataset, splits=members)
+    return replace(dataset, splits=members, assigned=members, left_out={})
 
 
 def laid_out(schedule: Schedule, job: Job) -> Schedule:

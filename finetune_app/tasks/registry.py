@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from finetune_app.config import Config
+from finetune_app.config import Config, DataConfig
 from finetune_app.runtime.errors import UserError, first_line
 from finetune_app.tasks.multi_label import MultiLabel
 from finetune_app.tasks.regression import Regression
@@ -16,7 +16,8 @@ _TASKS: tuple[type[Task], ...] = (SingleLabel, MultiLabel, Regression)
 # The keys of `data` that `evaluate` takes over from training.
 _REMEMBERED = (
     *("file_column", "label_column", "split_column"),
-    *("label_separator", "plain_labels", "ignore_labels"),
+    *("label_separator", "plain_labels", "ignore_labels", "empty_labels"),
+    *("header", "encoding", "decimal"),
 )
 
 
@@ -45,4 +46,5 @@ def stored_task(record: Mapping[str, Any], classes: Sequence[str]) -> Task:
 
 
 def _reading(data: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: data[key] for key in _REMEMBERED if data.get(key)}
+    usual = vars(DataConfig())
+    return {key: data[key] for key in _REMEMBERED if data.get(key, usual[key]) != usual[key]}

@@ -60,7 +60,7 @@ def read_rows(
     warnings, notes = [], []
     if kind == ONE and not columns.are_flags:
         _refuse_open_quotes(table, table.cells(columns.labels[0]))
-        if not (config.plain_labels or config.is_format_1 or known):
+        if not (config.plain_labels or known):
             labels = [label for label in classes if label and visible(label) not in skipped]
             warnings = check_single_labels(labels, len(files))
     if not config.label_columns and (kind != ONE or not table.has_header or columns.are_flags):

@@ -1,0 +1,120 @@
+"""Find the images that are one picture: stored twice, saved again or resized.
+
+Sketches propose pairs, and the two images decide. Distinct images of look-alike things, such as
+digits or circuit boards, are as close as copies on average, but not at every place.
+"""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+import torch
+
+from finetune_app.data.decode import grey_at
+from finetune_app.data.formats import UnreadableImage
+from finetune_app.data.preprocessing import Preprocessing
+from finetune_app.data.samples import NUMBERS, Source
+from finetune_app.data.store import Checks, content_digest
+
+# In grey levels of 255: between two sketches on average, and between two images at any place.
+_NEAR, _LARGEST_DIFFERENCE = 6.0, 32
+_SHARE_OF_SPREAD = 0.3  # of the usual distance between images with that label
+_SHARE_OF_CONTRAST = 0.3
+_LARGEST_FAMILY = 25  # more than this are frames of one scene, or look-alike things
+_BLOCK, _WINDOW = 512, 8192
+
+
+def find_copies(
+    source: Source, checks: Checks, preprocessing: Preprocessing, threads: int
+) -> np.ndarray:
+    """A number for each image, which its copies share."""
+    pairs = [pair for rows in _by_label(source, checks) for pair in _candidates(checks, rows)]
+    with ThreadPoolExecutor(threads) as pool:
+        agree = pool.map(partial(_are_one_picture, source, checks, preprocessing), pairs)
+        near = linked(len(source), np.array(pairs, np.int64).reshape(-1, 2)[list(agree)].T)
+    is_family = np.bincount(near)[near] <= _LARGEST_FAMILY
+    return joined(np.where(is_family, near, -1 - np.arange(len(near))), checks.pixel_digests)
+
+
+def find_byte_copies(source: Source, threads: int) -> np.ndarray:
+    """The same without a pass: only files that share a size and a label are read."""
+    copies = -1 - np.arange(len(source))
+    if source.sizes is None:
+        return joined(copies)
+    sizes = source.sizes[source.rows]
+    _, kind, counts = np.unique(
+        sizes * (source.strata.max() + 1) + source.strata, return_inverse=True, return_counts=True
+    )
+    suspects = np.flatnonzero((counts[kind] > 1) & (sizes > 0)).tolist()
+
+    def digest(index: int) -> int:
+        try:
+            return content_digest(source.load(index))
+        except UnreadableImage:
+            return -1 - index
+
+    with ThreadPoolExecutor(threads) as pool:
+        for start in range(0, len(suspects), _WINDOW):
+            some = suspects[start : start + _WINDOW]
+            copies[some] = list(pool.map(digest, some))
+    return joined(copies)
+
+
+def joined(*columns: np.ndarray) -> np.ndarray:
+    """One group for the images that any column links, numbered in the order of the images."""
+    count = len(columns[0])
+    uniques = (np.unique(column, return_index=True, return_inverse=True) for column in columns)
+    firsts = np.concatenate([first[inverse] for _, first, inverse in uniques])
+    return linked(count, np.stack([np.tile(np.arange(count), len(columns)), firsts]))
+
+
+def linked(count: int, pairs: np.ndarray) -> np.ndarray:
+    from scipy.sparse import coo_array, csgraph
+
+    links = coo_array((np.ones(pairs.shape[1], bool), tuple(pairs)), (count, count))
+    groups: np.ndarray = csgraph.connected_components(links, directed=False)[1]
+    return groups
+
+
+def _by_label(source: Source, checks: Checks) -> list[np.ndarray]:
+    """Under another label a near copy flatters nothing, and may differ in just what matters."""
+    rows = np.unique(checks.pixel_digests, return_index=True)[1]
+    rows = rows[checks.content_digests[rows] != 0]
+    if source.label_kind == NUMBERS:
+        return [rows]
+    labels = np.unique(source.targets[rows], axis=0, return_inverse=True)[1].ravel()
+    return np.split(rows[np.argsort(labels, kind="stable")], np.cumsum(np.bincount(labels))[:-1])
+
+
+def _candidates(checks: Checks, rows: np.ndarray) -> Iterator[tuple[int, int]]:
+    """Each image with its two nearest earlier ones. In order of brightness, copies lie close."""
+    if len(rows) < 2:
+        return
+    rows = rows[np.argsort(checks.sketches[rows].mean(1), kind="stable")]
+    sketches = torch.from_numpy(checks.sketches[rows]).float()
+    sketches = (sketches - sketches.mean(0)) / sketches.shape[1] ** 0.5
+    spread = float(2 * sketches.square().sum(1).mean()) ** 0.5
+    limit = min(_NEAR, _SHARE_OF_SPREAD * spread) if len(rows) > _LARGEST_FAMILY else _NEAR
+    for start in range(0, len(rows), _BLOCK):
+        first = max(0, start - _WINDOW)
+        distances = torch.cdist(sketches[start : start + _BLOCK], sketches[first : start + _BLOCK])
+        distances += torch.full_like(distances, torch.inf).triu(start - first)
+        nearest = distances.topk(2, largest=False)
+        for row, place in (nearest.values < limit).nonzero().tolist():
+            yield int(rows[start + row]), int(rows[first + nearest.indices[row, place]])
+
+
+def _are_one_picture(
+    source: Source, checks: Checks, preprocessing: Preprocessing, pair: tuple[int, int]
+) -> bool:
+    # At half the smaller size, compression and the kind of resizing no longer show.
+    sides = (int(side[list(pair)].min()) for side in (checks.widths, checks.heights))
+    width, height = (min(max(min(side, 16), side // 2), 256) for side in sides)
+    try:
+        first, second = (grey_at(source.load(i), preprocessing, (width, height)) for i in pair)
+    except UnreadableImage:
+        return False
+    difference = np.abs(first.astype(float) - second)
+    is_close = np.sqrt(np.square(difference).mean()) < _SHARE_OF_CONTRAST * first.std()
+    return bool(is_close and difference.max() < _LARGEST_DIFFERENCE)
