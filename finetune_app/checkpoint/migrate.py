@@ -27,7 +27,7 @@ _ADDED_AFTER: dict[int, dict[str, Any]] = {
         "train.no_decay": "vectors",
         "data.value_range": "full",
     },
-    2: {},
+    2: {"data.empty_labels": "none"},
 }
 
 

@@ -7,7 +7,6 @@ import torch
 from torch.nn import functional
 
 from finetune_app.config import AugmentConfig
-from finetune_app.config.data import FORMAT_1
 from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.data.sampler import VIEWS
 from finetune_app.runtime.transfer import to_device
@@ -28,11 +27,6 @@ def uniform_draws(seed: int, view: int, positions: np.ndarray) -> np.ndarray:
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
         bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
     return (bits >> np.uint64(11)) * 2.0**-52 - 1
-
-
-def _format_1_draws(seed: int, view: int, positions: np.ndarray) -> np.ndarray:
-    streams = (np.random.default_rng([seed, VIEWS, view, at]) for at in positions)
-    return np.stack([stream.uniform(-1, 1, _DRAWS) for stream in streams])
 
 
 class Augmenter:
@@ -77,8 +71,7 @@ class Augmenter:
     def _parameters(self, positions: np.ndarray, view: int) -> np.ndarray:
         """(9, N): the affine map from input to window, brightness, contrast, and which window."""
         config, windows = self._config, self._preprocessing.windows
-        draw = _format_1_draws if config.draws == FORMAT_1 else uniform_draws
-        area, aspect, x, y, flip, turn, *light, window = draw(self._seed, view, positions).T
+        area, aspect, x, y, flip, turn, *light, window = uniform_draws(self._seed, view, positions).T
 
         side = np.sqrt(config.min_area + (1 - config.min_area) * (area + 1) / 2)
         stretch = config.max_aspect ** (aspect / 2)

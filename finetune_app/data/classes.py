@@ -51,7 +51,7 @@ class Labels:
         if self.kind == ONE:
             counts = np.bincount(targets[targets != UNLABELLED], minlength=len(self.classes))
         else:
-            counts = targets.sum(0)
+            counts = (targets > 0).sum(0)
         return {name: n for name, n in zip(self.classes, counts.tolist(), strict=True) if n}
 
     def rename(self, names: dict[str, str], classes: list[str] | None = None) -> None:
@@ -66,7 +66,7 @@ class Labels:
             self.targets = np.zeros((len(before), len(classes)), before.dtype)
             for old, new in enumerate(places):
                 if new != UNLABELLED:
-                    self.targets[:, new] += before[:, old]
+                    self.targets[:, new] = np.maximum(self.targets[:, new], before[:, old])
         self.classes = classes
 
 
@@ -75,7 +75,7 @@ def spelled_once(found: Listing, kind: str, config: DataConfig) -> Labels:
     labels = Labels(kind, found.classes, found.targets)
     if kind == NUMBERS:
         return labels
-    looks = {name: name if config.is_format_1 else visible(name) or name for name in found.classes}
+    looks = {name: visible(name) or name for name in found.classes}
     spellings = Counter(looks.values())
     ignored = set(map(visible, config.ignore_labels))
     for name in sorted(ignored - {"", *spellings}):
@@ -127,7 +127,7 @@ def settle(found: Found, kind: str, config: DataConfig) -> Source:
     elif not usable.all():
         labels.warnings.append(f"Left out {np.count_nonzero(~usable)} image(s) that have no label.")
     if kind != NUMBERS:
-        learned = labels.counts(slice(None) if config.is_format_1 else in_split[TRAIN])
+        learned = labels.counts(in_split[TRAIN])
         _refuse_too_few(list(learned), kind, given.warnings)
         usable &= ~_without_real_labels(labels, learned, in_split)
         labels.rename({name: name for name in learned})

@@ -31,14 +31,12 @@ def list_class_folders(root: Path, config: DataConfig) -> Listing:
     walker = Walker(config)
     names = list(walker.names(root))
     refuse_past(len(names), MAX_IMAGES, f"images under {root}")
-    warnings: list[str] = []
-    if not config.is_format_1:
-        masks, warnings = find_masks(root, names)
-        names = [name for name in names if name not in masks]
+    masks, warnings = find_masks(root, names)
+    names = [name for name in names if name not in masks]
     tree = Folder.of(names)
-    splits = split_folders(root, tree, config.is_format_1)
+    splits = split_folders(root, tree)
     if not splits:
-        warnings += [] if config.is_format_1 else check_level(root, tree)
+        warnings += check_level(root, tree)
         looking_like_splits = filter(split_of, tree.folders)
         warnings += [
             f"{root / n} is taken as a class, not as a split." for n in looking_like_splits

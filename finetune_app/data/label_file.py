@@ -119,6 +119,7 @@ def _joined(tables: Sequence[LabelRows], kind: str) -> tuple[list[str], np.ndarr
         else:
             parts.append(np.zeros((len(table.lines), len(classes)), table.targets.dtype))
             parts[-1][:, places] = table.targets
+            parts[-1][np.isnan(table.targets).all(1) & bool(places)] = np.nan
     return classes, np.concatenate(parts)
 
 
@@ -142,8 +143,8 @@ def _one_row_each(
                     f"{described(other)} on line {other.line}"
                 )
             elif kind == SEVERAL:
-                repeats += not (targets[other.number] & ~targets[first.number]).any()
-                targets[first.number] |= targets[other.number]
+                repeats += not (targets[other.number] > targets[first.number]).any()
+                targets[first.number] = np.fmax(targets[first.number], targets[other.number])
             else:
                 repeats += 1
     if conflicts:

@@ -63,7 +63,6 @@ class Walker:
         config = config or DataConfig()
         self.excluded = Globs(config.exclude)
         self.broken_links: set[str] = set()
-        self._extensions = formats.FORMAT_1_EXTENSIONS if config.is_format_1 else formats.EXTENSIONS
         self._ignoring = {os.path.abspath(path) for path in ignoring}
         self._passed_over: Counter[str] = Counter()
         self._example = ""
@@ -95,7 +94,7 @@ class Walker:
                         "deep, which is the limit. Flatten them, or leave them out."
                     )
                 stack.append((_entries(entry.path), f"{name}/", inner))
-            elif (extension := os.path.splitext(entry.name)[1].lower()) in self._extensions:
+            elif (extension := os.path.splitext(entry.name)[1].lower()) in formats.EXTENSIONS:
                 if entry.is_symlink() and not os.path.exists(entry):
                     self.broken_links.add(name)
                 yield name

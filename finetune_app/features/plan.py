@@ -85,8 +85,7 @@ class TrunkPlanner:
         too_large = cut.elements > _MOST_ELEMENTS_PER_INPUT_ELEMENT * cut.image.numel()
         if cut.frozen_stages < 2 or too_large:
             return "the trunk is too shallow to gain"
-        # A run of stored format 1 chose without regard to the device, and must choose the same.
-        if self.gpu and not self.config.data.is_format_1 and self.gpu.favour_computing(cut, size):
+        if self.gpu and self.gpu.favour_computing(cut, size):
             return "it would not fit on the GPU, which computes it faster than the host reads it"
         return None
 

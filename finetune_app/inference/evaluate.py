@@ -9,7 +9,9 @@ import numpy as np
 import torch
 
 from finetune_app.config import DataConfig
+from finetune_app.data.dataset import file_marks
 from finetune_app.data.decode import UnreadableImage, read_file
+from finetune_app.data.samples import NUMBERS, TRAIN
 from finetune_app.data.labelled import Labelled, list_labelled
 from finetune_app.inference.predictor import Predictor
 from finetune_app.runtime import terminal
@@ -19,7 +21,8 @@ from finetune_app.tasks.task import Scores, Task
 # The keys of `data` that say where labels are and how they are read. The model fixes the others.
 DATA_KEYS = (
     *("root", "file_column", "label_column", "split_column", "header", "encoding", "decimal"),
-    *("label_separator", "plain_labels", "ignore_labels", "exclude", "skip_unreadable"),
+    *("label_separator", "plain_labels", "ignore_labels", "empty_labels"),
+    *("exclude", "skip_unreadable"),
 )
 
 
@@ -31,14 +34,20 @@ def score_labelled(
         terminal.say(f"Warning: {warning}", stderr=True)
     rows, table, scored, unreadable = _rows_of(found, path, split), [], [], list(found.missing)
     targets = torch.from_numpy(found.targets)
+    marks, trained = set() if split == TRAIN else set(predictor.trained.tolist()), set()
+
+    def load(row: int) -> bytes:
+        content = read_file(found.root / found.names[row])
+        if not marks.isdisjoint(file_marks(found.names[row], content)):
+            trained.add(row)
+        return content
+
     with terminal.progress_bar() as bar:
-        results = predictor.rows(
-            predictor.logits, rows, lambda row: read_file(found.root / found.names[row])
-        )
+        results = predictor.rows(predictor.logits, rows, load)
         for row, logits in bar.track(results, total=len(rows), description="Predicting"):
             if isinstance(logits, UnreadableImage):
                 unreadable.append(f"{found.names[row]}: {logits}")
-            else:
+            elif row not in trained:
                 scored.append(row)
                 table.append(
                     task.reduce(torch.from_numpy(logits[None]), targets[row, None]).numpy()
@@ -48,12 +57,20 @@ def score_labelled(
         if not data.get("skip_unreadable"):
             raise UserError(f"{problem}\nPass --skip-unreadable to score the rest.")
         terminal.say(f"Warning: {problem}", stderr=True)
+    if trained and not scored:
+        raise UserError(
+            f"The model was trained on all of these {len(trained)} images, so their score says "
+            "nothing about new ones. Pass --split train to see it all the same."
+        )
+    if trained:
+        terminal.say(f"Left out {len(trained)} image(s) that the model was trained on.", stderr=True)
     if not scored:
         raise UserError(
             f"Found no labelled images: {path} should name some, or hold class folders."
         )
     both = np.concatenate(table), found.targets[scored]
     scores = {"task": task.name, "classes": task.classes, **task.judged_scores(*both)}
+    scores["left_out"] = len(trained)
     error = task.calibration_error(*both)
     return scores if error is None else scores | {"calibration_error": error}
 
@@ -74,15 +91,15 @@ def _find_labelled(task: Task, path: Path, data: Mapping[str, Any]) -> Labelled:
         settings: dict[str, Any] = {**as_in_training, **given}
         return list_labelled(DataConfig(**settings), task.label_kind, task.classes)
 
-    without_columns = {key: v for key, v in task.reading.items() if not key.endswith("_column")}
     try:
         return read(task.reading)
     except UserError as error:
-        if without_columns != task.reading:
-            with suppress(UserError):  # this file may have other headers
-                found = read(without_columns)
-                found.warnings.append(f"Using other columns than training did. {first_line(error)}")
-                return found
+        # This file may have other headers. One column of numbers could be taken for another.
+        free = ("file_column", "split_column", *["label_column"] * (task.label_kind != NUMBERS))
+        with suppress(UserError):
+            found = read({key: v for key, v in task.reading.items() if key not in free})
+            found.warnings.append(f"Using other columns than training did. {first_line(error)}")
+            return found
         raise
 
 

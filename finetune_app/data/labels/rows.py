@@ -49,6 +49,8 @@ def read_rows(
     ignored = np.zeros(len(files), bool)
     for column in columns.labels if kind != SEVERAL and not columns.are_flags else ():
         ignored |= [visible(cell) in skipped for cell in table.cells(column)]
+    if kind == SEVERAL:
+        targets = _with_unlabelled(table, columns, targets, splits, config)
     blank = np.isnan(targets).any(1) if kind == NUMBERS else targets == UNLABELLED
     for row in np.flatnonzero(blank & ~ignored) if kind != SEVERAL else ():
         if not (splits and splits[row] == TEST) and "" not in skipped:
@@ -70,6 +72,28 @@ def read_rows(
             f"The labels in {path.name} are from column(s) {chosen}{more} (data.label_column)."
         ]
     return LabelRows(lines, files, splits, groups, classes, targets, ignored, warnings, notes)
+
+
+def _with_unlabelled(
+    table: Table, columns: Columns, flags: np.ndarray, splits: list[str] | None, config: DataConfig
+) -> np.ndarray:
+    """NaN for the rows that nobody has labelled. Trained as "none", they would teach silence."""
+    is_empty = np.array([list(map(bool, table.cells(at))) for at in columns.labels]).sum(0) == 0
+    is_test = np.array(splits or "") == TEST
+    awaits_answers = is_test & is_empty[np.broadcast_to(is_test, len(flags))].all()
+    says_none = (~is_empty & ~flags.any(1)).any() or columns.are_flags and any(
+        cell and not flag for at, column in zip(columns.labels, flags.T, strict=True)
+        for cell, flag in zip(table.cells(at), column, strict=True)
+    )
+    meaning = "unlabelled" if "" in config.ignore_labels else config.empty_labels
+    if meaning == "auto" and not says_none and (open_rows := is_empty & ~awaits_answers).any():
+        raise TableError(
+            f"{open_rows.sum()} row(s) have no label, the first on line "
+            f"{table.lines[open_rows.argmax()]}. Set data.empty_labels=none if those images show "
+            "none of the labels, or data.empty_labels=unlabelled if nobody has labelled them yet."
+        )
+    unlabelled = awaits_answers if meaning == "none" else is_empty
+    return np.where(np.broadcast_to(unlabelled, len(flags))[:, None], np.float32("nan"), flags)
 
 
 def _filled(table: Table, column: int, role: str) -> list[str]:

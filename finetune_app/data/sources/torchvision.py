@@ -85,7 +85,7 @@ def _open_splits(config: DataConfig, root: Path, download: bool) -> dict[str, An
             return {s: kind(root, train=s == TRAIN, **options) for s in (TRAIN, TEST)}
         if "split" not in accepted:
             return {TRAIN: kind(root, **options)}
-        validation = named("val") if config.is_format_1 else named("val", "valid")
+        validation = named("val", "valid")
         found = {TRAIN: named("train", "trainval"), VALIDATION: validation, TEST: named("test")}
         return {split: dataset for split, dataset in found.items() if dataset is not None}
     except (OSError, RuntimeError, TypeError, ValueError) as error:
@@ -97,7 +97,7 @@ def _open_splits(config: DataConfig, root: Path, download: bool) -> dict[str, An
 
 def _class_names(dataset: Any, config: DataConfig) -> list[str]:
     """Imagenette lists several synonyms for a class, and Caltech calls them categories."""
-    categories = [] if config.is_format_1 else getattr(dataset, "categories", [])
+    categories = getattr(dataset, "categories", [])
     names = [n if isinstance(n, str) else n[0] for n in getattr(dataset, "classes", categories)]
     return names if len(set(names)) == len(names) else []
 
