@@ -18,7 +18,6 @@ from finetune_app.config.fields import (
 from finetune_app.runtime.errors import UserError
 
 
-
 def _numbers(value: Any, *lengths: int) -> bool:
     return isinstance(value, list | tuple) and len(value) in lengths and all(map(is_number, value))
 

@@ -71,7 +71,9 @@ class Augmenter:
     def _parameters(self, positions: np.ndarray, view: int) -> np.ndarray:
         """(9, N): the affine map from input to window, brightness, contrast, and which window."""
         config, windows = self._config, self._preprocessing.windows
-        area, aspect, x, y, flip, turn, *light, window = uniform_draws(self._seed, view, positions).T
+        area, aspect, x, y, flip, turn, *light, window = uniform_draws(
+            self._seed, view, positions
+        ).T
 
         side = np.sqrt(config.min_area + (1 - config.min_area) * (area + 1) / 2)
         stretch = config.max_aspect ** (aspect / 2)

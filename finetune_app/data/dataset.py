@@ -3,7 +3,7 @@
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 from PIL import Image
@@ -69,6 +69,7 @@ class Dataset:
         except UnreadableImage:
             return Image.new("RGB", self.preprocessing.input_size[::-1], "grey")
 
+    @cached_property
     def trained_marks(self) -> np.ndarray:
         """What `evaluate` knows a file by that would flatter the model: see `file_marks`."""
         rows, source = np.concatenate([self.splits[TRAIN], *self.left_out.values()]), self.source

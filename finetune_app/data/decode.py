@@ -47,7 +47,9 @@ def examine(content: bytes | Image.Image, preprocessing: Preprocessing) -> Decod
         is_deep = levels.is_deep_grey(image) or levels.is_deep_colour(image)
         whole = _load(image, content, preprocessing, reduced=True)
         sketch = _grey(whole, (SKETCH_SIDE, SKETCH_SIDE)).ravel()
-        return Decoded(_fit(whole, preprocessing), _pixel_digest(whole), whole.size, is_deep, sketch)
+        return Decoded(
+            _fit(whole, preprocessing), _pixel_digest(whole), whole.size, is_deep, sketch
+        )
 
 
 def grey_at(

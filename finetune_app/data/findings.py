@@ -24,7 +24,9 @@ def absent_classes(source: Source, splits: Splits) -> list[str]:
     return warnings
 
 
-def not_scored(source: Source, left_out: Splits, train: np.ndarray, families: np.ndarray) -> list[str]:
+def not_scored(
+    source: Source, left_out: Splits, train: np.ndarray, families: np.ndarray
+) -> list[str]:
     trained = dict(zip(families[train].tolist(), train.tolist(), strict=True))
     why = "a copy, or of the group," if source.groups else "a copy"
     return [

@@ -13,13 +13,12 @@ from PIL import Image, UnidentifiedImageError
 from finetune_app.runtime.errors import first_line
 
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF")
-FORMAT_1_EXTENSIONS = frozenset(
-    (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif")
-)
 HEIC_EXTENSIONS = frozenset((".heic", ".heif", ".hif"))
 HEIC_ADVICE = "HEIC needs the heic extra: pip install pillow-heif"
 READS_HEIC = find_spec("pillow_heif") is not None
-EXTENSIONS = FORMAT_1_EXTENSIONS.union([".avif"], HEIC_EXTENSIONS if READS_HEIC else ())
+EXTENSIONS = frozenset(
+    (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif")
+).union(HEIC_EXTENSIONS if READS_HEIC else ())
 # Medium-format cameras reach about 410 megapixels by pixel shift.
 MAX_PIXELS = 500_000_000
 

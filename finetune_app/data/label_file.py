@@ -163,7 +163,9 @@ def _one_row_each(
     return found
 
 
-def _split_by_folders(found: Listing, names: list[str], config: DataConfig, is_scoring: bool) -> None:
+def _split_by_folders(
+    found: Listing, names: list[str], config: DataConfig, is_scoring: bool
+) -> None:
     """A label file without a split column may still name images in train/ and val/."""
     folders = Coded.of(name.rpartition("/")[0] for name in names)
     splits = [next(filter(None, map(split_of, path.split("/"))), "") for path in folders.values]

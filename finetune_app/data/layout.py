@@ -44,10 +44,10 @@ def split_of(name: str) -> str | None:
     return SPLIT_NAMES.get(re.sub(r"[ _-]?(set|data|images)$", "", name.strip().lower()))
 
 
-def split_folders(root: Path, tree: Folder, as_in_format_1: bool) -> dict[str, str]:
+def split_folders(root: Path, tree: Folder) -> dict[str, str]:
     """Each split folder's path from the root, with its split. Empty if the root holds classes."""
     splits = {name: split for name in tree.folders if (split := split_of(name))}
-    if not as_in_format_1 and TRAIN not in splits.values():
+    if TRAIN not in splits.values():
         splits |= _affixed(tree)
     holding_classes = [name for name in splits if tree.folders[name].folders]
     if not holding_classes and len(splits) < len(tree.folders):
@@ -58,8 +58,6 @@ def split_folders(root: Path, tree: Folder, as_in_format_1: bool) -> dict[str, s
             "folders in it. Put the training classes in train/, or use data=csv if the labels "
             "are in a file."
         )
-    if as_in_format_1:
-        return splits
     return {_past_double(name, tree.folders[name]): split for name, split in splits.items()}
 
 

@@ -128,20 +128,8 @@ class Preprocessing:
     def from_record(cls, record: Mapping[str, Any]) -> "Preprocessing":
         keys = ("mean", "std", "interpolation", "crop_pct", "crop_mode")
         read = cls(record["input_size"][1:], **{key: record[key] for key in keys})
-        if "value_range" not in record:
-            return read.as_in_format_1()
-        return replace(read, value_range=record["value_range"])
-
-    def as_in_format_1(self) -> "Preprocessing":
-        """Format 1 never padded, and scaled by all 16 bits."""
-        mode = "squash" if self.crop_mode == "squash" else "center"
-        return replace(self, crop_pct=min(self.crop_pct, 1.0), crop_mode=mode, value_range="full")
-
-
-@functools.cache
-def _statistics(
-    mean: tuple[float, ...], std: tuple[float, ...], width: int, device: torch.device
-) -> tuple[torch.Tensor, ...]:
-    with torch.inference_mode(False):  # a later caller may need gradients through them
-        both = torch.tensor([mean, std], dtype=torch.float32).expand(2, 3).repeat(1, width) * 255
-        return to_device(both, device).unbind()
+        if "value_range" in record:
+            return replace(read, value_range=record["value_range"])
+        # Format 1 never padded, and scaled by all 16 bits.
+        mode = "squash" if read.crop_mode == "squash" else "center"
+        return replace(read, crop_pct=min(read.crop_pct, 1.0), crop_mode=mode, value_range="full")

@@ -78,7 +78,9 @@ class ImageStore:
             decoded = zip(*self._pool.map(self._examine, indices.tolist()), strict=True)
             return [torch.from_numpy(np.stack(column)) for column in decoded][: len(columns)]
 
-        found, sketches, *stored = cache.entry(entry, len(self._source), columns, fill, "Decoding images")
+        found, sketches, *stored = cache.entry(
+            entry, len(self._source), columns, fill, "Decoding images"
+        )
         self._stored = stored[0] if stored else None
         every = np.arange(len(self._source))
         checks = Checks(*(*found.read(every).numpy().T, sketches.read(every).numpy()))
@@ -102,7 +104,9 @@ class ImageStore:
         return out[: len(indices)]
 
     def readable(self, indices: np.ndarray) -> np.ndarray:
-        return indices[list(self._pool.map(lambda i: self._examine(i)[0][0] != 0, indices.tolist()))]
+        return indices[
+            list(self._pool.map(lambda i: self._examine(i)[0][0] != 0, indices.tolist()))
+        ]
 
     def why_unreadable(self, index: int) -> str:
         try:
@@ -118,7 +122,11 @@ class ImageStore:
         except UnreadableImage as reason:
             if isinstance(reason.__context__, MemoryError):  # the same image may fit next time
                 raise self._unavailable(index, reason) from None
-            return np.zeros(_CHECKS.shape, np.int64), np.zeros(_SKETCH.shape, np.uint8), self._blank()
+            return (
+                np.zeros(_CHECKS.shape, np.int64),
+                np.zeros(_SKETCH.shape, np.uint8),
+                self._blank(),
+            )
         checks = np.array([content_digest(content), found.digest, *found.size, found.is_deep])
         return checks, found.sketch, found.pixels
 

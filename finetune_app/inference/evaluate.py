@@ -34,7 +34,8 @@ def score_labelled(
         terminal.say(f"Warning: {warning}", stderr=True)
     rows, table, scored, unreadable = _rows_of(found, path, split), [], [], list(found.missing)
     targets = torch.from_numpy(found.targets)
-    marks, trained = set() if split == TRAIN else set(predictor.trained.tolist()), set()
+    marks = set(() if split == TRAIN else map(int, predictor.seen.get("marks", ())))
+    trained = set()
 
     def load(row: int) -> bytes:
         content = read_file(found.root / found.names[row])
@@ -63,7 +64,9 @@ def score_labelled(
             "nothing about new ones. Pass --split train to see it all the same."
         )
     if trained:
-        terminal.say(f"Left out {len(trained)} image(s) that the model was trained on.", stderr=True)
+        terminal.say(
+            f"Left out {len(trained)} image(s) that the model was trained on.", stderr=True
+        )
     if not scored:
         raise UserError(
             f"Found no labelled images: {path} should name some, or hold class folders."

@@ -1,10 +1,10 @@
 """Run a model over images a batch at a time, decoding ahead of it."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar
@@ -38,6 +38,7 @@ class Predictor:
     preprocessing: Preprocessing
     batch_size: int = 32
     precision: str = "auto"
+    seen: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     @classmethod
     def open(cls, path: Path, trust_code: bool, batch_size: int, precision: str) -> "Predictor":
@@ -47,7 +48,7 @@ class Predictor:
             hardware.tune_gpu()
             found.module.cuda()
         task = stored_task(found.task, found.classes)
-        return cls(found.module, task, found.preprocessing, batch_size, precision)
+        return cls(found.module, task, found.preprocessing, batch_size, precision, found.seen)
 
     def logits(self, decoded: torch.Tensor) -> torch.Tensor:
         """For uint8 images (N, H, W, 3), in float32 on the CPU."""

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
@@ -19,9 +21,11 @@ from finetune_app.models.mapped import OnDisk, save_weights
 from finetune_app.models.origin import CONFIG, model_path
 from finetune_app.models.probe import probe_model
 from finetune_app.runtime.errors import UserError, first_line
-from finetune_app.runtime.files import read_record, to_json, write_record, write_text
+from finetune_app.runtime.files import read_record, replacing, to_json, write_record, write_text
 
 WEIGHTS = "model.safetensors"
+# What the model knows of its training set. No image can be rebuilt from it.
+SEEN = "seen.npz"
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Classifier:
     classes: list[str]
     preprocessing: Preprocessing
     task: dict[str, Any] = field(default_factory=dict)
+    seen: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     @cached_property
     def head(self) -> tuple[str, ...]:
@@ -46,6 +51,7 @@ def write_model(
     preprocessing: Preprocessing,
     classes: Sequence[str],
     task: dict[str, Any],
+    seen: Mapping[str, Any] | None = None,
 ) -> None:
     """`weights` is the state dict of the run's module. Each file is replaced in one step."""
     library = library_named(architecture.library)
@@ -54,6 +60,8 @@ def write_model(
             weights = merge_adapters(weights, architecture.adapters)
         weights = library.export_weights(architecture, len(classes), dict(weights))
     save_weights(folder / WEIGHTS, weights)
+    with replacing(folder / SEEN) as scratch:
+        np.savez(scratch, **seen or {})
     files = library.export_files(architecture, preprocessing, list(classes), task.get("name"))
     config = files.pop(CONFIG, {}) | {
         "library": architecture.library,
@@ -83,6 +91,7 @@ def read_model(path: str | Path, trust_code: bool = False) -> Classifier:
             library.refuse_code(architecture, folder)
         preprocessing = Preprocessing.from_record(config["preprocessing"])
         module = library.restore(architecture, len(config["classes"]), load_file(folder / WEIGHTS))
-    except (KeyError, TypeError, RuntimeError, SafetensorError) as error:
+        seen = dict(np.load(folder / SEEN)) if (folder / SEEN).exists() else {}
+    except (KeyError, TypeError, RuntimeError, SafetensorError, BadZipFile) as error:
         raise UserError(f"Cannot load the model in {folder}: {first_line(error)}") from error
-    return Classifier(module.eval(), config["classes"], preprocessing, config.get("task", {}))
+    return Classifier(module.eval(), config["classes"], preprocessing, config.get("task", {}), seen)

@@ -9,14 +9,14 @@ from finetune_app.runtime.spreadsheet import as_text
 from finetune_app.tracking.confusion import confusion_cells
 
 MOST_LISTED, _MOST_PAIRS, _MOST_THRESHOLDS = 1000, 15, 100
-RECALLS = (0.8, 0.9, 0.95, 0.99)
+RECALLS = (0.5, 0.8, 0.9, 0.95, 0.99)
 
 Point = dict[str, float]
 
 
 def weakest_first(run: RunView) -> list[dict[str, Any]]:
-    """The scores of each class that has validation images, with its name and number."""
-    per_class = run.summary["validation"]["per_class"]
+    """The scores of each class that has images in the split shown, with its name and number."""
+    per_class = run.scores["per_class"]
     rows = [
         {"number": number, "name": name, **per_class[name]}
         for number, name in enumerate(run.summary["classes"])
@@ -27,7 +27,7 @@ def weakest_first(run: RunView) -> list[dict[str, Any]]:
 
 def confused_pairs(run: RunView) -> list[tuple[int, str, str]]:
     classes = run.summary["classes"]
-    wrong = (cell for cell in confusion_cells(run.summary["validation"]) if cell[0] != cell[1])
+    wrong = (cell for cell in confusion_cells(run.scores) if cell[0] != cell[1])
     worst = heapq.nlargest(_MOST_PAIRS, wrong, key=lambda cell: cell[2])
     return [(count, classes[actual], classes[predicted]) for actual, predicted, count in worst]
 
@@ -52,5 +52,5 @@ def threshold_curves(run: RunView) -> dict[str, list[Point]]:
 
 
 def reaching(points: list[Point], recall: float) -> Point | None:
-    """The highest threshold that finds this share of a class."""
-    return next((point for point in points if point["recall"] >= recall), None)
+    """The highest threshold that surely finds this share of a class."""
+    return next((point for point in points if point.get("sure_recall", 0) >= recall), None)

@@ -20,17 +20,28 @@ class RunView:
     history: list[Event]
     mistakes: list[dict[str, Any]]
     review: dict[str, Any]
+    mistakes_split: str
 
     @classmethod
     def read(cls, folder: RunFolder) -> "RunView":
         folder.require_run()
         read_record(folder.identity)  # refuses a newer format
         summary, mistakes, review = map(_optional, (folder.summary, folder.mistakes, folder.review))
-        return cls(folder, summary, folder.history(), mistakes.get("mistakes", []), review)
+        found, split = mistakes.get("mistakes", []), mistakes.get("split", "validation")
+        return cls(folder, summary, folder.history(), found, review, split)
 
     @property
     def name(self) -> str:
         return str(self.folder.path)
+
+    @property
+    def split(self) -> str:
+        """The one that the report shows: the run made no choice on the test images."""
+        return "test" if self.summary.get("test") else "validation"
+
+    @property
+    def scores(self) -> dict[str, Any]:
+        return dict(self.summary[self.split])
 
     @property
     def task(self) -> str:

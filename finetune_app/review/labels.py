@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from finetune_app.data.copies import joined
 from finetune_app.data.dataset import Dataset
 from finetune_app.data.samples import TRAIN
 from finetune_app.review.duplicates import find_copies, sketch
@@ -33,7 +34,8 @@ def review_labels(
     # A copy shares its original's fold, or each would vouch for the other's label.
     groups = np.arange(len(indices))
     groups[list(copies)] = list(copies.values())
-    verdicts = judge(task, features, targets, groups if copies else None)
+    groups = joined(groups, dataset.families[indices])
+    verdicts = judge(task, features, targets, groups if groups.max() >= 5 else None)
 
     def describe(row: int) -> dict[str, Any]:
         label, suggested = (
@@ -55,7 +57,7 @@ def review_labels(
     doubted = [row for row in ranked if verdicts.doubted[row]]
     return {
         "checked": len(indices),
-        "suspect_count": len(doubted),
+        "suspect_count": min(len(doubted), round(verdicts.wrong_share * len(indices))),
         "suspects": [pictured(row) for row in doubted[:_SUSPECTS_SHOWN]],
         "duplicate_count": len(copies),
         "duplicates": [

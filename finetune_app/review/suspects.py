@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from finetune_app.review import noise
 from finetune_app.tasks.task import Task
 
 # In spreads of the errors: a number that is missed by more is listed.
@@ -23,6 +24,7 @@ class Verdicts:
     doubted: np.ndarray  # whether they disagree with it
     scores: np.ndarray  # from 0 to 1, and higher where the label is likelier to be wrong
     suggested: np.ndarray  # in the form of the targets
+    wrong_share: float  # an estimate: most labels that are doubted are just hard
 
 
 def judge(
@@ -36,15 +38,26 @@ def judge(
         can_be_learned = np.bincount(targets)[targets] >= _FEWEST_IMAGES
         doubted = (logits.argmax(1) != targets) & can_be_learned
         given[doubted] *= _company(features, targets, np.flatnonzero(doubted))
-        return Verdicts(doubted, (1 - given) * can_be_learned, logits.argmax(1))
+        wrong = noise.wrong_classes(logits[can_be_learned], targets[can_be_learned])
+        return Verdicts(doubted, (1 - given) * can_be_learned, logits.argmax(1), wrong)
     if task.label_kind == "several":
         against = np.where(targets > 0.5, -logits, logits).max(1).astype(float)
-        return Verdicts(against > 0, (1 + np.tanh(against / 2)) / 2, logits > 0)
+        return Verdicts(
+            against > 0,
+            (1 + np.tanh(against / 2)) / 2,
+            logits > 0,
+            noise.wrong_flags(logits, targets),
+        )
     values = task.values(logits)
     errors = np.abs(values - targets)
     # Wrong labels inflate a standard deviation. Two thirds of normal errors lie within one.
     spreads = (errors / np.quantile(errors, 0.68, axis=0).clip(min=1e-12)).max(1)
-    return Verdicts(spreads > _FAR_OFF, spreads / (spreads + _FAR_OFF), values)
+    return Verdicts(
+        spreads > _FAR_OFF,
+        spreads / (spreads + _FAR_OFF),
+        values,
+        noise.wrong_numbers(values, targets),
+    )
 
 
 def _company(features: torch.Tensor, targets: np.ndarray, rows: np.ndarray) -> np.ndarray:

@@ -1,8 +1,11 @@
 """Connect a job, its backbone and its engine into a Trainer."""
 
+import copy
+
 from finetune_app.checkpoint.decisions import DecisionLog
 from finetune_app.checkpoint.state import RunState
 from finetune_app.config import Config
+from finetune_app.data.samples import VALIDATION
 from finetune_app.engines.engine import Engine
 from finetune_app.engines.shards import Tensors
 from finetune_app.features.costs import gpu_costs
@@ -54,9 +57,16 @@ def assemble_trainer(
     cuts = CutFinder(backbone.module, backbone.layout.stages, backbone.probe)
 
     def publish(weights: Tensors) -> None:
-        exported, record = task.export(weights, backbone.output_layers)
+        # A run may stop at any time, so each model is calibrated. Training's own task stays as is.
+        fitted, members = copy.copy(task), dataset.splits[VALIDATION]
+        if task.keeps_logits and state.best_table is not None:
+            fitted.calibrate(state.best_table.numpy(), dataset.targets[members])
+        exported, record = fitted.export(weights, backbone.output_layers)
+        seen = {"marks": dataset.trained_marks}
         architecture, preprocessing = backbone.architecture, dataset.preprocessing
-        write_model(folder.model, exported, architecture, preprocessing, dataset.classes, record)
+        write_model(
+            folder.model, exported, architecture, preprocessing, dataset.classes, record, seen
+        )
 
     parts = PhaseParts(
         engine, backbone, dataset, job.sampler, task, config.train, precision, config.seed, world

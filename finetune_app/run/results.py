@@ -5,6 +5,7 @@ import io
 from typing import Any
 
 import numpy as np
+import torch
 
 from finetune_app.data.dataset import Dataset
 from finetune_app.data.samples import NUMBERS, TEST, VALIDATION
@@ -24,7 +25,7 @@ _MOST_LOGITS, _FEWEST_IMAGES = 10_000_000, 1000
 
 def split_scores(table: np.ndarray, split: str, dataset: Dataset, task: Task) -> Scores:
     targets = dataset.targets[dataset.splits[split]]
-    return task.judged_scores(table, targets)
+    return task.judged_scores(table, targets) | {"left_out": len(dataset.left_out.get(split, ()))}
 
 
 def score_best_model(
@@ -34,27 +35,36 @@ def score_best_model(
 
     It calibrates the task, so the model folder and the validation scores come after it.
     """
-    members = dataset.splits[VALIDATION]
+    logits, indices = _some_logits(best, VALIDATION, dataset, task)
+    targets, samples = dataset.targets[indices], len(indices)
+    calibration = task.calibrate(logits, targets)
+    if task.label_kind != NUMBERS:
+        table = _threshold_table(task.values(logits), targets, task)
+        world.on_main(lambda: write_text(folder.thresholds, table))
+    shown, test = VALIDATION, None
+    if len(dataset.splits[TEST]):
+        shown, rows = TEST, best.table(TEST)
+        test = split_scores(rows.numpy(), TEST, dataset, task)
+        logits, indices = _some_logits(best, TEST, dataset, task, rows)
+
+    def write_mistakes() -> None:
+        mistakes = _mistakes(task.values(logits), indices, dataset, task)
+        write_record(folder.mistakes, {"split": shown, "mistakes": mistakes})
+
+    world.on_main(write_mistakes)
+    return {"calibration": calibration and calibration | {"samples": samples}, "test": test}
+
+
+def _some_logits(
+    best: BestModel, split: str, dataset: Dataset, task: Task, table: torch.Tensor | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """With the numbers of their images."""
+    members = dataset.splits[split]
     most = max(_FEWEST_IMAGES, _MOST_LOGITS // len(task.classes))
     sample = np.sort(np.random.default_rng(0).permutation(len(members))[:most])
-    logits = (
-        best.table(VALIDATION)[sample] if task.keeps_logits else best.logits(VALIDATION, sample)
-    )
-    indices, targets = members[sample], dataset.targets[members[sample]]
-    calibration = task.calibrate(logits.numpy(), targets)
-    test = best.table(TEST).numpy() if len(dataset.splits[TEST]) else None
-
-    def write() -> None:
-        values = task.values(logits.numpy())
-        write_record(folder.mistakes, {"mistakes": _mistakes(values, indices, dataset, task)})
-        if task.label_kind != NUMBERS:
-            write_text(folder.thresholds, _threshold_table(values, targets, task))
-
-    world.on_main(write)
-    return {
-        "calibration": calibration and calibration | {"samples": len(sample)},
-        "test": None if test is None else split_scores(test, TEST, dataset, task),
-    }
+    if not task.keeps_logits:
+        return best.logits(split, sample).numpy(), members[sample]
+    return (best.table(split) if table is None else table)[sample].numpy(), members[sample]
 
 
 def _threshold_table(probabilities: np.ndarray, targets: np.ndarray, task: Task) -> str:

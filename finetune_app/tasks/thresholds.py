@@ -3,14 +3,18 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from scipy.special import betaincinv
 
-COLUMNS = ("class", "threshold", "precision", "recall", "flagged")
+COLUMNS = ("class", "threshold", "precision", "recall", "flagged", "sure_recall")
 
 
 def threshold_rows(
     probabilities: np.ndarray, targets: np.ndarray, classes: Sequence[str]
-) -> Iterator[tuple[str, float, float, float, float]]:
-    """For each whole percent of recall, about the highest threshold that reaches it."""
+) -> Iterator[tuple[str | float, ...]]:
+    """For each whole percent of recall, about the highest threshold that reaches it.
+
+    `sure_recall` is the least that new images will show, with 95% confidence (Clopper-Pearson).
+    """
     for number, (name, scores) in enumerate(zip(classes, probabilities.T, strict=True)):
         own = np.sort(scores[targets == number if targets.ndim == 1 else targets[:, number] > 0])
         if not len(own):
@@ -19,9 +23,10 @@ def threshold_rows(
         thresholds = np.unique(_rounded_down(np.unique(own[-needed])))[::-1]
         hits = len(own) - np.searchsorted(own, thresholds)
         flagged = len(scores) - np.searchsorted(np.sort(scores), thresholds)
-        shares = np.round([hits / flagged, hits / len(own), flagged / len(scores)], 6)
-        for threshold, precision, recall, share in zip(thresholds, *shares.tolist(), strict=True):
-            yield name, float(threshold), precision, recall, share
+        sure = betaincinv(hits, len(own) - hits + 1, 0.05)
+        shares = np.round([hits / flagged, hits / len(own), flagged / len(scores), sure], 6)
+        for threshold, *figures in zip(thresholds, *shares.tolist(), strict=True):
+            yield name, float(threshold), *figures
 
 
 def _rounded_down(probabilities: np.ndarray) -> list[float]:

@@ -49,8 +49,13 @@ class ArrowTable:
             flags = np.nan_to_num(np.stack([self._numbers(name) for name in names], 1))
             if not np.isin(flags, (0, 1)).all():
                 raise TableError(f"the columns {', '.join(names)} hold other values than 0 and 1.")
-            return names, flags == 1, notes
-        return *self._lists(names[0], config.label_separator), notes
+            classes, flags = names, flags == 1
+        else:
+            classes, flags = self._lists(names[0], config.label_separator)
+        # A null is how a data set says "not labelled", and an empty list says "none".
+        is_null = np.all([column.is_null().to_numpy(False) for column in columns], 0)
+        is_unlabelled = is_null[:, None] & (config.empty_labels != "none")
+        return classes, np.where(is_unlabelled, np.float32("nan"), flags), notes
 
     def text(self, name: str, role: str) -> Coded:
         name = self._named(name, role)
