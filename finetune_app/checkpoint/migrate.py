@@ -24,7 +24,6 @@ _ADDED_AFTER: dict[int, dict[str, Any]] = {
         "model.ignore_weights": ["*"],
         "model.thaw_fixed": True,
         "train.select": "accuracy",
-        "train.no_decay": "vectors",
         "data.value_range": "full",
     },
     2: {"data.empty_labels": "none"},

@@ -3,7 +3,7 @@
 from dataclasses import field
 from typing import Any
 
-from finetune_app.config.fields import POSITIVE, between, one_of, section, setting
+from finetune_app.config.fields import POSITIVE, between, section, setting
 from finetune_app.runtime.errors import UserError
 
 
@@ -40,10 +40,6 @@ class ModelConfig:
     stages: dict[str, list[str]] = field(default_factory=dict)
     # Names or globs of stored weights that may be left over, such as a pretraining decoder's.
     ignore_weights: list[str] = field(default_factory=list)
-    # Whether a model folder in model.weights brings its own image size and normalisation.
-    folder_preprocessing: bool = True
-    # The head stage: the top-level modules that hold a classifier, or only the one that runs last.
-    head: str = setting("classifiers", one_of("classifiers", "last"))
     # Let stages and `all` thaw the parameters on which the model set requires_grad=False.
     thaw_fixed: bool = False
     lora: LoraConfig = field(default_factory=LoraConfig)

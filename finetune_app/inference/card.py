@@ -23,6 +23,10 @@ _OUTPUTS = {
     "regression": "It gives the labels' own units if `task.folded` in `config.json` is true. "
     "Otherwise they are `outputs * task.std + task.mean`.",
 }
+_ORDINARY_IMAGES = (
+    " These lines take upright sRGB images of 8 bits. `predict` also applies the orientation, "
+    "colour profile, transparency and `value_range` of a file."
+)
 _OURS = """from finetune_app import load_model, predict
 
 print(predict(load_model("MODEL_FOLDER"), ["photo.jpg"]))"""
@@ -49,6 +53,7 @@ def write_card(folder: Path, config: Config, summary: Mapping[str, Any]) -> None
         "pipeline_tag": "image-classification",
         "tags": ["finetune-app", summary["task"]],
         **({"base_model": base} if (base := _base_model(config.model, library)) else {}),
+        **({"license": stored["license"]} if stored.get("license") else {}),
         "model-index": [{"name": f"{name}-{data}", "results": results}],
     }
     classes, more = summary["classes"][:_CLASSES_LISTED], len(summary["classes"]) > _CLASSES_LISTED
@@ -79,9 +84,14 @@ def write_card(folder: Path, config: Config, summary: Mapping[str, Any]) -> None
         "## Use",
         f"```python\n{_OURS}\n```",
     ]
-    if library in _PLAIN:
+    if not isinstance(levels := stored["preprocessing"]["value_range"], str):
+        sections.append(
+            f"Images of over 8 bits are scaled from {levels[0]:g} to {levels[1]:g} (`value_range` "
+            "in `config.json`). Other libraries clip them, and would give other answers."
+        )
+    elif library in _PLAIN:
         sections += [f"With {_LIBRARIES[library]} alone:", f"```python\n{_PLAIN[library]}\n```"]
-        sections.append(_OUTPUTS.get(summary["task"], ""))
+        sections.append(_OUTPUTS.get(summary["task"], "") + _ORDINARY_IMAGES)
     write_text(folder / "README.md", "\n\n".join(sections) + "\n")
 
 

@@ -11,8 +11,8 @@ import torch
 from finetune_app.config import DataConfig
 from finetune_app.data.dataset import file_marks
 from finetune_app.data.decode import UnreadableImage, read_file
-from finetune_app.data.samples import NUMBERS, TRAIN
 from finetune_app.data.labelled import Labelled, list_labelled
+from finetune_app.data.samples import NUMBERS, TRAIN
 from finetune_app.inference.predictor import Predictor
 from finetune_app.runtime import terminal
 from finetune_app.runtime.errors import UserError, first_line, listing

@@ -21,3 +21,4 @@ class Architecture:
     name: str
     args: dict[str, Any]
     adapters: Adapters | None = None
+    licence: str | None = None  # of the starting weights, in the hub's spelling

@@ -39,5 +39,4 @@ def lay_out(module: nn.Module, probe: Probe, config: ModelConfig) -> Layout:
         for name, parameter in module.named_parameters()
         if not (parameter.is_floating_point() if config.thaw_fixed else parameter.requires_grad)
     ]
-    classifiers = probe.head if config.head == "classifiers" else ()
-    return find_layout(module, probe.calls, config.stages, classifiers, fixed)
+    return find_layout(module, probe.calls, config.stages, probe.head, fixed)

@@ -48,6 +48,10 @@ def build_backbone(
     origin = read_origin(path) if path else Origin()
     blueprint = _describe(config, library, image_size, origin)
     architecture, size = blueprint.architecture, blueprint.preprocessing.input_size
+    licence = origin.licence or (
+        library.licence(config) if config.pretrained and download else None
+    )
+    architecture = replace(architecture, licence=licence)
     is_published = config.pretrained and library.publishes_weights and not path
     notes, warnings = [], list(blueprint.warnings)
 
@@ -107,7 +111,6 @@ def _local_weights(config: ModelConfig, library: Library) -> Path | None:
 def _describe(
     config: ModelConfig, library: Library, size: Size | None, origin: Origin
 ) -> Blueprint:
-    origin = origin if config.folder_preprocessing else Origin()
     stated = origin.preprocessing
     if stated is None:
         return library.describe(config, size, origin)

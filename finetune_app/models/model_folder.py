@@ -67,6 +67,7 @@ def write_model(
         "library": architecture.library,
         "architecture": architecture.name,
         "model_args": architecture.args,
+        "license": architecture.licence,
         "num_classes": len(classes),
         "classes": list(classes),
         "preprocessing": preprocessing.to_record(),

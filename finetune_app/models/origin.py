@@ -9,15 +9,19 @@ from typing import Any
 import torch
 from torch import nn
 
+from finetune_app.config import ModelConfig
 from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.models.mapped import Weights
 from finetune_app.models.weight_files import FILE_NAMES
 from finetune_app.runtime.errors import UserError, first_line
+from finetune_app.runtime.files import read_record
+from finetune_app.runtime.imports import needs_trust
 from finetune_app.tasks.registry import stored_task
 
 CONFIG = "config.json"
 TIMM_KEYS = ("input_size", "mean", "std", "interpolation", "crop_pct", "crop_mode")
 _MOST_NAMED = 10
+_UNNAMED = (None, "auto", "resnet18.a1_in1k")  # what the configs give when no model is typed
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,7 @@ class Origin:
     classes: list[str] = field(default_factory=list)  # only in a folder that a run wrote
     preprocessing: Preprocessing | None = None
     task: dict[str, Any] = field(default_factory=dict)
+    licence: str | None = None
 
 
 def model_path(path: str | Path) -> Path:
@@ -45,13 +50,33 @@ def read_origin(path: Path) -> Origin:
         config = json.loads((folder / CONFIG).read_bytes())
         if "format_version" in config:
             preprocessing = Preprocessing.from_record(config["preprocessing"])
-            task = config.get("task", {})
-            return Origin(folder, config["architecture"], config["classes"], preprocessing, task)
+            kept = config["classes"], preprocessing, config.get("task", {}), config.get("license")
+            return Origin(folder, config["architecture"], *kept)
         if "pretrained_cfg" in config:
             return Origin(folder, config["architecture"], [], from_timm(config["pretrained_cfg"]))
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"Cannot read {folder / CONFIG}: {first_line(error)}") from error
     return Origin(folder)
+
+
+def backbone_of_weights(model: ModelConfig) -> dict[str, Any]:
+    """The `model` keys that build what a run wrote to `model.weights`, unless others were given."""
+    path = model_path(model.weights or "")
+    if not model.weights or model._target_ or model.args or model.name not in _UNNAMED:
+        return {}
+    if not (origin := read_origin(path)).folder or not origin.classes:
+        return {}
+    stored = read_record(origin.folder / CONFIG)
+    library, name = stored["library"], stored["architecture"]
+    # The image size is the run's to choose.
+    args = {k: v for k, v in stored["model_args"].items() if k not in ("img_size", "image_size")}
+    if library == "huggingface":
+        return {"model.library": library, "model.name": str(origin.folder)}
+    if library != "custom":
+        return {"model.library": library, "model.name": name, "model.args": args}
+    if needs_trust(name, "torch.nn.Module", [origin.folder, Path(model.weights)]):
+        raise UserError(f"{path} is built by {name}. If you trust it, add model._target_={name}.")
+    return {"model._target_": name, "model.args": stored["model_args"]}
 
 
 def from_timm(record: dict[str, Any]) -> Preprocessing:
@@ -80,12 +105,18 @@ def keep_known_rows(
     }
     fits = (k in weights and weights[k].shape == (len(known), *p.shape[1:]) for k, p in own.items())
     if not (kept and own and all(fits)):
-        return ["The head is new: the model folder has no rows for these classes."]
+        return [f"The head is new, and the model folder's classes are dropped: {_named(known)}."]
     trained = stored_task(origin.task, known).undo_export(weights, head)
     rows = [old_row[classes[row]] for row in kept]
     for name, parameter in own.items():
         parameter[kept] = trained[name][rows].to(parameter.dtype)
-    new = [name for name in classes if name not in old_row]
-    named = ", ".join(new[:_MOST_NAMED]) or "none"
-    more = f" and {len(new) - _MOST_NAMED} more" if len(new) > _MOST_NAMED else ""
-    return [f"The head keeps its rows for {len(kept)} known class(es). New: {named}{more}."]
+    new, dropped = [c for c in classes if c not in old_row], sorted(set(known) - set(classes))
+    return [
+        f"The head keeps its rows for {len(kept)} known class(es): "
+        f"{_named([classes[row] for row in kept])}. New: {_named(new)}. Dropped: {_named(dropped)}."
+    ]
+
+
+def _named(classes: Sequence[str]) -> str:
+    more = f" and {len(classes) - _MOST_NAMED} more" if len(classes) > _MOST_NAMED else ""
+    return (", ".join(classes[:_MOST_NAMED]) or "none") + more

@@ -16,10 +16,12 @@ from finetune_app.features.views import ImageViews
 from finetune_app.models.backbone import Backbone
 from finetune_app.models.model_folder import write_model
 from finetune_app.models.modes import body_uses_batch_statistics
+from finetune_app.models.origin import CONFIG, read_origin
 from finetune_app.run.prepare import Job
 from finetune_app.runtime.budget import Budget
 from finetune_app.runtime.run_folder import RunFolder
 from finetune_app.runtime.world import World
+from finetune_app.tasks.registry import stored_task
 from finetune_app.tasks.task import Task
 from finetune_app.thaw.auto import AutoPlanner
 from finetune_app.thaw.fit_to_time import BudgetPlanner
@@ -56,11 +58,13 @@ def assemble_trainer(
     )
     cuts = CutFinder(backbone.module, backbone.layout.stages, backbone.probe)
 
-    def publish(weights: Tensors) -> None:
-        # A run may stop at any time, so each model is calibrated. Training's own task stays as is.
-        fitted, members = copy.copy(task), dataset.splits[VALIDATION]
-        if task.keeps_logits and state.best_table is not None:
-            fitted.calibrate(state.best_table.numpy(), dataset.targets[members])
+    def publish(weights: Tensors, final: bool) -> None:
+        # A run may stop at any time, so every model is calibrated as well as is known by then.
+        fitted = task if final else copy.deepcopy(task)
+        if not final and task.keeps_logits and state.best_table is not None:
+            fitted.calibrate(state.best_table.numpy(), dataset.targets[dataset.splits[VALIDATION]])
+        elif not final and (folder.model / CONFIG).exists():
+            fitted.scale = stored_task(read_origin(folder.model).task, dataset.classes).scale
         exported, record = fitted.export(weights, backbone.output_layers)
         seen = {"marks": dataset.trained_marks}
         architecture, preprocessing = backbone.architecture, dataset.preprocessing

@@ -20,6 +20,7 @@ from finetune_app.engines.strategy import Strategy
 from finetune_app.models.backbone import Backbone
 from finetune_app.models.build import build_backbone
 from finetune_app.models.modes import updatable_norms
+from finetune_app.models.origin import backbone_of_weights
 from finetune_app.runtime.cache import Cache
 from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.world import World
@@ -54,10 +55,11 @@ def open_labelled_source(config: Config, world: World) -> Source:
         ) from error
 
 
-def task_values(config: Config) -> dict[str, Any]:
-    """The plan's values that follow from the task."""
+def implied_values(config: Config) -> dict[str, Any]:
+    """The plan's values that follow from the task and from the starting weights."""
     safe = task_class(config.task.name).augmentation
-    return {f"augment.{k}": v for k, v in safe.items() if getattr(config.augment, k) == "auto"}
+    values = {f"augment.{k}": v for k, v in safe.items() if getattr(config.augment, k) == "auto"}
+    return values | backbone_of_weights(config.model)
 
 
 def new_backbone(config: Config, classes: Sequence[str], download: bool = True) -> Backbone:

@@ -75,8 +75,7 @@ def run_training(request: Config, world: World, started: float | None = None) ->
         launch = _Launch(request, folder, found, budget, world)
 
         source = prepare.open_labelled_source(request, world)
-        values = prepare.task_values(request)
-        values |= found.resolved if found.continues else launch.search(values, source)
+        values = found.resolved if found.continues else launch.search(source)
         job = launch.plan(request.with_values(values), source)
         launch.store_start(job, before_writing=(lambda: None) if exists else lock_new_folder)
         with world.deferring_signals():
@@ -110,20 +109,21 @@ class _Launch:
         self._backbone: Backbone | None = None
         self._first_decisions: list[Decision] = []
 
-    def search(self, given: dict[str, Any], source: Source) -> dict[str, Any]:
+    def search(self, source: Source) -> dict[str, Any]:
         """The plan's values that are chosen by measuring."""
 
+        implied = prepare.implied_values(self._request)
+        request = self._request.with_values(implied)
+
         def race() -> tuple[list[Decision], dict[str, Any], list[str]]:
-            race = Race(
-                self._request.with_values(given), source, self._budget, self._precision, self._world
-            )
+            race = Race(request, source, self._budget, self._precision, self._world)
             return race.run(), race.values, race.warnings
 
-        if not self._request.needs_race:
-            return {}
+        if not request.needs_race:
+            return implied
         self._first_decisions, values, warnings = self._world.on_main(race)
         source.warnings.extend(warnings)
-        return values
+        return implied | values
 
     def plan(self, config: Config, source: Source) -> Job:
         """Resolve the keys that follow from the backbone, and then those from the data."""
@@ -223,7 +223,7 @@ class _Launch:
         cuts, head = trainer.trunk_planner.cuts, backbone.probe.head[-1]
         best = BestModel(trainer.state, trainer.evaluator, trainer.trunk, cuts, head)
         results = score_best_model(best, job.dataset, job.task, folder, world)
-        trainer.checkpointer.publish_best(again=True)  # now with its calibration
+        trainer.checkpointer.publish_best(final=True)  # now with its calibration
         if trainer.decisions.made and world.is_main:
             last = trainer.progress.step if trainer.schedule.steps_left(trainer.progress) else None
             write_found_config(folder.schedule, job.config, trainer.schedule.phase_configs, last)

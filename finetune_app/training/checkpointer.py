@@ -28,7 +28,7 @@ class Checkpointer:
         engine: Engine,
         state: RunState,
         recorder: Recorder,
-        write_model: Callable[[Tensors], None],
+        write_model: Callable[[Tensors, bool], None],
         world: World,
     ) -> None:
         self._config, self._engine, self._state = config, engine, state
@@ -53,12 +53,12 @@ class Checkpointer:
             self._saved_step, self._saved_at = step, time.monotonic()
         self.publish_best()
 
-    def publish_best(self, again: bool = False) -> None:
-        if self._state.progress.best is self._published and not again:
+    def publish_best(self, final: bool = False) -> None:
+        if self._state.progress.best is self._published and not final:
             return
         weights = self._whole(self._state.best_weights)
         names = self._engine.state_names.items()
-        self._world.on_main(lambda: self._write_model({key: weights[name] for key, name in names}))
+        self._world.on_main(lambda: self._write_model({k: weights[n] for k, n in names}, final))
         self._published = self._state.progress.best
 
     def _whole(self, own: Tensors) -> Tensors:

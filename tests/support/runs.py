@@ -76,7 +76,7 @@ def prepared(config, world=None):
     """The job, the backbone and the schedule of a run that is not started."""
     world = world or World()
     source = prepare.open_labelled_source(config, world)
-    config = config.with_values(prepare.task_values(config))
+    config = config.with_values(prepare.implied_values(config))
     backbone = prepare.new_backbone(config, source.classes)
     config = config.with_values(prepare.backbone_values(config, backbone))
     schedule = prepare.build_schedule(config, backbone, Strategy("single", 1))

@@ -48,6 +48,17 @@ class HuggingFace(Library):
         path = model_path(str(config.name))
         return path if path.is_dir() else None
 
+    def licence(self, config: ModelConfig) -> str | None:
+        from huggingface_hub import hf_hub_download, metadata_load
+
+        with suppress(Exception):  # many have no card, and the hub's errors share no base class
+            folder = self.local_folder(config)
+            card = (
+                folder / "README.md" if folder else hf_hub_download(str(config.name), "README.md")
+            )
+            return (metadata_load(card) or {}).get("license")
+        return None
+
     def fetch(self, config: ModelConfig) -> Weights:
         from huggingface_hub import hf_hub_download
         from huggingface_hub.errors import EntryNotFoundError

@@ -51,6 +51,10 @@ class Library(ABC):
         """The folder of weights that `model.name` names, if it names one."""
         return None
 
+    def licence(self, config: ModelConfig) -> str | None:
+        """That of the published weights, where the library knows it."""
+        return None
+
     def fetch(self, config: ModelConfig) -> Weights:
         """The published weights, through the library's download cache."""
         raise NotImplementedError

@@ -49,6 +49,9 @@ class Timm(Library):
         path = model_path(name.removeprefix("local-dir:"))
         return path if name.startswith("local-dir:") or ("/" in name and path.is_dir()) else None
 
+    def licence(self, config: ModelConfig) -> str | None:
+        return None if config.weights else self._look_up(config)[1].get("license")
+
     def fetch(self, config: ModelConfig) -> Weights:
         """Empty for a format that only timm's own loader reads, from its cache."""
         from timm.models import _hub
