@@ -27,7 +27,7 @@ def section(cls: type[T]) -> type[T]:
             raise FrozenInstanceError(f"{name} cannot be set. Use Config.with_values.")
         object.__setattr__(self, name, value)
 
-    cls.__setattr__ = set_once  # type: ignore[assignment, method-assign]
+    cls.__setattr__ = set_once  # type: ignore[method-assign, assignment, unused-ignore]
     return dataclass(cls)
 
 

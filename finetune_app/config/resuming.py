@@ -22,7 +22,9 @@ _PHASE = re.compile(r"thaw\.phases\.(\d+)\..+")
 
 def may_change(key: str) -> bool:
     """Whether a resume can take another value for this key, or group. Lengths may only grow."""
-    return _is_free(key) or _is_free(f"{key}.") or bool(_LENGTH.fullmatch(key))
+    return (
+        _is_free(key) or _is_free(f"{key}.") or is_secret_key(key) or bool(_LENGTH.fullmatch(key))
+    )
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,13 @@ class StoredConfigs:
         resolved, differences, longer = self.resolved(), [], False
         for key in sorted(before.keys() | now.keys()):
             old, new = before.get(key), now.get(key)
-            if new in (old, resolved.get(key, old)) or hidden(new) == old or _is_free(key):
+            is_secret = is_secret_key(key) and {type(old), type(new)} <= {str, type(None)}
+            if (
+                new in (old, resolved.get(key, old))
+                or is_secret
+                or hidden(new) == old
+                or _is_free(key)
+            ):
                 continue
             phase, length = _PHASE.fullmatch(key), _LENGTH.fullmatch(key)
             is_added = phase and int(phase[1]) >= len(self.request.thaw.phases)
@@ -56,4 +64,4 @@ class StoredConfigs:
 
 
 def _is_free(key: str) -> bool:
-    return is_secret_key(key) or any(fnmatchcase(key, pattern) for pattern in _FREE)
+    return any(fnmatchcase(key, pattern) for pattern in _FREE)

@@ -48,9 +48,6 @@ class TrainConfig:
     # for multi_label. per_image is balanced, but leaves label smoothing even among the classes.
     # auto is per_image where single labels are clearly unbalanced, and otherwise null.
     class_weights: Any = setting("auto", _CLASS_WEIGHTS)
-    # What is exempt from weight decay: norms and biases (vectors), or also the parameters that the
-    # model's library names.
-    no_decay: str = setting("library", one_of("library", "vectors"))
     # Mixup's alpha. Turns the trunk cache off.
     mixup: float = setting(0.0, NOT_NEGATIVE)
     # Which BatchNorm layers use batch statistics: the trainable ones, those of them that have no

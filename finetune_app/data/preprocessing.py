@@ -130,3 +130,12 @@ class Preprocessing:
         # Format 1 never padded, and scaled by all 16 bits.
         mode = "squash" if read.crop_mode == "squash" else "center"
         return replace(read, crop_pct=min(read.crop_pct, 1.0), crop_mode=mode, value_range="full")
+
+
+@functools.cache
+def _statistics(
+    mean: tuple[float, ...], std: tuple[float, ...], width: int, device: torch.device
+) -> tuple[torch.Tensor, ...]:
+    with torch.inference_mode(False):  # a later caller may need gradients through them
+        both = torch.tensor([mean, std], dtype=torch.float32).expand(2, 3).repeat(1, width) * 255
+        return to_device(both, device).unbind()

@@ -1,7 +1,9 @@
 """What it takes to build a model again, without its weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+from finetune_app.runtime.secrets import hidden
 
 
 @dataclass(frozen=True)
@@ -22,3 +24,7 @@ class Architecture:
     args: dict[str, Any]
     adapters: Adapters | None = None
     licence: str | None = None  # of the starting weights, in the hub's spelling
+
+    def without_secrets(self) -> "Architecture":
+        """Only the user's own constructor takes any. A library's `mask_token` is none."""
+        return replace(self, args=hidden(self.args)) if self.library == "custom" else self

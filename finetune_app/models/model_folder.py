@@ -22,6 +22,7 @@ from finetune_app.models.origin import CONFIG, model_path
 from finetune_app.models.probe import probe_model
 from finetune_app.runtime.errors import UserError, first_line
 from finetune_app.runtime.files import read_record, replacing, to_json, write_record, write_text
+from finetune_app.runtime.secrets import restored
 
 WEIGHTS = "model.safetensors"
 # What the model knows of its training set. No image can be rebuilt from it.
@@ -66,7 +67,7 @@ def write_model(
     config = files.pop(CONFIG, {}) | {
         "library": architecture.library,
         "architecture": architecture.name,
-        "model_args": architecture.args,
+        "model_args": architecture.without_secrets().args,
         "license": architecture.licence,
         "num_classes": len(classes),
         "classes": list(classes),
@@ -86,7 +87,9 @@ def read_model(path: str | Path, trust_code: bool = False) -> Classifier:
             raise UserError(f"{folder} is not a model folder: it has no {name}.")
     config = read_record(folder / CONFIG)
     try:
-        architecture = Architecture(config["library"], config["architecture"], config["model_args"])
+        architecture = Architecture(
+            config["library"], config["architecture"], restored(config["model_args"])
+        )
         library = library_named(architecture.library)
         if not trust_code:
             library.refuse_code(architecture, folder)

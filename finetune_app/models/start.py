@@ -18,6 +18,7 @@ from finetune_app.models.mapped import assign_weights, blank_weights, save_weigh
 from finetune_app.models.probe import probe_model
 from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.files import read_record, write_record
+from finetune_app.runtime.secrets import restored
 
 WEIGHTS, RECORD = "model.safetensors", "start.json"
 _COPIED = ("learning_rate", "depth_decay", "notes", "warnings")
@@ -32,7 +33,7 @@ def save_start(folder: Path, backbone: Backbone, classes: Sequence[str]) -> None
     tensors = dict(backbone.module.named_buffers()) | backbone.module.state_dict()
     save_weights(folder / WEIGHTS, tensors)
     record = {
-        "architecture": asdict(backbone.architecture),
+        "architecture": asdict(backbone.architecture.without_secrets()),
         "classes": list(classes),
         "preprocessing": backbone.preprocessing.to_record(),
         "seed": torch.initial_seed(),
@@ -45,7 +46,7 @@ def load_start(folder: Path, config: ModelConfig) -> Backbone:
     record = read_record(folder / RECORD)
     stored, classes = record["architecture"], len(record["classes"])
     adapters = Adapters(**stored["adapters"]) if stored["adapters"] else None
-    architecture = Architecture(**stored | {"adapters": adapters})
+    architecture = Architecture(**stored | {"adapters": adapters, "args": restored(stored["args"])})
     library = library_named(architecture.library)
     with blank_weights():
         # Whatever else a constructor draws must agree between ranks and between launches.

@@ -67,8 +67,8 @@ def review_run(
         if len(features) < (total := sum(map(len, dataset.splits.values()))):
             review["notes"].append(f"Labels were checked in a sample of the {total:,} images.")
         terminal.say(
-            f"{review['suspect_count']:,} label(s) in doubt by estimate, and {review['duplicate_count']:,} "
-            f"near-duplicate(s) across the split: {folder.suspects}"
+            f"{review['suspect_count']:,} label(s) in doubt by estimate, and "
+            f"{review['duplicate_count']:,} near-duplicate(s) across the split: {folder.suspects}"
         )
     with part("Drawing training images"):
         augmenter = Augmenter(config.augment, dataset.preprocessing, config.seed)

@@ -28,7 +28,7 @@ def hidden(settings: Any, is_secret: bool = False) -> Any:
     if isinstance(settings, dict):
         return {k: hidden(v, is_secret or is_secret_key(str(k))) for k, v in settings.items()}
     if isinstance(settings, list):
-        return [hidden(item, is_secret) for item in settings]
+        return list(map(hidden, settings))
     if not isinstance(settings, str) or not (is_secret or _IN_TEXT.search(settings)):
         return settings
     for name, value in os.environ.items():

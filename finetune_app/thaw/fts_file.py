@@ -66,20 +66,18 @@ def _prefix(patterns: Sequence[str], names: Sequence[str]) -> str:
 def _phase(
     index: int, entry: dict[str, Any], names: Sequence[str], prefix: str, max_epochs: int
 ) -> PhaseConfig:
-    phase = PhaseConfig(patience=_PATIENCE)
+    thaw, lr = [], None
     for pattern in entry["params"]:
         found = _matches(pattern, names, prefix)
         if not found:
             nearest = suggestion(pattern, [prefix + name for name in names])
             raise ValueError(f"'{pattern}' in phase {index} matches no parameter. {nearest}")
-        phase.thaw += found
+        thaw += found
     if "lr" in entry or index > 0:
-        phase.lr = float(entry.get("lr", _DEFAULT_LR))
-        if not 0 <= phase.lr < float("inf"):
+        lr = float(entry.get("lr", _DEFAULT_LR))
+        if not 0 <= lr < float("inf"):
             raise ValueError(f"the lr of phase {index} must be a number, 0 or above.")
     deadline = int(entry.get("max_transition_epoch", -1))
     if deadline < 0:
-        phase.epochs = max_epochs
-    else:
-        phase.until_epoch = deadline
-    return phase
+        return PhaseConfig(thaw=thaw, lr=lr, patience=_PATIENCE, epochs=max_epochs)
+    return PhaseConfig(thaw=thaw, lr=lr, patience=_PATIENCE, until_epoch=deadline)

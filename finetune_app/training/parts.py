@@ -36,8 +36,7 @@ class PhaseParts:
     world: World
 
     def optimizer(self) -> PhasedOptimizer:
-        by_library = self.config.no_decay == "library"
-        return PhasedOptimizer(self.engine, self.backbone.no_decay if by_library else ())
+        return PhasedOptimizer(self.engine, self.backbone.no_decay)
 
     def step(
         self, phase: Phase, cut: Cut | None, optimizer: PhasedOptimizer, progress: Progress

@@ -81,14 +81,13 @@ def _with_unlabelled(
     is_empty = np.array([list(map(bool, table.cells(at))) for at in columns.labels]).sum(0) == 0
     is_test = np.array(splits or "") == TEST
     awaits_answers = is_test & is_empty[np.broadcast_to(is_test, len(flags))].all()
-    says_none = (
-        (~is_empty & ~flags.any(1)).any()
-        or (columns.are_flags
+    says_none = (~is_empty & ~flags.any(1)).any() or (
+        columns.are_flags
         and any(
             cell and not flag
             for at, column in zip(columns.labels, flags.T, strict=True)
             for cell, flag in zip(table.cells(at), column, strict=True)
-        ))
+        )
     )
     meaning = "unlabelled" if "" in config.ignore_labels else config.empty_labels
     if meaning == "auto" and not says_none and (open_rows := is_empty & ~awaits_answers).any():
