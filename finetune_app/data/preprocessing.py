@@ -1,10 +1,13 @@
 """How an image becomes the model's input, in timm's terms."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+
+from finetune_app.runtime.transfer import to_device
 
 # timm's crop modes under the names that `data.fit` gives them.
 FITS = {"center": "crop", "squash": "squash", "border": "pad"}
