@@ -111,7 +111,9 @@ def test_draws_are_independent_across_columns_positions_views_and_seeds():
 
 
 def test_a_view_depends_on_the_image_and_the_view_but_not_on_its_batch():
-    augmenter = Augmenter(AugmentConfig(rotate=10), AS_IS, seed=0)
+    augmenter = Augmenter(
+        AugmentConfig(min_area=0.6, max_aspect=1.3, flip=True, jitter=0.2, rotate=10), AS_IS, seed=0
+    )
     images, positions = torch.tensor(COLOURS).expand(4, -1, -1, -1), np.arange(4)
     batch = augmenter.view(images, positions, 0)
     torch.testing.assert_close(augmenter.view(images[2:], positions[2:], 0), batch[2:])
@@ -120,7 +122,9 @@ def test_a_view_depends_on_the_image_and_the_view_but_not_on_its_batch():
 
 
 def test_with_only_flips_a_view_is_the_image_or_its_mirror():
-    augmenter = Augmenter(AugmentConfig(min_area=1, max_aspect=1, jitter=0), AS_IS, seed=0)
+    augmenter = Augmenter(
+        AugmentConfig(min_area=1, max_aspect=1, flip=True, jitter=0), AS_IS, seed=0
+    )
     images = torch.tensor(COLOURS).expand(40, -1, -1, -1)
     plain, views = AS_IS.centre_view(images)[0], augmenter.view(images, np.arange(40), 0)
     kept = sum(view.allclose(plain, atol=1e-4) for view in views)

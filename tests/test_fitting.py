@@ -22,27 +22,18 @@ def _noise(height, width, channels=3):
 
 
 @pytest.mark.parametrize(
-    ("shape", "given", "fit", "crop_pct"),
+    ("shape", "given", "fit"),
     [
-        ((40, 40), SMALL, "crop", 0.95),
-        ((30, 40), SMALL, "crop", 0.95),
-        ((60, 40), replace(SMALL, crop_pct=0.875), "crop", 0.875),
-        ((40, 40, None), SMALL, "crop", 0.95),
-        ((40, 40, None), replace(SMALL, crop_pct=0.875), "squash", 1),
-        ((30, 40, None), SMALL, "squash", 1),
-        ((36, 64), SMALL, "squash", 1),
-        ((80, 10), SMALL, "squash", 1),
-        ((80, 40), replace(SMALL, image_size=(32, 16)), "crop", 0.95),
-        ((80, 10), replace(SMALL, crop_mode="border", crop_pct=1.15), "pad", 1.15),
+        ((40, 40), SMALL, "squash"),
+        ((30, 40), replace(SMALL, crop_pct=0.875), "squash"),
+        ((80, 10, None), SMALL, "squash"),
+        ((80, 10), replace(SMALL, crop_mode="border", crop_pct=1.15), "pad"),
     ],
 )
-def test_auto_crops_only_ordinary_photos_and_where_little_is_lost(
-    tmp_path, shape, given, fit, crop_pct
-):
+def test_by_default_the_whole_image_is_shown(tmp_path, shape, given, fit):
     root = _save(tmp_path / "photos", _noise(*shape))
     dataset = load_folder(root, given=given)
-    assert (dataset.preprocessing.fit, dataset.preprocessing.crop_pct) == (fit, crop_pct)
-    assert f"data.fit={fit}" in dataset.notes[0]
+    assert (dataset.preprocessing.fit, dataset.preprocessing.crop_pct) == (fit, 1)
     # A resumed run is given what auto became.
     assert load_folder(root, given=given, fit=fit).preprocessing == dataset.preprocessing
 

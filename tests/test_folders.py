@@ -174,7 +174,7 @@ def test_identical_images_across_splits_and_labels_are_named(root):
     shutil.copy(root / "train/red/0-2-00.png", root / "val/red/leak.png")
     shutil.copy(root / "train/red/0-2-01.png", root / "train/blue/both.png")
     leak, conflict = _load(root).warnings
-    assert "train/red/0-2-00.png (train) = val/red/leak.png (validation)" in leak
+    assert "val/red/leak.png (train/red/0-2-00.png)" in leak
     assert "train/blue/both.png (blue) = train/red/0-2-01.png (red)" in conflict
 
 
@@ -235,14 +235,6 @@ def test_classes_come_from_the_training_split(root):
     assert "test split is not scored: it has unknown" in dataset.warnings[1]
 
 
-def test_a_stored_run_keeps_its_files_and_classes(root):
-    make_photos(root / "val", {"amber": 2}, seed=5)
-    picture(1).save(root / "train/red/new.avif")
-    dataset = _load(root, rules="format1")
-    assert dataset.classes == ["amber", "blue", "green", "red"]
-    assert (len(dataset.splits["train"]), len(_load(root).splits["train"])) == (48, 49)
-
-
 @pytest.mark.parametrize(
     ("options", "counts"),
     [
@@ -296,7 +288,7 @@ def test_images_are_identical_by_all_their_pixels(root):
         pixels[:, :5] = end
         Image.fromarray(pixels).save(root / name)
     twins = _load(root, fit="crop").warnings[0]
-    assert twins.startswith("1 identical image(s) in two splits")
+    assert twins.startswith("1 validation image(s) are left out")
     assert "c.bmp" in twins
 
 

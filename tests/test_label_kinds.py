@@ -66,7 +66,7 @@ SEVERAL = {
 
 @pytest.mark.parametrize("form", SEVERAL)
 def test_several_labels_in_any_form(folder, form):
-    source = _read("several", _write(folder, *SEVERAL[form]))
+    source = _read("several", _write(folder, *SEVERAL[form]), empty_labels="none")
     assert (source.classes, source.targets.tolist()) == (LABELS, FLAGS)
     assert source.targets.dtype == np.float32
 
@@ -214,12 +214,12 @@ def test_a_pattern_finds_groups_in_paths_and_copies_join_theirs(tmp_path):
         load(tmp_path, source="folder", root=str(root), group_pattern="copy")
 
 
-def test_groups_that_cross_a_given_split_are_named(folder, tmp_path):
+def test_an_image_whose_group_was_trained_on_is_left_out_of_the_score(folder, tmp_path):
     rows = [["a", "train", 7], ["b", "train", 8], ["a", "val", "7.0"], ["b", "val", 9]]
     written = _write(folder, ["label", "split", "patient"], rows)
-    warning = load(tmp_path, group_column="patient", **written).warnings[-1]
-    assert warning.startswith("1 group(s) cross the given split")
-    assert warning.endswith("7 (train and validation)")
+    dataset = load(tmp_path, group_column="patient", **written)
+    assert dataset.splits["validation"].tolist() == [3]
+    assert any(text.startswith("1 validation image(s) are left out") for text in dataset.warnings)
 
 
 def test_measured_images_keep_the_split_of_their_folders(photos, tmp_path):

@@ -103,10 +103,10 @@ def test_predict_names_what_it_cannot_read_and_does_the_rest(trained, tmp_path):
 
 
 def test_a_failed_prediction_leaves_the_old_output(trained, tmp_path):
-    (tmp_path / "old.csv").write_text("earlier")
+    (tmp_path / "old.csv").write_text(earlier := "path,label,confidence")
     output = command("predict", trained.path, "nowhere", "--output", tmp_path / "old.csv", status=1)
     assert "nowhere" in output.err
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+    assert [path.read_text() for path in tmp_path.iterdir()] == [earlier]
 
 
 def test_evaluate_goes_by_class_name(trained, tmp_path):

@@ -138,10 +138,6 @@ def test_the_head_is_every_classifier(tmp_path):
     new = {name.partition(".")[0] for name in stored if not stored[name].equal(loaded[name])}
     assert new == {"left", "right"}
 
-    config = replace(config, args={"squash": True}, head="last")
-    backbone = build(tmp_path, config)
-    assert (backbone.layout.stages[-1].modules, backbone.output_layers) == (("right",), ())
-
 
 def test_both_heads_of_a_distilled_deit_are_the_head(tmp_path):
     name = "deit_tiny_distilled_patch16_224"

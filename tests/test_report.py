@@ -63,7 +63,7 @@ def test_200_classes_get_a_map_and_a_list_in_place_of_a_grid(runs):
     root = make_photos(runs.folder / "photos", {f"class {n:03}": 2 for n in range(200)})
     run = runs.train("run", f"data.root={root}", "run.max_steps=1", report=True)
     page = Page(run.path / "report.html")
-    assert "Most confused pairs" in page.texts
+    assert "Most confused pairs of the validation images" in page.texts
     assert {f"class {n:03}" for n in range(200)} <= set(page.texts)
     assert (run.path / "report.html").stat().st_size < 400_000
 
@@ -108,7 +108,12 @@ def test_a_run_of_format_1_still_gives_a_report(tmp_path):
     for folders in ([stored], [stored, stored]):
         assert main(["report", *folders, "--output", str(tmp_path / "report.html")]) == 0
         page = Page(tmp_path / "report.html")
-        assert {"50.0%", "validation accuracy", "Confusion matrix", "5.32%"} <= set(page.texts)
+        assert {
+            "50.0%",
+            "validation accuracy",
+            "Confusion matrix of the validation images",
+            "5.32%",
+        } <= set(page.texts)
         assert "different images" not in page.text
 
 
@@ -154,5 +159,7 @@ def test_decisions_are_shown_with_their_evidence(tmp_path):
 def test_10000_classes_give_a_short_page(tmp_path):
     folder = _made_up_run(tmp_path, 10_000)
     assert main(["report", str(tmp_path)]) == 0
-    assert {"Most confused pairs", "class 0", "class 1"} <= set(Page(folder.report).texts)
+    assert {"Most confused pairs of the validation images", "class 0", "class 1"} <= set(
+        Page(folder.report).texts
+    )
     assert folder.report.stat().st_size < 300_000

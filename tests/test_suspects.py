@@ -29,7 +29,8 @@ def test_planted_labels_come_first_and_copies_are_named(runs, task):
     assert scores == sorted(scores, reverse=True)
     assert not any(cell.startswith("=") for row in rows for cell in row.values())
     copies = {row["path"]: row["duplicate_of"] for row in rows if row["duplicate_of"]}
-    assert copies == {"smaller.jpg": "50.png", "mirrored.png": "51.png"}
+    assert copies == {"mirrored.png": "51.png"}
+    assert any("smaller.jpg (50.png)" in event["message"] for event in run.events("warning"))
 
     review = json.loads((run.path / "review.json").read_text())
     assert review["notes"] == []

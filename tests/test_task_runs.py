@@ -236,7 +236,7 @@ def test_every_percent_of_recall_has_a_threshold_that_costs_little_more_than_it_
     precisions, recalls, _ = metrics.precision_recall_curve(truth, scores)
     assert len(rows) <= 100
     for wanted in (0.5, 0.95, 1):
-        _, threshold, precision, recall, flagged = next(row for row in rows if row[3] >= wanted)
+        _, threshold, precision, recall, flagged, _ = next(row for row in rows if row[3] >= wanted)
         given = scores >= threshold
         expected = metrics.precision_score(truth, given), metrics.recall_score(truth, given)
         assert (precision, recall, flagged) == pytest.approx((*expected, given.mean()), abs=1e-6)

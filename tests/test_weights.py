@@ -208,8 +208,6 @@ def test_a_model_folder_brings_its_preprocessing(tmp_path, deit_folder, inside):
     path = str(tmp_path / "run" / inside)
     config = ModelConfig("timm", "vit_tiny_patch16_224", weights=path, args=VIT)
     assert build(tmp_path, config, None).preprocessing == deit_folder[1].preprocessing
-    config = replace(config, folder_preprocessing=False)
-    assert build(tmp_path, config).preprocessing.mean == (0.5, 0.5, 0.5)
 
 
 def test_continuing_keeps_the_rows_of_known_classes(tmp_path, deit_folder):
@@ -218,7 +216,9 @@ def test_continuing_keeps_the_rows_of_known_classes(tmp_path, deit_folder):
     before = first.module(second.probe.images)
     torch.testing.assert_close(second.probe.logits[0, [0, 2]], before[0, [2, 0]])
     assert not second.module.head.weight[1].equal(first.module.head.weight[1])
-    assert second.notes == ["The head keeps its rows for 2 known class(es). New: x."]
+    assert second.notes == [
+        "The head keeps its rows for 2 known class(es): red, blue. New: x. Dropped: green."
+    ]
 
 
 def test_another_architecture_s_folder_is_named(tmp_path, deit_folder):

@@ -12,7 +12,6 @@ import yaml
 from finetune_app.config import Config
 from finetune_app.config.resuming import StoredConfigs
 from finetune_app.config.storing import from_settings
-from finetune_app.data.preprocessing import FITS
 from finetune_app.runtime.errors import UserError, first_line
 from finetune_app.runtime.files import FORMAT_VERSION, read_record
 from finetune_app.runtime.run_folder import RunFolder
@@ -82,6 +81,8 @@ def _preprocessing(folder: RunFolder) -> dict[str, Any]:
     """Format 1 had no keys for this, and stored it with the model alone."""
     if not (path := folder.model / "config.json").exists():
         return {"data.fit": "crop"}
+    from finetune_app.data.preprocessing import FITS  # with torch, which --help does without
+
     stored = read_record(path)["preprocessing"]
     return {
         "data.image_size": stored["input_size"][-1],

@@ -14,7 +14,7 @@ import torch
 from finetune_app.data.decode import grey_at
 from finetune_app.data.formats import UnreadableImage
 from finetune_app.data.preprocessing import Preprocessing
-from finetune_app.data.samples import NUMBERS, Source
+from finetune_app.data.samples import Source
 from finetune_app.data.store import Checks, content_digest
 
 # In grey levels of 255: between two sketches on average, and between two images at any place.
@@ -81,8 +81,6 @@ def _by_label(source: Source, checks: Checks) -> list[np.ndarray]:
     """Under another label a near copy flatters nothing, and may differ in just what matters."""
     rows = np.unique(checks.pixel_digests, return_index=True)[1]
     rows = rows[checks.content_digests[rows] != 0]
-    if source.label_kind == NUMBERS:
-        return [rows]
     labels = np.unique(source.targets[rows], axis=0, return_inverse=True)[1].ravel()
     return np.split(rows[np.argsort(labels, kind="stable")], np.cumsum(np.bincount(labels))[:-1])
 

@@ -60,7 +60,7 @@ def assemble_trainer(
 
     def publish(weights: Tensors, final: bool) -> None:
         # A run may stop at any time, so every model is calibrated as well as is known by then.
-        fitted = task if final else copy.deepcopy(task)
+        fitted = task if final else copy.copy(task)
         if not final and task.keeps_logits and state.best_table is not None:
             fitted.calibrate(state.best_table.numpy(), dataset.targets[dataset.splits[VALIDATION]])
         elif not final and (folder.model / CONFIG).exists():

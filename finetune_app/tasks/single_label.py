@@ -61,7 +61,7 @@ class SingleLabel(Task):
     def _restore(self, record: Mapping[str, Any]) -> None:
         if not 0 < (temperature := record.get("temperature", 1.0)) < np.inf:
             raise ValueError(f"the temperature is {temperature}")
-        self.scale[:] = 1 / temperature
+        self.scale = np.full(len(self.classes), 1 / temperature)
 
     def to_record(self) -> dict[str, Any]:
         return {**super().to_record(), "temperature": float(1 / self.scale[0])}
@@ -139,7 +139,8 @@ class SingleLabel(Task):
 
     def calibrate(self, logits: np.ndarray, targets: np.ndarray) -> Scores:
         scores, right = torch.from_numpy(logits), logits.argmax(1) == targets
-        self.scale[:] = scale = softmax_scale(scores, torch.from_numpy(targets))
+        scale = softmax_scale(scores, torch.from_numpy(targets))
+        self.scale = np.full(len(self.classes), scale)
         before, after = ((scores * s).softmax(1).amax(1).numpy() for s in (1, scale))
         return {
             "temperature": 1 / scale,
