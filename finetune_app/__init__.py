@@ -7,12 +7,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from finetune_app.cli.from_python import train
     from finetune_app.engines.trainable import set_trainable
     from finetune_app.inference.api import embed, evaluate, load_model, predict
 
-__all__ = ["embed", "evaluate", "load_model", "predict", "set_trainable"]
+__all__ = ["embed", "evaluate", "load_model", "predict", "set_trainable", "train"]
 
-_HOMES = dict.fromkeys(__all__, "inference.api") | {"set_trainable": "engines.trainable"}
+_HOMES = dict.fromkeys(__all__, "inference.api") | {
+    "set_trainable": "engines.trainable",
+    "train": "cli.from_python",
+}
 
 
 def __getattr__(name: str) -> Any:

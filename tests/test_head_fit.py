@@ -6,6 +6,7 @@ import torch
 from sklearn.linear_model import LogisticRegression, Ridge
 from test_tasks import make
 
+from finetune_app.tasks import ridge as ours
 from finetune_app.runtime.errors import TrainingError
 
 TASKS = ["single_label", "multi_label", "regression"]
@@ -34,27 +35,22 @@ def scores_of(task, logits, targets):
     return task.scores(task.reduce(logits, torch.tensor(targets)).numpy(), targets)
 
 
-@pytest.mark.parametrize("weights", [None, "balanced"])
-def test_the_single_label_head_is_logistic_regression(weights):
-    features, targets = problem("single_label")
-    task, _ = make("single_label", targets, class_weights=weights)
-    with torch.no_grad():
-        weight, bias, evidence = task.fit_head(features, targets)
-    inputs = standardised(features)
-    model = LogisticRegression(C=1 / evidence["regularisation"], class_weight=weights, tol=1e-8)
-    expected = model.set_params(max_iter=1000).fit(inputs, targets).predict_proba(inputs)
-    np.testing.assert_allclose((features @ weight.T + bias).softmax(1), expected, atol=0.02)
-    assert task.fit_head(features, targets)[0].equal(weight)
+@pytest.mark.parametrize(("rows", "width", "group"), [(30, 8, 1), (20, 50, 1), (60, 5, 12), (21, 40, 3)])
+def test_ridge_and_its_held_out_outputs_match_scikit_learn(rows, width, group):
+    torch.manual_seed(0)
+    features, outputs, weights = torch.randn(rows, width), torch.randn(rows, 2), torch.rand(rows)
+    weights, groups = weights / weights.mean(), torch.randperm(rows).numpy() // group
+    ridge = ours.Ridge(features, lambda chosen: outputs[chosen], weights, groups)
 
+    def reference(kept):
+        return Ridge(0.7).fit(*(part[kept].numpy() for part in (features, outputs, weights)))
 
-def test_the_multi_label_head_is_logistic_regression_for_each_label():
-    features, targets = problem("multi_label")
-    weight, bias, evidence = make("multi_label", targets)[0].fit_head(features, targets)
-    inputs, found = standardised(features), (features @ weight.T + bias).sigmoid()
-    model = LogisticRegression(C=1 / evidence["regularisation"], tol=1e-8, max_iter=1000)
-    for label in range(3):
-        expected = model.fit(inputs, targets[:, label]).predict_proba(inputs)[:, 1]
-        np.testing.assert_allclose(found[:, label], expected, atol=0.02)
+    whole, (weight, bias) = reference(groups >= 0), ridge.solve(0.7)
+    assert np.c_[weight, bias] == pytest.approx(np.c_[whole.coef_, whole.intercept_], abs=1e-4)
+    found = ridge.held_out(0.7, np.arange(rows)).numpy()
+    for held in (groups == number for number in set(groups)):
+        expected = reference(~held).predict(features[held].numpy())
+        assert found[held] == pytest.approx(expected, abs=1e-3)
 
 
 def test_the_regression_head_is_ridge_on_standardised_targets():

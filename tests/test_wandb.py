@@ -143,5 +143,5 @@ def test_the_other_tasks_and_decisions_have_rows(runs, task, metric, table):
         best[metric],
         best["baseline"][metric],
     )
-    assert len(row[f"best/{table}"].data) == (32 if task == "regression" else 3)
+    assert len(row[f"best/{table}"].data) == (31 if task == "regression" else 3)
     assert row["evidence"].get_column("a") == [1, "none"]

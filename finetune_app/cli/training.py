@@ -7,7 +7,6 @@ import signal
 import sys
 import tempfile
 import time
-import uuid
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
@@ -26,6 +25,7 @@ from finetune_app.config import Config
 from finetune_app.runtime import terminal
 from finetune_app.runtime.errors import Interrupted, UserError, explain
 from finetune_app.runtime.failure import show_failure
+from finetune_app.runtime.run_folder import fresh_path
 
 if TYPE_CHECKING:
     from finetune_app.runtime.world import World
@@ -136,8 +136,7 @@ def _place(config: Config, world: "World", job: int | None) -> tuple[Path, Confi
 
     Returns the `run.dir` that resumes this launch, which for a sweep holds all of its jobs.
     """
-    fresh = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}-{uuid.uuid4().hex[:4]}"
-    folder = Path(config.run.dir or world.remembered("run.dir", f"runs/{fresh}"))
+    folder = Path(config.run.dir or world.remembered("run.dir", fresh_path()))
     if job is None:
         return folder, config.with_values({"run.dir": str(folder)})
     group = config.tracker.group or folder.name

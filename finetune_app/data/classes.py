@@ -63,7 +63,8 @@ class Labels:
             self.targets = np.array([*places, UNLABELLED])[self.targets]
         else:
             before = self.targets
-            self.targets = np.zeros((len(before), len(classes)), before.dtype)
+            least = -np.inf if self.kind == NUMBERS else 0
+            self.targets = np.full((len(before), len(classes)), least, before.dtype)
             for old, new in enumerate(places):
                 if new != UNLABELLED:
                     self.targets[:, new] = np.maximum(self.targets[:, new], before[:, old])

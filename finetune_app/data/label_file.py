@@ -97,7 +97,7 @@ def list_label_files(config: DataConfig, kind: str, known: Sequence[str] = ()) -
     found.warnings += tables[0].warnings
     if len(paths) == 1 and not tables[0].splits:
         _split_by_folders(found, sorted(by_image), config, bool(known))
-    if unlisted := [image for image in locator.images if image not in by_image]:
+    if unlisted := locator.unlisted(by_image):
         found.warnings.append(
             f"Left out {len(unlisted)} image(s) that {paths[TRAIN]} does not list, such as "
             f"{unlisted[0]}."

@@ -1,25 +1,30 @@
 """The public way to use a model folder from Python."""
 
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from PIL import Image
 from torch import nn
 
 from finetune_app.data.decode import UnreadableImage, decode, read_file
+from finetune_app.data.frames import as_image, images_of, save_frame
 from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.inference.evaluate import score_labelled
+from finetune_app.inference.inputs import find_images
 from finetune_app.inference.predictor import Predictor
 from finetune_app.models.model_folder import read_model
 from finetune_app.runtime.errors import UserError
 from finetune_app.tasks.registry import stored_task
 from finetune_app.tasks.task import Question
 
-Picture = str | Path | Image.Image
+Picture = str | Path | Image.Image | np.ndarray
+Pictures = Picture | pd.DataFrame | Iterable[Picture]
 
 
 def load_model(path: str | Path, *, trust_code: bool = False) -> nn.Module:
@@ -36,55 +41,65 @@ def load_model(path: str | Path, *, trust_code: bool = False) -> nn.Module:
     vars(found.module).update(
         classes=found.classes,
         preprocess=partial(_preprocess, found.preprocessing),
-        _finetune_app=(task, found.preprocessing),
+        _finetune_app=(task, found.preprocessing, found.seen),
     )
     return found.module
 
 
 def predict(
     model: nn.Module,
-    images: Iterable[Picture],
+    images: Pictures,
     *,
     top_k: int = 1,
     probabilities: bool = False,
     threshold: float | None = None,
     thresholds: Mapping[str, float] | None = None,
+    root: str | Path | None = None,
     batch_size: int = 32,
 ) -> list[dict[str, Any]]:
-    """For each path or PIL image, the fields that `finetune-app predict` writes as JSON.
+    """For each image, the fields that `finetune-app predict` writes as JSON.
 
     `model` comes from `load_model`, and runs on the device where it is. `thresholds` goes by class
-    name, and `threshold` holds for the other classes.
+    name, and `threshold` holds for the other classes. Relative paths start at `root`, by default
+    the working folder, or for a DataFrame that of training.
     """
     predictor = _predictor(model, batch_size)
     answer = predictor.task.answerer(Question(top_k, probabilities, threshold, thresholds or {}))
-    rows = _rows(predictor, predictor.logits, images)
-    return [answer(predictor.task.values(row[None])[0]) for row in rows]
+    rows = _rows(predictor, predictor.logits, images, root)
+    return [where | answer(predictor.task.values(row[None])[0]) for where, row in rows]
 
 
-def embed(model: nn.Module, images: Iterable[Picture], *, batch_size: int = 32) -> np.ndarray:
-    """The features that the model's head takes: a float32 row for each path or PIL image."""
+def embed(
+    model: nn.Module, images: Pictures, *, root: str | Path | None = None, batch_size: int = 32
+) -> np.ndarray:
+    """The features that the model's head takes: a float32 row for each image."""
     predictor = _predictor(model, batch_size)
-    return np.array(list(_rows(predictor, predictor.embeddings, images)), dtype=np.float32)
+    rows = _rows(predictor, predictor.embeddings, images, root)
+    return np.array([row for _, row in rows], dtype=np.float32)
 
 
 def evaluate(
     model: nn.Module,
-    labelled: str | Path,
+    labelled: str | Path | pd.DataFrame,
     *,
     split: str | None = None,
     batch_size: int = 32,
     **data: Any,
 ) -> dict[str, Any]:
-    """What `finetune-app evaluate` prints for class folders or a label file.
+    """What `finetune-app evaluate` prints for class folders, a label file or a DataFrame.
 
     Other keywords are keys of `data` as in training, such as `root` or `label_column`.
     """
-    return score_labelled(_predictor(model, batch_size), Path(labelled).expanduser(), split, data)
+    predictor = _predictor(model, batch_size)
+    if not isinstance(labelled, pd.DataFrame):
+        return score_labelled(predictor, Path(labelled).expanduser(), split, data)
+    with tempfile.TemporaryDirectory() as scratch:
+        plain = {"root": _root_of(predictor), "encoding": "utf-8", "header": "auto"}
+        return score_labelled(predictor, save_frame(labelled, Path(scratch)), split, plain | data)
 
 
 def _preprocess(preprocessing: Preprocessing, image: Picture) -> torch.Tensor:
-    content = image.copy() if isinstance(image, Image.Image) else Path(image).read_bytes()
+    content = _content(_own(image))
     return preprocessing.centre_view(torch.tensor(decode(content, preprocessing))[None])[0]
 
 
@@ -95,20 +110,42 @@ def _predictor(model: nn.Module, batch_size: int) -> Predictor:
         raise UserError("The model is in training mode. Call model.eval() first.")
     if batch_size < 1:
         raise UserError(f"batch_size must be above 0, not {batch_size}.")
-    task, preprocessing = vars(model)["_finetune_app"]
-    return Predictor(model, task, preprocessing, batch_size)
+    task, preprocessing, seen = vars(model)["_finetune_app"]
+    return Predictor(model, task, preprocessing, batch_size, seen=seen)
+
+
+def _root_of(predictor: Predictor) -> Path:
+    """Where training found its images, if that folder is at hand."""
+    stored = Path(str(predictor.seen.get("root", ".")))
+    return stored if stored.is_dir() else Path()
 
 
 def _rows(
-    predictor: Predictor, forward: Callable[[torch.Tensor], torch.Tensor], images: Iterable[Picture]
-) -> Iterator[np.ndarray]:
-    # A PIL image reads its file when first used, which threads must not do at once.
-    listed = [images] if isinstance(images, Picture) else images
-    copies = (image.copy() if isinstance(image, Image.Image) else Path(image) for image in listed)
-    for image, row in predictor.rows(forward, copies, _content):
+    predictor: Predictor,
+    forward: Callable[[torch.Tensor], torch.Tensor],
+    images: Pictures,
+    root: str | Path | None,
+) -> Iterator[tuple[dict[str, str], np.ndarray]]:
+    """Each row comes with its `path` where the caller named a folder, and so knows no order."""
+    is_folder = isinstance(images, str | Path) and Path(root or "", images).is_dir()
+    if isinstance(images, pd.DataFrame):
+        images, root = images_of(images), root or _root_of(predictor)
+    elif isinstance(images, np.ndarray):  # one image, a stack of them, or paths
+        is_one = images.ndim == 2 or (images.ndim == 3 and images.shape[2] in (3, 4))
+        images = [images] if is_one else list(images)
+    elif isinstance(images, str | Path) and is_folder:
+        images, root = find_images([Path(root or "", images)])[0], None
+    elif isinstance(images, Picture):
+        images = [images]
+    for image, row in predictor.rows(forward, (_own(image, root) for image in images), _content):
         if isinstance(row, UnreadableImage):
             raise UserError(f"Cannot read {image}: {row}")
-        yield row
+        yield {"path": str(image)} if is_folder else {}, row
+
+
+def _own(image: Picture, root: str | Path | None = None) -> Path | Image.Image:
+    # A PIL image reads its file when first used, which threads must not do at once.
+    return Path(root or "", image) if isinstance(image, str | Path) else as_image(image).copy()
 
 
 def _content(image: Path | Image.Image) -> bytes | Image.Image:

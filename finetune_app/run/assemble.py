@@ -66,7 +66,7 @@ def assemble_trainer(
         elif not final and (folder.model / CONFIG).exists():
             fitted.scale = stored_task(read_origin(folder.model).task, dataset.classes).scale
         exported, record = fitted.export(weights, backbone.output_layers)
-        seen = {"marks": dataset.trained_marks}
+        seen = {"marks": dataset.trained_marks, "root": config.data.root or "."}
         architecture, preprocessing = backbone.architecture, dataset.preprocessing
         write_model(
             folder.model, exported, architecture, preprocessing, dataset.classes, record, seen

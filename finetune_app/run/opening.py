@@ -18,6 +18,8 @@ from finetune_app.runtime.files import FORMAT_VERSION, read_record, write_record
 from finetune_app.runtime.run_folder import RunFolder
 from finetune_app.tracking.wandb_sink import new_run_id
 
+_PLACES = ("root", "labels")
+
 
 @dataclass(frozen=True)
 class FolderState:
@@ -47,6 +49,11 @@ def inspect_folder(folder: RunFolder, request: Config) -> FolderState:
         differences, longer = stored.compare(request, len(summary["phases"]))
         _refuse(folder, differences)
         if not ((longer or summary["steps_left"]) and _allows_more(request, stored.plan, summary)):
+            if any(getattr(request.data, k) != getattr(stored.request.data, k) for k in _PLACES):
+                raise UserError(
+                    f"The run in {folder.path} has finished, with another data.root or "
+                    "data.labels. Set another run.dir for this data."
+                )
             return FolderState(finished=True)
 
     used = seconds_used(folder.read_events())

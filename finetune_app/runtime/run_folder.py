@@ -3,6 +3,8 @@
 import fcntl
 import json
 import os
+import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -91,3 +93,7 @@ class RunFolder:
                 kept = [old for old in kept if old["number"] < event["checkpoint_events"]]
             kept.append(event)
         return kept
+
+
+def fresh_path() -> str:
+    return f"runs/{time.strftime('%Y-%m-%d_%H-%M-%S')}-{uuid.uuid4().hex[:4]}"

@@ -22,6 +22,7 @@ class Regression(Task):
     name = "regression"
     label_kind = "numbers"
     metrics = ("r2", "mae", "rmse")
+    is_scale_free = False
     lower_is_better = ("loss", "mae", "rmse")
     # An angle, a size, a count or a shade changes with the image.
     augmentation: ClassVar = {"min_area": 1.0, "max_aspect": 1.0, "flip": False, "jitter": 0.0}

@@ -1,4 +1,8 @@
-"""Ridge regression in closed form, with its penalty chosen on folds of the training rows."""
+"""Ridge regression in closed form, with exact leave-one-out and leave-one-group-out outputs.
+
+One eigendecomposition serves every penalty. With H the hat matrix, the residuals of a group G that
+was left out of the fit are (I - H_GG)^-1 times its residuals in the fit.
+"""
 
 import math
 from collections.abc import Callable
@@ -7,34 +11,13 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-_FOLDS = 5
-# On the sum of squared errors, for features whose mean variance is 1.
-_PENALTIES = (1e5, 1e4, 3e3, 1e3, 300.0, 100.0, 30.0, 10.0, 1.0, 0.1)
-_ENOUGH_HELD_OUT, _CELLS_AT_ONCE = 1500, 4_000_000
-
-
-def make_folds(targets: np.ndarray, groups: np.ndarray | None) -> list[np.ndarray]:
-    """The rows of each fold, shuffled. Groups stay whole; else each class is dealt out evenly."""
-    random = np.random.default_rng(0)
-    if groups is not None and (count := min(_FOLDS, len(np.unique(groups)))) > 1:
-        from sklearn.model_selection import GroupKFold
-
-        folds = [held for _, held in GroupKFold(count).split(targets, groups=groups)]
-    else:
-        order = random.permutation(len(targets))
-        if targets.ndim == 1:
-            order = order[np.argsort(targets[order], kind="stable")]
-        folds = [order[start::_FOLDS] for start in range(min(_FOLDS, len(order)))]
-    return [random.permutation(fold) for fold in folds]
-
-
-def folds_to_score(folds: list[np.ndarray]) -> list[np.ndarray]:
-    """As few folds as hold enough rows to choose a penalty by."""
-    return folds[: math.ceil(_ENOUGH_HELD_OUT / len(folds[0]))]
+# On the sum of squared errors, for rows whose mean squared length is 1.
+_PENALTIES = (100.0, 30.0, 10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.001)
+_ROWS_TO_CHOOSE_BY, _CELLS_AT_ONCE = 3000, 4_000_000
 
 
 class Ridge:
-    """Weighted least squares from features (N, D) to C outputs.
+    """Weighted least squares from features (N, D) to C outputs, with a free intercept.
 
     `wanted` gives the outputs for some rows, so that all are never held at once.
     """
@@ -44,56 +27,97 @@ class Ridge:
         features: torch.Tensor,
         wanted: Callable[[np.ndarray], torch.Tensor],
         weights: torch.Tensor,
-        folds: list[np.ndarray],
+        groups: np.ndarray | None,
     ) -> None:
-        self._features, self._wanted, self._weights, self._folds = features, wanted, weights, folds
-        self._at_once = max(1, _CELLS_AT_ONCE // wanted(folds[0][:1]).shape[1])
-        self._sums = [self._products(rows) for rows in folds]
-        self._total = sum(self._sums[1:], start=self._sums[0])
+        count, width = features.shape
+        if groups is None or len(np.unique(groups)) < 2:
+            groups = np.arange(count)
+        self._groups, self._wanted = np.unique(groups, return_inverse=True)[1], wanted
+        self._features, self._roots = features, (weights / weights.mean()).double().sqrt()[:, None]
+        self._centre = (weights @ features / weights.sum()).double()
+        self._at_once = max(2, _CELLS_AT_ONCE // max(width, wanted(np.arange(1)).shape[1]))
+        parts = np.array_split(np.arange(count), math.ceil(count / self._at_once))
 
-    def _products(self, rows: np.ndarray) -> torch.Tensor:
-        """X'X beside X'Y, where X has a last column of ones."""
-        total = torch.zeros((), dtype=torch.float64)
-        for part in np.array_split(rows, math.ceil(len(rows) / self._at_once)):
-            inputs = functional.pad(self._features[part], (0, 1), value=1.0)
-            weighted = inputs * self._weights[part, None]
-            total = total + (weighted.T @ torch.cat([inputs, self._wanted(part)], 1)).double()
-        return total
+        if count < width:  # the smaller of the two Gram matrices has the same eigenvalues
+            rows = self._centred(np.arange(count))
+            values, vectors = torch.linalg.eigh(rows @ rows.T)
+            vectors = rows.T @ vectors / values.clamp(min=1e-12).sqrt()
+        else:
+            values, vectors = torch.linalg.eigh(sum(x.T @ x for x in map(self._centred, parts)))
+        kept = values > 1e-7
+        self._whitening = vectors[:, kept] / values[kept].sqrt()
+        self._values = values[kept]
+        self._projected = sum(self._basis(rows).T @ self._outputs(rows) for rows in parts)
 
-    def solve(
-        self, penalty: float, without: int | None = None
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The weight (C, D) and the bias, from all rows or without one fold."""
-        sums = self._total if without is None else self._total - self._sums[without]
-        square, right = sums[:, : len(sums)].clone(), sums[:, len(sums) :]
-        square.diagonal()[:-1] += penalty
-        solution = torch.linalg.solve(square, right).float()
-        return solution[:-1].T, solution[-1]
+    def _centred(self, rows: np.ndarray) -> torch.Tensor:
+        return (self._features[rows] - self._centre) * self._roots[rows]
 
-    def predict(self, penalty: float, fold: int, rows: np.ndarray) -> torch.Tensor:
-        """For rows of a fold, from the other folds."""
-        return functional.linear(self._features[rows], *self.solve(penalty, without=fold))
+    def _outputs(self, rows: np.ndarray) -> torch.Tensor:
+        return self._wanted(rows) * self._roots[rows]
 
-    def choose(self, any_scale: bool) -> tuple[float, np.ndarray, torch.Tensor]:
-        """The penalty with the least held-out error, the rows held out, and their predictions.
+    def _basis(self, rows: np.ndarray) -> torch.Tensor:
+        """These rows of the left singular vectors, of which the last is the intercept's."""
+        intercept = self._roots[rows] / len(self._roots) ** 0.5
+        return torch.cat([self._centred(rows) @ self._whitening, intercept], 1)
 
-        `any_scale` forgives predictions for being too small or large as a whole.
+    def _shrinkage(self, penalty: float) -> torch.Tensor:
+        return functional.pad(self._values / (self._values + penalty), (0, 1), value=1.0)
+
+    def solve(self, penalty: float) -> tuple[torch.Tensor, torch.Tensor]:
+        """The weight (C, D) and the bias."""
+        shrunk = self._shrinkage(penalty)[:, None] * self._projected
+        weight = (self._whitening @ shrunk[:-1]).T
+        bias = shrunk[-1] / len(self._roots) ** 0.5 - weight @ self._centre
+        return weight.float(), bias.float()
+
+    def held_out(
+        self, penalty: float, rows: np.ndarray, basis: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """The outputs for whole groups of rows, each from a fit without its group."""
+        root = self._shrinkage(penalty).sqrt()
+        factor = (self._basis(rows) if basis is None else basis) * root  # H is its Gram matrix
+        outputs = self._outputs(rows)
+        residuals = outputs - factor @ (root[:, None] * self._projected)
+        order = np.argsort(self._groups[rows], kind="stable")
+        sizes = np.bincount(self._groups)[self._groups[rows[order]]]
+        for size in np.unique(sizes):
+            members = torch.from_numpy(order[sizes == size].reshape(-1, size))
+            residuals[members] = _left_out(factor[members], residuals[members])
+        return ((outputs - residuals) / self._roots[rows]).float()
+
+    def parts(self, size: int | None = None) -> list[np.ndarray]:
+        """All rows, in shuffled parts of about `size` that keep the groups whole."""
+        count = math.ceil(len(self._groups) / min(size or self._at_once, self._at_once))
+        part = np.random.default_rng(0).permutation(self._groups.max() + 1)[self._groups] % count
+        return [np.flatnonzero(part == number) for number in np.unique(part)]
+
+    def choose(self, any_scale: bool) -> tuple[float, np.ndarray, torch.Tensor, torch.Tensor]:
+        """The penalty with the least held-out error, the rows, their outputs and their errors.
+
+        The errors' mean is the share of the variance that is not explained. `any_scale` forgives
+        outputs for being too small or large as a whole.
         """
-        parts = [rows[: self._at_once] for rows in folds_to_score(self._folds)]
-        rows = np.concatenate(parts)
-        wanted, weights = self._wanted(rows), self._weights[rows, None]
-        mean = (wanted * weights).sum(0) / weights.sum()
-        best: tuple[float, float, torch.Tensor] | None = None
+        rows = self.parts(_ROWS_TO_CHOOSE_BY)[0]
+        basis, roots, wanted = self._basis(rows), self._roots[rows].float(), self._wanted(rows)
+        mean = (self._projected[-1] / len(self._roots) ** 0.5).float()
+        asked, tried = (wanted - mean) * roots, []
         for penalty in _PENALTIES:
-            found = torch.cat([self.predict(penalty, *part) for part in enumerate(parts)])
-            given, asked = found - mean, wanted - mean
+            found = self.held_out(penalty, rows, basis)
+            given = (found - mean) * roots
             if any_scale:
-                size = (given.square() * weights).sum().clamp(min=1e-30)
-                given = given * ((given * asked * weights).sum() / size).clamp(min=0)
-            error = float(((given - asked).square() * weights).sum())
-            if best is None or error < best[0]:
-                best = error, penalty, found
-            elif error > 1.02 * best[0]:
-                break
-        assert best is not None
-        return best[1], rows, best[2]
+                given *= ((given * asked).sum() / given.square().sum().clamp(min=1e-30)).relu()
+            errors = (given - asked).square().sum(1) / asked.square().sum(1).mean().clamp(min=1e-30)
+            tried.append((penalty, rows, found, errors))
+            tried = [min(tried, key=lambda trial: float(trial[3].mean()))]
+        return tried[0]
+
+
+def _left_out(factor: torch.Tensor, residuals: torch.Tensor) -> torch.Tensor:
+    """(I - F F')^-1 r for a batch of groups, by way of the smaller of F F' and F' F."""
+    size, rank = factor.shape[1:]
+    identity = torch.eye(min(size, rank), dtype=factor.dtype) * (1 + 1e-9)
+    if size <= rank:
+        solved: torch.Tensor = torch.linalg.solve(identity - factor @ factor.mT, residuals)
+        return solved
+    inner: torch.Tensor = torch.linalg.solve(identity - factor.mT @ factor, factor.mT @ residuals)
+    return residuals + factor @ inner

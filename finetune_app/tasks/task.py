@@ -47,6 +47,7 @@ class Task(ABC):
     # What `auto` stands for under `augment`.
     augmentation: ClassVar = {"min_area": 0.6, "max_aspect": 1.33, "flip": True, "jitter": 0.2}
     lower_is_better: ClassVar[tuple[str, ...]] = ("loss",)
+    is_scale_free: ClassVar[bool] = True  # whether `link` rescales a least-squares fit
     keeps_logits: ClassVar[bool] = True  # whether `reduce` gives the logits as they are
 
     def __init__(self, classes: Sequence[str]) -> None:

@@ -1,13 +1,20 @@
 """A progress bar on a terminal, plain lines elsewhere, and the closing table."""
 
 import math
+import shlex
 import time
 from datetime import timedelta
 from typing import Any
 
 from finetune_app.runtime import terminal
 from finetune_app.runtime.run_folder import Event, RunFolder
-from finetune_app.tracking.wording import metric_text, metric_title, result_lines, stages_text
+from finetune_app.tracking.wording import (
+    metric_text,
+    metric_title,
+    score_rows,
+    score_warnings,
+    stages_text,
+)
 
 _SECONDS_BETWEEN_LINES = 5
 
@@ -86,9 +93,16 @@ class ConsoleSink:
                 for phase in summary["phases"]
             ],
         )
-        for split in ("validation", "test"):
-            for line in result_lines(split, summary[split] or {}):
+        splits = [(split, summary[split] or {}) for split in ("validation", "test")]
+        terminal.show_table(
+            ["Images", "Metric", "Score", "95% interval", "Guessing"],
+            [row for split in splits for row in score_rows(*split)],
+        )
+        for split in splits:
+            for line in score_warnings(*split):
                 terminal.say(line)
         terminal.say(f"Best model: {self._folder.model}")
         if self._folder.report.exists():
             terminal.say(f"Report: {self._folder.report}")
+        model = shlex.quote(str(self._folder.model))
+        terminal.say(f"Next: finetune-app predict {model} PHOTOS --output predictions.csv")

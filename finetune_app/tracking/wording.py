@@ -1,6 +1,6 @@
 """Results in words, the same on the console, in the report and in the model card."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 _TITLES = {"r2": "R²", "mae": "MAE", "rmse": "RMSE", "macro_f1": "macro F1", "micro_f1": "micro F1"}
@@ -28,21 +28,17 @@ def stages_text(stages: Sequence[str]) -> str:
     return f"{stages[0]} to {stages[-1]} ({len(stages)} stages)"
 
 
-def result_lines(split: str, scores: Mapping[str, Any]) -> list[str]:
-    """Each metric of a split with its interval and baseline, then any warnings.
+def score_rows(split: str, scores: Mapping[str, Any]) -> Iterator[list[str]]:
+    """Each metric with its interval and baseline. `scores` is a split's part of summary.json."""
+    for metric, ends in scores.get("interval", {}).items():
+        numbers = scores[metric], *ends, scores["baseline"][metric]
+        value, low, high, guess = (metric_text(metric, number) for number in numbers)
+        where = f"{split} ({scores['samples']:,})"
+        yield [where, metric_title(metric), value, f"{low} to {high}", guess]
 
-    `scores` is a split's part of summary.json.
-    """
+
+def score_warnings(split: str, scores: Mapping[str, Any]) -> list[str]:
     lines = []
-    for metric, (low, high) in scores.get("interval", {}).items():
-        value, guess, low, high = (
-            metric_text(metric, number)
-            for number in (scores[metric], scores["baseline"][metric], low, high)
-        )
-        lines.append(
-            f"Best model's {split} {metric_title(metric)}: {value} of {scores['samples']:,} images "
-            f"(95% interval {low} to {high}; always guessing gives {guess})"
-        )
     if scores.get("beats_guessing") is False:
         lines.append(f"Warning: the {split} images do not show that the model beats guessing.")
     if missed := scores.get("never_right"):

@@ -31,7 +31,7 @@ def fit_head(evaluator: Evaluator, inputs: PhaseInputs, layer: str) -> tuple[dic
     members, read = dataset.splits[TRAIN], inputs.training(0)
     positions = np.sort(np.random.default_rng(0).permutation(len(members))[:_MOST_ROWS])
     features = evaluator.features(TRAIN, read, inputs.cut, layer, positions)
-    groups = dataset.source.groups.codes[members[positions]] if dataset.source.groups else None
+    groups = dataset.families[members[positions]]
     weight, bias, evidence = evaluator.world.on_main(
         lambda: task.fit_head(features, dataset.targets[members[positions]], groups)
     )

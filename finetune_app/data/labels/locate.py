@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import cached_property
 from pathlib import Path
 
@@ -28,6 +28,10 @@ class Locator:
         names = list(self._walker.names(self._root))
         return dict.fromkeys(name for name in names if name not in self._walker.broken_links)
 
+    def unlisted(self, listed: Container[str]) -> list[str]:
+        """None where all rows gave absolute paths: the root may then be any folder, and huge."""
+        return [image for image in vars(self).get("images", ()) if image not in listed]
+
     def is_excluded(self, found: str | None, written: str) -> bool:
         """Whether `data.exclude` takes a row's image, which the row may name by an id alone."""
         path = written.replace("\\", "/")
@@ -43,7 +47,7 @@ class Locator:
         """The path from the root. `folder` is tried first, and `split` settles a tie."""
         path = written.replace("\\", "/")
         for candidate in (posixpath.join(folder, path), path):
-            if candidate in self.images:
+            if not os.path.isabs(candidate) and candidate in self.images:
                 return candidate
         if os.path.isfile(whole := os.path.join(self._root.absolute(), path)):
             base = self._root.absolute()
