@@ -12,15 +12,15 @@ from unittest import mock
 
 import pytest
 import yaml
+from finetune_app.run.candidate import Candidate
+from finetune_app.run.race import Race
 from support.runs import Run, assert_same_weights
 
 from finetune_app.cli.composing import compose
 from finetune_app.config import PhaseConfig, ThawConfig
 from finetune_app.models.modes import body_uses_batch_statistics
 from finetune_app.models.stages import Stage
-from finetune_app.run.candidate import Candidate
 from finetune_app.run.prepare import new_backbone, open_labelled_source
-from finetune_app.run.race import Race
 from finetune_app.runtime.budget import Budget
 from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.run_folder import RunFolder
@@ -267,8 +267,8 @@ def test_a_directly_fitted_head_is_the_same_on_every_engine(runs, two_ranks, eng
 
 def test_the_experiment_leaves_the_model_and_the_size_to_the_user_too():
     auto = ["+experiment=auto", "data.root=."]
-    assert compose(auto).needs_race
-    assert not compose([*auto, "model=resnet50", "data.image_size=96"]).needs_race
+    assert compose(auto).needs_search
+    assert not compose([*auto, "model=resnet50", "data.image_size=96"]).needs_search
 
 
 @pytest.mark.parametrize("cached", ["true", "false"])

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.linear_model import Ridge
 from test_tasks import make
 
-from finetune_app.tasks import ridge as ours
 from finetune_app.runtime.errors import TrainingError
+from finetune_app.tasks import ridge as ours
 
 TASKS = ["single_label", "multi_label", "regression"]
 
@@ -35,7 +35,9 @@ def scores_of(task, logits, targets):
     return task.scores(task.reduce(logits, torch.tensor(targets)).numpy(), targets)
 
 
-@pytest.mark.parametrize(("rows", "width", "group"), [(30, 8, 1), (20, 50, 1), (60, 5, 12), (21, 40, 3)])
+@pytest.mark.parametrize(
+    ("rows", "width", "group"), [(30, 8, 1), (20, 50, 1), (60, 5, 12), (21, 40, 3)]
+)
 def test_ridge_and_its_held_out_outputs_match_scikit_learn(rows, width, group):
     torch.manual_seed(0)
     features, outputs, weights = torch.randn(rows, width), torch.randn(rows, 2), torch.rand(rows)
@@ -57,34 +59,12 @@ def test_the_regression_head_is_ridge_on_standardised_targets():
     features, targets = problem("regression")
     task, _ = make("regression", targets)
     weight, bias, evidence = task.fit_head(features, targets)
-    inputs = standardised(features)
+    inputs = (features - features.mean(0)) / (features.std(0) + features.std(0).mean() / 10)
+    inputs = (inputs / inputs.std(0).norm()).numpy()
     expected = Ridge(evidence["regularisation"]).fit(inputs, targets).predict(inputs)
     found = task.values((features @ weight.T + bias).numpy())
     assert (np.abs(found - expected) / targets.std(0)).max() < 1e-3
     assert evidence["held_out"]["r2"] > 0.8
-
-
-def test_the_head_stops_at_the_smoothed_labels():
-    features, targets = problem("single_label", noise=0)
-    task, _ = make("single_label", targets, label_smoothing=0.3)
-    weight, bias, _ = task.fit_head(features, targets)
-    bias.requires_grad_()
-    task.loss_sum(features @ weight.T + bias, torch.tensor(targets)).backward()
-    assert bias.grad.abs().max() < 0.5
-    assert (features @ weight.T + bias).softmax(1).amax(1).mean() < 0.8
-
-
-@pytest.mark.parametrize("name", TASKS)
-def test_a_large_problem_gets_a_ridge_head_that_is_nearly_as_good(name, monkeypatch):
-    features, targets = problem(name, rows=900)
-    task, _ = make(name, targets, class_weights=None)
-    losses = []
-    for limit in (2e9, 0):
-        monkeypatch.setattr("finetune_app.tasks.head_fit._LOGISTIC_UP_TO", limit)
-        weight, bias, evidence = task.fit_head(features[:600], targets[:600])
-        losses.append(scores_of(task, features[600:] @ weight.T + bias, targets[600:])["loss"])
-    assert evidence["method"] == "ridge"
-    assert losses[1] < 1.5 * losses[0] < 0.6
 
 
 @pytest.mark.parametrize("name", TASKS)

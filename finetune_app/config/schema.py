@@ -110,7 +110,7 @@ class Config:
         return config
 
     @property
-    def needs_race(self) -> bool:
+    def needs_search(self) -> bool:
         sizes_are_open = bool(self.search.image_sizes) and not self.data.image_size
         return sizes_are_open or self.model.name == "auto"
 

@@ -16,7 +16,7 @@ from finetune_app.data.fingerprint import Fingerprint, differences, hexdigest, w
 from finetune_app.data.formats import UnreadableImage
 from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.data.samples import ONE, SPLITS, TEST, TRAIN, VALIDATION, Source
-from finetune_app.data.split import Splits, assign_splits
+from finetune_app.data.split import Splits, assign_splits, share_of
 from finetune_app.data.store import Checks, ImageStore, content_digest
 from finetune_app.runtime.cache import Cache
 from finetune_app.runtime.errors import UserError, listing
@@ -154,10 +154,13 @@ def load_dataset(
     splits, given = dict(assigned), source.splits[usable]
     left_out = {s: np.setdiff1d(usable[given == SPLITS.index(s)], splits[s]) for s in SPLITS[1:]}
     warnings += findings.not_scored(source, left_out, usable[given == 0], families)
+    if data.fraction < 1:
+        splits |= {s: share_of(source, splits[s], data.fraction) for s in (TRAIN, VALIDATION)}
+        notes.append(f"{data.fraction:.0%} of the images train and validate (data.fraction).")
     if is_lazy and data.skip_unreadable and not quick:  # a blank must never be scored
         for split in (VALIDATION, TEST):
-            splits[split] = world.on_main(partial(images.readable, assigned[split]))
-            if lost := len(assigned[split]) - len(splits[split]):
+            splits[split] = world.on_main(partial(images.readable, before := splits[split]))
+            if lost := len(before) - len(splits[split]):
                 warnings.append(f"{lost} {split} image(s) cannot be read, and are not scored.")
     if source.label_kind == ONE and np.count_nonzero(source.counts(splits[TRAIN])) < 2:
         raise UserError("The training split has readable images of fewer than two classes.")

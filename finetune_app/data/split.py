@@ -89,3 +89,13 @@ def _hold_out_groups(
     )
     held_out[min((rows for _, rows in splits), key=flaws)] = True
     return held_out
+
+
+def share_of(source: Source, members: np.ndarray, fraction: float) -> np.ndarray:
+    """The same share of each class, but at least two images of it."""
+    shuffled = np.random.default_rng(0).permutation(members)
+    strata = source.strata[shuffled]
+    order = np.argsort(strata, kind="stable")
+    place = np.arange(len(order)) - np.searchsorted(strata[order], strata[order])
+    kept = np.maximum(2, np.round(fraction * np.bincount(strata)))
+    return np.sort(shuffled[order[place < kept[strata[order]]]])

@@ -107,5 +107,6 @@ def _choose_planner(config: Config, backbone: Backbone, task: Task, trials: Tria
     if config.thaw.planner == "auto":
         stages, update = backbone.layout.stages, config.train.update_batchnorm
         batch_statistics = body_uses_batch_statistics(stages, backbone.probe, update)
-        return AutoPlanner(trials, config.run.minutes, goodness, batch_statistics)
+        searched = bool(config.search.image_sizes)
+        return AutoPlanner(trials, config.run.minutes, goodness, batch_statistics, searched)
     return BudgetPlanner(trials, config.run.minutes) if config.run.minutes else FixedPlanner()

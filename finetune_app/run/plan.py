@@ -11,9 +11,9 @@ from finetune_app.features.plan import TrunkPlanner
 from finetune_app.run import prepare
 from finetune_app.run.memory import MemoryEstimate, estimate_memory
 from finetune_app.run.overview import show_data
-from finetune_app.run.race import candidate_models
 from finetune_app.runtime import hardware, terminal
 from finetune_app.runtime.world import World
+from finetune_app.search.backbones import entries
 from finetune_app.thaw.phases import Phase
 from finetune_app.thaw.schedule import Schedule
 
@@ -27,11 +27,11 @@ def show_plan(config: Config, ranks: int | None) -> None:
     hardware.tune(world, config.run.threads)
     precision = hardware.choose_precision(config.precision, world)
     source = prepare.open_labelled_source(config, world)
-    open_choices = ["the model and the image size"] * config.needs_race
+    open_choices = ["the model and the image size"] * config.needs_search
     open_choices += ["the phases after the first"] * (config.thaw.planner == "auto")
     open_choices += ["the number of steps"] * bool(config.run.minutes)
     config = config.with_values(prepare.implied_values(config))
-    config = config.with_values({"model": candidate_models(config, world.device)[0]})
+    config = config.with_values({"model": entries(config)[0][0]})
     backbone = prepare.new_backbone(config, source.classes, download=False)
     config = config.with_values(prepare.backbone_values(config, backbone))
     schedule = prepare.build_schedule(config, backbone, strategy)

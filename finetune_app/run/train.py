@@ -31,7 +31,6 @@ from finetune_app.run.memory import explaining_out_of_memory
 from finetune_app.run.opening import FolderState
 from finetune_app.run.overview import show_data
 from finetune_app.run.prepare import Job
-from finetune_app.run.race import Race
 from finetune_app.run.results import score_best_model
 from finetune_app.run.review import review_run
 from finetune_app.runtime import hardware, terminal
@@ -41,6 +40,7 @@ from finetune_app.runtime.files import FORMAT_VERSION, read_record
 from finetune_app.runtime.run_folder import RunFolder
 from finetune_app.runtime.secrets import hidden
 from finetune_app.runtime.world import World
+from finetune_app.search.search import Search
 from finetune_app.thaw.planner import Decision
 from finetune_app.tracking.console import ConsoleSink
 from finetune_app.tracking.recorder import Recorder, Sink
@@ -111,17 +111,19 @@ class _Launch:
 
     def search(self, source: Source) -> dict[str, Any]:
         """The plan's values that are chosen by measuring."""
-
         implied = prepare.implied_values(self._request)
         request = self._request.with_values(implied)
 
-        def race() -> tuple[list[Decision], dict[str, Any], list[str]]:
-            race = Race(request, source, self._budget, self._precision, self._world)
-            return race.run(), race.values, race.warnings
+        def build(config: Config, download: bool) -> Backbone:
+            return prepare.new_backbone(config, source.classes, download)
 
-        if not request.needs_race:
+        def run() -> tuple[list[Decision], dict[str, Any], list[str]]:
+            search = Search(request, source, build, self._budget, self._precision, self._world)
+            return search.run(), search.values, search.warnings
+
+        if not request.needs_search:
             return implied
-        self._first_decisions, values, warnings = self._world.on_main(race)
+        self._first_decisions, values, warnings = self._world.on_main(run)
         source.warnings.extend(warnings)
         return implied | values
 

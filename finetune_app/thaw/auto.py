@@ -21,9 +21,10 @@ class _Depth(NamedTuple):
 _TOP = _Depth("top:25%", "top quarter"), _Depth("top:50%", "top half")
 _DEPTHS = (*_TOP, _Depth("all", "all", 0.5))
 # Batch statistics keep every layer's output in scale, so the body can take a far higher Adam rate.
-# The first layers stay frozen: thawed at such a rate, they cost several points in trials.
+# The first layers stay frozen, as such a rate would undo their filters.
 _BATCHNORM_DEPTHS, _BATCHNORM_RATE = (*_TOP, _Depth("top:75%", "top three quarters", 0.5)), 8
 _FIRST_STEPS = range(30, 401)  # the first thaw lasts an epoch, within these
+_LEAST_TO_THAW = 0.4  # of the time that the head took, for one pass over the images
 _FEWEST_STEPS, _FEWEST_FOR_HALF = 8, 20
 _FIRST_SHARE, _TRIALS_SHARE = 0.25, 0.08  # of the time that is left
 _TRIAL_STEPS, _TRIAL_SCALES, _TRIAL_SLACK = 12, (1 / 3, 1.0, 3.0), 1.03
@@ -40,14 +41,18 @@ class AutoPlanner:
     minutes: float | None
     goodness: Callable[[PhaseRecord], float]  # of train.select; higher is better
     uses_batch_statistics: bool = False  # in every stage of the body, once it thaws
+    was_searched: bool = False  # the model was then chosen to fit the time
 
     def decide(self, schedule: Schedule, progress: Progress) -> list[Decision]:
         begun = len(progress.phases)
         if begun == 0:
-            if self.minutes:
+            if self.minutes and not self.was_searched:
                 needed = self.measure.seconds_for(schedule.revised(1, []))
                 refuse_short_budget(self.minutes, needed - self.measure.seconds_left())
             return []
+        if begun == 1 and self.measure.seconds_left() < _LEAST_TO_THAW * progress.phases[0].seconds:
+            reason = "The time left is too short for a thaw to pay."
+            return [Decision("What trains next?", "Nothing", reason, [], [])]
         options = _Options(schedule.revised(begun, []), self.measure, self.uses_batch_statistics)
         return self._first_thaw(options) if begun == 1 else [self._go_on(options, progress.phases)]
 

@@ -1,0 +1,70 @@
+"""The training images that candidates are compared on, each decoded once."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import numpy as np
+
+from finetune_app.data.decode import decode
+from finetune_app.data.formats import UnreadableImage
+from finetune_app.data.preprocessing import Preprocessing
+from finetune_app.data.samples import ONE, Source
+from finetune_app.runtime.errors import UserError
+
+_DRAWN_FROM, _MOST = 20_000, 3072
+_OF_A_CLASS = 8  # with fewer, a head learns too little for backbones to differ
+
+
+class Sample:
+    """Grows at its end, so that features of its first images stay valid."""
+
+    def __init__(self, source: Source, preprocessing: Preprocessing, threads: int) -> None:
+        self.preprocessing, self._source, self._threads = preprocessing, source, threads
+        self._waiting = _in_order(source)[:_MOST].tolist()
+        self.members: list[int] = []
+        self.pixels: list[np.ndarray] = []
+        self.pace = 0.0
+
+    @property
+    def is_whole(self) -> bool:
+        return not self._waiting
+
+    @property
+    def labels(self) -> tuple[np.ndarray, np.ndarray | None]:
+        """The targets and the groups."""
+        groups = self._source.groups
+        return self._source.targets[self.members], groups.codes[self.members] if groups else None
+
+    def grow(self, count: int) -> None:
+        started, taken, self._waiting = (
+            time.perf_counter(),
+            self._waiting[:count],
+            self._waiting[count:],
+        )
+        with ThreadPoolExecutor(self._threads) as pool:
+            for index, pixels in zip(taken, pool.map(self._decode, taken), strict=True):
+                if pixels is not None:
+                    self.members.append(index)
+                    self.pixels.append(pixels)
+        self.pace = (time.perf_counter() - started) / len(taken)
+        if len(self.members) < 2:
+            raise UserError("Fewer than two of the training images can be read.")
+
+    def _decode(self, index: int) -> np.ndarray | None:
+        with suppress(UnreadableImage):  # the data check names it
+            return decode(self._source.load(index), self.preprocessing)
+        return None
+
+
+def _in_order(source: Source) -> np.ndarray:
+    """Shuffled. Classes come a handful of images at a time, so a short sample has few classes."""
+    random = np.random.default_rng(0)
+    indices = random.permutation(source.spread_sample(_DRAWN_FROM))
+    if source.label_kind != ONE:
+        return indices
+    classes = random.permutation(len(source.classes))[source.targets[indices]]
+    by_class = np.argsort(classes, kind="stable")
+    place = np.arange(len(indices)) - np.searchsorted(classes[by_class], classes[by_class])
+    ordered: np.ndarray = indices[by_class[np.argsort(place // _OF_A_CLASS, kind="stable")]]
+    return ordered
