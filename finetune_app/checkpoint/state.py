@@ -26,3 +26,5 @@ class RunState:
     best_weights: Tensors = field(default_factory=dict)
     # The task's row for each validation image.
     best_table: torch.Tensor | None = None
+    # Whether those weights have since learned from the validation images. Never in a checkpoint.
+    refitted: bool = False

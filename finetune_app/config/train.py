@@ -40,6 +40,8 @@ class TrainConfig:
     # The metric that picks the best model: loss, or one of the task's. auto is the task's usual
     # one, and balanced_accuracy where single labels are clearly unbalanced.
     select: str = "auto"
+    # Fit the shipped head on the held-out images too. auto: under thaw=auto, if nothing thawed.
+    refit: str = setting("auto", one_of("auto", "true", "false"))
     # Scores within this many standard errors count as a tie, which the lower loss wins.
     tie_margin: float = setting(0.0, NOT_NEGATIVE)
     # The share of each label that is spread over all answers. Regression has none.

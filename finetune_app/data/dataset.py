@@ -3,7 +3,7 @@
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 from PIL import Image
@@ -69,10 +69,10 @@ class Dataset:
         except UnreadableImage:
             return Image.new("RGB", self.preprocessing.input_size[::-1], "grey")
 
-    @cached_property
-    def trained_marks(self) -> np.ndarray:
+    def trained_marks(self, refitted: bool) -> np.ndarray:
         """What `evaluate` knows a file by that would flatter the model: see `file_marks`."""
-        rows, source = np.concatenate([self.splits[TRAIN], *self.left_out.values()]), self.source
+        learned = [self.splits[split] for split in (TRAIN, VALIDATION)[: 1 + refitted]]
+        rows, source = np.concatenate([*learned, *self.left_out.values()]), self.source
         if self.checks:
             return np.unique(self.checks.content_digests[rows])
         if source.sizes is None:

@@ -1,6 +1,7 @@
 """Connect a job, its backbone and its engine into a Trainer."""
 
 import copy
+import functools
 
 from finetune_app.checkpoint.decisions import DecisionLog
 from finetune_app.checkpoint.state import RunState
@@ -58,6 +59,8 @@ def assemble_trainer(
     )
     cuts = CutFinder(backbone.module, backbone.layout.stages, backbone.probe)
 
+    marks = functools.cache(dataset.trained_marks)
+
     def publish(weights: Tensors, final: bool) -> None:
         # A run may stop at any time, so every model is calibrated as well as is known by then.
         fitted = task if final else copy.copy(task)
@@ -66,7 +69,7 @@ def assemble_trainer(
         elif not final and (folder.model / CONFIG).exists():
             fitted.scale = stored_task(read_origin(folder.model).task, dataset.classes).scale
         exported, record = fitted.export(weights, backbone.output_layers)
-        seen = {"marks": dataset.trained_marks, "root": config.data.root or "."}
+        seen = {"marks": marks(state.refitted), "root": config.data.root or "."}
         architecture, preprocessing = backbone.architecture, dataset.preprocessing
         write_model(
             folder.model, exported, architecture, preprocessing, dataset.classes, record, seen

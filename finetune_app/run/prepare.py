@@ -13,7 +13,7 @@ from finetune_app.data.dataset import Dataset, load_dataset
 from finetune_app.data.fitting import choose_preprocessing
 from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.data.sampler import Sampler
-from finetune_app.data.samples import TRAIN, Source
+from finetune_app.data.samples import TRAIN, VALIDATION, Source
 from finetune_app.data.sources import open_source
 from finetune_app.engines.batch_share import small_share_warnings
 from finetune_app.engines.strategy import Strategy
@@ -172,3 +172,12 @@ def warnings_for(job: Job, backbone: Backbone, schedule: Schedule, world: World)
         *schedule.warnings(job.config.run.max_steps),
         *small_share_warnings(job.sampler.batch_size, train, norms_update, world),
     ]
+
+
+def wants_refit(job: Job, backbone: Backbone, is_fitted_head: bool) -> bool:
+    """Only from images that the run itself held out. A thawed body has a head that suits it."""
+    dataset, asked = job.dataset, job.config.train.refit.lower()
+    held_out_here = not dataset.source.splits[dataset.splits[VALIDATION]].any()
+    by_default = is_fitted_head and job.config.thaw.planner == "auto"
+    wanted = asked == "true" or (asked == "auto" and by_default)
+    return wanted and held_out_here and bool(linear_head(backbone))

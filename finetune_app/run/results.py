@@ -29,7 +29,7 @@ def split_scores(table: np.ndarray, split: str, dataset: Dataset, task: Task) ->
 
 
 def score_best_model(
-    best: BestModel, dataset: Dataset, task: Task, folder: RunFolder, world: World
+    best: BestModel, dataset: Dataset, task: Task, folder: RunFolder, world: World, refit: bool
 ) -> dict[str, Any]:
     """Fields for the summary. All ranks call it.
 
@@ -41,6 +41,8 @@ def score_best_model(
     if task.label_kind != NUMBERS:
         table = _threshold_table(task.values(logits), targets, task)
         world.on_main(lambda: write_text(folder.thresholds, table))
+    if refit:
+        best.refit()
     shown, test = VALIDATION, None
     if len(dataset.splits[TEST]):
         shown, rows = TEST, best.table(TEST)
@@ -52,7 +54,11 @@ def score_best_model(
         write_record(folder.mistakes, {"split": shown, "mistakes": mistakes})
 
     world.on_main(write_mistakes)
-    return {"calibration": calibration and calibration | {"samples": samples}, "test": test}
+    return {
+        "calibration": calibration and calibration | {"samples": samples},
+        "test": test,
+        "refit": refit,
+    }
 
 
 def _some_logits(

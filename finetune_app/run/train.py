@@ -48,6 +48,11 @@ from finetune_app.tracking.wandb_sink import WandbSink
 from finetune_app.training.best_model import BestModel
 from finetune_app.training.trainer import Trainer
 
+_REFITTED = (
+    "The shipped head has also learned from the validation images. Their scores and the "
+    "calibration are of the head that had not. Test scores are of the shipped model."
+)
+
 
 def run_training(request: Config, world: World, started: float | None = None) -> None:
     """`request.run.dir` must name the same folder on every rank. `started` is a Unix time."""
@@ -224,11 +229,15 @@ class _Launch:
             raise TrainingError("No validation had a finite loss, so there is no model to keep.")
         cuts, head = trainer.trunk_planner.cuts, backbone.probe.head[-1]
         best = BestModel(trainer.state, trainer.evaluator, trainer.trunk, cuts, head)
-        results = score_best_model(best, job.dataset, job.task, folder, world)
+        refit = prepare.wants_refit(job, backbone, best.is_fitted_head)
+        results = score_best_model(best, job.dataset, job.task, folder, world, refit)
+        if refit:
+            trainer.events.record("note", message=_REFITTED)
         trainer.checkpointer.publish_best(final=True)  # now with its calibration
         if trainer.decisions.made and world.is_main:
             last = trainer.progress.step if trainer.schedule.steps_left(trainer.progress) else None
-            write_found_config(folder.schedule, job.config, trainer.schedule.phase_configs, last)
+            plan = job.config.with_values({"train.refit": str(refit).lower()})
+            write_found_config(folder.schedule, plan, trainer.schedule.phase_configs, last)
         peak = max(world.gather(hardware.peak_memory_bytes(world.device)))
         review_run(best, job.dataset, job.task, job.config, folder, self._budget, world)
         return results | {"peak_memory_bytes": peak}

@@ -26,7 +26,7 @@ from finetune_app.thaw.planner import Decision
 
 _SEARCH_SHARE, _UNLIMITED_SECONDS = 0.15, 90  # of run.minutes, and without it
 _FIRST_IMAGES, _DECODED_SIZE = 96, 224
-_LEAST_PASS = 0.25  # a candidate that would see less of the data is not tried
+_LEAST_PASS, _THAWING_PASSES = 0.2, 4  # a candidate that would see less of the data is not tried
 _FP32_SCORING = 1.5  # a 16-bit pass on a CPU grows so much, as held-out images are scored in fp32
 _MIRROR_IMAGES, _MIRROR_LIMIT = 48, 1.3  # past this growth of the loss, left and right matter
 
@@ -93,7 +93,10 @@ class Search:
             pace = min(paces) * entry.cost * _area(size or config.data.image_size or entry.size)
         if self._entries and not self._has_time(pace * len(self._sample.members)):
             return False
-        if pace and self._costs.passes(pace) < _LEAST_PASS:
+        # One that cannot be thawed wins by its features alone, which have just failed a slow one.
+        leading = self._running()[0].pace if self._entries else 0
+        slow_has_lost = any(not own.backbone and own.pace > 3 * leading for own in self._entries)
+        if pace and self._costs.passes(pace) < (_THAWING_PASSES if slow_has_lost else _LEAST_PASS):
             return False
         try:
             with self._budget.paused():

@@ -12,6 +12,7 @@ from finetune_app.features.trunk_cache import TrunkCache
 from finetune_app.features.views import Reader
 from finetune_app.models.network import Cut
 from finetune_app.thaw.progress import PhaseRecord, TrunkPlan
+from finetune_app.training.head_fit import load_fitted_head, rows_to_fit
 from finetune_app.training.validation import Evaluator
 
 
@@ -41,6 +42,24 @@ class BestModel:
         phase = self._best_phase() if split == TEST else self.state.progress.phases[0]
         inputs = self._inputs(split, phase.trunk)
         return self.evaluator.features(split, *inputs, self.head, positions)
+
+    @property
+    def is_fitted_head(self) -> bool:
+        phase = self._best_phase()
+        return phase is self.state.progress.phases[0] and phase.steps == 1
+
+    def refit(self) -> None:
+        """Fit the head again, on the validation images too. `table` keeps their honest scores."""
+        evaluator, dataset = self.evaluator, self.evaluator.dataset
+        evaluator.engine.load(self.state.best_weights)
+        features, members = [], []
+        for split in (TRAIN, VALIDATION):
+            positions = rows_to_fit(len(dataset.splits[split]))
+            inputs = self._inputs(split, self._best_phase().trunk)
+            features.append(evaluator.features(split, *inputs, self.head, positions))
+            members.append(dataset.splits[split][positions])
+        load_fitted_head(evaluator, torch.cat(features), np.concatenate(members), self.head)
+        self.state.best_weights, self.state.refitted = evaluator.engine.snapshot(), True
 
     def _best_phase(self) -> PhaseRecord:
         best, phases = self.state.progress.best, self.state.progress.phases

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from finetune_app.data.samples import TRAIN
@@ -27,19 +28,30 @@ def fit_head(evaluator: Evaluator, inputs: PhaseInputs, layer: str) -> tuple[dic
 
     Returns how its regularisation was chosen, and whether the model now computes that head.
     """
-    engine, dataset, task = evaluator.engine, evaluator.dataset, evaluator.task
-    members, read = dataset.splits[TRAIN], inputs.training(0)
-    positions = np.sort(np.random.default_rng(0).permutation(len(members))[:_MOST_ROWS])
+    members, read = evaluator.dataset.splits[TRAIN], inputs.training(0)
+    positions = rows_to_fit(len(members))
     features = evaluator.features(TRAIN, read, inputs.cut, layer, positions)
-    groups = dataset.families[members[positions]]
-    weight, bias, evidence = evaluator.world.on_main(
-        lambda: task.fit_head(features, dataset.targets[members[positions]], groups)
-    )
-    fitted = {f"{layer}.weight": weight, f"{layer}.bias": bias}
-    shards = engine.shards.by_name
-    engine.load(engine.snapshot() | {n: shards[n].part_of(value) for n, value in fitted.items()})
+    weight, bias, evidence = load_fitted_head(evaluator, features, members[positions], layer)
 
     found = evaluator.logits(TRAIN, read, inputs.cut, positions[:_ROWS_CHECKED])
     expected = nn.functional.linear(features[:_ROWS_CHECKED], weight, bias)
     rounding = 0.02 * (features[:_ROWS_CHECKED].abs() @ weight.abs().T + bias.abs())  # 16 bits
     return evidence, bool(((found - expected).abs() <= rounding + 1e-4).all())
+
+
+def rows_to_fit(count: int) -> np.ndarray:
+    return np.sort(np.random.default_rng(0).permutation(count)[:_MOST_ROWS])
+
+
+def load_fitted_head(
+    evaluator: Evaluator, features: torch.Tensor, members: np.ndarray, layer: str
+) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
+    engine, dataset = evaluator.engine, evaluator.dataset
+    labels = dataset.targets[members], dataset.families[members]
+    weight, bias, evidence = evaluator.world.on_main(
+        lambda: evaluator.task.fit_head(features, *labels)
+    )
+    fitted = {f"{layer}.weight": weight, f"{layer}.bias": bias}
+    shards = engine.shards.by_name
+    engine.load(engine.snapshot() | {n: shards[n].part_of(value) for n, value in fitted.items()})
+    return weight, bias, evidence
