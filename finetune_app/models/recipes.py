@@ -20,6 +20,7 @@ _DINOV2 = Recipe(5e-5, 1.0)
 # Before a BatchNorm only a weight's direction counts, so larger weights need larger steps. The
 # ResNets of timm's a1 training, which microsoft/resnet-50 is a copy of, barely move at 1e-4.
 _LARGE_RESNET = Recipe(1.5e-3, 1.0)
+_MOBILE = Recipe(3e-4, 1.0)  # their weights lie between the two
 _LARGE_FILTER_NORM = 2.5
 _KNOWN_LARGE = re.compile(r"resnet\w+\.a1_in1k|microsoft/resnet-50")
 
@@ -28,6 +29,8 @@ def choose_recipe(family: str, name: str, loaded: nn.Module | None) -> Recipe:
     """`loaded` is the model if it has its pretrained weights. Otherwise their name must do."""
     if "dinov2" in family:
         return _DINOV2
+    if family.startswith(("mobilenet", "efficientnet")):
+        return _MOBILE
     if family.startswith("resnet"):
         is_large = _has_large_filters(loaded) if loaded else _KNOWN_LARGE.fullmatch(name)
         return _LARGE_RESNET if is_large else _USUAL

@@ -15,7 +15,8 @@ from finetune_app.features.pooling import head_inputs
 from finetune_app.models.backbone import Backbone
 from finetune_app.runtime.hardware import autocast, tune_allocator
 from finetune_app.search.sample import Sample
-from finetune_app.tasks.head_fit import held_out_errors
+from finetune_app.tasks.head_fit import held_out_errors, standardised
+from finetune_app.tasks.ridge import Ridge
 from finetune_app.tasks.task import Task
 
 _BATCH = 16
@@ -45,16 +46,19 @@ class Candidate:
         choices = blocks[-1:], blocks
         self.errors = np.stack([held_out_errors(task, own, *sample.labels) for own in choices])
 
-    def mirror_losses(self, sample: Sample, task: Task, count: int) -> list[float]:
-        """A head's loss on `count` plain images that it has not seen, and on their mirrors."""
-        features, targets = torch.cat([batch[-1] for batch in self._batches]), sample.labels[0]
-        held = np.random.default_rng(0).permutation(len(targets))[:count]
-        rest = np.setdiff1d(np.arange(len(targets)), held)
-        weight, bias, _ = task.fit_head(features[rest], targets[rest])
-        mirrors = self._pass(sample, 0, [sample.pixels[row][:, ::-1] for row in held])
-        views = features[held], torch.cat([batch[-1] for batch in mirrors])
-        tables = (task.reduce(v @ weight.T + bias, torch.from_numpy(targets[held])) for v in views)
-        return [task.scores(table.numpy(), targets[held])["loss"] for table in tables]
+    def mirror_error(self, sample: Sample, count: int) -> float:
+        """Of a head that tells images from their mirrors: 1 if it cannot, 0 if it always can."""
+        plain = torch.cat([batch[-1] for batch in self._batches])[:count]
+        mirrors = self._pass(sample, 0, [pixels[:, ::-1] for pixels in sample.pixels[:count]])
+        features = torch.cat([plain, *(batch[-1] for batch in mirrors)])
+        pairs, sides = (
+            np.tile(np.arange(len(plain)), 2),
+            torch.eye(2).repeat_interleave(len(plain), 0),
+        )
+        ridge = Ridge(
+            standardised(features)[0], lambda rows: sides[rows], torch.ones(len(pairs)), pairs
+        )
+        return float(ridge.choose(any_scale=True)[3].mean())
 
     @torch.no_grad()
     def _pass(

@@ -28,7 +28,7 @@ _SEARCH_SHARE, _UNLIMITED_SECONDS = 0.15, 90  # of run.minutes, and without it
 _FIRST_IMAGES, _DECODED_SIZE = 96, 224
 _LEAST_PASS, _THAWING_PASSES = 0.2, 4  # a candidate that would see less of the data is not tried
 _FP32_SCORING = 1.5  # a 16-bit pass on a CPU grows so much, as held-out images are scored in fp32
-_MIRROR_IMAGES, _MIRROR_LIMIT = 48, 1.3  # past this growth of the loss, left and right matter
+_MIRROR_ERROR = 0.7  # below this, a head tells an image from its mirror three times in four
 
 
 class Search:
@@ -69,7 +69,8 @@ class Search:
             pass
         winner = self._running()[0]
         decisions = [self._choose(winner)]
-        if self._config.search.flip and self._config.augment.flip and len(self._sample.members) > 5:
+        may_thaw = self._costs.passes(winner.pace) > 1
+        if may_thaw and self._config.search.flip and self._config.augment.flip:
             decisions.append(self._mirroring(winner))
         return decisions
 
@@ -194,11 +195,11 @@ class Search:
         return Decision("Which model?", choice, reason, evidence)
 
     def _mirroring(self, winner: Candidate) -> Decision:
-        count = min(_MIRROR_IMAGES, len(self._sample.members) // 3)
-        plain, mirrored = winner.mirror_losses(self._sample, self._task, count)
-        self.values["augment.flip"] = harmless = bool(mirrored <= _MIRROR_LIMIT * plain)
-        reason = f"On mirrored images, a head's loss goes from {plain:.2f} to {mirrored:.2f}."
-        evidence = [{"images": "plain", "loss": plain}, {"images": "mirrored", "loss": mirrored}]
+        """Where mirrors can be told from the real images, new images will not look like them."""
+        error = winner.mirror_error(self._sample, _FIRST_IMAGES)
+        self.values["augment.flip"] = harmless = error > _MIRROR_ERROR
+        reason = f"A head {'cannot' if harmless else 'can'} tell the images from their mirrors."
+        evidence = [{"error": round(error, 3)}]
         return Decision("Mirror training images?", "Yes" if harmless else "No", reason, evidence)
 
 
