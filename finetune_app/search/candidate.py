@@ -48,16 +48,16 @@ class Candidate:
 
     def mirror_error(self, sample: Sample, count: int) -> float:
         """Of a head that tells images from their mirrors: 1 if it cannot, 0 if it always can."""
-        plain = torch.cat([batch[-1] for batch in self._batches])[:count]
         mirrors = self._pass(sample, 0, [pixels[:, ::-1] for pixels in sample.pixels[:count]])
-        features = torch.cat([plain, *(batch[-1] for batch in mirrors)])
-        pairs, sides = (
-            np.tile(np.arange(len(plain)), 2),
-            torch.eye(2).repeat_interleave(len(plain), 0),
+        # Pretraining with mirrors has made the last stage blind to them, but not the earlier ones.
+        plain, mirrored = (
+            torch.cat([torch.cat(batch[:2], 1) for batch in batches])[:count]
+            for batches in (self._batches, mirrors)
         )
-        ridge = Ridge(
-            standardised(features)[0], lambda rows: sides[rows], torch.ones(len(pairs)), pairs
-        )
+        change = plain - mirrored
+        features, pairs = torch.cat([change, -change]), np.tile(np.arange(len(change)), 2)
+        sides = torch.eye(2).repeat_interleave(len(change), 0)
+        ridge = Ridge(standardised(features)[0], sides.__getitem__, torch.ones(len(pairs)), pairs)
         return float(ridge.choose(any_scale=True)[3].mean())
 
     @torch.no_grad()

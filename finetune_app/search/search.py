@@ -28,7 +28,7 @@ _SEARCH_SHARE, _UNLIMITED_SECONDS = 0.15, 90  # of run.minutes, and without it
 _FIRST_IMAGES, _DECODED_SIZE = 96, 224
 _LEAST_PASS, _THAWING_PASSES = 0.2, 4  # a candidate that would see less of the data is not tried
 _FP32_SCORING = 1.5  # a 16-bit pass on a CPU grows so much, as held-out images are scored in fp32
-_MIRROR_ERROR = 0.7  # below this, a head tells an image from its mirror three times in four
+_MIRROR_ERROR = 0.5  # below this, a head tells most images from their mirrors
 
 
 class Search:

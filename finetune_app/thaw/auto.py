@@ -102,7 +102,10 @@ class AutoPlanner:
         if not self.minutes and gain < _LEAST_GAIN and not (scored_higher and gain > 0):
             return options.stop(f"{outcome} More time would not pay.")
 
-        harmed = gain < 0 and not scored_higher
+        # The head was fitted under the stored BatchNorm statistics, so the first thaw begins with
+        # a dip, from which a lower rate would only recover more slowly.
+        is_dip = self.uses_batch_statistics and len(records) == 2
+        harmed = gain < 0 and not scored_higher and not is_dip
         most = _MOST_GROWTH * sum(r.steps for r in records[1:]) if self.minutes else 2 * last.steps
         # Going deeper costs steps, which is worth more where the features do not suit the data.
         times = (5 if gain > _LARGE_GAIN else 8) if self.minutes else 0
@@ -112,6 +115,8 @@ class AutoPlanner:
         steps = options.most_steps(depth, most)
         if steps < max(_FEWEST_STEPS, last.steps // 8):
             return options.stop("The time is used up.")
+        if harmed and steps < last.steps:
+            return options.stop(f"{outcome} The time left is too short to start again.")
         if harmed:
             reason = f"{outcome} So this one starts from the best weights, at a lower rate."
             return options.choose(depth, steps, scale / 3, reason, restore_best=True)
