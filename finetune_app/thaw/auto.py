@@ -50,7 +50,9 @@ class AutoPlanner:
                 needed = self.measure.seconds_for(schedule.revised(1, []))
                 refuse_short_budget(self.minutes, needed - self.measure.seconds_left())
             return []
-        if begun == 1 and self.measure.seconds_left() < _LEAST_TO_THAW * progress.phases[0].seconds:
+        # Timing a thaw takes long for a slow model, so it is ruled out first.
+        free = self.measure.seconds_left() - self.measure.seconds_for(schedule.revised(begun, []))
+        if begun == 1 and free < _LEAST_TO_THAW * progress.phases[0].seconds:
             reason = "The time left is too short for a thaw to pay."
             return [Decision("What trains next?", "Nothing", reason, [], [])]
         options = _Options(schedule.revised(begun, []), self.measure, self.uses_batch_statistics)

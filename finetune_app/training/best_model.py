@@ -72,7 +72,7 @@ class BestModel:
 
     def _inputs(self, split: str, plan: TrunkPlan | None) -> tuple[Reader, Cut | None]:
         """What a phase with that plan has cached, or else the plain images."""
-        sizes = {name: len(members) for name, members in self.evaluator.dataset.splits.items()}
+        sizes = {name: len(members) for name, members in self.evaluator.dataset.assigned.items()}
         has_room = sizes[split] <= max(sizes[TRAIN], sizes[VALIDATION])  # no plan counts the test
         cut = self.cuts.deepest(plan.cached_stages if plan and has_room else 0)
         view = 0 if split == TRAIN else None
