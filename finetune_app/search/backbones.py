@@ -11,17 +11,18 @@ class Entry(NamedTuple):
     size: int  # where it is tried first, on a CPU
     cost: float = 0  # of an image at 224 px, against MobileNetV3. 0 is unknown
     patch: int | None = None  # its sizes are multiples of this
+    is_broad: bool = False  # pretrained on far more than ImageNet-1k
 
 
 # In the order of trying: the best cheap network, the quickest to thaw, then by cost.
 _KNOWN = (
     Entry("timm/mobilenetv3_large_100.ra_in1k", 224, 1, 1),
     Entry("timm/resnet18.a1_in1k", 64, 3, 1),
-    Entry("timm/convnext_tiny.fb_in22k_ft_in1k", 160, 9, 1),
-    Entry("facebook/dinov2-small", 168, 11, 14),
+    Entry("timm/convnext_tiny.fb_in22k_ft_in1k", 160, 9, 1, True),
+    Entry("facebook/dinov2-small", 168, 11, 14, True),
     Entry("timm/efficientnet_b0.ra_in1k", 224, 2.5, 1),
-    Entry("facebook/dinov2-base", 224, 38, 14),
-    Entry("google/siglip-base-patch16-224", 224, 33, 16),
+    Entry("facebook/dinov2-base", 224, 38, 14, True),
+    Entry("google/siglip-base-patch16-224", 224, 33, 16, True),
 )
 _OTHER_SIZE = 128
 

@@ -11,7 +11,7 @@ _FIXED_IMAGES = 150  # what timing, checks and the report send through a model
 _UNLIMITED_SECONDS = 600.0  # what a run without run.minutes is taken to have
 # Errors fall as a power of the images, and as a far smaller power of the passes over them. The
 # latter grows with what earlier stages add to the last, which is what thawing brings out.
-_IMAGES_POWER, _PASSES_POWERS, _MOST_PASSES = 0.2, (0.04, 0.12), 30
+_IMAGES_POWER, _PASSES_POWERS, _MOST_PASSES = 0.2, (0.01, 0.12), 30
 _PASSES_TO_THAW = 10  # after so many, the last stage holds what the earlier ones did
 
 
