@@ -38,7 +38,7 @@ def product(*overrides: str, experiment: str = "folder") -> list[str]:
         f"+experiment={experiment}",
         "run.dir=run",
         "cache.dir=cache",
-        "tracker.offline=true",
+        *["tracker.offline=true"] * ("tracker=none" not in overrides),
     ]
     return [sys.executable, "-m", "finetune_app", *defaults, *overrides]
 

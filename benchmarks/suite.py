@@ -1,71 +1,66 @@
-"""Test errors of `auto` against an earlier release's default, in the time that this one takes.
+"""Mean recall on test images: `auto`, two frozen baselines, an earlier release and AutoGluon.
 
-SUITE comes from suite_data.py, and RELEASE is a checkout of the release. Linux only.
+SUITE comes from suite_data.py. Every run is cold, and has the cores of this process. Linux only.
 """
 
 import argparse
 import json
 import os
+import sys
 from pathlib import Path
 from statistics import mean
 
 from measure import BENCHMARKS, machine, measure, product
 
-SHARES = {"auto": 1, "auto_third": 1 / 3}  # of the release's time
+TUNED_ON = ("cells", "clothing", "digits", "signs")
+FROZEN = {
+    "MobileNetV3": ("mobilenetv3_large_100.ra_in1k", "224"),
+    "ConvNeXt": ("convnext_tiny.fb_in22k_ft_in1k", "160"),
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", type=Path)
-    parser.add_argument("release", type=Path)
+    parser.add_argument("--release", type=Path, help="a checkout of it")
     parser.add_argument("--autogluon", help="the Python of its environment: peer_autogluon.py")
-    parser.add_argument("--only", nargs="*", choices=["folder", *SHARES], default=list(SHARES))
     parser.add_argument("--sets", nargs="+", help="default: all")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--minutes", type=float, default=3)
     parser.add_argument("--keep", type=Path, required=True, help="results in here are not rerun")
     options = parser.parse_args()
-    names = [*options.only, *["autogluon"] * bool(options.autogluon)]
+    names = ["auto", *FROZEN, *(name for name in ("release", "autogluon") if vars(options)[name])]
 
-    print(f"{machine()}\n\n| Set | Release | {' | '.join(names)} |")
-    print("|---" * (2 + len(names)) + "|")
-    saved: dict[str, list[float]] = {name: [] for name in names}
-    for name in options.sets or sorted(path.name for path in options.suite.iterdir()):
-        data = options.suite.absolute() / name
-        runs = [release := result("release", data, 0, options)]
-        for contender in names:
-            runs.append(result(contender, data, release["seconds"], options))
-            saved[contender].append(1 - (1 - runs[-1]["test"]) / (1 - release["test"]))
-        cells = (
-            "{test:.1%} ({balanced:.1%} balanced) in {seconds:.0f} s".format(**r) for r in runs
-        )
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
-    print(f"| fewer errors, mean | | {' | '.join(f'{mean(s):.0%}' for s in saved.values())} |")
+    print(f"{machine()}\n\n| Set | {' | '.join(names)} |\n|{'---|' * (1 + len(names))}")
+    for data in options.sets or sorted(path.name for path in options.suite.iterdir()):
+        cells = []
+        for name in names:
+            seeds = range(1 if name in FROZEN else options.seeds)  # they draw nothing by lot
+            runs = [result(name, data, seed, options) for seed in seeds]
+            recall, seconds = (mean(column) for column in zip(*runs, strict=True))
+            cells.append(f"{100 * recall:.1f} ({seconds:.0f} s)")
+        print(f"| {data}{' (tuned on)' * (data in TUNED_ON)} | {' | '.join(cells)} |", flush=True)
 
 
-def result(
-    contender: str, data: Path, seconds: float, options: argparse.Namespace
-) -> dict[str, float]:
-    kept = options.keep / f"{data.name}-{contender}-{options.seed}.json"
+def result(name: str, data: str, seed: int, options: argparse.Namespace) -> list[float]:
+    kept = options.keep / f"{data}-{name}-{options.minutes:g}-{seed}.json"
     if not kept.exists():
-        source = {"PYTHONPATH": str(options.release.absolute())} if contender == "release" else None
-        run = measure(command(contender, data, seconds, options), source)
+        source = {"PYTHONPATH": str(options.release.absolute())} if name == "release" else None
+        run = measure(command(name, options.suite.absolute() / data, seed, options), source)
         kept.parent.mkdir(parents=True, exist_ok=True)
-        scores = {"test": run.test["accuracy"], "balanced": run.test["balanced_accuracy"]}
-        kept.write_text(json.dumps(scores | {"seconds": run.seconds}))
+        kept.write_text(json.dumps([run.test["balanced_accuracy"], run.seconds]))
     return json.loads(kept.read_text())
 
 
-def command(contender: str, data: Path, seconds: float, options: argparse.Namespace) -> list[str]:
-    if contender == "autogluon":
-        script = str(BENCHMARKS.absolute() / "peer_autogluon.py")
-        flags = f"--seconds={seconds}", f"--seed={options.seed}", f"--threads={options.threads}"
-        return [options.autogluon, script, str(data), "run", *flags]
-    common = f"data.root={data}", f"seed={options.seed}", f"run.threads={options.threads}"
-    if contender in ("release", "folder"):
-        return product(*common, "data.image_size=128")
-    minutes = seconds * SHARES[contender] / 60
-    return product(*common, f"run.minutes={minutes:.3f}", experiment="auto")
+def command(name: str, data: Path, seed: int, options: argparse.Namespace) -> list[str]:
+    if name in FROZEN:
+        return [sys.executable, str(BENCHMARKS.absolute() / "frozen.py"), str(data), *FROZEN[name]]
+    if name == "autogluon":
+        script, threads = BENCHMARKS.absolute() / "peer_autogluon.py", len(os.sched_getaffinity(0))
+        flags = f"--seconds={60 * options.minutes}", f"--seed={seed}", f"--threads={threads}"
+        return [options.autogluon, str(script), str(data), "run", *flags]
+    words = f"data.root={data}", f"seed={seed}", f"run.minutes={options.minutes}", "tracker=none"
+    return product(*words, experiment="auto")
 
 
 if __name__ == "__main__":

@@ -2,29 +2,21 @@
 
 import json
 import os
-import re
 import signal
-import time
 from dataclasses import dataclass, field
 from functools import partial
 from math import nan
-from unittest import mock
 
 import pytest
-import yaml
-from finetune_app.run.candidate import Candidate
-from finetune_app.run.race import Race
 from support.runs import Run, assert_same_weights
 
 from finetune_app.cli.composing import compose
 from finetune_app.config import PhaseConfig, ThawConfig
 from finetune_app.models.modes import body_uses_batch_statistics
 from finetune_app.models.stages import Stage
-from finetune_app.run.prepare import new_backbone, open_labelled_source
-from finetune_app.runtime.budget import Budget
+from finetune_app.run.prepare import new_backbone
 from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.run_folder import RunFolder
-from finetune_app.runtime.world import World
 from finetune_app.thaw.auto import AutoPlanner
 from finetune_app.thaw.fit_to_time import BudgetPlanner
 from finetune_app.thaw.progress import Progress
@@ -214,35 +206,6 @@ def test_all_ranks_plan_from_the_same_estimates(runs):
     assert first == second
 
 
-def test_a_race_drops_what_cannot_be_had_and_is_not_run_twice(runs):
-    race = (
-        *("model=auto", "model._target_=null", "model.pretrained=false", "data.image_size=null"),
-        *("search.models=[no_such_net,test_resnet]", "search.image_sizes=[16,32]"),
-        "thaw.phases=[{thaw:[head],steps:3}]",
-    )
-    run = runs.train("run", *race, "run.max_steps=1")
-    [decision] = run.events("decision")
-    assert sorted(row["image_size"] for row in decision["evidence"]) == [16, 32]
-    assert "Dropped the candidate no_such_net" in run.events("warning")[0]["message"]
-    size = yaml.safe_load((run.path / "config.yaml").read_text())["data"]["image_size"]
-    assert decision["choice"] == f"test_resnet at {size} px"
-    runs.train("run", *race, patches=[("finetune_app.run.train.Race", None)])
-    assert run.summary["steps"] == 3
-
-
-@pytest.mark.parametrize(("size", "raced"), [("null", [32, 48]), ("64", [64])])
-def test_a_race_rounds_listed_sizes_to_whole_patches_and_keeps_a_given_one(runs, size, raced):
-    sizes = "search.image_sizes=[30,44]", f"data.image_size={size}"
-    config = runs.config("run", "model=auto", *TIMM, "search.models=[test_vit]", *sizes)
-    with mock.patch.object(Race, "_sizes", return_value=[30, 44] if size == "null" else []):
-        source = open_labelled_source(config, World())
-        [decision] = (
-            race := Race(config, source, Budget(None, time.time()), "fp32", World())
-        ).run()
-    assert sorted(row["image_size"] for row in decision.evidence) == raced
-    assert race.values["data.image_size"] in raced
-
-
 def test_time_counts_over_resumes_and_more_minutes_go_on(runs):
     endless = ("thaw.phases=[{thaw:[all],steps:30}]", "thaw.shape=constant")
     run = runs.train("run", *endless, "run.minutes=100", "run.max_steps=2")
@@ -281,107 +244,3 @@ def test_a_fitted_head_a_budget_and_the_review_work_in_bf16(runs, cached):
     first, expected = (one.events("validation")[0]["loss"] for one in (run, exact))
     assert first == pytest.approx(expected, abs=0.05)
     assert json.loads((run.path / "review.json").read_text())["notes"] == []
-
-
-@dataclass
-class Runner:
-    """A candidate whose measurements are given."""
-
-    model: object
-    size: int
-    loss: float
-    pass_seconds: float
-    uses_batch_statistics: bool
-    decode_seconds: float
-
-    @property
-    def name(self):
-        return self.model.name
-
-    def evidence(self):
-        return {}
-
-
-@pytest.mark.parametrize(
-    ("minutes", "dear_loss", "side", "winner"),
-    [
-        (1, 0.3, 200, "cheap at 56 px"),  # only that leaves time to fine-tune
-        (4, 0.55, 200, "cheap at 112 px"),  # a small lead does not pay for fewer steps
-        (4, 0.3, 200, "dear at 112 px"),
-        (4, 0.3, 28, "cheap at 112 px"),  # on tiny images it takes a larger lead
-        (4, 0.2, 28, "dear at 112 px"),
-        (60, 0.55, 200, "dear at 112 px"),
-    ],
-)
-def test_the_race_weighs_a_frozen_lead_against_the_time_to_fine_tune(
-    runs, minutes, dear_loss, side, winner
-):
-    measured = {
-        "cheap": {56: (0.8, 7), 112: (0.65, 22)},
-        "dear": {56: (0.9, 20), 112: (dear_loss, 60)},
-    }
-    assert _winner(runs, measured, minutes, side) == winner
-
-
-def test_a_slow_timing_does_not_rule_out_the_smaller_size(runs):
-    measured = {"cheap": {56: (0.7, 25), 112: (0.65, 22)}, "dear": {112: (0.9, 60)}}
-    assert _winner(runs, measured, minutes=1.2, side=200) == "cheap at 56 px"
-
-
-@pytest.mark.parametrize("decoding", [0, 10, 300])
-def test_the_budget_that_a_race_advises_covers_a_whole_run(runs, decoding):
-    measured = {
-        "cheap": {56: (0.8, 7), 112: (0.65, 22)},
-        "dear": {56: (0.2, 20), 112: (0.01, 60)},
-    }
-    with pytest.raises(UserError, match="too short") as refusal:
-        _winner(runs, measured, 0.1, 200, decoding)
-    minutes = float(re.search(r"=([\d.]+) would do", str(refusal.value))[1])
-    name, _, size, _ = _winner(runs, measured, minutes, 200, decoding).split()
-    report = Budget(minutes, 0, startup_seconds=7).report_seconds
-    assert decoding + measured[name][int(size)][1] + report < 60 * minutes
-
-
-def test_a_race_leaves_time_to_decode_or_refuses_before_it(runs):
-    measured = {"cheap": {56: (0.8, 7), 112: (0.65, 22)}, "dear": {56: (1, 30), 112: (0.1, 100)}}
-    assert _winner(runs, measured, 10, 200) == "dear at 112 px"
-    assert _winner(runs, measured, 10, 200, decoding=520) == "cheap at 112 px"
-    with pytest.raises(UserError, match="too short"):
-        _winner(runs, measured, 10, 200, decoding=600)
-
-
-def test_images_that_a_run_has_cached_cost_a_candidate_no_decoding(runs):
-    def decode_seconds(size):
-        config = runs.config("run", cache)
-        source = open_labelled_source(config, World())
-        sample = source.spread_sample(64)
-        return Candidate(config.model, size, config, source, sample, "fp32", World()).decode_seconds
-
-    cache = f"cache.dir={runs.folder / 'own-cache'}"
-    assert decode_seconds(16) > 0
-    runs.train("run", cache, "data.image_size=16", "run.max_steps=1")
-    assert decode_seconds(16) == 0
-    assert decode_seconds(24) > 0
-
-
-def _winner(runs, measured, minutes, side, decoding=0):
-    config = runs.config(
-        "run",
-        *("model=auto", "model._target_=null", "data.image_size=null"),
-        *("search.models=[cheap,dear]", "search.image_sizes=[56,112]"),
-    )
-
-    def candidate(model, size, *_):
-        return Runner(model, size, *measured[model.name][size], model.name == "cheap", decoding)
-
-    with (
-        mock.patch("finetune_app.run.race.Candidate", candidate),
-        mock.patch("finetune_app.run.race.download_weights"),
-        mock.patch("finetune_app.run.race.patch_side", return_value=1),
-        mock.patch("finetune_app.run.race._usual_side", return_value=side),
-        mock.patch.object(Race, "_sizes", return_value=[56, 112]),
-    ):
-        source = open_labelled_source(config, World())
-        budget = Budget(minutes, time.time(), startup_seconds=7)
-        [decision] = Race(config, source, budget, "fp32", World()).run()
-    return decision.choice

@@ -1,0 +1,116 @@
+"""The search for a backbone and a size, and `+experiment=auto` from photos to its report."""
+
+import json
+import time
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from PIL import Image
+from support.datasets import load_folder
+from support.photos import make_photos
+from support.runs import Run
+
+from finetune_app import evaluate, load_model
+from finetune_app.runtime.budget import Budget
+from finetune_app.runtime.errors import UserError
+from finetune_app.search.costs import Costs
+
+SEARCH = (
+    *("model=auto", "model._target_=null", "model.pretrained=false", "data.image_size=null"),
+    *("search.models=[no_such_net,test_resnet]", "search.image_sizes=[16,32]"),
+)
+HEAD = "thaw.phases=[{thaw:[head],solve:true,steps:1}]"
+
+
+def choices(run):
+    return {event["question"]: event for event in run.events("decision")}
+
+
+def test_a_search_leaves_out_what_cannot_be_had_and_is_not_run_twice(runs):
+    words = *SEARCH, "thaw.phases=[{thaw:[head],steps:3}]"
+    run = runs.train("run", *words, "run.max_steps=1")
+    [decision] = run.events("decision")
+    assert sorted(row["image_size"] for row in decision["evidence"]) == [16, 32]
+    assert "left out no_such_net" in run.events("warning")[0]["message"]
+    size = yaml.safe_load((run.path / "config.yaml").read_text())["data"]["image_size"]
+    assert decision["choice"] == f"test_resnet at {size} px"
+    runs.train("run", *words, patches=[("finetune_app.run.train.Search", None)])
+    assert run.summary["steps"] == 3
+
+
+@pytest.mark.parametrize(("size", "tried"), [("null", [32, 48]), ("64", [64])])
+def test_sizes_are_rounded_to_whole_patches_and_a_given_one_is_kept(runs, size, tried):
+    words = "search.models=[test_vit]", "search.image_sizes=[30,44]", f"data.image_size={size}"
+    run = runs.train("run", *SEARCH[:3], *words, HEAD)
+    assert sorted(row["image_size"] for row in choices(run)["Which model?"]["evidence"]) == tried
+
+
+@pytest.mark.parametrize("has_a_side", [True, False])
+def test_images_are_mirrored_unless_they_face_one_way(runs, has_a_side):
+    root = make_photos(runs.folder / "photos", {"red": 30, "blue": 30})
+    for number, path in enumerate(sorted(root.rglob("*.png"))):
+        pixels = np.array(Image.open(path))
+        pixels[:, :6] = 255
+        Image.fromarray(pixels if has_a_side or number % 2 else pixels[:, ::-1]).save(path)
+    run = runs.train("run", *SEARCH, HEAD, f"data.root={root}", "search.flip=true")
+    assert choices(run)["Mirror training images?"]["choice"] == ("No" if has_a_side else "Yes")
+
+
+def test_a_budget_that_cannot_do_is_refused_with_one_that_would(runs):
+    with pytest.raises(UserError, match=r"too short.*run.minutes=[\d.]+ would do"):
+        runs.train("run", *SEARCH, HEAD, "run.minutes=0.001")
+
+
+def test_more_time_never_raises_the_expected_error():
+    random = np.random.default_rng(0)
+    for pooled, depths, pace in random.uniform(0.001, 1, (50, 3)):
+        budgets = (Budget(minutes, time.time(), startup_seconds=5) for minutes in (1, 3, 10, 100))
+        errors = [
+            Costs(own, 900, 100, 1).expected_error(pooled, depths, pace / 10) for own in budgets
+        ]
+        assert errors == sorted(errors, reverse=True)
+
+
+def test_a_fraction_keeps_every_class_and_all_test_images(tmp_path):
+    make_photos(tmp_path / "photos/train", {"red": 50, "blue": 5})
+    make_photos(tmp_path / "photos/test", {"red": 4, "blue": 4}, seed=1)
+    dataset = load_folder(tmp_path / "photos", fraction=0.25)
+    assert [dataset.counts(s).tolist() for s in dataset.splits] == [[2, 10], [1, 2], [4, 4]]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_refit_learns_from_held_out_images_and_reports_their_honest_score(runs, two_ranks, ranks):
+    root = runs.folder / "photos"
+    make_photos(root / "train", {"red": 20, "blue": 20})
+    make_photos(root / "test", {"red": 9, "blue": 9}, seed=1)
+    words, on = (HEAD, f"data.root={root}"), two_ranks if ranks == 2 else None
+    plain, refit = (runs.train(v, *words, f"train.refit={v}", on=on) for v in ("false", "true"))
+    assert refit.summary["validation"] == plain.summary["validation"]
+
+    everything = runs.folder / "everything"
+    make_photos(everything / "train", {"red": 20, "blue": 20})
+    make_photos(everything / "val", {"red": 2, "blue": 2}, seed=2)
+    reference = runs.train("all", HEAD, f"data.root={everything}", "train.refit=true")
+    assert not reference.summary["refit"]  # that split was the user's
+    model = load_model(refit.path)
+    torch.testing.assert_close(
+        model.fc.weight, load_model(reference.path).fc.weight, atol=1e-3, rtol=1e-2
+    )
+    scores = evaluate(model, root / "test")
+    assert scores["loss"] == pytest.approx(refit.summary["test"]["loss"], abs=1e-4)
+    with pytest.raises(UserError, match="trained on all of these 40"):
+        evaluate(model, root / "train")
+
+
+def test_the_experiment_runs_to_its_report_and_review(runs, photos):
+    words = f"data.root={photos}", f"cache.dir={runs.folder}/cache", "tracker=none", "run.minutes=5"
+    models = "search.models=[test_resnet,test_vit]", "search.image_sizes=[16,32]"
+    quick = "model.pretrained=false", "run.max_steps=20"
+    assert runs.launch("run", "+experiment=auto", *words, *models, *quick, bare=True) == [0]
+    run = Run(runs.folder / "run")
+    assert len(run.summary["phases"]) > 1
+    assert choices(run)["Which model?"]["choice"] in (run.path / "report.html").read_text("utf-8")
+    review = json.loads((run.path / "review.json").read_text())
+    assert (review["notes"], review["checked"]) == ([], len(list(photos.rglob("*.png"))))
