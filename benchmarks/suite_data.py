@@ -5,6 +5,7 @@ import gzip
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from PIL import Image
 from sklearn.datasets import load_digits
 
@@ -25,7 +26,9 @@ def write_images(folder: Path, images: np.ndarray, labels: np.ndarray) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos", type=Path, help=f"holds {', '.join(PHOTO_SETS)}")
+    parser.add_argument(
+        "photos", type=Path, help=f"holds {', '.join(PHOTO_SETS)}, grocery and leaves"
+    )
     parser.add_argument("fashion", type=Path, help="holds train-images-idx3-ubyte.gz and the rest")
     parser.add_argument("output", type=Path)
     options = parser.parse_args()
@@ -34,6 +37,13 @@ def main() -> None:
         (options.output / name).mkdir(parents=True)
         for split, published in (("train", "train"), ("test", "validation")):
             (options.output / name / split).symlink_to(options.photos.absolute() / name / published)
+    (options.output / "grocery").symlink_to(options.photos.absolute() / "grocery")
+    leaves = options.photos.absolute() / "leaves"
+    for row in pd.read_csv(leaves / "labels.csv").itertuples():
+        (folder := options.output / "leaves" / row.split / row.label).mkdir(
+            parents=True, exist_ok=True
+        )
+        (folder / Path(row.file).name).symlink_to(leaves / row.file)
     for split, (prefix, count) in FASHION.items():
         images = read_idx(options.fashion / f"{prefix}-images-idx3-ubyte.gz", 16)
         labels = read_idx(options.fashion / f"{prefix}-labels-idx1-ubyte.gz", 8)

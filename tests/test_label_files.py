@@ -146,7 +146,7 @@ def test_a_linked_root_takes_real_paths_and_other_formats_are_counted(read, tmp_
     (tmp_path / "pics/camera.nef").touch()
     source = read(CLEAN.replace("pics/", f"{tmp_path}/pics/"), root=str(tmp_path / "link"))
     assert _pairs(source) == [(name.removeprefix("pics/"), label) for name, label in EXPECTED]
-    assert "1 .nef" in read(CLEAN).warnings[0]
+    assert "1 .nef" in read(CLEAN).warnings[-1]
     (tmp_path / "pics/camera.nef").unlink()
     (tmp_path / "link").unlink()
     assert read(CLEAN).warnings == []

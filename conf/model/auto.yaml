@@ -1,2 +1,2 @@
-# The winner of a race between the candidates in search.models.
+# Chosen by measuring the candidates in search.models.
 name: auto

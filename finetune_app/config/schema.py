@@ -40,17 +40,17 @@ class RunConfig:
 
 @section
 class SearchConfig:
-    """The candidates that race on a sample of the images, before training starts."""
+    """The candidates that are compared on a sample of the images, before training starts."""
 
-    # For model=auto: timm names, Hugging Face hub ids or folders, from cheap to dear.
-    # Default: by the hardware.
+    # For model=auto: timm names, Hugging Face hub ids or folders, in the order of trying.
+    # Default: see search/backbones.py.
     models: list[str] = field(default_factory=list)
     # Used where data.image_size is not set.
     image_sizes: list[int] = setting(
         [],
         Limit(lambda sizes: all(8 <= n <= 2048 for n in sizes), "a list of sizes from 8 to 2048"),
     )
-    # Let the race's winner turn augment.flip off, where a mirror changes what images show.
+    # Turn augment.flip off where the images can be told from their mirrors.
     flip: bool = False
 
 

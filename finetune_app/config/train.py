@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from finetune_app.config.fields import (
+from finetune_app.config.fields import SWITCH, (
     NOT_NEGATIVE,
     POSITIVE,
     Limit,
@@ -41,7 +41,7 @@ class TrainConfig:
     # one, and balanced_accuracy where single labels are clearly unbalanced.
     select: str = "auto"
     # Fit the shipped head on the held-out images too. auto: under thaw=auto, if nothing thawed.
-    refit: str = setting("auto", one_of("auto", "true", "false"))
+    refit: str = setting("auto", SWITCH)
     # Scores within this many standard errors count as a tie, which the lower loss wins.
     tie_margin: float = setting(0.0, NOT_NEGATIVE)
     # The share of each label that is spread over all answers. Regression has none.

@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -24,7 +24,7 @@ from finetune_app.tasks.registry import stored_task
 from finetune_app.tasks.task import Question
 
 Picture = str | Path | Image.Image | np.ndarray
-Pictures = Picture | pd.DataFrame | Iterable[Picture]
+Pictures: TypeAlias = Picture | pd.DataFrame | Iterable[Picture]
 
 
 def load_model(path: str | Path, *, trust_code: bool = False) -> nn.Module:

@@ -31,7 +31,7 @@ def entries(config: Config) -> list[tuple[ModelConfig, Entry]]:
     known = {entry.name: entry for entry in _KNOWN}
     models = [_named(config.model, name) for name in config.search.models or known]
     return [
-        (model, known.get(model.name, Entry(model._target_ or model.name, _OTHER_SIZE)))
+        (model, known.get(str(model.name), Entry(str(model._target_ or model.name), _OTHER_SIZE)))
         for model in (models if config.model.name == "auto" else [config.model])
     ]
 

@@ -26,7 +26,7 @@ class Candidate:
     def __init__(
         self, model: ModelConfig, backbone: Backbone, device: torch.device, precision: str
     ) -> None:
-        self.model, self.name = model, model._target_ or model.name
+        self.model, self.name = model, str(model._target_ or model.name)
         self.size: Any = backbone.preprocessing.image_size
         self.backbone: Backbone | None = backbone  # until it is out of the running
         self._device, self._precision = device, precision

@@ -47,7 +47,9 @@ class Ridge:
         kept = values > 1e-7
         self._whitening = vectors[:, kept] / values[kept].sqrt()
         self._values = values[kept]
-        self._projected = sum(self._basis(rows).T @ self._outputs(rows) for rows in parts)
+        self._projected = sum(
+            (self._basis(rows).T @ self._outputs(rows) for rows in parts), torch.zeros(())
+        )
 
     def _centred(self, rows: np.ndarray) -> torch.Tensor:
         return (self._features[rows] - self._centre) * self._roots[rows]
