@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from finetune_app.config.fields import SWITCH, (
+from finetune_app.config.fields import (
     NOT_NEGATIVE,
     POSITIVE,
+    SWITCH,
     Limit,
     between,
     one_of,
