@@ -97,7 +97,6 @@ def test_the_split_column(read, tmp_path):
     ("content", "message", "remedy"),
     [
         (CLEAN.encode("cp1252"), r"data\.encoding", {"encoding": "cp1252"}),
-        (CLEAN.encode("utf-16"), r"data\.encoding", {"encoding": "utf-16"}),
         (FORMS["bare ids"].partition("\n")[2], r"data\.header=false", {"header": False}),
         (CLEAN.replace("label", "Art"), r"'Art'.*data\.label_column", {"label_column": "art"}),
         (

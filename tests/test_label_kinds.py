@@ -4,6 +4,7 @@ import csv
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -239,3 +240,39 @@ def test_a_name_of_two_words_is_not_two_labels(folder):
         [0, 1],
         [1, 0],
     ]
+
+
+@pytest.mark.parametrize("form", ["utf-16", "utf-32", "xlsx", "R", "no header", "1.0"])
+def test_a_table_saved_another_way_gives_the_same_samples(folder, tmp_path, form):
+    frame = pd.DataFrame(
+        {"file": FILES[:4], "label": list("0101"), "split": ["train"] * 3 + ["val"]}
+    )
+    path = tmp_path / ("labels.xlsx" if form == "xlsx" else "labels.csv")
+    if form == "xlsx":
+        frame.astype({"label": int}).to_excel(path, index=False)
+    elif form == "R":
+        frame.to_csv(path, index_label=False)
+    elif form == "1.0":
+        frame.assign(label=["0", "1", "0.0", "1.0"]).to_csv(path, index=False)
+    else:
+        encoding = form if form.startswith("utf") else "utf-8"
+        frame.to_csv(path, index=False, header=form != "no header", encoding=encoding)
+    source = _read("one", {"source": "csv", "labels": str(path), "root": str(folder)})
+    assert (source.classes, source.targets.tolist()) == (["0", "1"], [0, 1, 0, 1])
+    assert source.splits.tolist() == [0, 0, 0, 1]
+
+
+def test_a_header_without_a_name_for_the_files_keeps_its_names(folder):
+    (folder / "labels.csv").write_text(f"2\nBald Young\n{FILES[0]} -1 1\n{FILES[1]} 1 -1\n")
+    source = _read("several", {"source": "csv", "labels": str(folder / "labels.csv")})
+    assert (source.classes, source.targets.tolist()) == (["Bald", "Young"], [[0, 1], [1, 0]])
+
+
+def test_names_with_spaces_are_never_split_unasked(folder):
+    names = ["polar bear", "sea lion", "sea turtle"]
+    with pytest.raises(UserError, match="one label or several"):
+        _read("several", written := _write(folder, ["tags"], names))
+    assert _read("several", written, label_separator="none").classes == names
+    (folder / "labels.csv").write_text("".join(map("{} {}\n".format, FILES, names)))
+    with pytest.raises(UserError, match="'polar bear' could be one label"):
+        _read("one", written)

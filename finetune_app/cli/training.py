@@ -25,7 +25,8 @@ from finetune_app.config import Config
 from finetune_app.runtime import terminal
 from finetune_app.runtime.errors import Interrupted, UserError, explain
 from finetune_app.runtime.failure import show_failure
-from finetune_app.runtime.run_folder import fresh_path
+from finetune_app.runtime.files import read_record
+from finetune_app.runtime.run_folder import RunFolder, fresh_path
 
 if TYPE_CHECKING:
     from finetune_app.runtime.world import World
@@ -44,10 +45,10 @@ def resume(folder: Path, overrides: Sequence[str], trust_code: bool = False) -> 
 
 
 def _start_with_hydra(launch: "_Launch") -> None:
-    def run_job(composed: DictConfig) -> None:
+    def run_job(composed: DictConfig) -> float | None:
         hydra_config = HydraConfig.get()
         in_sweep = hydra_config.mode == RunMode.MULTIRUN
-        launch.run_job(
+        return launch.run_job(
             lambda: to_config(composed), hydra_config.overrides.task if in_sweep else None
         )
 
@@ -67,7 +68,7 @@ class _Launch:
         self._started = time.time() - time.process_time()  # so far, Python has only imported
         self._swept: dict[Path, Sequence[str]] = {}  # each job's folder and overrides
 
-    def run(self, start_jobs: Callable[["_Launch"], None]) -> None:
+    def run(self, start_jobs: Callable[["_Launch"], object]) -> None:
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
         try:
             start_jobs(self)
@@ -82,8 +83,8 @@ class _Launch:
 
     def run_job(
         self, read_config: Callable[[], Config], swept: Sequence[str] | None = None
-    ) -> None:
-        """`swept` are the overrides of a job in a sweep."""
+    ) -> float | None:
+        """`swept` are the overrides of a job in a sweep. Returns the score that a sweeper steers by."""
         try:
             config = read_config()
             started = None if self._world else self._started
@@ -101,6 +102,10 @@ class _Launch:
             if swept is not None:
                 self._swept[Path(str(config.run.dir)).expanduser()] = swept
             gc.collect()  # FSDP's reference cycles would hold this model during a sweep's next job
+            path = RunFolder(Path(str(config.run.dir)).expanduser()).summary
+            summary = world.on_main(lambda: read_record(path))
+            score: float | None = (summary["validation"] or {}).get(summary.get("select"))
+            return score
         except Exception as error:
             # Exits even within a sweep: the ranks may no longer be in step with each other.
             self._fail(error)

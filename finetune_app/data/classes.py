@@ -77,6 +77,9 @@ def spelled_once(found: Listing, kind: str, config: DataConfig) -> Labels:
     if kind == NUMBERS:
         return labels
     looks = {name: visible(name) or name for name in found.classes}
+    # pandas writes the class 1 as 1.0 once its column has had a gap.
+    whole = {look for look in looks.values() if look.lstrip("-").isdecimal()}
+    looks |= {n: look[:-2] for n, look in looks.items() if look[-2:] == ".0" and look[:-2] in whole}
     spellings = Counter(looks.values())
     ignored = set(map(visible, config.ignore_labels))
     for name in sorted(ignored - {"", *spellings}):

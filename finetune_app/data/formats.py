@@ -12,13 +12,15 @@ from PIL import Image, UnidentifiedImageError
 
 from finetune_app.runtime.errors import first_line
 
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF")
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "PPM", "JPEG2000", "TGA", "QOI")
 HEIC_EXTENSIONS = frozenset((".heic", ".heif", ".hif"))
 HEIC_ADVICE = "HEIC needs the heic extra: pip install pillow-heif"
 READS_HEIC = find_spec("pillow_heif") is not None
 EXTENSIONS = frozenset(
     (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif")
-).union(HEIC_EXTENSIONS if READS_HEIC else ())
+).union(
+    (".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".tga", ".qoi"), HEIC_EXTENSIONS if READS_HEIC else ()
+)
 # Medium-format cameras reach about 410 megapixels by pixel shift.
 MAX_PIXELS = 500_000_000
 

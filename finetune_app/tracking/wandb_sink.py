@@ -119,11 +119,11 @@ class WandbSink:
                 resume="allow" if mode == "online" else None,
                 mode=mode,
                 dir=self._folder.path,
-                name=self._folder.path.absolute().name,
+                name=os.environ.get("WANDB_NAME") or self._folder.path.absolute().name,
                 project=config.project,
                 entity=config.entity,
                 group=config.group,
-                tags=config.tags,
+                tags=config.tags or None,  # which leaves them to WANDB_TAGS
                 config=self._settings,
                 settings=wandb.Settings(
                     console="off",

@@ -8,6 +8,7 @@ from finetune_app.data.labels import headers
 from finetune_app.data.labels.lists import are_flags
 from finetune_app.data.labels.numbers import is_numeric
 from finetune_app.data.labels.table import Table, TableError, is_image_name
+from finetune_app.data.layout import split_of
 from finetune_app.data.samples import NUMBERS, ONE, SEVERAL, visible
 
 NO_COLUMN, FROM_FOLDERS = "none", "folders"
@@ -44,6 +45,10 @@ def choose_columns(table: Table, config: DataConfig, kind: str, known: Sequence[
         file = _file_column(table, taken())
     if not config.split_column:
         split = _only(table, headers.usual(table.header, "split", taken()), "split")
+    if not (config.split_column or table.has_header):
+        others = (at for at in range(len(table.header)) if at not in taken())
+        splits = [at for at in others if all(map(split_of, table.cells(at)))]
+        split = _only(table, splits, "split") if len(table.header) > 2 else None
     free = [at for at in range(len(table.header)) if at not in taken()]
     if not labels and table.has_header:
         labels = _known_columns(table, free, kind, known) or _named_labels(table, free, kind)
@@ -142,5 +147,12 @@ def _unnamed_labels(table: Table, free: list[int], kind: str) -> list[int]:
         raise TableError(
             "its lines hold different numbers of words. For several labels an image use "
             "task=multi_label; else put quotes around labels that hold spaces."
+        )
+    are_words = len(free) > 1 and not any(is_numeric(table.cells(at)) for at in free[:2])
+    if are_words and table.delimiter == " " and not is_ragged:
+        words = " ".join(table.cells(at)[0] for at in free)
+        raise TableError(
+            f"'{words}' could be one label or several columns. Put quotes around labels that hold "
+            "spaces, or give data.label_column as a number."
         )
     return free if is_ragged and kind == SEVERAL else free[:1]

@@ -43,6 +43,8 @@ def split_lists(
         recur = len(plain) == len(cells) and max(words.values(), default=0) > 1
         spaces = [" "] if recur and not has_row_for_each else []
         marks = present[:1] + [m for m in present[1:] if _recombines(plain, m)] or spaces
+        if marks == [" "]:
+            _refuse_names_with_spaces(plain)
     else:
         marks = [] if separator == "none" else [separator]
     pattern = re.compile("|".join(map(re.escape, marks)) or "(?!)")
@@ -59,6 +61,17 @@ def split_lists(
             for cell, flags in lists.items()
         }
     return lists
+
+
+def _refuse_names_with_spaces(cells: Collection[str]) -> None:
+    """A label in a list also stands alone, or at another place. The "lion" of "sea lion" never."""
+    later = {word for cell in cells for word in cell.split()[1:]}
+    if later.isdisjoint(cell.split()[0] for cell in cells if cell):
+        example = next(cell for cell in cells if " " in cell)
+        raise TableError(
+            f"'{example[:200]}' could be one label or several. Set data.label_separator=none if it "
+            "is one, or \"data.label_separator=' '\"."
+        )
 
 
 def example_of_a_list(cells: Collection[str]) -> str | None:

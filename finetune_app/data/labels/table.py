@@ -18,6 +18,7 @@ from finetune_app.data.samples import MAX_IMAGES, refuse_past
 MAX_BYTES = 4_000_000_000
 
 _HEADER_WITHIN_ROWS = 50
+_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _EXTENSION = rf"\.(?:{'|'.join(sorted(e[1:] for e in EXTENSIONS | HEIC_EXTENSIONS))})"
 _IMAGE_NAME = re.compile(rf"[^,;\t]+{_EXTENSION}", re.I)
 _SPACED_NAME = re.compile(rf"^ *([^\"\s][^\"\r\n]{{0,4096}}?{_EXTENSION})(?= |\r?$)", re.I | re.M)
@@ -53,11 +54,11 @@ def is_image_name(cell: str) -> bool:
 def read_table(path: Path, config: DataConfig) -> Table:
     refuse_past(path.stat().st_size, MAX_BYTES, f"bytes in {path}")
     try:
-        text = path.read_bytes().decode(config.encoding).removeprefix("\ufeff")
+        text = _text_of(path, config.encoding)
     except (UnicodeError, LookupError) as error:
         raise TableError(
             f"it cannot be read as {config.encoding} text ({error}). Save it as CSV UTF-8, or "
-            "set data.encoding, such as cp1252 or utf-16."
+            "set data.encoding, such as cp1252."
         ) from None
     refuse_past(max(text.count("\n"), text.count("\r")), MAX_IMAGES, f"lines in {path}")
     if not text.strip():
@@ -71,6 +72,10 @@ def read_table(path: Path, config: DataConfig) -> Table:
         return Table([str(number + 1) for number in range(width)], rows, False, delimiter)
     header = rows[0][1]
     rows = [row for row in rows if row[1] != header]  # files that were joined repeat it
+    # R and CelebA leave out the name of the first column, which holds files or row numbers.
+    is_short = rows and all(len(cells) == len(header) + 1 for _, cells in rows)
+    if is_short and is_image_name(rows[0][1][0]) != bool(usual(header, "file")):
+        header = ["" if usual(header, "file") else "file", *header]
     for line, cells in rows:
         if len(cells) > len(header):
             raise TableError(
@@ -80,6 +85,22 @@ def read_table(path: Path, config: DataConfig) -> Table:
     if not rows:
         raise TableError("it has a header and no rows.")
     return Table(header, rows, True, delimiter)
+
+
+def _text_of(path: Path, encoding: str) -> str:
+    """A workbook gives its first sheet. A byte-order mark outranks `encoding`."""
+    if path.suffix.lower() in _WORKBOOKS:
+        import pandas as pd
+        from python_calamine import CalamineError
+
+        try:
+            sheet = pd.read_excel(path, engine="calamine", header=None, dtype=str, na_filter=False)
+        except CalamineError as error:
+            raise TableError(f"it cannot be read as a workbook ({error}).") from None
+        return str(sheet.to_csv(sep="\t", header=False, index=False))
+    content = path.read_bytes()
+    stated = json.detect_encoding(content)
+    return content.decode(encoding if stated == "utf-8" else stated).removeprefix("\ufeff")
 
 
 def _find_start(text: str, config: DataConfig) -> tuple[str, int, bool]:
@@ -134,7 +155,7 @@ def _header_above(
 ) -> int | None:
     """The nearest row that names a file column, or else the last one if it is wide enough."""
     naming = [at for at, cells in enumerate(rows) if names_file(cells)]
-    is_wide = bool(rows) and len(rows[-1]) >= width
+    is_wide = bool(rows) and len(rows[-1]) >= max(2, width - 1)
     if naming and (len(rows[naming[-1]]) >= width or not is_wide):
         return naming[-1]
     return len(rows) - 1 if is_wide else None
