@@ -84,7 +84,7 @@ class _Launch:
     def run_job(
         self, read_config: Callable[[], Config], swept: Sequence[str] | None = None
     ) -> float | None:
-        """`swept` are the overrides of a job in a sweep. Returns the score that a sweeper steers by."""
+        """`swept` are the overrides of a job in a sweep. Returns the score for a sweeper."""
         try:
             config = read_config()
             started = None if self._world else self._started
