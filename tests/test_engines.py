@@ -125,7 +125,7 @@ def test_bf16_is_in_use_and_stays_close_to_fp32(runs, two_ranks):
     assert not exact["fc.weight"].equal(rounded["fc.weight"])
 
 
-def _fp16(wanted, world):
+def _fp16(*_):
     return "fp16"
 
 

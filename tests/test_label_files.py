@@ -107,7 +107,7 @@ def test_the_split_column(read, tmp_path):
         (_with_column("set", 1, 2, 3), r"line 2 is '1'.*split_column", {"split_column": "none"}),
         (CLEAN + "lost.png,NA\n", r"lost\.png \(line 5\)", {"skip_unreadable": True}),
     ],
-    ids=range(7),
+    ids=range(6),
 )
 def test_an_ambiguous_file_names_the_option_that_settles_it(read, content, message, remedy):
     with pytest.raises(UserError, match=message):
@@ -145,9 +145,9 @@ def test_a_linked_root_takes_real_paths_and_other_formats_are_counted(read, tmp_
     (tmp_path / "pics/camera.nef").touch()
     source = read(CLEAN.replace("pics/", f"{tmp_path}/pics/"), root=str(tmp_path / "link"))
     assert _pairs(source) == [(name.removeprefix("pics/"), label) for name, label in EXPECTED]
+    (tmp_path / "link").unlink()
     assert "1 .nef" in read(CLEAN).warnings[-1]
     (tmp_path / "pics/camera.nef").unlink()
-    (tmp_path / "link").unlink()
     assert read(CLEAN).warnings == []
 
 

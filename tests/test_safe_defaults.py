@@ -15,6 +15,7 @@ from support.photos import make_photos, picture
 
 from finetune_app import evaluate, load_model
 from finetune_app.data.decode import decode
+from finetune_app.review.noise import wrong_classes
 from finetune_app.runtime.errors import UserError
 from finetune_app.tasks.thresholds import threshold_rows
 
@@ -178,3 +179,22 @@ def test_a_token_reaches_no_file_or_console_and_the_run_resumes(runs, capsys):
     assert run.summary["steps"] == 3
     stored = b"".join(path.read_bytes() for path in run.path.rglob("*") if path.is_file())
     assert b"0123456789abcdef" not in stored + "".join(capsys.readouterr()).encode()
+
+
+def test_tiny_images_train_with_the_gradients_of_fp32(runs):
+    # On a CPU with bf16, the last stage's convolutions would see a map of one pixel.
+    words = "data.image_size=16", "run.max_steps=3", "thaw=full"
+    exact = runs.train("exact", *words, "precision=fp32").stored("model.")
+    chosen = runs.train("chosen", *words, "precision=auto").stored("model.")
+    assert all(chosen[name].equal(weight) for name, weight in exact.items())
+
+
+@pytest.mark.parametrize("share", [0, 0.05, 0.2])
+def test_the_estimate_of_wrong_labels_tells_them_from_hard_images(share):
+    rng, count, classes = np.random.default_rng(0), 4000, 10
+    logits = 5 * rng.normal(size=(count, classes))
+    labels = (logits + rng.gumbel(size=logits.shape)).argmax(1)  # drawn from the softmax
+    assert (labels != logits.argmax(1)).mean() > 0.15
+    wrong = rng.random(count) < share
+    labels[wrong] = (labels[wrong] + rng.integers(1, classes, wrong.sum())) % classes
+    assert wrong_classes(logits, labels) == pytest.approx(share, rel=0.25, abs=0.003)

@@ -25,7 +25,6 @@ def show_plan(config: Config, ranks: int | None) -> None:
     planned = World(size=ranks, local_size=ranks, device=world.device)
     strategy = choose_strategy(config, planned)
     hardware.tune(world, config.run.threads)
-    precision = hardware.choose_precision(config.precision, world)
     source = prepare.open_labelled_source(config, world)
     open_choices = ["the model and the image size"] * config.needs_search
     open_choices += ["the phases after the first"] * (config.thaw.planner == "auto")
@@ -41,6 +40,7 @@ def show_plan(config: Config, ranks: int | None) -> None:
 
     show_data(job.dataset, job.task.label_kind)
     height, width = job.dataset.preprocessing.input_size
+    precision = hardware.choose_precision(config.precision, world, min(height, width))
     size = height if height == width else f"{height} x {width}"
     terminal.say(
         f"{backbone.architecture.name} at {size} px "

@@ -109,13 +109,13 @@ class _Launch:
         self._budget, self._world = budget, world
         self._strategy: Strategy = choose_strategy(request, world)
         hardware.tune(world, request.run.threads)
-        self._precision = hardware.choose_precision(request.precision, world)
         self._has_start = world.on_main(lambda: bool(found.checkpoint) and has_start(folder.start))
         self._backbone: Backbone | None = None
         self._first_decisions: list[Decision] = []
 
     def search(self, source: Source) -> dict[str, Any]:
         """The plan's values that are chosen by measuring."""
+        precision = hardware.choose_precision(self._request.precision, self._world)
         implied = prepare.implied_values(self._request)
         request = self._request.with_values(implied)
 
@@ -123,7 +123,7 @@ class _Launch:
             return prepare.new_backbone(config, source.classes, download)
 
         def run() -> tuple[list[Decision], dict[str, Any], list[str]]:
-            search = Search(request, source, build, self._budget, self._precision, self._world)
+            search = Search(request, source, build, self._budget, precision, self._world)
             return search.run(), search.values, search.warnings
 
         if not request.needs_search:
@@ -182,9 +182,9 @@ class _Launch:
         backbone = self._backbone or load_start(folder.start, config.model)
         schedule = prepare.laid_out(prepare.build_schedule(config, backbone, self._strategy), job)
         hardware.tune_allocator(sum(sum(s.parameters.values()) for s in schedule.stages))
-        engine = Engine(
-            backbone.module, backbone.layout, self._strategy, config, world, self._precision
-        )
+        side = min(job.dataset.preprocessing.input_size)
+        precision = hardware.choose_precision(config.precision, world, side)
+        engine = Engine(backbone.module, backbone.layout, self._strategy, config, world, precision)
         state, optimizer, events = RunState(), None, 0
         if found.checkpoint:
             state, optimizer, events = load_checkpoint(found.checkpoint, engine, world)
@@ -201,7 +201,7 @@ class _Launch:
             engine=self._strategy.name,
             world_size=world.size,
             device=world.device.type,
-            precision=self._precision,
+            precision=precision,
             seconds_used=self._budget.seconds_used(),
         )
         for note in prepare.notes_for(job, backbone):
@@ -212,7 +212,7 @@ class _Launch:
             recorder.record("decision", step, **decision.event_fields())
 
         trainer = assemble_trainer(
-            *(job, backbone, schedule, engine, state, self._precision),
+            *(job, backbone, schedule, engine, state, precision),
             *(folder, recorder, decisions, self._budget, world),
         )
         with concluding(trainer, self._strategy.name, folder, recorder) as results:

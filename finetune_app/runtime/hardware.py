@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import math
 import os
 import platform
 import resource
@@ -43,12 +44,15 @@ def usable_gpus() -> int:
     return visible
 
 
-def choose_precision(wanted: str, world: World) -> str:
+def choose_precision(wanted: str, world: World, side: float = math.inf) -> str:
+    """`side` is the shorter one of the images that are trained on, where it is known."""
     on_gpu = world.device.type != "cpu"
     if wanted == "fp16" and not on_gpu:
         raise UserError("precision=fp16 needs a GPU. On a CPU use bf16 or fp32.")
     if wanted != "auto":
         return wanted
+    if side <= 32 and not on_gpu:
+        return "fp32"  # oneDNN's bf16 convolutions can give wrong gradients on a map of one pixel
     if all(world.gather(_has_fast_bf16(world.device))):
         return "bf16"
     return "fp16" if on_gpu else "fp32"

@@ -44,7 +44,7 @@ def split_lists(
         spaces = [" "] if recur and not has_row_for_each else []
         marks = present[:1] + [m for m in present[1:] if _recombines(plain, m)] or spaces
         if marks == [" "]:
-            _refuse_names_with_spaces(plain)
+            _refuse_names_with_spaces([cell for cell in plain if cell not in known])
     else:
         marks = [] if separator == "none" else [separator]
     pattern = re.compile("|".join(map(re.escape, marks)) or "(?!)")
@@ -66,8 +66,8 @@ def split_lists(
 def _refuse_names_with_spaces(cells: Collection[str]) -> None:
     """A label in a list also stands alone, or at another place. The "lion" of "sea lion" never."""
     later = {word for cell in cells for word in cell.split()[1:]}
-    if later.isdisjoint(cell.split()[0] for cell in cells if cell):
-        example = next(cell for cell in cells if " " in cell)
+    if later and later.isdisjoint(word for cell in cells for word in cell.split()[:1]):
+        example = next(cell for cell in cells if cell.split()[1:])
         raise TableError(
             f"'{example[:200]}' could be one label or several. Set data.label_separator=none if it "
             "is one, or \"data.label_separator=' '\"."
