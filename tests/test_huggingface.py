@@ -123,6 +123,8 @@ def test_layers_that_are_left_over_are_an_error(tmp_path):
         ("CLIPImageProcessor", {"size": 40, "crop_size": 32}),
         ("DeiTImageProcessor", {"size": 40, "crop_size": 32, "do_normalize": False}),
         ("ConvNextImageProcessor", {"size": {"shortest_edge": 32}, "crop_pct": 0.8}),
+        ("LevitImageProcessor", {"size": {"shortest_edge": 32}, "crop_size": 32}),
+        ("EfficientNetImageProcessor", {"size": {"height": 32, "width": 32}, "resample": 2}),
     ],
 )
 def test_preprocessing_follows_the_image_processor(tmp_path, name, options):
@@ -142,6 +144,20 @@ def test_plain_transformers_prepares_images_as_the_run_did(tmp_path, mode, size)
     fit = replace(backbone.preprocessing, crop_mode=mode, crop_pct=0.8 if mode == "center" else 1)
     folder = write(tmp_path / "model", backbone, preprocessing=fit)
     assert_same_pixels(folder, hf.AutoImageProcessor.from_pretrained(folder))
+
+
+def test_a_checkpoint_that_expects_bgr_gives_the_same_features_from_rgb(tmp_path):
+    _, config = checkpoint(tmp_path, "ViTModel")
+    processor = hf.MobileViTImageProcessor(size=40, crop_size=32)
+    processor.save_pretrained(config.name)
+    backbone = build(tmp_path, config, None)
+    folder = write(tmp_path / "model", backbone)
+    again = build(tmp_path / "again", replace(config, weights=str(folder)), None)
+    image = Image.new("RGB", (40, 40), (250, 100, 10))
+    theirs = hf.ViTModel.from_pretrained(config.name)(**processor(image, return_tensors="pt"))
+    for ours in (backbone, again):
+        features = ours.module.eval().vit(load_model(folder).preprocess(image)[None])
+        torch.testing.assert_close(features[0], theirs[0], atol=1e-4, rtol=0)
 
 
 def assert_same_pixels(folder, processor):

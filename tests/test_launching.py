@@ -87,6 +87,16 @@ def test_a_sweep_ends_with_a_table_and_its_folder_gives_a_report(runs):
     assert "2 runs compared" in (runs.folder / "sweep/report.html").read_text("utf-8")
 
 
+def test_jobs_in_worker_processes_each_get_a_folder_of_the_sweep(runs):
+    overrides = runs.overrides("sweep", "optim.lr=0.02,0.001", "run.max_steps=2")
+    workers = "hydra/launcher=joblib", "hydra.launcher.n_jobs=2"
+    assert _command(runs, runs.folder, "train", "-m", *overrides, *workers) == 0, runs.output
+    for job, rate in enumerate((0.02, 0.001)):
+        run = Run(runs.folder / f"sweep/{job}")
+        assert run.summary["status"] == "finished"
+        assert f"lr: {rate}\n" in (run.path / "config.yaml").read_text()
+
+
 def _close_output():
     reader, writer = os.pipe()
     os.close(reader)

@@ -46,11 +46,9 @@ def resume(folder: Path, overrides: Sequence[str], trust_code: bool = False) -> 
 
 def _start_with_hydra(launch: "_Launch") -> None:
     def run_job(composed: DictConfig) -> float | None:
-        hydra_config = HydraConfig.get()
-        in_sweep = hydra_config.mode == RunMode.MULTIRUN
-        return launch.run_job(
-            lambda: to_config(composed), hydra_config.overrides.task if in_sweep else None
-        )
+        own = HydraConfig.get()
+        job = own.job.num if own.mode == RunMode.MULTIRUN else None
+        return launch.run_job(lambda: to_config(composed), job, own.overrides.task)
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra prints each error itself, once for each rank
     sys.argv[1:] = quote_overrides(sys.argv[1:])
@@ -61,11 +59,12 @@ def _start_with_hydra(launch: "_Launch") -> None:
 
 
 class _Launch:
-    """The jobs of one command: one, or several under --multirun."""
+    """The jobs of one command. A parallel launcher gives each job a copy of it."""
 
     def __init__(self) -> None:
         self._world: World | None = None
         self._started = time.time() - time.process_time()  # so far, Python has only imported
+        self._fresh_path = fresh_path()
         self._swept: dict[Path, Sequence[str]] = {}  # each job's folder and overrides
 
     def run(self, start_jobs: Callable[["_Launch"], object]) -> None:
@@ -82,24 +81,24 @@ class _Launch:
             self._world.leave()
 
     def run_job(
-        self, read_config: Callable[[], Config], swept: Sequence[str] | None = None
+        self, read_config: Callable[[], Config], job: int | None = None, swept: Sequence[str] = ()
     ) -> float | None:
-        """`swept` are the overrides of a job in a sweep. Returns the score for a sweeper."""
+        """A job in a sweep has a number and overrides. Returns the score for a sweeper."""
         try:
             config = read_config()
-            started = None if self._world else self._started
+            started = None if job else self._started
             world = self._world = self._world or _start()
             from finetune_app.run.train import run_training
 
-            folder, config = _place(config, world, None if swept is None else len(self._swept))
+            folder, config = _place(config, world, job, self._fresh_path)
             try:
                 run_training(config, world, started)
             except Interrupted:
                 if world.is_main:
-                    terminal.say(f"Interrupted. To resume, {_how_to_resume(folder, world, swept)}")
+                    terminal.say(f"Interrupted. To resume, {_how_to_resume(folder, world, job)}")
                 world.barrier()  # torchrun ends every rank as soon as one has gone
                 sys.exit(128 + (world.stop_signal or signal.SIGTERM))
-            if swept is not None:
+            if job is not None:
                 self._swept[Path(str(config.run.dir)).expanduser()] = swept
             gc.collect()  # FSDP's reference cycles would hold this model during a sweep's next job
             path = RunFolder(Path(str(config.run.dir)).expanduser()).summary
@@ -136,19 +135,19 @@ def _start() -> "World":
     return join_world()
 
 
-def _place(config: Config, world: "World", job: int | None) -> tuple[Path, Config]:
+def _place(config: Config, world: "World", job: int | None, fresh: str) -> tuple[Path, Config]:
     """Give every rank the same run folder, and the same one again after a restart.
 
     Returns the `run.dir` that resumes this launch, which for a sweep holds all of its jobs.
     """
-    folder = Path(config.run.dir or world.remembered("run.dir", fresh_path()))
+    folder = Path(config.run.dir or world.remembered("run.dir", fresh))
     if job is None:
         return folder, config.with_values({"run.dir": str(folder)})
     group = config.tracker.group or folder.name
     return folder, config.with_values({"run.dir": str(folder / str(job)), "tracker.group": group})
 
 
-def _how_to_resume(folder: Path, world: "World", swept: Sequence[str] | None) -> str:
-    if swept is None and world.size == 1:
+def _how_to_resume(folder: Path, world: "World", job: int | None) -> str:
+    if job is None and world.size == 1:
         return f"run: finetune-app resume {shlex.quote(str(folder))}"
     return f"run the same command with {shlex.quote(f'run.dir={folder}')}"

@@ -32,12 +32,14 @@ class HuggingFace(Library):
         source = str(self.local_folder(config) or name)
         settings = configs.read_config(source, config.args)
         sources = [str(origin.folder), source] if origin.folder else [source]
-        own, warnings = images.read_preprocessing(sources, settings)
+        own, is_bgr, warnings = images.read_inputs(sources, settings)
         preprocessing = replace(own, image_size=image_size or own.image_size)
         configs.set_image_size(settings, preprocessing.input_size)
         architecture = Architecture("huggingface", name, configs.to_args(settings))
         family = settings.model_type
-        return Blueprint(architecture, preprocessing, own.input_size, family, name, warnings)
+        return Blueprint(
+            architecture, preprocessing, own.input_size, family, name, warnings, is_bgr
+        )
 
     def create(self, architecture: Architecture, classes: int) -> nn.Module:
         settings = configs.from_args(architecture.args, classes)
@@ -91,6 +93,9 @@ class HuggingFace(Library):
             for name in filter(_POSITIONS.fullmatch, weights):
                 weights[name] = _resize_positions(weights[name], table.shape[-2], grid)
         module, fit = _from_weights(blank.config, weights)
+        if blueprint.is_bgr:
+            first = next(layer for layer in module.modules() if isinstance(layer, nn.Conv2d))
+            first.weight.data = first.weight.data.flip(1)
         # The pooler and mask token belong to one use of a model, and many checkpoints lack them.
         missing = [n for n in fit.missing if not re.search(r"\.(pooler\.|mask_token$)", n)]
         left_over = [name for name in fit.left_over if _is_in_body(name, module)]

@@ -1,8 +1,9 @@
 """Translate between transformers' image processors and our preprocessing."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from PIL.Image import Resampling
+import numpy as np
+from PIL.Image import Resampling, fromarray
 
 from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.models.libraries.huggingface_config import fixed_grid, pair, vision_config
@@ -12,7 +13,15 @@ FILE = "preprocessor_config.json"
 _CONVNEXT_CROPS_BELOW = 384  # from this size on, its processor squashes
 
 
-def read_preprocessing(sources: list[str], settings: Any) -> tuple[Preprocessing, tuple[str, ...]]:
+class Inputs(NamedTuple):
+    """What a checkpoint expects."""
+
+    preprocessing: Preprocessing
+    is_bgr: bool = False
+    warnings: tuple[str, ...] = ()
+
+
+def read_inputs(sources: list[str], settings: Any) -> Inputs:
     """From the first source that has an image processor, or else a guess with a warning."""
     from transformers import AutoImageProcessor
     from transformers.utils import cached_file
@@ -30,14 +39,15 @@ def read_preprocessing(sources: list[str], settings: Any) -> tuple[Preprocessing
                 cached_file(source, n, **missing_is_none) for n in (FILE, "processor_config.json")
             ):
                 processor = AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
-                return _from_processor(processor), ()
+                return _from_processor(processor)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(f"Cannot read the {FILE} of {source}: {first_line(error)}") from error
     guess = _guess(settings)
-    return guess, (
+    warning = (
         f"{sources[-1]} has no {FILE}, so its normalisation is taken to be mean {guess.mean} and "
-        f"std {guess.std}. If that is wrong, set data.mean and data.std.",
+        f"std {guess.std}. If that is wrong, set data.mean and data.std."
     )
+    return Inputs(guess, warnings=(warning,))
 
 
 def _guess(settings: Any) -> Preprocessing:
@@ -54,7 +64,8 @@ def _guess(settings: Any) -> Preprocessing:
     return Preprocessing(size, tuple(mean), tuple(std), "bicubic")
 
 
-def _from_processor(processor: Any) -> Preprocessing:
+def _from_processor(processor: Any) -> Inputs:
+    """Its colours and crop are measured, as some processors do more than their settings say."""
     stated = processor.to_dict()
     resize = dict(stated["size"])
     if resize.get("shortest_edge"):
@@ -63,23 +74,36 @@ def _from_processor(processor: Any) -> Preprocessing:
         mode, full = "border", (resize["max_height"], resize["max_width"])
     else:
         mode, full = "squash", (resize["height"], resize["width"])
-    size, share = full, 1.0
+    size = full
     if stated.get("crop_pct"):
-        crops = full[0] < _CONVNEXT_CROPS_BELOW
-        mode, share = ("center", stated["crop_pct"]) if crops else ("squash", 1.0)
+        mode = "center" if full[0] < _CONVNEXT_CROPS_BELOW else "squash"
     elif stated.get("do_center_crop"):
         size = stated["crop_size"]["height"], stated["crop_size"]["width"]
-        share = size[0] / full[0]
 
-    # Ours apply to pixels from 0 to 1, and theirs to pixels from 0 to `top`.
-    top = 255 * (stated["rescale_factor"] if stated.get("do_rescale") else 1)
-    normalizes = stated.get("do_normalize")
+    y, x = np.mgrid[:256, :256]
+    ramps = np.dstack([x, y, np.full_like(x, 64)]).astype(np.uint8)
+    probes = [fromarray(p) for p in (0 * ramps, 0 * ramps + 255, ramps)]
+    black, white, seen = processor(probes, return_tensors="pt").pixel_values.double().numpy()
+    black, white = (np.median(flat, (1, 2), keepdims=True) for flat in (black, white))
+    levels = 255 * (seen - black) / (white - black)
+    order = slice(None, None, -1 if abs(np.median(levels[0]) - 64) < 1 else 1)
+    across, down, plain = levels[order]
+    if abs(np.median(plain) - 64) > 1:
+        raise ValueError("it changes colours in a way that cannot be matched.")
+    share = max(_share_seen(across[len(across) // 2]), _share_seen(down.T[len(down.T) // 2]))
     mean, std = (
-        tuple(round(value / top, 8) for value in ([v] * 3 if isinstance(v, int | float) else v))
-        for v in ((stated["image_mean"], stated["image_std"]) if normalizes else (0, 1))
+        tuple(float(f"{value + 0:.6g}") for value in values.ravel()[order])
+        for values in (black / (black - white), 1 / (white - black))
     )
     interpolation = Resampling(stated.get("resample", Resampling.BILINEAR)).name.lower()
-    return Preprocessing(size, mean, std, interpolation, share, mode)
+    return Inputs(Preprocessing(size, mean, std, interpolation, share, mode), order.step < 0)
+
+
+def _share_seen(ramp: np.ndarray) -> float:
+    """How much of a ramp of 256 levels is left, by its slope away from the edges."""
+    middle = ramp[len(ramp) // 8 : -len(ramp) // 8]
+    slope = np.polyfit(np.arange(len(middle)), middle, 1)[0]
+    return len(ramp) / round(float(256 / slope))
 
 
 def to_record(preprocessing: Preprocessing) -> dict[str, Any]:

@@ -32,6 +32,7 @@ class Blueprint:
     family: str = ""  # picks the recipe
     weights: str = ""  # the published weights' name, in one spelling
     warnings: tuple[str, ...] = ()
+    is_bgr: bool = False  # the weights expect blue first, and are turned to RGB as they load
 
 
 class Library(ABC):
