@@ -1,4 +1,4 @@
-"""Lay out the suite's five data sets as train/ and test/, so that no choice sees the test part."""
+"""Lay out the suite's data sets as train/ and test/, so that no choice sees the test part."""
 
 import argparse
 import gzip

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -90,7 +91,10 @@ def test_a_sweep_ends_with_a_table_and_its_folder_gives_a_report(runs):
 def test_jobs_in_worker_processes_each_get_a_folder_of_the_sweep(runs):
     overrides = runs.overrides("sweep", "optim.lr=0.02,0.001", "run.max_steps=2")
     workers = "hydra/launcher=joblib", "hydra.launcher.n_jobs=2"
-    assert _command(runs, runs.folder, "train", "-m", *overrides, *workers) == 0, runs.output
+    # Not forked as other commands are: a forked process would wait for the idle workers.
+    command = [sys.executable, "-m", "finetune_app", "--multirun", *overrides, *workers]
+    paths = {"PYTHONPATH": str(Path(__file__).parent)}
+    subprocess.run(command, cwd=runs.folder, env=os.environ | paths, check=True, timeout=120)
     for job, rate in enumerate((0.02, 0.001)):
         run = Run(runs.folder / f"sweep/{job}")
         assert run.summary["status"] == "finished"
