@@ -79,6 +79,10 @@ class Progress:
     loss_scale: float = 2.0**16
     steps_at_this_scale: int = 0
 
+    def phase_of(self, step: int) -> int:
+        """The index of the phase that took this step. The first step is 1."""
+        return sum(phase.first_step < step for phase in self.phases) - 1
+
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> "Progress":
         progress = cls(**record)

@@ -62,9 +62,9 @@ class BestModel:
         self.state.best_weights, self.state.refitted = evaluator.engine.snapshot(), True
 
     def _best_phase(self) -> PhaseRecord:
-        best, phases = self.state.progress.best, self.state.progress.phases
-        assert best
-        return next(phase for phase in reversed(phases) if phase.first_step < best.step)
+        progress = self.state.progress
+        assert progress.best
+        return progress.phases[progress.phase_of(progress.best.step)]
 
     def _best_inputs(self, split: str) -> tuple[Reader, Cut | None]:
         self.evaluator.engine.load(self.state.best_weights)

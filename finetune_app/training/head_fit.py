@@ -8,12 +8,14 @@ import torch
 from torch import nn
 
 from finetune_app.data.samples import TRAIN
+from finetune_app.engines.engine import Engine
 from finetune_app.features.inputs import PhaseInputs
 from finetune_app.models.backbone import Backbone
 from finetune_app.training.validation import Evaluator
 
 _MOST_ROWS = 50_000  # every rank holds their features
 _ROWS_CHECKED = 8
+_SOFT_LENGTH = 0.25  # of a class's weights. Thaws do about as well from 0.2 to 0.4
 
 
 def linear_head(backbone: Backbone) -> Collection[str]:
@@ -37,6 +39,18 @@ def fit_head(evaluator: Evaluator, inputs: PhaseInputs, layer: str) -> tuple[dic
     expected = nn.functional.linear(features[:_ROWS_CHECKED], weight, bias)
     rounding = 0.02 * (features[:_ROWS_CHECKED].abs() @ weight.abs().T + bias.abs())  # 16 bits
     return evidence, bool(((found - expected).abs() <= rounding + 1e-4).all())
+
+
+def soften_head(engine: Engine, layer: str, classes: int) -> None:
+    """Scale the logits down, which changes no answer.
+
+    A fitted head has long weights. They magnify every change of the features, as from a step or
+    from batch statistics, so a body that thaws under them loses what it knew.
+    """
+    weights, names = engine.snapshot(), (f"{layer}.weight", f"{layer}.bias")
+    squares = engine.shards.total(weights[names[0]].double().square().sum())
+    scale = min(1.0, _SOFT_LENGTH / max(float(squares / classes) ** 0.5, 1e-12))
+    engine.load(weights | {name: weights[name] * scale for name in names})
 
 
 def rows_to_fit(count: int) -> np.ndarray:

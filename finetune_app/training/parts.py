@@ -17,6 +17,7 @@ from finetune_app.thaw.phases import Phase
 from finetune_app.thaw.progress import Progress
 from finetune_app.training.audit import Audit
 from finetune_app.training.feed import Feed
+from finetune_app.training.head_fit import soften_head
 from finetune_app.training.optimizer import PhasedOptimizer
 from finetune_app.training.step import TrainStep
 
@@ -58,6 +59,12 @@ class PhaseParts:
             seed=self.seed,
             world=self.world,
         )
+
+    def leave_fitted_head(self, phase: Phase) -> None:
+        """Before a phase that starts from a fitted head, and trains it on with the body."""
+        layer = self.backbone.probe.head[-1]
+        if self.task.is_scale_free and not phase.solves and f"{layer}.weight" in phase.trainable:
+            soften_head(self.engine, layer, len(self.task.classes))
 
     def feed(self, inputs: PhaseInputs, first_step: int) -> Feed:
         targets = self.dataset.targets[self.dataset.splits[TRAIN]]

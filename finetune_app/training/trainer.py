@@ -95,8 +95,12 @@ class Trainer:
     def _begin(self, phase: Phase) -> None:
         """What happens once in a phase, and not again when a run resumes inside it."""
         engine, progress = self.engine, self.progress
+        step = progress.step
         if phase.config.restore_best and progress.best:
             engine.load(self.state.best_weights)
+            step = progress.best.step
+        if step and self.schedule.phases[progress.phase_of(step)].solves:
+            self.parts.leave_fitted_head(phase)
         engine.buffers.load(engine.buffers.averaged())  # a refrozen stage is then the same on all
         progress.phases.append(self.schedule.open_record(phase, progress.step))
         self.events.phase(phase)

@@ -100,6 +100,8 @@ class Trials:
         record = schedule.open_record(phase, self.progress.step)
         progress = replace(self.progress, phases=[*self.progress.phases, record])
         with self._trying(phase, inputs, progress) as take_step:
+            if schedule.phases[begun - 1].solves:
+                self.parts.leave_fitted_head(phase)
             for _ in range(schedule.length(phase, progress.step)):
                 take_step(schedule.rates(progress))
                 record.steps += 1
