@@ -4,7 +4,7 @@ python benchmarks/device_check.py              # counts, timings and the GPU tes
 python benchmarks/device_check.py --stand-in   # only the counts, on a stand-in for a GPU
 
 It runs from a checkout, on generated images and random weights. It prints one JSON object, and
-exits with 1 if any part failed.
+exits with 1 if any part failed or did not run.
 """
 
 import argparse
@@ -24,6 +24,10 @@ REPOSITORY = Path(__file__).resolve().parents[1]
 SECONDS_IN_ALL, SECONDS_FOR_TIMINGS = 460, 220
 
 sys.path[:0] = [str(REPOSITORY), str(REPOSITORY / "tests")]
+
+NEEDED = {"pytest": "pytest", "hypothesis": "hypothesis", "hydra": "hydra-core"}
+if missing := [package for module, package in NEEDED.items() if not find_spec(module)]:
+    sys.exit(f"Cannot check without {', '.join(missing)}.")
 
 import torch  # noqa: E402
 from device_timing import MODELS, plain_config, time_against_bare_loop  # noqa: E402
@@ -63,17 +67,12 @@ def time_models(folder: Path) -> dict[str, Any]:
     for model in MODELS:
         for phase in ("thawed", "cached"):
             if time.monotonic() - STARTED > SECONDS_FOR_TIMINGS:
-                timings[f"{model} {phase}"] = "not run: out of time"
-            else:
-                found = time_against_bare_loop(model, phase == "cached", folder)
-                timings[f"{model} {phase}"] = found
+                raise TimeoutError(f"No time was left for {model} {phase}, after {timings}")
+            timings[f"{model} {phase}"] = time_against_bare_loop(model, phase == "cached", folder)
     return timings
 
 
 def run_gpu_tests() -> dict[str, Any]:
-    needed = {"pytest": "pytest", "hypothesis": "hypothesis", "hydra": "hydra-core"}
-    if missing := [package for module, package in needed.items() if not find_spec(module)]:
-        return {"passed": None, "summary": f"not run: needs {', '.join(missing)}"}
     command = [sys.executable, "-m", "pytest", "-q", "tests/test_gpu.py", "-k", "not stand"]
     command += ["-m", "not slow", "-p", "no:cacheprovider"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}

@@ -228,6 +228,19 @@ def test_a_directly_fitted_head_is_the_same_on_every_engine(runs, two_ranks, eng
     assert run.summary["validation"]["accuracy"] > 0.6
 
 
+@pytest.mark.parametrize("engine", ["single", "fsdp1", "fsdp2", "ddp"])
+def test_a_thaw_starts_from_the_fitted_head_scaled_down(runs, two_ranks, engine):
+    head, on = "{thaw:[head],solve:true,steps:1}", None if engine == "single" else two_ranks
+    common = f"engine={engine}", "optim.lr=1e-12"
+    fitted = runs.train("fitted", f"thaw.phases=[{head}]", *common, on=on).final_weights()
+    phases = f"thaw.phases=[{head},{{thaw:[layer3],steps:1}},{{thaw:[layer2],steps:1}}]"
+    thawed = runs.train("thawed", phases, *common, on=on).final_weights()
+    scale = 0.25 / fitted["fc.weight"].square().sum(1).mean().sqrt()
+    assert scale < 0.5
+    for name in ("fc.weight", "fc.bias"):
+        assert thawed[name].numpy() == pytest.approx((fitted[name] * scale).numpy(), abs=1e-5)
+
+
 def test_the_experiment_leaves_the_model_and_the_size_to_the_user_too():
     auto = ["+experiment=auto", "data.root=."]
     assert compose(auto).needs_search

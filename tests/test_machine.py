@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import warnings
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -51,6 +52,37 @@ def _uses_triton_without_a_compiler(world):
     os.environ["PATH"] = ""
     hardware.tune_gpu()
     return torch.backends.python_native.triton.enabled
+
+
+def _tf32_after_tuning(world):
+    hardware.tune_gpu()
+    return torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
+
+
+def _threads_with_a_quota_of_one_core(world):
+    torch.set_num_threads(2)
+    quota, exists = "/sys/fs/cgroup/cpu.max", os.path.exists
+    with (
+        mock.patch("os.path.exists", lambda path: path == quota or exists(path)),
+        mock.patch("builtins.open", mock.mock_open(read_data="100000 100000")),
+    ):
+        hardware.tune(world, None)
+        return torch.get_num_threads(), hardware.cores_per_rank(world)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="quotas are Linux's")
+def test_fp32_keeps_its_digits_and_threads_keep_to_a_containers_quota(tmp_path):
+    rank = Ranks(1, tmp_path)
+    assert rank.call(_tf32_after_tuning) == [(False, False)]
+    assert rank.call(_threads_with_a_quota_of_one_core) == [(1, 1)]
+    rank.stop()
+
+
+def test_the_device_check_fails_without_hydra():
+    script = Path(__file__).parents[1] / "benchmarks" / "device_check.py"
+    code = f"import sys, runpy; sys.modules['hydra'] = None; runpy.run_path({str(script)!r})"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (1, "Cannot check without hydra-core.\n")
 
 
 @pytest.mark.skipif(not hasattr(torch.backends, "python_native"), reason="needs a newer torch")

@@ -13,6 +13,7 @@ import warnings
 from contextlib import suppress
 from pathlib import Path
 
+import joblib
 import torch
 
 from finetune_app.runtime.errors import UserError, first_line
@@ -70,14 +71,16 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
 
 
 def cores_per_rank(world: World) -> int:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return max(1, cores // world.local_size)
+    """A container sees all of the machine's cores, but joblib also reads its CPU quota."""
+    return max(1, int(joblib.cpu_count()) // world.local_size)
 
 
 def tune(world: World, threads: int | None) -> None:
     # torchrun sets one thread a rank, which leaves most cores of a CPU job idle.
-    if threads or (world.local_size > 1 and torch.get_num_threads() == 1):
-        torch.set_num_threads(threads or cores_per_rank(world))
+    own, cores = torch.get_num_threads(), cores_per_rank(world)
+    torch.set_num_threads(
+        threads or (cores if world.local_size > 1 and own == 1 else min(own, cores))
+    )
     if world.device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(world.device)  # of a sweep's earlier jobs
         tune_gpu()
@@ -85,7 +88,8 @@ def tune(world: World, threads: int | None) -> None:
 
 def tune_gpu() -> None:
     torch.backends.cudnn.benchmark = True  # all batches but a split's last have one shape
-    torch.backends.cuda.matmul.allow_tf32 = True
+    # Mixed precision has no use for TF32, and whatever runs in fp32 needs all of its digits.
+    torch.backends.cudnn.allow_tf32 = False
     # torch 2.14 sends some shapes of bmm to Triton, which builds a C extension on first use.
     native = getattr(torch.backends, "python_native", None)
     if native and not _can_build_extensions():

@@ -33,7 +33,7 @@ def _show_gpus(environment=os.environ):
 
 
 def _use_gpus():
-    _show_gpus()["NVIDIA_TF32_OVERRIDE"] = "0"  # TF32 is too coarse to compare with the CPU
+    _show_gpus()["NVIDIA_TF32_OVERRIDE"] = "0"  # for the references, which do not set up the GPU
 
 
 @functools.cache
