@@ -26,7 +26,7 @@ from finetune_app.thaw.planner import Decision
 
 _SEARCH_SHARE, _UNLIMITED_SECONDS = 0.15, 90  # of run.minutes, and without it
 _FIRST_IMAGES, _DECODED_SIZE = 96, 224
-_LEAST_PASS, _THAWING_PASSES = 0.2, 4  # a candidate that would see less of the data is not tried
+_LEAST_PASS, _THAWING_PASSES = 0.4, 4  # a candidate that would see less of the data is not tried
 _FP32_SCORING = 1.5  # a 16-bit pass on a CPU grows so much, as held-out images are scored in fp32
 _BROAD = 0.9  # a small sample understates what broad pretraining gains on new images
 _MIRROR_ERROR = 0.5  # below this, a head tells most images from their mirrors
