@@ -12,7 +12,7 @@ from support.photos import picture
 from support.runs import assert_same_weights
 
 from finetune_app.config import Config, DataConfig
-from finetune_app.data.labels.table import read_table
+from finetune_app.data.labels.reading import read_table
 from finetune_app.data.sources import open_source
 from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.world import World
@@ -69,6 +69,7 @@ FORMS = {
     "extension in capitals": CLEAN.replace(".png", ".PNG"),
     "decomposed accents": CLEAN.replace("é", "e\u0301"),
     "no header": CLEAN.partition("\n")[2],
+    "bare ids and no header": CLEAN.replace(".png", "").replace("pics/", "").partition("\n")[2],
     "aligned by spaces": CLEAN.replace(",", "    "),
     "one space and no header": CLEAN.partition("\n")[2].replace(",", " "),
     "an unusual file header": CLEAN.replace("file", "Bild"),
@@ -97,14 +98,18 @@ def test_the_split_column(read, tmp_path):
     ("content", "message", "remedy"),
     [
         (CLEAN.encode("cp1252"), r"data\.encoding", {"encoding": "cp1252"}),
-        (FORMS["bare ids"].partition("\n")[2], r"data\.header=false", {"header": False}),
-        (CLEAN.replace("label", "Art"), r"'Art'.*data\.label_column", {"label_column": "art"}),
+        (CLEAN.replace(",NA", ",NA\nlost,"), r"data\.empty_labels", {"empty_labels": "unlabelled"}),
+        (
+            _with_column("Ort", "a", "b", "c").replace("label", "Art"),
+            r"Art, Ort.*data\.label_column",
+            {"label_column": "art"},
+        ),
         (
             _with_column("category", "a", "b", "c"),
             r"'label' and 'category'.*data\.label_column",
             {"label_column": "label"},
         ),
-        (_with_column("set", 1, 2, 3), r"line 2 is '1'.*split_column", {"split_column": "none"}),
+        (_with_column("set", 1, 2, 3), r"line 2 has '1'.*split_column", {"split_column": "none"}),
         (CLEAN + "lost.png,NA\n", r"lost\.png \(line 5\)", {"skip_unreadable": True}),
     ],
     ids=range(6),
@@ -119,13 +124,12 @@ def test_an_ambiguous_file_names_the_option_that_settles_it(read, content, messa
     ("content", "message"),
     [
         ("", "empty"),
-        ("id,name,label\n1,001.png,a\n", "'id' and 'name' could each be"),
         (CLEAN + "001,dog\n", "'007' in train on line 2, 'dog' in train on line 5"),
-        (CLEAN.replace(",NA", ","), "line 3 has no label"),
+        (CLEAN.replace(",NA", ","), "no label, the first on line 3"),
         (CLEAN.replace(",NA", ",cat, dog"), "line 3 has 3 cells"),
         (CLEAN.replace("NA", "Café"), "differ only in letter case"),
         (CLEAN.replace("pics/001", "other/001"), r"other/001\.png \(line 2\)"),
-        (CLEAN.replace(",007", ',"007'), "line 2.*quote"),
+        (CLEAN.replace(",007", ',"007'), "(?s)line 2.*quote"),
     ],
 )
 def test_a_faulty_file_names_the_line(read, content, message):
@@ -159,7 +163,8 @@ def test_whatever_a_csv_writer_writes_is_read_back(tmp_path_factory, rows, delim
     csv.writer(text := io.StringIO(), delimiter=delimiter).writerows([("file", "label"), *rows])
     path = tmp_path_factory.getbasetemp() / "drawn.csv"
     path.write_bytes(text.getvalue().encode())
-    assert [tuple(cells) for _, cells in read_table(path, DataConfig()).rows] == rows
+    table = read_table(path, DataConfig(), ())
+    assert list(zip(*(column.map() for column in table.columns), strict=True)) == rows
 
 
 def test_a_label_file_trains_the_same_model_as_the_folders(runs):
@@ -200,9 +205,10 @@ def test_ignored_labels_and_excluded_files_draw_no_warning(read, tmp_path):
     assert (_pairs(source), source.warnings) == (EXPECTED, [])
 
 
-def test_a_wrong_root_is_refused_before_the_last_row(read):
-    with pytest.raises(UserError, match=r"(?s)1000 or more.*missing.*data\.root"):
-        read(CLEAN + "".join(f"{number}.jpg,NA\n" for number in range(5000, 9000)))
+def test_a_wrong_root_is_named_even_where_files_may_be_skipped(read, tmp_path):
+    (tmp_path / "other").mkdir()
+    with pytest.raises(UserError, match=r"(?s)3 row.*fit no image.*data\.root"):
+        read(CLEAN, root=str(tmp_path / "other"), skip_unreadable=True)
 
 
 def test_too_many_lines_are_refused(read):

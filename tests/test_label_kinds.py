@@ -133,7 +133,7 @@ def test_several_measurements_keep_their_names_and_order(folder):
 
 def test_an_ambiguous_decimal_mark_is_asked_for(folder):
     written = _write(folder, ["price"], ["1,250", "80"])
-    with pytest.raises(UserError, match=r"'1,250' on line 2 could be 1250 or 1\.25.*data\.decimal"):
+    with pytest.raises(UserError, match=r"line 2 has '1,250'.* be 1250 or 1\.25.*data\.decimal"):
         _read("numbers", written)
     assert _read("numbers", written, decimal="comma").targets[0] == 1.25
 
@@ -141,13 +141,12 @@ def test_an_ambiguous_decimal_mark_is_asked_for(folder):
 @pytest.mark.parametrize(
     ("kind", "header", "cells", "message"),
     [
-        ("numbers", ["age"], [1, "n/a", 3], "line 3 has 'n/a'"),
-        ("numbers", ["age"], [1, "", 3], "line 3 has no label"),
-        ("numbers", ["age"], [1.5, "2,5"], "'2,5' on line 3.*'1.5' on line 2"),
+        ("numbers", ["age"], [1, "old", 3], "line 3 has 'old'"),
+        ("numbers", ["age"], [1.5, "2,5"], "line 3 has '2,5'.*line 2 has '1.5'"),
         ("numbers", ["mass"], ["2 kg", "900 g"], "different units"),
         ("numbers", ["mass"], [1, "1e99"], "too large"),
         ("numbers", ["label"], LABELS, "no column holds numbers"),
-        ("several", LABELS, [*FLAGS, [0, -1, 1]], "line 8 has '-1' in the column dog"),
+        ("several", LABELS, [*FLAGS, [0, 2, 1]], "line 8 has '2' in the column dog"),
         ("several", ["tags"], ["['a', 'b']", "['a', 'c"], "not a whole list"),
         ("one", ["label"], list(map(str, LISTS)), "task=multi_label"),
         ("one", ["tags"], list(map("|".join, filter(None, LISTS))), "task=multi_label"),
@@ -181,8 +180,11 @@ def test_class_names_may_hold_commas_and_digits(folder, classes, options):
 def test_a_model_is_scored_in_the_order_of_its_own_outputs(folder):
     config = DataConfig(**_write(folder, ["year", *LABELS], ([1999, *flags] for flags in FLAGS)))
     found = list_labelled(config, "several", ["owl", "fox", "cat", "dog"])
-    assert found.targets.tolist() == [[owl, 0, cat, dog] for cat, dog, owl in FLAGS]
+    np.testing.assert_equal(found.targets, [[owl, np.nan, cat, dog] for cat, dog, owl in FLAGS])
+    assert found.warnings[-1].endswith("no labels here:\n  fox")
     assert list_labelled(config, "numbers", ["owl", "year"]).targets[2].tolist() == [1, 1999]
+    config = DataConfig(**_write(folder, ["tags"], ["cat", "cat|dog"]))
+    assert list_labelled(config, "several", LABELS).targets.tolist() == [[1, 0, 0], [1, 1, 0]]
     config = DataConfig(**_write(folder, ["colour", "Art"], [["red", "owl"], ["red", "owl"]]))
     assert list_labelled(config, "one", LABELS).targets.tolist() == [2, 2]
 

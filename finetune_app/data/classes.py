@@ -28,6 +28,9 @@ from finetune_app.data.samples import (
 )
 from finetune_app.runtime.errors import UserError, listing, suggestion
 
+# All that tells `sea lion` from `sea_lion` and `sea lion.`.
+_NO_MATTER = re.compile(r"[\u200c\u200d\ufe0f]|\.$|(?<=[^\W\d])[ _-](?=[^\W\d])")
+
 
 @dataclass
 class Labels:
@@ -37,13 +40,14 @@ class Labels:
     classes: list[str]
     targets: np.ndarray
     warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     @property
     def labelled(self) -> np.ndarray:
-        """Whether each image has a target. Having none of several labels is one."""
+        """Whether each image has any target. Having none of several labels is one."""
         if self.kind == ONE:
             return self.targets != UNLABELLED
-        return ~np.isnan(self.targets).any(1)
+        return ~np.isnan(self.targets).all(1)
 
     def counts(self, rows: np.ndarray | slice = slice(None)) -> dict[str, int]:
         """Of the classes that occur."""
@@ -55,7 +59,7 @@ class Labels:
         return {name: n for name, n in zip(self.classes, counts.tolist(), strict=True) if n}
 
     def rename(self, names: dict[str, str], classes: list[str] | None = None) -> None:
-        """Classes that get one name are merged, and those that get none are dropped."""
+        """Merges classes that get one name, drops those that get none, adds unknown ones."""
         classes = sorted(set(names.values())) if classes is None else classes
         numbers = {name: number for number, name in enumerate(classes)}
         places = [numbers[names[old]] if old in names else UNLABELLED for old in self.classes]
@@ -63,12 +67,16 @@ class Labels:
             self.targets = np.array([*places, UNLABELLED])[self.targets]
         else:
             before = self.targets
-            least = -np.inf if self.kind == NUMBERS else 0
-            self.targets = np.full((len(before), len(classes)), least, before.dtype)
+            self.targets = np.full((len(before), len(classes)), np.nan, np.float32)
             for old, new in enumerate(places):
                 if new != UNLABELLED:
-                    self.targets[:, new] = np.maximum(self.targets[:, new], before[:, old])
+                    self.targets[:, new] = np.fmax(self.targets[:, new], before[:, old])
         self.classes = classes
+
+
+def spelling(name: str) -> str:
+    """The name as it looks. pandas writes 1 as 1.0 once its column has had a gap."""
+    return re.sub(r"^(-?\d+)\.0$", r"\1", visible(name) or name)
 
 
 def spelled_once(found: Listing, kind: str, config: DataConfig) -> Labels:
@@ -76,47 +84,32 @@ def spelled_once(found: Listing, kind: str, config: DataConfig) -> Labels:
     labels = Labels(kind, found.classes, found.targets)
     if kind == NUMBERS:
         return labels
-    looks = {name: visible(name) or name for name in found.classes}
-    # pandas writes the class 1 as 1.0 once its column has had a gap.
-    whole = {look for look in looks.values() if look.lstrip("-").isdecimal()}
-    looks |= {n: look[:-2] for n, look in looks.items() if look[-2:] == ".0" and look[:-2] in whole}
-    spellings = Counter(looks.values())
-    ignored = set(map(visible, config.ignore_labels))
+    looks = {name: spelling(name) for name in found.classes}
+    spellings, ignored = Counter(looks.values()), set(map(spelling, config.ignore_labels))
     for name in sorted(ignored - {"", *spellings}):
         nearest = suggestion(name, list(spellings)[:1000])
         labels.warnings.append(f"No image has the label '{name}' of data.ignore_labels. {nearest}")
     # A label that is always spelled one way keeps that spelling.
-    names = {
-        n: look if spellings[look] > 1 else n for n, look in looks.items() if look not in ignored
-    }
-    labels.rename(names)
+    names = {n: own if spellings[own] > 1 else n for n, own in looks.items() if own not in ignored}
+    labels.rename(names, list(dict.fromkeys(names.values())))
 
-    # `Cat` and `cat` are mostly one class typed twice, but `A` and `a` can be two.
-    counts, usual = labels.counts(), dict[str, str]()
-    in_order = dict.fromkeys(name for name in names.values() if name in counts)
-    for name in sorted(in_order, key=lambda name: -counts[name]):
-        first = usual.setdefault(looks.get(name, name).casefold(), name)
+    counts, usual, firsts, pairs = labels.counts(), dict[str, str](), dict[str, str](), []
+    for name in sorted(counts, key=lambda name: -counts[name]):
+        # `Cat` and `cat` are mostly one class typed twice, but `A` and `a` can be two.
+        first = usual.setdefault(spelling(name).casefold(), name)
         if first != name and config.label_case == "check" and not {first, name} <= found.deliberate:
             raise UserError(
                 f"The labels '{first}' and '{name}' differ only in letter case. Set "
                 "data.label_case=merge if they are one class, or data.label_case=keep."
             )
+        outline = _NO_MATTER.sub("", unicodedata.normalize("NFKC", name)).casefold()
+        if first == name != firsts.setdefault(outline, name):
+            pairs.append(f"{firsts[outline]!r} and {name!r}")
     if config.label_case == "merge":
-        labels.rename({name: usual[looks.get(name, name).casefold()] for name in counts})
-    labels.warnings += _look_alikes(list(usual.values()))
+        labels.rename({name: usual[spelling(name).casefold()] for name in counts})
+    if pairs:
+        labels.warnings.append(f"Some labels look alike, but count as two:{listing(pairs)}")
     return labels
-
-
-def _look_alikes(classes: list[str]) -> list[str]:
-    """Such as `sea lion`, `sea_lion` and `sea lion.`."""
-    firsts: dict[str, str] = {}
-    pairs = []
-    for name in classes:
-        key = re.sub(r"[\u200c\u200d\ufe0f]|\.$", "", unicodedata.normalize("NFKC", name))
-        first = firsts.setdefault(re.sub(r"(?<=[^\W\d])[ _-](?=[^\W\d])", "", key).casefold(), name)
-        if first != name:
-            pairs.append(f"{first!r} and {name!r}")
-    return [f"Some labels look alike, but count as two:{listing(pairs)}"] if pairs else []
 
 
 def settle(found: Found, kind: str, config: DataConfig) -> Source:
@@ -130,35 +123,31 @@ def settle(found: Found, kind: str, config: DataConfig) -> Source:
         notes.append(f"Left out {np.count_nonzero(~usable)} image(s) by data.ignore_labels.")
     elif not usable.all():
         labels.warnings.append(f"Left out {np.count_nonzero(~usable)} image(s) that have no label.")
+    learned = labels.counts(in_split[TRAIN])
+    if not (learned or (kind == NUMBERS and usable[in_split[TRAIN]].any())):
+        raise UserError(f"Found no labelled images to train on.{listing(given.warnings)}")
+    if kind == ONE and len(learned) == 1:
+        raise UserError(
+            f"Found only one class, '{min(learned)}'. Training needs two classes or more, each "
+            f"in a folder of data.root or named in a label file.{listing(given.warnings)}"
+        )
     if kind != NUMBERS:
-        learned = labels.counts(in_split[TRAIN])
-        _refuse_too_few(list(learned), kind, given.warnings)
         usable &= ~_without_real_labels(labels, learned, in_split)
         labels.rename({name: name for name in learned})
     rows = np.flatnonzero(usable & labels.labelled)
-    if not in_split[TRAIN][rows].any():
-        raise UserError(f"Found no labelled images to train on.{listing(given.warnings)}")
     targets = labels.targets[rows].astype(np.int64 if kind == ONE else np.float32, copy=False)
     if kind == SEVERAL and len(labels.classes) > 1 and (targets.sum(1) == 1).all():
         labels.warnings.append(
             "Every image has exactly one label. Use task=single_label, or set "
             "data.label_separator if the cells hold lists."
         )
+    if unknown := np.count_nonzero(np.isnan(targets)):
+        marks = "such as NA, or -1 for unsure" if kind == SEVERAL else "empty or NA"
+        notes.append(f"The loss and the scores leave out {unknown:,} unknown cell(s) ({marks}).")
     groups, warnings = _groups(given, rows, config), given.warnings + labels.warnings
     return Source(
         found, kind, rows, given.splits[rows], labels.classes, targets, groups, warnings, notes
     )
-
-
-def _refuse_too_few(classes: list[str], kind: str, warnings: list[str]) -> None:
-    if kind == SEVERAL and not classes:
-        raise UserError(f"No training image has any label.{listing(warnings)}")
-    if kind == ONE and len(classes) < 2:
-        what = f"only one class, '{classes[0]}'" if classes else "no labelled images"
-        raise UserError(
-            f"Found {what}. Training needs two classes or more: data.root should hold a folder "
-            f"for each, or a label file should name them.{listing(warnings)}"
-        )
 
 
 def _without_real_labels(

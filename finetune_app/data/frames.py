@@ -11,7 +11,7 @@ import pandas as pd
 from PIL import Image
 
 from finetune_app.data.labels.headers import usual
-from finetune_app.data.labels.table import is_image_name
+from finetune_app.data.labels.locate import is_image_name
 from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.files import replacing
 

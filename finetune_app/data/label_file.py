@@ -1,25 +1,30 @@
 """Match the rows of label files with the images under `data.root`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
+from unicodedata import normalize
 
 import numpy as np
 
 from finetune_app.config import DataConfig
-from finetune_app.data.labels.columns import FROM_FOLDERS
-from finetune_app.data.labels.locate import Locator
-from finetune_app.data.labels.rows import LabelRows, read_rows
-from finetune_app.data.labels.table import TableError
+from finetune_app.data.classes import Labels, spelling
+from finetune_app.data.labels.columns import FROM_FOLDERS, Roles
+from finetune_app.data.labels.headers import plain
+from finetune_app.data.labels.locate import Locator, split_in
+from finetune_app.data.labels.reading import read_table
+from finetune_app.data.labels.table import Column, Table, TableError
+from finetune_app.data.labels.targets import read_targets
 from finetune_app.data.layout import split_of
 from finetune_app.data.samples import (
-    NUMBERS,
     ONE,
     SEVERAL,
     SPLITS,
+    TEST,
     TRAIN,
-    UNLABELLED,
     Coded,
     Listing,
     PackedNames,
@@ -29,15 +34,15 @@ from finetune_app.data.samples import (
 from finetune_app.data.walk import Walker, existing_folder
 from finetune_app.runtime.errors import UserError, listing
 
-# A wrong root shows long before the last row.
-_MISSING_UNTIL_GIVING_UP = 1000
+_IS_VALID = {"true": "val", "1": "val", "false": "train", "0": "train"}
 
 
 class _Row(NamedTuple):
-    number: int  # over all label files
+    image: str  # empty if it is missing or excluded
     line: int
-    split: str
-    group: str
+    split: str  # empty if the file does not say
+    missing: str  # the cell, if the row needs an image and fits none
+    group: str = ""
 
 
 def label_paths(config: DataConfig) -> tuple[Path, dict[str, Path]]:
@@ -48,133 +53,143 @@ def label_paths(config: DataConfig) -> tuple[Path, dict[str, Path]]:
             paths[split] = Path(written).expanduser()
             if not paths[split].is_file():
                 raise UserError(f"data.{key} is not a file: {paths[split].absolute()}")
-    folders = [path.parent for path in paths.values()]
-    above = (
-        folders[0] if len(set(folders)) == 1 else os.path.commonpath(map(os.path.abspath, folders))
-    )
+    above = os.path.commonpath([os.path.abspath(path.parent) for path in paths.values()])
     return existing_folder(config.root or above, "data.root"), paths
 
 
 def list_label_files(config: DataConfig, kind: str, known: Sequence[str] = ()) -> Listing:
     """`known` are the classes of a trained model, where the labels are to score it."""
     root, paths = label_paths(config)
-    walker = Walker(config, paths.values())
-    locator = Locator(root, walker, config)
-    tables: list[LabelRows] = []
-    by_image: dict[str, list[_Row]] = {}
-    missing: list[str] = []
-    for own_split, path in paths.items():
-        first = sum(len(earlier.lines) for earlier in tables)
+    locator = Locator(root, walker := Walker(config, paths.values()))
+    rows: list[_Row] = []
+    parts: list[Labels] = []
+    for split, path in paths.items():
         folder = os.path.relpath(path.parent, root) if len(paths) > 1 else ""
-        try:
-            if tables:  # another split's file is read in terms of the first
-                table = read_rows(path, config, kind, own_split, tables[0].classes)
-            else:
-                table = read_rows(path, config, kind, None, known)
-            for at, (line, file) in enumerate(zip(table.lines, table.files, strict=True)):
-                split = table.splits[at] if table.splits else TRAIN
-                name = locator.find(file, line, folder, split if table.splits or folder else "")
-                if locator.is_excluded(name, file):
-                    continue
-                if name:
-                    group = table.groups[at] if table.groups else ""
-                    by_image.setdefault(name, []).append(_Row(first + at, line, split, group))
-                elif not table.ignored[at]:
-                    missing.append(f"{file} (line {line})")
-                if len(missing) >= _MISSING_UNTIL_GIVING_UP and not config.skip_unreadable:
-                    raise TableError(
-                        f"{len(missing)} or more of its files are missing from {root}:"
-                        f"{listing(missing)}\nCheck data.root, or set data.skip_unreadable=true "
-                        "to train without them."
-                    )
+        try:  # another split's file is read in terms of the first
+            table = read_table(path, config, (locator.exactly, locator.loosely))
+            terms = parts[0].classes if parts else known
+            own, labels = _read(table, locator, config, kind, terms, folder and split, folder)
         except TableError as error:
             raise UserError(f"Label file {path}: {error}") from None
-        tables.append(table)
+        rows += own
+        parts.append(labels)
+    classes = list(dict.fromkeys(name for part in parts for name in part.classes))
+    for part in parts:
+        part.rename({name: name for name in part.classes}, classes)
+    labels = replace(parts[0], targets=np.concatenate([part.targets for part in parts]))
 
-    found = _one_row_each(dict(sorted(by_image.items())), tables, kind, paths[TRAIN])
-    found.missing = missing
-    found.notes += tables[0].notes
-    found.warnings += tables[0].warnings
-    if len(paths) == 1 and not tables[0].splits:
-        _split_by_folders(found, sorted(by_image), config, bool(known))
-    if unlisted := locator.unlisted(by_image):
-        found.warnings.append(
-            f"Left out {len(unlisted)} image(s) that {paths[TRAIN]} does not list, such as "
-            f"{unlisted[0]}."
+    firsts = _first_rows(rows, labels, paths[TRAIN])
+    kept = [rows[at] for at in firsts.values()]
+    splits = [row.split for row in kept]
+    splits = splits if any(splits) else _by_folders(firsts, config, bool(known), labels.notes)
+    targets = labels.targets[list(firsts.values())]
+    found = Listing(PackedNames(firsts), split_codes(splits), classes, targets, notes=labels.notes)
+    found.groups = Coded.of(row.group for row in kept) if config.group_column else None
+    found.missing = [f"{row.missing} (line {row.line})" for row in rows if row.missing]
+    found.warnings = labels.warnings + walker.warnings()
+    if unlisted := locator.unlisted(firsts):
+        some = f"{len(unlisted)} image(s) that {paths[TRAIN]} does not list, such as {unlisted[0]}"
+        found.warnings.insert(0, f"Left out {some}.")
+    # Skipping is the wrong advice where the files may be there under other names.
+    are_there = 0 < len(found.missing) <= sum(split_in(name) != TEST for name in unlisted)
+    if (are_there and not config.skip_unreadable) or (found.missing and not kept):
+        raise UserError(
+            f"{len(found.missing)} row(s) of {paths[TRAIN]} fit no image in {root}:"
+            f"{listing(found.missing)}\nCheck data.root and data.file_column, correct the names, "
+            f"or delete the rows of images that are gone.{listing(found.warnings)}"
         )
-    found.warnings += walker.warnings()
     return found
 
 
-def _joined(tables: Sequence[LabelRows], kind: str) -> tuple[list[str], np.ndarray]:
-    """The classes of all the label files, and every row's targets in terms of those."""
-    classes = list(dict.fromkeys(name for table in tables for name in table.classes))
-    numbers, parts = {name: number for number, name in enumerate(classes)}, []
-    for table in tables:
-        places = [numbers[name] for name in table.classes]
-        if kind == ONE:
-            parts.append(np.array([*places, UNLABELLED])[table.targets])
-        elif kind == NUMBERS and len(places) < len(classes):
-            raise UserError(f"The label files do not all have the columns {', '.join(classes)}.")
-        else:
-            parts.append(np.zeros((len(table.lines), len(classes)), table.targets.dtype))
-            parts[-1][:, places] = table.targets
-            parts[-1][np.isnan(table.targets).all(1) & bool(places)] = np.nan
-    return classes, np.concatenate(parts)
+def _read(
+    table: Table,
+    locator: Locator,
+    config: DataConfig,
+    kind: str,
+    known: Sequence[str],
+    split: str,
+    folder: str,
+) -> tuple[list[_Row], Labels]:
+    """Where each split has a label file, `split` and `folder` are this one's."""
+    roles = Roles(table, config)
+    file, split_column, chosen = roles.file(locator), roles.split(), roles.labels(kind, known)
+    for column in (file, *roles.group):
+        column.refuse("".__eq__, "which cannot be empty. Fill it in, or delete the row.")
+        column.refuse(lambda cell: "\n" in cell, "as a quote is left open.")
+    has_splits = split_column and split in ("", TRAIN)
+    splits = _splits(*split_column) if has_splits else np.full(len(file.codes), split, object)
+    # Two spellings of one patient would let it cross the split.
+    groups = [c.map(lambda cell: spelling(normalize("NFKC", cell))) for c in roles.group]
+    has_row_for_each = len(set(zip(file.codes, chosen[0].codes, strict=True))) > len(file.cells)
+    table = replace(table, columns=chosen)
+    labels = read_targets(table, config, kind, known, splits == TEST, has_row_for_each)
+    labels.notes = roles.notes
+
+    fitting = {cell: locator.exactly(cell, folder) for cell in file.cells}
+    if not any(fitting.values()):
+        fitting = {cell: locator.loosely(cell) for cell in fitting}
+        pairs = (f"{cell} is taken for {own[0]}" for cell, own in fitting.items() if own)
+        labels.notes += [f"No name is exact. For one, {pair}." for pair in islice(pairs, 1)]
+    rows = []
+    columns = file.map(), file.lines, splits, labels.labelled, *groups
+    for cell, line, own, is_labelled, *group in zip(*columns, strict=True):
+        if len(images := fitting[cell]) > 1:
+            images = [name for name in images if split_in(name) == own != ""] or images
+        if len(images) > 1:
+            raise TableError(
+                f"'{cell}' on line {line} could be {' or '.join(images[:3])}. Write its whole path "
+                "with the extension, or narrow the images down with data.root or data.exclude."
+            )
+        is_excluded = locator.excludes(*images or [cell])
+        missing = cell if is_labelled and not (images or is_excluded) else ""
+        rows.append(_Row("" if is_excluded else "".join(images), line, own, missing, *group))
+    return rows, labels
 
 
-def _one_row_each(
-    by_image: dict[str, list[_Row]], tables: Sequence[LabelRows], kind: str, path: Path
-) -> Listing:
-    classes, targets = _joined(tables, kind)
+def _splits(column: Column) -> np.ndarray:
+    words = _IS_VALID if plain(column.name) == "isvalid" else {}
+    splits = {cell: split_of(words.get(cell.lower(), visible(cell))) for cell in column.cells}
+    problem = "not train, val or test. Set data.split_column to the right column, or to none."
+    column.refuse(lambda cell: not splits[cell], problem)
+    return column.map(splits.get)
 
-    def described(row: _Row) -> str:
-        value = targets[row.number]
-        label = f"'{visible(classes[value])}'" if kind == ONE else f"{value.tolist()}"
-        group = f", group {row.group}," if row.group else ""
-        return f"{'' if kind == SEVERAL else label + ' '}in {row.split}{group}"
 
-    conflicts, repeats = [], 0
-    for name, (first, *others) in by_image.items():
-        for other in others:
-            if described(other) != described(first):
-                conflicts.append(
-                    f"{name}: {described(first)} on line {first.line}, "
-                    f"{described(other)} on line {other.line}"
-                )
+def _by_folders(
+    images: Collection[str], config: DataConfig, is_scoring: bool, notes: list[str]
+) -> list[str]:
+    """A label file without a split column may still name images in train/ and val/."""
+    splits = list(map(split_in, images))
+    are_split = "" not in splits and len(set(splits)) > 1 and (is_scoring or TRAIN in splits)
+    if are_split and config.split_column in (None, FROM_FOLDERS):
+        notes.append(
+            "Each image's split is that of its folder (data.split_column=none mixes them)."
+        )
+        return splits
+    if config.split_column == FROM_FOLDERS:
+        raise UserError("data.split_column=folders needs every image in train/, val/ or test/.")
+    return [TRAIN] * len(images)
+
+
+def _first_rows(rows: list[_Row], labels: Labels, path: Path) -> dict[str, int]:
+    """Each image's first row, in order of name. Under multi_label it gets the others' labels."""
+    kind, targets = labels.kind, labels.targets
+
+    def described(at: int) -> str:
+        label = targets[at].tolist()
+        label = f"'{spelling(labels.classes[label])}'" if kind == ONE and label >= 0 else label
+        where = f"in {rows[at].split or TRAIN}{rows[at].group and f', group {rows[at].group},'}"
+        return where if kind == SEVERAL else f"{label} {where}"
+
+    firsts: dict[str, int] = {}
+    conflicts = []
+    for at, row in enumerate(rows):
+        if row.image and (first := firsts.setdefault(row.image, at)) != at:
+            if described(at) != described(first):
+                both = (f"{described(own)} on line {rows[own].line}" for own in (first, at))
+                conflicts.append(f"{row.image}: {', '.join(both)}")
             elif kind == SEVERAL:
-                repeats += not (targets[other.number] > targets[first.number]).any()
-                targets[first.number] = np.fmax(targets[first.number], targets[other.number])
-            else:
-                repeats += 1
+                targets[first] = np.fmax(targets[first], targets[at])
     if conflicts:
         advice = " For several labels an image, use task=multi_label." if kind == ONE else ""
-        raise UserError(
-            f"{path} gives files conflicting labels or splits.{advice}{listing(conflicts)}"
-        )
-
-    rows = [first for first, *_ in by_image.values()]
-    splits = split_codes([row.split for row in rows])
-    found = Listing(PackedNames(by_image), splits, classes, targets[[row.number for row in rows]])
-    if tables[0].groups:
-        found.groups = Coded.of(row.group for row in rows)
-    if repeats:
-        found.warnings.append(f"{repeats} row(s) of {path} repeat an earlier one and count once.")
-    return found
-
-
-def _split_by_folders(
-    found: Listing, names: list[str], config: DataConfig, is_scoring: bool
-) -> None:
-    """A label file without a split column may still name images in train/ and val/."""
-    folders = Coded.of(name.rpartition("/")[0] for name in names)
-    splits = [next(filter(None, map(split_of, path.split("/"))), "") for path in folders.values]
-    are_split = "" not in splits and len(set(splits)) > 1 and (is_scoring or TRAIN in splits)
-    if config.split_column == FROM_FOLDERS and not are_split:
-        raise UserError("data.split_column=folders needs every image in train/, val/ or test/.")
-    if not are_split or config.split_column not in (None, FROM_FOLDERS):
-        return
-    found.splits = split_codes(splits)[folders.codes]
-    found.notes.append(
-        "Each image's split is that of its folder (data.split_column=none mixes them)."
-    )
+        raise UserError(f"{path} gives conflicting labels or splits.{advice}{listing(conflicts)}")
+    return dict(sorted(firsts.items()))

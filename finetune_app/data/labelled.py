@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
 
 from finetune_app.config import DataConfig
-from finetune_app.data.classes import spelled_once
+from finetune_app.data.classes import spelled_once, spelling
 from finetune_app.data.folder import list_class_folders
 from finetune_app.data.label_file import label_paths, list_label_files
-from finetune_app.data.samples import NUMBERS, ONE, SPLITS, visible
+from finetune_app.data.samples import NUMBERS, ONE, SPLITS
 from finetune_app.data.walk import existing_folder
 from finetune_app.runtime.errors import UserError, listing
 
@@ -40,20 +41,16 @@ def list_labelled(config: DataConfig, label_kind: str, classes: Sequence[str]) -
     labels = spelled_once(found, label_kind, replace(config, label_case="keep"))
     present = labels.classes if label_kind == NUMBERS else list(labels.counts())
     # A model's class stands for any spelling that fits no other.
-    spellings = {visible(name).casefold(): name for name in classes}
-    spellings = spellings if len(spellings) == len(classes) else {}
-    exact = {visible(name): name for name in classes}
-    matches = {n: exact.get(visible(n)) or spellings.get(visible(n).casefold()) for n in present}
-    names = {old: new for old, new in matches.items() if new}
+    fold = str.casefold if len({name.casefold() for name in classes}) == len(classes) else str
+    known = {fold(spelling(name)): name for name in classes}
+    names = {old: new for old in labels.classes if (new := known.get(fold(spelling(old))))}
     if unknown := [name for name in present if name not in names]:
         raise UserError(
             f"The model has no such classes:{listing(unknown)}\nIt knows:{listing(classes)}"
         )
-    if label_kind == NUMBERS and (lacking := set(classes) - set(names.values())):
-        raise UserError(
-            f"{config.labels} lacks the model's column(s) {', '.join(sorted(lacking))}."
-        )
     labels.rename(names, list(classes))
+    if label_kind != ONE and (lacking := list(compress(classes, np.isnan(labels.targets).all(0)))):
+        labels.warnings.append(f"The scores leave out what has no labels here:{listing(lacking)}")
     rows = np.flatnonzero(labels.labelled).tolist()
     return Labelled(
         root,

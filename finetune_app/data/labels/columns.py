@@ -1,158 +1,127 @@
 """Decide which columns of a table hold the files, labels, splits and groups."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from itertools import product
+from statistics import fmean
 
 from finetune_app.config import DataConfig
 from finetune_app.data.labels import headers
-from finetune_app.data.labels.lists import are_flags
-from finetune_app.data.labels.numbers import is_numeric
-from finetune_app.data.labels.table import Table, TableError, is_image_name
+from finetune_app.data.labels.flags import is_flag
+from finetune_app.data.labels.locate import Locator, is_image_name
+from finetune_app.data.labels.numbers import number_and_unit
+from finetune_app.data.labels.table import Column, Table, TableError
 from finetune_app.data.layout import split_of
 from finetune_app.data.samples import NUMBERS, ONE, SEVERAL, visible
 
 NO_COLUMN, FROM_FOLDERS = "none", "folders"
+_CELLS_TRIED = 200
 
 
-@dataclass(frozen=True)
-class Columns:
-    """Places in a table's header."""
+class Roles:
+    """Gives out a table's columns, each for one role. Those that the user names go first."""
 
-    file: int
-    labels: list[int]
-    are_flags: bool  # each label column is named after a label, and holds yes or no
-    split: int | None
-    group: int | None
+    def __init__(self, table: Table, config: DataConfig) -> None:
+        self._table, self._config, self._free = table, config, table.columns
+        self._names = ", ".join(column.name for column in table.columns)[:300]
+        self.notes: list[str] = []
+        is_named = config.split_column not in (NO_COLUMN, FROM_FOLDERS)
+        self._file = self._given("file", config.file_column)
+        self._split = self._given("split", config.split_column if is_named else None)
+        self.group = self._given("group", config.group_column)
+        self._labels = [c for name in config.label_columns for c in self._given("label", name)]
 
+    def _given(self, role: str, name: str | None) -> list[Column]:
+        found = headers.named([column.name for column in self._table.columns], name) if name else []
+        if name and not found:
+            raise TableError(f"data.{role}_column={name} is not one of {self._names}.")
+        return self._take(role, [self._table.columns[at] for at in found])
 
-def choose_columns(table: Table, config: DataConfig, kind: str, known: Sequence[str]) -> Columns:
-    """`known` are a model's classes, or the training file's. They tell which column is meant."""
-    split_name = None if config.split_column in (NO_COLUMN, FROM_FOLDERS) else config.split_column
-    file, split, group = (
-        _given(table, name, role) if name else None
-        for role, name in (
-            ("file", config.file_column),
-            ("split", split_name),
-            ("group", config.group_column),
-        )
-    )
-    labels = [_given(table, name, "label") for name in config.label_columns]
-
-    def taken() -> list[int]:
-        return [at for at in (file, split, group, *labels) if at is not None]
-
-    if file is None:
-        file = _file_column(table, taken())
-    if not config.split_column:
-        split = _only(table, headers.usual(table.header, "split", taken()), "split")
-    if not (config.split_column or table.has_header):
-        others = (at for at in range(len(table.header)) if at not in taken())
-        splits = [at for at in others if all(map(split_of, table.cells(at)))]
-        split = _only(table, splits, "split") if len(table.header) > 2 else None
-    free = [at for at in range(len(table.header)) if at not in taken()]
-    if not labels and table.has_header:
-        labels = _known_columns(table, free, kind, known) or _named_labels(table, free, kind)
-    elif not labels:
-        labels = _unnamed_labels(table, [at for at in free if at > file] or free, kind)
-    if not labels:
-        wanted = "holds numbers" if kind == NUMBERS else "has a usual name for labels"
-        raise TableError(
-            f"no column {wanted} among {str(table.header)[:300]}. Name it with data.label_column."
-        )
-    flags = kind != NUMBERS and all(are_flags(["0", *table.cells(at)]) for at in labels)
-    is_one_flag = kind == SEVERAL and not headers.usual([table.header[labels[0]]], "label")
-    flags = flags and (len(labels) > 1 or (is_one_flag and table.has_header))
-    if kind == ONE and len(labels) > 1 and not flags:
-        raise TableError("several label columns call for task=multi_label or task=regression.")
-    return Columns(file, labels, flags, split, group)
-
-
-def _given(table: Table, name: str, role: str) -> int:
-    found = _only(table, headers.named(table.header, name), role)
-    if found is not None:
+    def _take(self, role: str, found: list[Column]) -> list[Column]:
+        if len(found) > 1:
+            rivals = " and ".join(f"'{column.name}'" for column in found)
+            raise TableError(f"{rivals} could each be the {role} column. Set data.{role}_column.")
+        self._free = [column for column in self._free if column not in found]
         return found
-    if not table.has_header:
-        raise TableError(
-            f"it has no header, so give data.{role}_column as a number from 1 to "
-            f"{len(table.header)}, not as {name}."
-        )
-    raise TableError(f"data.{role}_column={name} is not among {str(table.header)[:300]}.")
+
+    def file(self, locator: Locator) -> Column:
+        self._file = self._file or self._take("file", _on_disk(self._free, locator))
+        return (self._file or self._table.columns)[0]
+
+    def split(self) -> list[Column]:
+        if self._config.split_column:
+            return self._split
+        found = [column for column in self._free if all(map(split_of, column.cells))]
+        return self._take("split", _usual("split", self._free) or found)
+
+    def labels(self, kind: str, known: Sequence[str] = ()) -> list[Column]:
+        """`known` are a model's classes, or the training file's. They tell which are meant."""
+        free = [column for column in self._free if not headers.is_bookkeeping(column.name)]
+        free = [column for column in free if column.is_declared] or free
+        found = self._labels or _known(free, kind, known if self._table.has_header else ())
+        if not (found := found or self._guessed(free, kind)):
+            wanted = "holds numbers" if kind == NUMBERS else "has a usual name for labels"
+            advice = ", or use task=regression for measurements" if kind == ONE else ""
+            raise TableError(f"no column {wanted}: {self._names}. Set data.label_column{advice}.")
+        names = ", ".join(column.name for column in found[:12]) + ", ..." * (len(found) > 12)
+        self.notes.append(f"The labels are from column(s) {names} (data.label_column).")
+        return found
+
+    def _guessed(self, free: list[Column], kind: str) -> list[Column]:
+        if not self._table.has_header:
+            free = [column for column in free if int(column.name) > int(self._file[0].name)] or free
+        numeric = [column for column in free if column.share(number_and_unit) >= 0.5]
+        if kind == NUMBERS:
+            return usual if len(usual := _usual("measurement", numeric)) == 1 else numeric
+        flags, usual = [c for c in free if c.share(is_flag) >= 0.8], _usual("label", free)
+        if self._table.has_header or (flags == free and kind == SEVERAL):
+            if len(flags) > 1 and (not usual or (kind == SEVERAL and set(usual) <= set(flags))):
+                return flags
+            is_only = len(free) == 1 and (kind == SEVERAL or free[0].is_declared or not numeric)
+            return self._take("label", usual) or (free if is_only else [])
+        # Without a header it is the first column, and rows of different lengths are lists.
+        rows = list(zip(*(column.map() for column in free), strict=True))
+        is_ragged = len({sum(map(bool, row)) for row in rows} - {0}) > 1
+        if is_ragged and kind == SEVERAL:
+            return free
+        are_words = is_ragged or not set(free[:2]) & set(numeric)
+        if len(free) > 1 and self._table.delimiter == " " and are_words:
+            raise TableError(
+                f"'{max(map(' '.join, rows), key=len)[:200]}' could be one label or several. Put "
+                "quotes around it, give data.label_column as a number, or use task=multi_label."
+            )
+        return free[:1]
 
 
-def _only(table: Table, columns: list[int], role: str) -> int | None:
-    if len(columns) > 1:
-        rivals = " and ".join(f"'{table.header[column]}'" for column in columns)
-        raise TableError(f"{rivals} could each be the {role} column. Set data.{role}_column.")
-    return columns[0] if columns else None
+def _usual(role: str, among: list[Column]) -> list[Column]:
+    return [among[at] for at in headers.usual([column.name for column in among], role)]
 
 
-def _file_column(table: Table, taken: list[int]) -> int:
-    first_row = table.rows[0][1]
-    images = [at for at, cell in enumerate(first_row) if is_image_name(cell) and at not in taken]
-    if not table.has_header:
-        return images[0] if images else 0
-    by_name = headers.usual(table.header, "file", taken)
-    # An `id` beside a column of file names is a row number.
-    is_vague = len(by_name) == 1 and headers.plain(table.header[by_name[0]]) == "id"
-    found = _only(table, (images if is_vague and len(images) == 1 else by_name) or images, "file")
-    if found is None:
-        raise TableError(
-            f"no column of {str(table.header)[:300]} names files. Set data.file_column."
-        )
-    return found
+def _on_disk(free: list[Column], locator: Locator) -> list[Column]:
+    """The columns that fit the most images. Their names only settle a tie."""
+    names = [column for column in free if column.share(is_image_name) > 0.5]
+    likely = names or _usual("file", free)
+    # Row numbers and grades would fit 0.jpg, 1.jpg and so on by chance.
+    least = max((len(column.cells) / 2 for column in likely), default=0)
+    ids = [c for c in free if c in (likely or free) or (len(c.cells) >= least and not _counts(c))]
+    for among, find in product((names, ids), (locator.exactly, locator.loosely)):
+        tried = {c: c.cells[:: 1 + len(c.cells) // _CELLS_TRIED] for c in among}
+        hits = {c: len(c.cells) * fmean(bool(find(cell)) for cell in tried[c]) for c in among}
+        if best := [column for column in among if 2 * hits[column] > max(hits.values())]:
+            best = _usual("file", best) or [c for c in best if not _counts(c)] or best
+            answers = {str([find(cell) for cell in tried[column]]) for column in best}
+            return best if len(answers) > 1 else best[:1]
+    return (likely or free)[:1]
 
 
-def _known_columns(table: Table, free: list[int], kind: str, known: Sequence[str]) -> list[int]:
+def _counts(column: Column) -> bool:
+    """Whether it just numbers the rows."""
+    return all(c == str(n) for n, c in enumerate(column.cells, int(column.cells[0] == "1")))
+
+
+def _known(free: list[Column], kind: str, known: Sequence[str]) -> list[Column]:
     classes = set(map(visible, known))
-    by_name = [at for at in free if visible(table.header[at]) in classes]
+    by_name = [column for column in free if visible(column.name) in classes]
     if len(by_name) > (kind != NUMBERS):
         return by_name
-    if kind == NUMBERS or not known or headers.usual(table.header, "label"):
-        return []
-    holding = [at for at in free if classes & set(map(visible, table.cells(at)[:1000]))]
-    return holding if len(holding) == 1 else []
-
-
-def _named_labels(table: Table, free: list[int], kind: str) -> list[int]:
-    others = [at for at in range(len(table.header)) if at not in free]
-    content = [at for at in free if not headers.is_bookkeeping(table.header[at])]
-    numeric = [at for at in content if is_numeric(table.cells(at))]
-    if kind == NUMBERS:
-        usual = [at for at in headers.usual(table.header, "measurement", others) if at in numeric]
-        return usual if len(usual) == 1 else numeric
-
-    usual = headers.usual(table.header, "label", others)
-    flags = [at for at in content if are_flags(table.cells(at))]
-    if len(flags) > 1 and (not usual or (kind == SEVERAL and set(usual) <= set(flags))):
-        return flags
-    if (label := _only(table, usual, "label")) is not None:
-        return [label]
-    if kind == SEVERAL:
-        return content if len(content) == 1 else []
-    if numeric and len(numeric) == len(content):
-        raise TableError(
-            f"no column has a usual name for labels, and '{table.header[numeric[0]]}' holds "
-            "numbers. For measurements use task=regression; for classes, set data.label_column."
-        )
-    return []
-
-
-def _unnamed_labels(table: Table, free: list[int], kind: str) -> list[int]:
-    if kind == NUMBERS:
-        return [at for at in free if is_numeric(table.cells(at))]
-    is_ragged = len({len(cells) for _, cells in table.rows if len(cells) > 1}) > 1
-    if len(free) > 1 and all(are_flags(table.cells(at)) for at in free) and kind == SEVERAL:
-        return free
-    if is_ragged and kind == ONE and table.delimiter == " ":
-        raise TableError(
-            "its lines hold different numbers of words. For several labels an image use "
-            "task=multi_label; else put quotes around labels that hold spaces."
-        )
-    are_words = len(free) > 1 and not any(is_numeric(table.cells(at)) for at in free[:2])
-    if are_words and table.delimiter == " " and not is_ragged:
-        words = " ".join(table.cells(at)[0] for at in free)
-        raise TableError(
-            f"'{words}' could be one label or several columns. Put quotes around labels that hold "
-            "spaces, or give data.label_column as a number."
-        )
-    return free if is_ragged and kind == SEVERAL else free[:1]
+    holding = [column for column in free if column.share(lambda cell: visible(cell) in classes)]
+    return holding if len(holding) == 1 and not _usual("label", free) else []

@@ -14,16 +14,18 @@ _USUAL = {
         "id name",
     ),
     "label": (
-        "label labelname class classname classlabel category categoryname target",
+        "label labelname class classname classlabel category categoryname target choice",
         "species breed tag classid labelid categoryid y",
         "labels classes categories tags targets genre genres findinglabels attributes cls",
     ),
     "measurement": ("label target value score",),
     "split": ("split set subset partition dataset", "isvalid"),
 }
-# Numbers that are no measurement: an index that pandas wrote, a key, a fold.
+# No labels: an index that pandas wrote, a key, a fold, and what Label Studio notes of its own.
 _BOOKKEEPING = re.compile(
-    r"|#|unnamed\W*\d+|(.*[ _.-])?(id|idx|index|no|nr|row|k?fold)|.*(?-i:[a-z]I[Dd])", re.I
+    r"|#|unnamed\W*\d+|(.*[ _.-])?(id|idx|index|no|nr|row|k?fold)|.*(?-i:[a-z]I[Dd])"
+    r"|annotator|created_at|updated_at|lead_time",
+    re.I,
 )
 
 
@@ -31,18 +33,23 @@ def plain(header: str) -> str:
     return re.sub(r"[\s_.-]", "", visible(header)).lower().removeprefix("#")
 
 
+def _spellings(header: str) -> set[str]:
+    """A field of a WebDataset's JSON is the column `json.label`."""
+    return {plain(header), plain(header.rpartition(".")[2])}
+
+
 def named(header: Sequence[str], name: str) -> list[int]:
     """The columns of this name: spelled just so, or else in any case and with any spacing."""
     exact = [at for at, cell in enumerate(header) if cell == name]
-    return exact or [at for at, cell in enumerate(header) if plain(cell) == plain(name)]
+    return exact or [at for at, cell in enumerate(header) if plain(name) in _spellings(cell)]
 
 
-def usual(header: Sequence[str], role: str, taken: Sequence[int] = ()) -> list[int]:
+def usual(header: Sequence[str], role: str) -> list[int]:
     """The columns whose names are the likeliest for the role."""
-    names = {at: plain(cell) for at, cell in enumerate(header) if at not in taken}
-    tiers = ([at for at, name in names.items() if name in tier.split()] for tier in _USUAL[role])
+    names = list(enumerate(map(_spellings, header)))
+    tiers = ([at for at, own in names if own & set(tier.split())] for tier in _USUAL[role])
     return next(filter(None, tiers), [])
 
 
 def is_bookkeeping(header: str) -> bool:
-    return bool(_BOOKKEEPING.fullmatch(visible(header)))
+    return bool(_BOOKKEEPING.fullmatch(visible(header))) and not usual([header], "label")

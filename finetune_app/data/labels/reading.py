@@ -1,0 +1,135 @@
+"""Find the table in a label file, as a spreadsheet or a script saves it."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+
+from finetune_app.config import DataConfig
+from finetune_app.data.labels.headers import named, usual
+from finetune_app.data.labels.locate import EXTENSION, is_image_name
+from finetune_app.data.labels.numbers import bare_number
+from finetune_app.data.labels.records import read_records, unwrapped
+from finetune_app.data.labels.table import Line, Table, TableError, Test, columns_of
+from finetune_app.data.samples import MAX_IMAGES, refuse_past
+
+MAX_BYTES = 4_000_000_000
+
+_HEADER_WITHIN_ROWS = 50
+_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_SPACED_NAME = re.compile(rf"^ *([^\"\s][^\"\r\n]{{0,4096}}?{EXTENSION})(?= |\r?$)", re.I | re.M)
+
+
+def read_table(path: Path, config: DataConfig, on_disk: Sequence[Test]) -> Table:
+    """`on_disk` tell, from strict to loose, whether a cell is the id of an image."""
+    refuse_past(path.stat().st_size, MAX_BYTES, f"bytes in {path}")
+    text = _text_of(path, config.encoding)
+    refuse_past(max(text.count("\n"), text.count("\r")), MAX_IMAGES, f"lines in {path}")
+    if not text.strip():
+        raise TableError("it is empty.")
+    if re.match(r'\s*(\[\s*)?\{\s*"', text):
+        return read_records(text)
+
+    heads = {delimiter: _head(text, delimiter) for delimiter in "\t;,| "}
+    seen = {cell for head in heads.values() for row in head if row[1:] for cell in row}
+    is_image = next((t for t in (is_image_name, *on_disk) if any(map(t, seen))), is_image_name)
+
+    def evidence(delimiter: str) -> tuple[float, float]:
+        """Rows that fall into an image and more. Titles and cells hold spaces too."""
+        rows, weight = [row for row in heads[delimiter] if row[1:]], 0.5 if delimiter == " " else 1
+        return weight * sum(any(map(is_image, row)) for row in rows), weight * len(rows)
+
+    delimiter = max(heads, key=evidence)
+    start, has_header = _start(heads[delimiter], is_image, config) if config.header else (0, False)
+    rows = list(islice(_lines(text, delimiter), start, None))
+    width = max((len(cells) for _, cells in rows), default=0)
+    header = rows[0][1] if has_header else [str(number + 1) for number in range(width)]
+    rows = [row for row in rows if row[1] != header]  # files that were joined repeat it
+    # R and CelebA leave out the name of the first column, which holds files or row numbers.
+    is_short = rows and all(len(cells) == len(header) + 1 for _, cells in rows)
+    if is_short and all(is_image(rows[0][1][at + 1]) for at in usual(header, "file")):
+        header = ["", *header]
+    for line, cells in rows:
+        if len(cells) > len(header):
+            raise TableError(
+                f"line {line} has {len(cells)} cells under a header of {len(header)}. Put quotes "
+                "around a cell that holds the separator."
+            )
+    return Table(columns_of(header, rows), has_header, delimiter)
+
+
+def _text_of(path: Path, encoding: str) -> str:
+    """A workbook gives its first sheet. A byte-order mark outranks `encoding`."""
+    if path.suffix.lower() in _WORKBOOKS:
+        import pandas as pd
+        from python_calamine import CalamineError
+
+        try:
+            sheet = pd.read_excel(path, engine="calamine", header=None, dtype=str, na_filter=False)
+        except CalamineError as error:
+            raise TableError(f"it cannot be read as a workbook ({error}).") from None
+        return str(sheet.to_csv(sep="\t", header=False, index=False))
+    stated = json.detect_encoding(content := path.read_bytes())
+    try:
+        return content.decode(encoding if stated == "utf-8" else stated).removeprefix("\ufeff")
+    except (UnicodeError, LookupError) as error:
+        raise TableError(
+            f"it cannot be read as {encoding} text ({error}). Save it as CSV UTF-8, or set "
+            "data.encoding, such as cp1252."
+        ) from None
+
+
+def _start(rows: list[list[str]], is_image: Test, config: DataConfig) -> tuple[int, bool]:
+    """How many rows come before the table, and whether it starts with a header."""
+
+    def roles(row: list[str]) -> int:
+        given = {"file": config.file_column, "label": next(iter(config.label_columns), None)}
+        return sum(bool(named(row, name) if name else usual(row, r)) for r, name in given.items())
+
+    def is_data(row: list[str]) -> bool:
+        """An id can be any word or number, also one in a header or the count above it."""
+        return any(map(is_image_name if roles(row) or len(row) < 2 else is_image, row))
+
+    first = next((at for at, row in enumerate(rows) if is_data(row)), None)
+    width = 2 if first is None else max(2, len(rows[first]) - 1)
+    # A header names columns, or is at least a whole row without numbers.
+    ranks = {
+        at: (roles(row), -at if first is None else at)
+        for at, row in enumerate(rows[:first])
+        if (roles(row) and row[1:])
+        or (len(row) >= width and all(bare_number(cell) is None for cell in row))
+    }
+    return (max(ranks, key=ranks.__getitem__), True) if ranks else (first or 0, False)
+
+
+def _head(text: str, delimiter: str) -> list[list[str]]:
+    try:
+        return [row for _, row in islice(_lines(text[:1_000_000], delimiter), _HEADER_WITHIN_ROWS)]
+    except TableError:
+        return []
+
+
+def _lines(text: str, delimiter: str) -> Iterator[Line]:
+    """The rows that hold anything, without empty cells at the end."""
+    if delimiter == " ":  # a file's name may hold spaces, and ends at its extension
+        text = _SPACED_NAME.sub(_quoted_if_first, text.replace("\t", " "))
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    line = 1
+    try:
+        for row in reader:
+            cells = [unwrapped(cell.replace("\0", "").strip()) for cell in row]
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells:
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise TableError(f"line {line} cannot be read: {error}. Is a quote left open?") from None
+
+
+def _quoted_if_first(name: re.Match[str]) -> str:
+    """Two spaces in a row, or a number first, rather mean that other columns come before it."""
+    return name[0] if re.search(r"  |^[\d.,-]+ ", name[1]) else f'"{name[1]}"'
