@@ -53,7 +53,7 @@ class Dataset:
 
     @property
     def targets(self) -> np.ndarray:
-        """int64 (N,) for one class an image, and else float32 (N, classes)."""
+        """int64 (N,) for one class an image, and else float32 (N, classes) with NaN if unknown."""
         return self.source.targets
 
     def name(self, index: int) -> str:

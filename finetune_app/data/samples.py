@@ -90,8 +90,8 @@ class Listing:
     names: Names
     splits: np.ndarray  # each image's place in SPLITS
     classes: list[str]
-    # ONE: a place in `classes`, or UNLABELLED. SEVERAL: a bool for each of them. NUMBERS: a float
-    # for each of them, and NaN if unlabelled.
+    # ONE: a place in `classes`, or UNLABELLED. SEVERAL: 1 or 0 for each of them. NUMBERS: a value
+    # for each of them. Under both, NaN stands for a cell that is unknown.
     targets: np.ndarray
     groups: Coded | None = None
     # Each image's bytes, or 0 if unknown. They stand for its content where it is decoded lazily.
@@ -145,11 +145,9 @@ class Source:
         if self.label_kind == ONE:
             return self.targets
         if self.label_kind == SEVERAL:
-            rarity = (self.targets > 0) / self.targets.sum(0).clip(min=1)
+            rarity = (self.targets > 0) / (self.targets > 0).sum(0).clip(min=1)
             return np.where(rarity.any(1), rarity.argmax(1), len(self.classes))
-        return np.searchsorted(
-            np.quantile(self.targets[:, 0], [0.2, 0.4, 0.6, 0.8]), self.targets[:, 0]
-        )
+        return bands(self.targets)
 
     def name(self, index: int) -> str:
         return self.found.listing.names[int(self.rows[index])]
@@ -163,16 +161,16 @@ class Source:
         if self.label_kind == ONE:
             return self.classes[target]
         if self.label_kind == SEVERAL:
-            return ", ".join(self.classes[at] for at in np.flatnonzero(target).tolist())
-        return ", ".join(map(str, target))
+            return ", ".join(self.classes[at] for at in np.flatnonzero(target > 0).tolist())
+        return ", ".join("unknown" if np.isnan(value) else str(value) for value in target)
 
     def counts(self, indices: np.ndarray) -> np.ndarray:
         """How many of these images have each class, label or measurement."""
         if self.label_kind == ONE:
             return np.bincount(self.targets[indices], minlength=len(self.classes))
         if self.label_kind == SEVERAL:
-            return np.count_nonzero(self.targets[indices], axis=0)
-        return np.full(len(self.classes), len(indices))
+            return np.count_nonzero(self.targets[indices] > 0, axis=0)
+        return np.count_nonzero(~np.isnan(self.targets[indices]), axis=0)
 
     def spread_sample(self, count: int, split: str | None = TRAIN) -> list[int]:
         """Up to `count` images, the same ones for the same data under any seed."""
@@ -180,6 +178,14 @@ class Source:
         if len(indices) > count:
             indices = np.sort(np.random.default_rng(0).choice(indices, count, replace=False))
         return indices.tolist()
+
+
+def bands(measurements: np.ndarray) -> np.ndarray:
+    """For each row, the fifth of the first column that it lies in, or 5 where that is unknown."""
+    first = measurements[:, 0]
+    known = first[~np.isnan(first)]
+    edges = np.quantile(known, np.arange(1, 5) / 5) if len(known) else []
+    return np.where(np.isnan(first), 5, np.searchsorted(edges, first))
 
 
 def split_codes(splits: Sequence[str]) -> np.ndarray:

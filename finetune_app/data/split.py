@@ -3,13 +3,12 @@
 import numpy as np
 
 from finetune_app.data.copies import joined
-from finetune_app.data.samples import ONE, SEVERAL, SPLITS, TEST, TRAIN, VALIDATION, Source
+from finetune_app.data.samples import ONE, SEVERAL, SPLITS, TEST, TRAIN, VALIDATION, Source, bands
 from finetune_app.runtime.errors import UserError
 
 _MOST_TRIES = 200
 # Tries times the cells of the targets, so that a large set is not split hundreds of times.
 _EFFORT = 3_000_000
-_BANDS = 5
 
 Splits = dict[str, np.ndarray]
 
@@ -65,14 +64,16 @@ def _hold_out_groups(
     held_out, count = np.zeros(len(groups), bool), int(groups.max(initial=0)) + 1
     if count < 2:
         return held_out
-    if targets.ndim == 2 and kind != SEVERAL:  # measurements count by bands of the first one
-        edges = np.quantile(targets[:, 0], np.arange(1, _BANDS) / _BANDS)
-        targets = np.searchsorted(edges, targets[:, 0])
+    # A column with gaps needs its known cells on both sides.
+    known = ~np.isnan(targets.reshape(len(targets), -1))
+    known = known[:, ~known.all(0)]
+    targets = targets if kind in (ONE, SEVERAL) else bands(targets)
 
     def counts(rows: np.ndarray) -> np.ndarray:
         if kind == SEVERAL:
-            return targets[rows].sum(0)
-        return np.bincount(targets[rows], minlength=int(targets.max()) + 1)
+            return np.append((targets[rows] > 0).sum(0), known[rows].sum(0))
+        found = np.bincount(targets[rows], minlength=int(targets.max()) + 1)
+        return np.append(found, known[rows].sum(0))
 
     totals = counts(np.arange(len(groups)))
 

@@ -30,13 +30,14 @@ def wrong_flags(logits: np.ndarray, flags: np.ndarray) -> float:
     margins = np.where(flags > 0.5, logits, -logits)[np.isfinite(flags)]
     margins = margins[_some(len(margins), _MOST_CELLS)]
     cells = _share_by_lot([special.expit(s * margins) for s in _SHARPNESS], 0.5) / 2
-    return float(1 - (1 - cells) ** flags.shape[1])
+    return float(1 - (1 - cells) ** np.isfinite(flags).sum(1).mean())
 
 
 def wrong_numbers(values: np.ndarray, targets: np.ndarray) -> float:
     """The share of wrong numbers in the worst column. Honest errors have long tails too."""
     shares = []
-    for predicted, given in zip(values.T, targets.T, strict=True):
+    measured = np.isfinite(targets).any(0)
+    for predicted, given in zip(values.T[measured], targets.T[measured], strict=True):
         errors = (predicted - given)[np.isfinite(given)][:_MOST_CELLS]
         spread, by_lot = np.median(np.abs(errors)) + 1e-12, np.nanstd(given) * 2**0.5 + 1e-12
         by_model = [stats.t.pdf(errors, 4, scale=2 * spread / s) for s in _SHARPNESS]

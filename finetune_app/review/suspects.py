@@ -41,7 +41,7 @@ def judge(
         wrong = noise.wrong_classes(logits[can_be_learned], targets[can_be_learned])
         return Verdicts(doubted, (1 - given) * can_be_learned, logits.argmax(1), wrong)
     if task.label_kind == "several":
-        against = np.where(targets > 0.5, -logits, logits).max(1).astype(float)
+        against = np.nanmax(logits * (1 - 2 * targets), 1).astype(float)
         return Verdicts(
             against > 0,
             (1 + np.tanh(against / 2)) / 2,
@@ -49,9 +49,9 @@ def judge(
             noise.wrong_flags(logits, targets),
         )
     values = task.values(logits)
-    errors = np.abs(values - targets)
+    errors = np.abs(values - targets)[:, ~np.isnan(targets).all(0)]
     # Wrong labels inflate a standard deviation. Two thirds of normal errors lie within one.
-    spreads = (errors / np.quantile(errors, 0.68, axis=0).clip(min=1e-12)).max(1)
+    spreads = np.nanmax(errors / np.nanquantile(errors, 0.68, axis=0).clip(min=1e-12), 1)
     return Verdicts(
         spreads > _FAR_OFF,
         spreads / (spreads + _FAR_OFF),
@@ -79,4 +79,5 @@ def label_text(label_kind: str, classes: Sequence[str], target: np.ndarray) -> s
         return ", ".join(classes[number] for number in np.flatnonzero(target > 0.5).tolist())
     if len(classes) == 1:
         return f"{target[0]:.6g}"
-    return ", ".join(f"{name}={value:.6g}" for name, value in zip(classes, target, strict=True))
+    pairs = zip(classes, target, strict=True)
+    return ", ".join(f"{name}={value:.6g}" for name, value in pairs if not np.isnan(value))

@@ -43,7 +43,8 @@ def sigmoid_scales(logits: torch.Tensor, present: torch.Tensor) -> tuple[np.ndar
 
     lines = np.tile([1.0, 0.0], (logits.shape[1], 1))
     bounds = [(_SMALLEST_SCALE, _LARGEST_SCALE), (None, None)]
-    for label, (scores, has) in enumerate(zip(logits.T, present.T.numpy() > 0, strict=True)):
+    for label, (scores, flags) in enumerate(zip(logits.T, present.T, strict=True)):
+        scores, has = scores[~flags.isnan()], flags[~flags.isnan()].numpy() > 0
         yes, no = has.sum(), (~has).sum()
         if yes and no:
             data = scores.double().numpy(), np.where(has, (yes + 1) / (yes + 2), 1 / (no + 2))

@@ -12,7 +12,7 @@ from finetune_app.runtime.errors import UserError
 from finetune_app.tasks.calibration import calibration_error, sigmoid_scales
 from finetune_app.tasks.intervals import bootstrap_variances, share_interval
 from finetune_app.tasks.metrics import Counts, average_precision, best_f1
-from finetune_app.tasks.task import Question, Scores, Task, listed_weights
+from finetune_app.tasks.task import Question, Scores, Task, known_rows, listed_weights
 
 
 class MultiLabel(Task):
@@ -32,8 +32,7 @@ class MultiLabel(Task):
         # With auto, each label's threshold makes up for its rarity.
         self.class_weights = None if config.class_weights == "auto" else config.class_weights
         if isinstance(self.class_weights, str):
-            present = targets.sum(0, dtype=float)
-            self._weights = (len(targets) - present).clip(min=1) / present.clip(min=1)
+            self._weights = (targets == 0).sum(0).clip(min=1) / (targets > 0).sum(0).clip(min=1)
         elif self.class_weights is not None:
             self._weights = listed_weights(self.class_weights, self.classes)
 
@@ -47,35 +46,40 @@ class MultiLabel(Task):
         return super().to_record() | {key: row.tolist() for key, row in rows.items()}
 
     def loss_sum(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        known, targets = ~targets.isnan(), targets.nan_to_num()
         # The weight goes by the true label, or it would inflate an absent label's smoothed share.
         weights = 1 + targets * (self._constant("_weights", logits.device) - 1)
         smoothed = targets * (1 - self._smoothing) + self._smoothing / 2
         losses = functional.binary_cross_entropy_with_logits(
             logits.float(), smoothed, reduction="none"
         )
-        return (losses * weights).mean(1).sum()
+        return (losses * weights * known).mean(1).sum()
+
+    def loss_weight(self, targets: np.ndarray) -> float:
+        return known_rows(targets)
 
     def link(
         self, fitted: torch.Tensor, targets: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        spread, present = fitted.std(0).clamp(min=1e-3), targets.sum(0)
+        present, count = (targets > 0).sum(0), (~targets.isnan()).sum(0)
+        spread = fitted.std(0).clamp(min=1e-3)
         scale, shift = (
             torch.tensor(row).float() for row in sigmoid_scales(fitted / spread, targets)
         )
         # Where all of these rows agree on a label, only its frequency is known.
-        known = (present > 0) & (present < len(targets))
-        frequency = ((present + 1) / (len(targets) + 2)).logit()
+        known = (present > 0) & (present < count)
+        frequency = ((present + 1) / (count + 2)).logit()
         return scale / spread * known, shift.where(known, frequency)
 
     def scores(self, table: np.ndarray, targets: np.ndarray) -> Scores:
-        truth = targets > 0
-        counts = Counts.of_labels(truth, self.values(table) >= self.thresholds)
-        precisions = average_precision(truth, table)
+        truth, known = targets > 0, ~np.isnan(targets)
+        counts = Counts.of_labels(truth, (self.values(table) >= self.thresholds) & known)
+        precisions = average_precision(truth, _known_first(table, targets))
         with np.errstate(invalid="ignore"):
-            loss = (np.logaddexp(0, table) - targets * table).mean(dtype=float)
+            loss = (np.logaddexp(0, table) - targets * table).mean(dtype=float, where=known)
         return {
             "loss": float(loss),
-            **_metrics(counts, precisions),
+            **_metrics(counts, precisions, known),
             "samples": len(targets),
             "per_class": counts.per_class(
                 self.classes, average_precision=precisions, threshold=self.thresholds
@@ -83,20 +87,22 @@ class MultiLabel(Task):
         }
 
     def context(self, table: np.ndarray, targets: np.ndarray) -> Scores:
-        truth, given = targets > 0, self.values(table) >= self.thresholds
+        truth, known, ranking = targets > 0, ~np.isnan(targets), _known_first(table, targets)
+        given = (self.values(table) >= self.thresholds) & known
 
         def measure(rows: np.ndarray) -> dict[str, float]:
             counts = Counts.of_labels(truth[rows], given[rows])
-            return _metrics(counts, average_precision(truth[rows], table[rows]))
+            return _metrics(counts, average_precision(truth[rows], ranking[rows]), known[rows])
 
         variances = bootstrap_variances(measure, *truth.shape)
         trials = max(1, int(truth.sum()))
         # The best constant answer is every label for macro F1, and the commonest few for micro F1.
-        baseline = _metrics(Counts.of_labels(truth, np.ones_like(truth)), truth.mean(0))
-        hits = np.sort(truth.sum(0))[::-1].cumsum()
-        claimed = len(truth) * np.arange(1, len(hits) + 1)
+        always = Counts.of_labels(truth, known)
+        order = np.argsort(-always.precision)
+        hits, claimed = always.correct[order].cumsum(), always.claimed[order].cumsum()
+        micro_f1 = float((2 * hits / (claimed + hits[-1]).clip(min=1)).max())
         return {
-            "baseline": baseline | {"micro_f1": float((2 * hits / (claimed + hits[-1])).max())},
+            "baseline": _metrics(always, always.precision, known) | {"micro_f1": micro_f1},
             "interval": {
                 name: share_interval(value, variances[name], trials)
                 for name, value in measure(np.arange(len(truth))).items()
@@ -105,19 +111,21 @@ class MultiLabel(Task):
         }
 
     def errors(self, values: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        return np.where((values >= self.thresholds) == targets, 0, np.abs(values - targets))
+        return np.where((values < self.thresholds) == targets, np.abs(values - targets), 0)
 
     def calibration_error(self, table: np.ndarray, targets: np.ndarray) -> float:
-        return calibration_error(self.values(table), targets > 0)
+        known = ~np.isnan(targets)
+        return calibration_error(self.values(table)[known], targets[known] > 0)
 
     def calibrate(self, logits: np.ndarray, targets: np.ndarray) -> Scores:
-        truth, scores = targets > 0, torch.from_numpy(logits)
+        truth, known, scores = targets > 0, ~np.isnan(targets), torch.from_numpy(logits)
         self.scale, self.shift = sigmoid_scales(scores, torch.from_numpy(targets))
         # With calibrated probabilities, F1 is highest at half its own highest value (Lipton and
         # others, 2014). That is far steadier than the cut that is best on these very images.
-        self.thresholds = np.where(truth.any(0), best_f1(truth, logits) / 2, 0.5)
+        highest = best_f1(truth, _known_first(logits, targets))
+        self.thresholds = np.where(truth.any(0), highest / 2, 0.5)
         return {
-            "error_before": calibration_error(scores.sigmoid().numpy(), truth),
+            "error_before": calibration_error(scores.sigmoid().numpy()[known], truth[known]),
             "error_after": self.calibration_error(logits, targets),
         }
 
@@ -145,10 +153,15 @@ class MultiLabel(Task):
         return answer
 
 
-def _metrics(counts: Counts, precisions: np.ndarray) -> dict[str, float]:
-    claims = (counts.samples + counts.claimed).sum()
+def _known_first(logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Ranked below all others, an unknown cell changes no precision and no best F1."""
+    return np.where(np.isnan(targets), -np.inf, logits)
+
+
+def _metrics(counts: Counts, precisions: np.ndarray, known: np.ndarray) -> dict[str, float]:
+    claims, measured = (counts.samples + counts.claimed).sum(), known.any(0)
     return {
-        "mean_average_precision": float(precisions.mean()),
-        "macro_f1": float(counts.f1.mean()),
+        "mean_average_precision": float(precisions[measured].mean()),
+        "macro_f1": float(counts.f1[measured].mean()),
         "micro_f1": float(2 * counts.correct.sum() / max(1, claims)),
     }

@@ -1,6 +1,7 @@
 """One or several numbers for each image."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import compress
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,7 +11,7 @@ from finetune_app.config import TrainConfig
 from finetune_app.runtime.errors import UserError
 from finetune_app.tasks.intervals import Z, bootstrap_variances
 from finetune_app.tasks.metrics import by_class
-from finetune_app.tasks.task import Question, Scores, Task, Weights
+from finetune_app.tasks.task import Question, Scores, Task, Weights, known_rows
 
 # The (true, predicted) pairs that are kept to be drawn.
 _PAIRS_KEPT, _COLUMNS_PAIRED = 500, 12
@@ -36,13 +37,14 @@ class Regression(Task):
         if config.class_weights not in ("auto", None):
             raise UserError("task=regression has no classes to weigh. Drop train.class_weights.")
         for name, column in zip(self.classes, targets.T, strict=True):
-            if column.min() == column.max():
+            if len(values := np.unique(column[~np.isnan(column)])) < 2:
+                value = f"{values[0]:g}" if len(values) else "unknown"
                 raise UserError(
-                    f"'{name}' is {column[0]:g} for every training image, so there is nothing to "
-                    "learn. Name other columns with data.label_column."
+                    f"'{name}' is {value} for every training image, so there is nothing to learn. "
+                    "Name other columns with data.label_column."
                 )
-        self.shift = self._mean = targets.mean(0, dtype=float)
-        self.scale = self._std = targets.std(0, dtype=float)
+        self.shift = self._mean = np.nanmean(targets, 0, dtype=float)
+        self.scale = self._std = np.nanstd(targets, 0, dtype=float)
 
     def _restore(self, record: Mapping[str, Any]) -> None:
         self._mean, self._std = self._stored_row(record, "mean"), self._stored_row(record, "std")
@@ -78,18 +80,24 @@ class Regression(Task):
 
     def loss_sum(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         mean, std = (self._constant(name, logits.device) for name in ("_mean", "_std"))
-        return (logits.float() - (targets - mean) / std).square().mean(1).sum()
+        errors = logits.float() - (targets.nan_to_num() - mean) / std
+        return (errors * ~targets.isnan()).square().mean(1).sum()
+
+    def loss_weight(self, targets: np.ndarray) -> float:
+        return known_rows(targets)
 
     def as_outputs(self, targets: np.ndarray) -> torch.Tensor:
         return super().as_outputs((targets - self._mean) / self._std)
 
     def scores(self, table: np.ndarray, targets: np.ndarray) -> Scores:
-        columns = _by_column(targets, self.values(table))
+        columns, counts = _by_column(targets, self.values(table)), (~np.isnan(targets)).sum(0)
+        measured = counts > 0
+        losses = np.square(columns["rmse"] / self._std[measured])
         return {
-            "loss": float(np.square(columns["rmse"] / self._std).mean()),
+            "loss": float(np.average(losses, weights=counts[measured])),
             **_means(columns),
             "samples": len(targets),
-            "per_target": by_class(self.classes, **columns),
+            "per_target": by_class(list(compress(self.classes, measured)), **columns),
         }
 
     def context(self, table: np.ndarray, targets: np.ndarray) -> Scores:
@@ -101,16 +109,18 @@ class Regression(Task):
         for name, value in _means(_by_column(targets, values)).items():
             low, high = value - Z * variances[name] ** 0.5, value + Z * variances[name] ** 0.5
             interval[name] = [low, min(high, 1.0)] if name == "r2" else [max(low, 0.0), high]
-        by_mean = _means(_by_column(targets, targets.mean(0, dtype=float)))
-        by_median = _means(_by_column(targets, np.median(targets, axis=0)))
+        measured = targets[:, ~np.isnan(targets).all(0)]
+        by_mean = _means(_by_column(measured, np.nanmean(measured, 0, dtype=float)))
+        by_median = _means(_by_column(measured, np.nanmedian(measured, axis=0)))
         baseline = by_mean | {"mae": by_median["mae"]}
-        shown = np.random.default_rng(0).permutation(len(targets))[:_PAIRS_KEPT]
-        both = np.stack([targets[shown].T, values[shown].T], axis=2)
-        pairs = dict(zip(self.classes[:_COLUMNS_PAIRED], both.tolist(), strict=False))
+        order, pairs = np.random.default_rng(0).permutation(len(targets)), {}
+        for at, name in enumerate(self.classes[:_COLUMNS_PAIRED]):
+            if len(shown := order[~np.isnan(targets[order, at])][:_PAIRS_KEPT]):
+                pairs[name] = np.stack([targets[shown, at], values[shown, at]], 1).tolist()
         return {"baseline": baseline, "interval": interval, "never_right": [], "pairs": pairs}
 
     def errors(self, values: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        return np.asarray(np.abs(values - targets) / self._std)
+        return np.where(np.isnan(targets), 0, np.abs(values - targets) / self._std)
 
     def describe(self, row: np.ndarray) -> str:
         return ", ".join(f"{value:.6g}" for value in row)
@@ -125,11 +135,14 @@ class Regression(Task):
 
 
 def _by_column(targets: np.ndarray, values: np.ndarray) -> dict[str, np.ndarray]:
-    truth = targets.astype(float)
-    squared, variance = np.square(values - truth).mean(0), truth.var(0)
+    """For each column that has any known cell. A prediction that is no number stays in."""
+    measured = ~np.isnan(targets).all(0)
+    truth = targets[:, measured].astype(float)
+    errors, known = values[..., measured] - truth, ~np.isnan(truth)
+    squared, variance = np.square(errors).mean(0, where=known), truth.var(0, where=known)
     # As in scikit-learn, a constant column scores 1 if it is met exactly, and otherwise 0.
     unexplained = np.divide(squared, variance, out=np.sign(squared), where=variance > 0)
-    return {"r2": 1 - unexplained, "mae": np.abs(values - truth).mean(0), "rmse": squared**0.5}
+    return {"r2": 1 - unexplained, "mae": np.abs(errors).mean(0, where=known), "rmse": squared**0.5}
 
 
 def _means(columns: Mapping[str, np.ndarray]) -> dict[str, float]:

@@ -38,7 +38,8 @@ class Task(ABC):
     """The loss, the metrics and the answers for one kind of label.
 
     `logits` are always the module's own outputs, (N, C). `targets` are class numbers (N,) where
-    `label_kind` is "one", and otherwise floats (N, C).
+    `label_kind` is "one", and otherwise floats (N, C). A NaN among those is a cell that nobody
+    knows, which counts in no loss, fit or score.
     """
 
     name: ClassVar[str]
@@ -231,6 +232,11 @@ class Task(ABC):
     def _stored_row(self, record: Mapping[str, Any], key: str) -> np.ndarray:
         """A finite number for each class."""
         return np.asarray_chkfinite(record[key], dtype=float).reshape(len(self.classes))
+
+
+def known_rows(targets: np.ndarray) -> float:
+    """As many whole rows as the known cells fill, so that a loss is their mean."""
+    return float(np.count_nonzero(~np.isnan(targets)) / targets.shape[1])
 
 
 def listed_weights(weights: Sequence[float], classes: Sequence[str]) -> np.ndarray:

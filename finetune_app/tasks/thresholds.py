@@ -16,7 +16,8 @@ def threshold_rows(
     `sure_recall` is the least that new images will show, with 95% confidence (Clopper-Pearson).
     """
     for number, (name, scores) in enumerate(zip(classes, probabilities.T, strict=True)):
-        own = np.sort(scores[targets == number if targets.ndim == 1 else targets[:, number] > 0])
+        flags = targets == number if targets.ndim == 1 else targets[:, number]
+        own, scores = np.sort(scores[flags > 0]), scores[~np.isnan(flags)]
         if not len(own):
             continue
         needed = -(-np.arange(1, 101) * len(own) // 100)
