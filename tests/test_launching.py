@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 from support.ranks import CONTEXT, TIMEOUT
 from support.runs import Run, assert_same_weights
 
@@ -88,17 +89,42 @@ def test_a_sweep_ends_with_a_table_and_its_folder_gives_a_report(runs):
     assert "2 runs compared" in (runs.folder / "sweep/report.html").read_text("utf-8")
 
 
-def test_jobs_in_worker_processes_each_get_a_folder_of_the_sweep(runs):
-    overrides = runs.overrides("sweep", "optim.lr=0.02,0.001", "run.max_steps=2")
-    workers = "hydra/launcher=joblib", "hydra.launcher.n_jobs=2"
-    # Not forked as other commands are: a forked process would wait for the idle workers.
-    command = [sys.executable, "-m", "finetune_app", "--multirun", *overrides, *workers]
-    paths = {"PYTHONPATH": str(Path(__file__).parent)}
-    subprocess.run(command, cwd=runs.folder, env=os.environ | paths, check=True, timeout=120)
+def _sweep(runs, *extra):
+    """Not forked as other commands are: a forked process would wait for the idle workers."""
+    words = runs.overrides("sweep", "run.max_steps=2", *extra)
+    command = [sys.executable, "-m", "finetune_app", "--multirun", *words]
+    return subprocess.run(command, cwd=runs.folder, capture_output=True, text=True, timeout=600)
+
+
+@pytest.mark.parametrize(
+    "launcher", ["joblib", pytest.param("submitit_local", marks=pytest.mark.slow)]
+)
+def test_jobs_in_other_processes_each_get_a_folder_and_a_row_of_the_table(runs, launcher):
+    options = ["hydra.launcher.n_jobs=2"] * (launcher == "joblib")
+    done = _sweep(runs, "optim.lr=0.02,0.001", f"hydra/launcher={launcher}", *options)
+    assert done.returncode == 0, done.stderr
+    rows = [line.split() for line in done.stdout.splitlines()]
     for job, rate in enumerate((0.02, 0.001)):
         run = Run(runs.folder / f"sweep/{job}")
-        assert run.summary["status"] == "finished"
         assert f"lr: {rate}\n" in (run.path / "config.yaml").read_text()
+        score = f"{run.summary['validation']['accuracy']:.2%}"
+        assert [str(run.path), f"optim.lr={rate}", score] in [row[:3] for row in rows]
+    assert done.stdout.count("Best: ") == 1
+
+
+@pytest.mark.slow
+def test_optuna_steers_by_the_score_and_never_towards_the_worst(runs):
+    search = "hydra/sweeper=optuna", "hydra.sweeper.n_trials=3", "optim.lr=interval(0.001,0.1)"
+    done = _sweep(runs, *search)
+    assert (done.returncode, list(runs.folder.glob("sweep/*"))) == (1, [])
+    assert "set hydra.sweeper.direction=maximize" in done.stderr
+    notes = f"hydra.sweep.dir={runs.folder / 'notes'}"
+    done = _sweep(runs, *search, "hydra.sweeper.direction=maximize", notes)
+    assert done.returncode == 0, done.stderr
+    best = max(Run(runs.folder / f"sweep/{n}").summary["validation"]["accuracy"] for n in range(3))
+    found = yaml.safe_load((runs.folder / "notes/optimization_results.yaml").read_text())
+    assert found["best_value"] == best
+    assert f"with a validation accuracy of {best:.2%}" in done.stdout
 
 
 def _close_output():

@@ -19,6 +19,11 @@ def _losses(rows, key="train/loss"):
     return [(row["step"], row[key]) for row in rows if key in row]
 
 
+def _name_and_tags(folder):
+    opening = next(record.run for record in offline_records(folder) if record.HasField("run"))
+    return opening.display_name, list(opening.tags)
+
+
 def _assert_no_key_on_disk(runs):
     files = [path for path in runs.folder.rglob("*") if path.is_file()]
     assert [path for path in files if KEY.encode() in path.read_bytes()] == []
@@ -53,8 +58,21 @@ def test_the_model_and_images_go_only_when_asked_for(runs):
     uploads = ("tracker.upload_model=true", "tracker.upload_images=true", "run.max_steps=1")
     assert runs.launch("run", *TRACKED, *uploads) == [0]
     [folder] = runs.folder.glob("run/wandb/offline-run-*")
+    assert _name_and_tags(folder) == ("run", [])
     assert "model" in [record.artifact.type for record in offline_records(folder)]
     assert offline_rows(folder)[-1]["best/mistakes.count"] > 0
+
+
+@pytest.mark.parametrize(
+    ("typed", "tags"),
+    [("[]", ["night", "v2"]), pytest.param("[mine]", ["mine"], marks=pytest.mark.slow)],
+)
+def test_the_environment_names_and_tags_a_run(runs, typed, tags):
+    environment = {"WANDB_NAME": "first try", "WANDB_TAGS": "night,v2"}
+    words = f"tracker.tags={typed}", "run.max_steps=1"
+    assert runs.launch("run", *TRACKED, *words, environment=environment) == [0]
+    [folder] = runs.folder.glob("run/wandb/offline-run-*")
+    assert _name_and_tags(folder) == ("first try", tags)
 
 
 def test_a_trial_of_the_sweep_file_logs_its_metric_to_the_agents_run(runs):

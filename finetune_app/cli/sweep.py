@@ -1,35 +1,67 @@
-"""The table that ends a sweep."""
+"""What a sweep's command learns of its jobs, and the table that ends it."""
 
+import json
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
+from finetune_app.config import Config
 from finetune_app.runtime import terminal
+from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.run_folder import RunFolder
 from finetune_app.tracking.wording import metric_text, metric_title
 
 
-def show_sweep(jobs: Mapping[Path, Sequence[str]]) -> None:
-    """`jobs` has each finished run's folder and overrides."""
-    from finetune_app.report.comparison import all_metrics, unfair_comparisons
+def check_direction(direction: str, config: Config) -> None:
+    """Optuna minimises unless it is told otherwise, and would search for the worst accuracy."""
+    from finetune_app.tasks.registry import task_class
+
+    is_error = config.train.select in task_class(config.task.name).lower_is_better
+    wanted = "minimize" if is_error else "maximize"
+    if direction != wanted:
+        raise UserError(
+            f"A job returns a score that is better when {'lower' if is_error else 'higher'}, so "
+            f"set hydra.sweeper.direction={wanted}."
+        )
+
+
+def note_job(notes: Path, job: int, folder: Path, overrides: Sequence[str]) -> None:
+    """In a file, as a launcher may run the job in another process."""
+    with suppress(FileNotFoundError):  # or on another machine, which has no such folder
+        (notes / f"{job:09}.job").write_text(json.dumps([str(folder), *overrides]))
+
+
+def show_sweep(notes: Path) -> None:
+    jobs = [json.loads(path.read_text()) for path in sorted(notes.glob("*.job"))]
+    if not jobs:
+        return
+    from finetune_app.report import comparison
     from finetune_app.report.run_view import RunView
 
-    runs = [RunView.read(RunFolder(path)) for path in jobs]
-    shared = set.intersection(*(set(overrides) for overrides in jobs.values()))
-    metrics = all_metrics(runs)
+    runs = [RunView.read(RunFolder(Path(folder))) for folder, *_ in jobs]
+    shared = set.intersection(*(set(overrides) for _, *overrides in jobs))
+    columns = comparison.score_columns(runs)
     terminal.show_table(
-        ["Run", "Settings", *(f"Validation {metric_title(m)}" for m in metrics), "Seconds"],
+        [
+            "Run",
+            "Settings",
+            *(f"{s.capitalize()} {metric_title(m)}" for s, m in columns),
+            "Seconds",
+        ],
         [
             [
                 run.name,
                 " ".join(override for override in overrides if override not in shared),
-                *(metric_text(m, run.summary["validation"].get(m)) for m in metrics),
+                *(metric_text(m, (run.summary.get(s) or {}).get(m)) for s, m in columns),
                 f"{run.summary['seconds']:.1f}",
             ]
-            for run, overrides in zip(runs, jobs.values(), strict=True)
+            for run, (_, *overrides) in zip(runs, jobs, strict=True)
         ],
     )
-    for sentence in unfair_comparisons(runs):
+    if verdict := comparison.verdict(runs):
+        terminal.say(verdict)
+    for sentence in comparison.unfair_comparisons(runs):
         terminal.say(f"Warning: {sentence}")
     sweep = shlex.quote(str(runs[0].folder.path.parent))
     terminal.say(f"To compare them: finetune-app report {sweep}")

@@ -20,7 +20,7 @@ from omegaconf import DictConfig, OmegaConf
 from finetune_app.cli.composing import CONF, explaining_config_errors, to_config
 from finetune_app.cli.overrides import quote_overrides
 from finetune_app.cli.resuming import enter_run, run_named_alone
-from finetune_app.cli.sweep import show_sweep
+from finetune_app.cli.sweep import check_direction, note_job, show_sweep
 from finetune_app.config import Config
 from finetune_app.runtime import terminal
 from finetune_app.runtime.errors import Interrupted, UserError, explain
@@ -37,35 +37,48 @@ def train() -> None:
     if folder := run_named_alone(sys.argv[1:]):
         resume(folder, sys.argv[1:])
     else:
-        _Launch().run(_start_with_hydra)
+        _launch(_start_with_hydra)
 
 
 def resume(folder: Path, overrides: Sequence[str], trust_code: bool = False) -> None:
-    _Launch().run(lambda launch: launch.run_job(lambda: enter_run(folder, overrides, trust_code)))
+    _launch(lambda launch: launch.run_job(lambda: enter_run(folder, overrides, trust_code)))
+
+
+def _launch(start_jobs: Callable[["_Launch"], object]) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        _Launch(Path(scratch)).run(start_jobs)
 
 
 def _start_with_hydra(launch: "_Launch") -> None:
     def run_job(composed: DictConfig) -> float | None:
         own = HydraConfig.get()
         job = own.job.num if own.mode == RunMode.MULTIRUN else None
-        return launch.run_job(lambda: to_config(composed), job, own.overrides.task)
+        direction = None if job is None else OmegaConf.select(own.sweeper, "direction")
+
+        def read_config() -> Config:
+            config = to_config(composed)
+            if direction is not None:
+                check_direction(getattr(direction, "name", direction), config)
+            return config
+
+        return launch.run_job(read_config, job, own.overrides.task)
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra prints each error itself, once for each rank
     sys.argv[1:] = quote_overrides(sys.argv[1:])
-    # Hydra insists on a folder for its own notes on a sweep.
-    with tempfile.TemporaryDirectory() as scratch, explaining_config_errors():
-        OmegaConf.register_new_resolver("scratch_dir", lambda: scratch, replace=True)
+    scratch = str(launch.scratch)  # Hydra insists on a folder for its own notes on a sweep
+    OmegaConf.register_new_resolver("scratch_dir", lambda: scratch, replace=True)
+    with explaining_config_errors():
         hydra.main(str(CONF), "config", version_base="1.3")(run_job)()
 
 
 class _Launch:
     """The jobs of one command. A parallel launcher gives each job a copy of it."""
 
-    def __init__(self) -> None:
+    def __init__(self, scratch: Path) -> None:
+        self.scratch = scratch
         self._world: World | None = None
         self._started = time.time() - time.process_time()  # so far, Python has only imported
         self._fresh_path = fresh_path()
-        self._swept: dict[Path, Sequence[str]] = {}  # each job's folder and overrides
 
     def run(self, start_jobs: Callable[["_Launch"], object]) -> None:
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
@@ -75,9 +88,8 @@ class _Launch:
             self._fail(error)
         except KeyboardInterrupt:
             sys.exit(128 + signal.SIGINT)
+        show_sweep(self.scratch)
         if self._world:
-            if self._swept and self._world.is_main:
-                show_sweep(self._swept)
             self._world.leave()
 
     def run_job(
@@ -86,7 +98,7 @@ class _Launch:
         """A job in a sweep has a number and overrides. Returns the score for a sweeper."""
         try:
             config = read_config()
-            started = None if job else self._started
+            started = self._started if job is None else None  # a job may have waited in a queue
             world = self._world = self._world or _start()
             from finetune_app.run.train import run_training
 
@@ -98,11 +110,11 @@ class _Launch:
                     terminal.say(f"Interrupted. To resume, {_how_to_resume(folder, world, job)}")
                 world.barrier()  # torchrun ends every rank as soon as one has gone
                 sys.exit(128 + (world.stop_signal or signal.SIGTERM))
-            if job is not None:
-                self._swept[Path(str(config.run.dir)).expanduser()] = swept
+            own = RunFolder(Path(str(config.run.dir)).expanduser())
+            if job is not None and world.is_main:
+                note_job(self.scratch, job, own.path, swept)
             gc.collect()  # FSDP's reference cycles would hold this model during a sweep's next job
-            path = RunFolder(Path(str(config.run.dir)).expanduser()).summary
-            summary = world.on_main(lambda: read_record(path))
+            summary = world.on_main(lambda: read_record(own.summary))
             score: float | None = (summary["validation"] or {}).get(summary.get("select"))
             return score
         except Exception as error:

@@ -81,14 +81,14 @@ def curve(run: RunView, metric: str) -> str:
 
 
 @matplotlib.rc_context(_STYLE)
-def race(runs: Sequence[RunView], metric: str) -> str:
-    figure = Figure(figsize=(10, 3.4), layout="constrained")
+def race(runs: Sequence[RunView], titles: Sequence[str], metric: str) -> str:
+    figure = Figure(figsize=(10, 3.4 + 0.1 * len(runs)), layout="constrained")
     axes = figure.subplots()
     for number, run in enumerate(runs):
         dashes = ("-", "--", ":")[number // 10 % 3]  # there are ten colours
         _line(axes, run, "validation", "seconds", metric, marker=".", linestyle=dashes)
-    names = [printable(run.name)[-40:] for run in runs]
-    axes.legend(axes.lines, names, frameon=False, ncols=1 + len(runs) // 12)
+    names = [_short(title, 80) for title in titles]
+    figure.legend(axes.lines, names, frameon=False, ncols=2, loc="outside lower center")
     axes.set_xlabel("seconds of training")
     _label_metric(axes, metric)
     return _data_url(figure)
