@@ -87,7 +87,7 @@ def race(runs: Sequence[RunView], titles: Sequence[str], metric: str) -> str:
     for number, run in enumerate(runs):
         dashes = ("-", "--", ":")[number // 10 % 3]  # there are ten colours
         _line(axes, run, "validation", "seconds", metric, marker=".", linestyle=dashes)
-    names = [_short(title, 80) for title in titles]
+    names = [_short(title, _CHARACTERS_ACROSS) for title in titles]
     figure.legend(axes.lines, names, frameon=False, ncols=2, loc="outside lower center")
     axes.set_xlabel("seconds of training")
     _label_metric(axes, metric)

@@ -70,11 +70,13 @@ def held_out_errors(
     Their mean is 1 for guessing, and 0 for a head that is always right.
     """
     inputs = torch.cat([standardised(block)[0] for block in blocks], 1) / len(blocks) ** 0.5
-    sums, cells = np.zeros((2, len(targets)))
+    sums, cells, fits = np.zeros((3, len(targets)))
     for fit in _fits(task, inputs, targets, groups):
         sums[fit.tried] += len(fit.columns) * fit.errors.numpy()
         cells[fit.tried] += len(fit.columns)
-    return np.asarray(sums[cells > 0] / cells[cells > 0])
+        fits[fit.rows] += 1
+    # A row whose labels no other row has can only be guessed.
+    return np.where(fits, sums / cells.clip(min=1), 1)[(cells > 0) | (fits == 0)]
 
 
 def standardised(features: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

@@ -47,7 +47,7 @@ def _marks(cells: list[str], one_a_cell: bool, known: Collection[str]) -> list[s
     later = {word for words in lists for word in words[1:]}
     if later and later.isdisjoint(words[0] for words in lists):
         raise TableError(
-            f"'{' '.join(max(lists, key=len))[:200]}' could be one label or several. Set "
+            f"'{max(map(' '.join, lists), key=len)[:200]}' could be one label or several. Set "
             "data.label_separator=none if it is one, or \"data.label_separator=' '\"."
         )
     return [" "]

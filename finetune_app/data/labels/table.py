@@ -38,7 +38,7 @@ class Column:
         return sum(n for cell, n in known if test(cell)) / max(1, sum(n for _, n in known))
 
     def place(self, cell: str) -> str:
-        line = self.lines[self.map(cell.__eq__, bool).argmax()]
+        line = self.lines[int(self.map(cell.__eq__, bool).argmax())]
         return f"line {line} has '{cell[:200]}' in the column {self.name}"
 
     def refuse(self, is_wrong: Test, problem: str) -> None:
