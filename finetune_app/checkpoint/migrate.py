@@ -25,7 +25,7 @@ _ADDED_AFTER: dict[int, dict[str, Any]] = {
         "train.select": "accuracy",
         "data.value_range": "full",
     },
-    2: {"data.empty_labels": "none"},
+    2: {"data.empty_labels": "none", "data.plain_labels": True},
 }
 
 

@@ -72,7 +72,7 @@ class DataConfig:
     encoding: str = "utf-8"
     # What sets the labels in a cell apart, or none. Default: found from the cells.
     label_separator: str | None = None
-    # Under multi_label, whether an empty row has none of the labels or is not labelled yet.
+    # Whether an empty row or flag says no under multi_label, or is not labelled yet.
     empty_labels: str = setting("auto", one_of("auto", "none", "unlabelled"))
     # The decimal mark of measurements.
     decimal: str = setting("auto", one_of("auto", "point", "comma"))

@@ -81,7 +81,8 @@ def _by_label(source: Source, checks: Checks) -> list[np.ndarray]:
     """Under another label a near copy flatters nothing, and may differ in just what matters."""
     rows = np.unique(checks.pixel_digests, return_index=True)[1]
     rows = rows[checks.content_digests[rows] != 0]
-    labels = np.unique(source.targets[rows], axis=0, return_inverse=True)[1].ravel()
+    targets = np.nan_to_num(source.targets[rows], nan=np.inf)  # unknown cells must compare equal
+    labels = np.unique(targets, axis=0, return_inverse=True)[1].ravel()
     return np.split(rows[np.argsort(labels, kind="stable")], np.cumsum(np.bincount(labels))[:-1])
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from finetune_app.data.preprocessing import Preprocessing
-from finetune_app.data.samples import NUMBERS, TRAIN, VALIDATION, Source
+from finetune_app.data.samples import TRAIN, VALIDATION, Source
 from finetune_app.data.split import Splits
 from finetune_app.data.store import Checks
 from finetune_app.runtime.errors import listing
@@ -17,7 +17,7 @@ def absent_classes(source: Source, splits: Splits) -> list[str]:
     for split, effect in {TRAIN: "cannot be learned", VALIDATION: "are not measured"}.items():
         counts = source.counts(splits[split])
         absent = [source.classes[at] for at in np.flatnonzero(counts == 0).tolist()]
-        if absent and source.label_kind != NUMBERS:
+        if absent:
             more = f" and {len(absent) - _MOST_NAMED} more" if len(absent) > _MOST_NAMED else ""
             names = ", ".join(absent[:_MOST_NAMED])
             warnings.append(f"Classes with no {split} images {effect}: {names}{more}.")

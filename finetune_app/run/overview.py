@@ -15,7 +15,7 @@ def show_data(dataset: Dataset, label_kind: str) -> None:
     count = len(dataset.classes)
     if label_kind == "numbers":
         order, what = np.arange(min(count, _MOST_ROWS)), "Target"
-        cells = [[f"{t[:, i].min():.4g} to {t[:, i].max():.4g}" for t in targets] for i in order]
+        cells = [[_span(t[:, i]) for t in targets] for i in order]
     else:
         counts = list(map(dataset.counts, splits))
         order, what = np.arange(count), "Class"
@@ -28,3 +28,8 @@ def show_data(dataset: Dataset, label_kind: str) -> None:
     terminal.show_table([what, *(split.capitalize() for split in splits)], rows)
     if dataset.images.streams:
         terminal.say("The decoded images do not fit the cache, so they stream from their files.")
+
+
+def _span(values: np.ndarray) -> str:
+    known = values[~np.isnan(values)]
+    return f"{known.min():.4g} to {known.max():.4g}" if len(known) else "unknown"

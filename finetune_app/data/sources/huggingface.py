@@ -79,9 +79,8 @@ def find(config: Config, world: World, label_kind: str) -> Found:
     refuse_past(sum(lengths), MAX_IMAGES, f"images in {data.name}")
     try:
         image_column = _image_column(parts[next(iter(splits))].features, data)
-        table = arrow.ArrowTable([parts[name] for name in splits], image_column)
-        classes, targets, notes = table.targets(data, label_kind)
-        groups = table.text(data.group_column, "group") if data.group_column else None
+        used = [parts[name] for name in splits]
+        classes, targets, groups, notes = arrow.read_arrow(used, image_column, data, label_kind)
     except TableError as error:
         raise UserError(f"Data set {data.name}: {error}") from None
 
