@@ -14,6 +14,7 @@ from support.datasets import names_in
 from support.photos import make_photos, picture
 from support.ranks import RankFailure
 
+from finetune_app.inference.inputs import find_images
 from finetune_app.runtime.errors import UserError
 
 
@@ -270,6 +271,8 @@ def test_masks_beside_photos_are_left_out(tmp_path, pattern, glob):
     assert {dataset.name(index)[-4:] for index in range(len(dataset.targets))} == {".jpg"}
     assert f"data.exclude=[{glob}]" in dataset.warnings[0]
     assert _load(tmp_path / "tiles", exclude=[glob]).warnings == []
+    to_predict, count = find_images([tmp_path / "tiles", mask])
+    assert (count, [path.suffix for path in to_predict]) == (9, [".jpg"] * 8 + [mask.suffix])
 
 
 def test_photos_of_people_in_masks_are_not_masks(tmp_path):

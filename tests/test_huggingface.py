@@ -151,6 +151,7 @@ def test_a_checkpoint_that_expects_bgr_gives_the_same_features_from_rgb(tmp_path
     processor = hf.MobileViTImageProcessor(size=40, crop_size=32)
     processor.save_pretrained(config.name)
     backbone = build(tmp_path, config, None)
+    assert "BGR" in backbone.warnings[0]
     folder = write(tmp_path / "model", backbone)
     again = build(tmp_path / "again", replace(config, weights=str(folder)), None)
     image = Image.new("RGB", (40, 40), (250, 100, 10))

@@ -37,6 +37,7 @@ def _error(content, expected):
     ("mode", "kind"),
     [
         *(("RGB", kind) for kind in ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF")),
+        *(("RGB", kind) for kind in ("PPM", "JPEG2000", "TGA", "QOI")),
         *(("RGBA", kind) for kind in ("PNG", "WEBP", "TIFF")),
         *(("CMYK", kind) for kind in ("JPEG", "TIFF")),
         *(("P", kind) for kind in ("PNG", "GIF", "BMP")),
@@ -53,6 +54,8 @@ def test_every_format_gives_the_same_colours(mode, kind):
     [
         (RAMP, "PNG"),
         (RAMP.astype(np.uint16) * 257, "PNG"),
+        (RAMP, "PPM"),
+        (RAMP.astype(np.uint16) * 257, "PPM"),
         (RAMP.astype(np.uint16) * 257, "TIFF"),
         ((RAMP.astype(np.uint16) * 257).astype(">u2"), "TIFF"),
         (RAMP.astype(np.float32) / 255, "TIFF"),

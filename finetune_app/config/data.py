@@ -1,7 +1,9 @@
 """The `data` and `augment` keys."""
 
 import re
+from collections.abc import Callable
 from dataclasses import field
+from functools import partial
 from typing import Any
 
 from finetune_app.config.fields import (
@@ -22,6 +24,14 @@ def _numbers(value: Any, *lengths: int) -> bool:
     return isinstance(value, list | tuple) and len(value) in lengths and all(map(is_number, value))
 
 
+def _all(holds: Callable[[Any], bool], value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and all(map(holds, value))
+
+
+def _is_range(value: Any) -> bool:
+    return _numbers(value, 2) and value[0] < value[1]
+
+
 def _is_side(value: Any) -> bool:
     return isinstance(value, int) and 8 <= value <= 2048
 
@@ -31,17 +41,12 @@ _IMAGE_SIZE = Limit(
     "from 8 to 2048, or [height,width] in that range",
 )
 _VALUE_RANGE = Limit(
-    lambda value: value[0] < value[1] if _numbers(value, 2) else value in ("auto", "depth", "full"),
-    "[black,white] with black below white, or one of auto, depth, full",
+    lambda value: value in ("auto", "depth", "full") or _is_range(value) or _all(_is_range, value),
+    "[black,white] with black below white, a list of those, or one of auto, depth, full",
 )
-_MEAN = Limit(
-    lambda value: _numbers(value, 1, 3) and 0 <= min(value) <= max(value) <= 1,
-    "a list of one or three numbers from 0 to 1",
-)
-_STD = Limit(
-    lambda value: _numbers(value, 1, 3) and 0 < min(value) <= max(value) <= 1,
-    "a list of one or three numbers above 0, up to 1",
-)
+_MEAN = Limit(partial(_all, between(0, 1).holds), "a list of numbers from 0 to 1")
+_STD = Limit(partial(_all, between(1e-9, 1).holds), "a list of numbers above 0, up to 1")
+_BANDS = Limit(partial(_all, POSITIVE.holds), "a list of band numbers, counted from 1")
 
 
 @section
@@ -87,8 +92,10 @@ class DataConfig:
     image_size: Any = setting(None, _IMAGE_SIZE)
     # How an image gets that shape. auto shows all of it.
     fit: str = setting("auto", one_of("auto", "crop", "squash", "pad"))
-    # The values that are black and white in images of over 8 bits. depth goes by the bit depth
-    # that a file states, and full by all 16 bits. auto measures the training images.
+    # The bands or pages of a TIFF to use, counted from 1. Default: all.
+    bands: list[int] | None = setting(None, _BANDS)
+    # The values that are black and white in images of over 8 bits, or a pair for each band. depth
+    # goes by what a file states, and full by all 16 bits. auto measures the training images.
     value_range: Any = setting("auto", _VALUE_RANGE)
     # For normalisation, on a scale from 0 to 1. Default: the weights' own.
     mean: list[float] | None = setting(None, _MEAN)

@@ -40,11 +40,12 @@ class Augmenter:
         preprocessing, device = self._preprocessing, decoded.device
         parameters = to_device(torch.from_numpy(self._parameters(positions, view)).float(), device)
         if preprocessing.windows > 1:
-            windows = decoded.reshape(-1, *preprocessing.window_size, 3)
+            windows = decoded.reshape(-1, *preprocessing.window_size, preprocessing.channels)
             decoded = windows.index_select(0, parameters[8].long())
 
         height, width = preprocessing.input_size
-        pixels = torch.empty((len(decoded), height, width, 3), dtype=torch.float32, device=device)
+        shape = len(decoded), height, width, preprocessing.channels
+        pixels = torch.empty(shape, dtype=torch.float32, device=device)
         count = max(1, _PIXELS_IN_CPU_CACHE // (height * width) if decoded.is_cpu else len(decoded))
         for start in range(0, len(decoded), count):
             part = slice(start, start + count)

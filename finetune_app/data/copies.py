@@ -115,5 +115,6 @@ def _are_one_picture(
     except UnreadableImage:
         return False
     difference = np.abs(first.astype(float) - second)
-    is_close = np.sqrt(np.square(difference).mean()) < _SHARE_OF_CONTRAST * first.std()
+    contrast = np.sqrt(first.var((1, 2)).mean())  # within each band
+    is_close = np.sqrt(np.square(difference).mean()) < _SHARE_OF_CONTRAST * contrast
     return bool(is_close and difference.max() < _LARGEST_DIFFERENCE)

@@ -1,14 +1,17 @@
 """The one decoder, for training and prediction alike."""
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 from PIL import ExifTags, Image
 
-from finetune_app.data import colours, levels
-from finetune_app.data.formats import UnreadableImage, opened, read_file
-from finetune_app.data.preprocessing import Preprocessing
+from finetune_app.data import bands, colours, levels
+from finetune_app.data.formats import UnreadableImage, decoding, opened, read_file
+from finetune_app.data.preprocessing import Preprocessing, Range
 
 __all__ = ["Decoded", "UnreadableImage", "decode", "digest", "examine", "read_file", "upright"]
 
@@ -37,37 +40,35 @@ class Decoded:
 
 
 def decode(content: bytes | Image.Image, preprocessing: Preprocessing) -> np.ndarray:
-    """The upright image as uint8 RGB, in `preprocessing.decoded_shape`."""
-    with opened(content) as image:
-        return _fit(_load(image, content, preprocessing, reduced=True), preprocessing)
+    """The upright image as uint8 RGB or bands, in `preprocessing.decoded_shape`."""
+    with _loaded(content, preprocessing) as (planes, _):
+        return _fit(planes, preprocessing)
 
 
 def examine(content: bytes | Image.Image, preprocessing: Preprocessing) -> Decoded:
-    with opened(content) as image:
-        is_deep = levels.is_deep_grey(image) or levels.is_deep_colour(image)
-        whole = _load(image, content, preprocessing, reduced=True)
-        sketch = _grey(whole, (SKETCH_SIDE, SKETCH_SIDE)).ravel()
-        return Decoded(
-            _fit(whole, preprocessing), _pixel_digest(whole), whole.size, is_deep, sketch
-        )
+    with _loaded(content, preprocessing) as (planes, is_deep):
+        sketch = _greys(planes, (SKETCH_SIDE, SKETCH_SIDE)).mean(0).astype(np.uint8).ravel()
+        pixels = _fit(planes, preprocessing)
+        return Decoded(pixels, _pixel_digest(planes), planes[0].size, is_deep, sketch)
 
 
 def grey_at(
     content: bytes | Image.Image, preprocessing: Preprocessing, size: tuple[int, int]
 ) -> np.ndarray:
-    """The whole image in grey, at this (width, height)."""
-    with opened(content) as image:
-        return _grey(_load(image, content, preprocessing, reduced=True), size)
+    """The whole picture in grey, or each of its bands, at this (width, height)."""
+    with _loaded(content, preprocessing) as (planes, _):
+        return _greys(planes, size)
 
 
-def _grey(image: Image.Image, size: tuple[int, int]) -> np.ndarray:
-    return np.asarray(image.convert("L").resize(size, Image.Resampling.BILINEAR))
+def _greys(planes: list[Image.Image], size: tuple[int, int]) -> np.ndarray:
+    resized = (plane.convert("L").resize(size, Image.Resampling.BILINEAR) for plane in planes)
+    return np.stack(list(map(np.asarray, resized)))
 
 
 def upright(content: bytes | Image.Image, preprocessing: Preprocessing) -> Image.Image:
-    """The whole image in 8-bit RGB, at its own size."""
-    with opened(content) as image:
-        return _load(image, content, preprocessing, reduced=False).convert("RGB")
+    """The whole image in 8-bit RGB, at its own size. The first three bands stand for colours."""
+    with _loaded(content, preprocessing, reduced=False) as (planes, _):
+        return Image.merge("RGB", (planes * 2)[:3]) if planes[1:] else planes[0].convert("RGB")
 
 
 def upright_size(image: Image.Image) -> tuple[int, int]:
@@ -82,43 +83,63 @@ def digest(content: bytes) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
 
 
-def _load(
-    image: Image.Image, content: bytes | Image.Image, preprocessing: Preprocessing, reduced: bool
-) -> Image.Image:
-    """Upright, in 8-bit grey or RGB. Grey stays grey until it is small."""
-    if reduced:  # a large JPEG decodes several times faster at a fraction of its size
-        image.draft(None, (2 * max(preprocessing.window_size),) * 2)
-    value_range = preprocessing.value_range
-    is_deep_colour = levels.is_deep_colour(image)
+@contextmanager
+def _loaded(
+    content: bytes | Image.Image, preprocessing: Preprocessing, reduced: bool = True
+) -> Iterator[tuple[list[Image.Image], bool]]:
+    """One picture or each band, upright and in 8 bits, and whether the file had more bits."""
+    if preprocessing.bands:
+        with decoding():
+            found = bands.read_bands(content)
+            planes = bands.as_planes(found, preprocessing)
+            yield [_turned(p, found.orientation) for p in planes], found.values.dtype != np.uint8
+        return
+    with opened(content) as image:
+        is_deep = levels.is_deep_grey(image) or levels.is_deep_colour(image)
+        if reduced:  # a large JPEG decodes several times faster at a fraction of its size
+            image.draft(None, (2 * max(preprocessing.window_size),) * 2)
+        yield [_picture(image, content, preprocessing.band_ranges[0])], is_deep
+
+
+def _picture(image: Image.Image, content: bytes | Image.Image, value_range: Range) -> Image.Image:
+    """In grey or RGB. Grey stays grey until it is small."""
+    is_deep_colour, is_tiff = levels.is_deep_colour(image), image.format == "TIFF"
     image.load()  # turns a TIFF upright by itself
-    # Pillow's exif_transpose also rewrites the other tags, and fails on a malformed one.
-    turn = _TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     profile = image.info.get("icc_profile")
     if levels.is_deep_grey(image):  # Pillow's own conversion clips these at 255
-        image = levels.to_8_bits(np.asarray(image), image, value_range)
+        image = levels.grey_to_8_bits(image, value_range)
     elif is_deep_colour and isinstance(content, bytes) and value_range != "full":
-        scaled = levels.to_8_bits(levels.colour_levels(image, content), image, value_range)
+        values = levels.colour_levels(image, content)[..., :3]
+        scaled = levels.to_8_bits(values, levels.stated_white(image), value_range)
         if image.mode == "RGBA":
             scaled.putalpha(image.getchannel("A"))
         image = scaled
+    if is_tiff and image.mode == "RGBA" and bands.holds_data(np.asarray(image)):
+        image = image.convert("RGB")
     image = colours.as_a_viewer_shows(image, profile)
     if image.mode not in ("L", "RGB"):
         image = image.convert("L" if image.mode == "1" else "RGB")
-    return image if turn is None else image.transpose(turn)
+    return _turned(image, orientation)
 
 
-def _pixel_digest(image: Image.Image) -> int:
+def _turned(image: Image.Image, orientation: int) -> Image.Image:
+    """Pillow's exif_transpose also rewrites the other tags, and fails on a malformed one."""
+    return image.transpose(_TO_UPRIGHT[orientation]) if orientation in _TO_UPRIGHT else image
+
+
+def _pixel_digest(planes: list[Image.Image]) -> int:
     """By strips, as a copy of a huge image may not fit in memory."""
-    width, height = image.size
+    width, height = planes[0].size
     found, rows = hashlib.sha256(f"{width} {height}".encode()), max(1, _STRIP_PIXELS // width)
-    for top in range(0, height, rows):
-        found.update(image.crop((0, top, width, min(top + rows, height))).convert("RGB").tobytes())
+    for plane, top in product(planes, range(0, height, rows)):
+        found.update(plane.crop((0, top, width, min(top + rows, height))).convert("RGB").tobytes())
     return digest(found.digest())
 
 
-def _fit(image: Image.Image, preprocessing: Preprocessing) -> np.ndarray:
+def _fit(planes: list[Image.Image], preprocessing: Preprocessing) -> np.ndarray:
     """Resize, then crop or pad, on the pixel grid that timm would use."""
-    resized, (left, top) = preprocessing.placement(*image.size)
+    resized, (left, top) = preprocessing.placement(*planes[0].size)
     corners = [(left - preprocessing.margins[1], top - preprocessing.margins[0])]
     height, width = preprocessing.window_size
     for share in np.linspace(0, 1, preprocessing.windows):
@@ -126,11 +147,11 @@ def _fit(image: Image.Image, preprocessing: Preprocessing) -> np.ndarray:
             spare = max(0, resized[0] - width), max(0, resized[1] - height)
             x, y = (round(share * s) if s else c for s, c in zip(spare, corners[0], strict=True))
             corners.append((x, y))
-    return np.concatenate([_window(image, resized, corner, preprocessing) for corner in corners])
+    return np.concatenate([_window(planes, resized, corner, preprocessing) for corner in corners])
 
 
 def _window(
-    image: Image.Image,
+    planes: list[Image.Image],
     resized: tuple[int, int],
     corner: tuple[int, int],
     preprocessing: Preprocessing,
@@ -138,16 +159,22 @@ def _window(
     """The window at `corner` of the resized image, made without resizing all of it."""
     (x, y), (across, down), (height, width) = corner, resized, preprocessing.window_size
     left, top, right, bottom = max(x, 0), max(y, 0), min(x + width, across), min(y + height, down)
+    image = planes[0]
     box = (
         *(left * image.width / across, top * image.height / down),
         *(right * image.width / across, bottom * image.height / down),
     )
     resample = Image.Resampling[preprocessing.interpolation.upper()]
-    part = image.resize((right - left, bottom - top), resample, box).convert("RGB")
-    if part.size == (width, height):
-        return np.asarray(part)
-    window = np.zeros((height, width, 3), np.uint8)
+    parts = [plane.resize((right - left, bottom - top), resample, box) for plane in planes]
+    part = (
+        np.dstack(list(map(np.asarray, parts)))
+        if parts[1:]
+        else np.asarray(parts[0].convert("RGB"))
+    )
+    if part.shape[:2] == (height, width):
+        return part
+    window = np.zeros((height, width, preprocessing.channels), np.uint8)
     if preprocessing.crop_mode == "border":
         window[:] = [round(255 * mean) for mean in preprocessing.mean]
-    window[top - y : bottom - y, left - x : right - x] = np.asarray(part)
+    window[top - y : bottom - y, left - x : right - x] = part
     return window

@@ -1,24 +1,28 @@
 """Choose how images are fitted to the model's input, from a sample of the training images."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 from PIL import Image
 
 from finetune_app.config import Config
-from finetune_app.data import levels
+from finetune_app.data import bands, levels
 from finetune_app.data.decode import upright_size
 from finetune_app.data.formats import UnreadableImage, opened
-from finetune_app.data.preprocessing import FITS, Preprocessing
+from finetune_app.data.preprocessing import FITS, Preprocessing, channels_for
 from finetune_app.data.samples import Source
+from finetune_app.data.tiff import MAX_BANDS
+from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.hardware import cores_per_rank
 from finetune_app.runtime.world import World
 
-_SAMPLE, _SAMPLE_OF_SHAPES = 256, 4096
+_SAMPLE, _SAMPLE_OF_BANDS, _SAMPLE_OF_SHAPES = 256, 48, 4096
 # An image up to this much longer than the input's shape counts as having that shape.
 _SAME_SHAPE = 1.05
 _MOST_WINDOWS = 7
@@ -30,60 +34,114 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class _Look:
     size: tuple[int, int]
-    signal: levels.Signal | None  # of an image of over 8 bits
+    signals: list[levels.Signal | None]  # of the picture or each band, where it has over 8 bits
+    band_count: int = 0
+
+
+def choose_bands(
+    source: Source, config: Config, world: World, known: Preprocessing | None = None
+) -> list[int] | None:
+    """`data.bands`, which the model's first layer depends on. `known` is its starting weights'.
+
+    Most of the images decide, and the data check names those that differ.
+    """
+    if config.data.bands:
+        return config.data.bands
+    some = source.spread_sample(_SAMPLE_OF_BANDS)
+    counts = Counter(_survey(source, some, bands.count_bands, config, world))
+    count = max(counts, key=lambda count: (counts[count], count), default=0)
+    if count and known and known.band_count == count:
+        return list(known.bands)
+    if count > MAX_BANDS:
+        raise UserError(f"The images have {count} bands or pages, and the limit is {MAX_BANDS}.")
+    return list(range(1, count + 1)) or None
 
 
 def choose_preprocessing(
     source: Source, given: Preprocessing, config: Config, world: World
 ) -> Preprocessing:
     """`given` is the weights' own."""
-    data = config.data
-    threads = data.workers or cores_per_rank(world)
-    looks = world.on_main(lambda: _survey(source, source.spread_sample(_SAMPLE), _look, threads))
-    sizes = {look.size for look in looks}
-    fit, value_range = data.fit, data.value_range
+    data, used = config.data, tuple(config.data.bands or ())
+    look = partial(_look_at_bands, used) if used else _look
+    looks = _survey(source, source.spread_sample(_SAMPLE), look, config, world)
+    sizes, counts = {look.size for look in looks}, {look.band_count for look in looks}
+    if used and max(used) > max(counts, default=MAX_BANDS):
+        raise UserError(f"data.bands names band {max(used)}, and the images have {max(counts)}.")
+    fit = data.fit
     if fit == "auto":  # what matters may lie at an edge, so all of the image is shown
         fit = "pad" if given.fit == "pad" else "squash"
-    if fit == "crop" and _windows(given, sizes) == 1:
+    if fit == "crop" and not used and _windows(given, sizes) == 1:
         more = source.spread_sample(_SAMPLE_OF_SHAPES, None)  # a few long images would change that
-        sizes |= world.on_main(lambda: set(_survey(source, more, _size, threads)))
+        sizes |= set(_survey(source, more, _size, config, world))
     chosen = _fitted(given, fit)
-    signals = [look.signal for look in looks if look.signal]
-    if value_range == "auto":
-        value_range = levels.choose_range(signals)
+    by_band = zip(*(look.signals for look in looks if look.signals), strict=True)
+    signals = [[signal for signal in band if signal] for band in by_band]
     chosen = replace(
         chosen,
-        mean=_for_each_channel(data.mean) or given.mean,
-        std=_for_each_channel(data.std) or given.std,
-        value_range=value_range,
+        mean=_for_each_channel("mean", data.mean, used) or given.mean,
+        std=_for_each_channel("std", data.std, used) or given.std,
+        value_range=_value_range(data.value_range, signals, used),
         windows=_windows(chosen, sizes) if fit == "crop" else 1,
+        bands=used,
+        band_count=_required_count(used, looks),
     )
     source.notes.append(_describe_fit(chosen, sizes))
-    if signals:
+    if used:
+        source.notes.append(f"The model sees {chosen.named_bands} of each image (data.bands).")
+    if any(signals):
         _describe_range(chosen, signals, source)
     return chosen
 
 
 def _survey(
-    source: Source, indices: list[int], ask: Callable[[Image.Image, object], T], threads: int
+    source: Source, indices: list[int], ask: Callable[[Any], T], config: Config, world: World
 ) -> list[T]:
     def answer(index: int) -> T | None:
         try:
-            with opened(content := source.load(index)) as image:
-                return ask(image, content)
+            return ask(source.load(index))
         except UnreadableImage:
             return None  # the data check names it
 
-    with ThreadPoolExecutor(threads) as pool:
-        return [found for found in pool.map(answer, indices) if found is not None]
+    def answers() -> list[T]:
+        with ThreadPoolExecutor(config.data.workers or cores_per_rank(world)) as pool:
+            return [found for found in pool.map(answer, indices) if found is not None]
+
+    return world.on_main(answers)
 
 
-def _size(image: Image.Image, _content: object) -> tuple[int, int]:
-    return upright_size(image)
+def _size(content: bytes | Image.Image) -> tuple[int, int]:
+    with opened(content) as image:
+        return upright_size(image)
 
 
-def _look(image: Image.Image, content: object) -> _Look:
-    return _Look(upright_size(image), levels.measure(image, content))
+def _look(content: bytes | Image.Image) -> _Look:
+    with opened(content) as image:
+        return _Look(upright_size(image), [levels.measure(image, content)])
+
+
+def _look_at_bands(used: tuple[int, ...], content: bytes | Image.Image) -> _Look:
+    found = bands.read_bands(content)
+    height, width, count = found.values.shape
+    planes = bands.picked(found, used) if count >= max(used) else []
+    size = (height, width) if found.orientation > 4 else (width, height)
+    return _Look(size, [levels.signal_of(plane, found.white) for plane in planes], count)
+
+
+def _required_count(used: tuple[int, ...], looks: list[_Look]) -> int:
+    """Any will do where some bands were picked from files that differ, or the first page."""
+    counts = Counter(look.band_count for look in looks)
+    usual = max(counts, key=lambda count: (counts[count], count), default=0)
+    return usual if used != (1,) and (len(counts) == 1 or len(used) == usual) else 0
+
+
+def _value_range(typed: Any, signals: list[list[levels.Signal]], used: tuple[int, ...]) -> Any:
+    if np.ndim(typed) == 2 and len(typed) != len(used):
+        raise UserError(
+            f"data.value_range has {len(typed)} pairs, and data.bands has {len(used)} band(s)."
+        )
+    if typed != "auto":
+        return typed
+    return levels.choose_band_ranges(signals) if used else levels.choose_range(*signals or [[]])
 
 
 def _length(preprocessing: Preprocessing, size: tuple[int, int]) -> float:
@@ -105,8 +163,12 @@ def _windows(preprocessing: Preprocessing, sizes: set[tuple[int, int]]) -> int:
     return 1 if longest <= _SAME_SHAPE else min(math.ceil(longest) | 1, _MOST_WINDOWS)
 
 
-def _for_each_channel(values: list[float] | None) -> tuple[float, ...]:
-    return tuple(values * (3 // len(values))) if values else ()
+def _for_each_channel(
+    key: str, values: list[float] | None, used: tuple[int, ...]
+) -> tuple[float, ...]:
+    if values and len(values) not in (1, channels := channels_for(used)):
+        raise UserError(f"data.{key} needs one number, or one for each of {channels} channels.")
+    return tuple(values or ())
 
 
 def _describe_fit(chosen: Preprocessing, sizes: set[tuple[int, int]]) -> str:
@@ -118,18 +180,21 @@ def _describe_fit(chosen: Preprocessing, sizes: set[tuple[int, int]]) -> str:
     return f"Images are {how}, keeping {seen} of each."
 
 
-def _describe_range(chosen: Preprocessing, signals: list[levels.Signal], source: Source) -> None:
-    if isinstance(chosen.value_range, str):
-        source.notes.append(
-            "Images of over 8 bits are scaled by their bit depth (data.value_range)."
-        )
-        shares = [(signal.high - signal.low) / signal.white for signal in signals]
-    else:
-        black, white = chosen.value_range
-        source.notes.append(
-            f"Images of over 8 bits are scaled from {black:g} to {white:g} (data.value_range)."
-        )
-        shares = [(signal.high - signal.low) / (white - black) for signal in signals]
+def _describe_range(
+    chosen: Preprocessing, signals: list[list[levels.Signal]], source: Source
+) -> None:
+    how = "by their bit depth, or a DICOM file's window"
+    if not isinstance(first := chosen.band_ranges[0], str):
+        is_one = len(set(chosen.band_ranges)) == 1
+        how = "from {:g} to {:g}".format(*first) if is_one else "by each band's own range"
+    source.notes.append(f"Images of over 8 bits are scaled {how} (data.value_range).")
+    shares = [
+        1
+        if s.has_window and isinstance(ends, str)
+        else (s.high - s.low) / (s.white if isinstance(ends, str) else ends[1] - ends[0])
+        for band, ends in zip(signals, chosen.band_ranges, strict=True)
+        for s in band
+    ]
     if (typical := 255 * float(np.median(shares))) < _FEW_LEVELS:
         source.warnings.append(
             f"A typical image spans only {typical:.0f} of 256 grey levels in this range. Set "

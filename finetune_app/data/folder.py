@@ -23,8 +23,9 @@ def list_images(root: Path) -> tuple[list[str], list[str]]:
     """The paths from `root` of the images under it, without masks, and warnings."""
     walker = Walker()
     names = list(walker.names(root))
-    masks, warnings = find_masks(root, names)
-    return [name for name in names if name not in masks], warnings + walker.warnings()
+    masks = find_masks(root, names)[0]
+    left_out = [f"Left out {len(masks)} mask(s), such as {root / min(masks)}."] if masks else []
+    return [name for name in names if name not in masks], left_out + walker.warnings()
 
 
 def list_class_folders(root: Path, config: DataConfig) -> Listing:

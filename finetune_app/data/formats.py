@@ -3,6 +3,7 @@
 import io
 import struct
 import threading
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from PIL import Image, UnidentifiedImageError
 
+from finetune_app.data import dicom, tiff
 from finetune_app.runtime.errors import first_line
 
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "PPM", "JPEG2000", "TGA", "QOI")
@@ -19,7 +21,8 @@ READS_HEIC = find_spec("pillow_heif") is not None
 EXTENSIONS = frozenset(
     (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif")
 ).union(
-    (".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".tga", ".qoi"), HEIC_EXTENSIONS if READS_HEIC else ()
+    (".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".tga", ".qoi", ".dcm", ".dicom"),
+    HEIC_EXTENSIONS if READS_HEIC else (),
 )
 # Medium-format cameras reach about 410 megapixels by pixel shift.
 MAX_PIXELS = 500_000_000
@@ -68,26 +71,42 @@ _lifted_limit = _LiftedLimit()
 
 
 @contextmanager
-def opened(content: bytes | Image.Image) -> Iterator[Image.Image]:
-    """The image, not decoded yet. Whatever goes wrong with it in the block is `UnreadableImage`."""
+def decoding() -> Iterator[None]:
+    """Whatever goes wrong with an image in the block is `UnreadableImage`."""
     try:
-        with _lifted_limit:
-            image = _open(content) if isinstance(content, bytes) else content
-            if image.width * image.height > MAX_PIXELS:
-                raise UnreadableImage(f"over the limit of {MAX_PIXELS // 10**6} megapixels")
-            yield image
+        yield
     except MemoryError:
         raise UnavailableImage("too large to decode in the memory that is left") from None
     except UnidentifiedImageError:
-        raise UnreadableImage(f"not one of {', '.join(FORMATS)}") from None
+        raise UnreadableImage(f"not one of {', '.join(FORMATS)}, DICOM") from None
     except (
         *(OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error),
-        RuntimeError,  # from the AVIF and HEIC decoders
+        RuntimeError,  # from the AVIF, HEIC and TIFF codecs
+        *(LookupError, ArithmeticError, zlib.error),  # from tifffile, on damaged tags
     ) as error:
         raise UnreadableImage(first_line(error)) from error
 
 
+@contextmanager
+def opened(content: bytes | Image.Image) -> Iterator[Image.Image]:
+    """An ordinary picture, not decoded yet. The block is one of `decoding`."""
+    with decoding(), _lifted_limit:
+        image = _open(content) if isinstance(content, bytes) else content
+        if image.width * image.height > MAX_PIXELS:
+            raise UnreadableImage(f"over the limit of {MAX_PIXELS // 10**6} megapixels")
+        yield image
+
+
 def _open(content: bytes) -> Image.Image:
+    if dicom.is_dicom(content):
+        if not dicom.READS_DICOM:
+            raise UnreadableImage(dicom.ADVICE)
+        return dicom.open_dicom(content, MAX_PIXELS)
+    if tiff.is_tiff(content) and (count := tiff.count_stacked(content)):
+        raise UnreadableImage(
+            f"has {count} band(s) or page(s) of data, where the model takes ordinary pictures. "
+            "Training picks bands with data.bands"
+        )
     is_heic = content[4:8] == b"ftyp" and content[8:12] in _HEIC_BRANDS
     if not is_heic or b"avif" in content[:32]:
         return Image.open(io.BytesIO(content), formats=FORMATS)

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from finetune_app.data.formats import opened
+from finetune_app.data.preprocessing import Range
 
 _COLOUR_16 = re.compile(r"(RGB[AX]?;16)([BLN])")
 _OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
@@ -30,6 +31,7 @@ class Signal:
     most: float
     white: float  # by its bit depth
     is_finite: bool
+    has_window: bool = False  # whether the file says which values to show
 
 
 def is_deep_grey(image: Image.Image) -> bool:
@@ -43,7 +45,7 @@ def is_deep_colour(image: Image.Image) -> bool:
 
 
 def colour_levels(high: Image.Image, content: bytes) -> np.ndarray:
-    """(H, W, 3) of a 16-bit colour file.
+    """(H, W, 3 or 4) of a 16-bit colour file.
 
     Pillow keeps the high byte of each value. Told the other byte order, it keeps the low one.
     """
@@ -54,11 +56,13 @@ def colour_levels(high: Image.Image, content: bytes) -> np.ndarray:
             swapped = mode[:-1] + _OTHER_BYTE[mode[-1]]
             args = swapped if isinstance(tile.args, str) else (swapped, *tile.args[1:])
             tiles[index] = tile._replace(args=args)
-        return (np.asarray(high, np.uint16) << 8 | np.asarray(low))[..., :3]
+        return np.asarray(high, np.uint16) << 8 | np.asarray(low)
 
 
 def stated_white(image: Image.Image) -> float:
-    """White by the file's bit depth. Only TIFF states one other than 16."""
+    """White by the file's bit depth. Only TIFF and DICOM state one other than 16."""
+    if display := image.info.get("display"):
+        return float(display.white)
     if image.mode == "F":
         return 1
     tags = getattr(image, "tag_v2", {})
@@ -74,8 +78,15 @@ def measure(image: Image.Image, content: object) -> Signal | None:
     if is_deep_grey(image):
         values = np.asarray(image)
     elif is_deep_colour(image) and isinstance(content, bytes):
-        values = colour_levels(image, content)
+        values = colour_levels(image, content)[..., :3]
     else:
+        return None
+    display = image.info.get("display")
+    return signal_of(values, stated_white(image), bool(display and display.has_window))
+
+
+def signal_of(values: np.ndarray, white: float, has_window: bool = False) -> Signal | None:
+    if values.dtype == np.uint8:
         return None
     finite = values[np.isfinite(values)]
     if not finite.size:
@@ -83,12 +94,12 @@ def measure(image: Image.Image, content: object) -> Signal | None:
     some = finite[:: finite.size // 250_000 | 1]
     low, high = np.quantile(some, [_OUTLYING_SHARE, 1 - _OUTLYING_SHARE], method="nearest").tolist()
     least, most = float(finite.min()), float(finite.max())
-    return Signal(least, low, high, most, stated_white(image), finite.size == values.size)
+    return Signal(least, low, high, most, white, finite.size == values.size, has_window)
 
 
 def choose_range(signals: Sequence[Signal]) -> str | list[float]:
     """One `data.value_range` for a whole data set."""
-    if not signals:
+    if 2 * sum(s.has_window for s in signals) >= len(signals):
         return "depth"
     span = max(s.high / s.white for s in signals) - min(s.low / s.white for s in signals)
     if span >= _LEAST_SPAN and all(
@@ -102,13 +113,28 @@ def choose_range(signals: Sequence[Signal]) -> str | list[float]:
     return [float(black), float(white if white > black else black + 1)]
 
 
-def to_8_bits(
-    levels: np.ndarray, image: Image.Image, value_range: str | tuple[float, float]
-) -> Image.Image:
+def choose_band_ranges(bands: Sequence[Sequence[Signal]]) -> str | list[list[float]]:
+    """Each band has its own range, as one may be far fainter than the next."""
+    if not any(bands):
+        return "depth"
+    white = max(signal.white for signals in bands for signal in signals)
+    return [[0.0, float(white)] if isinstance(r, str) else r for r in map(choose_range, bands)]
+
+
+def grey_to_8_bits(image: Image.Image, value_range: Range) -> Image.Image:
+    display = image.info.get("display")
+    if display and isinstance(value_range, str):
+        grey = to_8_bits(display.shades, 1, "depth")
+    else:
+        grey = to_8_bits(np.asarray(image), stated_white(image), value_range)
+    return ImageOps.invert(grey) if display and display.is_inverted else grey
+
+
+def to_8_bits(levels: np.ndarray, stated: float, value_range: Range) -> Image.Image:
+    """`stated` is white by the bit depth, and 1 for floats."""
     levels = levels.astype(np.float32)
     if isinstance(value_range, str):
-        black = 0.0
-        white = stated_white(image) if value_range == "depth" or image.mode == "F" else 65535
+        black, white = 0.0, stated if value_range == "depth" or stated == 1 else 65535
         if not (levels.min() >= 0 and levels.max() <= white):
             raise ValueError(
                 f"values outside 0 to {white:g}, so white is unknown; train with data.value_range"

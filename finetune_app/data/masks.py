@@ -5,7 +5,10 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from finetune_app.data.formats import UnreadableImage, opened, read_file
+from finetune_app.data.levels import is_deep_grey
 
 _WORDS = r"masks?|gt|ground[ _-]?truths?|seg|segmentations?|labels?|annotations?"
 _MASK_ENDING = re.compile(rf"(.+)([ _.-](?:{_WORDS}))", re.I)
@@ -69,8 +72,10 @@ def _pairs_by_name(names: Sequence[str]) -> dict[str, list[tuple[str, str]]]:
 def _is_flat(path: Path) -> bool:
     try:
         with opened(read_file(path)) as image:
-            colours = image.convert("RGB").getcolors(256) or []
+            if is_deep_grey(image):  # in RGB, all of its values above 255 would be one
+                counts = np.unique(np.asarray(image), return_counts=True)[1].tolist()
+            else:
+                counts = [count for count, _ in image.convert("RGB").getcolors(256) or []]
     except UnreadableImage:
         return False
-    commonest = sorted(count for count, _ in colours)[-_FLAT_VALUES:]
-    return sum(commonest) >= _FLAT_SHARE * image.width * image.height
+    return sum(sorted(counts)[-_FLAT_VALUES:]) >= _FLAT_SHARE * image.width * image.height

@@ -1,16 +1,25 @@
 """How an image becomes the model's input, in timm's terms."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from finetune_app.runtime.transfer import to_device
 
 # timm's crop modes under the names that `data.fit` gives them.
 FITS = {"center": "crop", "squash": "squash", "border": "pad"}
+
+# (black, white) in images of over 8 bits, or "depth" or "full", as for `data.value_range`.
+Range = str | tuple[float, float]
+
+
+def channels_for(bands: Sequence[int]) -> int:
+    """A single band is shown as a grey picture."""
+    return len(bands) if len(bands) > 1 else 3
 
 
 @dataclass(frozen=True)
@@ -23,16 +32,20 @@ class Preprocessing:
     interpolation: str = "bilinear"
     crop_pct: float = 0.875
     crop_mode: str = "center"
-    # (black, white) in images of over 8 bits, or "depth" or "full", as for `data.value_range`.
-    value_range: str | tuple[float, float] = "depth"
+    value_range: Range | tuple[tuple[float, float], ...] = "depth"  # or one for each band
     # A decoded image is this many windows along its long side, one below the other, with the
     # middle one first. More than one let training crops reach what the centre crop leaves out.
     windows: int = 1
+    bands: tuple[int, ...] = ()  # counted from 1. None of them for ordinary pictures
+    band_count: int = 0  # that a file must have, or 0 for any
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if isinstance(value, list):
-                object.__setattr__(self, name, tuple(value))
+            object.__setattr__(self, name, _as_tuples(value))
+        for name in ("mean", "std"):  # in turn, as a first layer's filters are repeated
+            own = getattr(self, name)
+            count = self.channels if self.bands else max(3, len(own))  # weights may state more
+            object.__setattr__(self, name, tuple(np.resize(own, count).tolist()))
         height, width = self.input_size
         if height == width:
             object.__setattr__(self, "image_size", height)
@@ -42,6 +55,26 @@ class Preprocessing:
         """(height, width)."""
         size = self.image_size
         return (size, size) if isinstance(size, int) else size
+
+    @property
+    def channels(self) -> int:
+        return channels_for(self.bands)
+
+    @property
+    def input_shape(self) -> tuple[int, int, int]:
+        return self.channels, *self.input_size
+
+    @property
+    def named_bands(self) -> str:
+        if len(self.bands) == self.band_count > 1 and list(self.bands) == sorted(self.bands):
+            return f"all {self.band_count} bands"
+        return f"band(s) {', '.join(map(str, self.bands))}"
+
+    @property
+    def band_ranges(self) -> list[Range]:
+        """One for each band, or one for a picture."""
+        stated: Any = self.value_range
+        return list(stated) if np.ndim(stated) == 2 else [stated] * max(1, len(self.bands))
 
     @property
     def fit(self) -> str:
@@ -63,7 +96,7 @@ class Preprocessing:
     @property
     def decoded_shape(self) -> tuple[int, int, int]:
         height, width = self.window_size
-        return self.windows * height, width, 3
+        return self.windows * height, width, self.channels
 
     def placement(self, width: int, height: int) -> tuple[tuple[int, int], tuple[int, int]]:
         """The (width, height) that timm resizes an image to, and the input's (left, top) in that.
@@ -99,14 +132,14 @@ class Preprocessing:
         return min(1, (right - left) / width) * min(1, (bottom - top) / height)
 
     def centre_view(self, decoded: torch.Tensor) -> torch.Tensor:
-        """Decoded uint8 images (N, H, W, 3) as the model sees them outside training."""
+        """Decoded uint8 images (N, H, W, C) as the model sees them outside training."""
         (top, left), (height, width) = self.margins, self.input_size
         inputs = decoded[:, top : top + height, left : left + width]
         pixels = torch.empty(inputs.shape, dtype=torch.float32, device=inputs.device)
         return self.normalize(pixels.copy_(inputs))
 
     def normalize(self, pixels: torch.Tensor) -> torch.Tensor:
-        """Overwrites contiguous floats (N, H, W, 3) from 0 to 255. Returns them as (N, 3, H, W)."""
+        """Overwrites contiguous floats (N, H, W, C) from 0 to 255. Returns them as (N, C, H, W)."""
         # By whole rows: broadcasting over three channels at a time is several times slower.
         mean, std = _statistics(self.mean, self.std, pixels.shape[2], pixels.device)
         pixels.view(*pixels.shape[:2], len(mean)).sub_(mean).div_(std)
@@ -115,19 +148,20 @@ class Preprocessing:
     def to_record(self) -> dict[str, Any]:
         """JSON that plain timm reads as a `pretrained_cfg`."""
         return {
-            "input_size": [3, *self.input_size],
+            "input_size": list(self.input_shape),
             "mean": list(self.mean),
             "std": list(self.std),
             "interpolation": self.interpolation,
             "crop_pct": self.crop_pct,
             "crop_mode": self.crop_mode,
-            "value_range": span if isinstance(span := self.value_range, str) else list(span),
-        }
+            "value_range": np.array(self.value_range).tolist(),
+        } | ({"bands": list(self.bands), "band_count": self.band_count} if self.bands else {})
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "Preprocessing":
         keys = ("mean", "std", "interpolation", "crop_pct", "crop_mode")
-        read = cls(record["input_size"][1:], **{key: record[key] for key in keys})
+        bands = {key: record[key] for key in ("bands", "band_count") if key in record}
+        read = cls(record["input_size"][1:], **{key: record[key] for key in keys}, **bands)
         if "value_range" in record:
             return replace(read, value_range=record["value_range"])
         # Format 1 never padded, and scaled by all 16 bits.
@@ -135,10 +169,14 @@ class Preprocessing:
         return replace(read, crop_pct=min(read.crop_pct, 1.0), crop_mode=mode, value_range="full")
 
 
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
+
+
 @functools.cache
 def _statistics(
     mean: tuple[float, ...], std: tuple[float, ...], width: int, device: torch.device
 ) -> tuple[torch.Tensor, ...]:
     with torch.inference_mode(False):  # a later caller may need gradients through them
-        both = torch.tensor([mean, std], dtype=torch.float32).expand(2, 3).repeat(1, width) * 255
+        both = torch.tensor([mean, std], dtype=torch.float32).repeat(1, width) * 255
         return to_device(both, device).unbind()

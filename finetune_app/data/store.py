@@ -88,7 +88,7 @@ class ImageStore:
         return checks
 
     def read(self, indices: np.ndarray, out: torch.Tensor | None = None) -> torch.Tensor:
-        """uint8 images (N, H, W, 3), in the first rows of `out` if that host tensor is given."""
+        """uint8 images (N, H, W, C), in the first rows of `out` if that host tensor is given."""
         if stored := self._stored:
             try:
                 return stored.read(indices, out)

@@ -5,17 +5,18 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from finetune_app.config import DataConfig
-from finetune_app.data import formats
+from finetune_app.data import dicom, formats
 from finetune_app.data.samples import normalized
 from finetune_app.runtime.errors import UserError
 
 MAX_DEPTH = 100
 
 _LITTER = {
-    *("__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "__pycache__"),
+    *("__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "dicomdir", "icon\r", "__pycache__"),
     *("$recycle.bin", "system volume information", "lost+found"),
     *("@eadir", "#recycle", "#snapshot", "@recycle", "@recently-snapshot", "@__thumb"),
 }
@@ -30,7 +31,9 @@ def existing_folder(path: str | Path, what: str) -> Path:
     folder = Path(path).expanduser()
     if not folder.is_dir():
         problem = "is not a folder" if folder.exists() else "does not exist"
-        raise UserError(f"{what} {problem}: {folder.absolute()}")
+        advice = "\nUnpack it, or train with data=huggingface and this path as data.name."
+        is_archive = folder.is_file() and folder.suffix.lower() == ".zip"
+        raise UserError(f"{what} {problem}: {folder.absolute()}{advice * is_archive}")
     return folder
 
 
@@ -67,9 +70,6 @@ class Walker:
         self._passed_over: Counter[str] = Counter()
         self._example = ""
 
-    def images(self, folder: Path) -> Iterator[Path]:
-        return (folder / name for name in self.names(folder))
-
     def names(self, root: Path) -> Iterator[str]:
         """Each image's path from `root`, in order. Broken links are among them."""
         # Without recursion, and with each folder's real path to notice links that lead back up.
@@ -94,7 +94,7 @@ class Walker:
                         "deep, which is the limit. Flatten them, or leave them out."
                     )
                 stack.append((_entries(entry.path), f"{name}/", inner))
-            elif (extension := os.path.splitext(entry.name)[1].lower()) in formats.EXTENSIONS:
+            elif _is_image(entry, extension := os.path.splitext(entry.name)[1].lower()):
                 if entry.is_symlink() and not os.path.exists(entry):
                     self.broken_links.add(name)
                 yield name
@@ -117,6 +117,16 @@ class Walker:
                 f"{counts} (such as {self._example}). {advice}."
             )
         return warnings
+
+
+def _is_image(entry: os.DirEntry[str], extension: str) -> bool:
+    """Scanners name their DICOM files by a number or an id with dots, without an extension."""
+    if extension in formats.EXTENSIONS:
+        return True
+    if not extension.strip(".0123456789") and entry.is_file():
+        with suppress(OSError), open(entry, "rb") as file:
+            return dicom.is_dicom(file.read(dicom.HEADER_BYTES))
+    return False
 
 
 def subfolders(folder: Path) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from finetune_app.config import Config, DataConfig, ModelConfig
+from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.models.origin import CONFIG
 from finetune_app.runtime.files import read_record, write_text
 from finetune_app.runtime.terminal import printable
@@ -29,7 +30,7 @@ _ORDINARY_IMAGES = (
 )
 _OURS = """from finetune_app import load_model, predict
 
-print(predict(load_model("MODEL_FOLDER"), ["photo.jpg"]))"""
+print(predict(load_model("MODEL_FOLDER"), ["{}"]))"""
 _PLAIN = {
     "timm": """import timm
 
@@ -58,7 +59,8 @@ def write_card(folder: Path, config: Config, summary: Mapping[str, Any]) -> None
     }
     classes, more = summary["classes"][:_CLASSES_LISTED], len(summary["classes"]) > _CLASSES_LISTED
     sizes = {"training": summary["train_samples"]} | {s: splits[s]["samples"] for s in splits}
-    _, height, width = stored["preprocessing"]["input_size"]
+    preprocessing = Preprocessing.from_record(stored["preprocessing"])
+    height, width = preprocessing.input_size
     sections = [
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
         f"# {_text(name)}, fine-tuned on {_text(data)}",
@@ -82,9 +84,11 @@ def write_card(folder: Path, config: Config, summary: Mapping[str, Any]) -> None
             if (missed := scores["never_right"])
         ),
         "## Use",
-        f"```python\n{_OURS}\n```",
+        f"```python\n{_OURS.format('image.tif' if preprocessing.bands else 'photo.jpg')}\n```",
     ]
-    if not isinstance(levels := stored["preprocessing"]["value_range"], str):
+    if preprocessing.bands:
+        sections.append(_about_bands(preprocessing))
+    elif not isinstance(levels := preprocessing.value_range, str):
         sections.append(
             f"Images of over 8 bits are scaled from {levels[0]:g} to {levels[1]:g} (`value_range` "
             "in `config.json`). Other libraries clip them, and would give other answers."
@@ -93,6 +97,19 @@ def write_card(folder: Path, config: Config, summary: Mapping[str, Any]) -> None
         sections += [f"With {_LIBRARIES[library]} alone:", f"```python\n{_PLAIN[library]}\n```"]
         sections.append(_OUTPUTS.get(summary["task"], "") + _ORDINARY_IMAGES)
     write_text(folder / "README.md", "\n\n".join(sections) + "\n")
+
+
+def _about_bands(preprocessing: Preprocessing) -> str:
+    files = f" of files that have {count}" if (count := preprocessing.band_count) else ""
+    rows = (
+        [str(band), *(("0", "by bit depth") if isinstance(ends, str) else map("{:g}".format, ends))]
+        for band, ends in zip(preprocessing.bands, preprocessing.band_ranges, strict=True)
+    )
+    return (
+        f"The model takes these bands{files}, in this order. Values of over 8 bits are scaled "
+        "from black to white (`value_range` in `config.json`). The image transforms of other "
+        f"libraries do neither.\n\n{_table(['Band', 'Black', 'White'], rows)}"
+    )
 
 
 def _base_model(model: ModelConfig, library: str) -> str | None:

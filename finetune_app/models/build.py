@@ -3,16 +3,23 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+import torch
+from torch import nn
+
 from finetune_app.config import ModelConfig
+from finetune_app.data.preprocessing import channels_for
 from finetune_app.models.backbone import Backbone, lay_out
+from finetune_app.models.channels import first_convolution
 from finetune_app.models.libraries.library import Blueprint, Library, Size
 from finetune_app.models.libraries.registry import library_for
 from finetune_app.models.lora import add_adapters, choose_adapters
 from finetune_app.models.mapped import OnDisk, Weights, blank_weights
 from finetune_app.models.misfits import check_fit, converting
 from finetune_app.models.origin import Origin, keep_known_rows, model_path, read_origin
+from finetune_app.models.peft_adapters import adapter_in, has_base_weights, merge_adapter
 from finetune_app.models.probe import probe_model
 from finetune_app.models.recipes import choose_recipe
 from finetune_app.models.stages import Stage
@@ -24,6 +31,7 @@ from finetune_app.runtime.errors import UserError, first_line, listing
 def download_weights(config: ModelConfig) -> None:
     """Fill the library's download cache, so that building the model fetches nothing large."""
     library = library_for(config)
+    config, _ = _without_adapter(config, library)
     if config.pretrained and library.publishes_weights and not _local_weights(config, library):
         library.describe(config, None, Origin())
         with _downloading(config):
@@ -36,6 +44,7 @@ def build_backbone(
     image_size: Size | None,
     scratch: Path,
     *,
+    bands: Sequence[int] = (),
     adapters: bool = False,
     download: bool = True,
 ) -> Backbone:
@@ -44,10 +53,12 @@ def build_backbone(
     Without `download`, random weights stand in for those that are not local, as in a plan.
     """
     library = library_for(config)
+    config, adapter = _without_adapter(config, library)
     path = _local_weights(config, library)
     origin = read_origin(path) if path else Origin()
-    blueprint = _describe(config, library, image_size, origin)
-    architecture, size = blueprint.architecture, blueprint.preprocessing.input_size
+    nearest = replace(origin, folder=adapter or origin.folder)  # whose image processor counts
+    blueprint = _for_bands(_describe(config, library, image_size, nearest), library, bands)
+    architecture, size = blueprint.architecture, blueprint.preprocessing.input_shape
     licence = origin.licence or (
         library.licence(config) if config.pretrained and download else None
     )
@@ -75,6 +86,12 @@ def build_backbone(
     probe = probe_model(module.eval(), size, len(classes))
     fit = fit.beyond(probe.head, config.ignore_weights)
     warnings += check_fit(fit, config, blueprint, origin)
+    if weights is not None and adapter:
+        with OnDisk(scratch):
+            merge_adapter(module, adapter, probe.head, partial(library.own_name, module))
+        notes.append(f"The adapter in {adapter} is merged into {config.name}.")
+    if weights and blueprint.is_bgr:
+        warnings.append(_turn_to_rgb(module))
     if weights and origin.classes:
         notes += keep_known_rows(module, probe.head, classes, weights, origin)
     recipe = choose_recipe(blueprint.family, blueprint.weights, None if weights is None else module)
@@ -83,7 +100,7 @@ def build_backbone(
         add_adapters(module, chosen)
         architecture = replace(architecture, adapters=chosen)
         notes.append(f"LoRA adapters of rank {chosen.rank} on {len(chosen.layers)} layers.")
-    if adapters or origin.classes:
+    if adapters or origin.classes or adapter or blueprint.is_bgr:
         probe = probe_model(module.eval(), size, len(classes))
     if is_published and not download:
         probe = replace(probe, norm_is_new=dict.fromkeys(probe.norm_is_new, False))
@@ -102,6 +119,19 @@ def build_backbone(
     )
 
 
+def _without_adapter(config: ModelConfig, library: Library) -> tuple[ModelConfig, Path | None]:
+    """The base model's keys, and the folder of a peft adapter that the name or weights give."""
+    folder = None
+    if config.pretrained and (not config.weights or library.local_folder(config)):
+        folder, base = library.adapter(config) or (None, config.name)
+        config = replace(config, name=base)
+    if not config.weights:
+        return config, folder
+    if folder := adapter_in(model_path(config.weights)):
+        config = replace(config, weights=str(folder) if has_base_weights(folder) else None)
+    return config, folder
+
+
 def _local_weights(config: ModelConfig, library: Library) -> Path | None:
     if config.weights:
         return model_path(config.weights)
@@ -117,6 +147,27 @@ def _describe(
     blueprint = library.describe(config, size or stated.image_size, origin)
     preprocessing = replace(stated, image_size=blueprint.preprocessing.image_size)
     return replace(blueprint, preprocessing=preprocessing, own_size=stated.input_size, warnings=())
+
+
+def _for_bands(blueprint: Blueprint, library: Library, bands: Sequence[int]) -> Blueprint:
+    own, channels = blueprint.preprocessing, channels_for(bands)
+    preprocessing = replace(
+        own, bands=tuple(bands), mean=own.mean[:channels], std=own.std[:channels]
+    )
+    args = library.with_channels(blueprint.architecture.args, channels)
+    architecture = replace(blueprint.architecture, args=args)
+    return replace(blueprint, architecture=architecture, preprocessing=preprocessing)
+
+
+def _turn_to_rgb(module: nn.Module) -> str:
+    if not (first := first_convolution(module)):
+        raise UserError("The weights expect BGR, and the model has no first convolution to turn.")
+    weight = first.weight.data
+    first.weight.data = torch.cat([weight[:, :3].flip(1), weight[:, 3:]], 1)
+    return (
+        "The checkpoint's channel order is BGR, and this model is turned to take RGB. Serve it "
+        "with the image processor in its own folder, as the checkpoint's would swap its colours."
+    )
 
 
 def _names(library: Library, blueprint: Blueprint, classes: Sequence[str]) -> set[str]:

@@ -12,6 +12,7 @@ from torch import nn
 from finetune_app.config import ModelConfig
 from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.models.mapped import Weights
+from finetune_app.models.peft_adapters import adapter_in
 from finetune_app.models.weight_files import FILE_NAMES
 from finetune_app.runtime.errors import UserError, first_line
 from finetune_app.runtime.files import read_record
@@ -64,6 +65,8 @@ def backbone_of_weights(model: ModelConfig) -> dict[str, Any]:
     path = model_path(model.weights or "")
     if not model.weights or model._target_ or model.args or model.name not in _UNNAMED:
         return {}
+    if adapter := adapter_in(path):
+        return {"model.library": "huggingface", "model.name": str(adapter)}
     if not (origin := read_origin(path)).folder or not origin.classes:
         return {}
     stored = read_record(origin.folder / CONFIG)

@@ -60,10 +60,13 @@ class _Recorder:
             self.saved_bytes.update(dict.fromkeys(self._running, storage.nbytes()))
 
 
-def probe_model(model: nn.Module, image_size: int | tuple[int, int], classes: int) -> Probe:
-    """Runs a copy, so the model keeps its requires_grad flags and caches nothing."""
-    height, width = (image_size, image_size) if isinstance(image_size, int) else image_size
-    images = torch.randn(1, 3, height, width, generator=torch.Generator().manual_seed(0))
+def probe_model(model: nn.Module, shape: int | tuple[int, ...], classes: int) -> Probe:
+    """`shape` is one input's, or the size of an RGB one.
+
+    Runs a copy, so the model keeps its requires_grad flags and caches nothing.
+    """
+    channels, height, width = (3, shape, shape) if isinstance(shape, int) else (3, *shape)[-3:]
+    images = torch.randn(1, channels, height, width, generator=torch.Generator().manual_seed(0))
     images = images.contiguous(memory_format=torch.channels_last)
     try:
         if any(isinstance(module, LazyModuleMixin) for module in model.modules()):
@@ -77,8 +80,9 @@ def probe_model(model: nn.Module, image_size: int | tuple[int, int], classes: in
             logits = model(images.clone())
     except (RuntimeError, AssertionError, ValueError) as error:
         size = height if height == width else f"{height} x {width}"
+        bands = f" of {channels} bands (data.bands)" * (channels != 3)
         raise UserError(
-            f"The model fails on a {size} px image (data.image_size): {first_line(error)}"
+            f"The model fails on a {size} px image (data.image_size){bands}: {first_line(error)}"
         ) from error
     if not isinstance(logits, torch.Tensor) or logits.shape != (1, classes):
         found = tuple(logits.shape[1:]) if isinstance(logits, torch.Tensor) else type(logits)

@@ -66,7 +66,7 @@ def load_start(folder: Path, config: ModelConfig) -> Backbone:
             f"the model's code has changed: {' '.join(str(error).split())[:300]}"
         ) from error
     preprocessing = Preprocessing.from_record(record["preprocessing"])
-    probe = probe_model(module.eval(), preprocessing.input_size, classes)
+    probe = probe_model(module.eval(), preprocessing.input_shape, classes)
     return Backbone(
         module=module,
         architecture=architecture,

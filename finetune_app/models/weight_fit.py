@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
+from finetune_app.models.channels import widened
 from finetune_app.models.mapped import Weights
 from finetune_app.models.names import is_within, lineage
 
@@ -89,8 +90,9 @@ class _Watcher:
         # torch appends to these two lists as it goes through the modules.
         _metadata, _strict, self.fit.missing, self.fit.left_over, _errors = rest
         own = module.state_dict()
-        for name in list(weights):
-            if name in own and weights[name].shape != own[name].shape:
+        for name in filter(own.__contains__, list(weights)):
+            weights[name] = widened(weights[name], own[name].shape)
+            if weights[name].shape != own[name].shape:
                 self.fit.other_shape.append(name)
                 weights[name] = own[name]
         for name, _ in module.named_buffers():

@@ -28,8 +28,9 @@ def shrunk(image: Image.Image) -> Image.Image:
 
 
 def as_image(inputs: torch.Tensor, preprocessing: Preprocessing) -> Image.Image:
-    """One normalised input (3, H, W), back in colours."""
+    """One normalised input (C, H, W), back in colours. The first three bands stand for those."""
     pixels = inputs.permute(1, 2, 0).numpy() * preprocessing.std + preprocessing.mean
+    pixels = pixels.take(range(3), 2, mode="wrap")
     return Image.fromarray((pixels * 255).round().clip(0, 255).astype(np.uint8))
 
 

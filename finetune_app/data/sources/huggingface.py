@@ -1,13 +1,19 @@
 """A data set on the Hugging Face hub, or a local folder of Parquet or WebDataset shards."""
 
+import glob
+import re
+import threading
+import zlib
+from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 from typing import Any
+from zipfile import BadZipFile, ZipFile
 
 import numpy as np
 
 from finetune_app.config import Config, DataConfig
-from finetune_app.data.formats import UnreadableImage, read_file
+from finetune_app.data.formats import UnavailableImage, UnreadableImage, read_file
 from finetune_app.data.labels import headers
 from finetune_app.data.labels.table import TableError
 from finetune_app.data.layout import split_of
@@ -25,6 +31,9 @@ from finetune_app.runtime.cache import key_of
 from finetune_app.runtime.errors import UserError, first_line
 from finetune_app.runtime.world import World
 
+_IN_ZIP = re.compile(r"zip://(.+?)::(?:file://)?(.+)", re.S)  # a member, and its archive
+_OPEN_ARCHIVES = 128
+
 
 class _Images:
     """The image column of each part, which stays on disk. A name ends in the image's own."""
@@ -32,18 +41,29 @@ class _Images:
     def __init__(self, columns: dict[str, Any]) -> None:
         self._columns = columns
         self._numbered = NumberedNames({part: len(column) for part, column in columns.items()})
+        self._archive, self._lock = lru_cache(_OPEN_ARCHIVES)(ZipFile), threading.Lock()
 
     def __getitem__(self, row: int) -> str:
-        path = PurePosixPath(self._cell(row)["path"] or "")
+        written = self._cell(row)["path"] or ""
+        path = PurePosixPath(zipped[1] if (zipped := _IN_ZIP.fullmatch(written)) else written)
         own = path.name if path.is_absolute() else path
         return str(PurePosixPath(self._numbered[row], own))
 
     def load(self, row: int) -> bytes:
         cell = self._cell(row)
-        if cell["bytes"] is None and not cell["path"]:
+        if cell["bytes"] is not None:
+            return bytes(cell["bytes"])
+        if not cell["path"]:
             raise UnreadableImage("its row holds no image")
-        content: bytes = read_file(Path(cell["path"])) if cell["bytes"] is None else cell["bytes"]
-        return content
+        if not (zipped := _IN_ZIP.fullmatch(cell["path"])):
+            return read_file(Path(cell["path"]))
+        try:
+            with self._lock:  # opening an archive reads its whole index, so some stay open
+                return self._archive(zipped[2]).read(zipped[1])
+        except OSError as error:
+            raise UnavailableImage(f"{zipped[2]}: {error.strerror}") from error
+        except (BadZipFile, KeyError, RuntimeError, EOFError, zlib.error) as error:
+            raise UnreadableImage(f"{zipped[2]}: {first_line(error)}") from error
 
     def sizes(self) -> np.ndarray:
         """From Arrow's offsets alone, so no image is read."""
@@ -105,15 +125,17 @@ def _open(data: DataConfig, cache: Path, world: World) -> dict[str, Any]:
     try:
         if (folder / "dataset_dict.json").is_file() or (folder / "state.json").is_file():
             opened = datasets.load_from_disk(str(folder))
-        elif folder.is_dir():
-            options = {"cache_dir": str(cache / "huggingface")} | data.args
-            opened = datasets.load_dataset(str(folder.absolute()), **options)
+        elif folder.exists():
+            options: dict[str, Any] = {"cache_dir": str(cache / "huggingface")}
+            if folder.is_file():  # one archive or shard
+                folder, options["data_files"] = folder.parent, glob.escape(folder.name)
+            opened = datasets.load_dataset(str(folder.absolute()), **options | data.args)
         else:
             opened = datasets.load_dataset(data.name, **data.args)
     except Exception as error:  # the library passes on whatever its readers raise
         raise UserError(
             f"Cannot load the data set {data.name}: {first_line(error.__cause__ or error)}\n"
-            "data.name is a hub id or a folder of shards. Check it, the network and data.args."
+            "data.name is a hub id, a folder or an archive. Check it, the network and data.args."
         ) from error
     parts = dict(opened) if isinstance(opened, dict) else {TRAIN: opened}
     if not all(isinstance(part, datasets.Dataset) for part in parts.values()):

@@ -8,7 +8,8 @@ from torch import nn
 from finetune_app.config import ModelConfig
 from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.models.architecture import Architecture
-from finetune_app.models.libraries.library import Blueprint, Library, Size
+from finetune_app.models.channels import with_channels
+from finetune_app.models.libraries.library import CHANNELS, Blueprint, Library, Size
 from finetune_app.models.origin import Origin
 from finetune_app.runtime.errors import UserError, first_line
 from finetune_app.runtime.imports import import_target, needs_trust
@@ -26,15 +27,15 @@ class Custom(Library):
     def create(self, architecture: Architecture, classes: int) -> nn.Module:
         name, target = architecture.name, import_target(architecture.name)
         takes_classes = "num_classes" in inspect.signature(target).parameters
+        args = architecture.args | ({"num_classes": classes} if takes_classes else {})
+        channels = args.pop(CHANNELS, 3)
         try:
-            model = target(
-                **architecture.args | ({"num_classes": classes} if takes_classes else {})
-            )
+            model = target(**args)
         except TypeError as error:  # any other error needs its traceback, as the code is the user's
             raise UserError(f"Cannot build {name}: {first_line(error)}") from error
         if not isinstance(model, nn.Module):
             raise UserError(f"{name} gave a {type(model).__name__}, not a torch module.")
-        return model
+        return with_channels(model, channels)
 
     def refuse_code(self, architecture: Architecture, folder: Path) -> None:
         in_a_run = RunFolder(folder.resolve().parent).config.exists()

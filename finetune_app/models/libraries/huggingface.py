@@ -13,7 +13,10 @@ from torch import nn
 
 from finetune_app.config import ModelConfig
 from finetune_app.data.preprocessing import Preprocessing
+from finetune_app.models import peft_adapters as peft
 from finetune_app.models.architecture import Architecture
+from finetune_app.models.channels import first_convolution, widened
+from finetune_app.models.hub import cached_file, hub_file
 from finetune_app.models.libraries import huggingface_config as configs
 from finetune_app.models.libraries import huggingface_images as images
 from finetune_app.models.libraries.library import Blueprint, Library, Size, building
@@ -21,17 +24,24 @@ from finetune_app.models.mapped import Weights, blank_weights
 from finetune_app.models.origin import CONFIG, Origin, model_path
 from finetune_app.models.weight_files import FILE_NAMES, read_weights, shard_names
 from finetune_app.models.weight_fit import Fit
+from finetune_app.runtime.errors import UserError
 
 _POSITIONS = re.compile(r"(?!text_model)(.*\.)?embeddings\.position_embedding(s|\.weight)")
+_CARD = "README.md"
 _PROBLEMS = {"multi_label": "multi_label_classification", "regression": "regression"}
 
 
 class HuggingFace(Library):
+    channels_argument = "num_channels"
+
     def describe(self, config: ModelConfig, image_size: Size | None, origin: Origin) -> Blueprint:
         name = str(config.name)
-        source = str(self.local_folder(config) or name)
-        settings = configs.read_config(source, config.args)
-        sources = [str(origin.folder), source] if origin.folder else [source]
+        folder = self.local_folder(config)
+        stored = folder / CONFIG if folder else hub_file(name, [CONFIG])
+        if not (stored and stored.is_file()):
+            raise UserError(f"{name} is not a transformers model: it has no {CONFIG}.")
+        settings = configs.read_config(name, stored, config.args)
+        sources = [source for source in (origin.folder, folder or name) if source]
         own, is_bgr, warnings = images.read_inputs(sources, settings)
         preprocessing = replace(own, image_size=image_size or own.image_size)
         configs.set_image_size(settings, preprocessing.input_size)
@@ -46,32 +56,58 @@ class HuggingFace(Library):
         with building(architecture.name):
             return _giving_logits(configs.model_class(settings)(settings))
 
+    def with_channels(self, args: dict[str, Any], channels: int) -> dict[str, Any]:
+        if "vision_config" in args:
+            return args | {"vision_config": self.with_channels(args["vision_config"], channels)}
+        return super().with_channels(args, channels)
+
     def local_folder(self, config: ModelConfig) -> Path | None:
         path = model_path(str(config.name))
         return path if path.is_dir() else None
 
-    def licence(self, config: ModelConfig) -> str | None:
-        from huggingface_hub import hf_hub_download, metadata_load
+    def adapter(self, config: ModelConfig) -> tuple[Path, str] | None:
+        name = str(config.name)
+        if local := self.local_folder(config):
+            folder = peft.adapter_in(local)
+            has_base = peft.has_base_weights(local)
+        elif found := _beside_weights(name, peft.SETTINGS):
+            folder = found.parent
+            hub_file(name, peft.WEIGHT_FILES)
+            hub_file(name, images.FILES)
+            has_base = bool(hub_file(name, FILE_NAMES))
+        else:
+            return None
+        return (folder, name if has_base else peft.base_of(folder)) if folder else None
 
-        with suppress(Exception):  # many have no card, and the hub's errors share no base class
+    def own_name(self, module: nn.Module, stored: str) -> str | None:
+        """transformers has renamed the layers of many models since their adapters were saved."""
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+        model: Any = module
+        own, rules = model.state_dict(), get_model_conversion_mapping(model)
+        renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        whole = [stored, f"{model.base_model_prefix}.{stored}", f"vision_model.{stored}"]
+        names = [*whole, *(rename_source_key(name, renamings, [])[0] for name in whole)]
+        lost = stored if any(_is_in_body(name, model) for name in names[:: len(whole)]) else None
+        return next((name for name in names if name in own), lost)
+
+    def licence(self, config: ModelConfig) -> str | None:
+        from huggingface_hub import metadata_load
+
+        with suppress(Exception):  # many have no card, or one that cannot be read
             folder = self.local_folder(config)
-            card = (
-                folder / "README.md" if folder else hf_hub_download(str(config.name), "README.md")
-            )
-            return (metadata_load(card) or {}).get("license")
+            card = folder / _CARD if folder else _beside_weights(str(config.name), _CARD)
+            return (metadata_load(card) or {}).get("license") if card else None
         return None
 
     def fetch(self, config: ModelConfig) -> Weights:
-        from huggingface_hub import hf_hub_download
-        from huggingface_hub.errors import EntryNotFoundError
-
-        for file in FILE_NAMES:
-            with suppress(EntryNotFoundError):
-                path = Path(hf_hub_download(str(config.name), file))
-                for shard in shard_names(path):
-                    hf_hub_download(str(config.name), shard)
-                return read_weights(path)
-        raise LookupError(f"none of {', '.join(FILE_NAMES)} can be had.")
+        self.licence(config)  # the last time that the hub is asked for it
+        if not (path := hub_file(str(config.name), FILE_NAMES)):
+            raise LookupError(f"it has none of {', '.join(FILE_NAMES)}.")
+        for shard in shard_names(path):
+            hub_file(str(config.name), [shard])
+        return read_weights(path)
 
     def load(self, blueprint: Blueprint, classes: int, weights: Weights) -> tuple[nn.Module, Fit]:
         blank = self._blank(blueprint.architecture, classes)
@@ -92,10 +128,9 @@ class HuggingFace(Library):
             table = next(own[name] for name in own if _POSITIONS.fullmatch(name))
             for name in filter(_POSITIONS.fullmatch, weights):
                 weights[name] = _resize_positions(weights[name], table.shape[-2], grid)
+        if first := first_convolution(blank):
+            weights = {name: widened(w, first.weight.shape) for name, w in weights.items()}
         module, fit = _from_weights(blank.config, weights)
-        if blueprint.is_bgr:
-            first = next(layer for layer in module.modules() if isinstance(layer, nn.Conv2d))
-            first.weight.data = first.weight.data.flip(1)
         # The pooler and mask token belong to one use of a model, and many checkpoints lack them.
         missing = [n for n in fit.missing if not re.search(r"\.(pooler\.|mask_token$)", n)]
         left_over = [name for name in fit.left_over if _is_in_body(name, module)]
@@ -133,6 +168,12 @@ class HuggingFace(Library):
     def _blank(self, architecture: Architecture, classes: int) -> Any:
         with blank_weights():
             return self.create(architecture, classes)
+
+
+def _beside_weights(repository: str, name: str) -> Path | None:
+    """A file that a model can do without is not asked for once its weights are in the cache."""
+    find = cached_file if cached_file(repository, FILE_NAMES) else hub_file
+    return find(repository, [name])
 
 
 def _logits(_module: nn.Module, _inputs: object, output: Any) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 import json
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from finetune_app.runtime.errors import UserError, first_line, suggestion
@@ -29,15 +30,12 @@ def _transformers() -> Any:
     return transformers
 
 
-def read_config(source: str, changes: dict[str, Any]) -> Any:
+def read_config(source: str, file: Path, changes: dict[str, Any]) -> Any:
     transformers = _transformers()
     try:
-        stored, _ = transformers.PreTrainedConfig.get_config_dict(source)
+        stored, _ = transformers.PreTrainedConfig.get_config_dict(file.parent)
     except (OSError, ValueError) as error:
-        raise UserError(
-            f"Cannot get the config.json of {source}: {first_line(error)}\n"
-            "model.name must be a local folder, or a hub id that the network can reach."
-        ) from error
+        raise UserError(f"Cannot read the config.json of {source}: {first_line(error)}") from error
     if "pretrained_cfg" in stored or stored.get("model_type") == "timm_wrapper":
         raise UserError(f"{source} is a timm model: use model=timm.")
     if "quantization_config" in stored:

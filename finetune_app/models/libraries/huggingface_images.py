@@ -1,15 +1,18 @@
 """Translate between transformers' image processors and our preprocessing."""
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from PIL.Image import Resampling, fromarray
 
 from finetune_app.data.preprocessing import Preprocessing
+from finetune_app.models.hub import hub_file
 from finetune_app.models.libraries.huggingface_config import fixed_grid, pair, vision_config
 from finetune_app.runtime.errors import UserError, first_line
 
 FILE = "preprocessor_config.json"
+FILES = (FILE, "processor_config.json")
 _CONVNEXT_CROPS_BELOW = 384  # from this size on, its processor squashes
 
 
@@ -21,24 +24,18 @@ class Inputs(NamedTuple):
     warnings: tuple[str, ...] = ()
 
 
-def read_inputs(sources: list[str], settings: Any) -> Inputs:
-    """From the first source that has an image processor, or else a guess with a warning."""
+def read_inputs(sources: list[Path | str], settings: Any) -> Inputs:
+    """From the first folder or hub id with an image processor, or else a guess with a warning."""
     from transformers import AutoImageProcessor
-    from transformers.utils import cached_file
 
     for source in sources:
+        if isinstance(source, str):
+            file = hub_file(source, FILES)
+        else:
+            file = next((source / name for name in FILES if (source / name).is_file()), None)
         try:
-            missing_is_none = dict.fromkeys(
-                (
-                    "_raise_exceptions_for_missing_entries",
-                    "_raise_exceptions_for_connection_errors",
-                ),
-                False,
-            )
-            if any(
-                cached_file(source, n, **missing_is_none) for n in (FILE, "processor_config.json")
-            ):
-                processor = AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
+            if file:
+                processor = AutoImageProcessor.from_pretrained(file.parent, trust_remote_code=False)
                 return _from_processor(processor)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(f"Cannot read the {FILE} of {source}: {first_line(error)}") from error
@@ -80,6 +77,11 @@ def _from_processor(processor: Any) -> Inputs:
     elif stated.get("do_center_crop"):
         size = stated["crop_size"]["height"], stated["crop_size"]["width"]
 
+    interpolation = Resampling(stated.get("resample", Resampling.BILINEAR)).name.lower()
+    if np.size(stated.get("image_mean")) not in (1, 3):  # made for bands, so it takes no picture
+        normalisation = stated["image_mean"], stated["image_std"]
+        return Inputs(Preprocessing(size, *normalisation, interpolation, size[0] / full[0], mode))
+
     y, x = np.mgrid[:256, :256]
     ramps = np.dstack([x, y, np.full_like(x, 64)]).astype(np.uint8)
     probes = [fromarray(p) for p in (0 * ramps, 0 * ramps + 255, ramps)]
@@ -95,7 +97,6 @@ def _from_processor(processor: Any) -> Inputs:
         tuple(float(f"{value + 0:.6g}") for value in values.ravel()[order])
         for values in (black / (black - white), 1 / (white - black))
     )
-    interpolation = Resampling(stated.get("resample", Resampling.BILINEAR)).name.lower()
     return Inputs(Preprocessing(size, mean, std, interpolation, share, mode), order.step < 0)
 
 
@@ -112,7 +113,7 @@ def to_record(preprocessing: Preprocessing) -> dict[str, Any]:
     full = [int(side / preprocessing.crop_pct) for side in (height, width)]
     record = {
         "image_processor_type": "BitImageProcessor",
-        "do_convert_rgb": True,
+        "do_convert_rgb": preprocessing.channels == 3,
         "do_resize": True,
         "size": {"shortest_edge": max(full)},
         "resample": int(Resampling[preprocessing.interpolation.upper()]),

@@ -20,6 +20,8 @@ from finetune_app.models.weight_fit import Fit, load_below_head
 from finetune_app.runtime.errors import UserError, first_line
 
 Size = int | tuple[int, int]
+# Our own argument for the input's channels, where a library's constructors have none.
+CHANNELS = "_channels_"
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Library(ABC):
     """A source of models. Only `describe` and `create` have no default."""
 
     publishes_weights = True
+    channels_argument = CHANNELS
 
     @abstractmethod
     def describe(self, config: ModelConfig, image_size: Size | None, origin: Origin) -> Blueprint:
@@ -48,9 +51,22 @@ class Library(ABC):
     def create(self, architecture: Architecture, classes: int) -> nn.Module:
         """The model with random weights. Calling it on images gives a tensor of logits."""
 
+    def with_channels(self, args: dict[str, Any], channels: int) -> dict[str, Any]:
+        """The arguments for a model with this many input channels."""
+        key = self.channels_argument
+        return args | {key: channels} if channels != args.get(key, 3) else args
+
     def local_folder(self, config: ModelConfig) -> Path | None:
         """The folder of weights that `model.name` names, if it names one."""
         return None
+
+    def adapter(self, config: ModelConfig) -> tuple[Path, str] | None:
+        """The folder of a peft adapter that `model.name` names, and the name of its base model."""
+        return None
+
+    def own_name(self, module: nn.Module, stored: str) -> str | None:
+        """The module's name for a weight of an adapter's base, or None for a part that it drops."""
+        return stored
 
     def licence(self, config: ModelConfig) -> str | None:
         """That of the published weights, where the library knows it."""
@@ -63,7 +79,7 @@ class Library(ABC):
     def load(self, blueprint: Blueprint, classes: int, weights: Weights) -> tuple[nn.Module, Fit]:
         """The model with these weights under a new head."""
         module = self.create(blueprint.architecture, classes)
-        head = probe_model(module, blueprint.preprocessing.input_size, classes).head
+        head = probe_model(module, blueprint.preprocessing.input_shape, classes).head
         return module, load_below_head(module, self.convert(module, weights), head)
 
     def convert(self, module: nn.Module, weights: Weights) -> Weights:

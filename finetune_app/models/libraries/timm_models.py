@@ -14,20 +14,24 @@ from torch import nn
 from finetune_app.config import ModelConfig
 from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.models.architecture import Architecture
+from finetune_app.models.hub import hub_file
 from finetune_app.models.libraries.library import Blueprint, Library, Size, building
 from finetune_app.models.mapped import Weights
 from finetune_app.models.origin import CONFIG, TIMM_KEYS, Origin, from_timm, model_path
+from finetune_app.models.weight_files import read_weights
 from finetune_app.models.weight_fit import Fit, watching_loads
 from finetune_app.runtime.errors import UserError, first_line, suggestion
 
 
 class Timm(Library):
+    channels_argument = "in_chans"
+
     def describe(self, config: ModelConfig, image_size: Size | None, origin: Origin) -> Blueprint:
         name, published, stored_args = self._look_up(config)
         own = from_timm(published)
         preprocessing = replace(own, image_size=image_size or own.image_size)
         height, width = preprocessing.input_size
-        args = dict(stored_args)
+        args = {key: value for key, value in stored_args.items() if key != "num_classes"}
         if published.get("fixed_input_size") or "img_size" in args:
             args["img_size"] = height if height == width else [height, width]
         family = name.partition(".")[0]
@@ -58,11 +62,12 @@ class Timm(Library):
 
         _, published, _ = self._look_up(config)
         hub_id, file = published.get("hf_hub_id"), published.get("hf_hub_filename")
-        if hub_id and published.get("custom_load") != "hf":
-            weights: Weights = _hub.load_state_dict_from_hf(hub_id, *([file] if file else []))
-            return weights
         if hub_id:
-            _hub.download_from_hf(hub_id, str(file))
+            file = file or _hub.HF_WEIGHTS_NAME
+            if not (path := hub_file(hub_id, [*_hub._get_safe_alternatives(file), file])):
+                raise LookupError(f"{hub_id} has no {file}.")
+            if published.get("custom_load") != "hf":
+                return read_weights(path)
         elif published.get("url"):
             _hub.download_cached_file(published["url"], check_hash=False)
         else:
@@ -126,13 +131,12 @@ def _registered(name: str) -> dict[str, Any] | None:
 
 
 def _stored_config(folder: Path | None, hub_id: str) -> dict[str, Any]:
-    from timm.models._hub import download_from_hf
-
+    if not (path := folder / CONFIG if folder else hub_file(hub_id, [CONFIG])):
+        raise UserError(f"{hub_id} is not a timm model: it has no {CONFIG}.")
     try:
-        path = folder / CONFIG if folder else Path(download_from_hf(hub_id, CONFIG))
         return dict(json.loads(path.read_bytes()))
-    except Exception as error:  # the hub client's errors share no narrower base class
-        raise UserError(f"Cannot get the {CONFIG} of {hub_id}: {first_line(error)}") from error
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"Cannot read the {CONFIG} of {hub_id}: {first_line(error)}") from error
 
 
 @contextmanager

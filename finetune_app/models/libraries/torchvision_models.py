@@ -9,7 +9,8 @@ from torch import nn
 from finetune_app.config import ModelConfig
 from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.models.architecture import Architecture
-from finetune_app.models.libraries.library import Blueprint, Library, Size, building
+from finetune_app.models.channels import with_channels
+from finetune_app.models.libraries.library import CHANNELS, Blueprint, Library, Size, building
 from finetune_app.models.mapped import Weights
 from finetune_app.models.origin import Origin
 from finetune_app.runtime.errors import UserError, suggestion
@@ -41,11 +42,13 @@ class Torchvision(Library):
     def create(self, architecture: Architecture, classes: int) -> nn.Module:
         from torchvision.models import get_model
 
+        args = dict(architecture.args)
+        if (channels := args.pop(CHANNELS, 3)) != 3 and "transform_input" in args:
+            args["transform_input"] = False  # it would keep three of them
         with building(architecture.name):
-            model: nn.Module = get_model(
-                architecture.name, num_classes=classes, **architecture.args
+            return with_channels(
+                get_model(architecture.name, num_classes=classes, **args), channels
             )
-        return model
 
     def fetch(self, config: ModelConfig) -> Weights:
         _, version = _look_up(str(config.name))

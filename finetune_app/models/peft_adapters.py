@@ -1,0 +1,109 @@
+"""Adapters that peft saved: find their base model, and merge them into it."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from finetune_app.models.mapped import Weights, assign_weights, structural_copy
+from finetune_app.models.names import is_within
+from finetune_app.models.weight_files import FILE_NAMES, read_weights
+from finetune_app.runtime.errors import UserError, first_line, listing
+
+SETTINGS = "adapter_config.json"
+WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+
+
+def adapter_in(path: Path) -> Path | None:
+    """The adapter's folder, if `path` is that or its weights."""
+    folder = path.parent if path.name in WEIGHT_FILES else path
+    return folder if (folder / SETTINGS).is_file() else None
+
+
+def has_base_weights(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in FILE_NAMES)
+
+
+def base_of(folder: Path) -> str:
+    """The folder or hub id of the model that was adapted."""
+    try:
+        name = json.loads((folder / SETTINGS).read_bytes())["base_model_name_or_path"] or ""
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"Cannot read {folder / SETTINGS}: {first_line(error)}") from error
+    if name and not Path(name).exists() and (folder.parent / name).is_dir():
+        return str(folder.parent / name)
+    if not name or (name.startswith(("/", ".")) and not Path(name).is_dir()):
+        raise UserError(
+            f"The adapter in {folder} is for a model that is not here ({name or 'unnamed'}). Name "
+            f"that with model.name=, and the adapter with model.weights={folder}."
+        )
+    return str(name)
+
+
+def merge_adapter(
+    module: nn.Module, folder: Path, head: Sequence[str], own_name: Callable[[str], str | None]
+) -> None:
+    """`own_name` is the module's name for a stored weight, or None for a part that it drops."""
+    if not find_spec("peft"):
+        raise UserError(f"{folder} holds an adapter, which needs the peft extra: pip install peft")
+    from peft import PeftConfig
+    from peft.mapping import PEFT_TYPE_TO_PREFIX_MAPPING
+
+    file = next((folder / name for name in WEIGHT_FILES if (folder / name).is_file()), None)
+    if not file:
+        raise UserError(f"{folder} has none of {', '.join(WEIGHT_FILES)}.")
+    try:
+        settings = PeftConfig.from_pretrained(str(folder))
+        mark = f".{PEFT_TYPE_TO_PREFIX_MAPPING[settings.peft_type]}"
+        added, replaced = _by_own_names(read_weights(file), mark, head, own_name)
+        layers = {name.partition(mark)[0] for name in added}
+        own = module.state_dict()
+        if lost := sorted({*replaced, *(f"{layer}.weight" for layer in layers)} - own.keys()):
+            raise UserError(f"The model has no place for the adapter's weights:{listing(lost, 5)}")
+        assign_weights(module, own | replaced)
+        if layers:
+            _merge(module, settings, layers, added)
+    except UserError:
+        raise
+    except (ValueError, LookupError, TypeError, RuntimeError) as error:
+        problem = " ".join(str(error).split())[:300]
+        raise UserError(f"Cannot merge the adapter in {folder}: {problem}") from error
+
+
+def _by_own_names(
+    stored: Weights, mark: str, head: Sequence[str], own_name: Callable[[str], str | None]
+) -> tuple[Weights, Weights]:
+    """The adapter's weights, and those of the model that were trained with it. Not the head's."""
+    added, replaced = Weights(), Weights()
+    for key, tensor in stored.items():
+        key = key.removeprefix("base_model.model.").replace(".base_layer.", ".")
+        layer, is_added, rest = key.partition(mark)
+        name = own_name(f"{layer}.weight" if is_added else key)
+        if not name or any(is_within(name, part) for part in head):
+            continue
+        if is_added:
+            added[name.removesuffix(".weight") + mark + rest] = tensor.float()
+        else:
+            replaced[name] = tensor
+    return added, replaced
+
+
+def _merge(module: nn.Module, settings: Any, layers: set[str], weights: Weights) -> None:
+    import peft
+
+    # The weights say which layers are adapted, as the settings may spell their names the old way.
+    narrowing = ("layers_to_transform", "layers_pattern", "exclude_modules", "modules_to_save")
+    vars(settings).update(dict.fromkeys(narrowing), target_modules=layers, task_type=None)
+    for pattern in getattr(settings, "alpha_pattern", None) or ():
+        if not any(re.fullmatch(rf"(.*\.)?({pattern})", name) for name in layers):
+            raise ValueError(f"no layer fits '{pattern}' in its alpha_pattern.")
+    # On a copy, as peft swaps layers and freezes parameters.
+    adapted = peft.PeftModel(structural_copy(module), settings)
+    named = {f"base_model.model.{name}": tensor for name, tensor in weights.items()}
+    if unused := peft.set_peft_model_state_dict(adapted, named).unexpected_keys:
+        raise ValueError(f"{unused[0]} fits no layer.")
+    assign_weights(module, adapted.merge_and_unload(safe_merge=True).state_dict())
