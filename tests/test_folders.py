@@ -275,6 +275,17 @@ def test_masks_beside_photos_are_left_out(tmp_path, pattern, glob):
     assert (count, [path.suffix for path in to_predict]) == (9, [".jpg"] * 8 + [mask.suffix])
 
 
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_zip_archive_gives_what_its_folder_does(tmp_path, photos, wrapped):
+    where = (photos.parent, photos.name) if wrapped else (photos,)
+    archive = Path(shutil.make_archive(tmp_path / "photos", "zip", *where))
+    shutil.copytree(photos, tmp_path / "plain")
+    assert _load(archive).fingerprint() == _load(tmp_path / "plain").fingerprint()
+    archive.write_bytes(archive.read_bytes()[:-100])
+    with pytest.raises(UserError, match="Cannot unpack"):
+        _load(archive)
+
+
 def test_photos_of_people_in_masks_are_not_masks(tmp_path):
     for number in range(8):
         (folder := tmp_path / "faces" / ("mask", "bare")[number % 2]).mkdir(

@@ -68,15 +68,17 @@ def test_shards_give_what_the_folders_do(parquet, photos, tmp_path):
     assert found.name(49) == "validation/1/1.png"
 
 
-@pytest.mark.parametrize("name", ["", "train.zip"])
-def test_images_inside_an_archive_are_read(photos, tmp_path, name):
-    shutil.make_archive(tmp_path / "upload/train", "zip", photos / "train")
-    expected = load(tmp_path, source="folder", root=str(photos / "train"))
-    found = load(tmp_path, source="huggingface", name=str(tmp_path / "upload" / name))
-    rows = {found.name(row).split("/", 2)[2]: row for row in range(48)}
-    order = np.array([rows[expected.name(row)] for row in range(48)])
+@pytest.mark.parametrize("inside", ["", "train"])
+def test_class_and_split_folders_inside_an_archive_are_read(photos, tmp_path, inside):
+    shutil.make_archive(tmp_path / "upload/images", "zip", photos / inside)
+    expected = load(tmp_path, source="folder", root=str(photos / inside))
+    found = load(tmp_path, source="huggingface", name=str(tmp_path / "upload"))
+    every = np.arange(len(expected.source))
+    rows = {found.name(row).split("/", 2)[2]: row for row in every}
+    order = np.array([rows[expected.name(row)] for row in every])
     assert np.array_equal(found.targets[order], expected.targets)
-    assert torch.equal(found.images.read(order), expected.images.read(np.arange(48)))
+    assert np.array_equal(found.source.splits[order], expected.source.splits)
+    assert torch.equal(found.images.read(order), expected.images.read(every))
 
 
 def test_lists_measurements_and_groups(parquet, tmp_path):

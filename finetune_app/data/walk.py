@@ -31,9 +31,7 @@ def existing_folder(path: str | Path, what: str) -> Path:
     folder = Path(path).expanduser()
     if not folder.is_dir():
         problem = "is not a folder" if folder.exists() else "does not exist"
-        advice = "\nUnpack it, or train with data=huggingface and this path as data.name."
-        is_archive = folder.is_file() and folder.suffix.lower() == ".zip"
-        raise UserError(f"{what} {problem}: {folder.absolute()}{advice * is_archive}")
+        raise UserError(f"{what} {problem}: {folder.absolute()}")
     return folder
 
 

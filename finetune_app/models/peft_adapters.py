@@ -57,7 +57,7 @@ def merge_adapter(
     if not file:
         raise UserError(f"{folder} has none of {', '.join(WEIGHT_FILES)}.")
     try:
-        settings = PeftConfig.from_pretrained(str(folder))
+        settings: Any = PeftConfig.from_pretrained(str(folder))
         mark = f".{PEFT_TYPE_TO_PREFIX_MAPPING[settings.peft_type]}"
         added, replaced = _by_own_names(read_weights(file), mark, head, own_name)
         layers = {name.partition(mark)[0] for name in added}
@@ -104,6 +104,7 @@ def _merge(module: nn.Module, settings: Any, layers: set[str], weights: Weights)
     # On a copy, as peft swaps layers and freezes parameters.
     adapted = peft.PeftModel(structural_copy(module), settings)
     named = {f"base_model.model.{name}": tensor for name, tensor in weights.items()}
-    if unused := peft.set_peft_model_state_dict(adapted, named).unexpected_keys:
+    report: Any = peft.set_peft_model_state_dict(adapted, named)
+    if unused := report.unexpected_keys:
         raise ValueError(f"{unused[0]} fits no layer.")
     assign_weights(module, adapted.merge_and_unload(safe_merge=True).state_dict())

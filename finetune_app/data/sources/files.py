@@ -12,14 +12,20 @@ from finetune_app.data.folder import list_class_folders
 from finetune_app.data.formats import read_file
 from finetune_app.data.label_file import label_paths, list_label_files
 from finetune_app.data.samples import Found, Listing
+from finetune_app.data.sources.archive import is_archive, unpacked
+from finetune_app.data.sources.turns import in_turns
 from finetune_app.data.walk import existing_folder
 from finetune_app.runtime.errors import UserError, listing
 from finetune_app.runtime.world import World
 
 
 def find_in_folders(config: Config, world: World, label_kind: str) -> Found:
+    named, cache = (Path(str(path)).expanduser() for path in (config.data.root, config.cache.dir))
+    if world.on_main(lambda: is_archive(named)):
+        named = in_turns(world, lambda _: unpacked(named, cache))
+
     def list_files() -> tuple[Path, Listing]:
-        root = existing_folder(str(config.data.root), "data.root")
+        root = existing_folder(named, "data.root")
         return root, list_class_folders(root, config.data)
 
     return _find(list_files, config.data, world)

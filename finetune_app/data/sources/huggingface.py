@@ -1,6 +1,5 @@
 """A data set on the Hugging Face hub, or a local folder of Parquet or WebDataset shards."""
 
-import glob
 import re
 import threading
 import zlib
@@ -44,8 +43,7 @@ class _Images:
         self._archive, self._lock = lru_cache(_OPEN_ARCHIVES)(ZipFile), threading.Lock()
 
     def __getitem__(self, row: int) -> str:
-        written = self._cell(row)["path"] or ""
-        path = PurePosixPath(zipped[1] if (zipped := _IN_ZIP.fullmatch(written)) else written)
+        path = _member(self._cell(row)["path"])
         own = path.name if path.is_absolute() else path
         return str(PurePosixPath(self._numbered[row], own))
 
@@ -64,6 +62,15 @@ class _Images:
             raise UnavailableImage(f"{zipped[2]}: {error.strerror}") from error
         except (BadZipFile, KeyError, RuntimeError, EOFError, zlib.error) as error:
             raise UnreadableImage(f"{zipped[2]}: {first_line(error)}") from error
+
+    def split_folders(self, count: int) -> list[str]:
+        """The split that each image's path in an archive names. The library does not look there."""
+        if not (count and _IN_ZIP.fullmatch(self._cell(0)["path"] or "")):
+            return []
+        folders = (_member(self._cell(row)["path"]).parts[:-1] for row in range(count))
+        # The outermost counts, as `train` may also be a class.
+        found = [next(filter(None, map(split_of, parts)), "") for parts in folders]
+        return found if TRAIN in found and all(found) else []
 
     def sizes(self) -> np.ndarray:
         """From Arrow's offsets alone, so no image is read."""
@@ -106,6 +113,8 @@ def find(config: Config, world: World, label_kind: str) -> Found:
 
     images = _Images({name: parts[name].data.column(image_column) for name in splits})
     codes = np.repeat(split_codes(list(splits.values())), lengths)
+    if len(parts) == 1 and (inner := images.split_folders(*lengths)):
+        codes = split_codes(inner)
     listing = Listing(images, codes, classes, targets, groups, images.sizes(), frozenset(classes))
     listing.notes = notes
     if unused := [name for name in parts if name not in splits]:
@@ -125,22 +134,41 @@ def _open(data: DataConfig, cache: Path, world: World) -> dict[str, Any]:
     try:
         if (folder / "dataset_dict.json").is_file() or (folder / "state.json").is_file():
             opened = datasets.load_from_disk(str(folder))
-        elif folder.exists():
-            options: dict[str, Any] = {"cache_dir": str(cache / "huggingface")}
-            if folder.is_file():  # one archive or shard
-                folder, options["data_files"] = folder.parent, glob.escape(folder.name)
-            opened = datasets.load_dataset(str(folder.absolute()), **options | data.args)
+        elif folder.is_dir():
+            options = {"cache_dir": str(cache / "huggingface")} | data.args
+            opened = _load(str(folder.absolute()), options)
         else:
-            opened = datasets.load_dataset(data.name, **data.args)
+            opened = _load(str(data.name), data.args)
     except Exception as error:  # the library passes on whatever its readers raise
         raise UserError(
             f"Cannot load the data set {data.name}: {first_line(error.__cause__ or error)}\n"
-            "data.name is a hub id, a folder or an archive. Check it, the network and data.args."
+            "data.name is a hub id or a folder of shards. Check it, the network and data.args."
         ) from error
     parts = dict(opened) if isinstance(opened, dict) else {TRAIN: opened}
     if not all(isinstance(part, datasets.Dataset) for part in parts.values()):
         raise UserError("data.args.streaming cannot be used: each step reads rows from anywhere.")
     return parts
+
+
+def _load(name: str, options: dict[str, Any]) -> Any:
+    import datasets
+
+    try:
+        return datasets.load_dataset(name, **options)
+    except datasets.exceptions.DatasetGenerationError as error:
+        # datasets 5 labels the images in an archive by the folder that the archive lies in.
+        if "Invalid string class label" not in str(error.__cause__) or "split" in options:
+            raise
+    parts = datasets.load_dataset(name, **options | {"drop_labels": True})
+    for split, part in parts.items():
+        paths = (_member(cell["path"]) for cell in part.data.column("image").to_pylist())
+        parts[split] = part.add_column("label", [path.parent.name for path in paths])
+    return parts
+
+
+def _member(path: str | None) -> PurePosixPath:
+    """The path within its archive, if it lies in one."""
+    return PurePosixPath(zipped[1] if (zipped := _IN_ZIP.fullmatch(path or "")) else path or "")
 
 
 def _image_column(features: Any, data: DataConfig) -> str:
