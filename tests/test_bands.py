@@ -169,6 +169,19 @@ def test_a_run_goes_on_with_the_bands_of_its_starting_weights(runs):
     assert load_model(second.path).preprocess(runs.folder / "tiles/dry/0.tif").shape == (2, 16, 16)
 
 
+def test_only_a_band_that_follows_the_labels_is_strengthened(tmp_path):
+    root, bands = tiles(tmp_path / "tiles", 20), list(range(1, 14))
+    given = replace(PICTURES, image_size=16, bands=tuple(bands))
+    dataset = load_folder(root, given=given, bands=bands)
+    chosen = dataset.preprocessing
+    assert np.flatnonzero(np.array(chosen.std) != given.std).tolist() == [10]
+    inputs = chosen.centre_view(dataset.images.read(np.arange(40)))[:, 10]
+    assert (inputs.mean().item(), inputs.std().item()) == pytest.approx((0, 13), abs=0.7)
+    assert load_folder(root, given=chosen, bands=bands).preprocessing == chosen
+    plain = replace(given, bands=(1, 2, 3, 4, 5))
+    assert load_folder(root, given=plain, bands=[1, 2, 3, 4, 5]).preprocessing.std == plain.std
+
+
 def test_bands_that_do_not_fit_are_named(tmp_path):
     root = tiles(tmp_path / "tiles", 3)
     for options, message in (

@@ -12,8 +12,8 @@ import numpy as np
 from PIL import Image
 
 from finetune_app.config import Config
-from finetune_app.data import bands, levels
-from finetune_app.data.decode import upright_size
+from finetune_app.data import bands, emphasis, levels
+from finetune_app.data.decode import decode, upright_size
 from finetune_app.data.formats import UnreadableImage, opened
 from finetune_app.data.preprocessing import FITS, Preprocessing, channels_for
 from finetune_app.data.samples import Source
@@ -90,15 +90,41 @@ def choose_preprocessing(
         source.notes.append(f"The model sees {chosen.named_bands} of each image (data.bands).")
     if any(signals):
         _describe_range(chosen, signals, source)
+    if not (data.mean or data.std) and emphasis.may_emphasise(given):
+        return _with_emphasis(chosen, source, config, world)
     return chosen
+
+
+def _with_emphasis(
+    chosen: Preprocessing, source: Source, config: Config, world: World
+) -> Preprocessing:
+    small, strata = replace(chosen, image_size=emphasis.SIDE, windows=1), source.strata
+
+    def measure(index: int) -> tuple[np.ndarray, int]:
+        return emphasis.band_statistics(decode(source.load(index), small)), strata[index]
+
+    if not (rows := _each(source.spread_sample(emphasis.SAMPLE), measure, config, world)):
+        return chosen
+    statistics, labels = map(np.array, zip(*rows, strict=True))
+    if not len(telling := emphasis.telling_bands(statistics, labels)):
+        return chosen
+    source.notes.append(
+        f"Band(s) {', '.join(str(chosen.bands[at]) for at in telling)} alone plainly follow the "
+        "labels, and start with more weight (data.std)."
+    )
+    return emphasis.emphasised(chosen, statistics, telling)
 
 
 def _survey(
     source: Source, indices: list[int], ask: Callable[[Any], T], config: Config, world: World
 ) -> list[T]:
+    return _each(indices, lambda index: ask(source.load(index)), config, world)
+
+
+def _each(indices: list[int], ask: Callable[[int], T], config: Config, world: World) -> list[T]:
     def answer(index: int) -> T | None:
         try:
-            return ask(source.load(index))
+            return ask(index)
         except UnreadableImage:
             return None  # the data check names it
 
