@@ -235,5 +235,5 @@ def test_preprocessing_follows_the_weights(tmp_path, library, name, expected):
 def test_weights_that_cannot_be_had_are_an_error(runs):
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(runs.folder / "empty")}
     assert runs.launch("run", "model._target_=null", environment=offline) == [1]
-    assert "Cannot get the pretrained weights of resnet18.a1_in1k" in runs.output
+    assert "hub cannot be reached for model.safetensors of timm/resnet18.a1_in1k" in runs.output
     assert "model.weights=" in runs.output
