@@ -29,5 +29,5 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --editable ".[dev,onnx,huggingface,datasets,heic]"
+	$(BIN)/pip install --editable ".[dev,onnx,huggingface,datasets,dicom,heic]"
 	touch $@

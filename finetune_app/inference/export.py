@@ -42,8 +42,8 @@ def export_onnx(classifier: Classifier, output: Path) -> tuple[list[Path], float
     if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise UserError("ONNX export needs the onnx extra: pip install onnx onnxscript onnxruntime")
     task = stored_task(classifier.task, classifier.classes)
-    model, size = _Rescaled(classifier.module, task).eval(), classifier.preprocessing.input_size
-    images = torch.randn(3, 3, *size, generator=torch.Generator().manual_seed(0))
+    model, size = _Rescaled(classifier.module, task).eval(), classifier.preprocessing.input_shape
+    images = torch.randn(3, *size, generator=torch.Generator().manual_seed(0))
     program = _trace(model, images[:2], "values" if task.label_kind == "numbers" else "logits")
     metadata = _metadata(task, classifier.preprocessing)
     program.model.metadata_props.update({key: json.dumps(metadata[key]) for key in metadata})

@@ -42,7 +42,7 @@ class Classifier:
     @cached_property
     def head(self) -> tuple[str, ...]:
         """The names of its classifier layers. First ask while the module is on the CPU."""
-        return probe_model(self.module, self.preprocessing.input_size, len(self.classes)).head
+        return probe_model(self.module, self.preprocessing.input_shape, len(self.classes)).head
 
 
 def write_model(

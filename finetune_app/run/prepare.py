@@ -10,7 +10,7 @@ import torch
 
 from finetune_app.config import Config, PhaseConfig, ThawConfig
 from finetune_app.data.dataset import Dataset, load_dataset
-from finetune_app.data.fitting import choose_preprocessing
+from finetune_app.data.fitting import choose_bands, choose_preprocessing
 from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.data.sampler import Sampler
 from finetune_app.data.samples import TRAIN, VALIDATION, Source
@@ -20,7 +20,7 @@ from finetune_app.engines.strategy import Strategy
 from finetune_app.models.backbone import Backbone
 from finetune_app.models.build import build_backbone
 from finetune_app.models.modes import updatable_norms
-from finetune_app.models.origin import backbone_of_weights
+from finetune_app.models.origin import backbone_of_weights, model_path, read_origin
 from finetune_app.runtime.cache import Cache
 from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.world import World
@@ -62,6 +62,15 @@ def implied_values(config: Config) -> dict[str, Any]:
     return values | backbone_of_weights(config.model)
 
 
+def band_values(config: Config, source: Source, world: World) -> dict[str, Any]:
+    """The plan's values that follow from the images, and that a backbone is built for."""
+    weights = config.model.weights
+    known = (
+        world.on_main(lambda: read_origin(model_path(weights)).preprocessing) if weights else None
+    )
+    return {"data.bands": choose_bands(source, config, world, known)}
+
+
 def new_backbone(config: Config, classes: Sequence[str], download: bool = True) -> Backbone:
     seed_everything(config.seed, torch.device("cpu"))  # for the new head
     return build_backbone(
@@ -69,6 +78,7 @@ def new_backbone(config: Config, classes: Sequence[str], download: bool = True) 
         classes,
         config.data.image_size,
         Path(config.cache.dir).expanduser(),
+        bands=config.data.bands or (),
         adapters=names_adapters(config.thaw.phases),
         download=download,
     )
@@ -120,7 +130,7 @@ def load_job(
     sampler = Sampler(len(dataset.splits[TRAIN]), config.data.batch_size, config.seed)
     values = {
         "data.fit": preprocessing.fit,
-        "data.value_range": preprocessing.value_range,
+        "data.value_range": preprocessing.to_record()["value_range"],
         "train.select": task.select,
         "train.class_weights": task.class_weights,
     }

@@ -117,6 +117,7 @@ class _Launch:
         """The plan's values that are chosen by measuring."""
         precision = hardware.choose_precision(self._request.precision, self._world)
         implied = prepare.implied_values(self._request)
+        implied |= prepare.band_values(self._request, source, self._world)
         request = self._request.with_values(implied)
 
         def build(config: Config, download: bool) -> Backbone:

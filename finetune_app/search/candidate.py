@@ -70,10 +70,9 @@ class Candidate:
         # As in training, or page faults would slow convolutions more than they do there.
         tune_allocator(sum(parameter.numel() for parameter in module.parameters()))
         module.to(self._device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        view, pixels = (
-            replace(sample.preprocessing, mean=own.mean, std=own.std),
-            pixels or sample.pixels,
-        )
+        view, pixels = sample.preprocessing, pixels or sample.pixels
+        if view.channels == 3:  # that of more bands follows from the data
+            view = replace(view, mean=own.mean, std=own.std)
         batches, maps = [], list[torch.Tensor]()
         with ExitStack() as stack:
             stack.enter_context(autocast(self._device, self._precision))
