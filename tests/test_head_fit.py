@@ -79,6 +79,16 @@ def test_out_of_fold_logits_learn_signal_and_never_their_own_label(name):
     assert scores_of(task, logits, targets)[metric] < guess[metric] + 0.08
 
 
+def test_the_fitted_head_is_as_sure_as_label_smoothing_asks():
+    targets = np.arange(200) % 2
+    features = torch.randn(200, 4, generator=torch.Generator().manual_seed(0)) / 20
+    features[:, 0] += torch.tensor(targets)
+    task, _ = make("single_label", targets, "ab", label_smoothing=0.2)
+    weight, bias, _ = task.fit_head(features, targets, None)
+    confidence = (features @ weight.T + bias).softmax(1).amax(1)
+    assert float(confidence.mean()) == pytest.approx(0.9, abs=0.02)
+
+
 def test_a_group_is_held_out_whole():
     random, groups = np.random.default_rng(0), np.arange(240) // 4
     features = torch.tensor(random.normal(size=(60, 80))[groups], dtype=torch.float32)

@@ -141,7 +141,8 @@ def test_intervals_cover_the_score_on_the_whole_population(name):
         ([100, 100, 100, 9], True),
         ([58, 42], False),
         ([100, 100, 100, 1], False),
-        ([24, 12, 45, 18, 47, 29, 20, 20, 11, 80], False),
+        ([24, 12, 45, 18, 47, 29, 20, 20, 11, 80], True),
+        ([24, 30, 20, 28], False),
     ],
 )
 def test_only_clearly_unbalanced_classes_change_the_defaults(counts, unbalanced):

@@ -15,6 +15,8 @@ from finetune_app.tasks.ridge import Ridge
 if TYPE_CHECKING:
     from finetune_app.tasks.task import Task
 
+_SURENESS = (0.9 ** np.arange(20)).tolist()
+
 
 class _Fit(NamedTuple):
     """The head for some outputs, from the rows on which just those are known."""
@@ -40,6 +42,9 @@ def fit_head(
         penalties.append(fit.penalty)
     found, truth = _joined(trials, targets, len(task.classes))
     scale, shift = task.link(found, truth)
+    # As sure as the task's loss wants, so that a fitted and a trained model's losses compare.
+    sureness = min(_SURENESS, key=lambda own: task.loss_sum(own * (found * scale + shift), truth))
+    scale, shift = (scale * sureness, shift * sureness) if task.is_scale_free else (scale, shift)
     weight = (weight * scale[:, None] / spread).contiguous()
     scores = task.scores(task.reduce(found * scale + shift, truth).numpy(), truth.numpy())
     held_out = {key: scores[key] for key in ("loss", *task.metrics, "samples")}

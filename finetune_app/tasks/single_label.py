@@ -183,10 +183,10 @@ class SingleLabel(Task):
 
 
 def _clearly_unbalanced(counts: np.ndarray) -> bool:
-    """One class holds half of the images and about twice another's, or ten times another's."""
+    """One class is about twice as large as another, which holds more than strays."""
     largest = counts.max()
-    dominates = 2 * largest >= counts.sum() and largest >= 1.8 * counts[counts > 0].min()
-    return bool(dominates or largest >= 10 * counts[counts >= _STRAY].min(initial=largest))
+    strays = _STRAY if np.count_nonzero(counts >= _STRAY) > 1 else 1
+    return bool(largest >= 1.8 * counts[counts >= strays].min(initial=largest))
 
 
 def _metrics(counts: Counts) -> dict[str, float]:
