@@ -24,6 +24,7 @@ from finetune_app import embed, evaluate, load_model, predict
 from finetune_app.cli.commands import main
 
 CLASSES = {"=SUM(A1)": 14, "-1": 14, "007": 14}
+NOVELTY = "novelty", "unfamiliar"
 
 
 @pytest.fixture(scope="module")
@@ -153,8 +154,8 @@ def test_probabilities_are_the_same_in_csv_json_and_python(trained, by_plain_tim
     found = [[row["probabilities"][name] for name in classes] for row in rows]
     np.testing.assert_allclose(found, logits.softmax(1), atol=0.01)
     header, *cells = csv.reader(io.StringIO(command(*asked).out))
-    assert header == ["path", "label", "confidence", "-1", "007", "'=SUM(A1)"]
-    assert [list(map(float, row[3:])) for row in cells] == found
+    assert header == ["path", "label", "confidence", "-1", "007", "'=SUM(A1)", *NOVELTY]
+    assert [list(map(float, row[3:6])) for row in cells] == found
     images = (Image.open(path) for path in _images(trained))
     answers = predict(load_model(trained.path), images, probabilities=True, batch_size=4)
     np.testing.assert_allclose(

@@ -1,5 +1,6 @@
 """An image's features: the input of the head's layer."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -11,6 +12,11 @@ from torch import nn
 def head_inputs(layer: nn.Module) -> Iterator[Callable[[], torch.Tensor]]:
     """Yields what gives the last pass's (N, D) features, averaged over any positions or tokens."""
     seen: list[torch.Tensor] = []
+    thread = threading.get_ident()
+
+    def keep(_: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+        if threading.get_ident() == thread:  # a server's threads share one model
+            seen[:] = inputs[:1]
 
     def taken() -> torch.Tensor:
         found = seen.pop().float()
@@ -18,5 +24,5 @@ def head_inputs(layer: nn.Module) -> Iterator[Callable[[], torch.Tensor]]:
             found = found.movedim(-1, 1)
         return found.reshape(*found.shape[:2], -1).mean(2)
 
-    with layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+    with layer.register_forward_pre_hook(keep):
         yield taken

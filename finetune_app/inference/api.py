@@ -18,6 +18,7 @@ from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.inference.evaluate import score_labelled
 from finetune_app.inference.inputs import find_images
 from finetune_app.inference.predictor import Predictor
+from finetune_app.inference.unfamiliar import Tally
 from finetune_app.models.model_folder import read_model
 from finetune_app.runtime.errors import UserError
 from finetune_app.tasks.registry import stored_task
@@ -65,8 +66,13 @@ def predict(
     """
     predictor = _predictor(model, batch_size)
     answer = predictor.task.answerer(Question(top_k, probabilities, threshold, thresholds or {}))
-    rows = _rows(predictor, predictor.logits, images, root)
-    return [where | answer(predictor.task.values(row[None])[0]) for where, row in rows]
+    tally = Tally(predictor.novelty)
+    answers = [
+        where | answer(predictor.task.values(row[None, :-1])[0]) | tally.add(row[-1])
+        for where, row in _rows(predictor, predictor.logits_and_novelty, images, root)
+    ]
+    tally.warn_if_unusual()
+    return answers
 
 
 def embed(

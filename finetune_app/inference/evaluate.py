@@ -1,6 +1,6 @@
 """`finetune-app evaluate`: score a model on class folders or a label file."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,10 @@ from finetune_app.data.decode import UnreadableImage, read_file
 from finetune_app.data.labelled import Labelled, list_labelled
 from finetune_app.data.samples import NUMBERS, TRAIN
 from finetune_app.inference.predictor import Predictor
+from finetune_app.inference.unfamiliar import Tally, scores_by_familiarity
 from finetune_app.runtime import terminal
 from finetune_app.runtime.errors import UserError, first_line, listing
-from finetune_app.tasks.task import Scores, Task
+from finetune_app.tasks.task import Question, Scores, Task
 
 # The keys of `data` that say where labels are and how they are read. The model fixes the others.
 DATA_KEYS = (
@@ -29,11 +30,39 @@ DATA_KEYS = (
 def score_labelled(
     predictor: Predictor, path: Path, split: str | None, data: Mapping[str, Any]
 ) -> Scores:
-    task, found = predictor.task, _find_labelled(predictor.task, path, data)
+    task, tally = predictor.task, Tally(predictor.novelty)
+    answer, table, targets, answers = task.answerer(Question()), [], [], []
+
+    def keep(_: Path, target: np.ndarray, row: np.ndarray) -> None:
+        logits = row[None, :-1]
+        table.append(task.reduce(torch.from_numpy(logits), torch.tensor(target[None])).numpy())
+        targets.append(target)
+        answers.append(answer(task.values(logits)[0]) | tally.add(row[-1]))
+
+    left_out = predict_labelled(predictor, path, split, data, keep)
+    tally.warn_if_unusual()
+    both = np.concatenate(table), np.stack(targets)
+    scores = {"task": task.name, "classes": task.classes, **task.judged_scores(*both)}
+    scores |= {"left_out": left_out, **scores_by_familiarity(task, *both, answers)}
+    error = task.calibration_error(*both)
+    return scores if error is None else scores | {"calibration_error": error}
+
+
+def predict_labelled(
+    predictor: Predictor,
+    path: Path,
+    split: str | None,
+    data: Mapping[str, Any],
+    keep: Callable[[Path, np.ndarray, np.ndarray], None],
+) -> int:
+    """Hands `keep` each image's file, its target, and its logits and novelty.
+
+    Returns how many it left out because the model was trained on them.
+    """
+    found = _find_labelled(predictor.task, path, data)
     for warning in found.warnings:
         terminal.say(f"Warning: {warning}", stderr=True)
-    rows, table, scored, unreadable = _rows_of(found, path, split), [], [], list(found.missing)
-    targets = torch.from_numpy(found.targets)
+    rows, scored, unreadable = _rows_of(found, path, split), 0, list(found.missing)
     marks = set(() if split == TRAIN else map(int, predictor.seen.get("marks", ())))
     trained = set()
 
@@ -44,15 +73,13 @@ def score_labelled(
         return content
 
     with terminal.progress_bar() as bar:
-        results = predictor.rows(predictor.logits, rows, load)
-        for row, logits in bar.track(results, total=len(rows), description="Predicting"):
-            if isinstance(logits, UnreadableImage):
-                unreadable.append(f"{found.names[row]}: {logits}")
+        results = predictor.rows(predictor.logits_and_novelty, rows, load)
+        for row, outputs in bar.track(results, total=len(rows), description="Predicting"):
+            if isinstance(outputs, UnreadableImage):
+                unreadable.append(f"{found.names[row]}: {outputs}")
             elif row not in trained:
-                scored.append(row)
-                table.append(
-                    task.reduce(torch.from_numpy(logits[None]), targets[row, None]).numpy()
-                )
+                scored += 1
+                keep(found.root / found.names[row], found.targets[row], outputs)
     if unreadable:
         problem = f"{len(unreadable)} image(s) cannot be read:{listing(unreadable, 50)}"
         if not data.get("skip_unreadable"):
@@ -71,11 +98,7 @@ def score_labelled(
         raise UserError(
             f"Found no labelled images: {path} should name some, or hold class folders."
         )
-    both = np.concatenate(table), found.targets[scored]
-    scores = {"task": task.name, "classes": task.classes, **task.judged_scores(*both)}
-    scores["left_out"] = len(trained)
-    error = task.calibration_error(*both)
-    return scores if error is None else scores | {"calibration_error": error}
+    return len(trained)
 
 
 def _find_labelled(task: Task, path: Path, data: Mapping[str, Any]) -> Labelled:

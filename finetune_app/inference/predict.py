@@ -12,6 +12,7 @@ import torch
 from finetune_app.data.decode import UnreadableImage, read_file
 from finetune_app.inference.inputs import find_images
 from finetune_app.inference.predictor import Predictor
+from finetune_app.inference.unfamiliar import Tally
 from finetune_app.runtime import terminal
 from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.files import replacing
@@ -45,14 +46,17 @@ def write_predictions(
     """Returns how many images could not be read."""
     task = predictor.task
     answer, files, table = task.answerer(question), _Files(predictor, inputs), csv.writer(output)
+    tally = Tally(predictor.novelty)
     if not as_json:
-        table.writerow(_header({"path": "", **answer(np.zeros(len(task.classes)))}))
-    for path, logits in files.rows(predictor.logits):
-        fields = {"path": path, **answer(task.values(logits[None])[0])}
+        example = answer(np.zeros(len(task.classes))) | Tally(None).add(0)
+        table.writerow(_header({"path": "", **example}))
+    for path, row in files.rows(predictor.logits_and_novelty):
+        fields = {"path": path, **answer(task.values(row[None, :-1])[0]), **tally.add(row[-1])}
         if as_json:
             print(json.dumps(fields), file=output)
         else:
             table.writerow(_cells(fields))
+    tally.warn_if_unusual()
     return files.unreadable
 
 
@@ -80,7 +84,7 @@ def _cells(fields: dict[str, Any]) -> Iterator[Any]:
     for value in fields.values():
         if isinstance(value, dict):
             yield from value.values()
-        elif isinstance(value, list):  # any other separator could be part of a label
+        elif isinstance(value, list | bool):  # any other separator could be part of a label
             yield json.dumps(value, ensure_ascii=False)
         else:
             yield as_text(value) if isinstance(value, str) else value

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar
@@ -16,7 +17,9 @@ from torch import nn
 
 from finetune_app.data.decode import UnreadableImage, decode
 from finetune_app.data.preprocessing import Preprocessing
+from finetune_app.features.pooling import head_inputs
 from finetune_app.models.model_folder import read_model
+from finetune_app.models.novelty import Novelty, Observed, pixel_statistics
 from finetune_app.runtime import hardware
 from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.transfer import to_device
@@ -50,17 +53,36 @@ class Predictor:
         task = stored_task(found.task, found.classes)
         return cls(found.module, task, found.preprocessing, batch_size, precision, found.seen)
 
+    @cached_property
+    def novelty(self) -> Novelty | None:
+        return Novelty.from_arrays(self.seen)
+
     def logits(self, decoded: torch.Tensor) -> torch.Tensor:
-        """For uint8 images (N, H, W, 3), in float32 on the CPU."""
+        """For uint8 images (N, H, W, C), in float32 on the CPU."""
+        return self._forward(self._inputs(decoded))
+
+    def logits_and_novelty(self, decoded: torch.Tensor) -> torch.Tensor:
+        """Novelty is the last column, and NaN if the model has none."""
+        if not self.novelty:
+            return nn.functional.pad(self.logits(decoded), (0, 1), value=torch.nan)
+        pixels = pixel_statistics(inputs := self._inputs(decoded))
+        with head_inputs(self.module.get_submodule(self.novelty.layer)) as taken:
+            logits = self._forward(inputs)
+            seen = Observed(logits, taken().reshape(len(logits), -1).cpu(), pixels.cpu())
+        return torch.column_stack([logits, self.novelty(seen)])
+
+    def _inputs(self, decoded: torch.Tensor) -> torch.Tensor:
         device = next(self.module.parameters()).device
+        return self.preprocessing.centre_view(to_device(decoded, device))
+
+    def _forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        device = inputs.device
         # 16 bits hold three digits, which is too few for numbers in the labels' own units.
         in_full = device.type == "cpu" or self.task.label_kind == "numbers"
         wanted = "fp32" if self.precision == "auto" and in_full else self.precision
         precision = hardware.choose_precision(wanted, World(device=device))
-        with torch.no_grad():
-            inputs = self.preprocessing.centre_view(to_device(decoded, device))
-            with hardware.autocast(device, precision):
-                logits: torch.Tensor = self.module(inputs).float().cpu()
+        with torch.no_grad(), hardware.autocast(device, precision):
+            logits: torch.Tensor = self.module(inputs).float().cpu()
         if not logits.isfinite().all():
             advice = "" if precision == "fp32" else " Try --precision fp32."
             raise UserError(f"In {precision} the model gives outputs that are no numbers.{advice}")

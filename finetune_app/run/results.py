@@ -2,18 +2,20 @@
 
 import csv
 import io
+import time
 from typing import Any
 
 import numpy as np
 import torch
 
+from finetune_app.config import RunConfig
 from finetune_app.data.dataset import Dataset
-from finetune_app.data.samples import NUMBERS, TEST, VALIDATION
+from finetune_app.data.samples import NUMBERS, ONE, TEST, TRAIN, VALIDATION
+from finetune_app.models.novelty import Novelty, Observed, pixel_statistics
 from finetune_app.review.pictures import thumbnail
 from finetune_app.runtime.files import write_record, write_text
 from finetune_app.runtime.run_folder import RunFolder
 from finetune_app.runtime.spreadsheet import as_text
-from finetune_app.runtime.world import World
 from finetune_app.tasks import thresholds
 from finetune_app.tasks.task import Scores, Task
 from finetune_app.training.best_model import BestModel
@@ -21,6 +23,9 @@ from finetune_app.training.best_model import BestModel
 _MISTAKES_KEPT = 24
 # With more classes come more images, so all of their logits would grow with the square.
 _MOST_LOGITS, _FEWEST_IMAGES = 10_000_000, 1000
+# The training images that novelty learns from. A timed run takes what fits into these seconds.
+_FEWEST_CLUSTERED, _MOST_CLUSTERED, _CLUSTERING_SECONDS = 64, 2048, 2.0
+_PIXELS_SAMPLED = 256
 
 
 def split_scores(table: np.ndarray, split: str, dataset: Dataset, task: Task) -> Scores:
@@ -29,25 +34,39 @@ def split_scores(table: np.ndarray, split: str, dataset: Dataset, task: Task) ->
 
 
 def score_best_model(
-    best: BestModel, dataset: Dataset, task: Task, folder: RunFolder, world: World, refit: bool
+    best: BestModel, limits: RunConfig, folder: RunFolder, refit: bool
 ) -> dict[str, Any]:
     """Fields for the summary. All ranks call it.
 
-    It calibrates the task, so the model folder and the validation scores come after it.
+    It calibrates the task and fits novelty, so the model folder and the validation scores come
+    after it.
     """
-    logits, indices = _some_logits(best, VALIDATION, dataset, task)
+    dataset, task, world = best.evaluator.dataset, best.evaluator.task, best.evaluator.world
+    most = max(_FEWEST_IMAGES, _MOST_LOGITS // len(task.classes))
+    # The pass that calibration needs also gives novelty the features of its first images.
+    first, rest = np.split(_shuffled(dataset, VALIDATION)[:most], [_FEWEST_IMAGES])
+    started = time.perf_counter()
+    outputs = best.outputs(VALIDATION, first)
+    pace = (time.perf_counter() - started) / len(first)
+    logits = outputs[0].numpy()
+    if len(rest):
+        logits = np.concatenate([logits, _logits(best, VALIDATION, rest)])
+    indices = dataset.splits[VALIDATION][np.concatenate([first, rest])]
     targets, samples = dataset.targets[indices], len(indices)
     calibration = task.calibrate(logits, targets)
     if task.label_kind != NUMBERS:
         table = _threshold_table(task.values(logits), targets, task)
         world.on_main(lambda: write_text(folder.thresholds, table))
+    count = world.on_main(lambda: _images_to_cluster(limits, pace))
+    # A refit leaves the features alone, but a trained head says nothing about a fitted one's doubt.
+    _fit_novelty(best, count, indices[: len(first)], outputs, best.is_fitted_head or not refit)
     if refit:
         best.refit()
     shown, test = VALIDATION, None
     if len(dataset.splits[TEST]):
-        shown, rows = TEST, best.table(TEST)
+        shown, rows, sample = TEST, best.table(TEST), np.sort(_shuffled(dataset, TEST)[:most])
         test = split_scores(rows.numpy(), TEST, dataset, task)
-        logits, indices = _some_logits(best, TEST, dataset, task, rows)
+        logits, indices = _logits(best, TEST, sample, rows), dataset.splits[TEST][sample]
 
     def write_mistakes() -> None:
         mistakes = _mistakes(task.values(logits), indices, dataset, task)
@@ -61,16 +80,48 @@ def score_best_model(
     }
 
 
-def _some_logits(
-    best: BestModel, split: str, dataset: Dataset, task: Task, table: torch.Tensor | None = None
-) -> tuple[np.ndarray, np.ndarray]:
-    """With the numbers of their images."""
-    members = dataset.splits[split]
-    most = max(_FEWEST_IMAGES, _MOST_LOGITS // len(task.classes))
-    sample = np.sort(np.random.default_rng(0).permutation(len(members))[:most])
-    if not task.keeps_logits:
-        return best.logits(split, sample).numpy(), members[sample]
-    return (best.table(split) if table is None else table)[sample].numpy(), members[sample]
+def _shuffled(dataset: Dataset, split: str) -> np.ndarray:
+    return np.random.default_rng(0).permutation(len(dataset.splits[split]))
+
+
+def _logits(
+    best: BestModel, split: str, positions: np.ndarray, table: torch.Tensor | None = None
+) -> np.ndarray:
+    if not best.evaluator.task.keeps_logits:
+        return best.logits(split, positions).numpy()
+    return (best.table(split) if table is None else table)[positions].numpy()
+
+
+def _images_to_cluster(limits: RunConfig, pace: float) -> int:
+    """`pace` is the seconds for one. They are nearly free where the trunk is cached."""
+    if limits.minutes:
+        return int(np.clip(_CLUSTERING_SECONDS / pace, _FEWEST_CLUSTERED, _MOST_CLUSTERED))
+    return _MOST_CLUSTERED // 8 if limits.max_steps else _MOST_CLUSTERED
+
+
+def _fit_novelty(
+    best: BestModel,
+    count: int,
+    held_out: np.ndarray,
+    outputs: tuple[torch.Tensor, torch.Tensor],
+    head_stays: bool,
+) -> None:
+    """From `count` training images, scaled on the `outputs` of the images `held_out`."""
+    dataset, task = best.evaluator.dataset, best.evaluator.task
+    positions = _shuffled(dataset, TRAIN)
+    features = best.outputs(TRAIN, positions[:count])[1]
+
+    def pixels(indices: np.ndarray) -> torch.Tensor:
+        batches = map(dataset.images.read, np.array_split(indices, len(indices) // 16 + 1))
+        return torch.cat([pixel_statistics(dataset.preprocessing.centre_view(b)) for b in batches])
+
+    def fit() -> dict[str, np.ndarray]:
+        usual = pixels(dataset.splits[TRAIN][positions[:_PIXELS_SAMPLED]])
+        scale = float(task.scale[0]) if task.label_kind == ONE and head_stays else 0.0
+        seen = Observed(*outputs, pixels(held_out))
+        return Novelty.fit(features.nan_to_num(0, 0, 0), usual, seen, best.head, scale).to_arrays()
+
+    best.state.novelty = best.evaluator.world.on_main(fit)
 
 
 def _threshold_table(probabilities: np.ndarray, targets: np.ndarray, task: Task) -> str:

@@ -35,6 +35,10 @@ class BestModel:
     def logits(self, split: str, positions: np.ndarray | None = None) -> torch.Tensor:
         return self.evaluator.logits(split, *self._best_inputs(split), positions)
 
+    def outputs(self, split: str, positions: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+        """The logits, and the head's inputs."""
+        return self.evaluator.outputs(split, *self._best_inputs(split), self.head, positions)
+
     def features(self, split: str, positions: np.ndarray | None = None) -> torch.Tensor:
         """The head's inputs under the starting weights, which have seen no label."""
         self.evaluator.engine.load({})
@@ -68,7 +72,7 @@ class BestModel:
 
     def _best_inputs(self, split: str) -> tuple[Reader, Cut | None]:
         self.evaluator.engine.load(self.state.best_weights)
-        return self._inputs(split, None if split == TRAIN else self._best_phase().trunk)
+        return self._inputs(split, self._best_phase().trunk)
 
     def _inputs(self, split: str, plan: TrunkPlan | None) -> tuple[Reader, Cut | None]:
         """What a phase with that plan has cached, or else the plain images."""

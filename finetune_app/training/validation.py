@@ -70,6 +70,18 @@ class Evaluator:
         with head_inputs(self.engine.modules[layer]) as taken:
             return self._collect(positions, read, cut, lambda *_: taken(), self.training_precision)
 
+    def outputs(
+        self, split: str, read: Reader, cut: Cut | None, layer: str, positions: np.ndarray
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The logits and the features, from one pass."""
+        with head_inputs(self.engine.modules[layer]) as taken:
+
+            def rows(logits: torch.Tensor, _: np.ndarray) -> torch.Tensor:
+                return torch.cat([logits, taken().reshape(len(logits), -1)], 1)
+
+            both = self._collect(positions, read, cut, rows, self._scoring(split))
+        return both[:, : len(self.task.classes)], both[:, len(self.task.classes) :]
+
     def _scoring(self, split: str) -> str:
         return self.training_precision if split == TRAIN else self.precision
 

@@ -1,0 +1,77 @@
+"""What `predict` and `evaluate` say about images that a model finds unfamiliar."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from finetune_app.models.novelty import UNFAMILIAR_ABOVE, Novelty
+from finetune_app.runtime import terminal
+from finetune_app.tasks.task import Scores, Task
+
+# A batch is unusual from three times the usual share, where chance explains it this rarely.
+_FAR_MORE, _CHANCE = 3, 0.001
+_HANDED_OVER = (0.0, 0.05, 0.1, 0.2, 0.3, 0.5)
+
+
+@dataclass
+class Tally:
+    """Counts the unfamiliar images of a batch."""
+
+    novelty: Novelty | None
+    images: int = 0
+    unfamiliar: int = 0
+
+    def add(self, novelty: float) -> dict[str, Any]:
+        """Returns the image's fields."""
+        if not self.novelty:
+            return {"novelty": None, "unfamiliar": None}
+        share = round(float(novelty), 6)
+        self.images += 1
+        self.unfamiliar += share > UNFAMILIAR_ABOVE
+        return {"novelty": share, "unfamiliar": share > UNFAMILIAR_ABOVE}
+
+    def warn_if_unusual(self) -> None:
+        if not self.novelty:
+            return
+        # An ordinary image is equally likely to take each rank among the held-out ones.
+        held_out = len(self.novelty.held_out)
+        ranks = int((np.arange(held_out + 1) / held_out > UNFAMILIAR_ABOVE).sum())
+        usual = ranks / (held_out + 1)
+        if self.unfamiliar <= _FAR_MORE * usual * self.images:
+            return
+        from scipy.stats import betabinom  # slow to import
+
+        if betabinom.sf(self.unfamiliar - 1, self.images, ranks, held_out + 1 - ranks) < _CHANCE:
+            terminal.say(
+                f"Warning: {self.unfamiliar:,} of {self.images:,} images "
+                f"({self.unfamiliar / self.images:.0%}) are unfamiliar to the model, where about "
+                f"{usual:.0%} is usual. Its scores and confidence may not hold for them.",
+                stderr=True,
+            )
+
+
+def scores_by_familiarity(
+    task: Task, table: np.ndarray, targets: np.ndarray, answers: list[dict[str, Any]]
+) -> Scores:
+    """`answers` has each image's `novelty`, `unfamiliar` and, for a class, `confidence`."""
+    if answers[0]["novelty"] is None:
+        return dict.fromkeys(("familiar", "unfamiliar", "hand_over"))
+
+    def scores(rows: np.ndarray) -> Scores | None:
+        found = task.scores(table[rows], targets[rows]) if len(rows) else None
+        return found and {key: found[key] for key in ("samples", *task.metrics)}
+
+    # The unfamiliar go to a person first, and then the least confident, or else the most novel.
+    sign, field = (-1, "confidence") if "confidence" in answers[0] else (1, "novelty")
+    flagged, doubt = (np.array([a[key] for a in answers]) for key in ("unfamiliar", field))
+    order, curve = np.lexsort([sign * doubt, flagged]), []
+    for share in _HANDED_OVER:
+        kept = order[: len(order) - int(share * len(order))]
+        limit = sign * float((sign * doubt[kept]).max())
+        curve.append({"share": share, field: limit, **(scores(kept) or {})})
+    return {
+        "familiar": scores(np.flatnonzero(~flagged)),
+        "unfamiliar": scores(np.flatnonzero(flagged)),
+        "hand_over": curve,
+    }
