@@ -52,6 +52,9 @@ def test_the_report_is_self_contained_and_names_stay_text(runs, capsys):
     assert f"partly trained {run.events('validation')[-1]['moved']['layer3']:.2%}" in page.texts
     chart = ElementTree.fromstring(base64.b64decode(page.sources[0].partition(",")[2]))
     assert "<b>$a^{$" in chart.itertext()
+    assert "kept" in chart.itertext()
+    assert f"marks step {run.summary['validation']['step']}, whose model was kept" in page.text
+    assert "Training loss can lie above validation loss" in page.text
 
     console = capsys.readouterr().out
     assert "[bold]$x^{$" in console

@@ -44,6 +44,10 @@ class RunView:
         return dict(self.summary[self.split])
 
     @property
+    def kept_step(self) -> int | None:
+        return (self.summary.get("validation") or {}).get("step")
+
+    @property
     def task(self) -> str:
         return str(self.summary.get("task", "single_label"))
 
