@@ -16,7 +16,7 @@ from torch.nn import functional
 UNFAMILIAR_ABOVE = 0.95
 
 _PREFIX = "novelty_"  # of its arrays in a model folder
-_MOST_CENTRES, _ROUNDS = 256, 5
+_MOST_CENTRES, _MOST_AXES, _ROUNDS = 256, 64, 5
 # Colour and blur count only this many deviations out. Below that they would just add noise.
 _PIXELS_FROM, _PIXELS_WEIGHT = 2.5, 6.0
 
@@ -47,6 +47,7 @@ class Novelty(nn.Module):
 
     weights: torch.Tensor  # of the features
     centres: torch.Tensor  # of clusters of training images, as unit vectors
+    axes: torch.Tensor  # of the subspace that holds most of them
     pixel_mean: torch.Tensor
     whitening: torch.Tensor
     sign_mean: torch.Tensor
@@ -73,11 +74,13 @@ class Novelty(nn.Module):
         # Standardising them in full would drown the features that matter in nearly dead ones.
         spread = features.std(0, correction=0)
         weights = (spread + 0.1 * spread.mean() + 1e-12).rsqrt()
+        directions = functional.normalize(features * weights)
         novelty = cls(
             layer,
             logit_scale,
             weights=weights,
-            centres=_cluster(functional.normalize(features * weights)).half(),
+            centres=_cluster(directions).half(),
+            axes=_principal_axes(directions),
             pixel_mean=pixels.mean(0),
             whitening=_whitening(pixels),
         )
@@ -110,6 +113,7 @@ class Novelty(nn.Module):
     def _signs(self, seen: Observed) -> torch.Tensor:
         direction = functional.normalize(seen.features * self.weights)
         distance = 1 - (direction @ self.centres.float().T).amax(1)
+        distance = distance + 1 - (direction @ self.axes).square().sum(1)
         doubt = torch.zeros_like(distance)
         if self.logit_scale:  # the log odds against the likeliest class
             ranked = (seen.logits * self.logit_scale).sort(descending=True).values
@@ -126,6 +130,14 @@ def _cluster(directions: torch.Tensor) -> torch.Tensor:
         sums = torch.zeros_like(centres).index_add_(0, nearest, directions)
         centres = functional.normalize(sums[nearest.unique()])
     return centres
+
+
+def _principal_axes(directions: torch.Tensor) -> torch.Tensor:
+    """By subspace iteration, as a whole decomposition would take seconds."""
+    axes = directions[: min(_MOST_AXES, (min(directions.shape) + 1) // 2)].T
+    for _ in range(_ROUNDS):
+        axes = torch.linalg.qr(directions.T @ (directions @ axes)).Q
+    return axes.contiguous()
 
 
 def _whitening(rows: torch.Tensor) -> torch.Tensor:
