@@ -3,6 +3,7 @@
 import argparse
 import io
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -72,9 +73,7 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
     evaluate = commands.add_parser("evaluate", parents=[batches], help="score labelled images")
     evaluate.add_argument("labelled", type=path_argument, help="class folders, or a label file")
-    evaluate.add_argument("overrides", nargs="*", help="data.KEY=VALUE, as for training")
-    evaluate.add_argument("--split", choices=["train", "validation", "test"], help="only this one")
-    evaluate.add_argument("--skip-unreadable", action="store_true")
+    _add_label_options(evaluate)
     evaluate.set_defaults(command=_evaluate)
 
     embed = commands.add_parser("embed", parents=[batches], help="write each image's features")
@@ -85,7 +84,21 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     export = commands.add_parser("export", parents=[model_options()], help="write an ONNX file")
     export.add_argument("--format", choices=["onnx"], default="onnx")
     export.add_argument("--output", type=path_argument, default="model.onnx")
+    export.add_argument(
+        "--end-to-end", action="store_true", help="from raw pixels to probabilities and novelty"
+    )
+    export.add_argument("--int8", action="store_true", help="quantise, if --check bears it out")
+    export.add_argument(
+        "--check", type=path_argument, help="class folders or a label file to measure the file on"
+    )
+    _add_label_options(export)
     export.set_defaults(command=_export)
+
+
+def _add_label_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument("overrides", nargs="*", help="data.KEY=VALUE, as for training")
+    command.add_argument("--split", choices=["train", "validation", "test"], help="only this one")
+    command.add_argument("--skip-unreadable", action="store_true")
 
 
 def _predictor(options: argparse.Namespace) -> "Predictor":
@@ -137,31 +150,40 @@ def exit_status(unreadable: int) -> int:
 def _evaluate(options: argparse.Namespace) -> None:
     from finetune_app.inference.evaluate import score_labelled
 
-    data = _data_keys(options.overrides) | (
-        {"skip_unreadable": True} if options.skip_unreadable else {}
-    )
+    data = _data_keys(options)
     scores = score_labelled(_predictor(options), options.labelled, options.split, data)
     print(to_json(scores, indent=1))
 
 
-def _data_keys(overrides: list[str]) -> dict[str, Any]:
+def _data_keys(options: argparse.Namespace) -> dict[str, Any]:
     """The keys of `data` that the overrides set, read just as for training."""
+    overrides, flags = (
+        options.overrides,
+        {"skip_unreadable": True} if options.skip_unreadable else {},
+    )
     if not overrides:
-        return {}
+        return flags
     from finetune_app.cli.composing import compose
 
     if other := [word for word in overrides if not word.startswith("data.") or "=" not in word]:
-        raise UserError(f"evaluate takes one folder or file, then data.KEY=VALUE, not {other[0]}.")
+        raise UserError(f"Give one folder or file, then data.KEY=VALUE, not {other[0]}.")
     data = compose(["data=csv", "data.labels=unused", *overrides]).data
     keys = (word.partition("=")[0].split(".")[1] for word in overrides)
-    return {key: getattr(data, key) for key in keys}
+    return {key: getattr(data, key) for key in keys} | flags
 
 
 def _export(options: argparse.Namespace) -> None:
-    from finetune_app.inference.export import export_onnx
-    from finetune_app.models.model_folder import read_model
-
+    if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
+        raise UserError("ONNX export needs the onnx extra: pip install onnx onnxscript onnxruntime")
+    if not options.check and (options.int8 or options.split or options.overrides):
+        raise UserError(
+            "--int8, --split and data.KEY=VALUE need --check with labelled photos. "
+            "int8 can ruin a model without an error, so it is always measured."
+        )
     require_writable(options.output, "ONNX export")
-    files, difference = export_onnx(read_model(options.model, options.trust_code), options.output)
-    names = " and ".join(map(str, files))
-    terminal.say(f"Wrote {names}. onnxruntime agrees with PyTorch to {difference:.1e}.")
+    from finetune_app.inference.export import export_onnx
+    from finetune_app.inference.predictor import Predictor
+
+    predictor = Predictor.on_cpu(options.model, options.trust_code)
+    labelled = (options.check, options.split, _data_keys(options)) if options.check else None
+    terminal.say(export_onnx(predictor, options.output, options.end_to_end, options.int8, labelled))

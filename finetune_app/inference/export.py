@@ -3,69 +3,135 @@
 import json
 import logging
 import warnings
-from importlib.util import find_spec
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+import onnx
 import torch
+from rich.filesize import decimal
 from torch import nn
 
 from finetune_app.data.preprocessing import Preprocessing
-from finetune_app.models.model_folder import Classifier
+from finetune_app.data.samples import NUMBERS, ONE, SEVERAL
+from finetune_app.features.pooling import head_inputs
+from finetune_app.inference.export_check import Check, Labelled, open_session
+from finetune_app.inference.int8 import quantise
+from finetune_app.inference.onnx_resize import take_raw_pixels
+from finetune_app.inference.predictor import Predictor
+from finetune_app.models.novelty import Observed, pixel_statistics
 from finetune_app.runtime.errors import UserError, first_line
 from finetune_app.runtime.files import FORMAT_VERSION, replacing
-from finetune_app.tasks.registry import stored_task
 from finetune_app.tasks.task import Task
 
 _TOLERANCE = 1e-3  # of the largest score
 # Protocol buffers end at 2 GB. torch moves the weights out by itself from this size too.
 _ONE_FILE_UP_TO = 1536 * 2**20
+_ACTIVATIONS = {ONE: nn.Softmax(0), SEVERAL: nn.Sigmoid(), NUMBERS: nn.Identity()}
+
+_USAGE = """\
+import json, numpy, onnxruntime
+session = onnxruntime.InferenceSession({file!r})
+images = numpy.zeros({shape}, "float32")  # yours, as the metadata's `preprocessing` says
+[{name}] = session.run(None, {{"images": images}})
+print(json.loads(session.get_modelmeta().custom_metadata_map["classes"]), {name})"""
+_USAGE_END_TO_END = """\
+import json, numpy, onnxruntime, PIL.Image, PIL.ImageOps
+session = onnxruntime.InferenceSession({file!r})
+image = PIL.ImageOps.exif_transpose(PIL.Image.open("photo.jpg")).convert("RGB")
+{name}, novelty = session.run(None, {{"image": numpy.asarray(image)}})
+print(json.loads(session.get_modelmeta().custom_metadata_map["classes"]), {name}, novelty)"""
 
 
 class _Rescaled(nn.Module):
     """The model with its calibration, or with its outputs in the labels' own units."""
 
-    def __init__(self, model: nn.Module, task: Task) -> None:
+    def __init__(self, predictor: Predictor) -> None:
         super().__init__()
-        self.model = model
-        self.scale = nn.Buffer(torch.tensor(task.scale, dtype=torch.float32))
-        self.shift = nn.Buffer(torch.tensor(task.shift, dtype=torch.float32))
+        self.model = predictor.module
+        self.scale = nn.Buffer(torch.tensor(predictor.task.scale, dtype=torch.float32))
+        self.shift = nn.Buffer(torch.tensor(predictor.task.shift, dtype=torch.float32))
 
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
-        return self.model(images) * self.scale + self.shift
+    def forward(self, images: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return (self.model(images) * self.scale + self.shift,)
 
 
-def export_onnx(classifier: Classifier, output: Path) -> tuple[list[Path], float]:
-    """Returns the files, and the largest difference between onnxruntime's scores and PyTorch's."""
-    if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
-        raise UserError("ONNX export needs the onnx extra: pip install onnx onnxscript onnxruntime")
-    task = stored_task(classifier.task, classifier.classes)
-    model, size = _Rescaled(classifier.module, task).eval(), classifier.preprocessing.input_size
-    images = torch.randn(3, 3, *size, generator=torch.Generator().manual_seed(0))
-    program = _trace(model, images[:2], "values" if task.label_kind == "numbers" else "logits")
-    metadata = _metadata(task, classifier.preprocessing)
-    program.model.metadata_props.update({key: json.dumps(metadata[key]) for key in metadata})
-    is_large = sum(tensor.nbytes for tensor in model.state_dict().values()) > _ONE_FILE_UP_TO
+class _EndToEnd(_Rescaled):
+    """For one image, also its probabilities or values, and its novelty."""
 
+    def __init__(self, predictor: Predictor) -> None:
+        super().__init__(predictor)
+        self.activation, self.novelty = _ACTIVATIONS[predictor.task.label_kind], predictor.novelty
+
+    def forward(self, images: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        if self.novelty:
+            pixels = pixel_statistics(images)
+            with head_inputs(self.model.get_submodule(self.novelty.layer)) as taken:
+                logits = self.model(images)
+                novelty = self.novelty(Observed(logits, taken().reshape(1, -1), pixels))
+        else:
+            logits, novelty = self.model(images), torch.full([1], torch.nan)
+        rescaled = logits * self.scale + self.shift
+        return rescaled, self.activation(rescaled[0]), novelty[0]
+
+
+def export_onnx(
+    predictor: Predictor, output: Path, end_to_end: bool, int8: bool, labelled: Labelled | None
+) -> str:
+    """Returns its report."""
+    task, preprocessing = predictor.task, predictor.preprocessing
+    shape = 1, preprocessing.decoded_shape[2], *preprocessing.input_size
+    is_large = sum(t.nbytes for t in predictor.module.state_dict().values()) > _ONE_FILE_UP_TO
     if is_large and not output.exists() and Path(f"{output}.data").exists():
         raise UserError(f"{output}.data is in the way of the weights. Choose another --output.")
+    if is_large and int8:
+        raise UserError("--int8 takes models of up to 1.5 GB.")
+    if end_to_end and shape[1] != 3:
+        raise UserError(f"--end-to-end takes RGB images, and this model takes {shape[1]} bands.")
+    if labelled:
+        check = Check.on_photos(predictor, labelled, end_to_end)
+    else:
+        check = Check.on_generated(predictor, end_to_end)
+
+    name = "values" if task.label_kind == NUMBERS else "probabilities" if end_to_end else "logits"
+    model = (_EndToEnd if end_to_end else _Rescaled)(predictor).eval()
+    images = torch.randn(3, *shape[1:], generator=torch.Generator().manual_seed(0))
+    if end_to_end:
+        program, batches = _trace(model, images[:1], ["rescaled", name, "novelty"]), [images[2:]]
+    else:  # neither batch has the size that is traced
+        program, batches = _trace(model, images[:2], [name]), [images[:1], images]
 
     # The model names its weights' file, so both are written under their final names.
     with replacing(output) as scratch, TemporaryDirectory("", ".partial-", output.parent) as folder:
-        written = Path(folder, output.name)
-        program.save(written, external_data=is_large)
-        difference = _check(written, model, images)
-        weights = [path for path in Path(folder).iterdir() if path != written]
-        for path in weights:
+        file = Path(folder, output.name)
+        program.save(file, external_data=is_large)
+        _require_equal(file, model, batches)
+        if end_to_end:
+            with _editing(file) as edited:
+                take_raw_pixels(edited.graph, preprocessing)
+        found, notes = quantise(file, check) if int8 else (check.run(file), "")
+        with _editing(file) as edited:
+            _finish(edited, _metadata(task, preprocessing))
+        files, latency = sorted(Path(folder).iterdir()), check.latency(file)
+        size = sum(path.stat().st_size for path in files)
+        for path in files[1:]:
             with replacing(output.with_name(path.name)) as beside:
                 path.replace(beside)
-        written.replace(scratch)
-    return [output, *(output.with_name(path.name) for path in weights)], difference
+        file.replace(scratch)
+    usage = _USAGE_END_TO_END if end_to_end else _USAGE
+    return (
+        f"Wrote {' and '.join(str(output.with_name(path.name)) for path in files)}\n"
+        f"Size: {decimal(size)}.\n{notes}Latency: {latency}\n"
+        f"Agreement with predict: {check.agreement(found)}\n\n"
+        + usage.format(file=str(output), name=name, shape=shape)
+    )
 
 
-def _trace(model: nn.Module, images: torch.Tensor, output_name: str) -> "torch.onnx.ONNXProgram":
+def _trace(model: nn.Module, images: torch.Tensor, names: list[str]) -> "torch.onnx.ONNXProgram":
+    """More than one image stands for any number."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -73,8 +139,8 @@ def _trace(model: nn.Module, images: torch.Tensor, output_name: str) -> "torch.o
                 model,
                 (images,),
                 input_names=["images"],
-                output_names=[output_name],
-                dynamic_shapes=({0: "batch"},),
+                output_names=names,
+                dynamic_shapes=({0: "batch"},) if len(images) > 1 else None,
                 dynamo=True,
                 verbose=False,
             )
@@ -84,6 +150,32 @@ def _trace(model: nn.Module, images: torch.Tensor, output_name: str) -> "torch.o
         ) from error
     assert program is not None
     return program
+
+
+@torch.no_grad()
+def _require_equal(file: Path, model: nn.Module, batches: list[torch.Tensor]) -> None:
+    session = open_session(file)
+    for batch in batches:
+        found, expected = session.run(None, {"images": batch.numpy()})[0], model(batch)[0].numpy()
+        difference = np.abs(found - expected).max()
+        if not difference <= _TOLERANCE * max(1, np.abs(expected).max()):
+            raise UserError(f"The ONNX model's scores are off by {difference:.3g}; not kept.")
+
+
+@contextmanager
+def _editing(file: Path) -> Iterator[onnx.ModelProto]:
+    model = onnx.load(file, "protobuf", load_external_data=False)
+    yield model
+    file.write_bytes(model.SerializeToString())
+
+
+def _finish(model: onnx.ModelProto, metadata: dict[str, Any]) -> None:
+    if len(model.graph.output) > 1:
+        del model.graph.output[0]  # only the check needed it
+    for node in model.graph.node:
+        del node.metadata_props[:]  # stack traces, with this machine's paths
+    model.producer_name = "pytorch"  # by which a later export knows that it may replace the file
+    onnx.helper.set_model_props(model, {key: json.dumps(metadata[key]) for key in metadata})
 
 
 def _metadata(task: Task, preprocessing: Preprocessing) -> dict[str, Any]:
@@ -97,18 +189,3 @@ def _metadata(task: Task, preprocessing: Preprocessing) -> dict[str, Any]:
             key: part for key, part in task.to_record().items() if key in ("name", "thresholds")
         },
     }
-
-
-@torch.no_grad()
-def _check(path: Path, model: nn.Module, images: torch.Tensor) -> float:
-    import onnxruntime
-
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    differences = []
-    for batch in (images[:1], images):  # neither is the size that was traced
-        expected = model(batch).numpy()
-        difference = np.abs(session.run(None, {"images": batch.numpy()})[0] - expected).max()
-        if not difference <= _TOLERANCE * max(1, np.abs(expected).max()):
-            raise UserError(f"The ONNX model's scores are off by {difference:.3g}; not kept.")
-        differences.append(float(difference))
-    return max(differences)

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -44,14 +44,19 @@ class Predictor:
     seen: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     @classmethod
+    def on_cpu(cls, path: Path, trust_code: bool) -> "Predictor":
+        found = read_model(path, trust_code)
+        task = stored_task(found.task, found.classes)
+        return cls(found.module, task, found.preprocessing, seen=found.seen)
+
+    @classmethod
     def open(cls, path: Path, trust_code: bool, batch_size: int, precision: str) -> "Predictor":
         """A model folder's, on a GPU if there is one."""
-        found = read_model(path, trust_code)
+        found = cls.on_cpu(path, trust_code)
         if hardware.usable_gpus():
             hardware.tune_gpu()
             found.module.cuda()
-        task = stored_task(found.task, found.classes)
-        return cls(found.module, task, found.preprocessing, batch_size, precision, found.seen)
+        return replace(found, batch_size=batch_size, precision=precision)
 
     @cached_property
     def novelty(self) -> Novelty | None:
