@@ -67,7 +67,7 @@ class Check:
 
         def clouds(size: tuple[int, int]) -> np.ndarray:
             coarse = random.integers(0, 256, (channels, 12, 12), np.uint8)
-            return np.dstack([Image.fromarray(plane).resize(size) for plane in coarse])
+            return np.dstack([np.asarray(Image.fromarray(plane).resize(size)) for plane in coarse])
 
         images = [clouds(size if raw else (width, height)) for size in _GENERATED_SIZES]
         decoded = [decode(Image.fromarray(image), own) for image in images] if raw else images
