@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from finetune_app.engines.shards import Tensors
@@ -28,3 +29,5 @@ class RunState:
     best_table: torch.Tensor | None = None
     # Whether those weights have since learned from the validation images. Never in a checkpoint.
     refitted: bool = False
+    # What scores novelty under those weights, once the run closes. Never in a checkpoint.
+    novelty: dict[str, np.ndarray] = field(default_factory=dict)

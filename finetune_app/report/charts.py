@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+import textwrap
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -60,6 +61,8 @@ def curve(run: RunView, metric: str) -> str:
     if metric == "loss":
         _line(axes, run, "train", "step", "loss", label="training", color="#8fa8c8", linewidth=1)
     _line(axes, run, "validation", "step", metric, label="validation", color=_ORANGE, marker=".")
+    if run.kept_step:
+        axes.axvline(run.kept_step, label="kept", color="#374151", linestyle="--", linewidth=1)
     if metric == "loss":
         axes.set_ylabel("loss")
         axes.legend(frameon=False)
@@ -87,7 +90,7 @@ def race(runs: Sequence[RunView], metric: str) -> str:
     for number, run in enumerate(runs):
         dashes = ("-", "--", ":")[number // 10 % 3]  # there are ten colours
         _line(axes, run, "validation", "seconds", metric, marker=".", linestyle=dashes)
-    names = [printable(run.name)[-40:] for run in runs]
+    names = [textwrap.fill(printable(run.name), 60) for run in runs]
     axes.legend(axes.lines, names, frameon=False, ncols=1 + len(runs) // 12)
     axes.set_xlabel("seconds of training")
     _label_metric(axes, metric)

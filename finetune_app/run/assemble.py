@@ -69,7 +69,7 @@ def assemble_trainer(
         elif not final and (folder.model / CONFIG).exists():
             fitted.scale = stored_task(read_origin(folder.model).task, dataset.classes).scale
         exported, record = fitted.export(weights, backbone.output_layers)
-        seen = {"marks": marks(state.refitted), "root": config.data.root or "."}
+        seen = {"marks": marks(state.refitted), "root": config.data.root or ".", **state.novelty}
         architecture, preprocessing = backbone.architecture, dataset.preprocessing
         write_model(
             folder.model, exported, architecture, preprocessing, dataset.classes, record, seen

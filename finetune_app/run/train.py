@@ -230,7 +230,7 @@ class _Launch:
         cuts, head = trainer.trunk_planner.cuts, backbone.probe.head[-1]
         best = BestModel(trainer.state, trainer.evaluator, trainer.trunk, cuts, head)
         refit = prepare.wants_refit(job, backbone, best.is_fitted_head)
-        results = score_best_model(best, job.dataset, job.task, folder, world, refit)
+        results = score_best_model(best, job.config.run, folder, refit)
         if refit:
             trainer.events.record("note", message=_REFITTED)
         trainer.checkpointer.publish_best(final=True)  # now with its calibration

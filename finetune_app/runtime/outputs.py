@@ -11,7 +11,7 @@ HEAT_MAP_MARK = "finetune-app heat map"
 # Matched from the start of the file.
 _SIGNS = {
     "list of predictions": (
-        rb"path,(label,confidence|labels(,[^\n]*)?\r\n[^\n]*\[|[^\n]*novelty)"
+        rb"path,(label,confidence|labels(,[^\n]*)?\r\n[^\n]*\[|[^\n]*,novelty,unfamiliar\r)"
         rb'|\{"path": "[^\n]*"(confidence": |labels": \[|values": \{)'
     ),
     "file of embeddings": rb"PK.{28}paths\.npy.*embeddings\.npy",
