@@ -53,9 +53,7 @@ class Predictor:
     def open(cls, path: Path, trust_code: bool, batch_size: int, precision: str) -> "Predictor":
         """A model folder's, on a GPU if there is one."""
         found = cls.on_cpu(path, trust_code)
-        if hardware.usable_gpus():
-            hardware.tune_gpu()
-            found.module.cuda()
+        found.module.to(hardware.inference_device())
         return replace(found, batch_size=batch_size, precision=precision)
 
     @cached_property

@@ -16,7 +16,7 @@ from finetune_app.models.model_folder import Classifier
 from finetune_app.review.heat import heat_map
 from finetune_app.review.pictures import over_original, overlay
 from finetune_app.review.relevance import Score
-from finetune_app.runtime import terminal
+from finetune_app.runtime import hardware, terminal
 from finetune_app.runtime.errors import UserError, suggestion
 from finetune_app.runtime.files import replacing
 from finetune_app.runtime.outputs import HEAT_MAP_MARK, may_write
@@ -68,7 +68,7 @@ def explain_images(
         raise UserError(f"The model has no '{label}'. {suggestion(label, classes)}")
     wanted = None if label is None else classes.index(label)
     paths = list(find_images(inputs)[0])  # before any is written, as `folder` may be among them
-    explainer = Explainer(classifier, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    explainer = Explainer(classifier, hardware.inference_device())
     table, unreadable = csv.writer(listing), 0
     table.writerow(["path", "label", "heat_map", "peak_x", "peak_y"])
     taken = {path.resolve() for path in paths}

@@ -86,6 +86,14 @@ def tune(world: World, threads: int | None) -> None:
         tune_gpu()
 
 
+def inference_device() -> torch.device:
+    """A GPU that is set up, if there is one."""
+    if not usable_gpus():
+        return torch.device("cpu")
+    tune_gpu()
+    return torch.device("cuda")
+
+
 def tune_gpu() -> None:
     torch.backends.cudnn.benchmark = True  # all batches but a split's last have one shape
     # Mixed precision has no use for TF32, and whatever runs in fp32 needs all of its digits.
