@@ -106,7 +106,9 @@ def test_infrared_is_data_whatever_it_is_called(extra):
 def test_transparency_is_no_band(kind):
     cut_out, even, drawing = (LEVELS[..., :4].copy() for _ in range(3))
     cut_out[:10, :, 3], cut_out[12:, :, 3], even[..., 3], drawing[4:] = 0, 255, 128, 0
-    for pixels in (cut_out, even, drawing):
+    faded, thin = np.minimum(cut_out, 254), cut_out.copy()
+    thin[..., 3], thin[8:11, :, 3] = 0, [[60], [200], [60]]
+    for pixels in (cut_out, even, drawing, faded, thin):
         assert count_bands(by_pillow(pixels, kind=kind)) == 0
 
 
@@ -144,6 +146,7 @@ def test_one_band_of_13_is_learned_resumed_and_exported(runs):
     stored = json.loads((run.path / "model/config.json").read_text())["preprocessing"]
     assert (stored["input_size"], stored["value_range"][10]) == ([13, 16, 16], [0, 99])
     assert "| 11 | 0 | 99 |" in (run.path / "model/README.md").read_text()
+    assert "jitter: 0.0" in (run.path / "config.yaml").read_text()
     assert "all 13 bands" in (run.path / "report.html").read_text()
     command("explain", run.path, root / "wet/0.tif", "--output", runs.folder / "heat")
 
@@ -160,6 +163,15 @@ def test_one_band_of_13_is_learned_resumed_and_exported(runs):
     assert [row["label"] for row in ours] == ["dry", "wet"]
     assert theirs.indices.tolist() == [0, 1]
     assert [row["confidence"] for row in ours] == pytest.approx(theirs.values.tolist(), abs=1e-3)
+
+
+def test_three_bands_are_no_picture_for_an_end_to_end_file(runs):
+    pytest.importorskip("onnxruntime")
+    root, file = tiles(runs.folder / "tiles", 6), runs.folder / "model.onnx"
+    run = runs.train("run", f"data.root={root}", "data.bands=[3,2,1]", "run.max_steps=1")
+    refusal = command("export", run.path, "--end-to-end", "--output", file, status=2)
+    assert "takes bands" in refusal.err
+    assert not file.exists()
 
 
 def test_a_run_goes_on_with_the_bands_of_its_starting_weights(runs):

@@ -291,3 +291,12 @@ def test_a_folded_head_gives_the_labels_units_and_can_be_unfolded():
         np.testing.assert_allclose(loaded.values(logits.numpy()), expected, rtol=1e-5)
         assert np.allclose(logits, expected, rtol=1e-5) == bool(layers)
         torch.testing.assert_close(loaded.undo_export(stored, layers), weights)
+
+
+def test_a_perfect_model_is_perfect_on_images_that_lack_some_labels():
+    targets = np.eye(3, dtype=np.float32)
+    task, _ = make("multi_label", targets)
+    scores = task.scores_of_part(8 * targets[:2] - 4, targets[:2])
+    assert scores == {"samples": 2} | dict.fromkeys(task.metrics, 1.0)
+    none = task.scores_of_part(targets[:1] - 4, 0 * targets[:1])
+    assert none["mean_average_precision"] is none["macro_f1"] is None

@@ -9,7 +9,7 @@ from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.data.tiff import Bands, count_stacked, is_tiff, read_tiff
 
 _PIXELS_LOOKED_AT = 250_000
-_OPAQUE_SHARE = 0.25
+_MUCH, _NEARLY = 0.25, 0.95
 
 
 def count_bands(content: bytes | Image.Image) -> int:
@@ -31,12 +31,14 @@ def count_bands(content: bytes | Image.Image) -> int:
 def holds_data(values: np.ndarray) -> bool:
     """Whether the last band is a measurement, such as infrared, although it is called alpha.
 
-    Much of a cut-out is opaque, and a drawing has one colour under its clear half.
+    Much of a cut-out is opaque or quite clear, and a drawing has one colour under its clear half.
     """
     pixels = values.reshape(-1, values.shape[2])
     pixels = pixels[:: len(pixels) // _PIXELS_LOOKED_AT | 1]
     last, opaque = pixels[:, -1], np.iinfo(pixels.dtype).max if pixels.dtype.kind == "u" else 1
-    if not np.ptp(last) or np.sum(last == opaque) >= _OPAQUE_SHARE * np.count_nonzero(last):
+    is_opaque = np.sum(last >= _NEARLY * opaque) >= _MUCH * np.count_nonzero(last)
+    hides_colour = np.mean((last == 0) & pixels[:, :-1].any(1)) >= _MUCH
+    if not np.ptp(last) or is_opaque or hides_colour:
         return False
     return bool(np.ptp(pixels[~(last > np.median(last)), :-1], axis=0).any())
 

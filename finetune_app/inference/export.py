@@ -89,8 +89,8 @@ def export_onnx(
         raise UserError(f"{output}.data is in the way of the weights. Choose another --output.")
     if is_large and int8:
         raise UserError("--int8 takes models of up to 1.5 GB.")
-    if end_to_end and shape[1] != 3:
-        raise UserError(f"--end-to-end takes RGB images, and this model takes {shape[1]} bands.")
+    if end_to_end and preprocessing.bands:
+        raise UserError("--end-to-end takes RGB pictures, and this model takes bands (data.bands).")
     if labelled:
         check = Check.on_photos(predictor, labelled, end_to_end)
     else:

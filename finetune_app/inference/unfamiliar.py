@@ -59,8 +59,7 @@ def scores_by_familiarity(
         return dict.fromkeys(("familiar", "unfamiliar", "hand_over"))
 
     def scores(rows: np.ndarray) -> Scores | None:
-        found = task.scores(table[rows], targets[rows]) if len(rows) else None
-        return found and {key: found[key] for key in ("samples", *task.metrics)}
+        return task.scores_of_part(table[rows], targets[rows]) if len(rows) else None
 
     # The unfamiliar go to a person first, and then the least confident, or else the most novel.
     sign, field = (-1, "confidence") if "confidence" in answers[0] else (1, "novelty")

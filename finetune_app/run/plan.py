@@ -29,8 +29,8 @@ def show_plan(config: Config, ranks: int | None) -> None:
     open_choices = ["the model and the image size"] * config.needs_search
     open_choices += ["the phases after the first"] * (config.thaw.planner == "auto")
     open_choices += ["the number of steps"] * bool(config.run.minutes)
-    config = config.with_values(prepare.implied_values(config))
-    config = config.with_values(prepare.band_values(config, source, world))
+    implied = prepare.implied_values(config) | prepare.band_values(config, source, world)
+    config = config.with_values(implied)
     config = config.with_values({"model": entries(config)[0][0]})
     backbone = prepare.new_backbone(config, source.classes, download=False)
     config = config.with_values(prepare.backbone_values(config, backbone))

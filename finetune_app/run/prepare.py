@@ -68,7 +68,10 @@ def band_values(config: Config, source: Source, world: World) -> dict[str, Any]:
     known = (
         world.on_main(lambda: read_origin(model_path(weights)).preprocessing) if weights else None
     )
-    return {"data.bands": choose_bands(source, config, world, known)}
+    bands = choose_bands(source, config, world, known)
+    # A band's level is a measurement, which a change of brightness would drown.
+    steady = bands and config.augment.jitter == "auto"
+    return {"data.bands": bands} | ({"augment.jitter": 0.0} if steady else {})
 
 
 def new_backbone(config: Config, classes: Sequence[str], download: bool = True) -> Backbone:

@@ -86,6 +86,13 @@ class MultiLabel(Task):
             ),
         }
 
+    def scores_of_part(self, table: np.ndarray, targets: np.ndarray) -> Scores:
+        """A label that none of the images has would count as 0 in the means over labels."""
+        present = (targets > 0).any(0)
+        found = self.scores(table, np.where(present, targets, np.nan)) if present.any() else {}
+        means = {key: found.get(key) for key in ("mean_average_precision", "macro_f1")}
+        return super().scores_of_part(table, targets) | means
+
     def context(self, table: np.ndarray, targets: np.ndarray) -> Scores:
         truth, known, ranking = targets > 0, ~np.isnan(targets), _known_first(table, targets)
         given = (self.values(table) >= self.thresholds) & known

@@ -164,6 +164,11 @@ class Task(ABC):
         The baseline is what the best constant answer scores on these targets.
         """
 
+    def scores_of_part(self, table: np.ndarray, targets: np.ndarray) -> Scores:
+        """The metrics of some of a split's images, which may lack some of its labels."""
+        scores = self.scores(table, targets)
+        return {key: scores[key] for key in ("samples", *self.metrics)}
+
     def judged_scores(self, table: np.ndarray, targets: np.ndarray) -> Scores:
         """The scores in their context, and whether their whole interval beats the baseline."""
         context = self.context(table, targets)
