@@ -169,7 +169,7 @@ def test_three_bands_are_no_picture_for_an_end_to_end_file(runs):
     pytest.importorskip("onnxruntime")
     root, file = tiles(runs.folder / "tiles", 6), runs.folder / "model.onnx"
     run = runs.train("run", f"data.root={root}", "data.bands=[3,2,1]", "run.max_steps=1")
-    refusal = command("export", run.path, "--end-to-end", "--output", file, status=2)
+    refusal = command("export", run.path, "--end-to-end", "--output", file, status=1)
     assert "takes bands" in refusal.err
     assert not file.exists()
 
