@@ -39,9 +39,14 @@ class Candidate:
         """Other work on the machine only ever adds time, so a quick batch is the true one."""
         return float(np.quantile(self._paces, 0.4))
 
+    def first_pace(self, sample: Sample) -> float:
+        """Of the second batch, as the first warms up. `measure` goes on from there."""
+        self._batches = self._pass(sample, 0, sample.pixels[: 2 * _BATCH])
+        return self._paces[-1]
+
     def measure(self, sample: Sample, task: Task) -> None:
         """Catch up with the sample."""
-        self._batches += self._pass(sample, self.errors.shape[1])
+        self._batches += self._pass(sample, sum(len(batch[-1]) for batch in self._batches))
         blocks = [torch.cat(block) for block in zip(*self._batches, strict=True)]
         choices = blocks[-1:], blocks
         self.errors = np.stack([held_out_errors(task, own, *sample.labels) for own in choices])

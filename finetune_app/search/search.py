@@ -112,6 +112,8 @@ class Search:
             candidate = Candidate(model, backbone, self._world.device, self._precision)
             if not self._entries:
                 self._draw_sample(backbone)
+            elif self._costs.passes(candidate.first_pace(self._sample)) < _LEAST_PASS:
+                return False  # slower than was guessed
             candidate.measure(self._sample, self._task)
         except UserError as error:
             at = f" at {size} px" if size else ""
