@@ -49,7 +49,7 @@ def choose_bands(
         return config.data.bands
     some = source.spread_sample(_SAMPLE_OF_BANDS)
     counts = Counter(_survey(source, some, bands.count_bands, config, world))
-    count = max(counts, key=lambda count: (counts[count], count), default=0)
+    count = _commonest(counts)
     if count and known and known.band_count == count:
         return list(known.bands)
     if count > MAX_BANDS:
@@ -153,10 +153,15 @@ def _look_at_bands(used: tuple[int, ...], content: bytes | Image.Image) -> _Look
     return _Look(size, [levels.signal_of(plane, found.white) for plane in planes], count)
 
 
+def _commonest(counts: Counter[int]) -> int:
+    """The larger of two that tie, and 0 if there is none."""
+    return max(counts, key=lambda count: (counts[count], count), default=0)
+
+
 def _required_count(used: tuple[int, ...], looks: list[_Look]) -> int:
     """Any will do where some bands were picked from files that differ, or the first page."""
     counts = Counter(look.band_count for look in looks)
-    usual = max(counts, key=lambda count: (counts[count], count), default=0)
+    usual = _commonest(counts)
     return usual if used != (1,) and (len(counts) == 1 or len(used) == usual) else 0
 
 

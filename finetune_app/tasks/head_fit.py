@@ -42,9 +42,11 @@ def fit_head(
         penalties.append(fit.penalty)
     found, truth = _joined(trials, targets, len(task.classes))
     scale, shift = task.link(found, truth)
-    # As sure as the task's loss wants, so that a fitted and a trained model's losses compare.
-    sureness = min(_SURENESS, key=lambda own: task.loss_sum(own * (found * scale + shift), truth))
-    scale, shift = (scale * sureness, shift * sureness) if task.is_scale_free else (scale, shift)
+    if task.is_scale_free:
+        # As sure as the task's loss wants, so that a fitted and a trained model's losses compare.
+        logits = found * scale + shift
+        sureness = min(_SURENESS, key=lambda own: task.loss_sum(own * logits, truth))
+        scale, shift = scale * sureness, shift * sureness
     weight = (weight * scale[:, None] / spread).contiguous()
     scores = task.scores(task.reduce(found * scale + shift, truth).numpy(), truth.numpy())
     held_out = {key: scores[key] for key in ("loss", *task.metrics, "samples")}

@@ -14,6 +14,7 @@ import numpy as np
 from finetune_app.config import Config, DataConfig
 from finetune_app.data.formats import UnavailableImage, UnreadableImage, read_file
 from finetune_app.data.labels import headers
+from finetune_app.data.labels.locate import split_in
 from finetune_app.data.labels.table import TableError
 from finetune_app.data.layout import split_of
 from finetune_app.data.samples import (
@@ -67,9 +68,8 @@ class _Images:
         """The split that each image's path in an archive names. The library does not look there."""
         if not (count and _IN_ZIP.fullmatch(self._cell(0)["path"] or "")):
             return []
-        folders = (_member(self._cell(row)["path"]).parts[:-1] for row in range(count))
         # The outermost counts, as `train` may also be a class.
-        found = [next(filter(None, map(split_of, parts)), "") for parts in folders]
+        found = [split_in(str(_member(self._cell(row)["path"]))) for row in range(count)]
         return found if TRAIN in found and all(found) else []
 
     def sizes(self) -> np.ndarray:
