@@ -3,7 +3,7 @@
 from dataclasses import field
 from typing import Any
 
-from finetune_app.config.fields import POSITIVE, between, section, setting
+from finetune_app.config.fields import POSITIVE, between, one_of, section, setting
 from finetune_app.runtime.errors import UserError
 
 
@@ -36,6 +36,9 @@ class ModelConfig:
     weights: str | None = None
     # Arguments for the model's constructor.
     args: dict[str, Any] = field(default_factory=dict)
+    # pooled is the library's own head, and depths one head on several pooled stages. auto is
+    # pooled, unless a search or the model folder in `weights` says otherwise.
+    head_type: str = setting("auto", one_of("auto", "pooled", "depths"))
     # Your own division into stages: each stage's modules, from the stem to the head.
     stages: dict[str, list[str]] = field(default_factory=dict)
     # Names or globs of stored weights that may be left over, such as a pretraining decoder's.

@@ -47,10 +47,11 @@ def write_card(folder: Path, config: Config, summary: Mapping[str, Any]) -> None
     """The card may be published, so it names no path of the machine that trained."""
     stored, data = read_record(folder / CONFIG), _data_name(config.data)
     library, name = stored["library"], Path(summary["model"]).name
+    is_plain = not stored.get("head")  # the library alone can load it
     splits = {split: summary[split] for split in ("validation", "test") if summary[split]}
     results = [_hub_result(data, split, splits[split], summary["metrics"]) for split in splits]
     metadata = {
-        "library_name": _LIBRARIES.get(library, "finetune-app"),
+        "library_name": _LIBRARIES.get(library if is_plain else "", "finetune-app"),
         "pipeline_tag": "image-classification",
         "tags": ["finetune-app", summary["task"]],
         **({"base_model": base} if (base := _base_model(config.model, library)) else {}),
@@ -93,7 +94,7 @@ def write_card(folder: Path, config: Config, summary: Mapping[str, Any]) -> None
             f"Images of over 8 bits are scaled from {levels[0]:g} to {levels[1]:g} (`value_range` "
             "in `config.json`). Other libraries clip them, and would give other answers."
         )
-    elif library in _PLAIN:
+    elif is_plain and library in _PLAIN:
         sections += [f"With {_LIBRARIES[library]} alone:", f"```python\n{_PLAIN[library]}\n```"]
         sections.append(_OUTPUTS.get(summary["task"], "") + _ORDINARY_IMAGES)
     write_text(folder / "README.md", "\n\n".join(sections) + "\n")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from finetune_app.heads.head import HeadDesign
 from finetune_app.runtime.secrets import hidden
 
 
@@ -24,6 +25,7 @@ class Architecture:
     args: dict[str, Any]
     adapters: Adapters | None = None
     licence: str | None = None  # of the starting weights, in the hub's spelling
+    head: HeadDesign | None = None  # None is the library's own
 
     def without_secrets(self) -> "Architecture":
         """Only the user's own constructor takes any. A library's `mask_token` is none."""

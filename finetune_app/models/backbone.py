@@ -7,8 +7,11 @@ from torch import nn
 
 from finetune_app.config import ModelConfig
 from finetune_app.data.preprocessing import Preprocessing
+from finetune_app.heads.attach import design_of
+from finetune_app.heads.head import HEAD
 from finetune_app.models.architecture import Architecture
 from finetune_app.models.layout import Layout, find_layout
+from finetune_app.models.names import lineage
 from finetune_app.models.probe import Probe, head_gives_logits
 
 
@@ -32,6 +35,13 @@ class Backbone:
         """The classifiers if their mean output is the logits, and else none."""
         return self.probe.head if head_gives_logits(self.module, self.probe) else ()
 
+    @property
+    def feature_widths(self) -> tuple[int, ...]:
+        """Of the blocks in the last layer's input. The library's own features come last."""
+        if (head := self.architecture.head) and head.pooled_width:
+            return head.widths
+        return (self.module.get_parameter(f"{self.probe.head[-1]}.weight").shape[1],)
+
 
 def lay_out(module: nn.Module, probe: Probe, config: ModelConfig) -> Layout:
     fixed = [
@@ -39,4 +49,18 @@ def lay_out(module: nn.Module, probe: Probe, config: ModelConfig) -> Layout:
         for name, parameter in module.named_parameters()
         if not (parameter.is_floating_point() if config.thaw_fixed else parameter.requires_grad)
     ]
-    return find_layout(module, probe.calls, config.stages, probe.head, fixed)
+    given = _with_our_head(config.stages, module) if config.stages else {}
+    return find_layout(module, probe.calls, given, probe.head, fixed)
+
+
+def _with_our_head(given: dict[str, list[str]], module: nn.Module) -> dict[str, list[str]]:
+    """The user's stages are those of the library's model, of which a head drops a part."""
+    if not design_of(module):
+        return given
+    left = {holder for name, _ in module.named_parameters() for holder in lineage(name)} - {HEAD}
+    *body, (head, rest) = (
+        (stage, [n for n in names if n in left]) for stage, names in given.items()
+    )
+    stages = {stage: names for stage, names in body if names}
+    stages[list(stages)[-1]] += rest
+    return stages | {head: [HEAD]}

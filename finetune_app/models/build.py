@@ -11,6 +11,7 @@ from torch import nn
 
 from finetune_app.config import ModelConfig
 from finetune_app.data.preprocessing import channels_for
+from finetune_app.heads.attach import attach_head
 from finetune_app.models.backbone import Backbone, lay_out
 from finetune_app.models.channels import first_convolution
 from finetune_app.models.libraries.library import Blueprint, Library, Size
@@ -23,6 +24,7 @@ from finetune_app.models.peft_adapters import adapter_in, has_base_weights, merg
 from finetune_app.models.probe import probe_model
 from finetune_app.models.recipes import choose_recipe
 from finetune_app.models.stages import Stage
+from finetune_app.models.taps import design_head
 from finetune_app.models.weight_files import read_weights
 from finetune_app.models.weight_fit import Fit, strip_prefix
 from finetune_app.runtime.errors import UserError, first_line, listing
@@ -92,6 +94,14 @@ def build_backbone(
         notes.append(f"The adapter in {adapter} is merged into {config.name}.")
     if weights and blueprint.is_bgr:
         warnings.append(_turn_to_rgb(module))
+    inherited = origin.head.kind if origin.head else "pooled"
+    kind = inherited if config.head_type == "auto" else config.head_type
+    if kind != "pooled":
+        head = origin.head if kind == inherited else None
+        head = head or design_head(kind, module, probe, lay_out(module, probe, config))
+        attach_head(module, head, len(classes))
+        architecture = replace(architecture, head=head)
+        probe = probe_model(module.eval(), size, len(classes))
     if weights and origin.classes:
         notes += keep_known_rows(module, probe.head, classes, weights, origin)
     recipe = choose_recipe(blueprint.family, blueprint.weights, None if weights is None else module)

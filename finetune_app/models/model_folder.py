@@ -1,7 +1,7 @@
 """A model folder: weights in safetensors, and a config.json that the model's library also reads."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from finetune_app.data.preprocessing import Preprocessing
+from finetune_app.heads.head import HeadDesign
 from finetune_app.models.architecture import Architecture
 from finetune_app.models.libraries.registry import library_named
 from finetune_app.models.lora import merge_adapters
@@ -55,15 +56,18 @@ def write_model(
     seen: Mapping[str, Any] | None = None,
 ) -> None:
     """`weights` is the state dict of the run's module. Each file is replaced in one step."""
-    library = library_named(architecture.library)
+    library, head = library_named(architecture.library), architecture.head
     with OnDisk(folder), torch.no_grad():
         if architecture.adapters:
             weights = merge_adapters(weights, architecture.adapters)
-        weights = library.export_weights(architecture, len(classes), dict(weights))
+        if not head:
+            weights = library.export_weights(architecture, len(classes), dict(weights))
     save_weights(folder / WEIGHTS, weights)
     with replacing(folder / SEEN) as scratch:
         np.savez(scratch, **seen or {})
     files = library.export_files(architecture, preprocessing, list(classes), task.get("name"))
+    if head:  # the library alone cannot build this model, so nothing may invite it to
+        files = {CONFIG: {"head": asdict(head)}}
     config = files.pop(CONFIG, {}) | {
         "library": architecture.library,
         "architecture": architecture.name,
@@ -88,7 +92,10 @@ def read_model(path: str | Path, trust_code: bool = False) -> Classifier:
     config = read_record(folder / CONFIG)
     try:
         architecture = Architecture(
-            config["library"], config["architecture"], restored(config["model_args"])
+            config["library"],
+            config["architecture"],
+            restored(config["model_args"]),
+            head=HeadDesign.from_record(config.get("head")),
         )
         library = library_named(architecture.library)
         if not trust_code:

@@ -11,6 +11,7 @@ from torch import nn
 
 from finetune_app.config import ModelConfig
 from finetune_app.data.preprocessing import Preprocessing
+from finetune_app.heads.head import HeadDesign
 from finetune_app.models.mapped import Weights
 from finetune_app.models.peft_adapters import adapter_in
 from finetune_app.models.weight_files import FILE_NAMES
@@ -35,6 +36,7 @@ class Origin:
     preprocessing: Preprocessing | None = None
     task: dict[str, Any] = field(default_factory=dict)
     licence: str | None = None
+    head: HeadDesign | None = None
 
 
 def model_path(path: str | Path) -> Path:
@@ -52,7 +54,8 @@ def read_origin(path: Path) -> Origin:
         if "format_version" in config:
             preprocessing = Preprocessing.from_record(config["preprocessing"])
             kept = config["classes"], preprocessing, config.get("task", {}), config.get("license")
-            return Origin(folder, config["architecture"], *kept)
+            head = HeadDesign.from_record(config.get("head"))
+            return Origin(folder, config["architecture"], *kept, head)
         if "pretrained_cfg" in config:
             return Origin(folder, config["architecture"], [], from_timm(config["pretrained_cfg"]))
     except (ValueError, KeyError, TypeError) as error:

@@ -10,6 +10,8 @@ from safetensors.torch import load_file
 
 from finetune_app.config import ModelConfig
 from finetune_app.data.preprocessing import Preprocessing
+from finetune_app.heads.attach import attach_head
+from finetune_app.heads.head import HeadDesign
 from finetune_app.models.architecture import Adapters, Architecture
 from finetune_app.models.backbone import Backbone, lay_out
 from finetune_app.models.libraries.registry import library_named
@@ -46,12 +48,15 @@ def load_start(folder: Path, config: ModelConfig) -> Backbone:
     record = read_record(folder / RECORD)
     stored, classes = record["architecture"], len(record["classes"])
     adapters = Adapters(**stored["adapters"]) if stored["adapters"] else None
-    architecture = Architecture(**stored | {"adapters": adapters, "args": restored(stored["args"])})
+    head, args = HeadDesign.from_record(stored.get("head")), restored(stored["args"])
+    architecture = Architecture(**stored | {"adapters": adapters, "args": args, "head": head})
     library = library_named(architecture.library)
     with blank_weights():
         # Whatever else a constructor draws must agree between ranks and between launches.
         torch.default_generator.manual_seed(record["seed"])
         module = library.create(architecture, classes)
+        if head:
+            attach_head(module, head, classes)
         if adapters:
             add_adapters(module, adapters)
     try:

@@ -160,6 +160,8 @@ class HuggingFace(Library):
         return {CONFIG: architecture.args | labels, images.FILE: images.to_record(preprocessing)}
 
     def restore(self, architecture: Architecture, classes: int, weights: Weights) -> nn.Module:
+        if architecture.head:
+            return super().restore(architecture, classes, weights)
         module, fit = _from_weights(configs.from_args(architecture.args, classes), weights)
         if misfits := fit.missing + fit.other_shape + fit.left_over:
             raise RuntimeError(f"{misfits[0]} does not fit the model.")
@@ -177,7 +179,7 @@ def _beside_weights(repository: str, name: str) -> Path | None:
 
 
 def _logits(_module: nn.Module, _inputs: object, output: Any) -> torch.Tensor:
-    logits: torch.Tensor = output.logits
+    logits: torch.Tensor = getattr(output, "logits", output)  # our own heads give a tensor
     return logits
 
 

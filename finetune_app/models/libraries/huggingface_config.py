@@ -36,6 +36,8 @@ def read_config(source: str, file: Path, changes: dict[str, Any]) -> Any:
         stored, _ = transformers.PreTrainedConfig.get_config_dict(file.parent)
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot read the config.json of {source}: {first_line(error)}") from error
+    if "format_version" in stored and "head" in stored:  # a run's, under one of our heads
+        stored = stored["model_args"]
     if "pretrained_cfg" in stored or stored.get("model_type") == "timm_wrapper":
         raise UserError(f"{source} is a timm model: use model=timm.")
     if "quantization_config" in stored:

@@ -12,6 +12,7 @@ from torch import nn
 
 from finetune_app.config import ModelConfig
 from finetune_app.data.preprocessing import Preprocessing
+from finetune_app.heads.attach import attach_head
 from finetune_app.models.architecture import Architecture
 from finetune_app.models.mapped import Weights, assign_weights, blank_weights
 from finetune_app.models.origin import Origin
@@ -113,6 +114,8 @@ class Library(ABC):
         """The model on exported weights, without a copy of them."""
         with blank_weights():
             module = self.create(architecture, classes)
+            if architecture.head:
+                attach_head(module, architecture.head, classes)
         assign_weights(module, weights)
         return module
 

@@ -1,0 +1,67 @@
+"""Put a head on a library's model in place, so that every other module keeps its name."""
+
+from collections.abc import Iterator
+from contextvars import ContextVar
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from finetune_app.heads.depths import Depths
+from finetune_app.heads.head import HEAD, Head, HeadDesign
+
+_KINDS: dict[str, type[Head]] = {"depths": Depths}
+# What the taps have seen in this pass. A server's threads share one model.
+_tapped: ContextVar[dict[int, torch.Tensor]] = ContextVar("tapped")
+
+
+class _Headed(nn.Module):
+    """Runs the library's forward pass, and then the head on what the taps saw."""
+
+    head_design: HeadDesign
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        design, seen = self.head_design, dict[int, torch.Tensor]()
+        token = _tapped.set(seen)
+        try:
+            output = super().forward(images)
+        finally:
+            _tapped.reset(token)
+        # A pass that starts at a cut skips the taps below it.
+        found = [seen[at].movedim(design.taps[at].channel_axis, 1) for at in sorted(seen)]
+        found.append(getattr(output, "logits", output))
+        logits: torch.Tensor = getattr(self, HEAD)(_KINDS[design.kind].join(design, found, images))
+        return logits
+
+
+def attach_head(module: nn.Module, design: HeadDesign, classes: int) -> None:
+    kind = _KINDS[design.kind]
+    for name in design.dropped:
+        module.set_submodule(name, kind.replacement())
+    for at, tap in enumerate(design.taps):
+        module.get_submodule(tap.module).register_forward_pre_hook(partial(_keep, at))
+    module.add_module(HEAD, kind.create(design, classes))
+    module.__class__ = _headed(module.__class__)  # type: ignore[arg-type]
+    module.head_design = design  # type: ignore[assignment]
+
+
+def design_of(module: nn.Module) -> HeadDesign | None:
+    """None for a model with its library's own head."""
+    return module.head_design if isinstance(module, _Headed) else None
+
+
+def _keep(at: int, _module: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+    _tapped.get({}).setdefault(at, inputs[0])
+
+
+@cache
+def _headed(base: type[nn.Module]) -> type[nn.Module]:
+    members: dict[str, Any] = {"__module__": base.__module__}
+    if issubclass(base, nn.Sequential):  # it would run the head as its last layer
+        members["__iter__"] = _without_head
+    return type(base.__name__, (_Headed, base), members)
+
+
+def _without_head(module: nn.Module) -> Iterator[nn.Module | None]:
+    return (child for name, child in module._modules.items() if name != HEAD)
