@@ -135,11 +135,11 @@ def test_the_search_and_the_review_see_through_the_gaps(name):
     features, _, targets = problem(name)
     task = make(name, targets)
     assert task.fit_head(features, targets)[2]["held_out"][task.select] > 0.85
-    errors = [held_out_errors(task, [own], targets, None) for own in features.split(3, 1)]
+    errors = [held_out_errors(task, own, targets, None) for own in features.split(3, 1)]
     assert (len(errors[0]), errors[0].mean() < 0.5, errors[1].mean() > 0.9) == (120, True, True)
     alone = targets.copy()
     alone[0], alone[1:, 2] = [np.nan, np.nan, 1], np.nan
-    found = held_out_errors(task, [features], alone, None)
+    found = held_out_errors(task, features, alone, None)
     assert (len(found), found[0]) == (120, 1)
     row = features[:, 0].argmax()
     targets[row] = [0, np.nan, np.nan]

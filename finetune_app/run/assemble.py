@@ -20,6 +20,7 @@ from finetune_app.models.modes import body_uses_batch_statistics
 from finetune_app.models.origin import CONFIG, read_origin
 from finetune_app.run.prepare import Job
 from finetune_app.runtime.budget import Budget
+from finetune_app.runtime.hardware import scoring_precision
 from finetune_app.runtime.run_folder import RunFolder
 from finetune_app.runtime.world import World
 from finetune_app.tasks.registry import stored_task
@@ -52,8 +53,7 @@ def assemble_trainer(
     world: World,
 ) -> Trainer:
     config, dataset, task, batch_size = job.config, job.dataset, job.task, job.sampler.batch_size
-    # fp32 scores the model exactly as it ships, but is several times slower on a GPU.
-    scoring = "fp32" if world.device.type == "cpu" else precision
+    scoring = scoring_precision(precision, world.device)
     views = ImageViews(
         dataset, config.augment, config.seed, world.device, schedule.phases[0].solves
     )

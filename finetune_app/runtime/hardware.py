@@ -59,6 +59,11 @@ def choose_precision(wanted: str, world: World, side: float = math.inf) -> str:
     return "fp16" if on_gpu else "fp32"
 
 
+def scoring_precision(precision: str, device: torch.device) -> str:
+    """fp32 scores the model exactly as it ships, but is several times slower on a GPU."""
+    return "fp32" if device.type == "cpu" else precision
+
+
 def _has_fast_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)

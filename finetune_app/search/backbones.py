@@ -12,17 +12,19 @@ class Entry(NamedTuple):
     cost: float = 0  # of an image at 224 px, against MobileNetV3. 0 is unknown
     patch: int | None = None  # its sizes are multiples of this
     is_broad: bool = False  # pretrained on far more than ImageNet-1k
+    follows: str | None = None  # it is not tried once this cheaper relative has lost
 
 
-# In the order of trying: the best cheap network, the quickest to thaw, then by cost.
+_MOBILENET, _DINOV2 = "timm/mobilenetv3_large_100.ra_in1k", "facebook/dinov2-small"
+# In the order of trying: the best cheap network, the quickest to thaw, then by promise for the cost.
 _KNOWN = (
-    Entry("timm/mobilenetv3_large_100.ra_in1k", 224, 1, 1),
+    Entry(_MOBILENET, 224, 1, 1),
     Entry("timm/resnet18.a1_in1k", 64, 3, 1),
     Entry("timm/convnext_tiny.fb_in22k_ft_in1k", 160, 9, 1, True),
-    Entry("facebook/dinov2-small", 168, 11, 14, True),
-    Entry("timm/efficientnet_b0.ra_in1k", 224, 2.5, 1),
-    Entry("facebook/dinov2-base", 224, 38, 14, True),
-    Entry("google/siglip-base-patch16-224", 224, 33, 16, True),
+    Entry(_DINOV2, 168, 11, 14, True),
+    Entry("facebook/dinov2-base", 168, 38, 14, True, _DINOV2),
+    Entry("google/siglip-base-patch16-224", 224, 33, 16, True, _DINOV2),
+    Entry("timm/efficientnet_b0.ra_in1k", 224, 2, 1, False, _MOBILENET),
 )
 _OTHER_SIZE = 128
 

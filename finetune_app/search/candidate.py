@@ -1,7 +1,7 @@
 """A frozen backbone at one image size, measured on a sample of the training images."""
 
 import time
-from contextlib import ExitStack
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,53 +13,79 @@ from torch.nn import functional
 from finetune_app.config import ModelConfig
 from finetune_app.features.pooling import head_inputs
 from finetune_app.models.backbone import Backbone
-from finetune_app.runtime.hardware import autocast, tune_allocator
+from finetune_app.runtime.hardware import autocast, scoring_precision, tune_allocator
+from finetune_app.search.costs import Pace
 from finetune_app.search.sample import Sample
 from finetune_app.tasks.head_fit import held_out_errors, standardised
 from finetune_app.tasks.ridge import Ridge
 from finetune_app.tasks.task import Task
 
-_BATCH = 16
+_CPU_BATCH, _GPU_BATCH = 8, 32
 
 
 class Candidate:
+    """Its backbone has a head on several depths if it can, so that one pass measures two heads."""
+
     def __init__(
-        self, model: ModelConfig, backbone: Backbone, device: torch.device, precision: str
+        self,
+        model: ModelConfig,
+        backbone: Backbone,
+        sample: Sample,
+        device: torch.device,
+        precision: str,
     ) -> None:
+        """Times the second batch, as the first warms up. `measure` goes on from there."""
         self.model, self.name = model, str(model._target_ or model.name)
         self.size: Any = backbone.preprocessing.image_size
         self.backbone: Backbone | None = backbone  # until it is out of the running
-        self._device, self._precision = device, precision
-        self._batches: list[list[torch.Tensor]] = []
-        self._paces: list[float] = []
-        self.errors = np.zeros((2, 0))  # for each image, on the last stage and on several
+        self._sample, self._device, self._precision = sample, device, precision
+        self._batch = _CPU_BATCH if device.type == "cpu" else _GPU_BATCH
+        self._earlier = sum(backbone.feature_widths[:-1])  # the features of earlier stages
+        self._features, self._paces = self._pass(sample.pixels[: 2 * self._batch], precision)
+        del self._paces[:-1]
+        self._scoring = 1.0
+        if (scoring := scoring_precision(precision, device)) != precision:
+            self._scoring = min(self._pass(sample.pixels[: self._batch], scoring, 2)[1])
+            self._scoring /= self._paces[0]
+        self._pooled = self._depths = np.zeros(0)  # each image's error under these heads
 
     @property
-    def pace(self) -> float:
+    def pace(self) -> Pace:
         """Other work on the machine only ever adds time, so a quick batch is the true one."""
-        return float(np.quantile(self._paces, 0.4))
+        return Pace(1, self._scoring).times(float(np.quantile(self._paces, 0.4)))
 
-    def first_pace(self, sample: Sample) -> float:
-        """Of the second batch, as the first warms up. `measure` goes on from there."""
-        self._batches = self._pass(sample, 0, sample.pixels[: 2 * _BATCH])
-        return self._paces[-1]
+    @property
+    def gain(self) -> float:
+        """The share of the error that earlier stages take off."""
+        return float(1 - self._depths.mean() / max(self._pooled.mean(), 1e-9))
 
-    def measure(self, sample: Sample, task: Task) -> None:
+    @property
+    def head_type(self) -> str:
+        if self.model.head_type == "auto" and not self.model.weights:
+            return "depths" if self.gain > 0 else "pooled"
+        return self.model.head_type
+
+    @property
+    def errors(self) -> np.ndarray:
+        """Of each image of the sample, under a head that did not see it."""
+        return self._depths if self.head_type == "depths" else self._pooled
+
+    def measure(self, task: Task) -> None:
         """Catch up with the sample."""
-        self._batches += self._pass(sample, sum(len(batch[-1]) for batch in self._batches))
-        blocks = [torch.cat(block) for block in zip(*self._batches, strict=True)]
-        choices = blocks[-1:], blocks
-        self.errors = np.stack([held_out_errors(task, own, *sample.labels) for own in choices])
-
-    def mirror_error(self, sample: Sample, count: int) -> float:
-        """Of a head that tells images from their mirrors: 1 if it cannot, 0 if it always can."""
-        mirrors = self._pass(sample, 0, [pixels[:, ::-1] for pixels in sample.pixels[:count]])
-        # Pretraining with mirrors has made the last stage blind to them, but not the earlier ones.
-        plain, mirrored = (
-            torch.cat([torch.cat(batch[:2], 1) for batch in batches])[:count]
-            for batches in (self._batches, mirrors)
+        if pixels := self._sample.pixels[len(self._features) :]:
+            features, paces = self._pass(pixels, self._precision)
+            self._features, self._paces = torch.cat([self._features, features]), self._paces + paces
+        self._pooled, self._depths = (
+            held_out_errors(task, self._features[:, first:], *self._sample.labels)
+            for first in (self._earlier, 0)
         )
-        change = plain - mirrored
+
+    def mirror_error(self, count: int) -> float:
+        """Of a head that tells images from their mirrors: 1 if it cannot, 0 if it always can."""
+        mirrors = [pixels[:, ::-1] for pixels in self._sample.pixels[:count]]
+        change = self._features[:count] - self._pass(mirrors, self._precision)[0]
+        # Pretraining with mirrors has made the last stage blind to them, but not the earlier ones.
+        change = change[:, : self._earlier or None]
         features, pairs = torch.cat([change, -change]), np.tile(np.arange(len(change)), 2)
         sides = torch.eye(2).repeat_interleave(len(change), 0)
         ridge = Ridge(standardised(features)[0], sides.__getitem__, torch.ones(len(pairs)), pairs)
@@ -67,28 +93,21 @@ class Candidate:
 
     @torch.no_grad()
     def _pass(
-        self, sample: Sample, start: int, pixels: list[np.ndarray] | None = None
-    ) -> list[list[torch.Tensor]]:
-        """For each batch, the mean outputs of two earlier stages, and the head's inputs."""
+        self, pixels: Sequence[np.ndarray], precision: str, parts: int = 1
+    ) -> tuple[torch.Tensor, list[float]]:
+        """The head's inputs, and the pace of each batch. `parts` splits the batches."""
         assert self.backbone
         module, own = self.backbone.module.eval(), self.backbone.preprocessing
         # As in training, or page faults would slow convolutions more than they do there.
         tune_allocator(sum(parameter.numel() for parameter in module.parameters()))
         module.to(self._device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        view, pixels = sample.preprocessing, pixels or sample.pixels
+        view, size = self._sample.preprocessing, self._batch // parts
         if view.channels == 3:  # that of more bands follows from the data
             view = replace(view, mean=own.mean, std=own.std)
-        batches, maps = [], list[torch.Tensor]()
-        with ExitStack() as stack:
-            stack.enter_context(autocast(self._device, self._precision))
-            taken = stack.enter_context(
-                head_inputs(module.get_submodule(self.backbone.probe.head[-1]))
-            )
-            for name in stage_ends(self.backbone):
-                hook = module.get_submodule(name).register_forward_hook
-                stack.enter_context(hook(lambda _, __, output: maps.extend(_as_map(output))))
-            for first in range(start, len(pixels), _BATCH):
-                decoded = torch.from_numpy(np.stack(pixels[first : first + _BATCH]))
+        layer, features, paces = module.get_submodule(self.backbone.probe.head[-1]), [], []
+        with autocast(self._device, precision), head_inputs(layer) as taken:
+            for first in range(0, len(pixels), size):
+                decoded = torch.from_numpy(np.stack(pixels[first : first + size]))
                 inputs = view.centre_view(decoded.to(self._device))
                 if inputs.shape[2:] != own.input_size:
                     inputs = functional.interpolate(
@@ -96,19 +115,10 @@ class Candidate:
                     )
                 started = time.perf_counter()
                 module(inputs.contiguous(memory_format=torch.channels_last))
-                last = taken().cpu()
-                self._paces.append((time.perf_counter() - started) / len(inputs))
-                batches.append([*(found.float().mean(2).cpu() for found in _earlier(maps)), last])
-                maps.clear()
+                features.append(taken().cpu())
+                paces.append((time.perf_counter() - started) / len(inputs))
         module.cpu()  # the next candidate needs the room
-        return batches
-
-
-def stage_ends(backbone: Backbone) -> list[str]:
-    """The module that ends each stage of the body."""
-    calls = {name: place for place, name in enumerate(backbone.probe.calls)}
-    ran = ([m for m in stage.modules if m in calls] for stage in backbone.layout.stages[:-1])
-    return [max(names, key=calls.__getitem__) for names in ran if names]
+        return torch.cat(features), paces
 
 
 def patch_side(backbone: Backbone) -> int:
@@ -116,20 +126,3 @@ def patch_side(backbone: Backbone) -> int:
     layers = map(backbone.module.get_submodule, backbone.probe.calls)
     first = next((layer for layer in layers if isinstance(layer, nn.Conv2d)), None)
     return first.stride[0] if first and first.stride == first.kernel_size else 1
-
-
-def _as_map(output: Any) -> list[torch.Tensor]:
-    """(N, channels, positions), if the output has positions."""
-    found = output[0] if isinstance(output, tuple) else output
-    if not isinstance(found, torch.Tensor) or found.ndim not in (3, 4):
-        return []
-    channels_last = found.ndim == 3 or found.shape[1] == found.shape[2] != found.shape[3]
-    return [(found.movedim(-1, 1) if channels_last else found).flatten(2)]
-
-
-def _earlier(maps: list[torch.Tensor]) -> list[torch.Tensor]:
-    """The ends of the two resolutions before the last, or at one resolution the later half's."""
-    ends = list({found.shape[2]: found for found in maps if found.shape[2] > 1}.values())
-    if len(ends) > 2:
-        return ends[-3:-1]
-    return [maps[len(maps) * quarter // 4] for quarter in (2, 3)] if maps else []

@@ -1,18 +1,21 @@
 """The training images that candidates are compared on, each decoded once."""
 
+import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import numpy as np
+import torch
 
-from finetune_app.data.decode import decode
+from finetune_app.data.decode import decode, examine
 from finetune_app.data.formats import UnreadableImage
 from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.data.samples import ONE, Source
 from finetune_app.runtime.errors import UserError
+from finetune_app.runtime.hardware import spare_bytes
 
-_DRAWN_FROM, _MOST = 20_000, 3072
+_DRAWN_FROM, _MOST, _MOST_BYTES = 20_000, 3072, 1e9
 _OF_A_CLASS = 8  # with fewer, a head learns too little for backbones to differ
 
 
@@ -21,7 +24,9 @@ class Sample:
 
     def __init__(self, source: Source, preprocessing: Preprocessing, threads: int) -> None:
         self.preprocessing, self._source, self._threads = preprocessing, source, threads
-        self._waiting = _in_order(source)[:_MOST].tolist()
+        room = min(_MOST_BYTES, spare_bytes(torch.device("cpu")))
+        most = np.clip(room // math.prod(preprocessing.decoded_shape), 2 * _OF_A_CLASS, _MOST)
+        self._waiting = _in_order(source)[: int(most)].tolist()
         self.members: list[int] = []
         self.pixels: list[np.ndarray] = []
         self.pace = 0.0
@@ -55,6 +60,15 @@ class Sample:
         with suppress(UnreadableImage):  # the data check names it
             return decode(self._source.load(index), self.preprocessing)
         return None
+
+
+def longest_side(source: Source, preprocessing: Preprocessing) -> int:
+    """Of a few images. A large JPEG's counts up to twice the size of `preprocessing`."""
+    sides = [0]
+    for index in source.spread_sample(_OF_A_CLASS):
+        with suppress(UnreadableImage):
+            sides += examine(source.load(index), preprocessing).size
+    return max(sides)
 
 
 def _in_order(source: Source) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from finetune_app.config import Config, ModelConfig
 from finetune_app.data.fitting import choose_preprocessing
-from finetune_app.data.samples import SPLITS, TEST, Source
+from finetune_app.data.samples import SPLITS, Source
 from finetune_app.models.backbone import Backbone
 from finetune_app.models.build import download_weights
 from finetune_app.runtime.budget import Budget
@@ -18,17 +19,18 @@ from finetune_app.runtime.hardware import cores_per_rank
 from finetune_app.runtime.world import World
 from finetune_app.search.backbones import Entry, entries
 from finetune_app.search.candidate import Candidate, patch_side
-from finetune_app.search.costs import Costs
-from finetune_app.search.sample import Sample
+from finetune_app.search.costs import UNLIMITED_SECONDS, Costs, Pace
+from finetune_app.search.sample import Sample, longest_side
 from finetune_app.tasks.registry import create_task
 from finetune_app.thaw.fit_to_time import refuse_short_budget
 from finetune_app.thaw.planner import Decision
 
-_SEARCH_SHARE, _UNLIMITED_SECONDS = 0.15, 90  # of run.minutes, and without it
-_FIRST_IMAGES, _DECODED_SIZE = 96, 224
-_LEAST_PASS, _THAWING_PASSES = 0.4, 4  # a candidate that would see less of the data is not tried
-_FP32_SCORING = 1.5  # a 16-bit pass on a CPU grows so much, as held-out images are scored in fp32
-_BROAD = 0.9  # a small sample understates what broad pretraining gains on new images
+_SEARCH_SHARE = 0.2  # of the run's time, at most
+_FIRST_IMAGES = 96
+_USUAL_SIZE = 224  # that the backbones were trained at
+_BEST_CASE = 2 / 3  # of the leader's error: no better backbone has done much more
+# A small sample understates what broad pretraining and a full-sized image gain on many new images.
+_BROAD, _SIZE_POWER = 0.9, 0.1
 _MIRROR_ERROR = 0.5  # below this, a head tells most images from their mirrors
 
 
@@ -46,11 +48,11 @@ class Search:
     ) -> None:
         self._config, self._source, self._build = config, source, build
         self._budget, self._precision, self._world = budget, precision, world
-        allowed = _SEARCH_SHARE * 60 * budget.minutes if budget.minutes else _UNLIMITED_SECONDS
-        self._deadline = budget.seconds_used() + allowed
-        tested = int(np.count_nonzero(source.splits == SPLITS.index(TEST)))
-        self._costs = Costs(budget, len(source) - tested, tested, world.size)
-        self._slowdown = _FP32_SCORING if world.device.type == "cpu" and precision != "fp32" else 1
+        seconds = 60 * budget.minutes if budget.minutes else UNLIMITED_SECONDS
+        self._deadline = budget.seconds_used() + _SEARCH_SHARE * seconds
+        train, held_out, test = np.bincount(source.splits, minlength=len(SPLITS)).tolist()
+        share = held_out / (train + held_out) or config.data.validation_fraction
+        self._costs = Costs(budget, train + held_out, share, test, world.size)
         self._task = create_task(config, source.classes, source.targets[source.splits == 0])
         self._sizes = [] if config.data.image_size else sorted(config.search.image_sizes)
         self._entries: dict[Candidate, Entry] = {}
@@ -61,9 +63,10 @@ class Search:
 
     def run(self) -> list[Decision]:
         for model, entry in entries(self._config):
-            first = entry.size if self._world.device.type == "cpu" else _DECODED_SIZE
-            size = min(self._sizes, key=lambda own: abs(own - first), default=None)
-            self._enter(model, entry, size)
+            relatives = [own for own, other in self._entries.items() if other.name == entry.follows]
+            if not relatives or any(own.backbone for own in relatives):
+                first = entry.size if self._world.device.type == "cpu" else _USUAL_SIZE
+                self._enter(model, entry, min(self._sizes, key=_distance_to(first), default=None))
         if not self._entries:
             raise UserError(f"No candidate can be used:{listing(self.warnings)}")
         while self._try_another_size() or self._settle_doubt():
@@ -80,27 +83,39 @@ class Search:
         return sorted((own for own in self._entries if own.backbone), key=self._expected)
 
     def _expected(self, candidate: Candidate) -> float:
-        pooled, depths = candidate.errors.mean(1)
-        prior = _BROAD if self._entries[candidate].is_broad else 1
-        return prior * self._costs.expected_error(pooled, depths, candidate.pace * self._slowdown)
+        error = candidate.errors.mean() * (_BROAD if self._entries[candidate].is_broad else 1)
+        error *= max(1, _USUAL_SIZE / _area(candidate.size) ** 0.5) ** _SIZE_POWER
+        return self._costs.expected_error(error, candidate.gain, candidate.pace)
 
     def _has_time(self, seconds: float) -> bool:
         return self._budget.seconds_used() + seconds <= self._deadline
 
-    def _enter(self, model: ModelConfig, entry: Entry, size: Any, pace: float = 0) -> bool:
-        """Measure a candidate, unless it is known to be too slow. `pace` is a guess, or 0."""
+    def _may_win(self, pace: Pace) -> bool:
+        leader = self._running()[0]
+        best_case = self._costs.expected_error(_BEST_CASE * leader.errors.mean(), 0, pace)
+        in_time = self._has_time(pace.training * len(self._sample.members))
+        return in_time and best_case < self._expected(leader)
+
+    def _guessed_pace(self, entry: Entry, size: Any) -> Pace:
+        """From the same backbone at another size, or else from the quickest for its cost."""
+        area = _area(size or self._config.data.image_size or entry.size)
+        same = [
+            own.pace.times(area / _area(own.size))
+            for own, e in self._entries.items()
+            if e.name == entry.name
+        ]
+        others = (
+            own.pace.times(area / _area(own.size) * entry.cost / other.cost)
+            for own, other in self._entries.items()
+            if entry.cost and other.cost
+        )
+        return min(same or others, default=Pace(1e-9, 1e-9))
+
+    def _enter(self, model: ModelConfig, entry: Entry, size: Any) -> bool:
+        """Measure a candidate, unless it is too slow to win."""
+        if self._entries and not self._may_win(self._guessed_pace(entry, size)):
+            return False
         config = self._config.with_values({"model": model})
-        known = [(own, other) for own, other in self._entries.items() if other.cost]
-        if entry.cost and known and not pace:
-            paces = [own.pace / other.cost / _area(own.size) for own, other in known]
-            pace = min(paces) * entry.cost * _area(size or config.data.image_size or entry.size)
-        if self._entries and not self._has_time(pace * len(self._sample.members)):
-            return False
-        # One that cannot be thawed wins by its features alone, which have just failed a slow one.
-        leading = self._running()[0].pace if self._entries else 0
-        slow_has_lost = any(not own.backbone and own.pace > 3 * leading for own in self._entries)
-        if pace and self._costs.passes(pace) < (_THAWING_PASSES if slow_has_lost else _LEAST_PASS):
-            return False
         try:
             with self._budget.paused():
                 download_weights(model)
@@ -108,13 +123,15 @@ class Search:
                 patch = entry.patch or patch_side(self._build(config, False))
                 entry, size = entry._replace(patch=patch), max(1, round(size / patch)) * patch
                 config = config.with_values({"data.image_size": size})
-            backbone = self._build(config, True)
-            candidate = Candidate(model, backbone, self._world.device, self._precision)
+            backbone = self._with_depths(config)
             if not self._entries:
                 self._draw_sample(backbone)
-            elif self._costs.passes(candidate.first_pace(self._sample)) < _LEAST_PASS:
+            candidate = Candidate(
+                model, backbone, self._sample, self._world.device, self._precision
+            )
+            if self._entries and not self._may_win(candidate.pace):
                 return False  # slower than was guessed
-            candidate.measure(self._sample, self._task)
+            candidate.measure(self._task)
         except UserError as error:
             at = f" at {size} px" if size else ""
             self.warnings.append(f"The search left out {entry.name}{at}. {first_line(error)}")
@@ -123,12 +140,21 @@ class Search:
         self._drop_losers()
         return True
 
+    def _with_depths(self, config: Config) -> Backbone:
+        with suppress(UserError):  # not every model takes that head
+            return self._build(config.with_values({"model.head_type": "depths"}), True)
+        return self._build(config, True)
+
     def _draw_sample(self, backbone: Backbone) -> None:
         """At the largest size, from which the others are resized."""
-        own, source = backbone.preprocessing, replace(self._source, notes=[], warnings=[])
-        given = replace(own, image_size=min(self._sizes[-1], _DECODED_SIZE)) if self._sizes else own
-        threads = self._config.data.workers or cores_per_rank(self._world)
+        given, source = backbone.preprocessing, replace(self._source, notes=[], warnings=[])
+        given = replace(given, image_size=self._sizes[-1]) if self._sizes else given
         preprocessing = choose_preprocessing(source, given, self._config, World())
+        if self._sizes:  # enlarging past the usual size shows nothing new
+            most = max(_USUAL_SIZE, self._sizes[0], longest_side(source, preprocessing))
+            self._sizes = [size for size in self._sizes if size <= most]
+            preprocessing = replace(preprocessing, image_size=self._sizes[-1])
+        threads = self._config.data.workers or cores_per_rank(self._world)
         self._sample = Sample(source, preprocessing, threads)
         self._sample.grow(_FIRST_IMAGES)
         self._costs.decode_pace = self._sample.pace
@@ -138,7 +164,7 @@ class Search:
         leader, *others = self._running()
         for other in others:
             ahead, behind = (
-                own.errors[0] * self._expected(own) / max(own.errors[0].mean(), 1e-9)
+                own.errors * self._expected(own) / max(own.errors.mean(), 1e-9)
                 for own in (leader, other)
             )
             if (behind - ahead).mean() > 2 * (behind - ahead).std() / math.sqrt(len(ahead)):
@@ -153,14 +179,14 @@ class Search:
         for size in self._sizes[max(0, own - 1) : own + 2]:
             if (leader.name, size) not in self._tried:
                 self._tried.add((leader.name, size))
-                if self._enter(leader.model, entry, size, leader.pace * (size / leader.size) ** 2):
+                if self._enter(leader.model, entry, size):
                     return True
         return False
 
     def _settle_doubt(self) -> bool:
         """Double the sample for the best candidates that the time allows."""
         running, count = self._running(), len(self._sample.members)
-        seconds = count * (self._sample.pace + np.cumsum([own.pace for own in running]))
+        seconds = count * (self._sample.pace + np.cumsum([own.pace.training for own in running]))
         kept = sum(map(self._has_time, seconds))
         if kept < 2 or self._sample.is_whole:
             return False
@@ -168,14 +194,16 @@ class Search:
         for candidate in running[kept:]:
             candidate.backbone = None
         for candidate in running[:kept]:
-            candidate.measure(self._sample, self._task)
+            candidate.measure(self._task)
         self._drop_losers()
         return True
 
     def _choose(self, winner: Candidate) -> Decision:
-        pace, budget = winner.pace * self._slowdown, self._budget
-        self.values = {"model": winner.model, "data.image_size": winner.size}
+        pace, budget = winner.pace, self._budget
+        model = replace(winner.model, head_type=winner.head_type)
+        self.values = {"model": model, "data.image_size": winner.size}
         choice = f"{winner.name} at {winner.size} px"
+        choice += ", with a head on several depths" * (winner.head_type == "depths")
         share = self._costs.passes(pace)
         if budget.minutes and share < self._config.data.fraction:
             least = min(1, _FIRST_IMAGES * 2 / self._costs.images)
@@ -187,10 +215,11 @@ class Search:
             {
                 "model": own.name,
                 "image_size": own.size,
-                "images": own.errors.shape[1],
-                "error": round(float(own.errors[0].mean()), 3),
-                "error_with_depths": round(float(own.errors[1].mean()), 3),
-                "passes": round(self._costs.passes(own.pace * self._slowdown), 1),
+                "head_type": own.head_type,
+                "images": len(own.errors),
+                "error": round(float(own.errors.mean()), 3),
+                "gain_from_depths": round(own.gain, 3),
+                "passes": round(self._costs.passes(own.pace), 1),
                 "expected_error": round(self._expected(own), 3),
             }
             for own in self._entries
@@ -200,11 +229,15 @@ class Search:
 
     def _mirroring(self, winner: Candidate) -> Decision:
         """Where mirrors can be told from the real images, new images will not look like them."""
-        error = winner.mirror_error(self._sample, _FIRST_IMAGES)
+        error = winner.mirror_error(_FIRST_IMAGES)
         self.values["augment.flip"] = harmless = error > _MIRROR_ERROR
         reason = f"A head {'cannot' if harmless else 'can'} tell the images from their mirrors."
         evidence = [{"error": round(error, 3)}]
         return Decision("Mirror training images?", "Yes" if harmless else "No", reason, evidence)
+
+
+def _distance_to(size: int) -> Callable[[int], int]:
+    return lambda other: abs(other - size)
 
 
 def _area(size: Any) -> int:

@@ -70,13 +70,13 @@ def out_of_fold(
 
 
 def held_out_errors(
-    task: "Task", blocks: Sequence[torch.Tensor], targets: np.ndarray, groups: np.ndarray | None
+    task: "Task", features: torch.Tensor, targets: np.ndarray, groups: np.ndarray | None
 ) -> np.ndarray:
-    """Each row's squared error under a head on these blocks of features, which count equally.
+    """Each row's squared error under a head that did not see it.
 
     Their mean is 1 for guessing, and 0 for a head that is always right.
     """
-    inputs = torch.cat([standardised(block)[0] for block in blocks], 1) / len(blocks) ** 0.5
+    inputs = standardised(features)[0]
     sums, cells, fits = np.zeros((3, len(targets)))
     for fit in _fits(task, inputs, targets, groups):
         sums[fit.tried] += len(fit.columns) * fit.errors.numpy()

@@ -27,9 +27,10 @@ from finetune_app.training.validation import Evaluator
 
 _SECONDS_TO_TIME, _MOST_REPEATS = 0.2, 8
 _STEPS_TIMED = 2  # at least, as the length of a whole phase follows from them
-_IMAGES_SCORED, _IMAGES_FOR_A_RATIO = 192, 8
+_IMAGES_SCORED = 192
+_IMAGES_TIMED = 8  # on a CPU, which is no faster with more
 _OVERRUN = 0.02  # of the budget
-_CLOSING_IMAGES = 100  # the report's heat maps cost about this many forward passes
+_CLOSING_IMAGES = 30  # the fewest heat maps of a report cost about this many forward passes
 
 
 @dataclass
@@ -89,8 +90,7 @@ class Trials:
         """Of an image that is scored, against one in the training precision."""
         if self.evaluator.precision == self.parts.precision:
             return 1.0
-        few = self._one_batch(None)[:_IMAGES_FOR_A_RATIO]
-        return self._time_forward(few, None, self.evaluator.precision) / self._forward_pace(None)
+        return self._time_forward(None, self.evaluator.precision) / self._forward_pace(None)
 
     def loss_after(self, schedule: Schedule) -> float:
         """The loss on part of the validation split after the schedule's next phase."""
@@ -121,11 +121,12 @@ class Trials:
     def _forward_pace(self, cut: Cut | None) -> float:
         """Seconds for each image from the cut on, without gradients and with all ranks at work."""
         if cut not in self._paces:
-            self._paces[cut] = self._time_forward(self._one_batch(cut), cut, self.parts.precision)
+            self._paces[cut] = self._time_forward(cut, self.parts.precision)
         return self._paces[cut]
 
-    def _time_forward(self, inputs: torch.Tensor, cut: Cut | None, precision: str) -> float:
+    def _time_forward(self, cut: Cut | None, precision: str) -> float:
         engine, world = self.parts.engine, self.parts.world
+        inputs = self._one_batch(cut, _IMAGES_TIMED if world.device.type == "cpu" else None)
         engine.prepare(cut, training=False)
         with torch.no_grad(), autocast(world.device, precision):
             seconds = self._time(lambda: engine.model(inputs.clone()).sum().item())
@@ -145,11 +146,11 @@ class Trials:
         batch = self._one_batch(cut)
         return lambda positions: batch[: len(positions)].clone()
 
-    def _one_batch(self, cut: Cut | None) -> torch.Tensor:
+    def _one_batch(self, cut: Cut | None, most: int | None = None) -> torch.Tensor:
         """As much as one rank takes in one pass."""
         passes = self.parts.world.size * self.parts.config.accumulate
         size = math.ceil(self.parts.sampler.batch_size / passes)
-        images = self.trunk.views.reader(TRAIN)(np.arange(size))
+        images = self.trunk.views.reader(TRAIN)(np.arange(size)[:most])
         return self.trunk.activations(images, None, cut, self.parts.precision) if cut else images
 
     def _time(self, work: Callable[[], object], repeats: int = 1) -> float:
