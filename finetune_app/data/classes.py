@@ -3,12 +3,14 @@
 import re
 import unicodedata
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from finetune_app.config import DataConfig
+from finetune_app.data.outputs import by_column, spans
 from finetune_app.data.samples import (
+    COLUMNS,
     MAX_CLASSES,
     MAX_IMAGES,
     NUMBERS,
@@ -23,6 +25,8 @@ from finetune_app.data.samples import (
     Found,
     Listing,
     Source,
+    number_outputs,
+    occurring,
     refuse_past,
     visible,
 )
@@ -55,11 +59,14 @@ class Labels:
         if self.kind == ONE:
             counts = np.bincount(targets[targets != UNLABELLED], minlength=len(self.classes))
         else:
-            counts = (targets > 0).sum(0)
+            counts = occurring(targets, number_outputs(self.kind, self.classes)).sum(0)
         return {name: n for name, n in zip(self.classes, counts.tolist(), strict=True) if n}
 
     def rename(self, names: dict[str, str], classes: list[str] | None = None) -> None:
         """Merges classes that get one name, drops those that get none, adds unknown ones."""
+        if self.kind == COLUMNS:  # whose order is that of the columns, and of their grades
+            kept = dict.fromkeys(names[old] for old in self.classes if old in names)
+            classes = by_column(list(kept) if classes is None else classes)
         classes = sorted(set(names.values())) if classes is None else classes
         numbers = {name: number for number, name in enumerate(classes)}
         places = [numbers[names[old]] if old in names else UNLABELLED for old in self.classes]
@@ -72,6 +79,18 @@ class Labels:
                 if new != UNLABELLED:
                     self.targets[:, new] = np.fmax(self.targets[:, new], before[:, old])
         self.classes = classes
+        for span in spans(classes).values() if self.kind == COLUMNS else ():
+            if span.classes:  # a cell is one of the column's classes, or else unknown
+                block = self.targets[:, span.outputs]
+                block[:] = np.where((block > 0).any(1, keepdims=True), block > 0, np.nan)
+
+
+def joined_labels(parts: list[Labels]) -> Labels:
+    """One below the other, with the classes of all."""
+    classes = list(dict.fromkeys(name for part in parts for name in part.classes))
+    for part in parts:
+        part.rename({name: name for name in part.classes}, classes)
+    return replace(parts[0], targets=np.concatenate([part.targets for part in parts]))
 
 
 def spelling(name: str) -> str:
@@ -86,6 +105,8 @@ def spelled_once(found: Listing, kind: str, config: DataConfig) -> Labels:
         return labels
     looks = {name: spelling(name) for name in found.classes}
     spellings, ignored = Counter(looks.values()), set(map(spelling, config.ignore_labels))
+    if kind == COLUMNS:  # the cells that hold them have been read as unknown
+        ignored = set()
     for name in sorted(ignored - {"", *spellings}):
         nearest = suggestion(name, list(spellings)[:1000])
         labels.warnings.append(f"No image has the label '{name}' of data.ignore_labels. {nearest}")
@@ -119,12 +140,12 @@ def settle(found: Found, kind: str, config: DataConfig) -> Source:
     labels = spelled_once(given, kind, config)
     in_split = {split: given.splits == code for code, split in enumerate(SPLITS)}
     notes, usable = list(given.notes), labels.labelled
-    if config.ignore_labels and kind != SEVERAL:
+    if config.ignore_labels and kind in (ONE, NUMBERS):
         notes.append(f"Left out {np.count_nonzero(~usable)} image(s) by data.ignore_labels.")
     elif not usable.all():
         labels.warnings.append(f"Left out {np.count_nonzero(~usable)} image(s) that have no label.")
     learned = labels.counts(in_split[TRAIN])
-    if not (learned or (kind == NUMBERS and usable[in_split[TRAIN]].any())):
+    if not learned:
         raise UserError(f"Found no labelled images to train on.{listing(given.warnings)}")
     if kind == ONE and len(learned) == 1:
         raise UserError(
@@ -141,7 +162,8 @@ def settle(found: Found, kind: str, config: DataConfig) -> Source:
             "Every image has exactly one label. Use task=single_label, or set "
             "data.label_separator if the cells hold lists."
         )
-    if unknown := np.count_nonzero(np.isnan(targets)):
+    cells = [span.outputs.start for span in spans(labels.classes).values() if kind == COLUMNS]
+    if unknown := np.count_nonzero(np.isnan(targets[:, cells] if cells else targets)):
         marks = "such as NA, or -1 for unsure" if kind == SEVERAL else "empty or NA"
         notes.append(f"The loss and the scores leave out {unknown:,} unknown cell(s) ({marks}).")
     groups, warnings = _groups(given, rows, config), given.warnings + labels.warnings

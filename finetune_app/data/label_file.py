@@ -11,7 +11,7 @@ from unicodedata import normalize
 import numpy as np
 
 from finetune_app.config import DataConfig
-from finetune_app.data.classes import Labels, spelling
+from finetune_app.data.classes import Labels, joined_labels, spelling
 from finetune_app.data.labels.columns import FROM_FOLDERS, Roles
 from finetune_app.data.labels.headers import plain
 from finetune_app.data.labels.locate import Locator, split_in
@@ -20,6 +20,7 @@ from finetune_app.data.labels.table import Column, Table, TableError
 from finetune_app.data.labels.targets import read_targets
 from finetune_app.data.layout import split_of
 from finetune_app.data.samples import (
+    COLUMNS,
     ONE,
     SEVERAL,
     SPLITS,
@@ -73,17 +74,15 @@ def list_label_files(config: DataConfig, kind: str, known: Sequence[str] = ()) -
             raise UserError(f"Label file {path}: {error}") from None
         rows += own
         parts.append(labels)
-    classes = list(dict.fromkeys(name for part in parts for name in part.classes))
-    for part in parts:
-        part.rename({name: name for name in part.classes}, classes)
-    labels = replace(parts[0], targets=np.concatenate([part.targets for part in parts]))
+    labels = joined_labels(parts)
 
     firsts = _first_rows(rows, labels, paths[TRAIN])
     kept = [rows[at] for at in firsts.values()]
     splits = [row.split for row in kept]
     splits = splits if any(splits) else _by_folders(firsts, config, bool(known), labels.notes)
     targets = labels.targets[list(firsts.values())]
-    found = Listing(PackedNames(firsts), split_codes(splits), classes, targets, notes=labels.notes)
+    found = Listing(PackedNames(firsts), split_codes(splits), labels.classes, targets)
+    found.notes = labels.notes
     found.groups = Coded.of(row.group for row in kept) if config.group_column else None
     found.missing = [f"{row.missing} (line {row.line})" for row in rows if row.missing]
     found.warnings = labels.warnings + walker.warnings()
@@ -177,6 +176,8 @@ def _first_rows(rows: list[_Row], labels: Labels, path: Path) -> dict[str, int]:
     def described(at: int) -> str:
         label = targets[at].tolist()
         label = f"'{spelling(labels.classes[label])}'" if kind == ONE and label >= 0 else label
+        if kind == COLUMNS:
+            label = {labels.classes[n]: v for n, v in enumerate(label) if v and not np.isnan(v)}
         where = f"in {rows[at].split or TRAIN}{rows[at].group and f', group {rows[at].group},'}"
         return where if kind == SEVERAL else f"{label} {where}"
 

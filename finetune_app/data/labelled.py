@@ -11,7 +11,7 @@ from finetune_app.config import DataConfig
 from finetune_app.data.classes import spelled_once, spelling
 from finetune_app.data.folder import list_class_folders
 from finetune_app.data.label_file import label_paths, list_label_files
-from finetune_app.data.samples import NUMBERS, ONE, SPLITS
+from finetune_app.data.samples import ONE, SPLITS
 from finetune_app.data.walk import existing_folder
 from finetune_app.runtime.errors import UserError, listing
 
@@ -39,7 +39,7 @@ def list_labelled(config: DataConfig, label_kind: str, classes: Sequence[str]) -
         raise UserError("Class folders give one class an image. This model needs a label file.")
 
     labels = spelled_once(found, label_kind, replace(config, label_case="keep"))
-    present = labels.classes if label_kind == NUMBERS else list(labels.counts())
+    present = labels.counts()
     # A model's class stands for any spelling that fits no other.
     fold = str.casefold if len({name.casefold() for name in classes}) == len(classes) else str
     known = {fold(spelling(name)): name for name in classes}

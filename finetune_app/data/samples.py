@@ -4,11 +4,13 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
 from PIL import Image
 
+from finetune_app.data.outputs import column_and_label
 from finetune_app.runtime.errors import UserError
 
 TRAIN, VALIDATION, TEST = SPLITS = "train", "validation", "test"
@@ -19,8 +21,9 @@ SPLIT_NAMES = {
     **dict.fromkeys(("test", "testing"), TEST),
 }
 
-# What an image's label is: one class, several labels, or measurements.
-ONE, SEVERAL, NUMBERS = "one", "several", "numbers"
+# What an image's label is: one class, several labels, measurements, or columns that each hold a
+# class or a measurement.
+ONE, SEVERAL, NUMBERS, COLUMNS = "one", "several", "numbers", "columns"
 UNLABELLED = -1
 
 MAX_IMAGES = 20_000_000
@@ -91,7 +94,7 @@ class Listing:
     splits: np.ndarray  # each image's place in SPLITS
     classes: list[str]
     # ONE: a place in `classes`, or UNLABELLED. SEVERAL: 1 or 0 for each of them. NUMBERS: a value
-    # for each of them. Under both, NaN stands for a cell that is unknown.
+    # for each of them. COLUMNS: either, as `outputs.py` names them. NaN is a cell that is unknown.
     targets: np.ndarray
     groups: Coded | None = None
     # Each image's bytes, or 0 if unknown. They stand for its content where it is decoded lazily.
@@ -139,15 +142,20 @@ class Source:
         """The bytes of each row of the listing, if they are known. `rows` picks the images'."""
         return self.found.listing.sizes
 
+    @cached_property
+    def numbers(self) -> np.ndarray:
+        return number_outputs(self.label_kind, self.classes)
+
     @property
     def strata(self) -> np.ndarray:
         """A number from 0 up for each image. A fair split takes a share of each number."""
         if self.label_kind == ONE:
             return self.targets
-        if self.label_kind == SEVERAL:
-            rarity = (self.targets > 0) / (self.targets > 0).sum(0).clip(min=1)
-            return np.where(rarity.any(1), rarity.argmax(1), len(self.classes))
-        return bands(self.targets)
+        if self.numbers.all():
+            return bands(self.targets)
+        flags = (self.targets > 0) & ~self.numbers
+        rarity = flags / flags.sum(0).clip(min=1)
+        return np.where(rarity.any(1), rarity.argmax(1), len(self.classes))
 
     def name(self, index: int) -> str:
         return self.found.listing.names[int(self.rows[index])]
@@ -160,17 +168,18 @@ class Source:
         target = self.targets[index]
         if self.label_kind == ONE:
             return self.classes[target]
-        if self.label_kind == SEVERAL:
-            return ", ".join(self.classes[at] for at in np.flatnonzero(target > 0).tolist())
-        return ", ".join("unknown" if np.isnan(value) else str(value) for value in target)
+        if self.label_kind == NUMBERS:
+            return ", ".join("unknown" if np.isnan(value) else str(value) for value in target)
+        return ", ".join(
+            f"{self.classes[at]}={target[at]!s}" if self.numbers[at] else self.classes[at]
+            for at in np.flatnonzero(occurring(target, self.numbers)).tolist()
+        )
 
     def counts(self, indices: np.ndarray) -> np.ndarray:
         """How many of these images have each class, label or measurement."""
         if self.label_kind == ONE:
             return np.bincount(self.targets[indices], minlength=len(self.classes))
-        if self.label_kind == SEVERAL:
-            return np.count_nonzero(self.targets[indices] > 0, axis=0)
-        return np.count_nonzero(~np.isnan(self.targets[indices]), axis=0)
+        return np.count_nonzero(occurring(self.targets[indices], self.numbers), axis=0)
 
     def spread_sample(self, count: int, split: str | None = TRAIN) -> list[int]:
         """Up to `count` images, the same ones for the same data under any seed."""
@@ -178,6 +187,18 @@ class Source:
         if len(indices) > count:
             indices = np.sort(np.random.default_rng(0).choice(indices, count, replace=False))
         return indices.tolist()
+
+
+def number_outputs(kind: str, classes: Sequence[str]) -> np.ndarray:
+    """Which outputs are measurements."""
+    if kind == COLUMNS:
+        return np.array([not column_and_label(name)[1] for name in classes], bool)
+    return np.full(len(classes), kind == NUMBERS)
+
+
+def occurring(targets: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """The flags that say yes, and the measurements that are known."""
+    return np.where(numbers, ~np.isnan(targets), targets > 0)
 
 
 def bands(measurements: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from finetune_app.config import DataConfig
 from finetune_app.data.dataset import file_marks
 from finetune_app.data.decode import UnreadableImage, read_file
 from finetune_app.data.labelled import Labelled, list_labelled
-from finetune_app.data.samples import NUMBERS, TRAIN
+from finetune_app.data.samples import TRAIN
 from finetune_app.inference.predictor import Predictor
 from finetune_app.inference.unfamiliar import Tally, scores_by_familiarity
 from finetune_app.runtime import terminal
@@ -121,7 +121,7 @@ def _find_labelled(task: Task, path: Path, data: Mapping[str, Any]) -> Labelled:
         return read(task.reading)
     except UserError as error:
         # This file may have other headers. One column of numbers could be taken for another.
-        free = ("file_column", "split_column", *["label_column"] * (task.label_kind != NUMBERS))
+        free = ("file_column", "split_column", *["label_column"] * (not task.numbers.all()))
         with suppress(UserError):
             found = read({key: v for key, v in task.reading.items() if key not in free})
             found.warnings.append(f"Using other columns than training did. {first_line(error)}")

@@ -74,17 +74,25 @@ def write_embeddings(predictor: Predictor, inputs: Sequence[Path], output: Path)
 def _header(fields: dict[str, Any]) -> list[str]:
     """An object gets a column for each key. A class called `label` gets `probabilities.label`."""
     columns = []
-    for name, value in fields.items():
-        keys = value if isinstance(value, dict) else ()
-        columns += [f"{name}.{key}" if key in fields else as_text(key) for key in keys] or [name]
+    for (name, *keys), _ in _leaves(fields):
+        if keys[1:] in (["label"], ["value"]):  # an output's answer goes under its own name
+            keys.pop()
+        is_taken = not keys or keys[0] in fields
+        columns.append(as_text(".".join([name, *keys] if is_taken else keys)))
     return columns
 
 
 def _cells(fields: dict[str, Any]) -> Iterator[Any]:
-    for value in fields.values():
-        if isinstance(value, dict):
-            yield from value.values()
-        elif isinstance(value, list | bool):  # any other separator could be part of a label
+    for _, value in _leaves(fields):
+        if isinstance(value, list | bool):  # any other separator could be part of a label
             yield json.dumps(value, ensure_ascii=False)
         else:
             yield as_text(value) if isinstance(value, str) else value
+
+
+def _leaves(fields: dict[str, Any], *above: str) -> Iterator[tuple[tuple[str, ...], Any]]:
+    for key, value in fields.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, *above, key)
+        else:
+            yield (*above, key), value

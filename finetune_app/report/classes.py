@@ -2,8 +2,10 @@
 
 import csv
 import heapq
+from dataclasses import replace
 from typing import Any
 
+from finetune_app.data.outputs import output_name
 from finetune_app.report.run_view import RunView
 from finetune_app.runtime.spreadsheet import as_text
 from finetune_app.tracking.confusion import confusion_cells
@@ -12,6 +14,19 @@ MOST_LISTED, _MOST_PAIRS, _MOST_THRESHOLDS = 1000, 15, 100
 RECALLS = (0.5, 0.8, 0.9, 0.95, 0.99)
 
 Point = dict[str, float]
+
+
+def columns(run: RunView) -> dict[str, RunView]:
+    """For each column of a multi-output run, the view of a run that learned it alone."""
+    found = {}
+    for name, scores in run.scores.get("outputs", {}).items():
+        summary = run.summary | {key: scores[key] for key in ("task", "classes", "select")}
+        for split in ("validation", "test"):
+            summary[split] = (summary[split] or {}).get("outputs", {}).get(name)
+        summary["calibration"] = (summary.get("calibration") or {}).get("outputs", {}).get(name)
+        summary |= {"metrics": list(scores["interval"]), "column": name}
+        found[name] = replace(run, summary=summary)
+    return found
 
 
 def weakest_first(run: RunView) -> list[dict[str, Any]]:
@@ -36,11 +51,11 @@ def threshold_curves(run: RunView) -> dict[str, list[Point]]:
     """For the weakest classes, precision and recall as the threshold falls."""
     if not run.folder.thresholds.exists():
         return {}
+    shown = [row["name"] for row in weakest_first(run)[:_MOST_THRESHOLDS]]
+    if column := run.summary.get("column"):
+        shown = [output_name(column, name) for name in shown]
     # Written as in the file, where what UTF-8 cannot hold is escaped.
-    names = {
-        as_text(row["name"]).encode(errors="backslashreplace").decode(): row["name"]
-        for row in weakest_first(run)[:_MOST_THRESHOLDS]
-    }
+    names = {as_text(name).encode(errors="backslashreplace").decode(): name for name in shown}
     curves: dict[str, list[Point]] = {name: [] for name in names.values()}
     with run.folder.thresholds.open(
         encoding="utf-8", errors="backslashreplace", newline=""

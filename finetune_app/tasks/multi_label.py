@@ -9,10 +9,11 @@ from torch.nn import functional
 
 from finetune_app.config import TrainConfig
 from finetune_app.runtime.errors import UserError
+from finetune_app.tasks import noise
 from finetune_app.tasks.calibration import calibration_error, sigmoid_scales
 from finetune_app.tasks.intervals import bootstrap_variances, share_interval
 from finetune_app.tasks.metrics import Counts, average_precision, best_f1
-from finetune_app.tasks.task import Question, Scores, Task, known_rows, listed_weights
+from finetune_app.tasks.task import Question, Scores, Task, Verdicts, known_rows, listed_weights
 
 
 class MultiLabel(Task):
@@ -21,6 +22,10 @@ class MultiLabel(Task):
     name = "multi_label"
     label_kind = "several"
     metrics = ("mean_average_precision", "macro_f1", "micro_f1")
+    about_outputs = (
+        "It gives one logit for each label. With `task` from `config.json`, a label is present "
+        "where `sigmoid(logits * scale + shift) >= thresholds`."
+    )
 
     def __init__(self, classes: Sequence[str]) -> None:
         super().__init__(classes)
@@ -124,6 +129,11 @@ class MultiLabel(Task):
         known = ~np.isnan(targets)
         return calibration_error(self.values(table)[known], targets[known] > 0)
 
+    def verdicts(self, logits: np.ndarray, features: torch.Tensor, targets: np.ndarray) -> Verdicts:
+        against = np.nanmax(logits * (1 - 2 * targets), 1).astype(float)
+        scores = (1 + np.tanh(against / 2)) / 2
+        return Verdicts(against > 0, scores, logits > 0, noise.wrong_flags(logits, targets))
+
     def calibrate(self, logits: np.ndarray, targets: np.ndarray) -> Scores:
         truth, known, scores = targets > 0, ~np.isnan(targets), torch.from_numpy(logits)
         self.scale, self.shift = sigmoid_scales(scores, torch.from_numpy(targets))
@@ -136,8 +146,14 @@ class MultiLabel(Task):
             "error_after": self.calibration_error(logits, targets),
         }
 
-    def values(self, logits: np.ndarray) -> np.ndarray:
-        return torch.from_numpy(super().values(logits)).sigmoid().numpy()
+    def activate(self, rescaled: torch.Tensor) -> torch.Tensor:
+        return rescaled.sigmoid()
+
+    def doubt(self, values: np.ndarray) -> np.ndarray:
+        return np.asarray(1 - np.abs(2 * values - 1).min(1))
+
+    def label_text(self, target: np.ndarray) -> str:
+        return ", ".join(self.classes[number] for number in np.flatnonzero(target > 0.5))
 
     def describe(self, row: np.ndarray) -> str:
         return ", ".join(self.classes[number] for number in np.flatnonzero(row >= self.thresholds))

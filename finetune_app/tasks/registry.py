@@ -8,14 +8,15 @@ import numpy as np
 from finetune_app.config import Config, DataConfig
 from finetune_app.runtime.errors import UserError, first_line
 from finetune_app.tasks.multi_label import MultiLabel
+from finetune_app.tasks.multi_output import MultiOutput
 from finetune_app.tasks.regression import Regression
 from finetune_app.tasks.single_label import SingleLabel
 from finetune_app.tasks.task import Task
 
-_TASKS: tuple[type[Task], ...] = (SingleLabel, MultiLabel, Regression)
+_TASKS: tuple[type[Task], ...] = (SingleLabel, MultiLabel, Regression, MultiOutput)
 # The keys of `data` that `evaluate` takes over from training.
 _REMEMBERED = (
-    *("file_column", "label_column", "split_column"),
+    *("file_column", "label_column", "split_column", "column_kinds"),
     *("label_separator", "plain_labels", "ignore_labels", "empty_labels"),
     *("header", "encoding", "decimal"),
 )
@@ -29,9 +30,8 @@ def task_class(name: str) -> type[Task]:
 
 
 def create_task(config: Config, classes: Sequence[str], train_targets: np.ndarray) -> Task:
-    task = task_class(config.task.name).for_training(config.train, classes, train_targets)
-    task.reading = _reading(vars(config.data))
-    return task
+    kind, reading = task_class(config.task.name), _reading(vars(config.data))
+    return kind.for_training(config.train, classes, train_targets, reading)
 
 
 def stored_task(record: Mapping[str, Any], classes: Sequence[str]) -> Task:
@@ -39,7 +39,7 @@ def stored_task(record: Mapping[str, Any], classes: Sequence[str]) -> Task:
     kind = task_class(record.get("name", SingleLabel.name))
     try:
         task = kind.from_record(record, classes)
-        task.reading = _reading(record.get("data", {}))
+        task.reading = _reading(task.reading)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"The model's `task` record is damaged: {first_line(error)}") from error
     return task

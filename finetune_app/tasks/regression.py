@@ -2,19 +2,22 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import compress
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
 
 from finetune_app.config import TrainConfig
 from finetune_app.runtime.errors import UserError
+from finetune_app.tasks import noise
 from finetune_app.tasks.intervals import Z, bootstrap_variances
 from finetune_app.tasks.metrics import by_class
-from finetune_app.tasks.task import Question, Scores, Task, Weights, known_rows
+from finetune_app.tasks.task import Question, Scores, Task, Verdicts, Weights, known_rows
 
 # The (true, predicted) pairs that are kept to be drawn.
 _PAIRS_KEPT, _COLUMNS_PAIRED = 500, 12
+# In spreads of the errors: a label that is missed by more is in doubt.
+_FAR_OFF = 2.0
 
 
 class Regression(Task):
@@ -25,13 +28,20 @@ class Regression(Task):
     metrics = ("r2", "mae", "rmse")
     is_scale_free = False
     lower_is_better = ("loss", "mae", "rmse")
-    # An angle, a size, a count or a shade changes with the image.
-    augmentation: ClassVar = {"min_area": 1.0, "max_aspect": 1.0, "flip": False, "jitter": 0.0}
+    about_outputs = (
+        "It gives the labels' own units if `task.folded` in `config.json` is true. Otherwise they "
+        "are `outputs * task.std + task.mean`."
+    )
 
     def __init__(self, classes: Sequence[str]) -> None:
         super().__init__(classes)
         self._mean, self._std = np.zeros(len(classes)), np.ones(len(classes))
         self._folded = False  # whether the module itself gives the labels' units
+
+    @classmethod
+    def augmentation_for(cls, classes: Sequence[str]) -> Mapping[str, Any]:
+        # An angle, a size, a count or a shade changes with the image.
+        return {"min_area": 1.0, "max_aspect": 1.0, "flip": False, "jitter": 0.0}
 
     def _settle(self, config: TrainConfig, targets: np.ndarray) -> None:
         if config.class_weights not in ("auto", None):
@@ -121,6 +131,20 @@ class Regression(Task):
 
     def errors(self, values: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return np.where(np.isnan(targets), 0, np.abs(values - targets) / self._std)
+
+    def verdicts(self, logits: np.ndarray, features: torch.Tensor, targets: np.ndarray) -> Verdicts:
+        values = self.values(logits)
+        errors = np.abs(values - targets)[:, ~np.isnan(targets).all(0)]
+        # Wrong labels inflate a standard deviation. Two thirds of normal errors lie within one.
+        spreads = np.nanmax(errors / np.nanquantile(errors, 0.68, axis=0).clip(min=1e-12), 1)
+        scores, wrong = spreads / (spreads + _FAR_OFF), noise.wrong_numbers(values, targets)
+        return Verdicts(spreads > _FAR_OFF, scores, values, wrong)
+
+    def label_text(self, target: np.ndarray) -> str:
+        if len(self.classes) == 1:
+            return self.describe(target)
+        pairs = zip(self.classes, target, strict=True)
+        return ", ".join(f"{name}={value:.6g}" for name, value in pairs if not np.isnan(value))
 
     def describe(self, row: np.ndarray) -> str:
         return ", ".join(f"{value:.6g}" for value in row)

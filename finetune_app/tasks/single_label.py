@@ -8,12 +8,17 @@ import torch
 from torch.nn import functional
 
 from finetune_app.config import TrainConfig
+from finetune_app.tasks import noise
 from finetune_app.tasks.calibration import calibration_error, softmax_scale
 from finetune_app.tasks.intervals import bootstrap_variances, share_interval, wilson
 from finetune_app.tasks.metrics import Counts, confusion
-from finetune_app.tasks.task import Question, Scores, Task, listed_weights
+from finetune_app.tasks.task import Question, Scores, Task, Verdicts, listed_weights
 
+UNKNOWN = -100  # a class number that `loss_sum` passes over, as PyTorch does
 _STRAY = 5  # a class with fewer training images does not by itself make the data unbalanced
+# With fewer in its class, a head that has not seen an image disagrees whatever its label.
+_FEWEST_JUDGED = 3
+_NEIGHBOURS, _ROWS_AT_ONCE = 20, 256
 
 
 class SingleLabel(Task):
@@ -21,8 +26,12 @@ class SingleLabel(Task):
 
     name = "single_label"
     label_kind = "one"
-    metrics = ("accuracy", "balanced_accuracy", "macro_f1")
+    metrics: tuple[str, ...] = ("accuracy", "balanced_accuracy", "macro_f1")
     keeps_logits = False
+    about_outputs = (
+        "It gives one logit for each class. Divide them by `task.temperature` in `config.json` "
+        "before the softmax for calibrated probabilities."
+    )
 
     def __init__(self, classes: Sequence[str]) -> None:
         super().__init__(classes)
@@ -77,7 +86,7 @@ class SingleLabel(Task):
         losses = functional.cross_entropy(
             logits.float(), targets, reduction="none", label_smoothing=smoothing
         )
-        return (losses * weights[targets]).sum()
+        return (losses * weights[targets.clamp(min=0)]).sum()
 
     def row_weights(self, targets: np.ndarray) -> np.ndarray:
         return np.asarray(self._weights[targets])
@@ -137,6 +146,21 @@ class SingleLabel(Task):
     def calibration_error(self, table: np.ndarray, targets: np.ndarray) -> float:
         return calibration_error(table[:, 1], table[:, 0] == targets)
 
+    def expected_losses(self, before: np.ndarray, after: np.ndarray) -> dict[str, float]:
+        # Changed answers can be right by luck. Calibrated probabilities say what they would cost.
+        chances = self.values(before)
+        given = chances[np.arange(len(after)), after.argmax(1)]
+        return {"expected accuracy": float((chances.max(1) - given).mean())}
+
+    def verdicts(self, logits: np.ndarray, features: torch.Tensor, targets: np.ndarray) -> Verdicts:
+        odds = np.exp(logits - logits.max(1, keepdims=True))
+        given = odds[np.arange(len(odds)), targets] / odds.sum(1, dtype=float)
+        can_be_learned = np.bincount(targets)[targets] >= _FEWEST_JUDGED
+        doubted = (logits.argmax(1) != targets) & can_be_learned
+        given[doubted] *= _neighbours_agreeing(features, targets, np.flatnonzero(doubted))
+        wrong = noise.wrong_classes(logits[can_be_learned], targets[can_be_learned])
+        return Verdicts(doubted, (1 - given) * can_be_learned, logits.argmax(1), wrong)
+
     def calibrate(self, logits: np.ndarray, targets: np.ndarray) -> Scores:
         scores, right = torch.from_numpy(logits), logits.argmax(1) == targets
         scale = softmax_scale(scores, torch.from_numpy(targets))
@@ -148,11 +172,25 @@ class SingleLabel(Task):
             "error_after": calibration_error(after, right),
         }
 
-    def values(self, logits: np.ndarray) -> np.ndarray:
-        return torch.from_numpy(super().values(logits)).softmax(1).numpy()
+    def activate(self, rescaled: torch.Tensor) -> torch.Tensor:
+        return rescaled.softmax(1)
+
+    @property
+    def softmax_scale(self) -> float:
+        return float(self.scale[0])
+
+    def doubt(self, values: np.ndarray) -> np.ndarray:
+        second, first = np.partition(values, -2, 1)[:, -2:].T
+        return np.asarray(1 - first + second)
+
+    def evidence(self, logits: torch.Tensor, output: int) -> torch.Tensor:
+        return logits[:, output] - logits.mean(1)  # adding to all logits changes no probability
 
     def describe(self, row: np.ndarray) -> str:
         return self.classes[row.argmax()]
+
+    def label_text(self, target: np.ndarray) -> str:
+        return self.classes[int(target)]
 
     def answerer(self, question: Question) -> Callable[[np.ndarray], dict[str, Any]]:
         thresholds = self._thresholds(question, np.zeros(len(self.classes)))
@@ -187,6 +225,20 @@ def _clearly_unbalanced(counts: np.ndarray) -> bool:
     largest = counts.max()
     strays = _STRAY if np.count_nonzero(counts >= _STRAY) > 1 else 1
     return bool(largest >= 1.8 * counts[counts >= strays].min(initial=largest))
+
+
+def _neighbours_agreeing(
+    features: torch.Tensor, targets: np.ndarray, rows: np.ndarray
+) -> np.ndarray:
+    """How many of each row's neighbours share its label, as a share that is never quite 0.
+
+    An unusual image that is rightly labelled often has such neighbours, and a wrong label seldom.
+    """
+    units, count = functional.normalize(features - features.mean(0)), _NEIGHBOURS + 1
+    parts = units[rows].split(_ROWS_AT_ONCE)
+    nearest = torch.cat([(p @ units.T).topk(min(count, len(units))).indices for p in parts]).numpy()
+    same = (targets[nearest] == targets[rows, None]).sum(1)  # the row itself is among them
+    return np.asarray(same / np.bincount(targets)[targets[rows]].clip(max=count))
 
 
 def _metrics(counts: Counts) -> dict[str, float]:

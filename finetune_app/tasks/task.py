@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from finetune_app.config import TrainConfig
+from finetune_app.data.samples import number_outputs
 from finetune_app.runtime.errors import UserError, suggestion
 from finetune_app.runtime.transfer import to_device
 from finetune_app.tasks import head_fit
@@ -34,6 +35,16 @@ class Question:
                 raise UserError(f"A threshold is a probability from 0 to 1, not {threshold}.")
 
 
+@dataclass(frozen=True)
+class Verdicts:
+    """What held-out predictions say of each image's label."""
+
+    doubted: np.ndarray  # whether they disagree with it
+    scores: np.ndarray  # from 0 to 1, and higher where the label is likelier to be wrong
+    suggested: np.ndarray  # in the form of the targets
+    wrong_share: float  # an estimate: most labels that are doubted are just hard
+
+
 class Task(ABC):
     """The loss, the metrics and the answers for one kind of label.
 
@@ -43,10 +54,9 @@ class Task(ABC):
     """
 
     name: ClassVar[str]
-    label_kind: ClassVar[str]  # what the data source reads: "one", "several" or "numbers"
-    metrics: ClassVar[tuple[str, ...]]  # the usual one first
-    # What `auto` stands for under `augment`.
-    augmentation: ClassVar = {"min_area": 0.6, "max_aspect": 1.33, "flip": True, "jitter": 0.2}
+    label_kind: ClassVar[str]  # what the data source reads, of the kinds in data/samples.py
+    metrics: tuple[str, ...]  # the usual one first
+    about_outputs: ClassVar[str]  # for the model card
     lower_is_better: ClassVar[tuple[str, ...]] = ("loss",)
     is_scale_free: ClassVar[bool] = True  # whether `link` rescales a least-squares fit
     keeps_logits: ClassVar[bool] = True  # whether `reduce` gives the logits as they are
@@ -59,11 +69,30 @@ class Task(ABC):
         self.reading: dict[str, Any] = {}  # the `data` keys by which training read its labels
         # `logits * scale + shift` is calibrated, or in the labels' own units.
         self.scale, self.shift = np.ones(len(classes)), np.zeros(len(classes))
+        self.numbers = number_outputs(self.label_kind, classes)  # which outputs are measurements
+        self.columns = {"": slice(0, len(classes))}  # the outputs that give one answer together
         self._constants: dict[tuple[str, torch.device], torch.Tensor] = {}
 
     @classmethod
-    def for_training(cls, config: TrainConfig, classes: Sequence[str], targets: np.ndarray) -> Self:
+    def augmentation_for(cls, classes: Sequence[str]) -> Mapping[str, Any]:
+        """What `auto` stands for under `augment`."""
+        return {"min_area": 0.6, "max_aspect": 1.33, "flip": True, "jitter": 0.2}
+
+    @classmethod
+    def is_error(cls, metric: str) -> bool:
+        """Whether lower is better. A column's name may come before the metric's."""
+        return metric.rpartition("/")[2] in cls.lower_is_better
+
+    @classmethod
+    def for_training(
+        cls,
+        config: TrainConfig,
+        classes: Sequence[str],
+        targets: np.ndarray,
+        reading: Mapping[str, Any] | None = None,
+    ) -> Self:
         task = cls(classes)
+        task.reading = dict(reading or {})
         task._settle(config, targets)
         if config.select != "auto":
             task.check_metric("train.select", config.select)
@@ -73,7 +102,7 @@ class Task(ABC):
     @classmethod
     def from_record(cls, record: Mapping[str, Any], classes: Sequence[str]) -> Self:
         task = cls(classes)
-        task.select = record.get("select", task.select)
+        task.select, task.reading = record.get("select", task.select), dict(record.get("data", {}))
         task._restore(record)
         return task
 
@@ -149,6 +178,11 @@ class Task(ABC):
 
     # Scoring
 
+    @property
+    def key_metrics(self) -> tuple[str, ...]:
+        """Those that an export must not lose."""
+        return self.metrics[0], self.select
+
     def reduce(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         """The row for each image that `scores` needs."""
         return logits.float()
@@ -172,7 +206,7 @@ class Task(ABC):
     def judged_scores(self, table: np.ndarray, targets: np.ndarray) -> Scores:
         """The scores in their context, and whether their whole interval beats the baseline."""
         context = self.context(table, targets)
-        metric = self.select if self.select in self.metrics else self.metrics[0]
+        metric = self.select if self.select in context["interval"] else self.metrics[0]
         worst = min(self.goodness({metric: end}, metric) for end in context["interval"][metric])
         beats = worst > self.goodness(context["baseline"], metric)
         return self.scores(table, targets) | context | {"beats_guessing": beats}
@@ -188,12 +222,20 @@ class Task(ABC):
         """The expected calibration error, if the task gives probabilities."""
         return None
 
+    def expected_losses(self, before: np.ndarray, after: np.ndarray) -> dict[str, float]:
+        """What the logits `after` should lose against those `before`, whatever the labels."""
+        return {}
+
+    @abstractmethod
+    def verdicts(self, logits: np.ndarray, features: torch.Tensor, targets: np.ndarray) -> Verdicts:
+        """Judge the labels by logits from models that never saw them."""
+
     def goodness(self, scores: Scores, metric: str) -> float:
         """Higher is better, and a score that is no number is the worst."""
         value = scores[metric]
         if value is None or not np.isfinite(value):
             return -np.inf
-        return float(-value if metric in self.lower_is_better else value)
+        return float(-value if self.is_error(metric) else value)
 
     def check_metric(self, key: str, metric: str) -> None:
         if metric not in (known := (*self.metrics, "loss")):
@@ -209,8 +251,24 @@ class Task(ABC):
 
     def values(self, logits: np.ndarray) -> np.ndarray:
         """Probabilities, or numbers in the labels' own units."""
-        values: np.ndarray = logits * self.scale + self.shift
-        return values
+        return self.activate(torch.from_numpy(logits * self.scale + self.shift)).numpy()
+
+    def activate(self, rescaled: torch.Tensor) -> torch.Tensor:
+        """From `logits * scale + shift` to `values`. It exports to ONNX."""
+        return rescaled
+
+    @property
+    def softmax_scale(self) -> float:
+        """The calibration's factor if all outputs are rivals in one softmax, and else 0."""
+        return 0.0
+
+    def doubt(self, values: np.ndarray) -> np.ndarray:
+        """For each row, from 0 for a sure answer to 1 for a toss-up. A number shows none."""
+        return np.zeros(len(values))
+
+    def evidence(self, logits: torch.Tensor, output: int) -> torch.Tensor:
+        """What speaks for this output in each row, for a heat map."""
+        return logits[:, output]
 
     @abstractmethod
     def answerer(self, question: Question) -> Callable[[np.ndarray], dict[str, Any]]:
@@ -219,6 +277,10 @@ class Task(ABC):
     @abstractmethod
     def describe(self, row: np.ndarray) -> str:
         """The usual answer for a row of `values`, as text."""
+
+    @abstractmethod
+    def label_text(self, target: np.ndarray) -> str:
+        """An image's target as text."""
 
     def _thresholds(self, question: Question, usual: np.ndarray) -> np.ndarray:
         """Each class's threshold: the one that the user gave, or else the usual one."""

@@ -47,6 +47,9 @@ def results_row(summary: dict[str, Any], decisions: Sequence[Event]) -> dict[str
         if scores := summary[split]:
             found = _split_results(scores, summary["metrics"], summary["classes"])
             row |= {f"{prefix}/{name}": value for name, value in found.items()}
+            for column, own in scores.get("outputs", {}).items():
+                found = _split_results(own, (), own["classes"])
+                row |= {f"{prefix}/{column}/{name}": value for name, value in found.items()}
     if decisions:
         asked = [{key: event[key] for key in ("step", "question", "choice")} for event in decisions]
         pairs = list(zip(asked, decisions, strict=True))

@@ -5,19 +5,22 @@ from typing import Any
 
 _TITLES = {"r2": "R²", "mae": "MAE", "rmse": "RMSE", "macro_f1": "macro F1", "micro_f1": "micro F1"}
 _SHARES = ("accuracy", "balanced_accuracy", "macro_f1", "micro_f1", "mean_average_precision")
+_FOUR_PLACES = ("loss", "r2", "quadratic_kappa", "mean_score")
 _NAMES_SHOWN, _LONGEST_NAME, _STAGES_SHOWN = 8, 40, 4
 
 
 def metric_title(metric: str) -> str:
-    return _TITLES.get(metric, metric.replace("_", " "))
+    """Under multi_output, a metric may be named COLUMN/METRIC."""
+    column, _, own = metric.rpartition("/")
+    return f"{column} {_TITLES.get(own, own.replace('_', ' '))}".lstrip()
 
 
 def metric_text(metric: str, value: float | None) -> str:
     if value is None:
         return "none"
-    if metric in _SHARES:
+    if (metric := metric.rpartition("/")[2]) in _SHARES:
         return f"{value:.2%}"
-    if metric in ("loss", "r2"):
+    if metric in _FOUR_PLACES:
         return f"{value:.4f}"
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
@@ -41,6 +44,9 @@ def score_warnings(split: str, scores: Mapping[str, Any]) -> list[str]:
     lines = []
     if scores.get("beats_guessing") is False:
         lines.append(f"Warning: the {split} images do not show that the model beats guessing.")
+    elif weak := [n for n, own in scores.get("outputs", {}).items() if not own["beats_guessing"]]:
+        names = ", ".join(weak)
+        lines.append(f"Warning: the {split} images do not show that it beats guessing {names}.")
     if missed := scores.get("never_right"):
         names = ", ".join(name[:_LONGEST_NAME] for name in missed[:_NAMES_SHOWN])
         more = f" and {len(missed) - _NAMES_SHOWN:,} more" if len(missed) > _NAMES_SHOWN else ""

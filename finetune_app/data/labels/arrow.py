@@ -14,7 +14,7 @@ from finetune_app.data.labels.columns import Roles
 from finetune_app.data.labels.headers import usual
 from finetune_app.data.labels.table import Column, Table, TableError
 from finetune_app.data.labels.targets import read_targets
-from finetune_app.data.samples import NUMBERS, ONE, SEVERAL, Coded
+from finetune_app.data.samples import COLUMNS, NUMBERS, ONE, SEVERAL, Coded
 
 _BETWEEN = "\x1f"
 _ROWS_TO_CHOOSE_BY = 1000
@@ -34,7 +34,7 @@ def read_arrow(
 
     head = [as_text(name, whole.slice(0, _ROWS_TO_CHOOSE_BY)) for name in classes]
     for column in head if kind == NUMBERS or not usual(list(classes), "label") else ():
-        column.is_declared = bool(classes[column.name]) != (kind == NUMBERS)
+        column.is_declared = kind != COLUMNS and bool(classes[column.name]) != (kind == NUMBERS)
     # A null is how a data set says "not labelled", and an empty list says "none".
     empty = "unlabelled" if config.empty_labels == "auto" else config.empty_labels
     config = replace(config, file_column=None, split_column=None, empty_labels=empty)
@@ -48,7 +48,7 @@ def read_arrow(
         if not np.isinf(targets).any():  # else the text below names the row
             return names, targets, groups, roles.notes
     table, awaits = Table(list(map(as_text, names))), np.full(len(whole), kind == ONE)
-    labels = read_targets(table, config, kind, classes[names[0]], awaits)
+    labels = read_targets(table, config, kind, [] if kind == COLUMNS else classes[names[0]], awaits)
     return labels.classes, labels.targets, groups, roles.notes + labels.warnings
 
 

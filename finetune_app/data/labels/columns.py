@@ -11,10 +11,11 @@ from finetune_app.data.labels.locate import Locator, is_image_name
 from finetune_app.data.labels.numbers import number_and_unit
 from finetune_app.data.labels.table import Column, Table, TableError
 from finetune_app.data.layout import split_of
-from finetune_app.data.samples import NUMBERS, ONE, SEVERAL, visible
+from finetune_app.data.outputs import spans
+from finetune_app.data.samples import COLUMNS, NUMBERS, ONE, SEVERAL, visible
 
 NO_COLUMN, FROM_FOLDERS = "none", "folders"
-_CELLS_TRIED = 200
+_CELLS_TRIED, _MOST_NAMED = 200, 12
 
 
 class Roles:
@@ -39,7 +40,10 @@ class Roles:
     def _take(self, role: str, found: list[Column]) -> list[Column]:
         if len(found) > 1:
             rivals = " and ".join(f"'{column.name}'" for column in found)
-            raise TableError(f"{rivals} could each be the {role} column. Set data.{role}_column.")
+            both = _for_each(found) if role == "label" else ""
+            raise TableError(
+                f"{rivals} could each be the {role} column. Set data.{role}_column.{both}"
+            )
         self._free = [column for column in self._free if column not in found]
         return found
 
@@ -61,14 +65,26 @@ class Roles:
         if not (found := found or self._guessed(free, kind)):
             wanted = "holds numbers" if kind == NUMBERS else "has a usual name for labels"
             advice = ", or use task=regression for measurements" if kind == ONE else ""
-            raise TableError(f"no column {wanted}: {self._names}. Set data.label_column{advice}.")
-        names = ", ".join(column.name for column in found[:12]) + ", ..." * (len(found) > 12)
-        self.notes.append(f"The labels are from column(s) {names} (data.label_column).")
+            raise TableError(
+                f"no column {wanted}: {self._names}. Set data.label_column{advice}."
+                + _for_each(_likely(free))
+            )
+        names = ", ".join(column.name for column in found[:_MOST_NAMED])
+        names += ", ..." * (len(found) > _MOST_NAMED)
+        is_open = kind == ONE and len(found) == 1 and not self._labels and self._table.has_header
+        # Flags beside a class mostly repeat it.
+        others = [c for c in _likely(free) if is_open and c not in found and c.share(is_flag) < 1]
+        self.notes.append(
+            f"The labels are from column(s) {names} (data.label_column)."
+            + _for_each(others and found + others)
+        )
         return found
 
     def _guessed(self, free: list[Column], kind: str) -> list[Column]:
         if not self._table.has_header:
             free = [column for column in free if int(column.name) > int(self._file[0].name)] or free
+        if kind == COLUMNS:
+            return _likely(free)
         numeric = [column for column in free if column.share(number_and_unit) >= 0.5]
         if kind == NUMBERS:
             return usual if len(usual := _usual("measurement", numeric)) == 1 else numeric
@@ -90,6 +106,21 @@ class Roles:
                 "quotes around it, give data.label_column as a number, or use task=multi_label."
             )
         return free[:1]
+
+
+def _likely(free: list[Column]) -> list[Column]:
+    """Those that could hold labels: numbers, or text that repeats. Notes and names do not."""
+
+    def repeats(column: Column) -> bool:
+        return 2 * sum(map(bool, column.cells)) <= column.map(bool, bool).sum()
+
+    varied = (column for column in free if sum(map(bool, column.cells)) > 1)
+    return [c for c in varied if c.is_declared or repeats(c) or c.share(number_and_unit) >= 0.8]
+
+
+def _for_each(columns: list[Column]) -> str:
+    command = headers.multi_output_command([column.name for column in columns[:_MOST_NAMED]])
+    return f" To learn several columns in one model: {command}" if len(columns) > 1 else ""
 
 
 def _usual(role: str, among: list[Column]) -> list[Column]:
@@ -119,6 +150,9 @@ def _counts(column: Column) -> bool:
 
 
 def _known(free: list[Column], kind: str, known: Sequence[str]) -> list[Column]:
+    if kind == COLUMNS:
+        names = [column.name for column in free]
+        return [free[at] for name in spans(known) for at in headers.named(names, name)]
     classes = set(map(visible, known))
     by_name = [column for column in free if visible(column.name) in classes]
     if len(by_name) > (kind != NUMBERS):

@@ -1,6 +1,7 @@
 """The names that people give to the columns of a table of labels."""
 
 import re
+import shlex
 from collections.abc import Sequence
 
 from finetune_app.data.samples import visible
@@ -49,6 +50,13 @@ def usual(header: Sequence[str], role: str) -> list[int]:
     names = list(enumerate(map(_spellings, header)))
     tiers = ([at for at, own in names if own & set(tier.split())] for tier in _USUAL[role])
     return next(filter(None, tiers), [])
+
+
+def multi_output_command(columns: Sequence[str]) -> str:
+    """The overrides that learn each of these columns, as a shell and Hydra take them."""
+    escaped = (name.replace('"', '\\"').replace("${", "\\${") for name in columns)
+    names = (name if re.fullmatch(r"[A-Za-z_]\w*", name, re.A) else f'"{name}"' for name in escaped)
+    return "task=multi_output " + shlex.quote(f"data.label_column=[{','.join(names)}]")
 
 
 def is_bookkeeping(header: str) -> bool:

@@ -9,11 +9,13 @@ import numpy as np
 from finetune_app.config import DataConfig
 from finetune_app.data.classes import Labels, spelling
 from finetune_app.data.labels.flags import is_flag, read_flags
-from finetune_app.data.labels.headers import usual
+from finetune_app.data.labels.headers import multi_output_command, usual
 from finetune_app.data.labels.lists import example_of_a_list, split_lists
 from finetune_app.data.labels.numbers import bare_number, read_numbers
+from finetune_app.data.labels.several_columns import read_columns
 from finetune_app.data.labels.table import Column, Table, TableError, is_unknown
 from finetune_app.data.samples import (
+    COLUMNS,
     MAX_CLASSES,
     MAX_LABEL_CELLS,
     NUMBERS,
@@ -46,6 +48,9 @@ def read_targets(
         return Labels(kind, names, read_numbers(table, config))
     for column in () if config.plain_labels else columns:
         column.refuse(_OBJECT.match, "which is an object. Write only the labels there.")
+    if kind == COLUMNS:
+        return read_columns(table, names, config, known)
+    command = multi_output_command([column.name for column in columns])
 
     filled = np.stack([column.map(bool, bool) for column in columns], 1)
     is_empty, says_none = ~filled.any(1), False
@@ -54,7 +59,10 @@ def read_targets(
         labels = _classes(columns[0], config, known)
     elif kind == ONE:
         if not are_flags or (flags := read_flags(columns, "none") == 1).sum(1).max() > 1:
-            raise TableError("it has several labels an image: use task=multi_label or regression.")
+            raise TableError(
+                "it has several labels an image: use task=multi_label or regression, or for an "
+                f"answer in each column, {command}"
+            )
         is_empty = ~flags.any(1)
         labels = Labels(ONE, names, np.where(is_empty, UNLABELLED, flags.argmax(1)))
     elif are_flags and (len(columns) > 1 or (table.has_header and not usual(names, "label"))):
@@ -63,6 +71,9 @@ def read_targets(
     else:
         labels = _lists(columns, config, known, one_a_cell or len(columns) > 1)
         says_none = not labels.targets[~is_empty].any(1).all()
+        cells = [cell for column in columns for cell in column.cells if cell]
+        if len(columns) > 1 and table.has_header and len(set(cells)) == len(cells):
+            labels.warnings.append(f"The columns share no label. For one answer in each: {command}")
 
     # Trained as "none of the labels", the rows that nobody has labelled would teach silence.
     empty = "unlabelled" if "" in config.ignore_labels else config.empty_labels

@@ -1,0 +1,133 @@
+"""Read label columns that each hold a class, a grade or a number."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from finetune_app.config import DataConfig
+from finetune_app.data.classes import Labels, spelling
+from finetune_app.data.labels import headers
+from finetune_app.data.labels.lists import example_of_a_list
+from finetune_app.data.labels.numbers import bare_number, number_and_unit, read_numbers
+from finetune_app.data.labels.table import Column, Table, TableError, is_unknown
+from finetune_app.data.outputs import output_name, spans
+from finetune_app.data.samples import COLUMNS, MAX_CLASSES, MAX_LABEL_CELLS, refuse_past
+
+_MOST_GRADES = 11  # as from 0 to 10
+
+Kind = str | list[str]  # a value of data.column_kinds
+
+
+def read_columns(
+    table: Table, names: Sequence[str], config: DataConfig, known: Sequence[str]
+) -> Labels:
+    """`known` are a model's outputs, or the training file's. Their columns keep name and kind."""
+    before = spans(known)
+    names = [next((list(before)[at] for at in headers.named(list(before), n)), n) for n in names]
+    given = {names[at]: kind for key, kind in config.column_kinds.items() for at in _at(names, key)}
+    if not known and (lost := [key for key in config.column_kinds if not _at(names, key)]):
+        raise TableError(f"data.column_kinds names {lost[0]}, which is none of {', '.join(names)}.")
+
+    classes: dict[str, tuple[list[str], np.ndarray]] = {}
+    numbers: dict[str, Column] = {}
+    for name, column in zip(names, table.columns, strict=True):
+        kind, kept = given.get(name), before[name].classes if name in before else []
+        column = _without_unknown(column, config, kind if isinstance(kind, list) else kept)
+        if not (known or any(column.cells)):
+            raise TableError(f"the column {name} is empty. Leave it out of data.label_column.")
+        if not kind and name in before:
+            kind = "class" if kept else "number"
+        if (kind := kind or _kind(column, name, config)) == "number":
+            numbers[name] = column
+        else:
+            classes[name] = _classes(column, kind)
+    try:  # together, as one decimal mark holds for a whole file
+        numeric = replace(table, columns=list(numbers.values()))
+        values = dict(zip(numbers, read_numbers(numeric, config).T, strict=True)) if numbers else {}
+    except TableError as error:
+        raise TableError(f"{error} If it holds classes, say so in data.column_kinds.") from None
+
+    outputs = [output_name(n, c) for n in names for c in (classes[n][0] if n in classes else [""])]
+    refuse_past(len(outputs), MAX_CLASSES, "classes", "Is data.label_column right?")
+    rows = len(table.columns[0].codes)
+    refuse_past(rows * len(outputs), MAX_LABEL_CELLS, "pairs of an image and a class")
+    blocks = [_one_hot(*classes[n]) if n in classes else values[n][:, None] for n in names]
+    return Labels(COLUMNS, outputs, np.concatenate(blocks, 1, dtype=np.float32))
+
+
+def is_ordered(column: str, classes: Sequence[str], reading: Mapping[str, Any]) -> bool:
+    """Whether these classes are grades. `reading` has the keys of `data` that were set."""
+    for key, kind in reading.get("column_kinds", {}).items():
+        if _at([column], key):
+            return isinstance(kind, list)
+    return len(classes) > 2 and None not in map(bare_number, classes) and not _holds_ids(column)
+
+
+def _holds_ids(column: str) -> bool:
+    return bool(headers.usual([column], "label")) or headers.is_bookkeeping(column)
+
+
+def _at(names: Sequence[str], key: str) -> list[int]:
+    return headers.named(names, str(key))
+
+
+def _without_unknown(column: Column, config: DataConfig, classes: Sequence[str]) -> Column:
+    """With an empty cell for whatever says that nobody knows. `None` may be a class or a grade."""
+    skipped, kept = set(map(spelling, config.ignore_labels)), set(classes)
+    if column.share(number_and_unit) < 1:
+        kept |= {"none", "None", "NONE"}
+
+    def is_known(cell: str) -> bool:
+        is_said = config.plain_labels or cell in kept or not is_unknown(cell)
+        return is_said and spelling(cell) not in skipped
+
+    return replace(column, cells=[cell if is_known(cell) else "" for cell in column.cells])
+
+
+def _kind(column: Column, name: str, config: DataConfig) -> str:
+    cells = list(filter(None, column.cells))
+    if column.share(number_and_unit) < 0.8:
+        if not config.plain_labels and (example := example_of_a_list(cells)):
+            raise TableError(
+                f"{column.place(example)}, which holds several labels. Give each a column of 0 and "
+                "1, or set data.plain_labels=true if these are the names of classes."
+            )
+        return "class"
+    values = {bare_number(cell) for cell in cells}
+    if any(value is None or value % 1 for value in values):
+        return "number"
+    if _holds_ids(name) and len(values) > _MOST_GRADES:
+        raise TableError(
+            f"the {len(values)} whole numbers in the column {name} could be classes or a "
+            f"measurement. Set +data.column_kinds.{name}=class, or =number."
+        )
+    return "class" if len(values) <= _MOST_GRADES else "number"
+
+
+def _classes(column: Column, kind: Kind) -> tuple[list[str], np.ndarray]:
+    """In order, and each row's place among them, or -1."""
+    column.refuse(lambda cell: "\n" in cell, "as a quote is left open.")
+    present = set(filter(None, column.cells))
+    values = {cell: bare_number(cell) for cell in present}
+    if isinstance(kind, list):
+        order = {grade.casefold(): grade for grade in map(spelling, kind)}
+        names = {cell: order.get(spelling(cell).casefold(), "") for cell in present}
+        problem = f"which is none of its grades in data.column_kinds: {', '.join(kind)}."
+        column.refuse(lambda cell: cell and not names[cell], problem)
+        classes = list(order.values())
+    elif None in values.values():
+        names = {cell: spelling(cell) for cell in present}
+        classes = sorted(set(names.values()))
+    else:  # a spreadsheet may save the grade 2 as 2,00. The zeros of 007 are part of a name
+        names = {c: spelling(c) if c.isdecimal() else f"{values[c]:.15g}" for c in present}
+        classes = list(dict.fromkeys(names[c] for c in sorted(names, key=lambda c: (values[c], c))))
+    places = {name: place for place, name in enumerate(classes)}
+    return classes, column.map(lambda cell: places[names[cell]] if cell else -1, np.int64)
+
+
+def _one_hot(classes: list[str], places: np.ndarray) -> np.ndarray:
+    flags = (places[:, None] == np.arange(len(classes))).astype(np.float32)
+    flags[places < 0] = np.nan
+    return flags
