@@ -1,4 +1,4 @@
-"""The commands that need only a model folder: predict, evaluate, embed and export."""
+"""The commands that need only a model folder: predict, evaluate, embed, suggest and export."""
 
 import argparse
 import io
@@ -13,8 +13,10 @@ from finetune_app.runtime.files import replacing, to_json
 from finetune_app.runtime.outputs import require_writable
 
 if TYPE_CHECKING:
+    from finetune_app.config import Config
     from finetune_app.inference.predictor import Predictor
 
+_MOST_SUGGESTED = 10_000
 # A file name that is not UTF-8 comes out as the bytes that it has on disk.
 _TEXT: dict[str, Any] = {"encoding": "utf-8", "errors": "surrogateescape", "newline": ""}
 
@@ -81,6 +83,24 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     embed.add_argument("--output", type=path_argument, default="embeddings.npz")
     embed.set_defaults(command=_embed)
 
+    suggest = commands.add_parser(
+        "suggest",
+        parents=[batches],
+        help="choose the images to label next",
+        epilog="Before there is any label, give a backbone's name as the model, such as resnet18.",
+    )
+    suggest.add_argument("images", type=path_argument, nargs="+", help="or a file of embed")
+    suggest.add_argument("--count", type=count_argument, default=50)
+    suggest.add_argument("--output", type=path_argument, default="next.csv")
+    suggest.add_argument(
+        "--labelled",
+        type=path_argument,
+        action="append",
+        default=[],
+        help="a folder or label file whose images have labels already; may be repeated",
+    )
+    suggest.set_defaults(command=_suggest)
+
     export = commands.add_parser("export", parents=[model_options()], help="write an ONNX file")
     export.add_argument("--format", choices=["onnx"], default="onnx")
     export.add_argument("--output", type=path_argument, default="model.onnx")
@@ -139,6 +159,39 @@ def _embed(options: argparse.Namespace) -> int:
     unreadable = write_embeddings(_predictor(options), options.images, options.output)
     terminal.say(f"Wrote {options.output}")
     return exit_status(unreadable)
+
+
+def _suggest(options: argparse.Namespace) -> int:
+    if options.count > _MOST_SUGGESTED:
+        raise UserError(f"--count is {options.count:,}, and the limit is {_MOST_SUGGESTED:,}.")
+    from finetune_app.suggest.sheet import require_replaceable
+
+    require_replaceable(options.output)
+    from finetune_app.models.origin import model_path
+    from finetune_app.suggest.command import suggest, untrained
+
+    if config := _backbone_named(options.model):
+        predictor, model = untrained(config, options.batch_size, options.precision), None
+    else:
+        predictor, model = _predictor(options), model_path(options.model).resolve()
+    asked = options.images, options.labelled, options.count, options.output
+    return exit_status(suggest(predictor, model, *asked))
+
+
+def _backbone_named(model: Path) -> "Config | None":
+    """For an option of `model=`, or a name as in `search.models`. None for a path of ours."""
+    from finetune_app.cli.composing import CONF, compose
+
+    stated = model / "config.json"
+    is_foreign = stated.is_file() and b'"format_version"' not in stated.read_bytes()
+    # A mistyped path must not be looked up on a hub.
+    is_path = model.is_absolute() or len(model.parts) > 2 or Path(*model.parts[:1]).exists()
+    if is_path and not is_foreign:
+        return None
+    if not is_foreign and (CONF / "model" / f"{model}.yaml").is_file():
+        return compose([f"model={model}"])
+    name = str(model.absolute() if is_foreign else model)
+    return compose(["model=auto"]).with_values({"search.models": [name]})
 
 
 def exit_status(unreadable: int) -> int:

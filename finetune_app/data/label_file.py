@@ -16,6 +16,7 @@ from finetune_app.data.labels.columns import FROM_FOLDERS, Roles
 from finetune_app.data.labels.headers import plain
 from finetune_app.data.labels.locate import Locator, split_in
 from finetune_app.data.labels.reading import read_table
+from finetune_app.data.labels.suggested import without_guesses
 from finetune_app.data.labels.table import Column, Table, TableError
 from finetune_app.data.labels.targets import read_targets
 from finetune_app.data.layout import split_of
@@ -110,6 +111,7 @@ def _read(
     folder: str,
 ) -> tuple[list[_Row], Labels]:
     """Where each split has a label file, `split` and `folder` are this one's."""
+    table, config = without_guesses(table, config)
     roles = Roles(table, config)
     file, split_column, chosen = roles.file(locator), roles.split(), roles.labels(kind, known)
     for column in (file, *roles.group):

@@ -2,7 +2,8 @@
 
 import csv
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -20,19 +21,22 @@ from finetune_app.runtime.spreadsheet import as_text
 from finetune_app.tasks.task import Question
 
 
-class _Files:
+@dataclass
+class Files:
     """Goes through the readable files with a progress bar, and names the others."""
 
-    def __init__(self, predictor: Predictor, inputs: Sequence[Path]) -> None:
-        self._predictor, self.unreadable = predictor, 0
-        self._paths, self._count = find_images(inputs)
+    predictor: Predictor
+    paths: Iterable[Path]
+    count: int
+    load: Callable[[Path], bytes] = read_file
+    unreadable: int = 0
 
     def rows(
         self, forward: Callable[[torch.Tensor], torch.Tensor]
     ) -> Iterator[tuple[str, np.ndarray]]:
         with terminal.progress_bar() as bar:
-            results = self._predictor.rows(forward, self._paths, read_file)
-            for path, row in bar.track(results, total=self._count, description="Predicting"):
+            results = self.predictor.rows(forward, self.paths, self.load)
+            for path, row in bar.track(results, total=self.count, description="Predicting"):
                 if isinstance(row, UnreadableImage):
                     terminal.say(f"Cannot read {path}: {row}", stderr=True)
                     self.unreadable += 1
@@ -45,7 +49,8 @@ def write_predictions(
 ) -> int:
     """Returns how many images could not be read."""
     task = predictor.task
-    answer, files, table = task.answerer(question), _Files(predictor, inputs), csv.writer(output)
+    answer, table = task.answerer(question), csv.writer(output)
+    files = Files(predictor, *find_images(inputs))
     tally = Tally(predictor.novelty)
     if not as_json:
         example = answer(np.zeros(len(task.classes))) | Tally(None).add(0)
@@ -62,7 +67,7 @@ def write_predictions(
 
 def write_embeddings(predictor: Predictor, inputs: Sequence[Path], output: Path) -> int:
     """Returns how many images could not be read."""
-    files = _Files(predictor, inputs)
+    files = Files(predictor, *find_images(inputs))
     with replacing(output) as scratch, scratch.open("wb") as file:
         if not (found := list(files.rows(predictor.embeddings))):
             raise UserError("None of the images can be read.")

@@ -152,6 +152,10 @@ class MultiLabel(Task):
     def doubt(self, values: np.ndarray) -> np.ndarray:
         return np.asarray(1 - np.abs(2 * values - 1).min(1))
 
+    @property
+    def headers(self) -> list[str]:
+        return ["labels"]
+
     def label_text(self, target: np.ndarray) -> str:
         return ", ".join(self.classes[number] for number in np.flatnonzero(target > 0.5))
 

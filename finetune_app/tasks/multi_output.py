@@ -223,7 +223,12 @@ class MultiOutput(Task):
 
     def scores(self, table: np.ndarray, targets: np.ndarray) -> Scores:
         found = {part: part.task.scores(*own) for part, own in self._tables(table, targets)}
-        return self._joined(found, len(targets))
+        per_class = {
+            output_name(part.name, label): row
+            for part, own in found.items()
+            for label, row in own.get("per_class", {}).items()
+        }
+        return self._joined(found, len(targets)) | {"per_class": per_class}
 
     def context(self, table: np.ndarray, targets: np.ndarray) -> Scores:
         """The mean's interval is the mean of the intervals, which errs on the wide side."""
@@ -307,6 +312,10 @@ class MultiOutput(Task):
 
     def describe(self, row: np.ndarray) -> str:
         return ", ".join(f"{p.name}={p.task.describe(row[p.outputs])}" for p in self._parts)
+
+    @property
+    def headers(self) -> list[str]:
+        return list(self.columns)
 
     def label_text(self, target: np.ndarray) -> str:
         known = self._with_known(target[None])

@@ -140,6 +140,10 @@ class Regression(Task):
         scores, wrong = spreads / (spreads + _FAR_OFF), noise.wrong_numbers(values, targets)
         return Verdicts(spreads > _FAR_OFF, scores, values, wrong)
 
+    @property
+    def headers(self) -> list[str]:
+        return self.classes
+
     def label_text(self, target: np.ndarray) -> str:
         if len(self.classes) == 1:
             return self.describe(target)

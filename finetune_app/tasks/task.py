@@ -282,6 +282,11 @@ class Task(ABC):
     def label_text(self, target: np.ndarray) -> str:
         """An image's target as text."""
 
+    @property
+    def headers(self) -> list[str]:
+        """Those of the label columns in a new label file."""
+        return ["label"]
+
     def _thresholds(self, question: Question, usual: np.ndarray) -> np.ndarray:
         """Each class's threshold: the one that the user gave, or else the usual one."""
         chosen = usual.copy()

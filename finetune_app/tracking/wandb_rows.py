@@ -68,7 +68,7 @@ def _split_results(
         baseline = scores["baseline"][metric]
         found |= {f"{metric}_low": low, f"{metric}_high": high, f"{metric}_baseline": baseline}
     for name, column in (("per_class", "class"), ("per_target", "target")):
-        if name in scores:
+        if scores.get(name):
             found[name] = _table([{column: key, **row} for key, row in scores[name].items()])
     if cells := sorted(confusion_cells(scores), key=lambda cell: -cell[2]):
         columns = ("Actual", "Predicted", "nPredictions")

@@ -22,10 +22,11 @@ _USUAL = {
     "measurement": ("label target value score",),
     "split": ("split set subset partition dataset", "isvalid"),
 }
-# No labels: an index that pandas wrote, a key, a fold, and what Label Studio notes of its own.
+# No labels: an index that pandas wrote, a key, a fold, a model's guess, and what Label
+# Studio notes of its own.
 _BOOKKEEPING = re.compile(
     r"|#|unnamed\W*\d+|(.*[ _.-])?(id|idx|index|no|nr|row|k?fold)|.*(?-i:[a-z]I[Dd])"
-    r"|annotator|created_at|updated_at|lead_time",
+    r"|guess|annotator|created_at|updated_at|lead_time",
     re.I,
 )
 

@@ -11,7 +11,8 @@ from finetune_app.config import Config, DataConfig
 from finetune_app.data.folder import list_class_folders
 from finetune_app.data.formats import read_file
 from finetune_app.data.label_file import label_paths, list_label_files
-from finetune_app.data.samples import Found, Listing
+from finetune_app.data.more_labels import with_more_labels
+from finetune_app.data.samples import ONE, Found, Listing
 from finetune_app.data.sources.archive import is_archive, unpacked
 from finetune_app.data.sources.turns import in_turns
 from finetune_app.data.walk import existing_folder
@@ -28,17 +29,25 @@ def find_in_folders(config: Config, world: World, label_kind: str) -> Found:
         root = existing_folder(named, "data.root")
         return root, list_class_folders(root, config.data)
 
-    return _find(list_files, config.data, world)
+    return _find(list_files, config.data, ONE, world)
 
 
 def find_in_label_files(config: Config, world: World, label_kind: str) -> Found:
     data = config.data
-    return _find(lambda: (label_paths(data)[0], list_label_files(data, label_kind)), data, world)
+
+    def list_files() -> tuple[Path, Listing]:
+        return label_paths(data)[0], list_label_files(data, label_kind)
+
+    return _find(list_files, data, label_kind, world)
 
 
-def _find(list_files: Callable[[], tuple[Path, Listing]], data: DataConfig, world: World) -> Found:
+def _find(
+    list_files: Callable[[], tuple[Path, Listing]], data: DataConfig, kind: str, world: World
+) -> Found:
     def list_and_stamp() -> tuple[Path, Listing, str]:
         root, found = list_files()
+        for path in data.more_label_files:
+            found = with_more_labels(root, found, Path(path).expanduser(), data, kind)
         if missing := found.missing:
             problem = f"{len(missing)} file(s) are missing from {root}:{listing(missing)}"
             if not data.skip_unreadable:

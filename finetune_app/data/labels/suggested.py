@@ -1,0 +1,37 @@
+"""The CSV of `finetune-app suggest`, once somebody has typed labels into it."""
+
+import re
+from dataclasses import replace
+
+from finetune_app.config import DataConfig
+from finetune_app.data.labels.headers import named, plain
+from finetune_app.data.labels.table import Table
+
+REASON, GUESS = "reason", "guess"
+_REASON = re.compile(r"(in doubt|typical): like \d+ image\(s\)")
+
+
+def reason(is_doubted: bool, images: float) -> str:
+    return f"{'in doubt' if is_doubted else 'typical'}: like {max(1, round(images))} image(s)"
+
+
+def without_guesses(table: Table, config: DataConfig) -> tuple[Table, DataConfig]:
+    """Its columns for labels, and how to read them. Any other table stays as it is.
+
+    It is known by its reasons and not by its header, so that no edit can make the guess a label.
+    """
+    reasons = [at for at, column in enumerate(table.columns) if column.share(_REASON.match) > 0.5]
+    if not reasons:
+        return table, config
+    has_header = table.has_header
+    guesses = [
+        at for at, own in enumerate(table.columns) if plain(own.name) == GUESS and has_header
+    ]
+    dropped = {*reasons, *(guesses or [reasons[0] + 1])}
+    columns = [column for at, column in enumerate(table.columns) if at not in dropped]
+    # The keys that name columns may be meant for the file of earlier labels.
+    header = [column.name for column in columns]
+    own = [name for name in config.label_columns if named(header, name)]
+    split = config.split_column if named(header, config.split_column or "") else None
+    config = replace(config, file_column=None, label_column=own or None, split_column=split)
+    return replace(table, columns=columns), replace(config, empty_labels="unlabelled")

@@ -1,0 +1,1 @@
+"""`finetune-app suggest`: the images that are most worth labelling."""

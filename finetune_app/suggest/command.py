@@ -1,0 +1,132 @@
+"""From a model and unlabelled images to the suggestions."""
+
+import os
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from finetune_app.config import Config
+from finetune_app.data.dataset import file_marks
+from finetune_app.data.decode import UnreadableImage, read_file, upright
+from finetune_app.data.labels.suggested import reason
+from finetune_app.inference.inputs import find_images
+from finetune_app.inference.predict import Files
+from finetune_app.inference.predictor import Predictor
+from finetune_app.models.build import build_backbone
+from finetune_app.review.pictures import thumbnail
+from finetune_app.runtime import hardware, terminal
+from finetune_app.runtime.errors import UserError
+from finetune_app.search.backbones import entries
+from finetune_app.suggest import known, pool
+from finetune_app.suggest.coverage import most_useful
+from finetune_app.suggest.sheet import Suggestion, sheet_of, write_suggestions
+from finetune_app.tasks.single_label import SingleLabel
+
+_MOST_LABELLED = 5000  # of more, a sample is embedded
+_IN_DOUBT, _THUMBNAIL_SIDE = 0.5, 320
+
+
+def untrained(config: Config, batch_size: int, precision: str) -> Predictor:
+    """A pretrained backbone that sees all of each image, under a head that doubts everything."""
+    task, scratch = SingleLabel(["0", "1"]), Path(config.cache.dir).expanduser()
+    task.scale[:] = 0
+    backbone = build_backbone(entries(config)[0][0], task.classes, None, scratch)
+    whole = replace(backbone.preprocessing, crop_mode="squash", crop_pct=1.0)
+    module = backbone.module.eval().to(hardware.inference_device())
+    return Predictor(module, task, whole, batch_size, precision)
+
+
+def suggest(
+    predictor: Predictor,
+    model: Path | None,
+    inputs: Sequence[Path],
+    labelled: Sequence[Path],
+    count: int,
+    output: Path,
+) -> int:
+    """`model` is the predictor's folder, if it was trained. Returns how many were unreadable."""
+    task, preprocessing = predictor.task, predictor.preprocessing
+    blank = torch.zeros(1, *preprocessing.decoded_shape, dtype=torch.uint8)
+    width = predictor.embeddings(blank).shape[1]
+    earlier, marks = known.images_of_run(model) if model else ([], set())
+    earlier += known.images_named(labelled, task)
+    marks |= set(map(int, predictor.seen.get("marks", ())))
+    pictures = known.Pictures(preprocessing, _MOST_LABELLED + count)
+
+    done = set(map(os.path.abspath, earlier))
+    earlier = [Path(path) for path in np.random.default_rng(0).permutation(sorted(done))]
+    del earlier[_MOST_LABELLED:]
+    before = pool.embedded(predictor, Files(predictor, earlier, len(earlier)), width)
+    for path in map(Path, before.paths):
+        pictures.add(path, read_file(path))
+
+    def load(path: Path) -> bytes:
+        if not marks.isdisjoint(file_marks(path.name, content := read_file(path))):
+            done.add(os.path.abspath(path))
+        return content
+
+    found, unreadable = _pool(predictor, inputs, width, load)
+    is_done = np.array([os.path.abspath(path) in done for path in found.paths], bool)
+    covering = np.concatenate([before.embeddings, found.embeddings[is_done][:_MOST_LABELLED]])
+    rows, picks, unchecked = np.flatnonzero(~is_done), list[Suggestion](), 0
+    embeddings = found.embeddings[rows] if is_done.any() else found.embeddings
+    for at, images in most_useful(embeddings, found.doubt[rows], covering, count):
+        path, picture = Path(os.path.abspath(found.paths[rows[at]])), ""
+        try:
+            content = load(path)
+            if str(path) in done or not pictures.add(path, content):
+                continue
+            picture = thumbnail(upright(content, preprocessing), _THUMBNAIL_SIDE)
+        except UnreadableImage:  # its stored embedding is all that there is
+            unchecked += 1
+        is_doubted = bool(model and found.doubt[rows[at]] > _IN_DOUBT)
+        picks.append(Suggestion(path, reason(is_doubted, images), "", picture))
+        if len(picks) == count:
+            break
+    if not picks:
+        raise UserError(
+            "Found no image that can be read and has no label yet, nor a copy with one."
+        )
+
+    if model:
+        write_suggestions(output, _with_guesses(predictor, picks), task.headers, task.classes)
+    else:
+        write_suggestions(output, picks, task.headers, [])
+    if unchecked:
+        terminal.say(
+            f"Warning: {unchecked} of the images cannot be read from here, so they may be copies "
+            "or have labels. Run this in the folder where `embed` ran.",
+            stderr=True,
+        )
+    if len(picks) < count:
+        terminal.say(f"Only {len(picks)} different image(s) have no label yet.")
+    key = "data.more_labels" if model or labelled else "data=csv data.labels"
+    terminal.say(
+        f"Wrote {output} and {sheet_of(output)}, with {len(picks):,} of {len(rows):,} images.\n"
+        f"Next: fill in {', '.join(task.headers)}, then train with {key}={shlex.quote(str(output))}"
+    )
+    return unreadable
+
+
+def _pool(
+    predictor: Predictor, inputs: Sequence[Path], width: int, load: Callable[[Path], bytes]
+) -> tuple[pool.Pool, int]:
+    """Also the number of images that cannot be read."""
+    stored = [path for path in inputs if path.suffix.lower() == ".npz" and path.is_file()]
+    pools = [pool.stored(predictor, path, width) for path in stored]
+    images = [path for path in inputs if path not in stored]
+    files = Files(predictor, *find_images(images) if images else ([], 0), load)
+    pools += [pool.embedded(predictor, files, width)] if images else []
+    return pool.joined(pools), files.unreadable
+
+
+def _with_guesses(predictor: Predictor, picks: list[Suggestion]) -> list[Suggestion]:
+    task, guessed = predictor.task, []
+    for pick, row in predictor.rows(predictor.logits, picks, lambda pick: read_file(pick.path)):
+        guess = "" if isinstance(row, UnreadableImage) else task.describe(task.values(row[None])[0])
+        guessed.append(replace(pick, guess=guess))
+    return guessed

@@ -1,0 +1,206 @@
+"""`suggest` picks images that are worth a label, and its CSV trains once it is filled in."""
+
+import csv
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+from scipy.spatial.distance import cdist
+from support.commands import command
+from support.datasets import load
+from support.photos import make_photos, picture
+from support.runs import Runs
+
+from finetune_app import load_model, predict
+from finetune_app.runtime.errors import UserError
+from finetune_app.suggest.coverage import most_useful
+
+
+def first(count, pool, doubt=None, labelled=None):
+    doubt = np.zeros(len(pool)) if doubt is None else doubt
+    found = most_useful(pool, doubt, pool[:0] if labelled is None else labelled, count)
+    return [next(found) for _ in range(count)]
+
+
+def blobs(sizes):
+    kinds = np.repeat(np.arange(len(sizes)), sizes)
+    noise = np.random.default_rng(0).normal(0, 0.02, (len(kinds), len(sizes)))
+    return (np.eye(len(sizes))[kinds] + noise).astype(np.float32), kinds
+
+
+def test_each_kind_of_image_comes_once_before_any_comes_twice():
+    pool, kinds = blobs([200, 100, 50, 30, 20])
+    rows = [row for row, _ in first(5, pool)]
+    assert kinds[rows].tolist() == [0, 1, 2, 3, 4]
+    assert cdist(pool[rows[:1]], [pool[:200].mean(0)]) < np.median(cdist(pool[:200], pool[:200]))
+
+
+def test_labelled_kinds_wait_and_doubtful_ones_go_first():
+    pool, kinds = blobs([200, 100, 50, 30, 20])
+    found = first(3, pool, 1.0 * (kinds == 4), labelled=pool[[0, 200]])
+    assert kinds[[row for row, _ in found]].tolist() == [4, 2, 3]
+
+
+def test_a_sample_of_a_large_pool_stands_for_all_of_it():
+    pool, kinds = blobs([15_000, 5_000])
+    (_, whole), (row, part) = first(2, pool, 0.1 * kinds)
+    assert (whole, part) == pytest.approx((20_000, np.bincount(kinds)[kinds[row]]), rel=0.05)
+
+
+def rows_of(path):
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def smooth(seed):
+    return picture(seed, seed % 3, (6, 5)).resize((96, 80), Image.Resampling.BICUBIC)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("suggest")
+    for number in range(18):
+        (own := folder / "photos" / ("red", "green", "blue")[number % 3]).mkdir(
+            parents=True, exist_ok=True
+        )
+        smooth(number).save(own / f"{number}.png")
+    run = Runs(folder, folder / "photos").train("run", "data.batch_size=6")
+    shutil.copytree(folder / "photos", pool := folder / "pool")
+    for number in range(18):
+        smooth(number).resize((60, 50)).save(pool / f"old-{number}.jpg", quality=95)
+    for number in range(100, 110):
+        smooth(number).save(pool / f"{number}.png")
+        smooth(number).resize((60, 50)).save(pool / f"{number}.jpg", quality=95)
+    return run.path, pool
+
+
+def suggested(model, *words, output, status=0):
+    return command("suggest", model, *words, "--trust-code", "--output", output, status=status)
+
+
+def test_nothing_labelled_and_no_copy_is_suggested(trained, tmp_path):
+    run, pool = trained
+    command("embed", run, pool, "--trust-code", "--output", tmp_path / "e.npz")
+    lists = []
+    for source in (pool, tmp_path / "e.npz"):
+        assert "Only 10 different" in suggested(run, source, output=tmp_path / "next.csv").out
+        lists.append(rows := rows_of(tmp_path / "next.csv"))
+        stems = [row["path"].rpartition("/")[2][:-4] for row in rows]
+        assert sorted(stems) == [str(number) for number in range(100, 110)]
+    assert lists[0] == lists[1]
+    answers = predict(load_model(run, trust_code=True), [row["path"] for row in rows])
+    assert [(row["label"], row["guess"]) for row in rows] == [("", a["label"]) for a in answers]
+    assert (tmp_path / "next.html").read_text().count("data:image/jpeg;base64,/9j/") == 10
+
+
+def test_a_model_without_its_run_still_knows_what_it_was_trained_on(trained, tmp_path):
+    run, pool = trained
+    shutil.copytree(run / "model", tmp_path / "model")
+    suggested(tmp_path / "model", pool / "red", output=tmp_path / "next.csv")
+    assert len(rows_of(tmp_path / "next.csv")) == 1  # the one that was held out
+    said = suggested(run, pool / "red", output=tmp_path / "next.csv", status=1).err
+    assert "has no label yet" in said
+
+
+def test_a_csv_that_was_changed_is_never_replaced(trained, tmp_path):
+    suggested(*trained, "--count", 2, output=(table := tmp_path / "next.csv"))
+    table.write_bytes(filled := table.read_bytes().replace(b",,", b",red,", 1))
+    assert "may hold labels" in suggested(*trained, output=table, status=1).err
+    assert table.read_bytes() == filled
+    (tmp_path / "mine.html").write_text("mine")
+    assert "mine.html exists" in suggested(*trained, output=tmp_path / "mine.csv", status=1).err
+    said = suggested(tmp_path / "typo" / "model", trained[1], output=tmp_path / "a.csv", status=1)
+    assert "not a model folder" in said.err
+
+
+def test_once_round_the_loop_from_a_backbone(runs, tmp_path):
+    hf = pytest.importorskip("transformers")
+    config = hf.ResNetConfig(embedding_size=8, hidden_sizes=[8, 8], depths=[1, 1])
+    hf.ResNetModel(config).save_pretrained(backbone := tmp_path / "backbone")
+    pool = make_photos(tmp_path / "föhn, 1", {"blue": 10, "red": 10})
+
+    def label(table, count):
+        rows = rows_of(table)
+        with table.open("w", encoding="utf-8-sig", newline="") as file:
+            (written := csv.DictWriter(file, rows[0], delimiter=";")).writeheader()
+            written.writerows(r | {"label": r["path"].split("/")[-2]} for r in rows[:count])
+            written.writerows(rows[count:])
+        return {row["path"] for row in rows[:count]}
+
+    suggested(backbone, pool, "--count", 16, output=(one := tmp_path / "one.csv"))
+    assert {row["guess"] for row in rows_of(one)} == {""}
+    done = label(one, 14)
+    words = "data=csv", f"data.labels={one}", "data.root=null", "data.batch_size=4"
+    suggested(runs.train("first", *words).path, pool, output=(two := tmp_path / "two.csv"))
+    suggested(backbone, pool, "--labelled", one, output=tmp_path / "cold.csv")
+    rest = set(map(str, pool.glob("*/*"))) - done
+    assert (
+        {r["path"] for r in rows_of(two)}
+        == {r["path"] for r in rows_of(tmp_path / "cold.csv")}
+        == rest
+    )
+    label(two, 4)
+    summary = runs.train("second", *words, f"data.more_labels={two}").summary
+    assert summary["train_samples"] + summary["validation"]["samples"] == 18
+
+
+@pytest.fixture
+def read(tmp_path):
+    """The labels that a run would train on, from earlier ones and a filled-in CSV."""
+    make_photos(tmp_path / "photos", {"blue": 3, "red": 3})
+    make_photos(tmp_path, {"new": 3})
+    old = sorted(tmp_path.glob("photos/*/*"))
+
+    def labels(header, cells, earlier=None, kind="one", guess="red", **keys):
+        paths = [*sorted(tmp_path.glob("new/*")), old[0]]
+        lines = (
+            f"{p},{c},typical: like 3 image(s),{guess}" for p, c in zip(paths, cells, strict=False)
+        )
+        (table := tmp_path / "next.csv").write_text("\n".join([header, *lines]))
+        keys = {"source": "folder", "root": str(tmp_path / "photos"), **keys}
+        if earlier:
+            rows = (f"{p.name},{earlier[1 + n // 3]}" for n, p in enumerate(old))
+            (tmp_path / "old.csv").write_text("\n".join([earlier[0], *rows]))
+            keys |= {"source": "csv", "labels": str(tmp_path / "old.csv")}
+        source = load(tmp_path, kind, more_labels=str(table), **keys).source
+        return [source.label(index) for index in range(6, len(source))], source
+
+    return labels
+
+
+@pytest.mark.parametrize("header", ["path,label,reason,guess", "Path,animal,why,label?", ""])
+def test_a_partly_filled_csv_joins_class_folders(read, header):
+    labels, source = read(header, ["blue", "", "green", "blue"])
+    assert labels == ["blue", "green"]
+    assert source.name(7) == "../new/0-0-02.png"
+    assert any("adds new labels:\n  green" in warning for warning in source.warnings)
+
+
+@pytest.mark.parametrize(
+    ("kind", "earlier", "columns", "cells", "expected"),
+    [
+        ("one", ["photo,tint", "blue", "red"], "label", ["", "blue"], ["blue"]),
+        ("several", ["photo,a,b", "1,0", "1,1"], "labels", ["b", "", "[]"], ["b", ""]),
+        ("numbers", ["photo,kg", "1.5", "2"], "kg", ["", "3"], ["3.0"]),
+        ("columns", ["photo,a,kg", "x,1.5", "y,2"], "a,kg", ["y,", ",", ",4"], ["a=y", "kg=4.0"]),
+    ],
+)
+def test_it_joins_a_label_file_under_every_task(read, kind, earlier, columns, cells, expected):
+    keys = {"file_column": "photo", "label_column": earlier[0].split(",")[1:], "guess": "1"}
+    header = f"path,{columns},reason,guess"
+    assert read(header, cells, earlier, kind, empty_labels="none", **keys)[0] == expected
+    with pytest.raises(UserError, match="has no labels yet"):
+        read(header, ["," * columns.count(",")] * 3, earlier, kind, **keys)
+
+
+def test_the_guess_is_no_label_even_by_name(read, tmp_path):
+    read("path,label,reason,guess", ["blue", "red", "blue"])
+    table = str(tmp_path / "next.csv")
+    source = load(tmp_path, source="csv", labels=table, label_column="guess").source
+    assert [source.label(index) for index in range(3)] == ["blue", "red", "blue"]
+
+
+def test_another_label_for_a_labelled_image_is_refused(read):
+    with pytest.raises(UserError, match=r"other labels(.|\n)*blue/0-0-00.png"):
+        read("path,label,reason,guess", ["", "", "", "red"])
