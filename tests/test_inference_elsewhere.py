@@ -20,7 +20,12 @@ def _probabilities(model, paths):
 def _on_device(world, folder, paths):
     model, types = load_model(folder).to(world.device), set()
     model.fc.register_forward_hook(lambda _layer, _inputs, logits: types.add(logits.dtype))
-    return _probabilities(model, paths), embed(model, paths), types
+    cudnn, tf32 = torch.backends.cudnn, set()
+    cudnn.allow_tf32 = True
+    model.fc.register_forward_hook(lambda *_: tf32.add(cudnn.allow_tf32))
+    found = _probabilities(model, paths), embed(model, paths), types
+    assert (tf32, cudnn.allow_tf32) == ({False}, True)
+    return found
 
 
 @pytest.mark.parametrize("kind", [STAND_IN, GPU])

@@ -22,9 +22,9 @@ _TEXT_KEYS = {
     *PATH_KEYS,
     *("data.file_column", "data.label_column", "data.split_column", "data.group_column"),
     *("data.group_pattern", "data.label_separator"),
-    *("tracker.project", "tracker.group"),
+    *("data.more_labels", "tracker.project", "tracker.group"),
 }
-_LIST_KEYS = {"data.exclude", "data.ignore_labels", "data.label_column"}
+_LIST_KEYS = {"data.exclude", "data.ignore_labels", "data.label_column", "data.more_labels"}
 # A list whose items have no quotes of their own. A glob among them may hold brackets.
 _PLAIN_LIST = re.compile(r"""\[(?!\s*['"])((?:(?!,\s*['"])[^][]|\[[^][]*\])+)\]""")
 _DEEPEST = 16

@@ -17,7 +17,7 @@ def check_direction(direction: str, config: Config) -> None:
     """Optuna minimises unless it is told otherwise, and would search for the worst accuracy."""
     from finetune_app.tasks.registry import task_class
 
-    is_error = config.train.select in task_class(config.task.name).lower_is_better
+    is_error = task_class(config.task.name).is_error(config.train.select)
     wanted = "minimize" if is_error else "maximize"
     if direction != wanted:
         raise UserError(

@@ -46,6 +46,10 @@ _VALUE_RANGE = Limit(
 )
 _MEAN = Limit(partial(_all, between(0, 1).holds), "a list of numbers from 0 to 1")
 _STD = Limit(partial(_all, between(1e-9, 1).holds), "a list of numbers above 0, up to 1")
+_COLUMN_KINDS = Limit(
+    lambda kinds: all(k in ("class", "number") or isinstance(k, list) for k in kinds.values()),
+    "class, number or a list of grades for each column",
+)
 _BANDS = Limit(partial(_all, POSITIVE.holds), "a list of band numbers, counted from 1")
 
 
@@ -64,9 +68,14 @@ class DataConfig:
     labels: str | None = None
     validation_labels: str | None = None
     test_labels: str | None = None
+    # Label files to train on as well, such as those of `suggest`: a path or a list of paths.
+    more_labels: Any = None
     # Columns whose headers are not usual ones. label_column takes a name or a list of names.
     file_column: str | None = None
     label_column: Any = None
+    # Under multi_output, what a column holds: class, number, or its grades in order. Default: text
+    # is a class, a few whole numbers are grades, and other numbers are a measurement.
+    column_kinds: dict[str, Any] = setting({}, _COLUMN_KINDS)
     # Also none, or folders for the split folder in each image's path.
     split_column: str | None = None
     # What must stay on one side of the split: a column, or a regular expression on the path.
@@ -120,12 +129,19 @@ class DataConfig:
         if names is not None:
             names = list(map(str, names)) if isinstance(names, list) else str(names)
         size = int(size) if isinstance(size, str) and size.isdecimal() else size
-        vars(self).update(label_column=names, image_size=size)
+        given = self.column_kinds.items()
+        kinds = {str(name): list(map(str, k)) if isinstance(k, list) else k for name, k in given}
+        vars(self).update(label_column=names, image_size=size, column_kinds=kinds)
 
     @property
     def label_columns(self) -> list[str]:
         names = self.label_column or []
         return [names] if isinstance(names, str) else names
+
+    @property
+    def more_label_files(self) -> list[str]:
+        paths = self.more_labels or []
+        return list(map(str, paths if isinstance(paths, list) else [paths]))
 
     def check(self) -> None:
         if self.source == "folder" and not self.root:
@@ -137,8 +153,9 @@ class DataConfig:
         for key in ("labels", "validation_labels", "test_labels"):
             if getattr(self, key) and self.source != "csv":
                 raise UserError(f"data.{key} is read only with data=csv.")
-        if self.exclude and self.source not in ("folder", "csv"):
-            raise UserError("data.exclude is for files, as with data=folder or data=csv.")
+        for key in ("exclude", "more_labels"):
+            if getattr(self, key) and self.source not in ("folder", "csv"):
+                raise UserError(f"data.{key} is for files, as with data=folder or data=csv.")
         if self.group_column and self.group_pattern:
             raise UserError("Set data.group_column or data.group_pattern, not both.")
         try:

@@ -13,7 +13,7 @@ from finetune_app.runtime.secrets import hidden, is_secret_key
 _FREE = (
     *("engine.*", "wrap.*", "tracker.*", "run.*", "checkpoint.*", "cache.dir", "thaw.audit"),
     *("data.workers", "data.root", "data.labels", "thaw.file", "data.skip_unreadable"),
-    *("data.validation_labels", "data.test_labels"),
+    *("data.validation_labels", "data.test_labels", "data.more_labels"),
     *("train.accumulate", "train.log_every_steps", "train.max_skipped"),
 )
 _LENGTH = re.compile(r"thaw\.stretch|thaw\.phases\.(\d+)\.(steps|min_steps|epochs|until_epoch)")

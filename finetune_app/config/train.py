@@ -26,7 +26,7 @@ _CLASS_WEIGHTS = Limit(
 class TaskConfig:
     """What the model predicts for an image."""
 
-    # Set by the group: task=single_label, task=multi_label or task=regression.
+    # Set by the group: task=single_label, multi_label, regression or multi_output.
     name: str = "single_label"
 
 

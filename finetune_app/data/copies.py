@@ -4,12 +4,13 @@ Sketches propose pairs, and the two images decide. Distinct images of look-alike
 digits or circuit boards, are as close as copies on average, but not at every place.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
 import torch
+from PIL import Image
 
 from finetune_app.data.decode import grey_at
 from finetune_app.data.formats import UnreadableImage
@@ -18,7 +19,7 @@ from finetune_app.data.samples import Source
 from finetune_app.data.store import Checks, content_digest
 
 # In grey levels of 255: between two sketches on average, and between two images at any place.
-_NEAR, _LARGEST_DIFFERENCE = 6.0, 32
+NEAR, _LARGEST_DIFFERENCE = 6.0, 32
 _SHARE_OF_SPREAD = 0.3  # of the usual distance between images with that label
 _SHARE_OF_CONTRAST = 0.3
 _LARGEST_FAMILY = 25  # more than this are frames of one scene, or look-alike things
@@ -94,7 +95,7 @@ def _candidates(checks: Checks, rows: np.ndarray) -> Iterator[tuple[int, int]]:
     sketches = torch.from_numpy(checks.sketches[rows]).float()
     sketches = (sketches - sketches.mean(0)) / sketches.shape[1] ** 0.5
     spread = float(2 * sketches.square().sum(1).mean()) ** 0.5
-    limit = min(_NEAR, _SHARE_OF_SPREAD * spread) if len(rows) > _LARGEST_FAMILY else _NEAR
+    limit = min(NEAR, _SHARE_OF_SPREAD * spread) if len(rows) > _LARGEST_FAMILY else NEAR
     for start in range(0, len(rows), _BLOCK):
         first = max(0, start - _WINDOW)
         distances = torch.cdist(sketches[start : start + _BLOCK], sketches[first : start + _BLOCK])
@@ -107,11 +108,20 @@ def _candidates(checks: Checks, rows: np.ndarray) -> Iterator[tuple[int, int]]:
 def _are_one_picture(
     source: Source, checks: Checks, preprocessing: Preprocessing, pair: tuple[int, int]
 ) -> bool:
+    sizes = [(int(checks.widths[i]), int(checks.heights[i])) for i in pair]
+    return are_one_picture(map(source.load, pair), sizes, preprocessing)
+
+
+def are_one_picture(
+    contents: Iterable[bytes | Image.Image],
+    sizes: Iterable[tuple[int, int]],
+    preprocessing: Preprocessing,
+) -> bool:
     # At half the smaller size, compression and the kind of resizing no longer show.
-    sides = (int(side[list(pair)].min()) for side in (checks.widths, checks.heights))
+    sides = map(min, *sizes)
     width, height = (min(max(min(side, 16), side // 2), 256) for side in sides)
     try:
-        first, second = (grey_at(source.load(i), preprocessing, (width, height)) for i in pair)
+        first, second = (grey_at(own, preprocessing, (width, height)) for own in contents)
     except UnreadableImage:
         return False
     difference = np.abs(first.astype(float) - second)

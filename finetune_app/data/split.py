@@ -3,7 +3,7 @@
 import numpy as np
 
 from finetune_app.data.copies import joined
-from finetune_app.data.samples import ONE, SEVERAL, SPLITS, TEST, TRAIN, VALIDATION, Source, bands
+from finetune_app.data.samples import NUMBERS, ONE, SPLITS, TEST, TRAIN, VALIDATION, Source, bands
 from finetune_app.runtime.errors import UserError
 
 _MOST_TRIES = 200
@@ -67,10 +67,10 @@ def _hold_out_groups(
     # A column with gaps needs its known cells on both sides.
     known = ~np.isnan(targets.reshape(len(targets), -1))
     known = known[:, ~known.all(0)]
-    targets = targets if kind in (ONE, SEVERAL) else bands(targets)
+    targets = bands(targets) if kind == NUMBERS else targets
 
     def counts(rows: np.ndarray) -> np.ndarray:
-        if kind == SEVERAL:
+        if targets.ndim > 1:
             return np.append((targets[rows] > 0).sum(0), known[rows].sum(0))
         found = np.bincount(targets[rows], minlength=int(targets.max()) + 1)
         return np.append(found, known[rows].sum(0))

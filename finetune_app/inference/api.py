@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -18,8 +19,9 @@ from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.inference.evaluate import score_labelled
 from finetune_app.inference.inputs import find_images
 from finetune_app.inference.predictor import Predictor
-from finetune_app.inference.unfamiliar import Tally
+from finetune_app.inference.unfamiliar import Answers
 from finetune_app.models.model_folder import read_model
+from finetune_app.runtime import hardware
 from finetune_app.runtime.errors import UserError
 from finetune_app.tasks.registry import stored_task
 from finetune_app.tasks.task import Question
@@ -64,24 +66,22 @@ def predict(
     name, and `threshold` holds for the other classes. Relative paths start at `root`, by default
     the working folder, or for a DataFrame that of training.
     """
-    predictor = _predictor(model, batch_size)
-    answer = predictor.task.answerer(Question(top_k, probabilities, threshold, thresholds or {}))
-    tally = Tally(predictor.novelty)
-    answers = [
-        where | answer(predictor.task.values(row[None, :-1])[0]) | tally.add(row[-1])
-        for where, row in _rows(predictor, predictor.logits_and_novelty, images, root)
-    ]
-    tally.warn_if_unusual()
-    return answers
+    question = Question(top_k, probabilities, threshold, thresholds or {})
+    with _predictor(model, batch_size) as predictor:
+        answers = Answers(predictor.task, predictor.novelty, question)
+        rows = _rows(predictor, predictor.logits_and_novelty, images, root)
+        fields = [where | answers.of(row) for where, row in rows]
+    answers.warn_if_unusual()
+    return fields
 
 
 def embed(
     model: nn.Module, images: Pictures, *, root: str | Path | None = None, batch_size: int = 32
 ) -> np.ndarray:
     """The features that the model's head takes: a float32 row for each image."""
-    predictor = _predictor(model, batch_size)
-    rows = _rows(predictor, predictor.embeddings, images, root)
-    return np.array([row for _, row in rows], dtype=np.float32)
+    with _predictor(model, batch_size) as predictor:
+        rows = _rows(predictor, predictor.embeddings, images, root)
+        return np.array([row for _, row in rows], dtype=np.float32)
 
 
 def evaluate(
@@ -96,10 +96,9 @@ def evaluate(
 
     Other keywords are keys of `data` as in training, such as `root` or `label_column`.
     """
-    predictor = _predictor(model, batch_size)
-    if not isinstance(labelled, pd.DataFrame):
-        return score_labelled(predictor, Path(labelled).expanduser(), split, data)
-    with tempfile.TemporaryDirectory() as scratch:
+    with _predictor(model, batch_size) as predictor, tempfile.TemporaryDirectory() as scratch:
+        if not isinstance(labelled, pd.DataFrame):
+            return score_labelled(predictor, Path(labelled).expanduser(), split, data)
         plain = {"root": _root_of(predictor), "encoding": "utf-8", "header": "auto"}
         return score_labelled(predictor, save_frame(labelled, Path(scratch)), split, plain | data)
 
@@ -109,7 +108,9 @@ def _preprocess(preprocessing: Preprocessing, image: Picture) -> torch.Tensor:
     return preprocessing.centre_view(torch.tensor(decode(content, preprocessing))[None])[0]
 
 
-def _predictor(model: nn.Module, batch_size: int) -> Predictor:
+@contextmanager
+def _predictor(model: nn.Module, batch_size: int) -> Iterator[Predictor]:
+    """A GPU is set up as for the commands, and the caller gets its cuDNN settings back."""
     if not hasattr(model, "_finetune_app"):
         raise UserError("Pass the model that load_model returned.")
     if model.training:
@@ -117,7 +118,14 @@ def _predictor(model: nn.Module, batch_size: int) -> Predictor:
     if batch_size < 1:
         raise UserError(f"batch_size must be above 0, not {batch_size}.")
     task, preprocessing, seen = vars(model)["_finetune_app"]
-    return Predictor(model, task, preprocessing, batch_size, seen=seen)
+    cudnn = torch.backends.cudnn
+    before = cudnn.benchmark, cudnn.allow_tf32
+    try:
+        if next(model.parameters()).device.type != "cpu":
+            hardware.tune_gpu()
+        yield Predictor(model, task, preprocessing, batch_size, seen=seen)
+    finally:
+        cudnn.benchmark, cudnn.allow_tf32 = before
 
 
 def _root_of(predictor: Predictor) -> Path:

@@ -12,18 +12,11 @@ from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.models.origin import CONFIG
 from finetune_app.runtime.files import read_record, write_text
 from finetune_app.runtime.terminal import printable
+from finetune_app.tasks.registry import task_class
 from finetune_app.tracking.wording import metric_text, metric_title
 
 _CLASSES_LISTED = 100
 _LIBRARIES = {"timm": "timm", "huggingface": "transformers"}  # by the hub's names
-_OUTPUTS = {
-    "single_label": "It gives one logit for each class. Divide them by `task.temperature` in "
-    "`config.json` before the softmax for calibrated probabilities.",
-    "multi_label": "It gives one logit for each label. With `task` from `config.json`, a label is "
-    "present where `sigmoid(logits * scale + shift) >= thresholds`.",
-    "regression": "It gives the labels' own units if `task.folded` in `config.json` is true. "
-    "Otherwise they are `outputs * task.std + task.mean`.",
-}
 _ORDINARY_IMAGES = (
     " These lines take upright sRGB images of 8 bits. `predict` also applies the orientation, "
     "colour profile, transparency and `value_range` of a file."
@@ -48,7 +41,7 @@ def write_card(folder: Path, config: Config, summary: Mapping[str, Any]) -> None
     stored, data = read_record(folder / CONFIG), _data_name(config.data)
     library, name = stored["library"], Path(summary["model"]).name
     splits = {split: summary[split] for split in ("validation", "test") if summary[split]}
-    results = [_hub_result(data, split, splits[split], summary["metrics"]) for split in splits]
+    results = [_hub_result(data, split, splits[split]) for split in splits]
     metadata = {
         "library_name": _LIBRARIES.get(library, "finetune-app"),
         "pipeline_tag": "image-classification",
@@ -72,11 +65,16 @@ def write_card(folder: Path, config: Config, summary: Mapping[str, Any]) -> None
         _table(["Phase", "Trained", "Parameters", "Steps"], map(_phase_row, summary["phases"])),
         f"Batches of {config.data.batch_size}, seed {config.seed}. These are the weights of step "
         f"{summary['validation']['step']}, which had the best validation "
-        f"{metric_title(summary['select'])}. That choice flatters the validation scores a little.",
+        f"{_text(metric_title(summary['select']))}. That choice flatters the validation scores "
+        "a little.",
         "## Results",
         _table(
             ["Split", "Metric", "Score", "95% interval", "Always guessing"],
-            (_score_row(split, splits[split], m) for split in splits for m in summary["metrics"]),
+            (
+                _score_row(split, splits[split], m)
+                for split in splits
+                for m in splits[split]["interval"]
+            ),
         ),
         *(
             f"Never right on the {split} images: {', '.join(map(_text, missed[:_CLASSES_LISTED]))}."
@@ -95,7 +93,7 @@ def write_card(folder: Path, config: Config, summary: Mapping[str, Any]) -> None
         )
     elif library in _PLAIN:
         sections += [f"With {_LIBRARIES[library]} alone:", f"```python\n{_PLAIN[library]}\n```"]
-        sections.append(_OUTPUTS.get(summary["task"], "") + _ORDINARY_IMAGES)
+        sections.append(task_class(summary["task"]).about_outputs + _ORDINARY_IMAGES)
     write_text(folder / "README.md", "\n\n".join(sections) + "\n")
 
 
@@ -126,13 +124,11 @@ def _data_name(data: DataConfig) -> str:
     return printable(Path(place).expanduser().resolve().name) if place else data.source
 
 
-def _hub_result(
-    data: str, split: str, scores: Mapping[str, Any], metrics: Sequence[str]
-) -> dict[str, Any]:
+def _hub_result(data: str, split: str, scores: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "task": {"type": "image-classification"},
         "dataset": {"name": data, "type": "imagefolder", "split": split},
-        "metrics": [{"type": name, "value": round(scores[name], 6)} for name in metrics],
+        "metrics": [{"type": name, "value": round(scores[name], 6)} for name in scores["interval"]],
     }
 
 
@@ -144,7 +140,7 @@ def _phase_row(phase: Mapping[str, Any]) -> list[str]:
 def _score_row(split: str, scores: Mapping[str, Any], metric: str) -> list[str]:
     numbers = scores[metric], *scores["interval"][metric], scores["baseline"][metric]
     value, low, high, guess = (metric_text(metric, number) for number in numbers)
-    return [split, metric_title(metric), value, f"{low} to {high}", guess]
+    return [split, _text(metric_title(metric)), value, f"{low} to {high}", guess]
 
 
 def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -14,7 +14,7 @@ from finetune_app.data.decode import UnreadableImage, read_file
 from finetune_app.data.labelled import Labelled, list_labelled
 from finetune_app.data.samples import TRAIN
 from finetune_app.inference.predictor import Predictor
-from finetune_app.inference.unfamiliar import Tally, scores_by_familiarity
+from finetune_app.inference.unfamiliar import Answers, scores_by_familiarity
 from finetune_app.runtime import terminal
 from finetune_app.runtime.errors import UserError, first_line, listing
 from finetune_app.tasks.task import Question, Scores, Task
@@ -30,20 +30,20 @@ DATA_KEYS = (
 def score_labelled(
     predictor: Predictor, path: Path, split: str | None, data: Mapping[str, Any]
 ) -> Scores:
-    task, tally = predictor.task, Tally(predictor.novelty)
-    answer, table, targets, answers = task.answerer(Question()), [], [], []
+    task, table, targets, fields = predictor.task, [], [], []
+    answers = Answers(task, predictor.novelty, Question())
 
     def keep(_: Path, target: np.ndarray, row: np.ndarray) -> None:
         logits = row[None, :-1]
         table.append(task.reduce(torch.from_numpy(logits), torch.tensor(target[None])).numpy())
         targets.append(target)
-        answers.append(answer(task.values(logits)[0]) | tally.add(row[-1]))
+        fields.append(answers.of(row))
 
     left_out = predict_labelled(predictor, path, split, data, keep)
-    tally.warn_if_unusual()
+    answers.warn_if_unusual()
     both = np.concatenate(table), np.stack(targets)
     scores = {"task": task.name, "classes": task.classes, **task.judged_scores(*both)}
-    scores |= {"left_out": left_out, **scores_by_familiarity(task, *both, answers)}
+    scores |= {"left_out": left_out, **scores_by_familiarity(task, *both, fields)}
     error = task.calibration_error(*both)
     return scores if error is None else scores | {"calibration_error": error}
 

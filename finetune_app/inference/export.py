@@ -16,7 +16,6 @@ from rich.filesize import decimal
 from torch import nn
 
 from finetune_app.data.preprocessing import Preprocessing
-from finetune_app.data.samples import NUMBERS, ONE, SEVERAL
 from finetune_app.features.pooling import head_inputs
 from finetune_app.inference.export_check import Check, Labelled, open_session
 from finetune_app.inference.int8 import quantise
@@ -30,7 +29,6 @@ from finetune_app.tasks.task import Task
 _TOLERANCE = 1e-3  # of the largest score
 # Protocol buffers end at 2 GB. torch moves the weights out by itself from this size too.
 _ONE_FILE_UP_TO = 1536 * 2**20
-_ACTIVATIONS = {ONE: nn.Softmax(0), SEVERAL: nn.Sigmoid(), NUMBERS: nn.Identity()}
 
 _USAGE = """\
 import json, numpy, onnxruntime
@@ -64,7 +62,7 @@ class _EndToEnd(_Rescaled):
 
     def __init__(self, predictor: Predictor) -> None:
         super().__init__(predictor)
-        self.activation, self.novelty = _ACTIVATIONS[predictor.task.label_kind], predictor.novelty
+        self.activation, self.novelty = predictor.task.activate, predictor.novelty
 
     def forward(self, images: torch.Tensor) -> tuple[torch.Tensor, ...]:
         if self.novelty:
@@ -75,7 +73,7 @@ class _EndToEnd(_Rescaled):
         else:
             logits, novelty = self.model(images), torch.full([1], torch.nan)
         rescaled = logits * self.scale + self.shift
-        return rescaled, self.activation(rescaled[0]), novelty[0]
+        return rescaled, self.activation(rescaled)[0], novelty[0]
 
 
 def export_onnx(
@@ -96,7 +94,7 @@ def export_onnx(
     else:
         check = Check.on_generated(predictor, end_to_end)
 
-    name = "values" if task.label_kind == NUMBERS else "probabilities" if end_to_end else "logits"
+    name = "values" if task.numbers.any() else "probabilities" if end_to_end else "logits"
     model = (_EndToEnd if end_to_end else _Rescaled)(predictor).eval()
     images = torch.randn(3, *shape[1:], generator=torch.Generator().manual_seed(0))
     if end_to_end:
@@ -186,6 +184,8 @@ def _metadata(task: Task, preprocessing: Preprocessing) -> dict[str, Any]:
         "preprocessing": settings | preprocessing.to_record(),
         # The rest of the record is in the graph, and must not be applied again.
         "task": {
-            key: part for key, part in task.to_record().items() if key in ("name", "thresholds")
+            key: part
+            for key, part in task.to_record().items()
+            if key in ("name", "thresholds", "columns")
         },
     }

@@ -13,7 +13,6 @@ import torch
 from PIL import Image
 
 from finetune_app.data.decode import decode, read_file, upright
-from finetune_app.data.samples import NUMBERS
 from finetune_app.inference.evaluate import predict_labelled
 from finetune_app.inference.predictor import Predictor
 from finetune_app.models.novelty import UNFAMILIAR_ABOVE
@@ -94,9 +93,9 @@ class Check:
         """Of what `run` found."""
         task, both = self.task, (found, self.outputs)
         ours, theirs = (task.values(rows[:, :-1]) for rows in both)
-        kind = "values" if task.label_kind == NUMBERS else "probabilities"
+        kind = "values" if task.numbers.any() else "probabilities"
         parts = [f"{kind} differ by {np.abs(ours - theirs).max():.2g} at most"]
-        if task.label_kind != NUMBERS:
+        if not task.numbers.any():
             same = [task.describe(a) == task.describe(b) for a, b in zip(ours, theirs, strict=True)]
             parts.insert(0, f"the same answer for {np.mean(same):.1%}")
         if not np.isnan(found[:, -1]).any():

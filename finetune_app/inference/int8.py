@@ -11,7 +11,6 @@ import numpy as np
 import onnx
 from onnxruntime import quantization
 
-from finetune_app.data.samples import ONE
 from finetune_app.inference.export_check import Check
 from finetune_app.runtime import terminal
 from finetune_app.runtime.errors import UserError, listing
@@ -95,12 +94,8 @@ def _loss(check: Check, found: np.ndarray) -> tuple[float, str]:
     task, before, after = check.task, check.scores(check.outputs), check.scores(found)
     losses = {
         metric_title(metric): task.goodness(before, metric) - task.goodness(after, metric)
-        for metric in (task.metrics[0], task.select)
-        if metric not in task.lower_is_better
+        for metric in task.key_metrics
+        if not task.is_error(metric) and before[metric] is not None
     }
-    if task.label_kind == ONE:
-        # Changed answers can be right by luck. Calibrated probabilities say what they would cost.
-        chances = task.values(check.outputs[:, :-1])
-        given = chances[np.arange(len(found)), found[:, :-1].argmax(1)]
-        losses["expected accuracy"] = float((chances.max(1) - given).mean())
+    losses |= task.expected_losses(check.outputs[:, :-1], found[:, :-1])
     return max((loss, metric) for metric, loss in losses.items())

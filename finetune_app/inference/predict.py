@@ -13,7 +13,7 @@ import torch
 from finetune_app.data.decode import UnreadableImage, read_file
 from finetune_app.inference.inputs import find_images
 from finetune_app.inference.predictor import Predictor
-from finetune_app.inference.unfamiliar import Tally
+from finetune_app.inference.unfamiliar import Answers
 from finetune_app.runtime import terminal
 from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.files import replacing
@@ -48,20 +48,19 @@ def write_predictions(
     predictor: Predictor, inputs: Sequence[Path], question: Question, output: TextIO, as_json: bool
 ) -> int:
     """Returns how many images could not be read."""
-    task = predictor.task
-    answer, table = task.answerer(question), csv.writer(output)
+    task, table = predictor.task, csv.writer(output)
+    answers = Answers(task, predictor.novelty, question)
     files = Files(predictor, *find_images(inputs))
-    tally = Tally(predictor.novelty)
     if not as_json:
-        example = answer(np.zeros(len(task.classes))) | Tally(None).add(0)
+        example = Answers(task, None, question).of(np.zeros(len(task.classes) + 1))
         table.writerow(_header({"path": "", **example}))
     for path, row in files.rows(predictor.logits_and_novelty):
-        fields = {"path": path, **answer(task.values(row[None, :-1])[0]), **tally.add(row[-1])}
+        fields = {"path": path, **answers.of(row)}
         if as_json:
             print(json.dumps(fields), file=output)
         else:
             table.writerow(_cells(fields))
-    tally.warn_if_unusual()
+    answers.warn_if_unusual()
     return files.unreadable
 
 

@@ -81,7 +81,7 @@ class Predictor:
     def _forward(self, inputs: torch.Tensor) -> torch.Tensor:
         device = inputs.device
         # 16 bits hold three digits, which is too few for numbers in the labels' own units.
-        in_full = device.type == "cpu" or self.task.label_kind == "numbers"
+        in_full = device.type == "cpu" or self.task.numbers.any()
         wanted = "fp32" if self.precision == "auto" and in_full else self.precision
         precision = hardware.choose_precision(wanted, World(device=device))
         with torch.no_grad(), hardware.autocast(device, precision):

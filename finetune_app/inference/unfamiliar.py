@@ -1,35 +1,34 @@
-"""What `predict` and `evaluate` say about images that a model finds unfamiliar."""
+"""An image's answer with its novelty, and what is said of those that a model finds unfamiliar."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from finetune_app.models.novelty import UNFAMILIAR_ABOVE, Novelty
 from finetune_app.runtime import terminal
-from finetune_app.tasks.task import Scores, Task
+from finetune_app.tasks.task import Question, Scores, Task
 
 # A batch is unusual from three times the usual share, where chance explains it this rarely.
 _FAR_MORE, _CHANCE = 3, 0.001
 _HANDED_OVER = (0.0, 0.05, 0.1, 0.2, 0.3, 0.5)
 
 
-@dataclass
-class Tally:
-    """Counts the unfamiliar images of a batch."""
+class Answers:
+    """Gives each image's fields, and counts the unfamiliar ones of a batch."""
 
-    novelty: Novelty | None
-    images: int = 0
-    unfamiliar: int = 0
+    def __init__(self, task: Task, novelty: Novelty | None, question: Question) -> None:
+        self._task, self._answer, self.novelty = task, task.answerer(question), novelty
+        self.images = self.unfamiliar = 0
 
-    def add(self, novelty: float) -> dict[str, Any]:
-        """Returns the image's fields."""
+    def of(self, row: np.ndarray) -> dict[str, Any]:
+        """For a row of `Predictor.logits_and_novelty`."""
+        fields = self._answer(self._task.values(row[None, :-1])[0])
         if not self.novelty:
-            return {"novelty": None, "unfamiliar": None}
-        share = round(float(novelty), 6)
+            return fields | {"novelty": None, "unfamiliar": None}
+        share = round(float(row[-1]), 6)
         self.images += 1
         self.unfamiliar += share > UNFAMILIAR_ABOVE
-        return {"novelty": share, "unfamiliar": share > UNFAMILIAR_ABOVE}
+        return fields | {"novelty": share, "unfamiliar": share > UNFAMILIAR_ABOVE}
 
     def warn_if_unusual(self) -> None:
         if not self.novelty:

@@ -61,7 +61,7 @@ def verdict(runs: Sequence[RunView]) -> str:
     # Runs that chose by different metrics still share the task's first.
     task = task_class(scored[0].task)
     metric = scored[0].select if len({run.select for run in scored}) == 1 else task.metrics[0]
-    sign = -1 if metric in task.lower_is_better else 1
+    sign = -1 if task.is_error(metric) else 1
     scored = [run for run in scored if isinstance(run.summary[VALIDATION].get(metric), int | float)]
     if len(scored) < 2:
         return ""

@@ -32,14 +32,15 @@ class Explainer:
     def __init__(self, classifier: Classifier, device: torch.device) -> None:
         self._module = classifier.module.requires_grad_(False).to(device)
         self._preprocessing, self._device = classifier.preprocessing, device
-        self._task = stored_task(classifier.task, classifier.classes)
+        self.task = stored_task(classifier.task, classifier.classes)
 
-    def heat(self, decoded: torch.Tensor, output: int | None) -> tuple[torch.Tensor, int]:
-        """The heat over the model's input, and the output that it explains: by default the top."""
+    def heat(self, decoded: torch.Tensor, output: int | slice | None) -> tuple[torch.Tensor, int]:
+        """The heat over the model's input, and the output that it explains: of several the top."""
         image = self._preprocessing.centre_view(decoded[None].to(self._device))[0]
-        if output is None:
-            is_number = self._task.label_kind == "numbers"
-            output = 0 if is_number else int(self._task.values(self._outputs(image)).argmax())
+        if not isinstance(output, int):
+            among = np.arange(len(self.task.classes))[output or slice(None)]
+            chances = self.task.values(self._outputs(image))[0] * ~self.task.numbers
+            output = int(among[chances[among].argmax()])
         return heat_map(self._module, image, self._score(image, output)), output
 
     @torch.no_grad()
@@ -48,10 +49,8 @@ class Explainer:
         return outputs
 
     def _score(self, image: torch.Tensor, output: int) -> Score:
-        if self._task.label_kind == "one":  # adding to all logits changes no probability
-            return lambda outputs: outputs[:, output] - outputs.mean(1)
-        if self._task.label_kind == "several":
-            return lambda outputs: outputs[:, output]
+        if not self.task.numbers[output]:
+            return lambda outputs: self.task.evidence(outputs, output)
         # A number has no "for" and "against", so explain how it differs from a blank image's. The
         # difference is scaled to a few units, like a sure logit.
         blank = image.mean((1, 2), keepdim=True).expand_as(image)
@@ -64,11 +63,13 @@ def explain_images(
 ) -> int:
     """Writes the pictures to `folder` and a CSV row for each. Returns how many were unreadable."""
     classes, preprocessing = classifier.classes, classifier.preprocessing
-    if label is not None and label not in classes:
-        raise UserError(f"The model has no '{label}'. {suggestion(label, classes)}")
-    wanted = None if label is None else classes.index(label)
-    paths = list(find_images(inputs)[0])  # before any is written, as `folder` may be among them
     explainer = Explainer(classifier, hardware.inference_device())
+    columns = explainer.task.columns
+    named: dict[str, int | slice] = columns | {name: at for at, name in enumerate(classes)}
+    if label and label not in named:
+        raise UserError(f"The model has no '{label}'. {suggestion(label, classes)}")
+    wanted = [named[label]] if label else list(columns.values())
+    paths = list(find_images(inputs)[0])  # before any is written, as `folder` may be among them
     table, unreadable = csv.writer(listing), 0
     table.writerow(["path", "label", "heat_map", "peak_x", "peak_y"])
     taken = {path.resolve() for path in paths}
@@ -83,14 +84,15 @@ def explain_images(
             terminal.say(f"Cannot read {path}: {reason}", stderr=True)
             unreadable += 1
             continue
-        heat, output = explainer.heat(torch.tensor(decoded), wanted)
-        placed = over_original(heat, image.size, preprocessing)
-        target = _free_name(folder, path, taken)
-        with replacing(target) as scratch:
-            overlay(image, placed).save(scratch, "PNG", compress_level=1, pnginfo=mark)
-        y, x = divmod(int(placed.argmax()), image.width)
-        x, y = x * width // image.width, y * height // image.height
-        table.writerow([*map(as_text, (str(path), classes[output], str(target))), x, y])
+        for among in wanted:
+            heat, output = explainer.heat(torch.tensor(decoded), among)
+            placed = over_original(heat, image.size, preprocessing)
+            target = _free_name(folder, path, taken)
+            with replacing(target) as scratch:
+                overlay(image, placed).save(scratch, "PNG", compress_level=1, pnginfo=mark)
+            y, x = divmod(int(placed.argmax()), image.width)
+            x, y = x * width // image.width, y * height // image.height
+            table.writerow([*map(as_text, (str(path), classes[output], str(target))), x, y])
     return unreadable
 
 

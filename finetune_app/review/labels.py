@@ -13,7 +13,6 @@ from finetune_app.data.dataset import Dataset
 from finetune_app.data.samples import TRAIN
 from finetune_app.review.duplicates import find_copies, sketch
 from finetune_app.review.pictures import thumbnail
-from finetune_app.review.suspects import judge, label_text
 from finetune_app.runtime.files import write_text
 from finetune_app.runtime.spreadsheet import as_text
 from finetune_app.tasks.task import Task
@@ -35,13 +34,11 @@ def review_labels(
     groups = np.arange(len(indices))
     groups[list(copies)] = list(copies.values())
     groups = joined(groups, dataset.families[indices])
-    verdicts = judge(task, features, targets, groups if groups.max() >= 5 else None)
+    logits = task.out_of_fold(features, targets, groups if groups.max() >= 5 else None).numpy()
+    verdicts = task.verdicts(logits, features, targets)
 
     def describe(row: int) -> dict[str, Any]:
-        label, suggested = (
-            label_text(task.label_kind, task.classes, found[row])
-            for found in (targets, verdicts.suggested)
-        )
+        label, suggested = (task.label_text(own[row]) for own in (targets, verdicts.suggested))
         original = dataset.name(indices[copies[row]]) if row in copies else ""
         score = round(float(verdicts.scores[row]), 6)
         cells = (dataset.name(indices[row]), str(splits[row]), label, suggested, score, original)

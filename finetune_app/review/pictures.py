@@ -15,15 +15,15 @@ _RAMP = np.array([[200, 20, 40], [240, 70, 20], [255, 160, 0], [255, 250, 150]])
 _SEEN, _UNSEEN = 0.7, 0.25  # of a pixel's brightness
 
 
-def thumbnail(image: Image.Image) -> str:
+def thumbnail(image: Image.Image, side: int = _THUMBNAIL_SIDE) -> str:
     """A small JPEG in base64, so that a report needs nothing but the run folder."""
-    shrunk(image).save(jpeg := io.BytesIO(), "JPEG", quality=80)
+    shrunk(image, side).save(jpeg := io.BytesIO(), "JPEG", quality=80)
     return base64.b64encode(jpeg.getvalue()).decode()
 
 
-def shrunk(image: Image.Image) -> Image.Image:
+def shrunk(image: Image.Image, side: int = _THUMBNAIL_SIDE) -> Image.Image:
     small = image.copy()
-    small.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    small.thumbnail((side, side))
     return small
 
 

@@ -18,7 +18,7 @@ from finetune_app.runtime.files import FORMAT_VERSION, read_record, write_record
 from finetune_app.runtime.run_folder import RunFolder
 from finetune_app.tracking.wandb_sink import new_run_id
 
-_PLACES = ("root", "labels")
+_PLACES = ("more_labels", "root", "labels")
 
 
 @dataclass(frozen=True)

@@ -9,21 +9,20 @@ from finetune_app.runtime import terminal
 _MOST_ROWS, _RAREST_SHOWN = 40, 10
 
 
-def show_data(dataset: Dataset, label_kind: str) -> None:
+def show_data(dataset: Dataset) -> None:
     splits = [split for split in SPLITS if len(dataset.splits[split])]
     targets = [dataset.targets[dataset.splits[split]] for split in splits]
-    count = len(dataset.classes)
-    if label_kind == "numbers":
-        order, what = np.arange(min(count, _MOST_ROWS)), "Target"
-        cells = [[_span(t[:, i]) for t in targets] for i in order]
-    else:
-        counts = list(map(dataset.counts, splits))
-        order, what = np.arange(count), "Class"
-        if count > _MOST_ROWS:  # a whole table would scroll everything else away
-            order, what = np.argsort(counts[0], kind="stable")[:_RAREST_SHOWN], "Rarest classes"
-        cells = [[str(int(column[i])) for column in counts] for i in order]
+    count, numbers = len(dataset.classes), dataset.source.numbers
+    counts = list(map(dataset.counts, splits))
+    order, what = np.arange(count)[:_MOST_ROWS], "Target" if numbers.any() else "Class"
+    if count > _MOST_ROWS and not numbers.all():  # a whole table would scroll everything else away
+        order, what = np.argsort(counts[0], kind="stable")[:_RAREST_SHOWN], "Rarest classes"
+    cells = [
+        [_span(t[:, i]) for t in targets] if numbers[i] else [str(int(own[i])) for own in counts]
+        for i in order
+    ]
     rows = [[dataset.classes[i], *found] for i, found in zip(order.tolist(), cells, strict=True)]
-    total = "images" if label_kind == "numbers" else f"all {count} classes"
+    total = "images" if numbers.any() else f"all {count} classes"
     rows.append([total, *(str(len(t)) for t in targets)])
     terminal.show_table([what, *(split.capitalize() for split in splits)], rows)
     if dataset.images.streams:

@@ -29,7 +29,8 @@ def show_plan(config: Config, ranks: int | None) -> None:
     open_choices = ["the model and the image size"] * config.needs_search
     open_choices += ["the phases after the first"] * (config.thaw.planner == "auto")
     open_choices += ["the number of steps"] * bool(config.run.minutes)
-    implied = prepare.implied_values(config) | prepare.band_values(config, source, world)
+    implied = prepare.implied_values(config, source.classes)
+    implied |= prepare.band_values(config, source, world)
     config = config.with_values(implied)
     config = config.with_values({"model": entries(config)[0][0]})
     backbone = prepare.new_backbone(config, source.classes, download=False)
@@ -39,7 +40,7 @@ def show_plan(config: Config, ranks: int | None) -> None:
     prepare.check_batch(job, backbone, ranks)
     schedule, layout = prepare.laid_out(schedule, job), backbone.layout
 
-    show_data(job.dataset, job.task.label_kind)
+    show_data(job.dataset)
     height, width = job.dataset.preprocessing.input_size
     precision = hardware.choose_precision(config.precision, world, min(height, width))
     size = height if height == width else f"{height} x {width}"

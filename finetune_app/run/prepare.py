@@ -55,9 +55,9 @@ def open_labelled_source(config: Config, world: World) -> Source:
         ) from error
 
 
-def implied_values(config: Config) -> dict[str, Any]:
+def implied_values(config: Config, classes: Sequence[str] = ()) -> dict[str, Any]:
     """The plan's values that follow from the task and from the starting weights."""
-    safe = task_class(config.task.name).augmentation
+    safe = task_class(config.task.name).augmentation_for(classes)
     values = {f"augment.{k}": v for k, v in safe.items() if getattr(config.augment, k) == "auto"}
     return values | backbone_of_weights(config.model)
 

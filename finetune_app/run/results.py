@@ -10,7 +10,7 @@ import torch
 
 from finetune_app.config import RunConfig
 from finetune_app.data.dataset import Dataset
-from finetune_app.data.samples import NUMBERS, ONE, TEST, TRAIN, VALIDATION
+from finetune_app.data.samples import TEST, TRAIN, VALIDATION
 from finetune_app.models.novelty import Novelty, Observed, pixel_statistics
 from finetune_app.review.pictures import thumbnail
 from finetune_app.runtime.files import write_record, write_text
@@ -54,7 +54,7 @@ def score_best_model(
     indices = dataset.splits[VALIDATION][np.concatenate([first, rest])]
     targets, samples = dataset.targets[indices], len(indices)
     calibration = task.calibrate(logits, targets)
-    if task.label_kind != NUMBERS:
+    if not task.numbers.all():
         table = _threshold_table(task.values(logits), targets, task)
         world.on_main(lambda: write_text(folder.thresholds, table))
     count = world.on_main(lambda: _images_to_cluster(limits, pace))
@@ -117,7 +117,7 @@ def _fit_novelty(
 
     def fit() -> dict[str, np.ndarray]:
         usual = pixels(dataset.splits[TRAIN][positions[:_PIXELS_SAMPLED]])
-        scale = float(task.scale[0]) if task.label_kind == ONE and head_stays else 0.0
+        scale = task.softmax_scale if head_stays else 0.0
         seen = Observed(*outputs, pixels(held_out))
         return Novelty.fit(features.nan_to_num(0, 0, 0), usual, seen, best.head, scale).to_arrays()
 
@@ -128,6 +128,7 @@ def _threshold_table(probabilities: np.ndarray, targets: np.ndarray, task: Task)
     table = csv.writer(text := io.StringIO())
     table.writerow(thresholds.COLUMNS)
     names = [as_text(name) for name in task.classes]
+    targets = np.where(task.numbers, np.nan, targets) if task.numbers.any() else targets
     table.writerows(thresholds.threshold_rows(probabilities, targets, names))
     return text.getvalue()
 
@@ -147,7 +148,7 @@ def _mistakes(
                 "output": output,
                 "label": dataset.source.label(index),
                 "predicted": task.describe(values[row]),
-                "confidence": None if task.label_kind == NUMBERS else float(errors[row, output]),
+                "confidence": None if task.numbers[output] else float(errors[row, output]),
                 "thumbnail": thumbnail(dataset.original(index)),
             }
         )

@@ -116,7 +116,7 @@ class _Launch:
     def search(self, source: Source) -> dict[str, Any]:
         """The plan's values that are chosen by measuring."""
         precision = hardware.choose_precision(self._request.precision, self._world)
-        implied = prepare.implied_values(self._request)
+        implied = prepare.implied_values(self._request, source.classes)
         implied |= prepare.band_values(self._request, source, self._world)
         request = self._request.with_values(implied)
 
@@ -247,7 +247,7 @@ class _Launch:
         folder, config = self._folder, job.config
         if not self._world.is_main:
             return Recorder()
-        show_data(job.dataset, job.task.label_kind)
+        show_data(job.dataset)
         terminal.say(f"Run folder: {folder.path}")
         sinks: list[Sink] = [ConsoleSink(folder)]
         if config.tracker.name == "wandb":

@@ -12,11 +12,12 @@ HEAT_MAP_MARK = "finetune-app heat map"
 _SIGNS = {
     "list of predictions": (
         rb"path,(label,confidence|labels(,[^\n]*)?\r\n[^\n]*\[|[^\n]*,novelty,unfamiliar\r)"
-        rb'|\{"path": "[^\n]*"(confidence": |labels": \[|values": \{)'
+        rb'|\{"path": "[^\n]*"(confidence": |labels": \[|(values|outputs)": \{)'
     ),
     "file of embeddings": rb"PK.{28}paths\.npy.*embeddings\.npy",
     "ONNX export": rb"\x08.\x12\x07pytorch.*format_version",
     "report": rb"<!doctype html>.{,100000}? - finetune-app</title>",
+    "contact sheet": rb'<!doctype html>.{,100}content="finetune-app suggest ',
     "heat map": rb"\x89PNG.{,200}" + HEAT_MAP_MARK.encode(),
 }
 

@@ -41,16 +41,19 @@ def fit_head(evaluator: Evaluator, inputs: PhaseInputs, layer: str) -> tuple[dic
     return evidence, bool(((found - expected).abs() <= rounding + 1e-4).all())
 
 
-def soften_head(engine: Engine, layer: str, classes: int) -> None:
-    """Scale the logits down, which changes no answer.
+def soften_head(engine: Engine, layer: str, classes: np.ndarray) -> None:
+    """Scale the logits of the outputs that are `classes` down, which changes no answer.
 
     A fitted head has long weights. They magnify every change of the features, as from a step or
     from batch statistics, so a body that thaws under them loses what it knew.
     """
     weights, names = engine.snapshot(), (f"{layer}.weight", f"{layer}.bias")
-    squares = engine.shards.total(weights[names[0]].double().square().sum())
-    scale = min(1.0, _SOFT_LENGTH / max(float(squares / classes) ** 0.5, 1e-12))
-    engine.load(weights | {name: weights[name] * scale for name in names})
+    rows, shards = torch.from_numpy(classes), engine.shards.by_name
+    masks = {name: rows.expand(shards[name].shape[::-1]).t() for name in names}
+    masks = {name: shards[name].part_of(masks[name]).to(weights[name].device) for name in names}
+    squares = engine.shards.total((weights[names[0]] * masks[names[0]]).double().square().sum())
+    scale = min(1.0, _SOFT_LENGTH / max(float(squares / classes.sum()) ** 0.5, 1e-12))
+    engine.load(weights | {n: (weights[n] * scale).where(masks[n], weights[n]) for n in names})
 
 
 def rows_to_fit(count: int) -> np.ndarray:

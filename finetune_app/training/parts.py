@@ -63,8 +63,8 @@ class PhaseParts:
     def leave_fitted_head(self, phase: Phase) -> None:
         """Before a phase that starts from a fitted head, and trains it on with the body."""
         layer = self.backbone.probe.head[-1]
-        if self.task.is_scale_free and not phase.solves and f"{layer}.weight" in phase.trainable:
-            soften_head(self.engine, layer, len(self.task.classes))
+        if not (self.task.numbers.all() or phase.solves) and f"{layer}.weight" in phase.trainable:
+            soften_head(self.engine, layer, ~self.task.numbers)
 
     def feed(self, inputs: PhaseInputs, first_step: int) -> Feed:
         targets = self.dataset.targets[self.dataset.splits[TRAIN]]

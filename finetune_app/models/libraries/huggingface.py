@@ -29,6 +29,7 @@ from finetune_app.runtime.errors import UserError
 _POSITIONS = re.compile(r"(?!text_model)(.*\.)?embeddings\.position_embedding(s|\.weight)")
 _CARD = "README.md"
 _PROBLEMS = {"multi_label": "multi_label_classification", "regression": "regression"}
+_PROBLEMS["multi_output"] = "regression"  # so that a pipeline gives the outputs as they are
 
 
 class HuggingFace(Library):
