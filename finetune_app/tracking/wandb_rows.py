@@ -47,6 +47,9 @@ def results_row(summary: dict[str, Any], decisions: Sequence[Event]) -> dict[str
         if scores := summary[split]:
             found = _split_results(scores, summary["metrics"], summary["classes"])
             row |= {f"{prefix}/{name}": value for name, value in found.items()}
+            for column, own in scores.get("outputs", {}).items():
+                found = _split_results(own, (), own["classes"])
+                row |= {f"{prefix}/{column}/{name}": value for name, value in found.items()}
     if decisions:
         asked = [{key: event[key] for key in ("step", "question", "choice")} for event in decisions]
         pairs = list(zip(asked, decisions, strict=True))
@@ -65,7 +68,7 @@ def _split_results(
         baseline = scores["baseline"][metric]
         found |= {f"{metric}_low": low, f"{metric}_high": high, f"{metric}_baseline": baseline}
     for name, column in (("per_class", "class"), ("per_target", "target")):
-        if name in scores:
+        if scores.get(name):
             found[name] = _table([{column: key, **row} for key, row in scores[name].items()])
     if cells := sorted(confusion_cells(scores), key=lambda cell: -cell[2]):
         columns = ("Actual", "Predicted", "nPredictions")

@@ -1,6 +1,7 @@
 """The names that people give to the columns of a table of labels."""
 
 import re
+import shlex
 from collections.abc import Sequence
 
 from finetune_app.data.samples import visible
@@ -21,10 +22,11 @@ _USUAL = {
     "measurement": ("label target value score",),
     "split": ("split set subset partition dataset", "isvalid"),
 }
-# No labels: an index that pandas wrote, a key, a fold, and what Label Studio notes of its own.
+# No labels: an index that pandas wrote, a key, a fold, a model's guess, and what Label
+# Studio notes of its own.
 _BOOKKEEPING = re.compile(
     r"|#|unnamed\W*\d+|(.*[ _.-])?(id|idx|index|no|nr|row|k?fold)|.*(?-i:[a-z]I[Dd])"
-    r"|annotator|created_at|updated_at|lead_time",
+    r"|guess|annotator|created_at|updated_at|lead_time",
     re.I,
 )
 
@@ -49,6 +51,13 @@ def usual(header: Sequence[str], role: str) -> list[int]:
     names = list(enumerate(map(_spellings, header)))
     tiers = ([at for at, own in names if own & set(tier.split())] for tier in _USUAL[role])
     return next(filter(None, tiers), [])
+
+
+def multi_output_command(columns: Sequence[str]) -> str:
+    """The overrides that learn each of these columns, as a shell and Hydra take them."""
+    escaped = (name.replace('"', '\\"').replace("${", "\\${") for name in columns)
+    names = (name if re.fullmatch(r"[A-Za-z_]\w*", name, re.A) else f'"{name}"' for name in escaped)
+    return "task=multi_output " + shlex.quote(f"data.label_column=[{','.join(names)}]")
 
 
 def is_bookkeeping(header: str) -> bool:

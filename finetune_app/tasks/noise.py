@@ -6,7 +6,7 @@ and the answer is the least share of lots that explains the labels about as well
 """
 
 import numpy as np
-from scipy import special, stats
+from scipy import special
 
 _SHARPNESS = np.geomspace(0.25, 8, 26)
 _SHARES = np.concatenate([[0], np.geomspace(1e-4, 0.9, 120)])
@@ -35,6 +35,8 @@ def wrong_flags(logits: np.ndarray, flags: np.ndarray) -> float:
 
 def wrong_numbers(values: np.ndarray, targets: np.ndarray) -> float:
     """The share of wrong numbers in the worst column. Honest errors have long tails too."""
+    from scipy import stats  # slow to import
+
     shares = []
     measured = np.isfinite(targets).any(0)
     for predicted, given in zip(values.T[measured], targets.T[measured], strict=True):
