@@ -8,13 +8,14 @@ import pytest
 import yaml
 from support.runs import Run
 
+from finetune_app import load_model, predict
 from finetune_app.cli.commands import main
 from finetune_app.runtime.files import FORMAT_VERSION
 
 FIXTURES = Path(__file__).parent / "stored"
 
 
-@pytest.fixture(params=(1, 2))
+@pytest.fixture(params=(1, 2, 3))
 def stored(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FIXTURES / f"v{request.param}", tmp_path / "stored"))
     return json.loads(Path("expected.json").read_text())
@@ -23,10 +24,10 @@ def stored(request, tmp_path, monkeypatch):
 def test_a_stored_run_resumes_with_its_weights_optimizer_and_split(stored):
     run = Run(Path("run"))
     weights, steps = run.stored("model."), run.stored("optimizer.")["fc.weight.step"]
-    # As if that release had held out other images than today's rules do.
     record = json.loads(Path("run/dataset.json").read_text())
     images = record["images"]
-    images["train/red/0-1-00.png"][0], images["val/red/1-1-00.png"][0] = "validation", "train"
+    if record["format_version"] < 3:  # as if it had held out other images than today's rules do
+        images["train/red/0-1-00.png"][0], images["val/red/1-1-00.png"][0] = "validation", "train"
     Path("run/dataset.json").write_text(json.dumps(record))
 
     assert main(["resume", "run", "run.max_steps=6"]) == 0
@@ -45,6 +46,12 @@ def test_a_stored_model_and_run_open(stored, capsys):
     assert scores["confusion_matrix"] == summary["validation"]["confusion_matrix"]
     assert main(["report", "run"]) == 0
     assert f"{scores['accuracy']:.1%}" in Path("run/report.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize("stored", [3], indirect=True)
+def test_a_stored_model_predicts_as_it_did(stored):
+    found = predict(load_model("run/model"), sorted(Path("photos/val").rglob("*.png")))
+    assert found == [pytest.approx(fields, abs=1e-5) for fields in stored["predictions"]]
 
 
 def test_every_record_carries_its_format_version(runs):
