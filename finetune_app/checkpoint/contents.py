@@ -89,8 +89,9 @@ def load_checkpoint(
         slices[own_buffers] = Slice.whole(_empty(stored[own_buffers]))
     if state.progress.best:
         state.best_weights = _empty_weights(engine, "best", stored)
-        state.best_table = _empty(stored["best_predictions"])
         slices |= _weight_slices(engine, "best", state.best_weights)
+    if "best_predictions" in stored:
+        state.best_table = _empty(stored["best_predictions"])
         slices["best_predictions"] = Slice.whole(state.best_table)
     expected = {key: part.shape for key, part in slices.items()}
     found = {k: stored[k].size for k in stored if k in slices or k.startswith("model.")}

@@ -44,7 +44,8 @@ def enter_run(path: Path, overrides: Sequence[str], trust_code: bool = False) ->
     folder.require_run()
     stored = read_configs(folder).request
     summary = read_record(folder.summary) if folder.summary.exists() else {}
-    if summary.get("status") == "finished" and summary["steps"] == stored.run.max_steps:
+    at_limit = summary.get("status") == "finished" and summary["steps"] == stored.run.max_steps
+    if at_limit and not stored.data.folds:
         # To resume a run that has reached it can only mean to go on.
         stored = stored.with_values({"run.max_steps": None})
     overrides = [word for word in overrides if key_of(word) != "run.dir"]

@@ -60,6 +60,11 @@ class StoredConfigs:
                 longer = True
             else:
                 differences.append(f"{key}: was {old}, is {new}")
+        if self.request.data.folds and (
+            longer or request.run.max_steps != self.request.run.max_steps
+        ):
+            # The folds that are done would score another model than the one that ships.
+            differences.append("run.max_steps or a phase's length, which all folds must share")
         return differences, longer
 
 

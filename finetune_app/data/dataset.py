@@ -2,7 +2,7 @@
 
 import zlib
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -13,10 +13,11 @@ from finetune_app.data import findings
 from finetune_app.data.copies import find_byte_copies, find_copies, joined
 from finetune_app.data.decode import digest, upright
 from finetune_app.data.fingerprint import Fingerprint, differences, hexdigest, whole_split
+from finetune_app.data.folds import FOLD, POOL, assign_folds, classes_in_one_fold, pooled
 from finetune_app.data.formats import UnreadableImage
 from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.data.samples import ONE, SPLITS, TEST, TRAIN, VALIDATION, Source
-from finetune_app.data.split import Splits, assign_splits, share_of
+from finetune_app.data.split import Splits, assign_splits, hold_out, share_of
 from finetune_app.data.store import Checks, ImageStore, content_digest
 from finetune_app.runtime.cache import Cache
 from finetune_app.runtime.errors import UserError, listing
@@ -46,6 +47,7 @@ class Dataset:
     is_lazy: bool  # whether a run decodes each image only when it is met, with no full pass
     checks: Checks | None  # None if lazy, and in a quick look at a large set
     is_small: bool  # enough for the fingerprint to list each image
+    folds: np.ndarray  # each training image's fold, from 1; all 0 without data.folds
 
     @property
     def classes(self) -> list[str]:
@@ -61,6 +63,31 @@ class Dataset:
 
     def counts(self, split: str) -> np.ndarray:
         return self.source.counts(self.splits[split])
+
+    def fold(self, number: int, fraction: float, seed: int) -> "Dataset":
+        """What trains without that fold, and validates on a `fraction` of the rest, or on it."""
+        pool = self.splits[TRAIN]
+        own, rest = pool[self.folds[pool] == number], pool[self.folds[pool] != number]
+        splits = {TRAIN: rest, VALIDATION: own}
+        if fraction:
+            splits = hold_out(self.source, rest, self.families, fraction, seed)
+        splits = self.splits | splits | {FOLD: own, POOL: pool}
+        return replace(self, splits=splits, assigned=self.assigned | {FOLD: own})
+
+    @property
+    def may_choose(self) -> bool:
+        """Whether validation scores may pick a model. Those of a fold's own images must not."""
+        return not np.isin(self.splits[VALIDATION], self.splits.get(FOLD, [])).all()
+
+    def stored_with(self, split: str) -> tuple[str, np.ndarray]:
+        """The split that a cache holds this one's images in, and their positions there.
+
+        With folds that is the one with all of them, so that no image is computed twice.
+        """
+        if split == TEST or not self.folds.any():
+            return split, np.arange(len(self.splits[split]))
+        pool = POOL if POOL in self.splits else TRAIN
+        return pool, np.searchsorted(self.splits[pool], self.splits[split])
 
     def original(self, index: int) -> Image.Image:
         """The whole upright RGB image, or a blank one if its file can no longer be read."""
@@ -85,18 +112,24 @@ class Dataset:
         if checks and self.is_small:
             return {
                 source.name(i): [split, source.label(i), content.hex()]
-                for split, members in self.splits.items()
+                for split, members in self._by_fold(self.splits).items()
                 for i in members.tolist()
                 for content in [int(checks.content_digests[i]).to_bytes(8, signed=True)]
             }
         sizes, witnesses = source.found.listing.sizes, [] if checks else _witnesses(source)
         stand_ins = source.rows if sizes is None else sizes[source.rows]
         contents, fingerprint = checks.content_digests if checks else stand_ins, Fingerprint()
-        for split, members in self.assigned.items():
+        for split, members in self._by_fold(self.assigned).items():
             labels = hexdigest([source.classes, source.targets[members]])
-            content = hexdigest([contents[members], witnesses if split == TRAIN else []])
+            content = hexdigest([contents[members], [] if fingerprint else witnesses])
             fingerprint |= whole_split(split, len(members), labels, content)
         return fingerprint
+
+    def _by_fold(self, splits: Splits) -> Splits:
+        """With the folds as splits of their own, so that a resume notices if they have changed."""
+        numbers = range(1, self.folds.max() + 1)
+        folds = {f"{FOLD} {number}": np.flatnonzero(self.folds == number) for number in numbers}
+        return folds | {TEST: splits[TEST]} if folds else splits
 
     def differences(self, stored: Fingerprint) -> list[str]:
         return differences(stored, self.fingerprint())
@@ -122,6 +155,9 @@ def load_dataset(
     """`quick` is for a plan: it decodes all images only if they are few or already in the cache."""
     data, count = config.data, len(source)
     warnings, notes = list(source.warnings), list(source.notes)
+    if data.folds and (joining := np.count_nonzero(source.splits == SPLITS.index(VALIDATION))):
+        notes.append(f"The {joining:,} validation image(s) join the folds.")
+        source = pooled(source)
     threads = data.workers or cores_per_rank(world)
     images, is_small = ImageStore(source, preprocessing, data, threads), count < _LARGE
     is_lazy = data.decode == "lazy" or (data.decode == "auto" and not is_small)
@@ -150,33 +186,38 @@ def load_dataset(
     else:
         families = usable if quick else world.on_main(lambda: find_byte_copies(source, threads))
     families = joined(families, source.groups.codes) if source.groups else families
-    assigned = assign_splits(source, usable, families, data.validation_fraction, config.seed)
+    fraction, used = (0.0, [TRAIN]) if data.folds else (data.validation_fraction, SPLITS[:2])
+    assigned = assign_splits(source, usable, families, fraction, config.seed)
     splits, given = dict(assigned), source.splits[usable]
     left_out = {s: np.setdiff1d(usable[given == SPLITS.index(s)], splits[s]) for s in SPLITS[1:]}
     warnings += findings.not_scored(source, left_out, usable[given == 0], families)
     if data.fraction < 1:
-        splits |= {s: share_of(source, splits[s], data.fraction) for s in (TRAIN, VALIDATION)}
+        splits |= {s: share_of(source, splits[s], data.fraction) for s in used}
         notes.append(f"{data.fraction:.0%} of the images train and validate (data.fraction).")
     if is_lazy and data.skip_unreadable and not quick:  # a blank must never be scored
-        for split in (VALIDATION, TEST):
+        for split in (used[-1], TEST):
             splits[split] = world.on_main(partial(images.readable, before := splits[split]))
             if lost := len(before) - len(splits[split]):
                 warnings.append(f"{lost} {split} image(s) cannot be read, and are not scored.")
     if source.label_kind == ONE and np.count_nonzero(source.counts(splits[TRAIN])) < 2:
         raise UserError("The training split has readable images of fewer than two classes.")
-    for split in (TRAIN, VALIDATION):
+    for split in used:
         if not len(splits[split]):
             raise UserError(f"The {split} split has no readable images.")
-    if source.groups:
+    folds = np.zeros(count, np.int64)
+    if data.folds:
+        folds = assign_folds(source, splits[TRAIN], families, data.folds, config.seed)
+        warnings += classes_in_one_fold(source, folds)
+    elif source.groups:
         sides = (len(np.unique(source.groups.codes[splits[s]])) for s in (TRAIN, VALIDATION))
         notes.append("Training has images of {} group(s), and validation of {}.".format(*sides))
-    warnings += findings.absent_classes(source, splits)
+    warnings += findings.absent_classes(source, splits | {VALIDATION: splits[used[-1]]})
     if checks:
         warnings += findings.conflicting_labels(source, usable, checks)
         warnings += findings.lost_signal(source, usable, checks, preprocessing)
     return Dataset(
         *(source, splits, assigned, families, left_out, images, preprocessing),
-        *(warnings, notes, is_lazy, checks, is_small),
+        *(warnings, notes, is_lazy, checks, is_small, folds),
     )
 
 

@@ -6,6 +6,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from finetune_app.data.folds import FOLD
+from finetune_app.data.samples import VALIDATION
+
 # Each image's name leads to its split, its label and a digest of its content.
 Fingerprint = dict[str, list[str]]
 
@@ -25,8 +28,12 @@ def hexdigest(parts: Iterable[np.ndarray | object]) -> str:
 
 
 def split_digest(fingerprint: Fingerprint, split: str) -> str:
-    """Equal for two runs when that split holds the same images with the same labels."""
-    return hexdigest(sorted(entry[1:] for entry in fingerprint.values() if entry[0] == split))
+    """Equal for two runs when that split holds the same images with the same labels.
+
+    A run with folds validates on all of them.
+    """
+    names = (split, FOLD) if split == VALIDATION else split
+    return hexdigest(sorted(own[1:] for own in fingerprint.values() if own[0].startswith(names)))
 
 
 def differences(before: Fingerprint, now: Fingerprint) -> list[str]:

@@ -24,8 +24,15 @@ def assign_splits(
     train = members[TRAIN]
     for split in (VALIDATION, TEST):
         members[split] = members[split][~np.isin(families[members[split]], families[train])]
-    if len(members[VALIDATION]):
+    if len(members[VALIDATION]) or not fraction:
         return members
+    return members | hold_out(source, train, families, fraction, seed)
+
+
+def hold_out(
+    source: Source, train: np.ndarray, families: np.ndarray, fraction: float, seed: int
+) -> Splits:
+    """Divide these images into a training and a validation split."""
     targets, families = source.targets[train], families[train]
     if source.label_kind == ONE and not source.groups:
         held_out = _hold_out_by_class(targets, families, fraction, seed)
@@ -36,7 +43,7 @@ def assign_splits(
         if source.groups or source.label_kind != ONE:
             lack = f"All training images are {'in one group' if source.groups else 'the same'}"
         raise UserError(f"{lack}, so none is left for validation.")
-    return members | {TRAIN: train[~held_out], VALIDATION: train[held_out]}
+    return {TRAIN: train[~held_out], VALIDATION: train[held_out]}
 
 
 def _hold_out_by_class(

@@ -32,13 +32,13 @@ class ImageViews:
     def reader(self, split: str, view: int | None = None) -> Reader:
         dataset, members = self.dataset, self.dataset.splits[split]
         augmenter = Augmenter(self.augment, dataset.preprocessing, self.seed)
-        images = self._images
+        images, places = self._images, dataset.stored_with(split)[1]
 
         def read(positions: np.ndarray) -> torch.Tensor:
             decoded = images.read(members[positions])
             if view is None or self._is_plain(view):
                 return dataset.preprocessing.centre_view(decoded)
-            return augmenter.view(decoded, positions, view)
+            return augmenter.view(decoded, places[positions], view)
 
         return read
 

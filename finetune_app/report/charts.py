@@ -42,8 +42,8 @@ def _line(axes: Axes, run: RunView, kind: str, x: str, y: str, **style: Any) -> 
     axes.plot(*np.array(points, dtype=float).reshape(-1, 2).T, **style)
 
 
-def _label_metric(axes: Axes, metric: str) -> None:
-    axes.set_ylabel(f"validation {metric_title(metric)}")
+def _label_metric(axes: Axes, metric: str, images: str = "validation") -> None:
+    axes.set_ylabel(f"{images} {metric_title(metric)}")
     if metric_text(metric, 0).endswith("%"):
         axes.yaxis.set_major_formatter(PercentFormatter(1))
 
@@ -60,7 +60,16 @@ def curve(run: RunView, metric: str) -> str:
     axes = figure.subplots()
     if metric == "loss":
         _line(axes, run, "train", "step", "loss", label="training", color="#8fa8c8", linewidth=1)
-    _line(axes, run, "validation", "step", metric, label="validation", color=_ORANGE, marker=".")
+    if run.events("validation"):
+        _line(
+            axes, run, "validation", "step", metric, label="validation", color=_ORANGE, marker="."
+        )
+    for number, events in enumerate(run.fold_validations()):
+        points = np.array([(event["step"], event[metric]) for event in events], float).reshape(
+            -1, 2
+        )
+        label = None if number else "validation of each fold"
+        axes.plot(*points.T, label=label, color=_ORANGE, marker=".", alpha=0.5, linewidth=1)
     if run.kept_step:
         axes.axvline(run.kept_step, label="kept", color="#374151", linestyle="--", linewidth=1)
     if metric == "loss":
@@ -89,11 +98,29 @@ def race(runs: Sequence[RunView], titles: Sequence[str], metric: str) -> str:
     axes = figure.subplots()
     for number, run in enumerate(runs):
         dashes = ("-", "--", ":")[number // 10 % 3]  # there are ten colours
-        _line(axes, run, "validation", "seconds", metric, marker=".", linestyle=dashes)
+        if pooled := run.summary.get("cross_validation"):
+            axes.plot([run.summary["seconds"]], [pooled.get(metric)], "D")
+        else:
+            _line(axes, run, "validation", "seconds", metric, marker=".", linestyle=dashes)
     names = [textwrap.fill(printable(title), _CHARACTERS_ACROSS) for title in titles]
     figure.legend(axes.lines, names, frameon=False, ncols=2, loc="outside lower center")
     axes.set_xlabel("seconds of training")
     _label_metric(axes, metric)
+    return _data_url(figure)
+
+
+@matplotlib.rc_context(_STYLE)
+def learning_curve(curve: Mapping[str, Any]) -> str:
+    figure = Figure(figsize=(5, 2.8))  # fitting the margins would double the time
+    figure.subplots_adjust(0.15, 0.16, 0.97, 0.97)
+    axes, (sizes, scores) = figure.subplots(), zip(*curve["points"], strict=True)
+    sizes += (2 * sizes[-1],)
+    places = np.log(sizes)
+    axes.plot(places[:-1], scores, color=_BLUE, marker="o")
+    axes.plot(places[-2:], [scores[-1], curve["doubled"]], color=_BLUE, linestyle="--")
+    axes.set_xticks(places, [f"{size:,}" for size in sizes])
+    axes.set_xlabel("labelled images")
+    _label_metric(axes, curve["metric"], "held-out")
     return _data_url(figure)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from finetune_app.runtime.files import read_record
 from finetune_app.runtime.run_folder import Event, RunFolder
+from finetune_app.tracking.wording import split_title
 
 # What a run of format 1 has in place of the summary's own list.
 _FORMER_METRICS = ["accuracy", "balanced_accuracy"]
@@ -37,11 +38,14 @@ class RunView:
     @property
     def split(self) -> str:
         """The one that the report shows: the run made no choice on the test images."""
-        return "test" if self.summary.get("test") else "validation"
+        return "test" if self.summary.get("test") else self.title_of("validation")
+
+    def title_of(self, split: str) -> str:
+        return split_title(split, self.summary)
 
     @property
     def scores(self) -> dict[str, Any]:
-        return dict(self.summary[self.split])
+        return dict(self.summary.get("test") or self.summary["validation"])
 
     @property
     def kept_step(self) -> int | None:
@@ -66,6 +70,14 @@ class RunView:
     def events(self, kind: str) -> list[Event]:
         return [event for event in self.history if event["event"] == kind]
 
+    def fold_validations(self) -> list[list[Event]]:
+        histories = (fold.history() for fold in self.folder.begun_folds())
+        return [[event for event in own if event["event"] == "validation"] for own in histories]
+
+    def _measurements(self) -> list[Event]:
+        """A model that learns from all folds has no validations, but still says how it moved."""
+        return self.events("validation") or self.events("drift")
+
     def messages(self, kind: str) -> list[str]:
         return list(dict.fromkeys(event["message"] for event in self.events(kind)))
 
@@ -74,7 +86,7 @@ class RunView:
         openings = self.events("phase")
         ends = [event["step"] for event in openings[1:] + self.history[-1:]]
         audits = {event["phase"]: event for event in self.events("audit")}
-        validations = {event["phase"]: event for event in self.events("validation")}
+        validations = {event["phase"]: event for event in self._measurements()}
         return [
             opening | {"end": end, "audit": audits.get(i), "validation": validations.get(i)}
             for i, (opening, end) in enumerate(zip(openings, ends, strict=False))
@@ -82,7 +94,7 @@ class RunView:
 
     def timeline(self) -> dict[str, list[dict[str, Any]]]:
         """From the head down, what each stage did in each phase."""
-        measured = [name for event in self.events("validation")[:1] for name in event["moved"]]
+        measured = [name for event in self._measurements()[:1] for name in event["moved"]]
         phases, stages = self.phases(), dict.fromkeys(["head", *reversed(measured)])
         return {stage: [_stage_in(phase, stage) for phase in phases] for stage in stages}
 

@@ -12,6 +12,7 @@ from finetune_app.data.copies import joined
 from finetune_app.data.dataset import Dataset
 from finetune_app.data.samples import TRAIN
 from finetune_app.review.duplicates import find_copies, sketch
+from finetune_app.review.learning_curve import FrozenRows
 from finetune_app.review.pictures import thumbnail
 from finetune_app.review.suspects import judge, label_text
 from finetune_app.runtime.files import write_text
@@ -24,9 +25,17 @@ _READ_AT_ONCE = 64
 
 
 def review_labels(
-    dataset: Dataset, task: Task, members: dict[str, np.ndarray], features: torch.Tensor, path: Path
-) -> dict[str, Any]:
-    """`members` are the images of each split, training first, and `features` has their rows."""
+    dataset: Dataset,
+    task: Task,
+    members: dict[str, np.ndarray],
+    features: torch.Tensor,
+    known: np.ndarray | None,
+    path: Path,
+) -> tuple[dict[str, Any], FrozenRows]:
+    """`members` are the images of each split, training first, and `features` has their rows.
+
+    Out-of-fold logits that are `known` for the training images replace those of a frozen head.
+    """
     indices = np.concatenate(list(members.values()))
     splits = np.repeat(list(members), [len(part) for part in members.values()])
     targets = dataset.targets[indices]
@@ -35,7 +44,10 @@ def review_labels(
     groups = np.arange(len(indices))
     groups[list(copies)] = list(copies.values())
     groups = joined(groups, dataset.families[indices])
-    verdicts = judge(task, features, targets, groups if groups.max() >= 5 else None)
+    logits = task.out_of_fold(features, targets, groups if groups.max() >= 5 else None).numpy()
+    frozen = FrozenRows(features, targets, dataset.source.strata[indices], groups, logits)
+    logits = logits if known is None else np.concatenate([known, logits[len(known) :]])
+    verdicts = judge(task, logits, features, targets)
 
     def describe(row: int) -> dict[str, Any]:
         label, suggested = (
@@ -63,7 +75,7 @@ def review_labels(
         "duplicates": [
             [pictured(row) for row in pair] for pair in list(copies.items())[:_COPIES_SHOWN]
         ],
-    }
+    }, frozen
 
 
 def write_suspects(path: Path, rows: list[dict[str, Any]]) -> None:

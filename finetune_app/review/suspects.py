@@ -27,11 +27,8 @@ class Verdicts:
     wrong_share: float  # an estimate: most labels that are doubted are just hard
 
 
-def judge(
-    task: Task, features: torch.Tensor, targets: np.ndarray, groups: np.ndarray | None
-) -> Verdicts:
-    """Rows of one group are predicted without any of that group's labels."""
-    logits = task.out_of_fold(features, targets, groups).numpy()
+def judge(task: Task, logits: np.ndarray, features: torch.Tensor, targets: np.ndarray) -> Verdicts:
+    """`logits` come from models that never saw those labels."""
     if task.label_kind == "one":
         odds = np.exp(logits - logits.max(1, keepdims=True))
         given = odds[np.arange(len(odds)), targets] / odds.sum(1, dtype=float)

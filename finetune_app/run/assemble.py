@@ -2,11 +2,14 @@
 
 import copy
 import functools
+from dataclasses import dataclass, field, replace
 
 from finetune_app.checkpoint.decisions import DecisionLog
 from finetune_app.checkpoint.state import RunState
 from finetune_app.config import Config
-from finetune_app.data.samples import VALIDATION
+from finetune_app.data.dataset import Dataset
+from finetune_app.data.folds import FOLD
+from finetune_app.data.samples import TRAIN, VALIDATION
 from finetune_app.engines.engine import Engine
 from finetune_app.engines.shards import Tensors
 from finetune_app.features.costs import gpu_costs
@@ -19,6 +22,7 @@ from finetune_app.models.model_folder import write_model
 from finetune_app.models.modes import body_uses_batch_statistics
 from finetune_app.models.origin import CONFIG, read_origin
 from finetune_app.run.prepare import Job
+from finetune_app.run.results import PixelStatistics
 from finetune_app.runtime.budget import Budget
 from finetune_app.runtime.run_folder import RunFolder
 from finetune_app.runtime.world import World
@@ -27,7 +31,7 @@ from finetune_app.tasks.task import Task
 from finetune_app.thaw.auto import AutoPlanner
 from finetune_app.thaw.fit_to_time import BudgetPlanner
 from finetune_app.thaw.planner import FixedPlanner, Planner
-from finetune_app.thaw.progress import PhaseRecord
+from finetune_app.thaw.progress import PhaseRecord, TrunkPlan
 from finetune_app.thaw.schedule import Schedule
 from finetune_app.tracking.recorder import Recorder
 from finetune_app.training.checkpointer import Checkpointer
@@ -38,26 +42,42 @@ from finetune_app.training.trials import Trials
 from finetune_app.training.validation import Evaluator
 
 
+@dataclass(frozen=True)
+class Setup:
+    """A job with its model on an engine. A run's folds share all but the job and the schedule."""
+
+    job: Job
+    backbone: Backbone
+    schedule: Schedule
+    engine: Engine
+    precision: str
+    cuts: CutFinder
+    pixels: PixelStatistics
+    paces: dict[object, float] = field(default_factory=dict)  # what trials have timed
+    filled: list[TrunkPlan] = field(default_factory=list)  # what earlier folds have cached
+
+
 def assemble_trainer(
-    job: Job,
-    backbone: Backbone,
-    schedule: Schedule,
-    engine: Engine,
+    setup: Setup,
     state: RunState,
-    precision: str,
     folder: RunFolder,
     recorder: Recorder,
     decisions: DecisionLog,
     budget: Budget,
     world: World,
+    repeats: float = 0.0,
 ) -> Trainer:
+    """`repeats` counts the trainings like this one that `budget` must also cover."""
+    job, backbone, schedule = setup.job, setup.backbone, setup.schedule
+    engine, precision, cuts = setup.engine, setup.precision, setup.cuts
     config, dataset, task, batch_size = job.config, job.dataset, job.task, job.sampler.batch_size
     # fp32 scores the model exactly as it ships, but is several times slower on a GPU.
-    scoring = "fp32" if world.device.type == "cpu" else precision
+    # A fold is scored on the activations that the other folds train on.
+    is_fold = FOLD in dataset.splits
+    scoring = "fp32" if world.device.type == "cpu" and not is_fold else precision
     views = ImageViews(
         dataset, config.augment, config.seed, world.device, schedule.phases[0].solves
     )
-    cuts = CutFinder(backbone.module, backbone.layout.stages, backbone.probe)
 
     marks = functools.cache(dataset.trained_marks)
 
@@ -78,12 +98,22 @@ def assemble_trainer(
     parts = PhaseParts(
         engine, backbone, dataset, job.sampler, task, config.train, precision, config.seed, world
     )
-    trunk_planner = TrunkPlanner(config, dataset, cuts, gpu_costs(backbone.module, world))
+    trunk_planner = TrunkPlanner(config, _as_cached(views), cuts, gpu_costs(backbone.module, world))
     trunk = TrunkCache(engine, views, job.cache, backbone.architecture, precision, scoring, world)
     evaluator = Evaluator(
         engine, dataset, task, batch_size // config.train.accumulate, scoring, precision, world
     )
-    trials = Trials(parts, state.progress, trunk_planner, trunk, evaluator, budget)
+    trials = Trials(
+        parts,
+        state.progress,
+        trunk_planner,
+        trunk,
+        evaluator,
+        budget,
+        setup.paces,
+        setup.filled,
+        repeats,
+    )
     return Trainer(
         config=config,
         parts=parts,
@@ -97,10 +127,20 @@ def assemble_trainer(
         evaluator=evaluator,
         events=TrainingEvents(recorder, state.progress, config, batch_size),
         checkpointer=Checkpointer(
-            config.checkpoint, folder, engine, state, recorder, publish, world
+            config.checkpoint, folder, engine, state, recorder, None if is_fold else publish, world
         ),
         budget=budget,
     )
+
+
+def _as_cached(views: ImageViews) -> Dataset:
+    """With folds, every image is cached in each view, and plain if the first view is not."""
+    dataset = views.dataset
+    if not dataset.folds.any():
+        return dataset
+    pool = dataset.splits[dataset.stored_with(TRAIN)[0]]
+    plain = pool[:0] if views.first_is_plain else pool
+    return replace(dataset, splits=dataset.splits | {TRAIN: pool, VALIDATION: plain})
 
 
 def _choose_planner(config: Config, backbone: Backbone, task: Task, trials: Trials) -> Planner:

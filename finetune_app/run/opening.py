@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -32,6 +33,7 @@ class FolderState:
     checkpoint: Path | None = None
     damaged: dict[Path, str] = field(default_factory=dict)
     seconds_used: float = 0.0
+    has_folds: bool = False  # a fold has finished, or has a checkpoint
 
     def warnings(self) -> list[str]:
         return [
@@ -56,23 +58,29 @@ def inspect_folder(folder: RunFolder, request: Config) -> FolderState:
                 )
             return FolderState(finished=True)
 
-    used = seconds_used(folder.read_events())
+    folds = folder.begun_folds()
+    used = max(seconds_used(own.read_events()) for own in (folder, *folds))
+    has_folds = any(
+        f.summary.exists() or CheckpointStore(f.checkpoints, 1).published() for f in folds
+    )
     checkpoint, damaged = CheckpointStore(folder.checkpoints, 1).newest_sound()
     if checkpoint:
         stored = read_configs(folder)
         begun = len(read_record(checkpoint / MANIFEST)["progress"]["phases"])
         _refuse(folder, stored.compare(request, begun)[0])
-        return FolderState(False, True, stored.resolved(), checkpoint, damaged, used)
+        return FolderState(False, True, stored.resolved(), checkpoint, damaged, used, has_folds)
     if folder.model.exists() or summary.get("status") == "finished":
         raise UserError(
             f"{folder.path} has no checkpoints to go on from, and a new start would replace its "
             "model. Set another run.dir. To train that model further, add "
             f"{shlex.quote(f'model.weights={folder.model}')}."
         )
-    if folder.decisions.exists() and folder.config.exists():
+    if has_folds or (folder.decisions.exists() and folder.config.exists()):
         stored = read_configs(folder)
-        if not stored.compare(request, 0)[0]:
-            return FolderState(continues=True, resolved=stored.resolved(), seconds_used=used)
+        if not (differences := stored.compare(request, 0)[0]):
+            return FolderState(False, True, stored.resolved(), None, {}, used, has_folds)
+        if has_folds:
+            _refuse(folder, differences)
     # Nothing can be lost yet, so a failed start may be retried with any request.
     return FolderState()
 
@@ -95,6 +103,8 @@ def claim_folder(folder: RunFolder, dataset: Dataset, file_phases: Sequence[Phas
     write_record(folder.identity, {"id": run_id, "schedule_file": schedule_file})
     write_record(folder.dataset, {"images": dataset.fingerprint()})
     folder.decisions.unlink(missing_ok=True)
+    for failed_start in (*folder.begun_folds(), folder.rival()):
+        shutil.rmtree(failed_start.path, ignore_errors=True)
 
 
 def begin_launch(folder: RunFolder, request: Config, plan: Config, found: FolderState) -> None:

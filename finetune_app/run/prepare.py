@@ -173,7 +173,9 @@ def check_batch(job: Job, backbone: Backbone, ranks: int) -> None:
 
 
 def notes_for(job: Job, backbone: Backbone) -> list[str]:
-    return [*job.dataset.notes, *backbone.notes, *job.task.notes]
+    folds = job.config.data.folds
+    turns = f"{folds} models are trained, each without one fold, and then the shipped one on all."
+    return [*job.dataset.notes, *backbone.notes, *job.task.notes, *[turns] * bool(folds)]
 
 
 def warnings_for(job: Job, backbone: Backbone, schedule: Schedule, world: World) -> list[str]:
@@ -190,7 +192,9 @@ def warnings_for(job: Job, backbone: Backbone, schedule: Schedule, world: World)
 def wants_refit(job: Job, backbone: Backbone, is_fitted_head: bool) -> bool:
     """Only from images that the run itself held out. A thawed body has a head that suits it."""
     dataset, asked = job.dataset, job.config.train.refit.lower()
-    held_out_here = not dataset.source.splits[dataset.splits[VALIDATION]].any()
+    held_out_here = not (
+        dataset.source.splits[dataset.splits[VALIDATION]].any() or dataset.folds.any()
+    )
     by_default = is_fitted_head and job.config.thaw.planner == "auto"
     wanted = asked == "true" or (asked == "auto" and by_default)
     return wanted and held_out_here and bool(linear_head(backbone))

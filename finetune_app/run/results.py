@@ -13,12 +13,14 @@ from finetune_app.data.dataset import Dataset
 from finetune_app.data.samples import NUMBERS, ONE, TEST, TRAIN, VALIDATION
 from finetune_app.models.novelty import Novelty, Observed, pixel_statistics
 from finetune_app.review.pictures import thumbnail
+from finetune_app.runtime.errors import TrainingError
 from finetune_app.runtime.files import write_record, write_text
 from finetune_app.runtime.run_folder import RunFolder
 from finetune_app.runtime.spreadsheet import as_text
 from finetune_app.tasks import thresholds
 from finetune_app.tasks.task import Scores, Task
 from finetune_app.training.best_model import BestModel
+from finetune_app.training.trainer import Trainer
 
 _MISTAKES_KEPT = 24
 # With more classes come more images, so all of their logits would grow with the square.
@@ -26,6 +28,28 @@ _MOST_LOGITS, _FEWEST_IMAGES = 10_000_000, 1000
 # The training images that novelty learns from. A timed run takes what fits into these seconds.
 _FEWEST_CLUSTERED, _MOST_CLUSTERED, _CLUSTERING_SECONDS = 64, 2048, 2.0
 _PIXELS_SAMPLED = 256
+
+
+class PixelStatistics:
+    """What novelty reads from the pixels of the images with these numbers, computed once each."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset, self._known = dataset, dict[int, torch.Tensor]()
+
+    def __call__(self, indices: np.ndarray) -> torch.Tensor:
+        images, view = self._dataset.images, self._dataset.preprocessing.centre_view
+        new = np.setdiff1d(indices, list(self._known))
+        for part in (new[start : start + 16] for start in range(0, len(new), 16)):
+            rows = pixel_statistics(view(images.read(part)))
+            self._known.update(zip(part.tolist(), rows, strict=True))
+        return torch.stack([self._known[index] for index in indices.tolist()])
+
+
+def best_model(trainer: Trainer) -> BestModel:
+    if not trainer.progress.best:
+        raise TrainingError("No validation had a finite loss, so there is no model to keep.")
+    cuts, head = trainer.trunk_planner.cuts, trainer.parts.backbone.probe.head[-1]
+    return BestModel(trainer.state, trainer.evaluator, trainer.trunk, cuts, head)
 
 
 def split_scores(table: np.ndarray, split: str, dataset: Dataset, task: Task) -> Scores:
@@ -41,10 +65,9 @@ def score_best_model(
     It calibrates the task and fits novelty, so the model folder and the validation scores come
     after it.
     """
-    dataset, task, world = best.evaluator.dataset, best.evaluator.task, best.evaluator.world
-    most = max(_FEWEST_IMAGES, _MOST_LOGITS // len(task.classes))
+    dataset, world = best.evaluator.dataset, best.evaluator.world
     # The pass that calibration needs also gives novelty the features of its first images.
-    first, rest = np.split(_shuffled(dataset, VALIDATION)[:most], [_FEWEST_IMAGES])
+    first, rest = np.split(sample_of(dataset, VALIDATION), [_FEWEST_IMAGES])
     started = time.perf_counter()
     outputs = best.outputs(VALIDATION, first)
     pace = (time.perf_counter() - started) / len(first)
@@ -52,19 +75,38 @@ def score_best_model(
     if len(rest):
         logits = np.concatenate([logits, _logits(best, VALIDATION, rest)])
     indices = dataset.splits[VALIDATION][np.concatenate([first, rest])]
-    targets, samples = dataset.targets[indices], len(indices)
+    calibration = calibrate(best, logits, indices, folder)
+    count = world.on_main(lambda: images_to_cluster(limits, pace))
+    # A refit leaves the features alone, but a trained head says nothing about a fitted one's doubt.
+    head_stays, pixels = best.is_fitted_head or not refit, PixelStatistics(dataset)
+    fit_novelty(best, count, indices[: len(first)], outputs, head_stays, pixels)
+    if refit:
+        best.refit()
+    test = score_test(best, VALIDATION, logits, indices, folder)
+    return {"calibration": calibration, "test": test, "refit": refit}
+
+
+def calibrate(
+    best: BestModel, logits: np.ndarray, indices: np.ndarray, folder: RunFolder
+) -> Scores | None:
+    """On the logits of held-out images, from which the thresholds also come."""
+    task, world = best.evaluator.task, best.evaluator.world
+    targets = best.evaluator.dataset.targets[indices]
     calibration = task.calibrate(logits, targets)
     if task.label_kind != NUMBERS:
         table = _threshold_table(task.values(logits), targets, task)
         world.on_main(lambda: write_text(folder.thresholds, table))
-    count = world.on_main(lambda: _images_to_cluster(limits, pace))
-    # A refit leaves the features alone, but a trained head says nothing about a fitted one's doubt.
-    _fit_novelty(best, count, indices[: len(first)], outputs, best.is_fitted_head or not refit)
-    if refit:
-        best.refit()
-    shown, test = VALIDATION, None
+    return calibration and calibration | {"samples": len(indices)}
+
+
+def score_test(
+    best: BestModel, shown: str, logits: np.ndarray, indices: np.ndarray, folder: RunFolder
+) -> Scores | None:
+    """Writes the test split's worst mistakes, or without one those of these held-out images."""
+    dataset, task, world = best.evaluator.dataset, best.evaluator.task, best.evaluator.world
+    test = None
     if len(dataset.splits[TEST]):
-        shown, rows, sample = TEST, best.table(TEST), np.sort(_shuffled(dataset, TEST)[:most])
+        shown, rows, sample = TEST, best.table(TEST), np.sort(sample_of(dataset, TEST))
         test = split_scores(rows.numpy(), TEST, dataset, task)
         logits, indices = _logits(best, TEST, sample, rows), dataset.splits[TEST][sample]
 
@@ -73,11 +115,12 @@ def score_best_model(
         write_record(folder.mistakes, {"split": shown, "mistakes": mistakes})
 
     world.on_main(write_mistakes)
-    return {
-        "calibration": calibration and calibration | {"samples": samples},
-        "test": test,
-        "refit": refit,
-    }
+    return test
+
+
+def sample_of(dataset: Dataset, split: str) -> np.ndarray:
+    """Positions in a random order, of as many images as have their logits kept."""
+    return _shuffled(dataset, split)[: max(_FEWEST_IMAGES, _MOST_LOGITS // len(dataset.classes))]
 
 
 def _shuffled(dataset: Dataset, split: str) -> np.ndarray:
@@ -92,28 +135,25 @@ def _logits(
     return (best.table(split) if table is None else table)[positions].numpy()
 
 
-def _images_to_cluster(limits: RunConfig, pace: float) -> int:
+def images_to_cluster(limits: RunConfig, pace: float) -> int:
     """`pace` is the seconds for one. They are nearly free where the trunk is cached."""
     if limits.minutes:
         return int(np.clip(_CLUSTERING_SECONDS / pace, _FEWEST_CLUSTERED, _MOST_CLUSTERED))
     return _MOST_CLUSTERED // 8 if limits.max_steps else _MOST_CLUSTERED
 
 
-def _fit_novelty(
+def fit_novelty(
     best: BestModel,
     count: int,
     held_out: np.ndarray,
     outputs: tuple[torch.Tensor, torch.Tensor],
     head_stays: bool,
+    pixels: PixelStatistics,
 ) -> None:
     """From `count` training images, scaled on the `outputs` of the images `held_out`."""
     dataset, task = best.evaluator.dataset, best.evaluator.task
     positions = _shuffled(dataset, TRAIN)
     features = best.outputs(TRAIN, positions[:count])[1]
-
-    def pixels(indices: np.ndarray) -> torch.Tensor:
-        batches = map(dataset.images.read, np.array_split(indices, len(indices) // 16 + 1))
-        return torch.cat([pixel_statistics(dataset.preprocessing.centre_view(b)) for b in batches])
 
     def fit() -> dict[str, np.ndarray]:
         usual = pixels(dataset.splits[TRAIN][positions[:_PIXELS_SAMPLED]])

@@ -17,6 +17,7 @@ from finetune_app.data.dataset import Dataset
 from finetune_app.data.samples import SPLITS, TRAIN
 from finetune_app.review.gallery import heat_of_mistakes, training_views
 from finetune_app.review.labels import review_labels, write_suspects
+from finetune_app.review.learning_curve import learning_curve
 from finetune_app.runtime import terminal
 from finetune_app.runtime.budget import Budget
 from finetune_app.runtime.errors import Interrupted, first_line
@@ -42,8 +43,12 @@ def review_run(
     folder: RunFolder,
     budget: Budget,
     world: World,
+    out_of_fold: np.ndarray | None = None,
 ) -> None:
-    """Writes suspects.csv and review.json. All ranks call it, once model/ is written."""
+    """Writes suspects.csv and review.json. All ranks call it, once model/ is written.
+
+    `out_of_fold` has the logits of the training split, from a run with folds.
+    """
     review: dict[str, Any] = {"notes": []}
 
     @contextmanager
@@ -58,18 +63,23 @@ def review_run(
     features = _features(best, positions, world, f"{world.attempt}/review/{folder.path}")
     if not world.is_main:
         return
+    frozen = None
     with part("The search for wrong labels"):
         write_suspects(folder.suspects, [])
         if isinstance(features, Exception):
             raise features
         members = {split: dataset.splits[split][chosen] for split, chosen in positions.items()}
-        review |= review_labels(dataset, task, members, features, folder.suspects)
+        known = None if out_of_fold is None else out_of_fold[positions[TRAIN]]
+        found, frozen = review_labels(dataset, task, members, features, known, folder.suspects)
+        review |= found
         if len(features) < (total := sum(map(len, dataset.splits.values()))):
             review["notes"].append(f"Labels were checked in a sample of the {total:,} images.")
         terminal.say(
             f"{review['suspect_count']:,} label(s) in doubt by estimate, and "
             f"{review['duplicate_count']:,} near-duplicate(s) across the split: {folder.suspects}"
         )
+    with part("The learning curve"):
+        review["learning_curve"] = frozen and learning_curve(task, frozen)
     with part("Drawing training images"):
         augmenter = Augmenter(config.augment, dataset.preprocessing, config.seed)
         review["training_views"] = training_views(dataset, augmenter)

@@ -7,7 +7,8 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,17 +22,20 @@ from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.data.samples import Source
 from finetune_app.engines.engine import Engine
 from finetune_app.engines.strategy import Strategy, choose_strategy
+from finetune_app.features.cuts import CutFinder
 from finetune_app.models.backbone import Backbone
 from finetune_app.models.build import download_weights
 from finetune_app.models.start import has_start, load_start, save_start
-from finetune_app.run import opening, prepare
-from finetune_app.run.assemble import assemble_trainer
+from finetune_app.run import fold_search, opening, prepare
+from finetune_app.run.assemble import Setup, assemble_trainer
 from finetune_app.run.ending import concluding, write_run_report
+from finetune_app.run.folds import CrossValidation
 from finetune_app.run.memory import explaining_out_of_memory
 from finetune_app.run.opening import FolderState
+from finetune_app.run.out_of_fold import OutOfFold
 from finetune_app.run.overview import show_data
 from finetune_app.run.prepare import Job
-from finetune_app.run.results import score_best_model
+from finetune_app.run.results import PixelStatistics, best_model, score_best_model
 from finetune_app.run.review import review_run
 from finetune_app.runtime import hardware, terminal
 from finetune_app.runtime.budget import Budget
@@ -43,9 +47,9 @@ from finetune_app.runtime.world import World
 from finetune_app.search.search import Search
 from finetune_app.thaw.planner import Decision
 from finetune_app.tracking.console import ConsoleSink
+from finetune_app.tracking.fold_console import FoldConsoleSink
 from finetune_app.tracking.recorder import Recorder, Sink
 from finetune_app.tracking.wandb_sink import WandbSink
-from finetune_app.training.best_model import BestModel
 from finetune_app.training.trainer import Trainer
 
 _REFITTED = (
@@ -93,7 +97,7 @@ def _say_finished(folder: RunFolder) -> None:
         write_run_report(folder)
         changed = f"Wrote its missing report: {folder.report}"
     summary = read_record(folder.summary)
-    if summary["steps_left"]:
+    if summary["steps_left"] and (summary.get("out_of_time") or "cross_validation" not in summary):
         limit = "run.minutes" if summary.get("out_of_time") else "run.max_steps"
         changed += f" To go on with its schedule, add {limit}=null."
     terminal.say(f"The run in {folder.path} has already finished. {changed}")
@@ -109,9 +113,14 @@ class _Launch:
         self._budget, self._world = budget, world
         self._strategy: Strategy = choose_strategy(request, world)
         hardware.tune(world, request.run.threads)
-        self._has_start = world.on_main(lambda: bool(found.checkpoint) and has_start(folder.start))
+        has_trained = bool(found.checkpoint or found.has_folds)
+        self._has_start = world.on_main(lambda: has_trained and has_start(folder.start))
         self._backbone: Backbone | None = None
         self._first_decisions: list[Decision] = []
+        self._rival = world.on_main(
+            lambda: fold_search.stored_rival(folder) if found.continues else None
+        )
+        self._wandb: WandbSink | None = None
 
     def search(self, source: Source) -> dict[str, Any]:
         """The plan's values that are chosen by measuring."""
@@ -123,13 +132,20 @@ class _Launch:
         def build(config: Config, download: bool) -> Backbone:
             return prepare.new_backbone(config, source.classes, download)
 
-        def run() -> tuple[list[Decision], dict[str, Any], list[str]]:
-            search = Search(request, source, build, self._budget, precision, self._world)
+        def run(source: Source = source, budget: Budget = self._budget) -> fold_search.Outcome:
+            search = Search(request, source, build, budget, precision, self._world)
             return search.run(), search.values, search.warnings
 
         if not request.needs_search:
             return implied
-        self._first_decisions, values, warnings = self._world.on_main(run)
+        if request.data.folds:
+            outcome, rival = self._world.on_main(
+                lambda: fold_search.search_both_sides(request, source, self._budget, run)
+            )
+            self._rival = rival and implied | rival
+        else:
+            outcome = self._world.on_main(run)
+        self._first_decisions, values, warnings = outcome
         source.warnings.extend(warnings)
         return implied | values
 
@@ -168,6 +184,8 @@ class _Launch:
                 opening.refuse_changed_inputs(folder, job.dataset, from_file)
             else:
                 opening.claim_folder(folder, job.dataset, from_file)
+            if self._rival:
+                fold_search.store_rival(folder, self._request, self._rival)
             if not self._has_start:
                 save_start(folder.start, self._backbone, job.dataset.classes)
                 self._backbone = None  # it may be in this rank's own memory
@@ -175,8 +193,8 @@ class _Launch:
         self._world.on_main(write)
         folder.require_visible()
 
-    def train(self, job: Job) -> None:
-        config, folder, found, world = job.config, self._folder, self._found, self._world
+    def set_up(self, job: Job) -> Setup:
+        config, folder, world = job.config, self._folder, self._world
         # Rank 0 did the downloads, and the nodes' clocks need not agree.
         elapsed = world.on_main(lambda: time.time() - self._budget.started)
         self._budget.started = time.time() - elapsed
@@ -186,6 +204,31 @@ class _Launch:
         side = min(job.dataset.preprocessing.input_size)
         precision = hardware.choose_precision(config.precision, world, side)
         engine = Engine(backbone.module, backbone.layout, self._strategy, config, world, precision)
+        cuts = CutFinder(backbone.module, backbone.layout.stages, backbone.probe)
+        return Setup(job, backbone, schedule, engine, precision, cuts, PixelStatistics(job.dataset))
+
+    def _set_up_rival(self, job: Job) -> Setup:
+        """Its own model and decoded images, on the folds of `job`."""
+        found = FolderState(has_folds=self._found.has_folds)
+        launch = _Launch(self._request, self._folder.rival(), found, self._budget, self._world)
+        own = launch.plan(self._request.with_values(self._rival or {}), job.dataset.source)
+        launch.store_start(own, before_writing=lambda: None)
+        images, preprocessing = own.dataset.images, own.dataset.preprocessing
+        dataset = replace(job.dataset, images=images, preprocessing=preprocessing)
+        return launch.set_up(replace(job, config=own.config, dataset=dataset))
+
+    def train(self, job: Job) -> None:
+        config, folder, found, world = job.config, self._folder, self._found, self._world
+        setup, folds = self.set_up(job), None
+        backbone, schedule, engine, precision = (
+            setup.backbone,
+            setup.schedule,
+            setup.engine,
+            setup.precision,
+        )
+        if config.data.folds:
+            rival = partial(self._set_up_rival, job) if self._rival else None
+            folds = CrossValidation(setup, rival, folder, self._fold_recorder, self._budget, world)
         state, optimizer, events = RunState(), None, 0
         if found.checkpoint:
             state, optimizer, events = load_checkpoint(found.checkpoint, engine, world)
@@ -212,26 +255,23 @@ class _Launch:
         for decision in [] if found.checkpoint else decisions.made.get(BEFORE_THE_MODEL, []):
             recorder.record("decision", step, **decision.event_fields())
 
-        trainer = assemble_trainer(
-            *(job, backbone, schedule, engine, state, precision),
-            *(folder, recorder, decisions, self._budget, world),
-        )
+        trainer = assemble_trainer(setup, state, folder, recorder, decisions, self._budget, world)
         with concluding(trainer, self._strategy.name, folder, recorder) as results:
+            held_out = folds.run(trainer) if folds else None
             try:
                 trainer.run(optimizer)
             except TrainingError:
                 trainer.checkpointer.publish_best()
                 raise
-            results |= self._finish(trainer, job, backbone)
+            results |= self._finish(trainer, setup, held_out)
 
-    def _finish(self, trainer: Trainer, job: Job, backbone: Backbone) -> dict[str, Any]:
-        folder, world = self._folder, self._world
-        if not trainer.progress.best:
-            raise TrainingError("No validation had a finite loss, so there is no model to keep.")
-        cuts, head = trainer.trunk_planner.cuts, backbone.probe.head[-1]
-        best = BestModel(trainer.state, trainer.evaluator, trainer.trunk, cuts, head)
-        refit = prepare.wants_refit(job, backbone, best.is_fitted_head)
-        results = score_best_model(best, job.config.run, folder, refit)
+    def _finish(self, trainer: Trainer, setup: Setup, held_out: OutOfFold | None) -> dict[str, Any]:
+        job, folder, world, best = setup.job, self._folder, self._world, best_model(trainer)
+        refit = prepare.wants_refit(job, setup.backbone, best.is_fitted_head)
+        if held_out:
+            results = held_out.score(best, setup, folder)
+        else:
+            results = score_best_model(best, job.config.run, folder, refit)
         if refit:
             trainer.events.record("note", message=_REFITTED)
         trainer.checkpointer.publish_best(final=True)  # now with its calibration
@@ -240,7 +280,8 @@ class _Launch:
             plan = job.config.with_values({"train.refit": str(refit).lower()})
             write_found_config(folder.schedule, plan, trainer.schedule.phase_configs, last)
         peak = max(world.gather(hardware.peak_memory_bytes(world.device)))
-        review_run(best, job.dataset, job.task, job.config, folder, self._budget, world)
+        known = held_out.logits if held_out else None
+        review_run(best, job.dataset, job.task, job.config, folder, self._budget, world, known)
         return results | {"peak_memory_bytes": peak}
 
     def _open_recorder(self, job: Job) -> Recorder:
@@ -252,5 +293,15 @@ class _Launch:
         sinks: list[Sink] = [ConsoleSink(folder)]
         if config.tracker.name == "wandb":
             run_id = read_record(folder.identity)["id"]
-            sinks.insert(0, WandbSink(config.tracker, folder, run_id, hidden(asdict(config))))
+            settings, has_folds = hidden(asdict(config)), bool(config.data.folds)
+            self._wandb = WandbSink(config.tracker, folder, run_id, settings, has_folds)
+            sinks.insert(0, self._wandb)
         return Recorder(folder, sinks)
+
+    def _fold_recorder(self, number: int) -> Recorder:
+        if not self._world.is_main:
+            return Recorder()
+        folder = self._folder.fold(number)
+        folder.path.mkdir(parents=True, exist_ok=True)
+        console = FoldConsoleSink(folder, f"Fold {number} of {self._request.data.folds}")
+        return Recorder(folder, [*(self._wandb.fold(number) if self._wandb else []), console])

@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -31,9 +32,22 @@ class RunFolder:
         self.thresholds = path / "thresholds.csv"
         self.suspects = path / "suspects.csv"
         self.review = path / "review.json"
+        self.out_of_fold = path / "out_of_fold.csv"
+        self.folds = path / "folds"
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
         self.report = path / "report.html"
+
+    def fold(self, number: int) -> "RunFolder":
+        return RunFolder(self.folds / str(number))
+
+    def begun_folds(self) -> list["RunFolder"]:
+        folds = (self.fold(number) for number in count(1))
+        return list(takewhile(lambda fold: fold.events.exists(), folds))
+
+    def rival(self) -> "RunFolder":
+        """For the model that scores some of the folds in place of the shipped one."""
+        return RunFolder(self.folds / "rival")
 
     def results(self) -> list[Path]:
         """The files that a launch writes at its end, which the next launch outdates."""

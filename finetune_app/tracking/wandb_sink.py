@@ -1,4 +1,7 @@
-"""One W&B run per run folder, fed from a thread so that W&B can never hold up training."""
+"""One W&B run per run folder, fed from a thread so that W&B can never hold up training.
+
+Under `data.folds` each fold has a run too. The thread logs them in turn, before the folder's own.
+"""
 
 import base64
 import io
@@ -7,6 +10,7 @@ import queue
 import shlex
 import threading
 import uuid
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -30,31 +34,39 @@ def new_run_id() -> str:
     return (in_sweep and os.environ.get("WANDB_RUN_ID")) or uuid.uuid4().hex[:12]
 
 
-class WandbSink:
+class _Run:
+    """Queues a folder's events, which `work` sends on."""
+
     def __init__(
-        self, config: TrackerConfig, folder: RunFolder, run_id: str, settings: dict[str, Any]
+        self,
+        config: TrackerConfig,
+        folder: RunFolder,
+        run_id: str,
+        settings: dict[str, Any],
+        name: str,
     ) -> None:
         self._config, self._folder, self._id, self._settings = config, folder, run_id, settings
+        self._name, self._launched = name, False
         self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         self._summary: dict[str, Any] = {}
-        self._thread = threading.Thread(target=self._work, daemon=True)
-        self._thread.start()
 
     def show(self, event: Event) -> None:
         if event["event"] in _LAUNCHES:
-            # Earlier launches' events go first, so that W&B gets what a kill or an outage lost.
-            for earlier in self._folder.history():
-                self._events.put(earlier)
+            self._queue_history()
         elif "number" in event:
             self._events.put(event)
 
     def close(self, summary: dict[str, Any]) -> None:
+        if not self._launched:  # a fold that an earlier launch finished
+            self._queue_history()
         self._summary = summary
         self._events.put(None)
-        # Each of starting, uploading and finishing may take the timeout.
-        self._thread.join(3 * self._config.timeout + 10 + self._model_seconds())
-        if self._thread.is_alive():
-            terminal.say("Warning: W&B did not finish in time. events.jsonl is whole.")
+
+    def _queue_history(self) -> None:
+        """Earlier launches' events go first, so that W&B gets what a kill or an outage lost."""
+        self._launched = True
+        for earlier in self._folder.history():
+            self._events.put(earlier)
 
     def _model_seconds(self) -> float:
         """The extra time for uploading the model, or 0 if it stays here."""
@@ -63,19 +75,20 @@ class WandbSink:
         size = sum(file.stat().st_size for file in self._folder.model.iterdir())
         return size / _SLOWEST_BYTES_A_SECOND
 
-    def _work(self) -> None:
+    def work(self, offline: list[str]) -> None:
+        """Adds its files to `offline` if they stay here. Once one run's have, so do the next."""
         run = None
         try:
-            run = self._open()
-            sync = f"wandb sync {shlex.quote(str(Path(run.dir).parent))}"
+            run = self._open(self._config.offline or bool(offline))
+            files = shlex.quote(str(Path(run.dir).parent))
             try:
                 self._log(run)
             finally:
                 run.finish(exit_code=int(self._summary.get("status") != "finished"))
             if run.offline:
-                terminal.say(f"W&B ran offline. To upload: wandb login && {sync}")
+                offline.append(files)
         except Exception as error:  # nothing that goes wrong in tracking may end a run
-            retry = f" To upload the rest: {sync}" if run else ""
+            retry = f" To upload the rest: wandb sync {files}" if run else ""
             terminal.say(
                 f"Warning: W&B stopped ({first_line(error)}). events.jsonl is whole.{retry}"
             )
@@ -105,13 +118,13 @@ class WandbSink:
         if seconds := self._model_seconds():
             self._upload_model(run, self._config.timeout + seconds)
 
-    def _open(self) -> Any:
+    def _open(self, offline: bool) -> Any:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         os.environ.setdefault("WANDB_SILENT", "true")
         import wandb
 
         config = self._config
-        mode = "offline" if config.offline else os.environ.get("WANDB_MODE", "online")
+        mode = "offline" if offline else os.environ.get("WANDB_MODE", "online")
 
         def start(mode: Any) -> Any:
             return wandb.init(
@@ -119,7 +132,7 @@ class WandbSink:
                 resume="allow" if mode == "online" else None,
                 mode=mode,
                 dir=self._folder.path,
-                name=os.environ.get("WANDB_NAME") or self._folder.path.absolute().name,
+                name=self._name,
                 project=config.project,
                 entity=config.entity,
                 group=config.group,
@@ -170,6 +183,59 @@ class WandbSink:
                 artifact.wait(seconds)
             except Exception as error:
                 terminal.say(f"Warning: the model did not reach W&B ({first_line(error)}).")
+
+
+class WandbSink(_Run):
+    def __init__(
+        self,
+        config: TrackerConfig,
+        folder: RunFolder,
+        run_id: str,
+        settings: dict[str, Any],
+        has_folds: bool,
+    ) -> None:
+        name = os.environ.get("WANDB_NAME") or folder.path.absolute().name
+        # Under a sweep's agent, W&B gives every run the trial's id.
+        self._logs_folds = has_folds and "WANDB_SWEEP_ID" not in os.environ
+        self._folds: queue.SimpleQueue[_Run | None] = queue.SimpleQueue()
+        if self._logs_folds:
+            config = replace(config, group=config.group or f"{name}-{run_id[:6]}")
+        super().__init__(config, folder, run_id, settings, name)
+        self._thread = threading.Thread(target=self._work_in_turn, daemon=True)
+        self._thread.start()
+
+    def fold(self, number: int) -> list[_Run]:
+        """The sink of a fold, if it gets one. Each is closed before the next is asked for."""
+        if not self._logs_folds:
+            return []
+        config = replace(self._config, upload_model=False, upload_images=False)
+        folder, settings = self._folder.fold(number), self._settings | {"fold": number}
+        run = _Run(config, folder, f"{self._id}-{number}", settings, f"{self._name} fold {number}")
+        self._folds.put(run)
+        return [run]
+
+    def show(self, event: Event) -> None:
+        if event["event"] == "cross_validation":
+            self._folds.put(None)
+        super().show(event)
+
+    def close(self, summary: dict[str, Any]) -> None:
+        self._folds.put(None)
+        super().close(summary)
+        # Each of starting, uploading and finishing may take the timeout.
+        self._thread.join(3 * self._config.timeout + 10 + self._model_seconds())
+        if self._thread.is_alive():
+            terminal.say("Warning: W&B did not finish in time. events.jsonl is whole.")
+
+    def _work_in_turn(self) -> None:
+        offline: list[str] = []
+        while self._logs_folds and (fold := self._folds.get()):
+            fold.work(offline)
+        self.work(offline)
+        if offline:
+            terminal.say(
+                f"W&B ran offline. To upload: wandb login && wandb sync {' '.join(offline)}"
+            )
 
 
 def _place(event: Event) -> tuple[Any, ...]:

@@ -19,7 +19,7 @@ from finetune_app.tracking.recorder import Recorder
 
 
 class Checkpointer:
-    """Saves checkpoints, and hands each new best model to `write_model` on rank 0."""
+    """Saves checkpoints, and hands each new best model to any `write_model` on rank 0."""
 
     def __init__(
         self,
@@ -28,7 +28,7 @@ class Checkpointer:
         engine: Engine,
         state: RunState,
         recorder: Recorder,
-        write_model: Callable[[Tensors, bool], None],
+        write_model: Callable[[Tensors, bool], None] | None,
         world: World,
     ) -> None:
         self._config, self._engine, self._state = config, engine, state
@@ -54,11 +54,12 @@ class Checkpointer:
         self.publish_best()
 
     def publish_best(self, final: bool = False) -> None:
-        if self._state.progress.best is self._published and not final:
+        write = self._write_model
+        if not write or (self._state.progress.best is self._published and not final):
             return
         weights = self._whole(self._state.best_weights)
         names = self._engine.state_names.items()
-        self._world.on_main(lambda: self._write_model({k: weights[n] for k, n in names}, final))
+        self._world.on_main(lambda: write({k: weights[n] for k, n in names}, final))
         self._published = self._state.progress.best
 
     def _whole(self, own: Tensors) -> Tensors:

@@ -30,10 +30,10 @@ class TrainingEvents:
         if kind != "audit":  # what led up to any other event was not a step
             self._last_step_at = time.perf_counter()
 
-    def phase(self, phase: Phase) -> None:
+    def phase(self, phase: Phase, from_step: int) -> None:
         record = vars(self._progress.phases[-1])
         fields = {key: record[key] for key in ("name", "stages", "trainable_parameters")}
-        self.record("phase", index=phase.index, **fields)
+        self.record("phase", index=phase.index, from_step=from_step, **fields)
         self._seconds_per_step = 0.0
 
     def trunk(self, plan: TrunkPlan, used: bool) -> None:

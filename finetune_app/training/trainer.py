@@ -103,7 +103,7 @@ class Trainer:
             self.parts.leave_fitted_head(phase)
         engine.buffers.load(engine.buffers.averaged())  # a refrozen stage is then the same on all
         progress.phases.append(self.schedule.open_record(phase, progress.step))
-        self.events.phase(phase)
+        self.events.phase(phase, step)
 
     def _train(self, phase: Phase) -> None:
         schedule, progress, record = self.schedule, self.progress, self.progress.phases[-1]
@@ -192,15 +192,21 @@ class Trainer:
     def _validate(self, inputs: PhaseInputs) -> float:
         """Keep the model if it is the best so far. Returns the goodness of `thaw.monitor`."""
         task, progress, record = self.parts.task, self.progress, self.progress.phases[-1]
+        if not len(self.evaluator.dataset.splits[VALIDATION]):  # it learns from all folds
+            progress.best, self.state.best_weights = (
+                Best(progress.step, 0, 0),
+                self.engine.snapshot(),
+            )
+            self.events.record("drift", phase=len(progress.phases) - 1, moved=self._drift.measure())
+            return 0.0
         table = self.evaluator.table(VALIDATION, inputs.validation, inputs.cut)
         scores = self.evaluator.scores(VALIDATION, table)
         record.note_scores(scores, task.select)
         found = Best(progress.step, task.goodness(scores, task.select), scores["loss"])
         if math.isfinite(found.loss) and (progress.top is None or found.goodness > progress.top):
             progress.top = found.goodness
-        if found.beats(
-            progress.best, self.config.train.tie_margin, scores["samples"], progress.top
-        ):
+        to_beat = progress.best if self.evaluator.dataset.may_choose else None
+        if found.beats(to_beat, self.config.train.tie_margin, scores["samples"], progress.top):
             progress.best = found
             self.state.best_weights, self.state.best_table = self.engine.snapshot(), table
         figures = {key: scores[key] for key in (*task.metrics, "loss", "samples")}

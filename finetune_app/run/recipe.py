@@ -1,0 +1,67 @@
+"""How the trainings of a run with folds get their schedules."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from finetune_app.config import PhaseConfig
+from finetune_app.runtime.errors import UserError
+from finetune_app.runtime.run_folder import Event
+from finetune_app.thaw.fit_to_time import lasting
+from finetune_app.thaw.planner import Decision, Planner
+from finetune_app.thaw.progress import Progress
+from finetune_app.thaw.schedule import Schedule
+
+
+def follows_scores(schedule: Schedule) -> bool:
+    """Whether validation scores steer it, so that it needs images to make its choices on."""
+    steered = any(phase.patience or phase.restore_best for phase in schedule.phase_configs)
+    return steered or schedule.config.planner == "auto"
+
+
+def path_to_best(
+    schedule: Schedule, progress: Progress, history: Sequence[Event], stretch: float
+) -> list[PhaseConfig]:
+    """Phases that need no scores, and that take the steps behind the best model `stretch` times."""
+    assert progress.best
+    starts = [event["from_step"] for event in history if event["event"] == "phase"]
+    step, phases = progress.best.step, []
+    for index in range(progress.phase_of(step), -1, -1):
+        config = replace(schedule.phase_configs[index], patience=None, restore_best=False)
+        if (steps := step - progress.phases[index].first_step) <= 0:
+            # A later phase undid this one, but still relies on what it thawed.
+            phases.append(replace(lasting(config, 1, schedule), lr_scale=0.0))
+            continue
+        phases.append(lasting(config, round(steps * stretch), schedule))
+        step = starts[index]
+    return phases[::-1]
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Follows the phases of a decision, which `timing` may still shorten."""
+
+    decision: Decision
+    timing: Planner
+
+    def decide(self, schedule: Schedule, progress: Progress) -> list[Decision]:
+        if progress.phases:
+            return []
+        replayed = schedule.revised(0, self.decision.phases or [])
+        return [self.decision, *self.timing.decide(replayed, progress)]
+
+
+@dataclass(frozen=True)
+class Committed:
+    """Never refuses the budget. Once most of it is spent, ending late beats ending with nothing."""
+
+    planner: Planner
+
+    def decide(self, schedule: Schedule, progress: Progress) -> list[Decision]:
+        try:
+            return self.planner.decide(schedule, progress)
+        except UserError:
+            if progress.phases:
+                raise
+            reason = "The time left is too short for more."
+            first = [schedule.phase_configs[0]]
+            return [Decision("How long is the schedule?", "One phase", reason, [], first)]
