@@ -143,7 +143,8 @@ def test_the_search_and_the_review_see_through_the_gaps(name):
     assert (len(found), found[0]) == (120, 1)
     row = features[:, 0].argmax()
     targets[row] = [0, np.nan, np.nan]
-    assert judge(task, features, targets, None).scores.argmax() == row
+    logits = task.out_of_fold(features, targets).numpy()
+    assert judge(task, logits, features, targets).scores.argmax() == row
 
 
 def test_near_copies_stay_on_one_side_and_a_sparse_column_reaches_both(tmp_path):

@@ -42,6 +42,7 @@ class TrunkCache:
         The shallower cuts in `via` are filled first and each deeper one from the last, so that no
         image passes through a stage twice. With `keep`, what has been read stays on the GPU.
         """
+        split, places = self.views.dataset.stored_with(split)
         below = {other for other in via if other.frozen_stages < cut.frozen_stages}
         chain = [*sorted(below, key=lambda other: other.frozen_stages), cut]
         precision = self.precision if split == TRAIN else self.validation_precision
@@ -54,7 +55,7 @@ class TrunkCache:
         for link, key in zip(chain, keys, strict=True):
             read = self._entry(key, count, read, start, link, precision, keep and link is cut)
             start = link
-        return read
+        return lambda positions: read(places[positions])
 
     def activations(
         self, inputs: torch.Tensor, start: Cut | None, stop: Cut, precision: str

@@ -12,7 +12,7 @@ from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.models.origin import CONFIG
 from finetune_app.runtime.files import read_record, write_text
 from finetune_app.runtime.terminal import printable
-from finetune_app.tracking.wording import metric_text, metric_title
+from finetune_app.tracking.wording import metric_text, metric_title, split_title
 
 _CLASSES_LISTED = 100
 _LIBRARIES = {"timm": "timm", "huggingface": "transformers"}  # by the hub's names
@@ -47,7 +47,7 @@ def write_card(folder: Path, config: Config, summary: Mapping[str, Any]) -> None
     """The card may be published, so it names no path of the machine that trained."""
     stored, data = read_record(folder / CONFIG), _data_name(config.data)
     library, name = stored["library"], Path(summary["model"]).name
-    splits = {split: summary[split] for split in ("validation", "test") if summary[split]}
+    splits = {split_title(s, summary): summary[s] for s in ("validation", "test") if summary[s]}
     results = [_hub_result(data, split, splits[split], summary["metrics"]) for split in splits]
     metadata = {
         "library_name": _LIBRARIES.get(library, "finetune-app"),
@@ -70,8 +70,11 @@ def write_card(folder: Path, config: Config, summary: Mapping[str, Any]) -> None
         f"Outputs: {', '.join(map(_text, classes))}{', and more in `config.json`' * more}.",
         "## Schedule",
         _table(["Phase", "Trained", "Parameters", "Steps"], map(_phase_row, summary["phases"])),
-        f"Batches of {config.data.batch_size}, seed {config.seed}. These are the weights of step "
-        f"{summary['validation']['step']}, which had the best validation "
+        f"Batches of {config.data.batch_size}, seed {config.seed}. This model learned from all "
+        f"{config.data.folds} folds. Each fold was scored by another model, which had not seen it."
+        if config.data.folds
+        else f"Batches of {config.data.batch_size}, seed {config.seed}. These are the weights of "
+        f"step {summary['validation']['step']}, which had the best validation "
         f"{metric_title(summary['select'])}. That choice flatters the validation scores a little.",
         "## Results",
         _table(

@@ -2,7 +2,7 @@
 
 import csv
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -58,6 +58,15 @@ def write_predictions(
             table.writerow(_cells(fields))
     tally.warn_if_unusual()
     return files.unreadable
+
+
+def write_table(rows: Iterable[dict[str, Any]], output: TextIO) -> None:
+    """Rows that have the same fields, in the CSV form of `predict`."""
+    table = csv.writer(output)
+    for number, fields in enumerate(rows):
+        if not number:
+            table.writerow(_header(fields))
+        table.writerow(_cells(fields))
 
 
 def write_embeddings(predictor: Predictor, inputs: Sequence[Path], output: Path) -> int:

@@ -84,11 +84,14 @@ class Novelty(nn.Module):
             pixel_mean=pixels.mean(0),
             whitening=_whitening(pixels),
         )
-        signs = novelty._signs(held_out)
-        novelty.sign_mean = nn.Buffer(signs.mean(0))
-        novelty.sign_spread = nn.Buffer(signs.std(0, correction=0) + 1e-6)
-        novelty.held_out = nn.Buffer(novelty._score(held_out).sort().values)
+        novelty.rank_among(novelty.signs(held_out))
         return novelty
+
+    def rank_among(self, signs: torch.Tensor) -> None:
+        """From now on, compare each image with the held-out images that have these signs."""
+        self.sign_mean = nn.Buffer(signs.mean(0))
+        self.sign_spread = nn.Buffer(signs.std(0, correction=0) + 1e-6)
+        self.held_out = nn.Buffer(self._score(signs).sort().values)
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self | None:
@@ -104,13 +107,13 @@ class Novelty(nn.Module):
         return {_PREFIX + name: np.asarray(value) for name, value in own.items()}
 
     def forward(self, seen: Observed) -> torch.Tensor:
-        return (self._score(seen)[:, None] > self.held_out).float().mean(1)
+        return (self._score(self.signs(seen))[:, None] > self.held_out).float().mean(1)
 
-    def _score(self, seen: Observed) -> torch.Tensor:
-        distance, doubt, pixels = ((self._signs(seen) - self.sign_mean) / self.sign_spread).T
+    def _score(self, signs: torch.Tensor) -> torch.Tensor:
+        distance, doubt, pixels = ((signs - self.sign_mean) / self.sign_spread).T
         return distance + doubt + _PIXELS_WEIGHT * (pixels - _PIXELS_FROM).relu()
 
-    def _signs(self, seen: Observed) -> torch.Tensor:
+    def signs(self, seen: Observed) -> torch.Tensor:
         direction = functional.normalize(seen.features * self.weights)
         distance = 1 - (direction @ self.centres.float().T).amax(1)
         distance = distance + 1 - (direction @ self.axes).square().sum(1)

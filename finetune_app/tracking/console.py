@@ -13,6 +13,7 @@ from finetune_app.tracking.wording import (
     metric_title,
     score_rows,
     score_warnings,
+    split_title,
     stages_text,
 )
 
@@ -93,7 +94,9 @@ class ConsoleSink:
                 for phase in summary["phases"]
             ],
         )
-        splits = [(split, summary[split] or {}) for split in ("validation", "test")]
+        splits = [
+            (split_title(split, summary), summary[split] or {}) for split in ("validation", "test")
+        ]
         terminal.show_table(
             ["Images", "Metric", "Score", "95% interval", "Guessing"],
             [row for split in splits for row in score_rows(*split)],

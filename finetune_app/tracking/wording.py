@@ -22,6 +22,10 @@ def metric_text(metric: str, value: float | None) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
+def split_title(split: str, summary: Mapping[str, Any]) -> str:
+    return "out-of-fold" if split == "validation" and "cross_validation" in summary else split
+
+
 def stages_text(stages: Sequence[str]) -> str:
     if len(stages) <= _STAGES_SHOWN:
         return ", ".join(stages)

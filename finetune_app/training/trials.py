@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -43,6 +43,9 @@ class Trials:
     evaluator: Evaluator
     budget: Budget
     _paces: dict[object, float] = field(default_factory=dict)
+    # Under data.folds: what earlier trainings have cached, and how many like this one will follow.
+    filled: Sequence[TrunkPlan] = ()
+    repeats: float = 0.0
 
     def seconds_left(self) -> float:
         return self.parts.world.on_main(lambda: self.budget.seconds_left() + self.budget.reserve)
@@ -53,18 +56,24 @@ class Trials:
         plans = self.trunk_planner.plans(schedule, self.progress.phases)
         cuts = list(map(self.trunk_planner.cut, plans))
         seconds, step = 0.0, self.progress.step
-        for phase, plan, cut in list(zip(schedule.phases, plans, cuts, strict=True))[begun:]:
-            length = schedule.length(phase, step)
-            step += length
-            if cut and (rows := self._rows_to_fill(plan, plans[: phase.index])):
-                seconds += rows * max(0.0, self._forward_pace(None) - self._forward_pace(cut))
+        for phase, plan, cut in zip(schedule.phases, plans, cuts, strict=True):
+            if not (times := self.repeats + (phase.index >= begun)):
+                continue
+            if phase.index < begun:
+                length = self.progress.phases[phase.index].steps
+            else:
+                step += (length := schedule.length(phase, step))
+                if cut and (
+                    rows := self._rows_to_fill(plan, [*self.filled, *plans[: phase.index]])
+                ):
+                    seconds += rows * max(0.0, self._forward_pace(None) - self._forward_pace(cut))
             if phase.solves:
-                seconds += len(splits[TRAIN]) * self._forward_pace(cut)
+                seconds += times * len(splits[TRAIN]) * self._forward_pace(cut)
             else:
                 # The audit and the checkpoint cost about a step each.
-                seconds += (length + 2) * self._step_pace(phase, cut)
+                seconds += times * (length + 2) * self._step_pace(phase, cut)
             validations = math.ceil(length / schedule.steps_between_validations)
-            seconds += validations * self._validation_seconds(cut)
+            seconds += times * validations * self._validation_seconds(cut)
         return seconds + self._closing_seconds(cuts[-1])
 
     def reserve_time_to_close(self, cut: Cut | None) -> None:
@@ -112,7 +121,7 @@ class Trials:
 
     def _rows_to_fill(self, plan: TrunkPlan, earlier: list[TrunkPlan]) -> float:
         """An earlier phase with a deeper cut fills this one on its way."""
-        splits, deeper = self.parts.dataset.splits, plan.cached_stages
+        splits, deeper = self.trunk_planner.dataset.splits, plan.cached_stages
         done = max((p.views or 0 for p in earlier if p.cached_stages >= deeper), default=0)
         views = max(0, (plan.views or 0) - done)
         scored = 0 if done else len(splits[VALIDATION]) * self._scoring_cost
