@@ -64,6 +64,15 @@ def write_predictions(
     return files.unreadable
 
 
+def write_table(rows: Iterable[dict[str, Any]], output: TextIO) -> None:
+    """Rows that have the same fields, in the CSV form of `predict`."""
+    table = csv.writer(output)
+    for number, fields in enumerate(rows):
+        if not number:
+            table.writerow(_header(fields))
+        table.writerow(_cells(fields))
+
+
 def write_embeddings(predictor: Predictor, inputs: Sequence[Path], output: Path) -> int:
     """Returns how many images could not be read."""
     files = Files(predictor, *find_images(inputs))
