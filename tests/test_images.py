@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps
 from support.photos import picture
 from timm.data import create_transform, resolve_data_config
 
@@ -189,6 +189,18 @@ def test_an_unreadable_image_gives_its_reason(content, reason):
 def test_a_200_megapixel_photo_is_read():
     assert _error(_saved(Image.new("L", (16_320, 12_240), 77), "JPEG"), 77) <= 1
     assert Image.MAX_IMAGE_PIXELS == 2**30 // 12  # Pillow's own, for the rest of the process
+
+
+@pytest.mark.parametrize("crop_mode", ["center", "squash", "border"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_jpeg_that_is_decoded_reduced_lies_where_the_whole_one_does(orientation, crop_mode):
+    """At an eighth, these sides are rounded up by most of a pixel."""
+    (exif := Image.Exif())[0x0112] = orientation
+    blotches = picture(0, size=(20, 14)).resize((777, 521), Image.Resampling.BICUBIC)
+    content = _saved(blotches, "JPEG", quality=98, subsampling=0, exif=exif)
+    preprocessing = Preprocessing(32, crop_pct=1.0, crop_mode=crop_mode)
+    whole = decode(ImageOps.exif_transpose(Image.open(io.BytesIO(content))), preprocessing)
+    assert np.abs(decode(content, preprocessing).astype(int) - whole).mean() < 1
 
 
 @given(

@@ -24,6 +24,8 @@ _TO_UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+# What turning upright does: the axes change places, and then some run backwards.
+_SIDEWAYS, _MIRRORED_ACROSS, _MIRRORED_DOWN = (5, 6, 7, 8), (2, 3, 6, 7), (3, 4, 7, 8)
 _STRIP_PIXELS = 1_000_000
 SKETCH_SIDE = 12
 
@@ -39,35 +41,48 @@ class Decoded:
     sketch: np.ndarray  # a few grey levels of the whole image
 
 
+@dataclass(frozen=True)
+class _Loaded:
+    """One picture or each band, upright and in 8 bits."""
+
+    planes: list[Image.Image]
+    is_deep: bool  # whether the file had more bits
+    size: tuple[int, int]  # upright and in full
+    # The planes' part that it fills. A reduced JPEG is rounded up to whole pixels.
+    box: tuple[float, float, float, float]
+
+
 def decode(content: bytes | Image.Image, preprocessing: Preprocessing) -> np.ndarray:
     """The upright image as uint8 RGB or bands, in `preprocessing.decoded_shape`."""
-    with _loaded(content, preprocessing) as (planes, _):
-        return _fit(planes, preprocessing)
+    with _loaded(content, preprocessing) as loaded:
+        return _fit(loaded, preprocessing)
 
 
 def examine(content: bytes | Image.Image, preprocessing: Preprocessing) -> Decoded:
-    with _loaded(content, preprocessing) as (planes, is_deep):
-        sketch = _greys(planes, (SKETCH_SIDE, SKETCH_SIDE)).mean(0).astype(np.uint8).ravel()
-        pixels = _fit(planes, preprocessing)
-        return Decoded(pixels, _pixel_digest(planes), planes[0].size, is_deep, sketch)
+    with _loaded(content, preprocessing) as loaded:
+        sketch = _greys(loaded, (SKETCH_SIDE, SKETCH_SIDE)).mean(0).astype(np.uint8).ravel()
+        pixels, planes = _fit(loaded, preprocessing), loaded.planes
+        return Decoded(pixels, _pixel_digest(planes), planes[0].size, loaded.is_deep, sketch)
 
 
 def grey_at(
     content: bytes | Image.Image, preprocessing: Preprocessing, size: tuple[int, int]
 ) -> np.ndarray:
     """The whole picture in grey, or each of its bands, at this (width, height)."""
-    with _loaded(content, preprocessing) as (planes, _):
-        return _greys(planes, size)
+    with _loaded(content, preprocessing) as loaded:
+        return _greys(loaded, size)
 
 
-def _greys(planes: list[Image.Image], size: tuple[int, int]) -> np.ndarray:
-    resized = (plane.convert("L").resize(size, Image.Resampling.BILINEAR) for plane in planes)
+def _greys(loaded: _Loaded, size: tuple[int, int]) -> np.ndarray:
+    greys = (plane.convert("L") for plane in loaded.planes)
+    resized = (grey.resize(size, Image.Resampling.BILINEAR, loaded.box) for grey in greys)
     return np.stack(list(map(np.asarray, resized)))
 
 
 def upright(content: bytes | Image.Image, preprocessing: Preprocessing) -> Image.Image:
     """The whole image in 8-bit RGB, at its own size. The first three bands stand for colours."""
-    with _loaded(content, preprocessing, reduced=False) as (planes, _):
+    with _loaded(content, preprocessing, reduced=False) as loaded:
+        planes = loaded.planes
         return Image.merge("RGB", (planes * 2)[:3]) if planes[1:] else planes[0].convert("RGB")
 
 
@@ -75,7 +90,7 @@ def upright_size(image: Image.Image) -> tuple[int, int]:
     """(width, height) of an opened image, without decoding it."""
     if image.format == "TIFF" or (image.format == "PNG" and "exif" not in image.info):
         return image.size  # a TIFF's is upright already, and a PNG would decode to look further
-    is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    is_turned = image.getexif().get(ExifTags.Base.Orientation) in _SIDEWAYS
     return (image.height, image.width) if is_turned else image.size
 
 
@@ -86,23 +101,33 @@ def digest(content: bytes) -> int:
 @contextmanager
 def _loaded(
     content: bytes | Image.Image, preprocessing: Preprocessing, reduced: bool = True
-) -> Iterator[tuple[list[Image.Image], bool]]:
-    """One picture or each band, upright and in 8 bits, and whether the file had more bits."""
+) -> Iterator[_Loaded]:
     if preprocessing.bands:
         with decoding():
             found = bands.read_bands(content)
-            planes = bands.as_planes(found, preprocessing)
-            yield [_turned(p, found.orientation) for p in planes], found.values.dtype != np.uint8
+            planes = [_turned(p, found.orientation) for p in bands.as_planes(found, preprocessing)]
+            size = planes[0].size
+            yield _Loaded(planes, found.values.dtype != np.uint8, size, (0, 0, *size))
         return
     with opened(content) as image:
         is_deep = levels.is_deep_grey(image) or levels.is_deep_colour(image)
-        if reduced:  # a large JPEG decodes several times faster at a fraction of its size
-            image.draft(None, (2 * max(preprocessing.window_size),) * 2)
-        yield [_picture(image, content, preprocessing.band_ranges[0])], is_deep
+        # A large JPEG decodes several times faster at a fraction of its size.
+        size, least = image.size, 2 * max(preprocessing.window_size)
+        drafted = image.draft(None, (least, least)) if reduced else None
+        picture, orientation = _picture(image, content, preprocessing.band_ranges[0])
+        size, filled = (size, drafted[1][2:]) if drafted else (picture.size, picture.size)
+        picture = _turned(picture, orientation)
+        if orientation in _SIDEWAYS:
+            size, filled = size[::-1], filled[::-1]
+        left = picture.width - filled[0] if orientation in _MIRRORED_ACROSS else 0
+        top = picture.height - filled[1] if orientation in _MIRRORED_DOWN else 0
+        yield _Loaded([picture], is_deep, size, (left, top, left + filled[0], top + filled[1]))
 
 
-def _picture(image: Image.Image, content: bytes | Image.Image, value_range: Range) -> Image.Image:
-    """In grey or RGB. Grey stays grey until it is small."""
+def _picture(
+    image: Image.Image, content: bytes | Image.Image, value_range: Range
+) -> tuple[Image.Image, int]:
+    """In grey or RGB, and its orientation. Grey stays grey until it is small."""
     is_deep_colour, is_tiff = levels.is_deep_colour(image), image.format == "TIFF"
     image.load()  # turns a TIFF upright by itself
     orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
@@ -120,7 +145,7 @@ def _picture(image: Image.Image, content: bytes | Image.Image, value_range: Rang
     image = colours.as_a_viewer_shows(image, profile)
     if image.mode not in ("L", "RGB"):
         image = image.convert("L" if image.mode == "1" else "RGB")
-    return _turned(image, orientation)
+    return image, orientation
 
 
 def _turned(image: Image.Image, orientation: int) -> Image.Image:
@@ -137,9 +162,9 @@ def _pixel_digest(planes: list[Image.Image]) -> int:
     return digest(found.digest())
 
 
-def _fit(planes: list[Image.Image], preprocessing: Preprocessing) -> np.ndarray:
+def _fit(loaded: _Loaded, preprocessing: Preprocessing) -> np.ndarray:
     """Resize, then crop or pad, on the pixel grid that timm would use."""
-    resized, (left, top) = preprocessing.placement(*planes[0].size)
+    resized, (left, top) = preprocessing.placement(*loaded.size)
     corners = [(left - preprocessing.margins[1], top - preprocessing.margins[0])]
     height, width = preprocessing.window_size
     for share in np.linspace(0, 1, preprocessing.windows):
@@ -147,11 +172,11 @@ def _fit(planes: list[Image.Image], preprocessing: Preprocessing) -> np.ndarray:
             spare = max(0, resized[0] - width), max(0, resized[1] - height)
             x, y = (round(share * s) if s else c for s, c in zip(spare, corners[0], strict=True))
             corners.append((x, y))
-    return np.concatenate([_window(planes, resized, corner, preprocessing) for corner in corners])
+    return np.concatenate([_window(loaded, resized, corner, preprocessing) for corner in corners])
 
 
 def _window(
-    planes: list[Image.Image],
+    loaded: _Loaded,
     resized: tuple[int, int],
     corner: tuple[int, int],
     preprocessing: Preprocessing,
@@ -159,13 +184,13 @@ def _window(
     """The window at `corner` of the resized image, made without resizing all of it."""
     (x, y), (across, down), (height, width) = corner, resized, preprocessing.window_size
     left, top, right, bottom = max(x, 0), max(y, 0), min(x + width, across), min(y + height, down)
-    image = planes[0]
+    x0, y0, x1, y1 = loaded.box
     box = (
-        *(left * image.width / across, top * image.height / down),
-        *(right * image.width / across, bottom * image.height / down),
+        *(x0 + left * (x1 - x0) / across, y0 + top * (y1 - y0) / down),
+        *(x0 + right * (x1 - x0) / across, y0 + bottom * (y1 - y0) / down),
     )
     resample = Image.Resampling[preprocessing.interpolation.upper()]
-    parts = [plane.resize((right - left, bottom - top), resample, box) for plane in planes]
+    parts = [plane.resize((right - left, bottom - top), resample, box) for plane in loaded.planes]
     part = (
         np.dstack(list(map(np.asarray, parts)))
         if parts[1:]
