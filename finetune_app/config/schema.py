@@ -55,6 +55,28 @@ class SearchConfig:
 
 
 @section
+class DistillConfig:
+    """The trained model that this one learns from."""
+
+    # A model folder with the same task and classes.
+    teacher: str | None = None
+    # A folder of images without labels, at any depth.
+    unlabelled: str | None = None
+    # How many of those the teacher answers. Default: all, or what fits into half of run.minutes.
+    images: int | None = setting(None, NOT_NEGATIVE)
+    # How much an image's own label counts beside the teacher's answer. 0 ignores the labels.
+    label_weight: float = setting(1.0, between(0, 100))
+    # Let a teacher whose _target_ is a function call it.
+    trust_code: bool = False
+
+    def check(self) -> None:
+        if self.teacher == "" or (self.unlabelled and not self.teacher):
+            raise UserError("Name the trained model to learn from with distill.teacher=.")
+        if self.images and not self.unlabelled:
+            raise UserError("distill.images needs a folder of images in distill.unlabelled.")
+
+
+@section
 class CacheConfig:
     """The decoded images and trunk activations that runs share on a node's disk."""
 
@@ -98,6 +120,7 @@ class Config:
     data: DataConfig = field(default_factory=DataConfig)
     augment: AugmentConfig = field(default_factory=AugmentConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
+    distill: DistillConfig = field(default_factory=DistillConfig)
     cache: CacheConfig = field(default_factory=CacheConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     tracker: TrackerConfig = field(default_factory=TrackerConfig)
@@ -117,5 +140,7 @@ class Config:
     def check(self) -> None:
         if self.model.name == "auto" and (self.model.weights or self.model._target_):
             raise UserError("model=auto picks published weights. Name your model with model=.")
+        if self.distill.teacher and self.train.refit.lower() == "true":
+            raise UserError("train.refit=true would fit the head without distill.teacher.")
         if self.train.mixup and self.cache.trunk == "true":
             raise UserError("train.mixup blends pixels, so it cannot go with cache.trunk=true.")

@@ -24,7 +24,11 @@ from finetune_app.training.step import TrainStep
 
 @dataclass(frozen=True)
 class PhaseParts:
-    """Holds what all phases share, so that a real phase and a trial are built alike."""
+    """Holds what all phases share, so that a real phase and a trial are built alike.
+
+    The steps learn `dataset` under `task`. With a teacher these are its answers, so scores come
+    from the evaluator's.
+    """
 
     engine: Engine
     backbone: Backbone

@@ -1,0 +1,2 @@
+library: timm
+name: mobilenetv3_small_100.lamb_in1k

@@ -1,0 +1,110 @@
+"""A trained model whose answers are computed once, and kept in the cache."""
+
+import hashlib
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from finetune_app.config import Config
+from finetune_app.data.samples import Found
+from finetune_app.inference.predictor import Predictor
+from finetune_app.models.model_folder import WEIGHTS
+from finetune_app.models.origin import CONFIG, model_path
+from finetune_app.runtime import hardware
+from finetune_app.runtime.cache import Cache, Column, key_of
+from finetune_app.runtime.errors import UserError, listing
+from finetune_app.runtime.files import read_record
+from finetune_app.runtime.world import World
+from finetune_app.tasks.task import Scores, Task
+
+_CPU_BATCH = 8  # larger ones leave the processor's cache
+_SECONDS_TO_TIME, _MOST_TIMED = 0.3, 15
+
+
+class Teacher:
+    """All ranks call it together, and each holds the whole model."""
+
+    def __init__(self, config: Config, student: Task, cache: Cache, world: World) -> None:
+        folder = model_path(str(config.distill.teacher))
+        predictor = Predictor.on_cpu(folder, config.distill.trust_code)
+        _refuse_other_outputs(predictor.task, student)
+        self._task, self._student, self._cache, self._world = predictor.task, student, cache, world
+        self._columns = np.array([self._task.classes.index(name) for name in student.classes])
+        self.marks = predictor.seen.get("marks", np.zeros(0, np.int64))
+        self.digest = world.on_main(lambda: _digest(folder))
+        hardware.tune_allocator(sum(p.numel() for p in predictor.module.parameters()))
+        self.figures = world.on_main(lambda: size_and_latency(folder, predictor))
+        predictor.module.to(world.device)
+        on_cpu = world.device.type == "cpu"
+        self._predictor = replace(predictor, batch_size=_CPU_BATCH) if on_cpu else predictor
+
+    def has_answered(self, images: Found, rows: np.ndarray) -> bool:
+        return self._cache.has(self._key(images, rows))
+
+    def logits(self, images: Found, rows: np.ndarray) -> np.ndarray:
+        """For these rows of a listing. NaN for an image that the teacher cannot read."""
+        predictor, width = self._predictor, len(self._columns)
+
+        def fill(places: np.ndarray) -> list[torch.Tensor]:
+            found = predictor.rows(predictor.logits, rows[places].tolist(), images.load)
+            logits = [r if isinstance(r, np.ndarray) else np.full(width, np.nan) for _, r in found]
+            return [torch.tensor(np.stack(logits), dtype=torch.float32)]
+
+        key, column = self._key(images, rows), Column((width,), torch.float32)
+        [stored] = self._cache.entry(key, len(rows), [column], fill, "Asking the teacher")
+        return stored.read(np.arange(len(rows))).numpy()
+
+    def for_the_student(self, logits: np.ndarray) -> np.ndarray:
+        """The student's logits that would give the teacher's calibrated answers."""
+        answers = (logits * self._task.scale + self._task.shift)[:, self._columns]
+        return ((answers - self._student.shift) / self._student.scale).astype(np.float32)
+
+    def scores(self, logits: np.ndarray, targets: np.ndarray) -> Scores:
+        """`targets` go by the student's classes."""
+        own = self._columns[targets] if targets.ndim == 1 else targets[:, self._columns.argsort()]
+        table = self._task.reduce(torch.from_numpy(logits), torch.from_numpy(own))
+        scores = self._task.scores(table.numpy(), own)
+        return {key: scores[key] for key in ("samples", *self._task.metrics)}
+
+    def _key(self, images: Found, rows: np.ndarray) -> str:
+        machine = self._world.device.type, torch.__version__
+        return "answers-" + key_of(self.digest, images.stamp, rows.tolist(), machine)
+
+
+def size_and_latency(folder: Path, predictor: Predictor) -> dict[str, Any]:
+    """The latency is PyTorch's, on the CPU, for one image that is already decoded."""
+    image = torch.zeros(1, *predictor.preprocessing.decoded_shape, dtype=torch.uint8)
+    seconds: list[float] = []
+    predictor.logits(image)
+    while sum(seconds) < _SECONDS_TO_TIME and len(seconds) < _MOST_TIMED:
+        started = time.perf_counter()
+        predictor.logits(image)
+        seconds.append(time.perf_counter() - started)
+    return {
+        "model": read_record(folder / CONFIG)["architecture"],
+        "image_size": list(predictor.preprocessing.input_size),
+        "parameters": sum(p.numel() for p in predictor.module.parameters()),
+        "bytes": (folder / WEIGHTS).stat().st_size,
+        "latency_ms": 1000 * float(np.median(seconds)),
+    }
+
+
+def _digest(folder: Path) -> str:
+    with open(folder / WEIGHTS, "rb") as weights:
+        found = hashlib.file_digest(weights, "sha256")
+    found.update((folder / CONFIG).read_bytes())
+    return found.hexdigest()
+
+
+def _refuse_other_outputs(teacher: Task, student: Task) -> None:
+    if teacher.name != student.name:
+        raise UserError(f"The teacher has task={teacher.name}, and this run task={student.name}.")
+    theirs, ours = set(teacher.classes), set(student.classes)
+    if theirs != ours:
+        odd = [f"{name}: only the teacher has it" for name in sorted(theirs - ours)]
+        odd += [f"{name}: only the labels have it" for name in sorted(ours - theirs)]
+        raise UserError(f"The teacher and the labels must have the same outputs:{listing(odd)}")

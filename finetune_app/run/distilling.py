@@ -1,0 +1,132 @@
+"""Turn a job on labelled images into one that learns from a teacher."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from finetune_app.config import Config
+from finetune_app.data.dataset import Dataset
+from finetune_app.data.fingerprint import hexdigest
+from finetune_app.data.sampler import Sampler
+from finetune_app.data.samples import MAX_LABEL_CELLS, TEST, TRAIN, VALIDATION, Found, Source
+from finetune_app.data.sources.files import find_unlabelled
+from finetune_app.data.store import Checks, ImageStore
+from finetune_app.distill import leaks
+from finetune_app.distill.asking import Asking
+from finetune_app.distill.lesson import Lesson, joint_source, towards_labels
+from finetune_app.distill.teacher import Teacher
+from finetune_app.run.prepare import Job
+from finetune_app.runtime.budget import Budget
+from finetune_app.runtime.errors import listing
+from finetune_app.runtime.hardware import cores_per_rank
+from finetune_app.runtime.world import World
+from finetune_app.thaw.planner import Decision
+
+
+def with_teacher(job: Job, budget: Budget, world: World, decisions: list[Decision]) -> Job:
+    """Adds to `decisions` what it chose by the clock. A job without a teacher stays as it is."""
+    config, task, count = job.config, job.task, len(job.dataset.source)
+    if not config.distill.teacher:
+        return job
+    unlabelled = find_unlabelled(config, world) if config.distill.unlabelled else None
+    teacher = Teacher(config, task, job.cache, world)
+    asking, rows = Asking(teacher, budget, world), np.arange(0)
+    logits = asking.labelled(job.dataset)
+    if unlabelled:
+        total, wanted = len(unlabelled.listing.splits), config.distill.images
+        rows = np.random.default_rng(0).permutation(total)[:wanted]
+        rows = rows[: MAX_LABEL_CELLS // len(task.classes)]
+        timed = bool(budget.minutes) and wanted is None
+        logits = np.concatenate([logits, asking.unlabelled(unlabelled, rows, job.dataset, timed)])
+        rows = rows[: len(logits) - count]
+        if wanted is None:
+            decisions.append(_how_many(len(rows), total))
+            config = config.with_values({"distill.images": len(rows)})
+
+    joint = joint_source(job.dataset.source, unlabelled, rows)
+    threads = config.data.workers or cores_per_rank(world)
+    images = ImageStore(joint, job.dataset.preprocessing, config.data, threads)
+    checks = images.decode_all(job.cache, images.plan_storage(job.cache))
+    seen = leaks.seen_by_teacher(job.dataset, checks, teacher.marks)
+    dataset, flattered = leaks.holding_out_unseen(job.dataset, seen, config.seed)
+    if not len(teacher.marks):
+        dataset.warnings.append(
+            "The teacher's folder does not say which images it was trained on. If any of them are "
+            "held out here, the scores flatter both models."
+        )
+    added = np.arange(0)
+    if unlabelled:
+        copies = world.on_main(lambda: leaks.copies_of_labelled(dataset, joint, checks, threads))
+        unread = (checks.content_digests == 0) | np.isnan(logits[:, 0])
+        added = _learnable(dataset, unlabelled, joint, copies, unread, config)
+
+    train, targets = dataset.splits[TRAIN], teacher.for_the_student(logits)
+    weight = config.distill.label_weight
+    targets[train] = towards_labels(targets[train], dataset.targets[train], task, weight)
+    scores = {
+        split: teacher.scores(logits[members], dataset.targets[members]) if len(members) else None
+        for split in (VALIDATION, TEST)
+        for members in [dataset.splits[split]]
+    }
+    lesson = Lesson(
+        _extended(dataset, replace(joint, targets=targets), added, images, checks),
+        teacher.marks,
+        {"teacher": teacher.digest, "unlabelled": hexdigest([checks.content_digests[added]])},
+        {"teacher": teacher.figures | scores, "unlabelled": len(added), "flattered": flattered},
+    )
+    sampler = Sampler(len(train) + len(added), config.data.batch_size, config.seed)
+    plan = config.with_values({"train.refit": "false"})
+    return replace(job, config=plan, dataset=dataset, sampler=sampler, lesson=lesson)
+
+
+def _how_many(count: int, total: int) -> Decision:
+    question = "How many unlabelled images?"
+    if count == total:
+        return Decision(question, f"All {total:,}", "The teacher has answered them.")
+    reason = "More would take the student's time. A later run finds these answers in the cache."
+    return Decision(question, f"{count:,} of {total:,}", reason)
+
+
+def _learnable(
+    dataset: Dataset,
+    unlabelled: Found,
+    joint: Source,
+    copies: np.ndarray,
+    unread: np.ndarray,
+    config: Config,
+) -> np.ndarray:
+    """The numbers of the unlabelled images to learn from. `dataset` notes why others are not."""
+    kept = np.arange(len(dataset.source), len(joint))
+    dataset.warnings.extend(unlabelled.listing.warnings)
+    if names := list(map(joint.name, kept[unread[kept]])):
+        dataset.warnings.append(f"{len(names)} unlabelled image(s) cannot be read:{listing(names)}")
+    kept = kept[~unread[kept]]
+    if found := int(copies[kept].sum()):
+        dataset.notes.append(f"Left out {found:,} unlabelled image(s) that copy labelled ones.")
+    kept = kept[~copies[kept]]
+    related = leaks.in_held_out_groups(dataset, list(map(joint.name, kept)), config.data)
+    if found := int(related.sum()):
+        dataset.notes.append(f"Left out {found:,} unlabelled image(s) of held-out groups.")
+    if config.data.group_column:
+        dataset.warnings.append(
+            "The unlabelled images have no data.group_column. Any of a held-out group would "
+            "flatter the student: keep those out of the folder, or use data.group_pattern."
+        )
+    return kept[~related]
+
+
+def _extended(
+    dataset: Dataset, joint: Source, added: np.ndarray, images: ImageStore, checks: Checks
+) -> Dataset:
+    splits = dataset.splits | {TRAIN: np.concatenate([dataset.splits[TRAIN], added])}
+    own = dataset.families.max() + 1 + np.arange(len(joint) - len(dataset.source))
+    return replace(
+        dataset,
+        source=joint,
+        splits=splits,
+        assigned=splits,
+        families=np.concatenate([dataset.families, own]),
+        images=images,
+        is_lazy=False,
+        checks=checks,
+    )
