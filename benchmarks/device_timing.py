@@ -1,10 +1,12 @@
-"""Time finetune-app's steps against a bare loop's on one GPU, for device_check.py."""
+"""Time finetune-app's steps on one GPU beside a bare loop's and timm's, for device_check.py."""
 
 import gc
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -12,70 +14,75 @@ import timm
 import torch
 from bare_loop import CLASSES, bare_step
 from PIL import Image
+from timm.data import ImageDataset, create_loader
+from timm.loss import LabelSmoothingCrossEntropy
+from timm.optim import create_optimizer_v2
 from torch import nn
 
-from finetune_app.config import Config, ModelConfig, PhaseConfig
+from finetune_app.cli.composing import compose
+from finetune_app.config import Config
 from finetune_app.run.train import run_training
 from finetune_app.runtime import hardware
-from finetune_app.runtime.launch import join_world
 from finetune_app.runtime.world import World
 from finetune_app.training.step import TrainStep
 
-# timm's name, what a cached phase trains, and the shape of one image's activations below that.
+Tick = Callable[[], None]
+
+
+class Model(NamedTuple):
+    name: str  # timm's
+    top: str  # what a cached phase trains
+    activations: tuple[int, ...]  # of one image, below that
+    side: int = 224
+    batch: int = 128  # a quarter of that on a GPU with less than 30 GB
+    warm_up: int = 15
+    timed: int = 40
+
+
 MODELS = {
-    "resnet50": ("resnet50", ["layer4", "head"], (1024, 14, 14)),
-    "vit_base": ("vit_base_patch16_224", ["blocks.9", "blocks.1?", "norm", "head"], (197, 768)),
+    "resnet": Model("resnet50", "layer4", (1024, 14, 14)),
+    "vit": Model("vit_base_patch16_224", "blocks.9,blocks.10,blocks.11,norm", (197, 768)),
 }
-IMAGES, WARM_UP, TIMED = 640, 15, 40
+SMALL_MODELS = {
+    "resnet": Model("test_resnet", "layer4", (192, 2, 2), 32, 16, 1, 1),
+    "vit": Model("test_vit", "blocks.3,blocks.4,blocks.5,norm", (5, 64), 32, 16, 1, 1),
+}
 
 
 class _Timed(BaseException):
     """Leaves a run whose validation and saving would only cost time."""
 
 
-def plain_config(
-    photos: Path, folder: Path, model: ModelConfig, phase: PhaseConfig, size: int, batch: int
-) -> Config:
-    """Made without Hydra, which a machine that is only borrowed may lack."""
-    config = Config(model=model, optim={"_target_": "torch.optim.AdamW", "lr": 1e-4})
-    return config.with_values(
-        {"run.dir": str(folder), "cache.dir": str(folder.parent / "cache"), "tracker.name": "none"}
-        | {"data.source": "folder", "data.root": str(photos), "thaw.phases": [phase]}
-        | {"data.image_size": size, "data.batch_size": batch}
-    )
+def time_against_other_loops(
+    world: World, model: Model, cached: bool, folder: Path, photos: Path
+) -> dict[str, float]:
+    """Milliseconds a step. Only the bare loop has its batch ready. timm's has no cached form."""
+    batch = model.batch // (1 if hardware.memory_bytes(world.device) > 30e9 else 4)
+    _make_noise(photos, 5 * model.batch, model.side)
+    thaw = f"{model.top},head" if cached else "all"
+    words = [
+        *("data=folder", f"data.root={photos}", f"data.image_size={model.side}", "tracker=none"),
+        *(f"data.batch_size={batch}", f"model.name={model.name}", "model.pretrained=false"),
+        *(f"thaw.phases=[{{thaw:[{thaw}],steps:1000}}]", f"cache.trunk={cached}"),
+        *(f"run.dir={folder / 'run'}", f"cache.dir={folder / 'cache'}"),
+        "train.validate_every_epochs=1000",
+    ]
+    loops = {
+        "ms": partial(_ours, compose(words), world),
+        "bare_ms": partial(_bare, model, batch, cached, world),
+    } | ({} if cached else {"timm_ms": partial(_timms, model, batch, photos, world)})
+    found = {name: 1000 * _seconds_a_step(model, world.device, loops[name]) for name in loops}
+    found["ratio"] = found["ms"] / found["bare_ms"]
+    return {"batch": batch} | {key: round(value, 3) for key, value in found.items()}
 
 
-def time_against_bare_loop(model: str, cached: bool, folder: Path) -> dict[str, float]:
-    """Milliseconds a step. Ours includes reading and augmenting each batch."""
-    world, (name, top, activations) = join_world(), MODELS[model]
-    batch = 128 if hardware.memory_bytes(world.device) > 30e9 else 32
-    phase = PhaseConfig(thaw=top if cached else ["all"], steps=10 * (WARM_UP + TIMED))
-    run, start = folder / f"{model}-{cached}", ModelConfig(name=name, pretrained=False)
-    config = plain_config(_noise_photos(folder / "noise"), run, start, phase, 224, batch)
-    config = config.with_values({"cache.trunk": str(cached), "train.validate_every_epochs": 1000})
-    ours = _seconds_a_step(world.device, lambda tick: _train(config, world, tick))
-
-    network = timm.create_model(name, num_classes=CLASSES)
-    shape = (batch, *(activations if cached else (3, 224, 224)))
-    step = bare_step(_top_of(network) if cached else network, shape, "single", world)
-
-    def loop(tick: Callable[[], None]) -> None:
-        while True:
-            tick()
-            step()
-
-    bare = _seconds_a_step(world.device, loop)
-    figures = {"ms": ours * 1000, "bare_ms": bare * 1000, "ratio": ours / bare}
-    return {"batch": batch} | {key: round(value, 3) for key, value in figures.items()}
-
-
-def _seconds_a_step(device: torch.device, loop: Callable[[Callable[[], None]], None]) -> float:
+def _seconds_a_step(model: Model, device: torch.device, loop: Callable[[Tick], None]) -> float:
     """The loop calls its argument before each step. Only the two ends wait for the GPU."""
     steps, times = 0, []
 
     def tick() -> None:
         nonlocal steps
-        if steps in (WARM_UP, WARM_UP + TIMED):
+        if steps in (model.warm_up, model.warm_up + model.timed):
             torch.get_device_module(device).synchronize()
             times.append(time.perf_counter())
         if len(times) == 2:
@@ -85,10 +92,10 @@ def _seconds_a_step(device: torch.device, loop: Callable[[Callable[[], None]], N
     gc.collect()  # the model before this one
     with suppress(_Timed):
         loop(tick)
-    return (times[1] - times[0]) / TIMED
+    return (times[1] - times[0]) / model.timed
 
 
-def _train(config: Config, world: World, tick: Callable[[], None]) -> None:
+def _ours(config: Config, world: World, tick: Tick) -> None:
     take_step = TrainStep.run
 
     def ticking(*arguments: object) -> object:
@@ -99,10 +106,46 @@ def _train(config: Config, world: World, tick: Callable[[], None]) -> None:
         run_training(config, world)
 
 
+def _bare(model: Model, batch: int, cached: bool, world: World, tick: Tick) -> None:
+    network = _network(model)
+    shape = batch, *(model.activations if cached else (3, model.side, model.side))
+    step = bare_step(_top_of(network) if cached else network, shape, "single", world)
+    while True:
+        tick()
+        step()
+
+
+def _timms(model: Model, batch: int, photos: Path, world: World, tick: Tick) -> None:
+    """Its loader decodes and augments in worker processes, as its train.py does."""
+    network = _network(model).to(world.device, memory_format=torch.channels_last)
+    optimizer, loss = create_optimizer_v2(network, "adamw", 1e-4), LabelSmoothingCrossEntropy()
+    loader = create_loader(
+        *(ImageDataset(str(photos)), (3, model.side, model.side), batch),
+        is_training=True,
+        device=world.device,
+        num_workers=min(8, hardware.cores_per_rank(world) - 1),
+        persistent_workers=hardware.cores_per_rank(world) > 1,
+    )
+    precision = hardware.choose_precision("auto", world)
+    while True:
+        for images, labels in loader:
+            tick()
+            with hardware.autocast(world.device, precision):
+                found = loss(network(images.contiguous(memory_format=torch.channels_last)), labels)
+            found.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def _network(model: Model) -> nn.Module:
+    size = {"img_size": model.side} if "vit" in model.name else {}
+    return timm.create_model(model.name, num_classes=CLASSES, **size)
+
+
 def _top_of(network: nn.Module) -> nn.Module:
     if hasattr(network, "layer4"):
         return nn.Sequential(network.layer4, network.global_pool, network.fc)
-    return nn.Sequential(network.blocks[9:], network.norm, _ClassToken(), network.head)
+    return nn.Sequential(network.blocks[-3:], network.norm, _ClassToken(), network.head)
 
 
 class _ClassToken(nn.Module):
@@ -110,10 +153,9 @@ class _ClassToken(nn.Module):
         return tokens[:, 0]
 
 
-def _noise_photos(root: Path) -> Path:
-    random = np.random.default_rng(0)
-    for index in range(0 if root.exists() else IMAGES):
+def _make_noise(root: Path, count: int, side: int) -> None:
+    random, shape = np.random.default_rng(0), (side * 8 // 7, side * 8 // 7, 3)
+    for index in range(0 if root.exists() else count):
         path = root / f"class{index % CLASSES}" / f"{index}.jpg"
         path.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(random.integers(0, 256, (256, 256, 3), np.uint8)).save(path)
-    return root
+        Image.fromarray(random.integers(0, 256, shape, np.uint8)).save(path)

@@ -16,6 +16,7 @@ from finetune_app.runtime.errors import UserError
 
 PATH_KEYS = (
     *("run.dir", "cache.dir", "model.weights", "thaw.file"),
+    *("distill.teacher", "distill.unlabelled"),
     *("data.root", "data.labels", "data.validation_labels", "data.test_labels"),
 )
 _TEXT_KEYS = {

@@ -67,6 +67,11 @@ def enter_run(path: Path, overrides: Sequence[str], trust_code: bool = False) ->
 
 
 def _refuse_code(stored: Config, foreign: Sequence[Path]) -> None:
+    if stored.distill.trust_code:
+        raise UserError(
+            "This run calls its teacher's code. If you trust it, use finetune-app resume "
+            "--trust-code, or repeat the command that started it."
+        )
     optimizers = [stored.optim, *(phase.optim or {} for phase in stored.thaw.phases)]
     named = [(optim.get("_target_"), "torch.optim.Optimizer") for optim in optimizers]
     for target, kind in [(stored.model._target_, "torch.nn.Module"), *named]:

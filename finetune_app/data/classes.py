@@ -190,11 +190,10 @@ def _groups(given: Listing, rows: np.ndarray, config: DataConfig) -> Coded | Non
         return Coded(given.groups.values, given.groups.codes[rows])
     if not config.group_pattern:
         return None
-    pattern = re.compile(config.group_pattern)
+    return Coded.of(group_of(given.names[row], config.group_pattern) for row in rows.tolist())
 
-    def group(name: str) -> str:
-        if not (match := pattern.search(name)):
-            raise UserError(f"data.group_pattern={config.group_pattern} does not fit {name}.")
-        return "/".join(filter(None, match.groups())) or match[0]
 
-    return Coded.of(group(given.names[row]) for row in rows.tolist())
+def group_of(name: str, pattern: str) -> str:
+    if not (match := re.search(pattern, name)):
+        raise UserError(f"data.group_pattern={pattern} does not fit {name}.")
+    return "/".join(filter(None, match.groups())) or match[0]

@@ -78,7 +78,7 @@ class Dataset:
         if source.sizes is None:
             return np.zeros(0, np.int64)
         sizes = source.sizes[source.rows[rows]].tolist()
-        return np.unique(np.fromiter(map(_name_mark, map(source.name, rows), sizes), np.int64))
+        return np.unique(np.fromiter(map(name_mark, map(source.name, rows), sizes), np.int64))
 
     def fingerprint(self) -> Fingerprint:
         source, checks = self.source, self.checks
@@ -104,10 +104,10 @@ class Dataset:
 
 def file_marks(name: str, content: bytes) -> tuple[int, int]:
     """Its content, and for a run that never read all of its files, its name and size."""
-    return digest(content), _name_mark(name, len(content))
+    return digest(content), name_mark(name, len(content))
 
 
-def _name_mark(name: str, size: int) -> int:
+def name_mark(name: str, size: int) -> int:
     return digest(f"{name.rpartition('/')[2]} {size}".encode(errors="surrogatepass"))
 
 

@@ -11,6 +11,7 @@ from finetune_app.report.run_view import RunView
 from finetune_app.runtime.files import write_text
 from finetune_app.runtime.outputs import require_writable
 from finetune_app.runtime.run_folder import RunFolder
+from finetune_app.tracking.distillation import side_by_side
 from finetune_app.tracking.wording import metric_text, metric_title
 
 
@@ -36,6 +37,7 @@ def write_report(folders: Sequence[RunFolder], output: Path) -> None:
         loader=PackageLoader("finetune_app.report"), autoescape=True, trim_blocks=True
     )
     templates.filters.update(percent=_percent, score=_score, cell=_cell, in_words=metric_title)
+    templates.filters.update(side_by_side=side_by_side)
     page = templates.get_template("page.html")
     write_text(
         output, page.render(runs=runs, charts=charts, classes=classes, comparison=comparison)

@@ -52,14 +52,15 @@ def assemble_trainer(
     world: World,
 ) -> Trainer:
     config, dataset, task, batch_size = job.config, job.dataset, job.task, job.sampler.batch_size
+    learned, loss = (job.lesson.dataset, job.lesson.loss) if job.lesson else (dataset, task)
     # fp32 scores the model exactly as it ships, but is several times slower on a GPU.
     scoring = "fp32" if world.device.type == "cpu" else precision
     views = ImageViews(
-        dataset, config.augment, config.seed, world.device, schedule.phases[0].solves
+        learned, config.augment, config.seed, world.device, schedule.phases[0].solves
     )
     cuts = CutFinder(backbone.module, backbone.layout.stages, backbone.probe)
 
-    marks = functools.cache(dataset.trained_marks)
+    marks = functools.cache((job.lesson or dataset).trained_marks)
 
     def publish(weights: Tensors, final: bool) -> None:
         # A run may stop at any time, so every model is calibrated as well as is known by then.
@@ -76,9 +77,9 @@ def assemble_trainer(
         )
 
     parts = PhaseParts(
-        engine, backbone, dataset, job.sampler, task, config.train, precision, config.seed, world
+        engine, backbone, learned, job.sampler, loss, config.train, precision, config.seed, world
     )
-    trunk_planner = TrunkPlanner(config, dataset, cuts, gpu_costs(backbone.module, world))
+    trunk_planner = TrunkPlanner(config, learned, cuts, gpu_costs(backbone.module, world))
     trunk = TrunkCache(engine, views, job.cache, backbone.architecture, precision, scoring, world)
     evaluator = Evaluator(
         engine, dataset, task, batch_size // config.train.accumulate, scoring, precision, world

@@ -66,7 +66,7 @@ def write_run_report(folder: RunFolder) -> None:
 
 def _summarize(trainer: Trainer, engine_name: str) -> dict[str, Any]:
     parts, progress, table = trainer.parts, trainer.progress, trainer.state.best_table
-    dataset, task, validation = parts.dataset, parts.task, None
+    dataset, task, validation = trainer.evaluator.dataset, trainer.evaluator.task, None
     if progress.best and table is not None:
         scores = split_scores(table.numpy(), VALIDATION, dataset, task)
         validation = {"step": progress.best.step, **scores}

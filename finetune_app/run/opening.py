@@ -12,6 +12,7 @@ from finetune_app.checkpoint.store import MANIFEST, CheckpointStore, set_aside
 from finetune_app.config import Config, PhaseConfig
 from finetune_app.config.storing import write_config
 from finetune_app.data.dataset import Dataset
+from finetune_app.distill.lesson import Lesson
 from finetune_app.runtime.budget import seconds_used
 from finetune_app.runtime.errors import UserError, listing
 from finetune_app.runtime.files import FORMAT_VERSION, read_record, write_record
@@ -78,22 +79,29 @@ def inspect_folder(folder: RunFolder, request: Config) -> FolderState:
 
 
 def refuse_changed_inputs(
-    folder: RunFolder, dataset: Dataset, file_phases: Sequence[PhaseConfig]
+    folder: RunFolder, dataset: Dataset, file_phases: Sequence[PhaseConfig], lesson: Lesson | None
 ) -> None:
     """The contents behind the paths that a resume may change."""
     differences = dataset.differences(read_record(folder.dataset)["images"])
     stored = [PhaseConfig(**phase) for phase in read_record(folder.identity)["schedule_file"]]
     if stored != list(file_phases):
         differences.insert(0, "the contents of thaw.file")
+    for key, digest in lesson.digests.items() if lesson else ():
+        if read_record(folder.dataset)["distill"][key] != digest:
+            differences.append(f"the contents of distill.{key}")
     _refuse(folder, differences)
 
 
-def claim_folder(folder: RunFolder, dataset: Dataset, file_phases: Sequence[PhaseConfig]) -> None:
+def claim_folder(
+    folder: RunFolder, dataset: Dataset, file_phases: Sequence[PhaseConfig], lesson: Lesson | None
+) -> None:
     """The first writes of a run that starts from nothing."""
     run_id = read_record(folder.identity)["id"] if folder.identity.exists() else new_run_id()
     schedule_file = list(map(asdict, file_phases))
     write_record(folder.identity, {"id": run_id, "schedule_file": schedule_file})
-    write_record(folder.dataset, {"images": dataset.fingerprint()})
+    write_record(
+        folder.dataset, {"images": dataset.fingerprint(), "distill": lesson and lesson.digests}
+    )
     folder.decisions.unlink(missing_ok=True)
 
 

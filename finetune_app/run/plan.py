@@ -28,6 +28,7 @@ def show_plan(config: Config, ranks: int | None) -> None:
     source = prepare.open_labelled_source(config, world)
     open_choices = ["the model and the image size"] * config.needs_search
     open_choices += ["the phases after the first"] * (config.thaw.planner == "auto")
+    open_choices += ["how many unlabelled images to add"] * bool(config.distill.unlabelled)
     open_choices += ["the number of steps"] * bool(config.run.minutes)
     implied = prepare.implied_values(config) | prepare.band_values(config, source, world)
     config = config.with_values(implied)

@@ -15,6 +15,7 @@ from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.data.sampler import Sampler
 from finetune_app.data.samples import TRAIN, VALIDATION, Source
 from finetune_app.data.sources import open_source
+from finetune_app.distill.lesson import Lesson
 from finetune_app.engines.batch_share import small_share_warnings
 from finetune_app.engines.strategy import Strategy
 from finetune_app.models.backbone import Backbone
@@ -43,6 +44,7 @@ class Job:
     task: Task
     sampler: Sampler
     cache: Cache
+    lesson: Lesson | None = None  # what the steps learn, where a teacher sets it
 
 
 def open_labelled_source(config: Config, world: World) -> Source:

@@ -26,6 +26,7 @@ from finetune_app.models.build import download_weights
 from finetune_app.models.start import has_start, load_start, save_start
 from finetune_app.run import opening, prepare
 from finetune_app.run.assemble import assemble_trainer
+from finetune_app.run.distilling import with_teacher
 from finetune_app.run.ending import concluding, write_run_report
 from finetune_app.run.memory import explaining_out_of_memory
 from finetune_app.run.opening import FolderState
@@ -140,7 +141,8 @@ class _Launch:
         hardware.tune_allocator(sys.maxsize)
         config, given = world.on_main(lambda: self._open_backbone(config, source.classes))
         splits = world.on_main(lambda: earlier_splits(folder)) if self._found.continues else None
-        return prepare.load_job(config, source, given, world, splits=splits)
+        job = prepare.load_job(config, source, given, world, splits=splits)
+        return with_teacher(job, self._budget, world, self._first_decisions)
 
     def _open_backbone(
         self, config: Config, classes: Sequence[str]
@@ -165,9 +167,9 @@ class _Launch:
             from_file = prepare.file_phases(job.config.thaw, self._backbone)
             before_writing()
             if self._found.continues:
-                opening.refuse_changed_inputs(folder, job.dataset, from_file)
+                opening.refuse_changed_inputs(folder, job.dataset, from_file, job.lesson)
             else:
-                opening.claim_folder(folder, job.dataset, from_file)
+                opening.claim_folder(folder, job.dataset, from_file, job.lesson)
             if not self._has_start:
                 save_start(folder.start, self._backbone, job.dataset.classes)
                 self._backbone = None  # it may be in this rank's own memory
@@ -240,6 +242,8 @@ class _Launch:
             plan = job.config.with_values({"train.refit": str(refit).lower()})
             write_found_config(folder.schedule, plan, trainer.schedule.phase_configs, last)
         peak = max(world.gather(hardware.peak_memory_bytes(world.device)))
+        if lesson := job.lesson:
+            results["distillation"] = world.on_main(lambda: lesson.summary(folder.model))
         review_run(best, job.dataset, job.task, job.config, folder, self._budget, world)
         return results | {"peak_memory_bytes": peak}
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from finetune_app.runtime import terminal
 from finetune_app.runtime.run_folder import Event, RunFolder
+from finetune_app.tracking.distillation import side_by_side
 from finetune_app.tracking.wording import (
     metric_text,
     metric_title,
@@ -98,6 +99,8 @@ class ConsoleSink:
             ["Images", "Metric", "Score", "95% interval", "Guessing"],
             [row for split in splits for row in score_rows(*split)],
         )
+        if "distillation" in summary:
+            terminal.show_table(["", "Teacher", "Student"], side_by_side(summary))
         for split in splits:
             for line in score_warnings(*split):
                 terminal.say(line)

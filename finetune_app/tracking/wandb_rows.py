@@ -5,6 +5,7 @@ from typing import Any
 
 from finetune_app.runtime.run_folder import Event
 from finetune_app.tracking.confusion import confusion_cells
+from finetune_app.tracking.distillation import side_by_side
 
 # For each kind of event: its fields, and their names in W&B.
 _NAMES = {
@@ -47,6 +48,11 @@ def results_row(summary: dict[str, Any], decisions: Sequence[Event]) -> dict[str
         if scores := summary[split]:
             found = _split_results(scores, summary["metrics"], summary["classes"])
             row |= {f"{prefix}/{name}": value for name, value in found.items()}
+    if "distillation" in summary:
+        columns = ("figure", "teacher", "student")
+        row["distillation"] = _table(
+            [dict(zip(columns, r, strict=True)) for r in side_by_side(summary)]
+        )
     if decisions:
         asked = [{key: event[key] for key in ("step", "question", "choice")} for event in decisions]
         pairs = list(zip(asked, decisions, strict=True))

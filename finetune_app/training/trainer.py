@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from finetune_app.checkpoint.decisions import DecisionLog
 from finetune_app.checkpoint.state import OptimizerState, RunState
@@ -182,7 +182,8 @@ class Trainer:
 
     def _solve(self, phase: Phase, inputs: PhaseInputs) -> None:
         progress, record = self.progress, self.progress.phases[-1]
-        evidence, took_effect = fit_head(self.evaluator, inputs, self.parts.backbone.probe.head[-1])
+        evaluator = replace(self.evaluator, dataset=self.parts.dataset, task=self.parts.task)
+        evidence, took_effect = fit_head(evaluator, inputs, self.parts.backbone.probe.head[-1])
         progress.step += 1
         record.steps += 1
         self.events.head_fit(phase, evidence)
@@ -191,7 +192,7 @@ class Trainer:
 
     def _validate(self, inputs: PhaseInputs) -> float:
         """Keep the model if it is the best so far. Returns the goodness of `thaw.monitor`."""
-        task, progress, record = self.parts.task, self.progress, self.progress.phases[-1]
+        task, progress, record = self.evaluator.task, self.progress, self.progress.phases[-1]
         table = self.evaluator.table(VALIDATION, inputs.validation, inputs.cut)
         scores = self.evaluator.scores(VALIDATION, table)
         record.note_scores(scores, task.select)

@@ -20,7 +20,6 @@ from support.ranks import Ranks
 from support.stand_in import timeline
 
 GPU, STAND_IN = "gpu", "stand-in"
-ENGINES = ["single", "ddp", "fsdp1", "fsdp2"]
 
 
 def _show_gpus(environment=os.environ):
@@ -113,7 +112,11 @@ def count_waits(world, config):
             marks.append((trainer.progress.step, before, waits.copy()))
             return result
 
-        with mock.patch.object(Trainer, "_validate", marked):
+        with (
+            mock.patch.object(Trainer, "_validate", marked),
+            mock.patch("finetune_app.run.train.review_run"),  # these two only take time
+            mock.patch("finetune_app.report.page.write_report"),
+        ):
             run_training(config, world)
     (first, _, start), (last, end, _) = marks[-2:]
     in_steps = {place: count / (last - first) for place, count in (end - start).items()}

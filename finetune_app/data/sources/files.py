@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from finetune_app.config import Config, DataConfig
-from finetune_app.data.folder import list_class_folders
+from finetune_app.data.folder import list_class_folders, list_images
 from finetune_app.data.formats import read_file
 from finetune_app.data.label_file import label_paths, list_label_files
-from finetune_app.data.samples import Found, Listing
+from finetune_app.data.samples import MAX_IMAGES, Found, Listing, PackedNames, refuse_past
 from finetune_app.data.sources.archive import is_archive, unpacked
 from finetune_app.data.sources.turns import in_turns
 from finetune_app.data.walk import existing_folder
@@ -34,6 +34,21 @@ def find_in_folders(config: Config, world: World, label_kind: str) -> Found:
 def find_in_label_files(config: Config, world: World, label_kind: str) -> Found:
     data = config.data
     return _find(lambda: (label_paths(data)[0], list_label_files(data, label_kind)), data, world)
+
+
+def find_unlabelled(config: Config, world: World) -> Found:
+    def list_files() -> tuple[Path, Listing]:
+        root = existing_folder(str(config.distill.unlabelled), "distill.unlabelled")
+        names, warnings = list_images(root)
+        refuse_past(len(names), MAX_IMAGES, f"images under {root}")
+        if not (present := [name for name in names if os.path.exists(root / name)]):
+            raise UserError(" ".join([f"Found no images in {root}.", *warnings]))
+        missing, blank = sorted(set(names) - set(present)), np.zeros(len(present), np.int8)
+        return root, Listing(
+            PackedNames(present), blank, [], blank, missing=missing, warnings=warnings
+        )
+
+    return _find(list_files, config.data, world)
 
 
 def _find(list_files: Callable[[], tuple[Path, Listing]], data: DataConfig, world: World) -> Found:

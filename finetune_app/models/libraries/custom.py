@@ -44,5 +44,5 @@ class Custom(Library):
         ):
             raise UserError(
                 f"This model is built by calling {architecture.name}. If you trust the folder, "
-                "pass --trust-code, or trust_code=True to load_model."
+                "pass --trust-code, trust_code=True to load_model, or distill.trust_code=true."
             )

@@ -52,11 +52,11 @@ def install():
     torch.ops.load_library(build())
     torch.utils.rename_privateuse1_backend(NAME)
 
-    from finetune_app.runtime import launch
+    from finetune_app.runtime import hardware, launch
     from support.stand_in import group, kernels, timeline
 
     torch._register_device_module(NAME, timeline.DeviceModule)
     timeline.replace_native_streams()
     kernels.register()
     group.register()
-    launch._own_device = lambda *_: torch.device(NAME, 0)
+    launch._own_device = hardware.inference_device = lambda *_: torch.device(NAME, 0)

@@ -1,0 +1,111 @@
+"""What the parts of device_check.py share: ranks on the device, images, and the CPU to compare."""
+
+import math
+import os
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from support.commands import command
+from support.devices import DeviceRanks
+from support.photos import make_photos
+from support.runs import Run, Runs, assert_same_weights
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from finetune_app.runtime.world import World
+
+Part = Callable[["Bench"], Mapping[str, Any] | None]  # raises, or gives its figures
+
+FITTED = "thaw.phases=[{thaw:[head],solve:true,steps:1}]"
+FITTED_THEN_THAWED = "thaw.phases=[{thaw:[head],solve:auto,steps:2},{thaw:[top:50%],steps:4}]"
+
+
+class Bench:
+    def __init__(
+        self,
+        devices: DeviceRanks,
+        folder: Path,
+        weights: Sequence[Path] = (),
+        deadline: float = math.inf,
+    ) -> None:
+        self.devices, self.weights, self.deadline, self._folder = devices, weights, deadline, folder
+        self.photos = folder / "photos"
+        make_photos(self.photos / "train", {"blue": 20, "green": 16, "red": 12}, seed=0)
+        self.new = make_photos(self.photos / "val", {"blue": 5, "green": 4, "red": 4}, seed=1)
+        self.runs = self._new_runs()
+
+    def check(self, parts: Mapping[str, Part], wanted: Collection[str]) -> dict[str, Any]:
+        found: dict[str, dict[str, Any]] = {}
+        for name, part in parts.items():
+            started, found[name] = time.monotonic(), {"status": "not_run"}
+            if name not in wanted or started > self.deadline:
+                continue
+            print(f"Checking {name}", file=sys.stderr, flush=True)
+            self.runs = self._new_runs()
+            try:
+                found[name] = {"status": "passed", **(part(self) or {})}
+            except Exception:  # the other parts are still worth having
+                found[name] = {"status": "failed", "error": traceback.format_exc()}
+            found[name]["seconds"] = round(time.monotonic() - started, 1)
+        bad = {
+            status: [name for name in parts if found[name]["status"] == status]
+            for status in ("failed", "not_run")
+        }
+        return {"passed": not any(bad.values()), **bad, "parts": found}
+
+    def _new_runs(self) -> Runs:
+        return Runs(Path(tempfile.mkdtemp(dir=self._folder)), self.photos)
+
+    @cached_property
+    def model(self) -> Path:
+        """A run of the CPU's."""
+        return self._new_runs().train("run", FITTED).path
+
+    def train(self, *overrides: str, engine: str = "single", **options: Any) -> Run:
+        on = self.devices.of(engine)
+        run = self.runs.train("device", f"engine={engine}", *overrides, on=on, **options)
+        assert run.events("start")[0]["device"] != "cpu"
+        return run
+
+    def train_as_on_the_cpu(self, *overrides: str, engine: str = "single") -> tuple[Run, Run]:
+        """Under SGD, which does not magnify rounding as Adam does. Returns both runs."""
+        overrides = (FITTED_THEN_THAWED, "optim=sgd", "cache.trunk=true", *overrides)
+        found, expected = self.train(*overrides, engine=engine), self.runs.train("cpu", *overrides)
+        assert_same_weights(found.final_weights(), expected.final_weights(), 0.01)
+        losses = [run.summary["validation"]["loss"] for run in (found, expected)]
+        torch.testing.assert_close(*losses, rtol=0.01, atol=1e-3)
+        return found, expected
+
+    def command(self, *words: object, uses_the_device: bool = True) -> str:
+        """What `finetune-app` prints."""
+        [(output, used)] = self.devices.one.call(_command, words)
+        assert used or not uses_the_device, "No model ran on the device."
+        return output
+
+    def command_on_the_cpu(self, *words: object) -> str:
+        cpu = torch.device("cpu")
+        with mock.patch("finetune_app.runtime.hardware.inference_device", return_value=cpu):
+            return command(*words).out
+
+
+def _command(_world: World, words: Sequence[object]) -> tuple[str, bool]:
+    """As a lone process, though in one that is a rank, and must stay one."""
+    devices = set()
+
+    def note(_module: object, inputs: tuple[Any, ...]) -> None:
+        devices.update(x.device.type for x in inputs if isinstance(x, torch.Tensor))
+
+    with (
+        mock.patch.dict(os.environ),
+        mock.patch.object(World, "leave"),
+        register_module_forward_pre_hook(note),
+    ):
+        del os.environ["RANK"]
+        return command(*words).out, bool(devices - {"cpu", "meta"})

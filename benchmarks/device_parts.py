@@ -1,0 +1,226 @@
+"""The parts of device_check.py. Each runs on the device, and most are held against the CPU."""
+
+import csv
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+from device_bench import FITTED, Bench, Part
+from device_timing import MODELS, SMALL_MODELS, time_against_other_loops
+from PIL import Image
+from support.devices import GPU, count_waits
+from support.photos import make_photos
+from support.planted import planted_set
+from support.reference import reference_weights
+from support.runs import REPOSITORY, Run, assert_same_weights
+
+MOST_WAITS_A_STEP, MOST_WAITS_A_VALIDATION = 0.1, 4
+CLIPPED = "augment.views=1", "cache.trunk=true", "optim=sgd", "train.clip_norm=0.5"
+TIMM = "model._target_=null", "model.pretrained=false", "data.image_size=32"
+TOLERANCES = {"fp32": 1e-5, "fp16": 2e-3, "bf16": 1e-2}
+
+
+def engine(name: str, precision: str, bench: Bench) -> None:
+    """Three phases on a cached trunk, stopped and resumed, against a plain loop."""
+    bench.train(*CLIPPED, f"precision={precision}", "run.max_steps=6", engine=name)
+    _assert_as_a_plain_loop(bench, bench.train(*CLIPPED, f"precision={precision}", engine=name))
+
+
+def kill_and_resume(bench: Bench) -> None:
+    words = *CLIPPED, "model._target_=support.nets.Eventful"
+    with suppress(EOFError, ConnectionError):  # of the pipe to the rank
+        bench.train(*words, environment={"ACCIDENT": "SIGKILL:7"})
+    run = Run(bench.runs.folder / "device")
+    bench.command("resume", run.path)
+    assert [event["step"] for event in run.events("resume")] == [4]
+    _assert_as_a_plain_loop(bench, run)
+
+
+def _assert_as_a_plain_loop(bench: Bench, run: Run) -> None:
+    skipped = [event["step"] for event in run.events("skipped")]
+    assert len(skipped) < 6, skipped  # fp16 first has to find its scale
+    expected = reference_weights(bench.runs.config("reference", *CLIPPED), skipped)
+    assert_same_weights(run.final_weights(), expected, TOLERANCES[run.summary["precision"]])
+
+
+def waits(name: str, options: list[str], bench: Bench) -> dict[str, Any]:
+    """How often the host waits for the device, with BatchNorm, clipping and a log of each step."""
+    config = bench.runs.config(
+        *("run", f"engine={name}", "+model.batchnorm=true", "train.clip_norm=1"),
+        *("thaw.phases=[{thaw:[layer3,head],steps:24}]", "train.validate_every_epochs=3"),
+        *("train.log_every_steps=1", "cache.trunk=false", *options),
+    )
+    for step, validation in bench.devices.of(name).call(count_waits, config):
+        assert sum(step.values()) <= MOST_WAITS_A_STEP, step
+        assert sum(validation.values()) <= MOST_WAITS_A_VALIDATION, validation
+    return {"a_step": round(sum(step.values()), 3), "a_validation": sum(validation.values())}
+
+
+def task(name: str, bench: Bench) -> None:
+    bench.train_as_on_the_cpu(*planted_set(bench.runs.folder / "set", name), "data.batch_size=32")
+
+
+def several_outputs(bench: Bench) -> None:
+    files, labels = sorted(bench.photos.glob("train/*/*")), bench.runs.folder / "labels.csv"
+    rows = [(file, file.parent.name, np.asarray(Image.open(file)).mean()) for file in files]
+    with labels.open("w", newline="") as table:
+        csv.writer(table).writerows([("file", "label", "level"), *rows])
+    data = "data=csv", f"data.labels={labels}", "data.label_column=[label,level]"
+    bench.train_as_on_the_cpu(*data, "task=multi_output")
+
+
+def head(kind: str, bench: Bench) -> None:
+    bench.train_as_on_the_cpu(*TIMM, "model.name=test_resnet", f"model.head_type={kind}")
+
+
+def transformers_model(bench: Bench) -> None:
+    from transformers import ViTConfig, ViTModel
+
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "image_size": 16, "patch_size": 8}
+    model = ViTModel(ViTConfig(num_hidden_layers=2, num_attention_heads=2, **sizes))
+    model.save_pretrained(folder := bench.runs.folder / "vit")
+    bench.train_as_on_the_cpu("model=huggingface", "model._target_=null", f"model.name={folder}")
+
+
+def search(bench: Bench) -> dict[str, Any]:
+    """Its choices follow from timings, so only its model can be held to anything."""
+    models = json.dumps(list(map(str, bench.weights or ["test_resnet", "test_vit"])))
+    run = bench.train(
+        *("model=auto", "model._target_=null", f"model.pretrained={bool(bench.weights)}", FITTED),
+        *(f"search.models={models}", "search.image_sizes=[32,48]", "data.image_size=null"),
+    )
+    assert not run.events("warning"), run.events("warning")
+    [choice] = (event for event in run.events("decision") if event["question"] == "Which model?")
+    assert len(choice["evidence"]) > 1
+    assert run.summary["validation"]["accuracy"] > run.summary["validation"]["baseline"]["accuracy"]
+    return {"choice": choice["choice"]}
+
+
+def planner(bench: Bench) -> None:
+    run = bench.train("thaw.planner=auto", FITTED, "run.minutes=60", "run.max_steps=3")
+    assert [event["passed"] for event in run.events("audit")] == [True, True]
+
+
+def folds(bench: Bench) -> None:
+    runs = bench.train_as_on_the_cpu(f"data.root={bench.photos / 'train'}", "data.folds=2")
+    _assert_same_text(*((run.path / "out_of_fold.csv").read_text() for run in runs), 0.05)
+
+
+def distillation(bench: Bench) -> None:
+    more = make_photos(bench.runs.folder / "more", {"red": 6, "blue": 6}, seed=2)
+    words = f"distill.teacher={bench.model}", f"distill.unlabelled={more}"
+    assert bench.train_as_on_the_cpu(*words)[0].summary["distillation"]["unlabelled"] == 12
+
+
+def train(bench: Bench) -> None:
+    """With its review and its report."""
+    bench.command("train", *bench.runs.overrides("run", FITTED, "precision=auto"))
+    assert not json.loads((bench.runs.folder / "run/review.json").read_text())["notes"]
+    assert (bench.runs.folder / "run/report.html").exists()
+
+
+def printing(name: str, options: list[str], bench: Bench) -> None:
+    words = name, bench.model, bench.new, "--precision=fp32", *options
+    _assert_same_text(bench.command(*words), bench.command_on_the_cpu(*words), 1e-3)
+
+
+def embed(bench: Bench) -> None:
+    words = "embed", bench.model, bench.new, "--precision=fp32", "--output"
+    bench.command(*words, found := bench.runs.folder / "device.npz")
+    bench.command_on_the_cpu(*words, expected := bench.runs.folder / "cpu.npz")
+    np.testing.assert_allclose(*(np.load(f)["embeddings"] for f in (found, expected)), atol=1e-4)
+
+
+def explain(bench: Bench) -> None:
+    words = "explain", bench.model, next(bench.new.glob("*/*")), "--output"
+    bench.command(*words, found := bench.runs.folder / "device")
+    bench.command_on_the_cpu(*words, expected := bench.runs.folder / "cpu")
+    first, second = (np.asarray(Image.open(*f.iterdir()), float) for f in (found, expected))
+    assert np.abs(first - second).mean() < 1
+
+
+def suggest(bench: Bench) -> None:
+    output = bench.runs.folder / "next.csv"
+    bench.command("suggest", bench.model, bench.new, "--count=5", "--output", output)
+    with output.open() as rows:
+        assert len({row["path"] for row in csv.DictReader(rows)}) == 5
+
+
+def on_the_host(name: str, expected: str, bench: Bench) -> None:
+    """A command that runs no model on the device must still work beside one."""
+    words = [bench.model, "--output", bench.runs.folder / "output"]
+    words = bench.runs.overrides(None) if name == "plan" else words
+    assert expected in bench.command(name, *words, uses_the_device=False)
+
+
+def _assert_same_text(found: str, expected: str, tolerance: float) -> None:
+    ours, theirs = (re.split(r"(-?\d+\.\d+(?:e-?\d+)?|\d+e-\d+)", t) for t in (found, expected))
+    assert len(ours) > 1
+    assert ours[::2] == theirs[::2]
+    np.testing.assert_allclose(*(np.array(t[1::2], float) for t in (ours, theirs)), atol=tolerance)
+
+
+def timing(family: str, cached: bool, bench: Bench) -> dict[str, float]:
+    model = (MODELS if bench.devices.kind == GPU else SMALL_MODELS)[family]
+    folders = bench.runs.folder, bench.photos.with_name(f"noise-{model.side}")
+    return bench.devices.one.call(time_against_other_loops, model, cached, *folders)[0]
+
+
+def gpu_tests(bench: Bench) -> dict[str, str]:
+    command = [sys.executable, "-m", "pytest", "-q", "tests/test_gpu.py", "-k", "not stand"]
+    tests = subprocess.run(
+        [*command, "-m", "not slow", "-p", "no:cacheprovider"],
+        cwd=REPOSITORY,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        stdout=subprocess.PIPE,
+        text=True,
+        timeout=bench.deadline - time.monotonic(),  # its ranks end when their pipes close
+    )
+    assert tests.returncode == 0, tests.stdout
+    return {"summary": tests.stdout.strip().rpartition("\n")[2]}
+
+
+PARTS: dict[str, Part] = {
+    "engine/single": partial(engine, "single", "bf16"),
+    "engine/ddp": partial(engine, "ddp", "fp32"),
+    "engine/fsdp1": partial(engine, "fsdp1", "fp16"),
+    "engine/fsdp2": partial(engine, "fsdp2", "fp32"),
+    "waits/single": partial(
+        waits, "single", ["optim=sgd", "train.mixup=0.5", "train.class_weights=balanced"]
+    ),
+    "waits/ddp": partial(waits, "ddp", ["train.accumulate=2"]),
+    "waits/fsdp1": partial(waits, "fsdp1", ["precision=fp16"]),
+    "waits/fsdp2": partial(waits, "fsdp2", ["precision=bf16", "cache.trunk=true"]),
+    **{f"task/{n}": partial(task, n) for n in ("single_label", "multi_label", "regression")},
+    "task/multi_output": several_outputs,
+    **{f"head/{kind}": partial(head, kind) for kind in ("pooled", "depths", "patches")},
+    "transformers": transformers_model,
+    "search": search,
+    "planner": planner,
+    "folds": folds,
+    "distillation": distillation,
+    "command/train": train,
+    "command/predict": partial(printing, "predict", ["--probabilities"]),
+    "command/evaluate": partial(printing, "evaluate", []),
+    "command/embed": embed,
+    "command/explain": explain,
+    "command/suggest": suggest,
+    "command/plan": partial(on_the_host, "plan", "Phase 2"),
+    "command/report": partial(on_the_host, "report", "Wrote"),
+    "command/export": partial(on_the_host, "export", "the same answer for 100.0%"),
+    "command/resume": kill_and_resume,
+    **{
+        f"timing/{family}_{phase}": partial(timing, family, phase == "cached")
+        for family in MODELS
+        for phase in ("thawed", "cached")
+    },
+}
+# On the stand-in, these are part of the test suite.
+GPU_PARTS: dict[str, Part] = {"tests": gpu_tests}
