@@ -65,7 +65,9 @@ def draws(data: Path, stored: Path | None) -> None:
         shipped = np.mean(answers(task, rows, new) == truth)
         # Any one fold is a stratified hold-out of a fifth, so all five are counted as such.
         alone = np.array([right[folds == fold].mean() for fold in range(FOLDS)])
-        gaps.append([shipped, right.mean(), abs(right.mean() - shipped), abs(alone - shipped).mean()])
+        gaps.append(
+            [shipped, right.mean(), abs(right.mean() - shipped), abs(alone - shipped).mean()]
+        )
     shipped, pooled, by_folds, by_one = 100 * np.mean(gaps, 0)
     print(f"Accuracy: {shipped:.1f}% for the shipped model, {pooled:.1f}% by cross-validation.")
     print(f"Mean gap: {by_folds:.2f} points with folds, {by_one:.2f} with one hold-out.")

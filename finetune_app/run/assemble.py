@@ -72,14 +72,15 @@ def assemble_trainer(
     job, backbone, schedule = setup.job, setup.backbone, setup.schedule
     engine, precision, cuts = setup.engine, setup.precision, setup.cuts
     config, dataset, task, batch_size = job.config, job.dataset, job.task, job.sampler.batch_size
+    learned, loss = (job.lesson.dataset, job.lesson.loss) if job.lesson else (dataset, task)
     # A fold is scored on the activations that the other folds train on.
     is_fold = FOLD in dataset.splits
     scoring = precision if is_fold else scoring_precision(precision, world.device)
     views = ImageViews(
-        dataset, config.augment, config.seed, world.device, schedule.phases[0].solves
+        learned, config.augment, config.seed, world.device, schedule.phases[0].solves
     )
 
-    marks = functools.cache(dataset.trained_marks)
+    marks = functools.cache((job.lesson or dataset).trained_marks)
 
     def publish(weights: Tensors, final: bool) -> None:
         # A run may stop at any time, so every model is calibrated as well as is known by then.
@@ -96,7 +97,7 @@ def assemble_trainer(
         )
 
     parts = PhaseParts(
-        engine, backbone, dataset, job.sampler, task, config.train, precision, config.seed, world
+        engine, backbone, learned, job.sampler, loss, config.train, precision, config.seed, world
     )
     trunk_planner = TrunkPlanner(config, _as_cached(views), cuts, gpu_costs(backbone.module, world))
     trunk = TrunkCache(engine, views, job.cache, backbone.architecture, precision, scoring, world)

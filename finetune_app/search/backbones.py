@@ -16,7 +16,7 @@ class Entry(NamedTuple):
 
 
 _MOBILENET, _DINOV2 = "timm/mobilenetv3_large_100.ra_in1k", "facebook/dinov2-small"
-# In the order of trying: the best cheap network, the quickest to thaw, then by promise for the cost.
+# In the order of trying: the best cheap network, the quickest to thaw, then by worth for the cost.
 _KNOWN = (
     Entry(_MOBILENET, 224, 1, 1),
     Entry("timm/resnet18.a1_in1k", 64, 3, 1),
