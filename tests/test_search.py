@@ -15,7 +15,7 @@ from support.runs import Run
 from finetune_app import evaluate, load_model
 from finetune_app.runtime.budget import Budget
 from finetune_app.runtime.errors import UserError
-from finetune_app.search.costs import Costs
+from finetune_app.search.costs import Costs, Pace
 
 SEARCH = (
     *("model=auto", "model._target_=null", "model.pretrained=false", "data.image_size=null"),
@@ -35,7 +35,7 @@ def test_a_search_leaves_out_what_cannot_be_had_and_is_not_run_twice(runs):
     assert sorted(row["image_size"] for row in decision["evidence"]) == [16, 32]
     assert "left out no_such_net" in run.events("warning")[0]["message"]
     size = yaml.safe_load((run.path / "config.yaml").read_text())["data"]["image_size"]
-    assert decision["choice"] == f"test_resnet at {size} px"
+    assert decision["choice"].startswith(f"test_resnet at {size} px")
     runs.train("run", *words, patches=[("finetune_app.run.train.Search", None)])
     assert run.summary["steps"] == 3
 
@@ -65,11 +65,10 @@ def test_a_budget_that_cannot_do_is_refused_with_one_that_would(runs):
 
 def test_more_time_never_raises_the_expected_error():
     random = np.random.default_rng(0)
-    for pooled, depths, pace in random.uniform(0.001, 1, (50, 3)):
+    for error, gain, seconds in random.uniform(0.001, 1, (50, 3)):
+        pace = Pace(seconds / 10, seconds / 5)
         budgets = (Budget(minutes, time.time(), startup_seconds=5) for minutes in (1, 3, 10, 100))
-        errors = [
-            Costs(own, 900, 100, 1).expected_error(pooled, depths, pace / 10) for own in budgets
-        ]
+        errors = [Costs(own, 900, 0.2, 100, 1).expected_error(error, gain, pace) for own in budgets]
         assert errors == sorted(errors, reverse=True)
 
 

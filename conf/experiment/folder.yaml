@@ -4,6 +4,9 @@ defaults:
   - override /model: resnet18
   - override /data: folder
 
+thaw:
+  least_gain: 0.15  # the first layers are worth their time only where the features did not suit
+
 train:
   label_smoothing: 0.1
   update_batchnorm: new

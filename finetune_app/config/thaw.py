@@ -36,6 +36,8 @@ class PhaseConfig:
     lr: float | None = setting(None, NOT_NEGATIVE)
     # Multiplies every rate during this phase.
     lr_scale: float = setting(1.0, NOT_NEGATIVE)
+    # The run ends before this phase unless the one before has reached thaw.least_gain.
+    optional: bool = False
     # First go back to the best weights so far.
     restore_best: bool = False
     # Switch to this optimizer, with fresh state, from this phase on.
@@ -54,6 +56,8 @@ class ThawConfig:
     phases: list[PhaseConfig] = field(default_factory=list)
     # auto keeps the first phase, and chooses the others as the run goes.
     planner: str = setting("fixed", one_of("fixed", "auto"))
+    # The share of the validation loss that a phase must take off for an optional one to follow.
+    least_gain: float | None = setting(None, NOT_NEGATIVE)
     # A finetuning-scheduler file, in place of the phases.
     file: str | None = None
     # Multiplies the length of every phase.

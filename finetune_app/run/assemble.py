@@ -21,7 +21,7 @@ from finetune_app.models.backbone import Backbone
 from finetune_app.models.model_folder import write_model
 from finetune_app.models.modes import body_uses_batch_statistics
 from finetune_app.models.origin import CONFIG, read_origin
-from finetune_app.run.prepare import Job
+from finetune_app.run.prepare import Job, wants_refit
 from finetune_app.run.results import PixelStatistics
 from finetune_app.runtime.budget import Budget
 from finetune_app.runtime.hardware import scoring_precision
@@ -131,6 +131,7 @@ def assemble_trainer(
             config.checkpoint, folder, engine, state, recorder, None if is_fold else publish, world
         ),
         budget=budget,
+        refits=wants_refit(job, backbone, True) and not wants_refit(job, backbone, False),
     )
 
 
@@ -153,4 +154,6 @@ def _choose_planner(config: Config, backbone: Backbone, task: Task, trials: Tria
         batch_statistics = body_uses_batch_statistics(stages, backbone.probe, update)
         searched = bool(config.search.image_sizes)
         return AutoPlanner(trials, config.run.minutes, goodness, batch_statistics, searched)
-    return BudgetPlanner(trials, config.run.minutes) if config.run.minutes else FixedPlanner()
+    # A fold's own labels must not steer its training.
+    fixed = FixedPlanner(None if config.data.folds else config.thaw.least_gain)
+    return BudgetPlanner(trials, config.run.minutes, fixed) if config.run.minutes else fixed

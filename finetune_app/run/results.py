@@ -106,9 +106,12 @@ def score_test(
     dataset, task, world = best.evaluator.dataset, best.evaluator.task, best.evaluator.world
     test = None
     if len(dataset.splits[TEST]):
-        shown, rows, sample = TEST, best.table(TEST), np.sort(sample_of(dataset, TEST))
+        shown, sample = TEST, np.sort(sample_of(dataset, TEST))
+        logits, indices = best.logits(TEST, sample).numpy(), dataset.splits[TEST][sample]
+        targets = torch.from_numpy(dataset.targets[indices])
+        is_whole = len(sample) == len(dataset.splits[TEST])
+        rows = task.reduce(torch.from_numpy(logits), targets) if is_whole else best.table(TEST)
         test = split_scores(rows.numpy(), TEST, dataset, task)
-        logits, indices = _logits(best, TEST, sample, rows), dataset.splits[TEST][sample]
 
     def write_mistakes() -> None:
         mistakes = _mistakes(task.values(logits), indices, dataset, task)
@@ -127,12 +130,9 @@ def _shuffled(dataset: Dataset, split: str) -> np.ndarray:
     return np.random.default_rng(0).permutation(len(dataset.splits[split]))
 
 
-def _logits(
-    best: BestModel, split: str, positions: np.ndarray, table: torch.Tensor | None = None
-) -> np.ndarray:
-    if not best.evaluator.task.keeps_logits:
-        return best.logits(split, positions).numpy()
-    return (best.table(split) if table is None else table)[positions].numpy()
+def _logits(best: BestModel, split: str, positions: np.ndarray) -> np.ndarray:
+    keeps = best.evaluator.task.keeps_logits
+    return (best.table(split)[positions] if keeps else best.logits(split, positions)).numpy()
 
 
 def images_to_cluster(limits: RunConfig, pace: float) -> int:

@@ -28,7 +28,10 @@ from finetune_app.thaw.planner import Decision
 _SEARCH_SHARE = 0.2  # of the run's time, at most
 _FIRST_IMAGES = 96
 _USUAL_SIZE = 224  # that the backbones were trained at
-_BEST_CASE = 2 / 3  # of the leader's error: no better backbone has done much more
+# The most that a candidate may bring, as a share of the leader's error: if its pretraining is of
+# the same kind, and if it is broader or unknown.
+_BEST_CASES = 0.9, 2 / 3
+_MOST_IMAGES, _PASSES_TO_THAW = 2 / 3, 1.4  # in passes over the images
 # A small sample understates what broad pretraining and a full-sized image gain on many new images.
 _BROAD, _SIZE_POWER = 0.9, 0.1
 _MIRROR_ERROR = 0.5  # below this, a head tells most images from their mirrors
@@ -56,6 +59,7 @@ class Search:
         self._task = create_task(config, source.classes, source.targets[source.splits == 0])
         self._sizes = [] if config.data.image_size else sorted(config.search.image_sizes)
         self._entries: dict[Candidate, Entry] = {}
+        self._paces: dict[Entry, Pace] = {}  # for a pixel, also of those that proved too slow
         self._tried: set[tuple[str, Any]] = set()
         self._sample: Sample
         self.warnings: list[str] = []
@@ -65,15 +69,14 @@ class Search:
         for model, entry in entries(self._config):
             relatives = [own for own, other in self._entries.items() if other.name == entry.follows]
             if not relatives or any(own.backbone for own in relatives):
-                first = entry.size if self._world.device.type == "cpu" else _USUAL_SIZE
-                self._enter(model, entry, min(self._sizes, key=_distance_to(first), default=None))
+                self._enter(model, entry, self._first_size(entry))
         if not self._entries:
             raise UserError(f"No candidate can be used:{listing(self.warnings)}")
         while self._try_another_size() or self._settle_doubt():
             pass
         winner = self._running()[0]
         decisions = [self._choose(winner)]
-        may_thaw = self._costs.passes(winner.pace) > 1
+        may_thaw = self._costs.passes(winner.pace) > _PASSES_TO_THAW
         if may_thaw and self._config.search.flip and self._config.augment.flip:
             decisions.append(self._mirroring(winner))
         return decisions
@@ -90,30 +93,37 @@ class Search:
     def _has_time(self, seconds: float) -> bool:
         return self._budget.seconds_used() + seconds <= self._deadline
 
-    def _may_win(self, pace: Pace) -> bool:
+    def _may_win(self, entry: Entry, pace: Pace) -> bool:
         leader = self._running()[0]
-        best_case = self._costs.expected_error(_BEST_CASE * leader.errors.mean(), 0, pace)
+        error = _BEST_CASES[entry.is_broad or not entry.cost] * leader.errors.mean()
         in_time = self._has_time(pace.training * len(self._sample.members))
-        return in_time and best_case < self._expected(leader)
+        return in_time and self._costs.expected_error(error, 0, pace) < self._expected(leader)
 
     def _guessed_pace(self, entry: Entry, size: Any) -> Pace:
-        """From the same backbone at another size, or else from the quickest for its cost."""
+        """From the same backbone at another size, or else from the nearest one in cost."""
         area = _area(size or self._config.data.image_size or entry.size)
-        same = [
-            own.pace.times(area / _area(own.size))
-            for own, e in self._entries.items()
-            if e.name == entry.name
-        ]
-        others = (
-            own.pace.times(area / _area(own.size) * entry.cost / other.cost)
-            for own, other in self._entries.items()
-            if entry.cost and other.cost
-        )
-        return min(same or others, default=Pace(1e-9, 1e-9))
+        if entry in self._paces:
+            return self._paces[entry].times(area)
+        if not (known := [other for other in self._paces if entry.cost and other.cost]):
+            return Pace(1e-9, 1e-9)
+        nearest = min(known, key=lambda other: abs(math.log(other.cost / entry.cost)))
+        return self._paces[nearest].times(area * entry.cost / nearest.cost)
 
-    def _enter(self, model: ModelConfig, entry: Entry, size: Any) -> bool:
+    def _first_size(self, entry: Entry) -> int | None:
+        """Its usual one, or down to half of that if most of the images would not get through."""
+        usual = entry.size if self._world.device.type == "cpu" else _USUAL_SIZE
+        size = min(self._sizes, key=lambda own: abs(own - usual), default=None)
+        for smaller in reversed(self._sizes):
+            if size and usual / 2 < smaller < size:
+                fits = self._costs.passes(self._guessed_pace(entry, size)) > _MOST_IMAGES
+                size = size if fits else smaller
+        return size
+
+    def _enter(
+        self, model: ModelConfig, entry: Entry, size: Any, built: Backbone | None = None
+    ) -> bool:
         """Measure a candidate, unless it is too slow to win."""
-        if self._entries and not self._may_win(self._guessed_pace(entry, size)):
+        if self._entries and not self._may_win(entry, self._guessed_pace(entry, size)):
             return False
         config = self._config.with_values({"model": model})
         try:
@@ -123,14 +133,23 @@ class Search:
                 patch = entry.patch or patch_side(self._build(config, False))
                 entry, size = entry._replace(patch=patch), max(1, round(size / patch)) * patch
                 config = config.with_values({"data.image_size": size})
-            backbone = self._with_depths(config)
+            if built and entry.patch == 1 and entry.cost:  # it takes any size as it is
+                backbone = replace(
+                    built, preprocessing=replace(built.preprocessing, image_size=size)
+                )
+            else:
+                backbone = self._with_depths(config)
             if not self._entries:
                 self._draw_sample(backbone)
             candidate = Candidate(
                 model, backbone, self._sample, self._world.device, self._precision
             )
-            if self._entries and not self._may_win(candidate.pace):
-                return False  # slower than was guessed
+            self._paces[entry] = candidate.pace.times(1 / _area(candidate.size))
+            if self._entries and not self._may_win(entry, candidate.pace):  # slower than guessed
+                smaller = None if built else self._first_size(entry)
+                return bool(smaller and smaller < 0.9 * size) and self._enter(
+                    model, entry, smaller, backbone
+                )
             candidate.measure(self._task)
         except UserError as error:
             at = f" at {size} px" if size else ""
@@ -179,7 +198,7 @@ class Search:
         for size in self._sizes[max(0, own - 1) : own + 2]:
             if (leader.name, size) not in self._tried:
                 self._tried.add((leader.name, size))
-                if self._enter(leader.model, entry, size):
+                if self._enter(leader.model, entry, size, leader.backbone):
                     return True
         return False
 
@@ -234,10 +253,6 @@ class Search:
         reason = f"A head {'cannot' if harmless else 'can'} tell the images from their mirrors."
         evidence = [{"error": round(error, 3)}]
         return Decision("Mirror training images?", "Yes" if harmless else "No", reason, evidence)
-
-
-def _distance_to(size: int) -> Callable[[int], int]:
-    return lambda other: abs(other - size)
 
 
 def _area(size: Any) -> int:

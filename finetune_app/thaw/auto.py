@@ -56,7 +56,7 @@ class AutoPlanner:
             reason = "The time left is too short for a thaw to pay."
             return [Decision("What trains next?", "Nothing", reason, [], [])]
         options = _Options(schedule.revised(begun, []), self.measure, self.uses_batch_statistics)
-        return self._first_thaw(options) if begun == 1 else [self._go_on(options, progress.phases)]
+        return self._first_thaw(options) if begun == 1 else [self._go_on(options, progress)]
 
     def _first_thaw(self, options: "_Options") -> list[Decision]:
         """Short enough to leave time for acting on its outcome, or else the only one."""
@@ -92,13 +92,13 @@ class AutoPlanner:
         )
         return [rate, options.choose(depth, steps, scale, reason)]
 
-    def _go_on(self, options: "_Options", records: list[PhaseRecord]) -> Decision:
-        *earlier, last = records
+    def _go_on(self, options: "_Options", progress: Progress) -> Decision:
+        *earlier, last = records = progress.phases
         config = options.done.phase_configs[-1]
         depth = [[known.selector] for known in options.depths].index(config.thaw)
         scale = config.lr_scale / options.depths[depth].lr_scale
         best = max(earlier, key=self.goodness)
-        gain = 1 - _loss(last) / max(min(map(_loss, earlier)), 1e-12)
+        gain = progress.last_gain
         scored_higher = self.goodness(last) > self.goodness(best)
         outcome = f"The last phase changed the loss by {-gain:+.0%} in {last.seconds:.0f} s."
         if not self.minutes and gain < _LEAST_GAIN and not (scored_higher and gain > 0):
@@ -124,10 +124,6 @@ class AutoPlanner:
             return options.choose(depth, steps, scale / 3, reason, restore_best=True)
         # A short phase could not win back what a high rate undoes.
         return options.choose(depth, steps, scale * min(1, steps / last.steps), outcome)
-
-
-def _loss(record: PhaseRecord) -> float:
-    return record.loss if record.loss is not None and math.isfinite(record.loss) else math.inf
 
 
 @dataclass(frozen=True)

@@ -47,8 +47,17 @@ class Measurements(Protocol):
         """The validation loss after a trial of the next one."""
 
 
+@dataclass(frozen=True)
 class FixedPlanner:
-    """Follows the configured phases."""
+    """Follows the configured phases, and ends before an optional one that is unlikely to pay."""
+
+    least_gain: float | None = None
 
     def decide(self, schedule: Schedule, progress: Progress) -> list[Decision]:
-        return []
+        coming = schedule.phases[len(progress.phases) :]
+        if self.least_gain is None or len(progress.phases) < 2 or not coming:
+            return []
+        if not coming[0].config.optional or (gain := progress.last_gain) >= self.least_gain:
+            return []
+        reason = f"The last phase changed the loss by {-gain:+.0%}, short of thaw.least_gain."
+        return [Decision(f"Go on to '{coming[0].name}'?", "No", reason, [], [])]

@@ -79,6 +79,13 @@ class Progress:
     loss_scale: float = 2.0**16
     steps_at_this_scale: int = 0
 
+    @property
+    def last_gain(self) -> float:
+        """The share by which the last phase cut the lowest loss that an earlier one ended on."""
+        losses = (math.inf if own.loss is None else own.loss for own in self.phases)
+        *earlier, last = (loss if math.isfinite(loss) else math.inf for loss in losses)
+        return 1 - last / max(min(earlier), 1e-12)
+
     def phase_of(self, step: int) -> int:
         """The index of the phase that took this step. The first step is 1."""
         return sum(phase.first_step < step for phase in self.phases) - 1

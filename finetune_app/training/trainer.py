@@ -29,6 +29,8 @@ from finetune_app.training.step import Signals, StepResult, TrainStep
 from finetune_app.training.trials import Trials
 from finetune_app.training.validation import Evaluator
 
+_AFTER_REFIT = 0.95  # of the loss, with a quarter more images. A thaw has to do better than that
+
 
 @dataclass
 class Trainer:
@@ -47,6 +49,7 @@ class Trainer:
     events: TrainingEvents
     checkpointer: Checkpointer
     budget: Budget
+    refits: bool = False  # a fitted head, and no later model, learns from the held-out images too
 
     def __post_init__(self) -> None:
         self.engine, self.progress = self.parts.engine, self.state.progress
@@ -203,7 +206,9 @@ class Trainer:
         table = self.evaluator.table(VALIDATION, inputs.validation, inputs.cut)
         scores = self.evaluator.scores(VALIDATION, table)
         record.note_scores(scores, task.select)
-        found = Best(progress.step, task.goodness(scores, task.select), scores["loss"])
+        refits = self.refits and self.schedule.phases[len(progress.phases) - 1].solves
+        loss = scores["loss"] * (_AFTER_REFIT if refits else 1)
+        found = Best(progress.step, task.goodness(scores, task.select), loss)
         if math.isfinite(found.loss) and (progress.top is None or found.goodness > progress.top):
             progress.top = found.goodness
         to_beat = progress.best if self.evaluator.dataset.may_choose else None
