@@ -113,3 +113,23 @@ def test_the_experiment_runs_to_its_report_and_review(runs, photos):
     assert choices(run)["Which model?"]["choice"] in (run.path / "report.html").read_text("utf-8")
     review = json.loads((run.path / "review.json").read_text())
     assert (review["notes"], review["checked"]) == ([], len(list(photos.rglob("*.png"))))
+
+
+@pytest.mark.parametrize(("share", "refit"), [(1e-9, True), (1e9, False)])
+def test_a_thaw_must_beat_what_the_fitted_head_would_gain_from_a_refit(runs, share, refit):
+    root = make_photos(runs.folder / "photos", {"red": 20, "blue": 20})
+    words = HEAD, f"data.root={root}", "thaw.planner=auto", "train.tie_margin=100"
+    patches = [("finetune_app.training.trainer._AFTER_REFIT", share)]
+    summary = runs.train("run", *words, "run.max_steps=20", patches=patches).summary
+    assert (summary["refit"], summary["validation"]["step"] == 1) == (refit, refit)
+
+
+def test_an_optional_phase_follows_only_a_thaw_that_gained_enough(runs):
+    phases = "[{thaw:[head],steps:1},{thaw:['top:50%'],steps:8},{thaw:[all],steps:1,optional:true}]"
+    plain = runs.train("plain", f"thaw.phases={phases}")
+    losses = {event["step"]: event["loss"] for event in plain.events("validation")}
+    gain = 1 - losses[9] / losses[1]
+    assert (plain.summary["steps"], gain > 0.01) == (10, True)
+    for least, steps in (gain - 0.01, 10), (gain + 0.01, 9):
+        run = runs.train(f"{steps}", f"thaw.phases={phases}", f"thaw.least_gain={least}")
+        assert (run.summary["steps"], run.summary["steps_left"]) == (steps, 0)

@@ -61,8 +61,9 @@ class Candidate:
 
     @property
     def head_type(self) -> str:
+        """`pooled` wins a tie, as only its model loads in the backbone's own library."""
         if self.model.head_type == "auto" and not self.model.weights:
-            return "depths" if self.gain > 0 else "pooled"
+            return "depths" if is_behind(self._pooled, self._depths) else "pooled"
         return self.model.head_type
 
     @property
@@ -119,6 +120,12 @@ class Candidate:
                 paces.append((time.perf_counter() - started) / len(inputs))
         module.cpu()  # the next candidate needs the room
         return torch.cat(features), paces
+
+
+def is_behind(errors: np.ndarray, others: np.ndarray) -> bool:
+    """By two standard errors of the difference, image by image."""
+    gaps = errors - others
+    return bool(gaps.mean() > 2 * gaps.std() / len(gaps) ** 0.5)
 
 
 def patch_side(backbone: Backbone) -> int:

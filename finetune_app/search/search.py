@@ -18,7 +18,7 @@ from finetune_app.runtime.errors import UserError, first_line, listing
 from finetune_app.runtime.hardware import cores_per_rank
 from finetune_app.runtime.world import World
 from finetune_app.search.backbones import Entry, entries
-from finetune_app.search.candidate import Candidate, patch_side
+from finetune_app.search.candidate import Candidate, is_behind, patch_side
 from finetune_app.search.costs import UNLIMITED_SECONDS, Costs, Pace
 from finetune_app.search.sample import Sample, longest_side
 from finetune_app.tasks.registry import create_task
@@ -179,14 +179,13 @@ class Search:
         self._costs.decode_pace = self._sample.pace
 
     def _drop_losers(self) -> None:
-        """Those behind by two standard errors of the difference, image by image."""
         leader, *others = self._running()
         for other in others:
             ahead, behind = (
                 own.errors * self._expected(own) / max(own.errors.mean(), 1e-9)
                 for own in (leader, other)
             )
-            if (behind - ahead).mean() > 2 * (behind - ahead).std() / math.sqrt(len(ahead)):
+            if is_behind(behind, ahead):
                 other.backbone = None
 
     def _try_another_size(self) -> bool:
