@@ -15,7 +15,7 @@ from finetune_app.models.model_folder import read_model
 from finetune_app.models.start import load_start, save_start
 from finetune_app.runtime.errors import UserError
 
-KINDS = ["depths"]
+KINDS = ["depths", "patches"]
 FAMILIES = {
     "resnet": ("timm", "resnet10t", {}),
     "vit": ("timm", "vit_tiny_patch16_224", {"depth": 4, "embed_dim": 12, "patch_size": 8}),

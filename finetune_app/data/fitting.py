@@ -22,7 +22,7 @@ from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.hardware import cores_per_rank
 from finetune_app.runtime.world import World
 
-_SAMPLE, _SAMPLE_OF_BANDS, _SAMPLE_OF_SHAPES = 256, 48, 4096
+_SAMPLE, _SAMPLE_OF_BANDS, _SAMPLE_OF_SHAPES, _SAMPLE_OF_SIZES = 256, 48, 4096, 15
 # An image up to this much longer than the input's shape counts as having that shape.
 _SAME_SHAPE = 1.05
 _MOST_WINDOWS = 7
@@ -93,6 +93,18 @@ def choose_preprocessing(
     if not (data.mean or data.std) and emphasis.may_emphasise(given):
         return _with_emphasis(chosen, source, config, world)
     return chosen
+
+
+def usual_size(source: Source, config: Config) -> tuple[int, int]:
+    """The (height, width) of a training image of middling area and shape."""
+    ask = partial(_size_of_bands, config.data.bands) if config.data.bands else _size
+    sizes = _survey(source, source.spread_sample(_SAMPLE_OF_SIZES), ask, config, World())
+    width, height = np.median(sizes or [(1, 1)], 0).astype(int).tolist()
+    return height, width
+
+
+def _size_of_bands(used: list[int], content: bytes | Image.Image) -> tuple[int, int]:
+    return _look_at_bands(tuple(used), content).size
 
 
 def _with_emphasis(

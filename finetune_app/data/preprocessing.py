@@ -1,6 +1,7 @@
 """How an image becomes the model's input, in timm's terms."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +13,7 @@ from finetune_app.runtime.transfer import to_device
 
 # timm's crop modes under the names that `data.fit` gives them.
 FITS = {"center": "crop", "squash": "squash", "border": "pad"}
+_PIXELS_AT_ONCE = 2**23
 
 # (black, white) in images of over 8 bits, or "depth" or "full", as for `data.value_range`.
 Range = str | tuple[float, float]
@@ -63,6 +65,10 @@ class Preprocessing:
     @property
     def input_shape(self) -> tuple[int, int, int]:
         return self.channels, *self.input_size
+
+    def at_once(self, most: int) -> int:
+        """How many images to hold as floats at one time."""
+        return max(1, min(most, _PIXELS_AT_ONCE // math.prod(self.input_size)))
 
     @property
     def named_bands(self) -> str:

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+from finetune_app.heads.attach import design_of
 from finetune_app.models.mapped import structural_copy
 from finetune_app.models.modes import evaluating_modules
 from finetune_app.models.names import is_within, lineage
@@ -42,7 +43,12 @@ class CutFinder:
         return f"the model cannot be cut, as {self._found[frozen_stages]}"
 
     def _find(self, count: int) -> Cut | str:
-        calls = self._probe.calls
+        calls, design = self._probe.calls, design_of(self._network.backbone)
+        if design and count < len(self._stages) - 1:
+            if design.size != design.tile:
+                return "its stages take one tile at a time"
+            if len(design.taps) > 2:
+                return "its head also reads the first stages"
         below = [module for stage in self._stages[:count] for module in stage.modules]
         above = [module for stage in self._stages[count:] for module in stage.modules]
         first, last = max(map(calls.index, below)), min(map(calls.index, above))
@@ -56,7 +62,7 @@ class CutFinder:
                 except Exception as error:  # the user's code can fail in any way on stand-ins
                     found = f"starting at {module} fails: {first_line(error)}"
                 if isinstance(found, Cut):
-                    return found
+                    return _for_size(found, design.size) if design and design.size else found
                 problems.append(found)
         return problems[0] if problems else "its stages do not run one after another"
 
@@ -119,3 +125,11 @@ class CutFinder:
                 hooks.enter_context(self._modules[name].register_forward_hook(partial(note, name)))
             self._run(self._probe.images, None, None)
         return outputs, self._run(self._images, None, None)
+
+
+def _for_size(cut: Cut, size: list[int]) -> Cut:
+    """From a tile to the whole input."""
+    image = cut.image.new_empty(*cut.image.shape[:2], *size)
+    if image.shape == cut.image.shape:
+        return cut
+    return replace(cut, image=image, elements=cut.elements * image.numel() // cut.image.numel())

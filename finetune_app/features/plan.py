@@ -12,6 +12,7 @@ from finetune_app.data.dataset import Dataset
 from finetune_app.data.samples import TRAIN, VALIDATION
 from finetune_app.features.costs import GpuCosts
 from finetune_app.features.cuts import CutFinder
+from finetune_app.heads.head import HEAD
 from finetune_app.models.network import Cut
 from finetune_app.thaw.phases import Phase
 from finetune_app.thaw.progress import PhaseRecord, TrunkPlan
@@ -83,7 +84,7 @@ class TrunkPlanner:
         if epochs < 1 and max(stored, default=0) < cut.frozen_stages:
             return "the phase is too short to gain"
         too_large = cut.elements > _MOST_ELEMENTS_PER_INPUT_ELEMENT * cut.image.numel()
-        if cut.frozen_stages < 2 or too_large:
+        if cut.module != HEAD and (cut.frozen_stages < 2 or too_large):
             return "the trunk is too shallow to gain"
         if self.gpu and self.gpu.favour_computing(cut, size):
             return "it would not fit on the GPU, which computes it faster than the host reads it"

@@ -9,8 +9,8 @@ from torch import nn
 
 
 @contextmanager
-def head_inputs(layer: nn.Module) -> Iterator[Callable[[], torch.Tensor]]:
-    """Yields what gives the last pass's (N, D) features, averaged over any positions or tokens."""
+def layer_inputs(layer: nn.Module) -> Iterator[list[torch.Tensor]]:
+    """Yields a list that holds the layer's input in this thread's last pass."""
     seen: list[torch.Tensor] = []
     thread = threading.get_ident()
 
@@ -18,11 +18,19 @@ def head_inputs(layer: nn.Module) -> Iterator[Callable[[], torch.Tensor]]:
         if threading.get_ident() == thread:  # a server's threads share one model
             seen[:] = inputs[:1]
 
+    with layer.register_forward_pre_hook(keep):
+        yield seen
+
+
+@contextmanager
+def head_inputs(layer: nn.Module) -> Iterator[Callable[[], torch.Tensor]]:
+    """Yields what gives the last pass's (N, D) features, averaged over any positions or tokens."""
+
     def taken() -> torch.Tensor:
         found = seen.pop().float()
         if isinstance(layer, nn.Linear):  # channels come last
             found = found.movedim(-1, 1)
         return found.reshape(*found.shape[:2], -1).mean(2)
 
-    with layer.register_forward_pre_hook(keep):
+    with layer_inputs(layer) as seen:
         yield taken

@@ -1,17 +1,21 @@
 """Put a head on a library's model in place, so that every other module keeps its name."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from finetune_app.heads.depths import Depths
-from finetune_app.heads.head import HEAD, Head, HeadDesign
+from finetune_app.heads.head import HEAD, Enough, Head, HeadDesign
+from finetune_app.heads.patches import Patches
+from finetune_app.heads.tiles import stitched
 
-_KINDS: dict[str, type[Head]] = {"depths": Depths}
+_KINDS: dict[str, type[Head]] = {"depths": Depths, "patches": Patches}
 # What the taps have seen in this pass. A server's threads share one model.
 _tapped: ContextVar[dict[int, torch.Tensor]] = ContextVar("tapped")
 
@@ -22,17 +26,31 @@ class _Headed(nn.Module):
     head_design: HeadDesign
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        design, seen = self.head_design, dict[int, torch.Tensor]()
+        size, tile = images.shape[2:], self.head_design.tile or images.shape[2:]
+
+        def joined_at(top: int, left: int) -> torch.Tensor:
+            part = images[..., top : top + tile[0], left : left + tile[1]]
+            if part.shape == images.shape or not (self.training and torch.is_grad_enabled()):
+                return self.joined(part)
+            # Computed again for the backward pass, so only one tile's activations are held.
+            found: torch.Tensor = checkpoint(self.joined, part, use_reentrant=False)
+            return found
+
+        logits: torch.Tensor = getattr(self, HEAD)(stitched(joined_at, size, tile))
+        return logits
+
+    def joined(self, images: torch.Tensor) -> torch.Tensor:
+        design, seen, outputs = self.head_design, dict[int, torch.Tensor](), []
         token = _tapped.set(seen)
         try:
-            output = super().forward(images)
+            with suppress(Enough):
+                output = super().forward(images)
+                outputs.append(getattr(output, "logits", output))
         finally:
             _tapped.reset(token)
         # A pass that starts at a cut skips the taps below it.
         found = [seen[at].movedim(design.taps[at].channel_axis, 1) for at in sorted(seen)]
-        found.append(getattr(output, "logits", output))
-        logits: torch.Tensor = getattr(self, HEAD)(_KINDS[design.kind].join(design, found, images))
-        return logits
+        return _KINDS[design.kind].join(design, found + outputs, images)
 
 
 def attach_head(module: nn.Module, design: HeadDesign, classes: int) -> None:
@@ -49,6 +67,21 @@ def attach_head(module: nn.Module, design: HeadDesign, classes: int) -> None:
 def design_of(module: nn.Module) -> HeadDesign | None:
     """None for a model with its library's own head."""
     return module.head_design if isinstance(module, _Headed) else None
+
+
+def head_input(module: nn.Module, tiles: torch.Tensor) -> torch.Tensor:
+    assert isinstance(module, _Headed)
+    return module.joined(tiles)
+
+
+def allow_tracing(module: nn.Module) -> None:
+    """Hide the modules that `Enough` passes through from torch's tracer, which would lose count."""
+    if (design := design_of(module)) and design.tile:
+        parts = design.taps[-1].module.split(".")
+        for depth in range(len(parts)):
+            own = module.get_submodule(".".join(parts[: depth + 1]))
+            members = {"__call__": nn.Module._call_impl}
+            own.__class__ = type(type(own).__name__, (type(own),), members)
 
 
 def _keep(at: int, _module: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:

@@ -11,6 +11,10 @@ from torch import nn
 HEAD = "new_head"  # the attribute under which a model holds it
 
 
+class Enough(Exception):
+    """Ends the library's forward pass where the head needs no more of it."""
+
+
 @dataclass(frozen=True)
 class Tap:
     """The input of the module that begins a stage, which is the end of the stage before."""
@@ -28,6 +32,10 @@ class HeadDesign:
     taps: list[Tap]
     dropped: list[str]  # the library's modules that it replaces
     pooled_width: int = 0  # of what the library's classifier would get, if the head takes that
+    # For a head on every position: the (height, width) of an input, and of what one pass takes.
+    size: list[int] | None = None
+    tile: list[int] | None = None
+    centre: float = 0.5  # where in its cell of the map a position's view is centred
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -53,5 +61,7 @@ class Head(ABC):
 
     @staticmethod
     @abstractmethod
-    def join(design: HeadDesign, found: Sequence[torch.Tensor], images: torch.Tensor) -> Any:
+    def join(
+        design: HeadDesign, found: Sequence[torch.Tensor], images: torch.Tensor
+    ) -> torch.Tensor:
         """One tensor from the taps, with their channels first, and the library's output if any."""

@@ -88,6 +88,11 @@ def write_card(folder: Path, config: Config, summary: Mapping[str, Any]) -> None
         "## Use",
         f"```python\n{_OURS.format('image.tif' if preprocessing.bands else 'photo.jpg')}\n```",
     ]
+    if (stored.get("head") or {}).get("kind") == "patches":
+        sections.append(
+            "Its head scores every position of an image. `predict(..., spots=5)` lists the "
+            "strongest, and `full_resolution=True` takes a larger area at the scale of training."
+        )
     if preprocessing.bands:
         sections.append(_about_bands(preprocessing))
     elif not isinstance(levels := preprocessing.value_range, str):

@@ -17,6 +17,7 @@ from torch import nn
 
 from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.features.pooling import head_inputs
+from finetune_app.heads.attach import allow_tracing
 from finetune_app.inference.export_check import Check, Labelled, open_session
 from finetune_app.inference.int8 import quantise
 from finetune_app.inference.onnx_resize import take_raw_pixels
@@ -95,6 +96,7 @@ def export_onnx(
         check = Check.on_generated(predictor, end_to_end)
 
     name = "values" if task.numbers.any() else "probabilities" if end_to_end else "logits"
+    allow_tracing(predictor.module)
     model = (_EndToEnd if end_to_end else _Rescaled)(predictor).eval()
     images = torch.randn(3, *shape[1:], generator=torch.Generator().manual_seed(0))
     if end_to_end:

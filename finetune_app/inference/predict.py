@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, TextIO, TypeVar
 
 import numpy as np
 import torch
@@ -13,12 +13,15 @@ import torch
 from finetune_app.data.decode import UnreadableImage, read_file
 from finetune_app.inference.inputs import find_images
 from finetune_app.inference.predictor import Predictor
+from finetune_app.inference.spots import Reading
 from finetune_app.inference.unfamiliar import Answers
 from finetune_app.runtime import terminal
 from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.files import replacing
 from finetune_app.runtime.spreadsheet import as_text
 from finetune_app.tasks.task import Question
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -34,8 +37,12 @@ class Files:
     def rows(
         self, forward: Callable[[torch.Tensor], torch.Tensor]
     ) -> Iterator[tuple[str, np.ndarray]]:
+        return self.readable(self.predictor.rows(forward, self.paths, self.load))
+
+    def readable(
+        self, results: Iterable[tuple[Path, T | UnreadableImage]]
+    ) -> Iterator[tuple[str, T]]:
         with terminal.progress_bar() as bar:
-            results = self.predictor.rows(forward, self.paths, self.load)
             for path, row in bar.track(results, total=self.count, description="Predicting"):
                 if isinstance(row, UnreadableImage):
                     terminal.say(f"Cannot read {path}: {row}", stderr=True)
@@ -45,22 +52,28 @@ class Files:
 
 
 def write_predictions(
-    predictor: Predictor, inputs: Sequence[Path], question: Question, output: TextIO, as_json: bool
+    predictor: Predictor,
+    inputs: Sequence[Path],
+    question: Question,
+    output: TextIO,
+    as_json: bool,
+    spots: int = 0,
+    full_resolution: bool = False,
 ) -> int:
     """Returns how many images could not be read."""
     task, table = predictor.task, csv.writer(output)
-    answers = Answers(task, predictor.novelty, question)
+    reading = Reading(predictor, question, spots, full_resolution)
     files = Files(predictor, *find_images(inputs))
     if not as_json:
         example = Answers(task, None, question).of(np.zeros(len(task.classes) + 1))
-        table.writerow(_header({"path": "", **example}))
-    for path, row in files.rows(predictor.logits_and_novelty):
-        fields = {"path": path, **answers.of(row)}
+        table.writerow(_header({"path": "", **example}) + ["spots"] * bool(spots))
+    for path, answer in files.readable(reading.fields(files.paths, files.load)):
+        fields = {"path": path, **answer}
         if as_json:
             print(json.dumps(fields), file=output)
         else:
             table.writerow(_cells(fields))
-    answers.warn_if_unusual()
+    reading.warn()
     return files.unreadable
 
 

@@ -18,6 +18,7 @@ from torch import nn
 from finetune_app.data.decode import UnreadableImage, decode
 from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.features.pooling import head_inputs
+from finetune_app.heads.patches import patch_head
 from finetune_app.models.model_folder import read_model
 from finetune_app.models.novelty import Novelty, Observed, pixel_statistics
 from finetune_app.runtime import hardware
@@ -93,6 +94,10 @@ class Predictor:
 
     def embeddings(self, decoded: torch.Tensor) -> torch.Tensor:
         """What the last layer of the head takes, averaged over any positions or tokens."""
+        if head := patch_head(self.module):
+            with head_inputs(head) as taken:
+                self.logits(decoded)
+                return taken().cpu()
         seen: list[torch.Tensor] = []
         outputs = len(self.task.classes)
 
@@ -124,15 +129,15 @@ class Predictor:
             except UnreadableImage as reason:
                 return reason
 
-        remaining = iter(items)
+        remaining, size = iter(items), self.preprocessing.at_once(self.batch_size)
         ahead: deque[tuple[T, Future[np.ndarray | UnreadableImage]]] = deque()
         with ThreadPoolExecutor(hardware.cores_per_rank(World())) as pool:
             while True:
-                more = islice(remaining, (_BATCHES_AHEAD + 1) * self.batch_size - len(ahead))
+                more = islice(remaining, (_BATCHES_AHEAD + 1) * size - len(ahead))
                 ahead.extend((item, pool.submit(pixels, item)) for item in more)
                 if not ahead:
                     return
-                taken = (ahead.popleft() for _ in range(min(self.batch_size, len(ahead))))
+                taken = (ahead.popleft() for _ in range(min(size, len(ahead))))
                 batch = [(item, future.result()) for item, future in taken]
                 readable = [found for _, found in batch if isinstance(found, np.ndarray)]
                 rows = iter(

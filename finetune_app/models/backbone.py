@@ -9,6 +9,7 @@ from finetune_app.config import ModelConfig
 from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.heads.attach import design_of
 from finetune_app.heads.head import HEAD
+from finetune_app.heads.patches import patch_head
 from finetune_app.models.architecture import Architecture
 from finetune_app.models.layout import Layout, find_layout
 from finetune_app.models.names import lineage
@@ -36,9 +37,13 @@ class Backbone:
         return self.probe.head if head_gives_logits(self.module, self.probe) else ()
 
     @property
+    def has_patch_head(self) -> bool:
+        return patch_head(self.module) is not None
+
+    @property
     def feature_widths(self) -> tuple[int, ...]:
         """Of the blocks in the last layer's input. The library's own features come last."""
-        if (head := self.architecture.head) and head.pooled_width:
+        if head := self.architecture.head:
             return head.widths
         return (self.module.get_parameter(f"{self.probe.head[-1]}.weight").shape[1],)
 

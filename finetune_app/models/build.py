@@ -1,6 +1,6 @@
 """From the `model` keys to a backbone: pretrained weights under a new head."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -12,6 +12,9 @@ from torch import nn
 from finetune_app.config import ModelConfig
 from finetune_app.data.preprocessing import channels_for
 from finetune_app.heads.attach import attach_head
+from finetune_app.heads.head import HEAD
+from finetune_app.heads.patches import patch_head
+from finetune_app.heads.tiles import tile_side
 from finetune_app.models.backbone import Backbone, lay_out
 from finetune_app.models.channels import first_convolution
 from finetune_app.models.libraries.library import Blueprint, Library, Size
@@ -28,6 +31,9 @@ from finetune_app.models.taps import design_head
 from finetune_app.models.weight_files import read_weights
 from finetune_app.models.weight_fit import Fit, strip_prefix
 from finetune_app.runtime.errors import UserError, first_line, listing
+
+# A tile's longest side, and what its sides are multiples of. 112 suits patches of 14 and of 16.
+_FREE_TILE, _FIXED_TILE = (768, 16), (448, 112)
 
 
 def download_weights(config: ModelConfig) -> None:
@@ -59,7 +65,15 @@ def build_backbone(
     path = _local_weights(config, library)
     origin = read_origin(path) if path else Origin()
     nearest = replace(origin, folder=adapter or origin.folder)  # whose image processor counts
-    blueprint = _for_bands(_describe(config, library, image_size, nearest), library, bands)
+    inherited = origin.head.kind if origin.head else "pooled"
+    kind = inherited if config.head_type == "auto" else config.head_type
+    head = origin.head if kind == inherited else None
+    describe = partial(_describe, config, library, origin=nearest)
+    blueprint = describe(image_size)
+    whole = blueprint.preprocessing.input_size
+    if kind == "patches":
+        blueprint = _for_a_tile(blueprint, describe, config.tile_size)
+    blueprint = _for_bands(blueprint, library, bands)
     architecture, size = blueprint.architecture, blueprint.preprocessing.input_shape
     licence = origin.licence or (
         library.licence(config) if config.pretrained and download else None
@@ -86,7 +100,7 @@ def build_backbone(
                 module, fit = library.load(blueprint, len(classes), dict(weights))
 
     probe = probe_model(module.eval(), size, len(classes))
-    fit = fit.beyond(probe.head, config.ignore_weights)
+    fit = fit.beyond([*probe.head, *(head.dropped if head else ())], config.ignore_weights)
     warnings += check_fit(fit, config, blueprint, origin)
     if weights is not None and adapter:
         with OnDisk(scratch):
@@ -94,12 +108,14 @@ def build_backbone(
         notes.append(f"The adapter in {adapter} is merged into {config.name}.")
     if weights and blueprint.is_bgr:
         warnings.append(_turn_to_rgb(module))
-    inherited = origin.head.kind if origin.head else "pooled"
-    kind = inherited if config.head_type == "auto" else config.head_type
     if kind != "pooled":
-        head = origin.head if kind == inherited else None
         head = head or design_head(kind, module, probe, lay_out(module, probe, config))
+        if kind == "patches":
+            head = replace(head, size=list(whole), tile=list(size[1:]))
         attach_head(module, head, len(classes))
+        if kind == inherited and weights and (patches := patch_head(module)):
+            shared = patches.hidden.state_dict()
+            patches.hidden.load_state_dict({key: weights[f"{HEAD}.hidden.{key}"] for key in shared})
         architecture = replace(architecture, head=head)
         probe = probe_model(module.eval(), size, len(classes))
     if weights and origin.classes:
@@ -118,7 +134,7 @@ def build_backbone(
     return Backbone(
         module=module,
         architecture=architecture,
-        preprocessing=blueprint.preprocessing,
+        preprocessing=replace(blueprint.preprocessing, image_size=whole),
         probe=probe,
         layout=layout,
         no_decay=library.no_decay(module),
@@ -157,6 +173,18 @@ def _describe(
     blueprint = library.describe(config, size or stated.image_size, origin)
     preprocessing = replace(stated, image_size=blueprint.preprocessing.image_size)
     return replace(blueprint, preprocessing=preprocessing, own_size=stated.input_size, warnings=())
+
+
+def _for_a_tile(
+    blueprint: Blueprint, describe: Callable[[Size], Blueprint], most: int | None
+) -> Blueprint:
+    """A transformer is built for one size, and its cost grows with the square of the area."""
+    height, width = blueprint.preprocessing.input_size
+    if max(height, width) <= (most or _FIXED_TILE[0]):
+        return blueprint
+    is_fixed = describe(most or _FIXED_TILE[0]).architecture != blueprint.architecture
+    usual, step = _FIXED_TILE if is_fixed else _FREE_TILE
+    return describe((tile_side(height, most or usual, step), tile_side(width, most or usual, step)))
 
 
 def _for_bands(blueprint: Blueprint, library: Library, bands: Sequence[int]) -> Blueprint:

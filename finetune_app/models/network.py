@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+from finetune_app.heads.head import HEAD
+
 PREFIX = "backbone."
 
 
@@ -58,6 +60,9 @@ class Network(nn.Module):
         self._originals = dict(backbone.named_modules())  # FSDP1 changes the paths to them
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        if self.start and self.start.module == HEAD:  # nothing else would run but stand-ins
+            logits: torch.Tensor = getattr(self.backbone, HEAD)(inputs)
+            return logits
         calls: dict[str, Callable[..., Any]] = {}
         if self.start:
             calls = _calls_from(self.start, inputs)

@@ -63,6 +63,14 @@ def read_origin(path: Path) -> Origin:
     return Origin(folder)
 
 
+def head_kind(model: ModelConfig) -> str:
+    """`model.head_type`, or for `auto` that of the starting weights."""
+    if model.head_type != "auto":
+        return model.head_type
+    head = read_origin(model_path(model.weights)).head if model.weights else None
+    return head.kind if head else "pooled"
+
+
 def backbone_of_weights(model: ModelConfig) -> dict[str, Any]:
     """The `model` keys that build what a run wrote to `model.weights`, unless others were given."""
     path = model_path(model.weights or "")
@@ -106,7 +114,7 @@ def keep_known_rows(
     own = {
         name: parameter
         for layer in head
-        for name, parameter in module.get_submodule(layer).named_parameters(layer)
+        for name, parameter in module.get_submodule(layer).named_parameters(layer, recurse=False)
         if parameter.shape[:1] == (len(classes),)
     }
     fits = (k in weights and weights[k].shape == (len(known), *p.shape[1:]) for k, p in own.items())

@@ -11,6 +11,7 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from finetune_app.heads.attach import design_of
 from finetune_app.models.mapped import structural_copy
 from finetune_app.models.names import is_adapter
 from finetune_app.runtime.errors import UserError, first_line
@@ -41,7 +42,7 @@ class _Recorder:
         self._counted = {StorageWeakRef(p.untyped_storage()) for p in model.parameters()}
         for name, module in model.named_modules():
             module.register_forward_pre_hook(partial(self._enter, name))
-            module.register_forward_hook(partial(self._leave, name))
+            module.register_forward_hook(partial(self._leave, name), always_call=True)
 
     def _enter(self, name: str, _module: nn.Module, _inputs: object) -> None:
         self.calls[name] = None
@@ -63,9 +64,12 @@ class _Recorder:
 def probe_model(model: nn.Module, shape: int | tuple[int, ...], classes: int) -> Probe:
     """`shape` is one input's, or the size of an RGB one.
 
+    Of a tiled input, one tile is run.
     Runs a copy, so the model keeps its requires_grad flags and caches nothing.
     """
     channels, height, width = (3, shape, shape) if isinstance(shape, int) else (3, *shape)[-3:]
+    if (design := design_of(model)) and design.tile:
+        height, width = design.tile
     images = torch.randn(1, channels, height, width, generator=torch.Generator().manual_seed(0))
     images = images.contiguous(memory_format=torch.channels_last)
     try:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from finetune_app.heads.head import HeadDesign, Tap
+from finetune_app.models.channels import first_convolution
 from finetune_app.models.layout import Layout
 from finetune_app.models.mapped import structural_copy
 from finetune_app.models.probe import Probe, head_gives_logits
@@ -31,17 +32,28 @@ def design_head(kind: str, module: nn.Module, probe: Probe, layout: Layout) -> H
             f"model.head_type={kind} needs a model whose stages hand maps or tokens on to each "
             "other. Name its stages with model.stages, or use model.head_type=pooled."
         )
+    if kind == "patches":
+        taps = _earlier(ends, 4)
+        pieces = sorted(
+            (m for stage in layout.stages for m in stage.modules), key=probe.calls.index
+        )
+        # Padded strides centre a cell's view on its first pixels, and plain patches on its middle.
+        first = first_convolution(module)
+        centre = 0.125 if first and first.padding != (0, 0) else 0.5
+        return HeadDesign(kind, taps, pieces[pieces.index(taps[-1].module) :], centre=centre)
     if not head_gives_logits(module, probe):
         raise UserError("model.head_type=depths needs a model that ends in a linear layer.")
     width = module.get_parameter(f"{probe.head[-1]}.weight").shape[1]
-    return HeadDesign(kind, _earlier(ends), list(probe.head), width)
+    return HeadDesign(kind, _earlier(ends, 2), list(probe.head), width)
 
 
-def _earlier(ends: list[_End]) -> list[Tap]:
-    """The ends of the two resolutions before the last, or at one resolution the later half's."""
+def _earlier(ends: list[_End], most: int) -> list[Tap]:
+    """The ends of so many resolutions before the last, or at one resolution the later half's."""
     last_at = {end.positions: at for at, end in enumerate(ends) if end.positions > 1}
     wanted = [len(ends) * quarter // 4 for quarter in (2, 3)]
-    return _nearest_taps(ends, list(last_at.values())[-3:-1] if len(last_at) > 2 else wanted)
+    return _nearest_taps(
+        ends, list(last_at.values())[-most - 1 : -1] if len(last_at) > 2 else wanted
+    )
 
 
 def _nearest_taps(ends: list[_End], wanted: list[int]) -> list[Tap]:

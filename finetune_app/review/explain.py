@@ -1,21 +1,28 @@
 """`finetune-app explain`: a picture for each image of where the model looked."""
 
 import csv
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import TextIO
 
 import numpy as np
 import torch
+from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from finetune_app.data.decode import UnreadableImage, decode, read_file, upright
+from finetune_app.data.preprocessing import Preprocessing
+from finetune_app.heads.patches import patch_head
 from finetune_app.inference.inputs import find_images
+from finetune_app.inference.predictor import Predictor
+from finetune_app.inference.spots import Scanner
 from finetune_app.models.model_folder import Classifier
 from finetune_app.review.heat import heat_map
 from finetune_app.review.pictures import over_original, overlay
 from finetune_app.review.relevance import Score
+from finetune_app.review.spot_pictures import SPOTS_SHOWN, likeliest, spot_picture
 from finetune_app.runtime import hardware, terminal
 from finetune_app.runtime.errors import UserError, suggestion
 from finetune_app.runtime.files import replacing
@@ -24,6 +31,9 @@ from finetune_app.runtime.spreadsheet import as_text
 from finetune_app.tasks.registry import stored_task
 
 _LONGEST_SIDE = 4096  # of a picture, which takes 40 bytes a pixel to draw
+
+_Wanted = Sequence[int | slice]  # outputs, or those of which the likeliest is meant
+_Drawn = tuple[Image.Image, int, tuple[int, int]]  # a picture, its output, and its peak (x, y)
 
 
 class Explainer:
@@ -59,11 +69,20 @@ class Explainer:
 
 
 def explain_images(
-    classifier: Classifier, inputs: Sequence[Path], label: str | None, folder: Path, listing: TextIO
+    classifier: Classifier,
+    inputs: Sequence[Path],
+    label: str | None,
+    folder: Path,
+    listing: TextIO,
+    full_resolution: bool = False,
 ) -> int:
     """Writes the pictures to `folder` and a CSV row for each. Returns how many were unreadable."""
     classes, preprocessing = classifier.classes, classifier.preprocessing
     explainer = Explainer(classifier, hardware.inference_device())
+    draw = partial(_heat_pictures, explainer, preprocessing)
+    if full_resolution or patch_head(classifier.module):
+        predictor = Predictor(classifier.module, explainer.task, preprocessing)
+        draw = partial(_spot_pictures, Scanner(predictor, full_resolution), preprocessing)
     columns = explainer.task.columns
     named: dict[str, int | slice] = columns | {name: at for at, name in enumerate(classes)}
     if label and label not in named:
@@ -76,24 +95,41 @@ def explain_images(
     (mark := PngInfo()).add_text("Software", HEAT_MAP_MARK)
     for path in paths:
         try:
-            content = read_file(path)
-            image, decoded = upright(content, preprocessing), decode(content, preprocessing)
-            width, height = image.size
-            image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+            drawn = list(draw(read_file(path), wanted))
         except UnreadableImage as reason:
             terminal.say(f"Cannot read {path}: {reason}", stderr=True)
             unreadable += 1
             continue
-        for among in wanted:
-            heat, output = explainer.heat(torch.tensor(decoded), among)
-            placed = over_original(heat, image.size, preprocessing)
+        for picture, output, peak in drawn:
             target = _free_name(folder, path, taken)
             with replacing(target) as scratch:
-                overlay(image, placed).save(scratch, "PNG", compress_level=1, pnginfo=mark)
-            y, x = divmod(int(placed.argmax()), image.width)
-            x, y = x * width // image.width, y * height // image.height
-            table.writerow([*map(as_text, (str(path), classes[output], str(target))), x, y])
+                picture.save(scratch, "PNG", compress_level=1, pnginfo=mark)
+            table.writerow([*map(as_text, (str(path), classes[output], str(target))), *peak])
     return unreadable
+
+
+def _heat_pictures(
+    explainer: Explainer, preprocessing: Preprocessing, content: bytes, wanted: _Wanted
+) -> Iterator[_Drawn]:
+    image, decoded = upright(content, preprocessing), decode(content, preprocessing)
+    width, height = image.size
+    image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    for among in wanted:
+        heat, output = explainer.heat(torch.tensor(decoded), among)
+        placed = over_original(heat, image.size, preprocessing)
+        y, x = divmod(int(placed.argmax()), image.width)
+        yield overlay(image, placed), output, (x * width // image.width, y * height // image.height)
+
+
+def _spot_pictures(
+    scanner: Scanner, preprocessing: Preprocessing, content: bytes, wanted: _Wanted
+) -> Iterator[_Drawn]:
+    scan, image = scanner.scan(content), upright(content, preprocessing)
+    for among in wanted:
+        output = among if isinstance(among, int) else likeliest(scan, among)
+        spots = scan.spots(SPOTS_SHOWN, output)
+        peak = (spots[0]["x"], spots[0]["y"]) if spots else (0, 0)
+        yield spot_picture(image, scan, output, spots, _LONGEST_SIDE), output, peak
 
 
 def _free_name(folder: Path, path: Path, taken: set[Path]) -> Path:
