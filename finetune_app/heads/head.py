@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -46,7 +46,7 @@ class HeadDesign:
         """None is the library's own head."""
         if not record:
             return None
-        return cls(**record | {"taps": [Tap(**tap) for tap in record["taps"]]})
+        return replace(cls(**record), taps=[Tap(**tap) for tap in record["taps"]])
 
 
 class Head(ABC):

@@ -60,7 +60,7 @@ def prime(
         rows.append(_rows(head_input(module.eval(), tile)[0]).cpu())
     positions = len(rows[0]) * math.prod(design.size) / (height * width)
     head.offset[counts] = (shift[counts] / positions).clamp(1e-9, 50).expm1().log()
-    head.log_gain[torch.from_numpy(task.numbers)] = math.log(_BLUNT)
+    head.log_gain[torch.from_numpy(task.numbers) & ~counts] = math.log(_BLUNT)
 
     sample = torch.cat(rows)
     sample = sample[random.permutation(len(sample))[:_WHITENED_ROWS]].double()
@@ -176,7 +176,7 @@ def _seed(head: PatchHead, bags: Sequence[Bag], wanted: torch.Tensor) -> bool:
     chance = math.sqrt(2 * math.log(len(directions)) / len(judges))
 
     left = wanted[judges] - wanted[judges].mean(0)
-    left = functional.normalize(left, dim=0) * (head.unit == 0)
+    left = functional.normalize(left, dim=0) * (head.unit == 0)  # a seed would blow a sum up
     for unit in range(len(head.hidden.weight) // 2):
         matches = units.T @ left
         best, output = divmod(int(matches.argmax()), left.shape[1])
