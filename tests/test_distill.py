@@ -6,6 +6,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from support.commands import command
 from support.photos import make_photos
@@ -13,11 +14,13 @@ from support.planted import planted_set
 from support.runs import Runs, assert_same_weights
 
 import finetune_app
-from finetune_app.distill.lesson import towards_labels
+from finetune_app.config import TrainConfig
+from finetune_app.distill.lesson import Imitation, towards_labels
 from finetune_app.distill.teacher import Teacher
 from finetune_app.inference.predictor import Predictor
 from finetune_app.runtime.budget import Budget
 from finetune_app.runtime.errors import UserError
+from finetune_app.tasks.multi_output import MultiOutput
 from finetune_app.tasks.regression import Regression
 from finetune_app.tasks.single_label import SingleLabel
 
@@ -66,6 +69,32 @@ def test_a_student_that_can_equal_its_teacher_does_so_from_wrong_labels(runs, ta
     assert student.summary["validation"][metric] == pytest.approx(scored[metric], abs=0.02)
 
 
+def test_a_teacher_on_several_depths_teaches_columns_that_come_in_another_order(runs, photos):
+    files, labels = sorted(photos.glob("*/*/*")), runs.folder / "labels.csv"
+    rows = (f"{file},{file.parent.name},{np.asarray(Image.open(file)).mean()}" for file in files)
+    labels.write_text("\n".join(["file,colour,level", *rows]))
+    data = "data=csv", f"data.labels={labels}", "task=multi_output", FITTED, "data.image_size=32"
+    data += "model._target_=null", "model.name=test_resnet", "model.pretrained=false"
+    deep = "model.head_type=depths", "data.label_column=[colour,level]"
+    teacher = runs.train("teacher", *data, *deep)
+    other = "data.label_column=[level,colour]", f"distill.teacher={teacher.path}"
+    student = runs.train("student", *data, *other).summary
+    for metric in ("colour/accuracy", "level/r2"):
+        expected = teacher.summary["validation"][metric]
+        found = student["distillation"]["teacher"]["validation"][metric]
+        assert found == pytest.approx(expected, abs=1e-4)
+        assert student["validation"][metric] > 0.7
+
+
+def test_a_column_of_wide_logits_counts_no_more_than_a_number():
+    targets = np.array([[1, 0, 5], [0, 1, 7]], np.float32)
+    task = MultiOutput.for_training(TrainConfig(), ["a=x", "a=y", "b"], targets)
+    taught = torch.tensor([[9.0, -9, -1], [-9, 9, 1]])
+    loss = Imitation(task, taught.numpy())
+    for forgotten in ([0, 0, 1], [1, 1, 0]):
+        assert loss.loss_sum(taught * torch.tensor(forgotten), taught) == pytest.approx(1)
+
+
 def test_a_label_counts_as_much_as_its_weight_says():
     logits = np.array([[2.0, 0.0], [0.0, 1.0]], np.float32)
     labels = np.array([[0.0, np.nan], [4.0, 1.0]], np.float32)
@@ -98,6 +127,14 @@ def test_two_ranks_learn_what_one_does(runs, teacher, more, two_ranks):
     sharded = runs.train("sharded", *asked, "engine=fsdp2", on=two_ranks)
     alone = runs.train("alone", *asked, f"cache.dir={runs.folder / 'other'}")
     assert_same_weights(sharded.final_weights(), alone.final_weights(), 1e-4)
+
+
+def test_two_ranks_resume_exactly_after_a_kill(runs, teacher, more, two_ranks):
+    asked = *_from(teacher, more), "engine=fsdp1", "model._target_=support.nets.Eventful"
+    assert -9 in runs.launch("run", *asked, ranks=2, environment={"ACCIDENT": "SIGKILL:7"})
+    run, whole = (runs.train(name, *asked, on=two_ranks) for name in ("run", "whole"))
+    assert [event["step"] for event in run.events("resume")] == [4]
+    assert_same_weights(run.final_weights(), whole.final_weights())
 
 
 def test_a_resume_refuses_another_teacher_or_other_images(runs, teacher, more):
@@ -159,12 +196,12 @@ def test_a_given_split_is_scored_without_what_the_teacher_was_trained_on(runs, t
     assert (run.summary["validation"]["samples"], run.summary["validation"]["left_out"]) == (13, 4)
 
 
-def test_the_teacher_gets_half_of_the_time_and_a_resume_keeps_that_choice(runs, teacher):
+def test_the_teacher_gets_its_share_of_the_time_and_a_resume_keeps_that_choice(runs, teacher):
     more = make_photos(runs.folder / "more", {"any": 300}, seed=7)
     asked, clock, ask = (*_from(teacher, more), "run.minutes=600"), [0.0], Teacher.logits
 
     def slowly(self, images, rows):
-        clock[0] += 90 * len(rows)  # so five hours are 200 images, of which 61 are labelled
+        clock[0] += 90 * len(rows)  # so six hours are 240 images, of which 61 are labelled
         return ask(self, images, rows)
 
     with (
@@ -184,4 +221,6 @@ def test_a_teacher_for_something_else_is_refused(runs, teacher):
         runs.train("run", f"data.root={root}", f"distill.teacher={teacher}")
     with pytest.raises(UserError, match=r"distill\.teacher="):
         runs.config("run", "+experiment=distill")
+    with pytest.raises(UserError, match=r"data\.folds cannot go with distill\.teacher"):
+        runs.config("run", f"distill.teacher={teacher}", "data.folds=2")
     assert not (runs.folder / "run").exists()

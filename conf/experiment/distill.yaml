@@ -10,8 +10,8 @@ distill:
   teacher: ""  # stops the run until one is named
 
 data:
-  image_size: 128
+  image_size: 160
 
 train:
-  tie_margin: 1  # on a small validation split, a lucky score would keep a weaker model
-  validate_every_epochs: 4
+  select: loss  # on a few held-out images, a lucky accuracy would keep a weaker model
+  validate_every_epochs: 50  # a phase is at its best when it has annealed, and is scored then

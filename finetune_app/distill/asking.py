@@ -3,13 +3,12 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 
 import numpy as np
 
 from finetune_app.data.dataset import Dataset
-from finetune_app.data.decode import UnreadableImage, decode
 from finetune_app.data.samples import Found
+from finetune_app.data.store import decoding_seconds
 from finetune_app.distill.teacher import Teacher
 from finetune_app.runtime import terminal
 from finetune_app.runtime.budget import Budget
@@ -18,10 +17,10 @@ from finetune_app.runtime.hardware import cores_per_rank
 from finetune_app.runtime.world import World
 from finetune_app.thaw.fit_to_time import refuse_short_budget
 
-_SHARE = 0.5  # of the time that is left
+_SHARE = 0.6  # of the time that is left
 # A block is one entry in the cache. They grow, so that millions of images make a hundred.
 _SMALLEST_BLOCK, _GROWTH = 64, 8
-_IMAGES_TIMED, _SECONDS_BETWEEN_LINES = 8, 10
+_SECONDS_BETWEEN_LINES = 10
 
 
 class Asking:
@@ -56,7 +55,8 @@ class Asking:
     ) -> np.ndarray:
         """For the first of `rows`. Each is also to be decoded for the student, as `dataset` is."""
         found = [np.zeros((0, len(dataset.classes)), np.float32)]
-        decoding = self._world.on_main(lambda: self._decoding_pace(images, rows, dataset))
+        timing = images.load, rows, dataset.preprocessing, cores_per_rank(World())
+        decoding = self._world.on_main(lambda: decoding_seconds(*timing))
         for block in _blocks(len(rows)):
             pace = 0.0 if self._teacher.has_answered(images, rows[block]) else self._pace
             needed = pace * len(rows[block]) + decoding * (len(dataset.source) + block.stop)
@@ -75,13 +75,6 @@ class Asking:
         if not was_cached and len(rows) >= _SMALLEST_BLOCK:
             self._pace = self._world.on_main(lambda: (time.perf_counter() - started) / len(rows))
         return logits
-
-    def _decoding_pace(self, images: Found, rows: np.ndarray, dataset: Dataset) -> float:
-        started = time.perf_counter()
-        for row in rows[:_IMAGES_TIMED].tolist():
-            with suppress(UnreadableImage):
-                decode(images.load(row), dataset.preprocessing)
-        return (time.perf_counter() - started) / _IMAGES_TIMED / cores_per_rank(World())
 
 
 def _blocks(count: int) -> Iterator[slice]:

@@ -21,18 +21,33 @@ from finetune_app.tasks.task import Task
 _ROUNDS = 60
 
 
+class Imitation(Regression):
+    """The squared error against a teacher's logits. As in `task`, each column counts the same.
+
+    A column's error is a share of its variance, or a class's wide logits would drown a number.
+    """
+
+    def __init__(self, task: Task, logits: np.ndarray) -> None:
+        super().__init__(task.classes)
+        variances, self._weights = logits.var(0), np.ones(len(task.classes))
+        for outputs in task.columns.values():
+            own = variances[outputs]
+            self._weights[outputs] /= len(task.columns) * max(own.sum(), len(own))
+
+    def loss_sum(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        errors = (logits.float() - targets).square()
+        return (errors * self._constant("_weights", logits.device)).sum()
+
+
 @dataclass(frozen=True)
 class Lesson:
     """Its data set goes on from the labelled one, in its image numbers and its training split."""
 
     dataset: Dataset
+    loss: Imitation
     teacher_marks: np.ndarray
     digests: dict[str, str]  # of what the keys of `distill` name, for a resume
     facts: dict[str, Any]
-
-    @property
-    def loss(self) -> Task:
-        return Regression(self.dataset.classes)  # standardises nothing, as it has seen no targets
 
     def trained_marks(self, refitted: bool) -> np.ndarray:
         """The student also knows what its teacher was trained on."""
@@ -66,12 +81,10 @@ def towards_labels(logits: np.ndarray, labels: np.ndarray, task: Task, weight: f
     So a label pulls at a teacher that is wrong, and changes little where it is right.
     """
     taught, targets = torch.from_numpy(logits), torch.from_numpy(labels)
-    variance = max(1.0, float(logits.var(0).mean()))
-    moved = taught.clone().requires_grad_()
+    moved, imitation = taught.clone().requires_grad_(), Imitation(task, logits)
     optimizer = torch.optim.Rprop([moved], lr=0.1)  # goes by signs, and so needs no scale
     for _ in range(_ROUNDS):
         optimizer.zero_grad()
-        error = (moved - taught).square().mean(1).sum() / variance
-        (error + weight * task.loss_sum(moved, targets)).backward()
+        (imitation.loss_sum(moved, taught) + weight * task.loss_sum(moved, targets)).backward()
         optimizer.step()
     return moved.detach().numpy()

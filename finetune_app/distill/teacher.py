@@ -39,8 +39,9 @@ class Teacher:
         hardware.tune_allocator(sum(p.numel() for p in predictor.module.parameters()))
         self.figures = world.on_main(lambda: size_and_latency(folder, predictor))
         predictor.module.to(world.device)
-        on_cpu = world.device.type == "cpu"
-        self._predictor = replace(predictor, batch_size=_CPU_BATCH) if on_cpu else predictor
+        batch = _CPU_BATCH if world.device.type == "cpu" else predictor.batch_size
+        precision = "fp32" if config.precision == "fp32" else "auto"
+        self._predictor = replace(predictor, batch_size=batch, precision=precision)
 
     def has_answered(self, images: Found, rows: np.ndarray) -> bool:
         return self._cache.has(self._key(images, rows))
@@ -71,7 +72,8 @@ class Teacher:
         return {key: scores[key] for key in ("samples", *self._task.metrics)}
 
     def _key(self, images: Found, rows: np.ndarray) -> str:
-        machine = self._world.device.type, torch.__version__
+        device = self._world.device.type
+        machine = device, torch.__version__, *[self._predictor.precision] * (device != "cpu")
         return "answers-" + key_of(self.digest, images.stamp, rows.tolist(), machine)
 
 

@@ -13,7 +13,7 @@ from finetune_app.data.sources.files import find_unlabelled
 from finetune_app.data.store import Checks, ImageStore
 from finetune_app.distill import leaks
 from finetune_app.distill.asking import Asking
-from finetune_app.distill.lesson import Lesson, joint_source, towards_labels
+from finetune_app.distill.lesson import Imitation, Lesson, joint_source, towards_labels
 from finetune_app.distill.teacher import Teacher
 from finetune_app.run.prepare import Job
 from finetune_app.runtime.budget import Budget
@@ -70,6 +70,7 @@ def with_teacher(job: Job, budget: Budget, world: World, decisions: list[Decisio
     }
     lesson = Lesson(
         _extended(dataset, replace(joint, targets=targets), added, images, checks),
+        Imitation(task, targets[train]),
         teacher.marks,
         {"teacher": teacher.digest, "unlabelled": hexdigest([checks.content_digests[added]])},
         {"teacher": teacher.figures | scores, "unlabelled": len(added), "flattered": flattered},
