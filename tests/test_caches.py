@@ -13,6 +13,7 @@ from support.runs import assert_same_weights
 
 from finetune_app.data import store
 from finetune_app.features.trunk_cache import TrunkCache
+from finetune_app.runtime.errors import UserError
 
 SAME_VIEWS = (
     *("augment.views=2", "+model.batchnorm=true", "+model.dropout=0.2", "optim=sgd"),
@@ -124,6 +125,15 @@ def test_images_are_decoded_once_and_stream_when_over_budget(runs, two_ranks, ca
     assert not _entries(runs, "images") | _entries(runs, "trunk")
     assert "would exceed cache.max_gb" in _notes(streamed)[0]
     assert_same_weights(streamed.final_weights(), stored.final_weights())
+
+
+def test_a_budget_counts_the_decoding_of_streamed_images(runs):
+    """At a minute an image, a fit of the head and the report's pictures take many hours."""
+    slow = [("finetune_app.data.store.decoding_seconds", lambda *_: 60)]
+    words = "run.minutes=120", "thaw.phases=[{thaw:[head],solve:true,steps:1}]"
+    assert runs.train("stored", *words, patches=slow).summary["status"] == "finished"
+    with pytest.raises(UserError, match="too short"):
+        runs.train("streamed", *words, "data.decode=lazy", patches=slow)
 
 
 def test_a_full_cache_disk_computes_the_same_views(runs):

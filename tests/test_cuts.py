@@ -64,3 +64,13 @@ def test_a_model_without_a_sound_cut_says_why(tmp_path, model, reason):
 def test_no_cut_lies_above_a_tied_or_sometimes_skipped_layer(tmp_path):
     _, cuts = _cuts(ModelConfig(_target_=f"support.nets.{Awkward.__name__}"), tmp_path)
     assert {cut.module for cut in cuts if isinstance(cut, Cut)} == {"layer1"}
+
+
+def test_a_pass_from_a_cut_makes_its_placeholders_only_once(tmp_path):
+    model, cuts = _cuts(ModelConfig(_target_="support.nets.Net"), tmp_path)
+    network, activations = Network(model), torch.randn(3, 5, 16, 16)
+    network.start = cuts[2]
+    first = network(activations)
+    with torch.profiler.profile() as profile:
+        assert network(activations).equal(first)
+    assert not [event for event in profile.events() if "full" in event.name]

@@ -1,10 +1,13 @@
-"""The GPU path: on the stand-in device everywhere, and on up to two GPUs where there are any."""
+"""The GPU path: on the stand-in device everywhere, and on up to two GPUs where there are any.
+
+The usual runs are the parts of benchmarks/device_check.py. These are the rarer cases.
+"""
 
 from unittest import mock
 
 import pytest
 import torch
-from support.devices import GPU, STAND_IN, DeviceRanks, count_waits, why_missing
+from support.devices import GPU, STAND_IN, DeviceRanks, why_missing
 from support.ranks import RankFailure
 from support.reference import reference_weights
 from support.runs import Run, assert_same_weights, do_nothing, prepared, train_here
@@ -61,18 +64,10 @@ def _little_memory(_device):
     return 1000
 
 
+@SLOW
 @pytest.mark.parametrize(
     ("engine", "precision", "tolerance"),
-    [
-        ("single", "fp32", 1e-5),
-        ("ddp", "fp32", 1e-5),
-        ("fsdp1", "fp16", 2e-3),
-        ("fsdp2", "fp32", 1e-5),
-        pytest.param("fsdp1", "fp32", 1e-5, marks=SLOW),
-        pytest.param("fsdp2", "fp16", 2e-3, marks=SLOW),
-        pytest.param("fsdp2", "bf16", 1e-2, marks=SLOW),
-        pytest.param("single", "bf16", 1e-2, marks=SLOW),
-    ],
+    [("fsdp1", "fp32", 1e-5), ("fsdp2", "fp16", 2e-3), ("fsdp2", "bf16", 1e-2)],
 )
 def test_a_cached_and_resumed_run_matches_the_cpu(runs, devices, engine, precision, tolerance):
     overrides = (*CACHED, "optim=sgd", "train.clip_norm=0.5")
@@ -108,9 +103,9 @@ def test_a_skipped_batch_leaves_batchnorm_statistics_alone(runs, devices):
     _assert_matches_the_cpu(runs, run, overrides, 1e-4)
 
 
-def test_inputs_too_large_for_the_device_are_sent_for_each_batch(runs, devices):
+def test_inputs_too_large_for_the_free_memory_are_sent_for_each_batch(runs, devices):
     overrides = (*CACHED, "optim=sgd")
-    patches = [("finetune_app.runtime.hardware.memory_bytes", _little_memory)]
+    patches = [("finetune_app.runtime.hardware.free_bytes", _little_memory)]
     run = _train(runs, devices, "single", *overrides, patches=patches)
     _assert_matches_the_cpu(runs, run, overrides, 1e-5)
 
@@ -147,39 +142,34 @@ def test_late_results_are_all_logged_and_stop_a_run_that_diverges(runs, devices)
     assert [event["in_a_row"] for event in run.events("skipped")] == [1, 1, 2, 3]
 
 
-@pytest.mark.parametrize(
-    ("engine", "options"),
-    [
-        ("single", ["optim=sgd", "train.mixup=0.5", "train.class_weights=balanced"]),
-        ("ddp", ["train.accumulate=2"]),
-        ("fsdp1", ["precision=fp16"]),
-        ("fsdp2", ["precision=bf16", "cache.trunk=true"]),
-    ],
-)
-def test_steps_hardly_wait_and_a_validation_waits_a_fixed_few_times(runs, devices, engine, options):
-    """The thawed part of the model has 11 parameters and 9 buffers."""
-    overrides = (BATCHNORM, "train.clip_norm=1", "train.log_every_steps=1", f"engine={engine}")
-    overrides += ("thaw.phases=[{thaw:[layer2,layer3,head],steps:16}]", UNCACHED)
-    config = runs.config("run", *overrides, "train.validate_every_epochs=2", *options)
-    for in_a_step, in_a_validation in devices.of(engine).call(count_waits, config):
-        assert sum(in_a_step.values()) <= 0.2, in_a_step
-        assert sum(in_a_validation.values()) <= 4, in_a_validation
+def test_a_run_that_runs_out_of_memory_goes_on_in_smaller_passes(runs, devices):
+    overrides = (UNCACHED, "optim=sgd")
+    run = _train(runs, devices, "single", EVENTFUL, *overrides, environment={"ACCIDENT": "full:4"})
+    assert [event["step"] for event in run.events("resume")] == [4, 4]
+    assert "accumulate: 4" in (run.path / "request.yaml").read_text()
+    _assert_matches_the_cpu(runs, run, overrides, 1e-5)
+    words = EVENTFUL, *overrides, "train.accumulate=4"
+    with pytest.raises(RankFailure, match=r"Out of memory.*these: engine\.activation_check"):
+        _train(runs, devices, "single", *words, name="never", environment={"ACCIDENT": "full:1"})
 
 
-def _uploaded_by_two_epochs(world, config):
+def _uploaded_by_two_epochs(world, config, patches=()):
     """Bytes, once all images have been seen."""
     marks = []
     with register_optimizer_step_post_hook(lambda *_: marks.append(timeline.uploaded.total())):
-        train_here(world, config, patches=NO_REPORT)
+        train_here(world, config, patches=[*NO_REPORT, *patches])
     return marks[-1] - marks[-9]
 
 
 @pytest.mark.parametrize("trunk", ["true", "false"])
-def test_inputs_that_fit_stay_on_the_device(runs, stand_in, trunk):
+def test_inputs_that_fit_the_free_memory_stay_on_the_device(runs, stand_in, trunk):
     overrides = ("thaw.phases=[{thaw:[layer3,head],steps:16}]", "train.validate_every_epochs=4")
     config = runs.config("run", *overrides, "augment.views=1", f"cache.trunk={trunk}")
     one_batch_of_pixels = 12 * 16 * 16 * 3
     assert stand_in.call(_uploaded_by_two_epochs, config)[0] < one_batch_of_pixels
+    config = config.with_values({"run.dir": str(runs.folder / "shared")})
+    taken = [("finetune_app.runtime.hardware.free_bytes", _little_memory)]
+    assert stand_in.call(_uploaded_by_two_epochs, config, taken)[0] > 8 * one_batch_of_pixels
 
 
 def _decision(world, config):

@@ -30,6 +30,43 @@ def test_a_killed_rank_resumes_in_the_same_unnamed_folder(runs, two_ranks):
     assert_same_weights(run.final_weights(), whole.final_weights())
 
 
+@pytest.mark.slow
+def test_two_agents_resume_once_a_killed_one_is_back(runs, two_ranks):
+    mark, port = runs.folder / "stopped", free_port()
+
+    def start(node):
+        """Ranks go by the nodes' addresses, so the second has the accident."""
+        command = torchrun_command(
+            *("--nnodes=2", "--max-restarts=3", f"--local-addr=127.0.0.{node}", "--rdzv-id=test"),
+            *("--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}"),
+            f"--rdzv-conf=is_host={node == 1},keep_alive_interval=2",
+            *(TRAIN_PY, *runs.overrides("run", EVENTFUL, *ARGUMENTS)),
+        )
+        environment = os.environ | {"ACCIDENT": "SIGSTOP:7", "ACCIDENT_MARK": str(mark)}
+        # Otherwise torchrun never tells a new agent where the ranks meet.
+        environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+        return subprocess.Popen(command, cwd=runs.folder, env=environment)
+
+    agents, deadline = [start(1), start(2)], time.monotonic() + TIMEOUT
+    try:
+        while not (mark.exists() and mark.read_text()):
+            assert time.monotonic() < deadline
+            assert all(agent.poll() is None for agent in agents)
+            time.sleep(0.1)
+        agents[1].kill()
+        os.kill(int(mark.read_text()), signal.SIGKILL)  # its rank
+        agents.append(start(2))
+        assert [agent.wait(TIMEOUT) for agent in agents] == [0, -signal.SIGKILL, 0]
+    finally:
+        for agent in agents:
+            agent.terminate()
+    run = Run(runs.folder / "run")
+    assert [event["step"] for event in run.events("resume")] == [4]
+    assert (run.summary["engine"], run.summary["world_size"]) == ("fsdp1", 2)
+    whole = runs.train("whole", EVENTFUL, *ARGUMENTS, on=two_ranks)
+    assert_same_weights(run.final_weights(), whole.final_weights())
+
+
 def test_sigterm_to_torchrun_saves_on_all_ranks(runs):
     overrides = runs.overrides("run", "thaw.phases=[{thaw:[all],steps:1000000}]")
     command = torchrun_command("--nproc-per-node=2", f"--master-port={free_port()}", TRAIN_PY)

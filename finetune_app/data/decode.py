@@ -25,7 +25,7 @@ _TO_UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 # What turning upright does: the axes change places, and then some run backwards.
-_SIDEWAYS, _MIRRORED_ACROSS, _MIRRORED_DOWN = (5, 6, 7, 8), (2, 3, 6, 7), (3, 4, 7, 8)
+SIDEWAYS, MIRRORED_ACROSS, MIRRORED_DOWN = (5, 6, 7, 8), (2, 3, 6, 7), (3, 4, 7, 8)
 _STRIP_PIXELS = 1_000_000
 SKETCH_SIDE = 12
 
@@ -90,7 +90,7 @@ def upright_size(image: Image.Image) -> tuple[int, int]:
     """(width, height) of an opened image, without decoding it."""
     if image.format == "TIFF" or (image.format == "PNG" and "exif" not in image.info):
         return image.size  # a TIFF's is upright already, and a PNG would decode to look further
-    is_turned = image.getexif().get(ExifTags.Base.Orientation) in _SIDEWAYS
+    is_turned = image.getexif().get(ExifTags.Base.Orientation) in SIDEWAYS
     return (image.height, image.width) if is_turned else image.size
 
 
@@ -117,10 +117,10 @@ def _loaded(
         picture, orientation = _picture(image, content, preprocessing.band_ranges[0])
         size, filled = (size, drafted[1][2:]) if drafted else (picture.size, picture.size)
         picture = _turned(picture, orientation)
-        if orientation in _SIDEWAYS:
+        if orientation in SIDEWAYS:
             size, filled = size[::-1], filled[::-1]
-        left = picture.width - filled[0] if orientation in _MIRRORED_ACROSS else 0
-        top = picture.height - filled[1] if orientation in _MIRRORED_DOWN else 0
+        left = picture.width - filled[0] if orientation in MIRRORED_ACROSS else 0
+        top = picture.height - filled[1] if orientation in MIRRORED_DOWN else 0
         yield _Loaded([picture], is_deep, size, (left, top, left + filled[0], top + filled[1]))
 
 

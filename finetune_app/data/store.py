@@ -1,8 +1,12 @@
 """Decoded images: from a store that ranks and runs share, or streamed from their files."""
 
+import time
 import zlib
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import astuple, dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -10,6 +14,7 @@ from PIL import Image
 
 from finetune_app.config import DataConfig
 from finetune_app.data.decode import SKETCH_SIDE, decode, digest, examine
+from finetune_app.data.device_decode import Jpeg, decode_on, ordinary_jpeg
 from finetune_app.data.formats import UnavailableImage, UnreadableImage, opened
 from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.data.samples import Source
@@ -17,10 +22,12 @@ from finetune_app.runtime import terminal
 from finetune_app.runtime.cache import Cache, key_of
 from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.rows import Column, DamagedCache, Rows
+from finetune_app.runtime.transfer import to_device
 
 _CHECKS, _SKETCH = Column((5,), torch.int64), Column((SKETCH_SIDE**2,), torch.uint8)
 # A set that is decoded lazily may hold this many bad images, or this share of those met.
 _FEW_BAD_IMAGES, _FEW_BAD_SHARE = 100, 0.05
+_TIMED_BY_A_THREAD, _JPEGS_AT_ONCE = 8, 16
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,24 @@ def content_digest(content: bytes | Image.Image) -> int:
         return digest(image.tobytes())
 
 
+def decoding_seconds(
+    load: Callable[[int], bytes | Image.Image],
+    indices: Sequence[int] | np.ndarray,
+    preprocessing: Preprocessing,
+    threads: int,
+) -> float:
+    """For one image, with all threads at work, as timed on the first few."""
+
+    def work(index: int) -> None:
+        with suppress(UnreadableImage):
+            decode(load(int(index)), preprocessing)
+
+    started = time.perf_counter()
+    with ThreadPoolExecutor(threads) as pool:
+        count = len(list(pool.map(work, indices[: _TIMED_BY_A_THREAD * threads])))
+    return (time.perf_counter() - started) / max(1, count)
+
+
 class ImageStore:
     """A source's decoded images. Stored or streamed, the pixels are the same."""
 
@@ -50,7 +75,8 @@ class ImageStore:
     ) -> None:
         self._source, self._preprocessing, self._config = source, preprocessing, config
         # Pillow releases the interpreter lock, so threads do without worker processes.
-        self._pool = ThreadPoolExecutor(max(1, threads))
+        self._threads = max(1, threads)
+        self._pool = ThreadPoolExecutor(self._threads)
         self._pixels = Column(preprocessing.decoded_shape, torch.uint8)
         self._stored: Rows | None = None
         self._digests = np.zeros(len(source), np.int64)  # of the images that have been seen
@@ -103,6 +129,32 @@ class ImageStore:
             rows[row] = pixels
         return out[: len(indices)]
 
+    @cached_property
+    def reading_seconds(self) -> float:
+        """What one image takes on this rank. A stored one costs next to nothing."""
+        if not self.streams:
+            return 0.0
+        sample = self._source.spread_sample(_TIMED_BY_A_THREAD * self._threads)
+        return decoding_seconds(self._source.load, sample, self._preprocessing, self._threads)
+
+    @property
+    def decodes_on_device(self) -> bool:
+        return self.streams and self._config.decoder == "device"
+
+    def read_on(self, device: torch.device, indices: np.ndarray) -> torch.Tensor:
+        """As `read`, with ordinary JPEGs decoded on the device."""
+        jpegs = [
+            pair for pair in enumerate(self._pool.map(self._jpeg, indices.tolist())) if pair[1]
+        ]
+        found: dict[int, torch.Tensor] = {}
+        for start in range(0, len(jpegs), _JPEGS_AT_ONCE):
+            rows, files = zip(*jpegs[start : start + _JPEGS_AT_ONCE], strict=True)
+            with suppress(RuntimeError):  # one is damaged, and the host will say which
+                found |= zip(rows, decode_on(device, files, self._preprocessing), strict=True)
+        rest = [row for row in range(len(indices)) if row not in found]
+        found |= zip(rest, to_device(self.read(indices[rest]), device), strict=True)
+        return torch.stack([found[row] for row in range(len(indices))])
+
     def readable(self, indices: np.ndarray) -> np.ndarray:
         return indices[
             list(self._pool.map(lambda i: self._examine(i)[0][0] != 0, indices.tolist()))
@@ -130,18 +182,24 @@ class ImageStore:
         checks = np.array([content_digest(content), found.digest, *found.size, found.is_deep])
         return checks, found.sketch, found.pixels
 
+    def _jpeg(self, index: int) -> Jpeg | None:
+        with suppress(UnreadableImage):
+            if jpeg := ordinary_jpeg(self._unchanged(index), self._preprocessing):
+                self._met += 1
+                return jpeg
+        return None
+
     def _stream(self, index: int) -> np.ndarray:
         try:
-            content = self._source.load(index)
-            if isinstance(content, bytes):
-                self._refuse_if_changed(index, content)
-            return decode(content, self._preprocessing)
+            return decode(self._unchanged(index), self._preprocessing)
         except UnavailableImage as reason:
             raise self._unavailable(index, reason) from None
         except UnreadableImage as reason:
             return self._stand_in(index, reason)
 
-    def _refuse_if_changed(self, index: int, content: bytes) -> None:
+    def _unchanged(self, index: int) -> bytes | Image.Image:
+        if not isinstance(content := self._source.load(index), bytes):
+            return content
         sizes, now = self._source.found.listing.sizes, digest(content)
         size = 0 if sizes is None else sizes[self._source.rows[index]]
         if size not in (0, len(content)) or self._digests[index] not in (0, now):
@@ -150,6 +208,7 @@ class ImageStore:
                 "train on the new data with another run.dir."
             )
         self._digests[index] = now
+        return content
 
     def _stand_in(self, index: int, reason: UnreadableImage) -> np.ndarray:
         """A blank depends on the file alone, so it is the same on any rank and after a resume."""

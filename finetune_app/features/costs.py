@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from finetune_app.models.mapped import structural_copy
 from finetune_app.models.network import Cut, Network
-from finetune_app.runtime.hardware import spare_bytes
+from finetune_app.runtime.hardware import cache_bytes
 from finetune_app.runtime.world import World
 
 # Round figures, not timings, so that one command always decides the same on one kind of machine.
@@ -22,12 +22,12 @@ class GpuCosts:
     """The room and the speed of the weakest GPU among the ranks, for one model."""
 
     backbone: nn.Module
-    spare_bytes: float
+    cache_bytes: float
     operations_per_second: float
 
     def favour_computing(self, cut: Cut, size: int) -> bool:
         """Whether a phase is faster without its `size` bytes of activations at this cut."""
-        if size <= self.spare_bytes:  # they stay on the GPU
+        if size <= self.cache_bytes:  # they stay on the GPU
             return False
         beyond_an_image = cut.elements * torch.float32.itemsize - cut.image.numel()
         reading = beyond_an_image / _READ_BYTES_PER_SECOND
@@ -49,4 +49,4 @@ def gpu_costs(backbone: nn.Module, world: World) -> GpuCosts | None:
     if world.device.type == "cuda":
         processors = torch.cuda.get_device_properties(world.device).multi_processor_count
     speed = min(world.gather(processors)) * _OPERATIONS_PER_PROCESSOR_SECOND
-    return GpuCosts(backbone, min(world.gather(spare_bytes(world.device))), speed)
+    return GpuCosts(backbone, min(world.gather(cache_bytes(world.device))), speed)

@@ -9,7 +9,7 @@ from finetune_app.features.plan import TrunkPlanner
 from finetune_app.features.trunk_cache import TrunkCache
 from finetune_app.features.views import ImageViews, Reader
 from finetune_app.models.network import Cut
-from finetune_app.runtime.hardware import spare_bytes
+from finetune_app.runtime.hardware import cache_bytes
 from finetune_app.thaw.progress import TrunkPlan
 
 
@@ -40,7 +40,7 @@ def phase_inputs(
     if not cut:
         return image_inputs(trunk.views, plan.views)
     readers = []
-    keep = planner.size(cut, plan.views or 0) <= spare_bytes(trunk.world.device)
+    keep = planner.size(cut, plan.views or 0) <= cache_bytes(trunk.world.device)
     for view in (None, *range(plan.views or 0)):
         wanted = (planner.cut(later) for later in plans if (view or 0) < (later.views or 0))
         split = VALIDATION if view is None else TRAIN

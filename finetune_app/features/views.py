@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import astuple, dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from finetune_app.data.augment import Augmenter
 from finetune_app.data.dataset import Dataset
 from finetune_app.features.device_rows import DeviceRows
 from finetune_app.runtime.cache import Column
-from finetune_app.runtime.hardware import spare_bytes
+from finetune_app.runtime.hardware import cache_bytes
 
 # From positions in a split to a batch on the device.
 Reader = Callable[[np.ndarray], torch.Tensor]
@@ -33,18 +33,20 @@ class ImageViews:
         dataset, members = self.dataset, self.dataset.splits[split]
         augmenter = Augmenter(self.augment, dataset.preprocessing, self.seed)
         images, places = self._images, dataset.stored_with(split)[1]
+        store = dataset.images
+        to_augment = partial(store.read_on, self.device) if store.decodes_on_device else images.read
 
         def read(positions: np.ndarray) -> torch.Tensor:
-            decoded = images.read(members[positions])
-            if view is None or self._is_plain(view):
-                return dataset.preprocessing.centre_view(decoded)
-            return augmenter.view(decoded, places[positions], view)
+            if view is None or self._is_plain(view):  # always with the pixels that predict sees
+                return dataset.preprocessing.centre_view(images.read(members[positions]))
+            return augmenter.view(to_augment(members[positions]), places[positions], view)
 
         return read
 
     def key(self, split: str, view: int | None) -> tuple[object, ...]:
         """All that the pixels of `reader(split, view)` follow from."""
-        draws = None if self._is_plain(view) else (self.seed, view, astuple(self.augment))
+        decoder = ["device"] * self.dataset.images.decodes_on_device
+        draws = None if self._is_plain(view) else (self.seed, view, astuple(self.augment), *decoder)
         members = self.dataset.splits[split].tolist()
         return self.dataset.images.key, self.dataset.preprocessing, members, draws
 
@@ -52,7 +54,7 @@ class ImageViews:
     def _images(self) -> DeviceRows:
         count = len(self.dataset.targets)
         column = Column(self.dataset.preprocessing.decoded_shape, torch.uint8)
-        keep = count * column.row_bytes <= spare_bytes(self.device)
+        keep = count * column.row_bytes <= cache_bytes(self.device)
         return DeviceRows(self.dataset.images.read, count, column, self.device, keep)
 
     def _is_plain(self, view: int | None) -> bool:

@@ -1,8 +1,8 @@
-"""Estimate the memory that a phase needs, and explain running out of it."""
+"""Estimate the memory that a phase needs, and recover from running out of it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import gc
 from dataclasses import astuple, dataclass
+from typing import Protocol
 
 import torch
 
@@ -10,12 +10,18 @@ from finetune_app.config import Config
 from finetune_app.engines.gathering import keeps_frozen
 from finetune_app.engines.units import choose_units
 from finetune_app.models.backbone import Backbone
+from finetune_app.runtime import terminal
 from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.hardware import is_out_of_memory
+from finetune_app.runtime.world import World
 from finetune_app.thaw.phases import Phase
 from finetune_app.training.optimizer_check import state_elements
 
 _BYTES = 4
+
+
+class Launch(Protocol):
+    def __call__(self, request: Config, world: World, started: float | None = None) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -71,19 +77,39 @@ def estimate_memory(
     )
 
 
-@contextmanager
-def explaining_out_of_memory(config: Config, ranks: int) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
-        raise UserError(out_of_memory_message(config, ranks)) from error
+def recovering_from_out_of_memory(launch: Launch) -> Launch:
+    """Resumes with each batch in twice as many passes, for as long as `can_recover`."""
+
+    def run(request: Config, world: World, started: float | None = None) -> None:
+        while True:
+            try:
+                return launch(request, world, started)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                if not can_recover(request, world):
+                    raise UserError(out_of_memory_message(request, world.size)) from error
+            gc.collect()  # here, since the error held on to the model
+            passes, started = 2 * request.train.accumulate, None
+            request = request.with_values({"train.accumulate": passes})
+            terminal.say(f"Warning: out of memory. Going on with train.accumulate={passes}.")
+
+    return run
+
+
+def can_recover(config: Config, world: World) -> bool:
+    """Other ranks would be left in a collective, and a CPU's memory runs out by a kill."""
+    return world.size == 1 and world.device.type != "cpu" and _can_split(config, world.size)
+
+
+def _can_split(config: Config, ranks: int) -> bool:
+    """BatchNorm needs two images in a pass."""
+    return config.data.batch_size >= 4 * config.train.accumulate * ranks
 
 
 def out_of_memory_message(config: Config, ranks: int) -> str:
     engine = config.engine
-    resumable = [f"train.accumulate={2 * config.train.accumulate}"]
+    resumable = [f"train.accumulate={2 * config.train.accumulate}"] * _can_split(config, ranks)
     if not engine.activation_checkpointing:
         resumable.append("engine.activation_checkpointing=true")
     resumable.append(f"engine=fsdp2 wrap=blocks engine.keep_frozen=false on over {ranks} rank(s)")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from finetune_app.runtime.run_folder import Event
 
 _REPORT_TO_STARTUP, _MOST_REPORT_SECONDS = 1.2, 8.0
+_REVIEW_SHARE = 0.05
 
 
 @dataclass
@@ -35,6 +36,11 @@ class Budget:
     def report_seconds(self) -> float:
         """For the part of closing a run that does not depend on the model."""
         return min(_MOST_REPORT_SECONDS, _REPORT_TO_STARTUP * self.startup_seconds)
+
+    @property
+    def review_seconds(self) -> float:
+        """For reading streamed images again, to look for wrong labels."""
+        return _REVIEW_SHARE * 60 * (self.minutes or math.inf)
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -146,6 +146,18 @@ def spare_bytes(device: torch.device) -> float:
     return memory_bytes(device) / 8
 
 
+def cache_bytes(device: torch.device) -> float:
+    """What a cache may take now, beside the model and other programs. Ranks may differ in it."""
+    return min(spare_bytes(device), free_bytes(device) / 4)
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return memory_bytes(device)
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + unused
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Only torch's CUDA allocator has an error type for it; other sources just say so."""
     if isinstance(error, MemoryError | torch.OutOfMemoryError):

@@ -101,7 +101,8 @@ class Eventful(Net):
     """Has an accident in a chosen training forward pass, counted from 1, on the last rank.
 
     The ACCIDENT variable says which, as in `nan:3,4` or `SIGKILL:7`, so the config stays the
-    same. With ACCIDENT_MARK, a signal is sent only once over all launches.
+    same. With ACCIDENT_MARK, a signal is sent only once over all launches. Under `full:4`, the
+    memory holds 4 images once more than the head is trained.
     """
 
     def __init__(self, num_classes, batchnorm=False, dropout=0.0):
@@ -116,8 +117,10 @@ class Eventful(Net):
         if not (self.training and torch.is_grad_enabled()):
             return None
         self.passes += 1
+        if kind == "full" and inputs[0].requires_grad and len(inputs[0]) > int(when):
+            raise torch.OutOfMemoryError
         is_last = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
-        if not is_last or str(self.passes) not in when.split(","):
+        if kind == "full" or not is_last or str(self.passes) not in when.split(","):
             return None
         if kind == "nan":
             return inputs[0] * torch.nan
@@ -126,6 +129,6 @@ class Eventful(Net):
         mark = os.environ.get("ACCIDENT_MARK")
         if not (mark and Path(mark).exists()):
             if mark:
-                Path(mark).touch()
+                Path(mark).write_text(str(os.getpid()))
             os.kill(os.getpid(), getattr(signal, kind))
         return None
