@@ -9,12 +9,14 @@ exits with 1 if any part failed or did not run. device_parts.py lists the parts.
 
 import argparse
 import json
+import math
 import os
 import sys
 import tempfile
 import time
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TextIO
 
 STARTED, SECONDS_IN_ALL = time.monotonic(), 460
 REPOSITORY = Path(__file__).resolve().parents[1]
@@ -31,14 +33,14 @@ from device_parts import GPU_PARTS, PARTS  # noqa: E402
 from support import devices  # noqa: E402
 
 
-def main() -> None:
+def main(arguments: list[str], output: TextIO) -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--stand-in", action="store_true", help="check without a GPU")
     parser.add_argument("--only", nargs="+", metavar="PART", help="the others count as not run")
     parser.add_argument(
         "--weights", nargs="+", type=Path, default=[], help="Hugging Face folders for the search"
     )
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     kind = devices.STAND_IN if options.stand_in else devices.GPU
     if reason := devices.why_missing(kind):
         hint = " Without one, use --stand-in." if kind == devices.GPU else ""
@@ -46,23 +48,25 @@ def main() -> None:
     parts = PARTS | (GPU_PARTS if kind == devices.GPU else {})
     if unknown := sorted(set(options.only or ()) - parts.keys()):
         parser.error(f"there is no part '{unknown[0]}'. The parts: {', '.join(parts)}")
-    # The runs talk on stdout, in other processes too.
-    result_file = os.fdopen(os.dup(sys.stdout.fileno()), "w")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
 
+    deadline = STARTED + SECONDS_IN_ALL if kind == devices.GPU else math.inf
     with tempfile.TemporaryDirectory() as folder:
         ranks, weights = devices.DeviceRanks(kind, folder), [w.resolve() for w in options.weights]
-        bench = Bench(ranks, Path(folder), weights, STARTED + SECONDS_IN_ALL)
         try:
-            result = bench.check(parts, options.only or parts)
+            result = Bench(ranks, Path(folder), weights, deadline).check(
+                parts, options.only or parts
+            )
         finally:
             ranks.stop()
     name = torch.cuda.get_device_name() if kind == devices.GPU else kind
     machine = {"device": name, "ranks": ranks.all.size, "torch": torch.__version__}
     result = machine | result | {"seconds": round(time.monotonic() - STARTED)}
-    print(json.dumps(result, indent=2), file=result_file, flush=True)
-    sys.exit(not result["passed"])
+    print(json.dumps(result, indent=2), file=output, flush=True)
+    return int(not result["passed"])
 
 
 if __name__ == "__main__":
-    main()
+    # The runs talk on stdout, in other processes too.
+    own_stdout = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    sys.exit(main(sys.argv[1:], own_stdout))

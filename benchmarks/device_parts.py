@@ -8,12 +8,13 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from dataclasses import fields
 from functools import partial
 from typing import Any
 
 import numpy as np
 from device_bench import FITTED, Bench, Part
-from device_timing import MODELS, SMALL_MODELS, time_against_other_loops
+from device_timing import MODELS, SMALL_MODELS, time_against_other_loops, time_decoders
 from PIL import Image
 from support.devices import GPU, count_waits
 from support.photos import make_photos
@@ -21,14 +22,17 @@ from support.planted import planted_set
 from support.reference import reference_weights
 from support.runs import REPOSITORY, Run, assert_same_weights
 
+from finetune_app.config import ModelConfig
+
 MOST_WAITS_A_STEP, MOST_WAITS_A_VALIDATION = 0.1, 4
 CLIPPED = "augment.views=1", "cache.trunk=true", "optim=sgd", "train.clip_norm=0.5"
 TIMM = "model._target_=null", "model.pretrained=false", "data.image_size=32"
 TOLERANCES = {"fp32": 1e-5, "fp16": 2e-3, "bf16": 1e-2}
 
 
-def engine(name: str, precision: str, bench: Bench) -> None:
+def engine(name: str, bench: Bench) -> None:
     """Three phases on a cached trunk, stopped and resumed, against a plain loop."""
+    precision = {"single": "bf16", "fsdp1": "fp16"}.get(name, "fp32")
     bench.train(*CLIPPED, f"precision={precision}", "run.max_steps=6", engine=name)
     _assert_as_a_plain_loop(bench, bench.train(*CLIPPED, f"precision={precision}", engine=name))
 
@@ -80,6 +84,12 @@ def head(kind: str, bench: Bench) -> None:
     bench.train_as_on_the_cpu(*TIMM, "model.name=test_resnet", f"model.head_type={kind}")
 
 
+def decoder(bench: Bench) -> dict[str, float]:
+    """JPEGs a second, under each value of data.decoder."""
+    count, side = (128, 2000) if bench.devices.kind == GPU else (4, 100)
+    return bench.devices.one.call(time_decoders, bench.runs.folder, count, side)[0]
+
+
 def transformers_model(bench: Bench) -> None:
     from transformers import ViTConfig, ViTModel
 
@@ -95,6 +105,7 @@ def search(bench: Bench) -> dict[str, Any]:
     run = bench.train(
         *("model=auto", "model._target_=null", f"model.pretrained={bool(bench.weights)}", FITTED),
         *(f"search.models={models}", "search.image_sizes=[32,48]", "data.image_size=null"),
+        "data.batch_size=16",
     )
     assert not run.events("warning"), run.events("warning")
     [choice] = (event for event in run.events("decision") if event["question"] == "Which model?")
@@ -148,7 +159,8 @@ def explain(bench: Bench) -> None:
 
 def suggest(bench: Bench) -> None:
     output = bench.runs.folder / "next.csv"
-    bench.command("suggest", bench.model, bench.new, "--count=5", "--output", output)
+    more = make_photos(bench.runs.folder / "more", {"red": 6, "blue": 6}, seed=2)
+    bench.command("suggest", bench.model, more, "--count=5", "--output", output)
     with output.open() as rows:
         assert len({row["path"] for row in csv.DictReader(rows)}) == 5
 
@@ -187,20 +199,27 @@ def gpu_tests(bench: Bench) -> dict[str, str]:
     return {"summary": tests.stdout.strip().rpartition("\n")[2]}
 
 
+def _options(group: str) -> list[str]:
+    return sorted({file.stem for file in (REPOSITORY / "conf" / group).glob("*.yaml")} - {"auto"})
+
+
+def _head_types() -> list[str]:
+    [key] = (key for key in fields(ModelConfig) if key.name == "head_type")
+    return [kind for kind in re.findall(r"\w+", key.metadata["limit"].wanted)[2:] if kind != "auto"]
+
+
 PARTS: dict[str, Part] = {
-    "engine/single": partial(engine, "single", "bf16"),
-    "engine/ddp": partial(engine, "ddp", "fp32"),
-    "engine/fsdp1": partial(engine, "fsdp1", "fp16"),
-    "engine/fsdp2": partial(engine, "fsdp2", "fp32"),
+    **{f"engine/{name}": partial(engine, name) for name in _options("engine")},
     "waits/single": partial(
         waits, "single", ["optim=sgd", "train.mixup=0.5", "train.class_weights=balanced"]
     ),
     "waits/ddp": partial(waits, "ddp", ["train.accumulate=2"]),
     "waits/fsdp1": partial(waits, "fsdp1", ["precision=fp16"]),
     "waits/fsdp2": partial(waits, "fsdp2", ["precision=bf16", "cache.trunk=true"]),
-    **{f"task/{n}": partial(task, n) for n in ("single_label", "multi_label", "regression")},
+    **{f"task/{name}": partial(task, name) for name in _options("task")},
     "task/multi_output": several_outputs,
-    **{f"head/{kind}": partial(head, kind) for kind in ("pooled", "depths", "patches")},
+    **{f"head/{kind}": partial(head, kind) for kind in _head_types()},
+    "decoder": decoder,
     "transformers": transformers_model,
     "search": search,
     "planner": planner,

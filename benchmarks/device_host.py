@@ -1,0 +1,119 @@
+"""What a GPU's host would spend, as measured on the tests' stand-in device.
+
+python benchmarks/device_host.py DATA steps    # CPU time outside kernels, cached and not
+python benchmarks/device_host.py DATA search   # peak memory at 448 px, the device's included
+"""
+
+import argparse
+import contextlib
+import io
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+
+from support import stand_in
+from support.stand_in import kernels
+
+from finetune_app.cli.composing import compose
+from finetune_app.config import Config
+from finetune_app.data.preprocessing import Preprocessing
+from finetune_app.run import prepare
+from finetune_app.run.train import run_training
+from finetune_app.runtime.budget import Budget
+from finetune_app.runtime.hardware import peak_memory_bytes
+from finetune_app.runtime.launch import join_world
+from finetune_app.runtime.world import World
+from finetune_app.search.sample import Sample
+from finetune_app.search.search import Search
+from finetune_app.training.step import TrainStep
+
+# Shallow cuts, which have the least to gain.
+THAWED = {"test_resnet": "layer2,layer3,layer4,head", "test_vit": "top:75%"}
+SEARCHED = "timm/mobilenetv3_large_100.ra_in1k,timm/resnet18.a1_in1k"
+STEPS = 30
+kernel_seconds = [0.0]
+
+
+class _Enough(BaseException):
+    pass
+
+
+def time_kernels() -> None:
+    run = kernels.run_on_cpu
+
+    def timed(*arguments: Any, **options: Any) -> Any:
+        started = time.thread_time()
+        result = run(*arguments, **options)
+        kernel_seconds[0] += time.thread_time() - started
+        return result
+
+    kernels.run_on_cpu = timed
+
+
+def host_ms(words: list[str], world: World) -> float:
+    """Of the median step, with its feed."""
+    take_step, marks = TrainStep.run, []
+
+    def marked(*arguments: Any) -> Any:
+        marks.append(time.process_time() - kernel_seconds[0])
+        if len(marks) > STEPS:
+            raise _Enough
+        return take_step(*arguments)
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(TrainStep, "run", marked),
+        contextlib.redirect_stdout(io.StringIO()),
+        contextlib.suppress(_Enough),
+    ):
+        run_training(compose([*words, f"run.dir={folder}/run", f"cache.dir={folder}/cache"]), world)
+    return 1000 * float(np.median(np.diff(marks)))
+
+
+def steps(data: list[str], world: World) -> None:
+    for model, thawed in THAWED.items():
+        words = [
+            *(*data, f"model.name={model}", "model.pretrained=false", "data.image_size=32"),
+            *(f"thaw.phases=[{{thaw:[{thawed}],steps:99}}]", "data.batch_size=4", "precision=fp32"),
+            *("data.decode=first", "train.validate_every_epochs=99"),
+        ]
+        cached, uncached = (host_ms([*words, f"cache.trunk={on}"], world) for on in (True, False))
+        print(f"{model}: {cached:.1f} ms from the cache, and {uncached:.1f} ms without")
+
+
+def search(data: list[str], world: World) -> None:
+    """Beside a sample that has grown to its limit, as when the candidates stay close."""
+    config = compose([*data, "model=auto", f"search.models=[{SEARCHED}]", "data.image_size=448"])
+    source = prepare.open_labelled_source(config, world)
+    (whole := Sample(source, Preprocessing(448), 1)).grow(len(source))
+
+    def build(own: Config, download: bool) -> Any:
+        return prepare.new_backbone(own, source.classes, download)
+
+    with mock.patch.multiple(Search, _may_win=lambda *_: True, _settle_doubt=lambda _: False):
+        [choice] = Search(config, source, build, Budget(None, time.time()), "fp32", world).run()
+    peak = peak_memory_bytes(torch.device("cpu")) / 1e9
+    print(f"{len(choice.evidence)} candidates and {len(whole.pixels):,} images: {peak:.2f} GB")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("data")
+    parser.add_argument("what", choices=["steps", "search"])
+    options = parser.parse_args()
+    time_kernels()
+    stand_in.install()
+    measure = steps if options.what == "steps" else search
+    measure(["data=folder", f"data.root={options.data}", "tracker=none"], join_world())
+
+
+if __name__ == "__main__":
+    main()
