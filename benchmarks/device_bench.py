@@ -13,10 +13,11 @@ from typing import Any
 from unittest import mock
 
 import torch
+from safetensors.torch import load_file
 from support.commands import command
 from support.devices import DeviceRanks
 from support.photos import make_photos
-from support.runs import Run, Runs, assert_same_weights
+from support.runs import Run, Runs
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from finetune_app.runtime.world import World
@@ -78,7 +79,10 @@ class Bench:
         """Under SGD, which does not magnify rounding as Adam does. Returns both runs."""
         overrides = (FITTED_THEN_THAWED, "optim=sgd", "cache.trunk=true", *overrides)
         found, expected = self.train(*overrides, engine=engine), self.runs.train("cpu", *overrides)
-        assert_same_weights(found.final_weights(), expected.final_weights(), 0.01)
+        ours, start = found.final_weights(), load_file(expected.path / "start/model.safetensors")
+        for name, theirs in expected.final_weights().items():
+            off, moved = ((own - theirs).double().norm() for own in (ours[name], start[name]))
+            assert off <= 0.03 * moved + 1e-5, f"{name} is off by {off / moved:.0%} of its change"
         losses = [run.summary["validation"]["loss"] for run in (found, expected)]
         torch.testing.assert_close(*losses, rtol=0.01, atol=1e-3)
         return found, expected

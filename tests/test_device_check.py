@@ -48,7 +48,7 @@ def _plant(_world, fault):
 @needs_the_stand_in
 @pytest.mark.parametrize(
     ("fault", "part", "sign"),
-    [("a wait", "waits/single", "_local_scalar_dense"), ("a result", "task/regression", "close")],
+    [("a wait", "waits/single", "_local_scalar_dense"), ("a result", "task/regression", "is off")],
 )
 def test_a_planted_fault_fails_its_part_and_a_skipped_part_is_named(monkeypatch, fault, part, sign):
     def planted(*arguments):
