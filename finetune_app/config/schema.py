@@ -62,7 +62,7 @@ class DistillConfig:
     teacher: str | None = None
     # A folder of images without labels, at any depth.
     unlabelled: str | None = None
-    # How many of those the teacher answers. Default: all, or what fits into half of run.minutes.
+    # How many of those the teacher answers. Default: all, or what fits into 60% of run.minutes.
     images: int | None = setting(None, NOT_NEGATIVE)
     # How much an image's own label counts beside the teacher's answer. 0 ignores the labels.
     label_weight: float = setting(1.0, between(0, 100))
@@ -142,5 +142,10 @@ class Config:
             raise UserError("model=auto picks published weights. Name your model with model=.")
         if self.distill.teacher and self.train.refit.lower() == "true":
             raise UserError("train.refit=true would fit the head without distill.teacher.")
+        if self.distill.teacher and self.data.folds:
+            raise UserError(
+                "data.folds cannot go with distill.teacher: the teacher would pass on the labels "
+                "of each held-out fold. Drop data.folds, and score the student on a test split."
+            )
         if self.train.mixup and self.cache.trunk == "true":
             raise UserError("train.mixup blends pixels, so it cannot go with cache.trunk=true.")

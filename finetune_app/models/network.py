@@ -56,12 +56,13 @@ class Network(nn.Module):
         self.start: Cut | None = None
         self.stop: Cut | None = None
         self._originals = dict(backbone.named_modules())  # FSDP1 changes the paths to them
+        self._unknowns: dict[tuple[Cut, torch.device], tuple[torch.Tensor, dict[str, Any]]] = {}
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         calls: dict[str, Callable[..., Any]] = {}
         if self.start:
-            calls = _calls_from(self.start, inputs)
-            inputs = _unknown(self.start.image, inputs.device)
+            image, skipped = self._unknown(self.start, inputs.device)
+            calls, inputs = _calls_from(self.start.module, skipped, inputs), image.detach()
         if self.stop:
             calls[self.stop.module] = _leave
         replaced = []
@@ -82,27 +83,40 @@ class Network(nn.Module):
             raise RuntimeError(f"the forward pass left out {self.stop.module}")
         return outputs
 
+    def _unknown(self, cut: Cut, device: torch.device) -> tuple[torch.Tensor, dict[str, Any]]:
+        """The image and the skipped outputs, made once, as each would cost a step a kernel."""
 
-def _unknown(like: torch.Tensor, device: torch.device) -> torch.Tensor:
-    return torch.full_like(like, torch.nan if like.is_floating_point() else 0, device=device)
+        def fill(like: torch.Tensor) -> torch.Tensor:
+            return torch.full_like(
+                like, torch.nan if like.is_floating_point() else 0, device=device
+            )
+
+        if (cut, device) not in self._unknowns:
+            made = tree_map_only(torch.Tensor, fill, (cut.image, dict(cut.skipped)))
+            self._unknowns = {(cut, device): made}
+        return self._unknowns[cut, device]
 
 
 def _leave(_module: nn.Module, activations: torch.Tensor, *_: Any, **__: Any) -> None:
     raise _Reached(activations)
 
 
-def _calls_from(cut: Cut, activations: torch.Tensor) -> dict[str, Callable[..., Any]]:
+def _calls_from(
+    start: str, skipped: Mapping[str, Any], activations: torch.Tensor
+) -> dict[str, Callable[..., Any]]:
     """A module that runs again above the cut runs as usual there."""
     below = True
 
     def skip(outputs: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if not below:
             return module(*args, **kwargs)
-        return tree_map_only(torch.Tensor, partial(_unknown, device=activations.device), outputs)
+        if isinstance(outputs, torch.Tensor):  # far quicker than the general way
+            return outputs.detach()  # a new view, which the model may reshape in place
+        return tree_map_only(torch.Tensor, torch.Tensor.detach, outputs)
 
     def enter(module: nn.Module, first: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         nonlocal below
         first, below = activations if below else first, False
         return module(first, *args, **kwargs)
 
-    return {name: partial(skip, found) for name, found in cut.skipped.items()} | {cut.module: enter}
+    return {name: partial(skip, found) for name, found in skipped.items()} | {start: enter}

@@ -6,7 +6,7 @@ from typing import Any
 
 from finetune_app.data.samples import TRAIN, VALIDATION
 from finetune_app.inference.card import write_card
-from finetune_app.run.memory import out_of_memory_message
+from finetune_app.run.memory import can_recover, out_of_memory_message
 from finetune_app.run.results import split_scores
 from finetune_app.runtime.errors import Interrupted, explain
 from finetune_app.runtime.files import write_record
@@ -49,6 +49,9 @@ def concluding(
         raise
     except Exception as error:
         out_of_memory = is_out_of_memory(error)
+        if out_of_memory and can_recover(trainer.config, world):
+            conclude("interrupted")
+            raise
         why = out_of_memory_message(trainer.config, world.size) if out_of_memory else explain(error)
         results["error"] = world.announce_failure(why)
         with suppress(OSError):  # a full disk may be the very reason

@@ -30,7 +30,7 @@ from finetune_app.training.best_model import BestModel
 # Past these, a sample of the images is checked.
 _MOST_TRAINING, _MOST_HELD_OUT, _MOST_PREDICTIONS = 50_000, 5_000, 50_000_000
 # The share of those for a run that may have seen only a small part of its images.
-_SHORT_RUN = 0.1
+_SHORT_RUN, _FEWEST = 0.1, 100
 # Heat maps run on the CPU, and may take this share of the training time, within these seconds.
 _HEAT_SHARE, _HEAT_SECONDS, _HEAT_MOST_BYTES = 0.04, (1, 30), 1.5e9
 
@@ -59,7 +59,10 @@ def review_run(
             review["notes"].append(note := f"{name} failed: {first_line(error)}")
             terminal.say(f"Warning: {note}")
 
-    positions = _sample(dataset, config)
+    first = best.state.progress.phases[0].trunk
+    pace = 0.0 if first and first.cached_stages else dataset.images.reading_seconds
+    affordable = world.on_main(lambda: budget.review_seconds * world.size / max(pace, 1e-9))
+    positions = _sample(dataset, config, max(affordable, _FEWEST))
     features = _features(best, positions, world, f"{world.attempt}/review/{folder.path}")
     if not world.is_main:
         return
@@ -89,7 +92,7 @@ def review_run(
         write_record(folder.review, review)
 
 
-def _sample(dataset: Dataset, config: Config) -> dict[str, np.ndarray]:
+def _sample(dataset: Dataset, config: Config, affordable: float) -> dict[str, np.ndarray]:
     """The positions within each split whose labels are checked."""
     share = _SHORT_RUN if dataset.checks is None or config.run.max_steps else 1
     share = min(share, _MOST_PREDICTIONS / (_MOST_TRAINING * len(dataset.classes)))
@@ -97,6 +100,7 @@ def _sample(dataset: Dataset, config: Config) -> dict[str, np.ndarray]:
     for split in SPLITS:
         if size := len(dataset.splits[split]):
             most = int(share * (_MOST_TRAINING if split == TRAIN else _MOST_HELD_OUT))
+            most = int(min(most, 1 + affordable * size / sum(map(len, dataset.splits.values()))))
             positions[split] = np.sort(random.choice(size, min(size, most), replace=False))
     return positions
 

@@ -31,7 +31,7 @@ from finetune_app.run.assemble import Setup, assemble_trainer
 from finetune_app.run.distilling import with_teacher
 from finetune_app.run.ending import concluding, write_run_report
 from finetune_app.run.folds import CrossValidation
-from finetune_app.run.memory import explaining_out_of_memory
+from finetune_app.run.memory import recovering_from_out_of_memory
 from finetune_app.run.opening import FolderState
 from finetune_app.run.out_of_fold import OutOfFold
 from finetune_app.run.overview import show_data
@@ -59,12 +59,13 @@ _REFITTED = (
 )
 
 
+@recovering_from_out_of_memory
 def run_training(request: Config, world: World, started: float | None = None) -> None:
     """`request.run.dir` must name the same folder on every rank. `started` is a Unix time."""
     budget = Budget(request.run.minutes, started or time.time())
     budget.startup_seconds = world.on_main(time.process_time)  # all ranks must plan alike
     folder = RunFolder(Path(str(request.run.dir)).expanduser())
-    with ExitStack() as stack, explaining_out_of_memory(request, world.size):
+    with ExitStack() as stack:
 
         def lock_and_inspect() -> FolderState:
             stack.enter_context(folder.locked())

@@ -1,5 +1,6 @@
 """A frozen backbone at one image size, measured on a sample of the training images."""
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,6 +22,7 @@ from finetune_app.tasks.ridge import Ridge
 from finetune_app.tasks.task import Task
 
 _CPU_BATCH, _GPU_BATCH = 8, 32
+_GPU_PIXELS = _GPU_BATCH * 224**2  # in a batch, so that larger images need no more memory
 
 
 class Candidate:
@@ -39,7 +41,8 @@ class Candidate:
         self.size: Any = backbone.preprocessing.image_size
         self.backbone: Backbone | None = backbone  # until it is out of the running
         self._sample, self._device, self._precision = sample, device, precision
-        self._batch = _CPU_BATCH if device.type == "cpu" else _GPU_BATCH
+        fitting = _GPU_PIXELS // math.prod(backbone.preprocessing.input_size)
+        self._batch = _CPU_BATCH if device.type == "cpu" else max(2, min(_GPU_BATCH, fitting))
         self._earlier = sum(backbone.feature_widths[:-1])  # the features of earlier stages
         self._features, self._paces = self._pass(sample.pixels[: 2 * self._batch], precision)
         del self._paces[:-1]

@@ -24,6 +24,6 @@ def side_by_side(summary: Mapping[str, Any]) -> list[list[str]]:
     for split in filter(teacher.get, ("validation", "test")):
         caveat = " (flattered: the teacher was trained on these)" * (split in found["flattered"])
         for metric in summary["metrics"]:
-            scores = (metric_text(metric, own[split][metric]) for own in (teacher, summary))
+            scores = (metric_text(metric, own[split].get(metric)) for own in (teacher, summary))
             rows.append([f"{split.capitalize()} {metric_title(metric)}{caveat}", *scores])
     return rows

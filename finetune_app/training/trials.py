@@ -31,6 +31,7 @@ _IMAGES_SCORED = 192
 _IMAGES_TIMED = 8  # on a CPU, which is no faster with more
 _OVERRUN = 0.02  # of the budget
 _CLOSING_IMAGES = 30  # the fewest heat maps of a report cost about this many forward passes
+_CLOSING_READS = 400  # as much decoding as novelty and a report's pictures take
 
 
 @dataclass
@@ -88,7 +89,16 @@ class Trials:
         tested = len(self.parts.dataset.splits[TEST])
         whole = (tested * self._scoring_cost + _CLOSING_IMAGES) * self._forward_pace(None)
         duplicates = tested * self._forward_pace(cut)  # the search for them
-        return self.budget.report_seconds + whole + duplicates + self._validation_seconds(cut)
+        sizes = {split: len(members) for split, members in self.evaluator.dataset.splits.items()}
+        reading = (_CLOSING_READS + sizes[VALIDATION]) * self._reading_pace
+        reading += min(sum(sizes.values()) * self._reading_pace, self.budget.review_seconds)
+        fixed = self.budget.report_seconds + reading
+        return fixed + whole + duplicates + self._validation_seconds(cut)
+
+    @cached_property
+    def _reading_pace(self) -> float:
+        world = self.parts.world
+        return world.on_main(lambda: self.parts.dataset.images.reading_seconds) / world.size
 
     def _validation_seconds(self, cut: Cut | None) -> float:
         images = len(self.parts.dataset.splits[VALIDATION])
@@ -139,7 +149,7 @@ class Trials:
         engine.prepare(cut, training=False)
         with torch.no_grad(), autocast(world.device, precision):
             seconds = self._time(lambda: engine.model(inputs.clone()).sum().item())
-        return seconds / (len(inputs) * world.size)
+        return seconds / (len(inputs) * world.size) + (0 if cut else self._reading_pace)
 
     def _step_pace(self, phase: Phase, cut: Cut | None) -> float:
         key = cut, frozenset(phase.trainable)
