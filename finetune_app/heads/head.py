@@ -35,7 +35,6 @@ class HeadDesign:
     # For a head on every position: the (height, width) of an input, and of what one pass takes.
     size: list[int] | None = None
     tile: list[int] | None = None
-    centre: float = 0.5  # where in its cell of the map a position's view is centred
 
     @property
     def widths(self) -> tuple[int, ...]:

@@ -83,7 +83,7 @@ class Scanner:
                 "with model.head_type=patches."
             )
         self._predictor, self._head, self._is_full = predictor, head, full_resolution
-        self._tile, self._centre = (design.tile[0], design.tile[1]), design.centre
+        self._tile = design.tile[0], design.tile[1]
 
     @torch.no_grad()
     def scan(self, content: bytes | Image.Image) -> Scan:
@@ -92,7 +92,7 @@ class Scanner:
         is_count = head.unit[:, None, None] > 0
         evidence = functional.softplus(scores).where(is_count, (scores - peaks).exp())
         step = np.subtract(box[2:], box[:2]) / scores.shape[:0:-1]
-        origin = box[:2] + step * self._centre
+        origin = box[:2] + step / 2
         return Scan(row, evidence.cpu(), size, origin, step, head, self._predictor.task)
 
     def _fitted(self, content: bytes | Image.Image, size: tuple[int, int]) -> tuple[Any, ...]:

@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from finetune_app.heads.head import HeadDesign, Tap
-from finetune_app.models.channels import first_convolution
 from finetune_app.models.layout import Layout
 from finetune_app.models.mapped import structural_copy
 from finetune_app.models.probe import Probe, head_gives_logits
@@ -37,10 +36,7 @@ def design_head(kind: str, module: nn.Module, probe: Probe, layout: Layout) -> H
         pieces = sorted(
             (m for stage in layout.stages for m in stage.modules), key=probe.calls.index
         )
-        # Padded strides centre a cell's view on its first pixels, and plain patches on its middle.
-        first = first_convolution(module)
-        centre = 0.125 if first and first.padding != (0, 0) else 0.5
-        return HeadDesign(kind, taps, pieces[pieces.index(taps[-1].module) :], centre=centre)
+        return HeadDesign(kind, taps, pieces[pieces.index(taps[-1].module) :])
     if not head_gives_logits(module, probe):
         raise UserError("model.head_type=depths needs a model that ends in a linear layer.")
     width = module.get_parameter(f"{probe.head[-1]}.weight").shape[1]

@@ -45,7 +45,9 @@ _SOLVED = 0.1  # an error that a larger size could not lower by much
 _USUAL_PIXELS, _LARGE_PIXELS = 224**2, 320**2
 _MOST_KINDS = 24  # of defect. More outputs than this name things
 _TRIAL_SHARE, _TRIAL_EFFORT, _FOLDS = 0.04, 0.2, 3
-_COUNTS_ALLOWANCE = 1.1  # a sum gains more from further images than a pooled head does
+# The share of the pooled error to beat. Other pooled candidates would do a little better than the
+# first, but a sum gains more than they do from further images.
+_TO_BEAT, _TO_BEAT_FOR_COUNTS = 0.85, 1.1
 # Images are left out before the others shrink below so many pixels, down to so many images.
 _LEAST_PIXELS, _LEAST_IMAGES = 384**2, 600
 # Beside the trunk's pass: overlap, the cache and the head; images for checks; two fits, in reports.
@@ -88,20 +90,20 @@ class Detail:
             if is_asked:
                 raise
             return None
-        pixels, share = self._affordable(backbone)
+        pixels, share = self._affordable(backbone, math.prod(self._size(own, math.inf, 1)))
         is_blind = pooled + 2 * errors.std() / math.sqrt(len(errors)) > _GUESSING
         evidence = [{"head_type": "pooled", "image_size": self.first.size, "error": pooled}]
         reason = "It is the largest size that the time allows, up to the images' own."
-        if is_blind and min(pixels, math.prod(own)) > _LARGE_PIXELS:
+        if is_blind and is_large and pixels > _USUAL_PIXELS:
             reason = f"A pooled head does no better than guessing. {reason}"
         elif not is_asked:
             tried, error = backbone.preprocessing.input_size, self._error(backbone)
-            if not error < pooled * (_COUNTS_ALLOWANCE if counts else 1):
+            if not error < pooled * (_TO_BEAT_FOR_COUNTS if counts else _TO_BEAT):
                 return None
             evidence.append({"head_type": "patches", "image_size": list(tried), "error": error})
             if error < _SOLVED and math.prod(tried) < pixels:
                 pixels, reason = math.prod(tried), "A larger size would add little."
-            reason = f"It did about as well as a pooled head or better, on a sample. {reason}"
+            reason = f"On a sample, it promises more than a pooled head. {reason}"
 
         height, width = size = self._size(own, pixels, patch_side(backbone))
         model = replace(self.first.model, head_type="patches")
@@ -130,7 +132,7 @@ class Detail:
         return self.build(self.config.with_values({"model": model, "data.image_size": size}), True)
 
     @torch.no_grad()
-    def _affordable(self, backbone: Backbone) -> tuple[float, float]:
+    def _affordable(self, backbone: Backbone, most: int) -> tuple[float, float]:
         """An image's pixels, and the share of the images, that the time and the cache allow."""
         costs, device, times = self.costs, self.world.device, []
         module, tiles = structural_copy(backbone.module).to(device), backbone.probe.images
@@ -150,7 +152,8 @@ class Detail:
         )
         others = costs.test_images + _EXTRA_IMAGES * costs.ranks
         least = min(_LEAST_PIXELS, room / (min(costs.images, _LEAST_IMAGES) + others))
-        pixels = max(room / (costs.images + others), least, _USUAL_PIXELS / 4)
+        pixels = min(most, max(room / (costs.images + others), least, _USUAL_PIXELS / 4))
+        pixels = most if self.config.data.image_size else pixels
         share = max(room / pixels - others, min(costs.images, _LEAST_IMAGES)) / costs.images
         return pixels, 1.0 if share > 0.99 else share
 
