@@ -20,6 +20,8 @@ from finetune_app.tasks.task import Task
 PRIMING_IMAGES = 16
 _WHITENED_ROWS, _WHITENING_FLOOR = 20_000, 0.5
 _BLUNT = 4.0  # the gain that a measurement starts with
+# A position counts up to half an object, or this many times the mean where they are crowded.
+_MOST_COUNTED, _MOST_DENSITIES = 0.5, 8
 _KEPT_BYTES = 6e8  # for the positions that a fit holds
 # Positions of an image in a step. A sum of few would be mostly the noise of their sampling.
 _BAG, _BAG_FOR_COUNTS = 64, 1024
@@ -51,15 +53,17 @@ def prime(
     scale, shift = torch.tensor(task.scale).float(), torch.tensor(task.shift).float()
     head.unit.copy_(counts / scale)
     head.zero.copy_(-shift / scale)
-    if head.hidden.mean.any():
-        return
     random, (height, width), rows = np.random.default_rng(0), design.tile, []
     for image in images:
         top, left = random.integers(np.subtract(design.size, design.tile) + 1)
         tile = image[..., top : top + height, left : left + width]
         rows.append(_rows(head_input(module.eval(), tile)[0]).cpu())
     positions = len(rows[0]) * math.prod(design.size) / (height * width)
-    head.offset[counts] = (shift[counts] / positions).clamp(1e-9, 50).expm1().log()
+    density = counts * shift / positions
+    head.most.copy_((_MOST_DENSITIES * density).clamp(min=_MOST_COUNTED))
+    if head.hidden.mean.any():
+        return
+    head.offset[counts] = (density / head.most)[counts].logit(1e-9)
     head.log_gain[torch.from_numpy(task.numbers) & ~counts] = math.log(_BLUNT)
 
     sample = torch.cat(rows)

@@ -43,6 +43,7 @@ class PatchHead(nn.Module):
         self.bias = nn.Parameter(torch.zeros(classes))
         # For a count, its logit is `zero + unit * count`. The unit of any other output is 0.
         self.unit, self.zero = nn.Buffer(torch.zeros(classes)), nn.Buffer(torch.zeros(classes))
+        self.most = nn.Buffer(torch.ones(classes))  # that one position can count
         self.zoom = nn.Buffer(torch.ones(2))  # from a usual training image to the input, (y, x)
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
@@ -60,8 +61,12 @@ class PatchHead(nn.Module):
         """Of scores (N, C, P). `weights` (N, 1, P) says how many positions each stands for."""
         weights = torch.ones_like(scores[:, :1]) if weights is None else weights
         peak = (scores + weights.log()).logsumexp(2) - weights.sum(2).log()
-        count = (functional.softplus(scores) * weights).sum(2)
+        count = (self.counted(scores) * weights).sum(2)
         return self.logits(peak, count)
+
+    def counted(self, scores: torch.Tensor) -> torch.Tensor:
+        """Of scores (N, C, P). Without a bound, one odd position could count as dozens."""
+        return self.most[:, None] * scores.sigmoid()
 
     def logits(self, peak: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
         return torch.where(

@@ -90,7 +90,8 @@ class Scanner:
         head, size = self._head, size_of(content, self._predictor.preprocessing)
         row, scores, peaks, box = (self._whole if self._is_full else self._fitted)(content, size)
         is_count = head.unit[:, None, None] > 0
-        evidence = functional.softplus(scores).where(is_count, (scores - peaks).exp())
+        counted = head.counted(scores.flatten(1)).view(scores.shape)
+        evidence = counted.where(is_count, (scores - peaks).exp())
         step = np.subtract(box[2:], box[:2]) / scores.shape[:0:-1]
         origin = box[:2] + step / 2
         return Scan(row, evidence.cpu(), size, origin, step, head, self._predictor.task)
@@ -132,7 +133,7 @@ class Scanner:
             divisor_override=1,
         )
         peaks = sums.amax((1, 2), True).log() + highest
-        counts = functional.softplus(scores).sum((1, 2))
+        counts = head.counted(scores.flatten(1)).sum(1)
         logits = head.logits(peaks.flatten() - math.log(math.prod(window)), counts).cpu().numpy()
         corner = np.divide((columns, rows), cells[::-1]) * size / zoomed
         return np.append(logits, np.nan), scores, peaks, (0, 0, *corner)
