@@ -1,9 +1,9 @@
 """How honest and how steady a cross-validated score is.
 
-    python benchmarks/folds.py draws DATA [--features FILE]
+    python benchmarks/folds.py draws DATA
     python benchmarks/folds.py lot DATA [OVERRIDE ...]
 
-DATA has class folders under train/, and for `draws` under validation/ or test/.
+DATA has class folders under train/, and for `draws` under test/.
 """
 
 import argparse
@@ -13,10 +13,8 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import timm
 import torch
-from torch.utils.data import DataLoader
-from torchvision.datasets import ImageFolder
+from suggest import CACHE, frozen_features
 
 from finetune_app.cli.composing import compose
 from finetune_app.config import TrainConfig
@@ -25,31 +23,14 @@ from finetune_app.run.train import run_training
 from finetune_app.runtime.world import World
 from finetune_app.tasks.single_label import SingleLabel
 
-BACKBONE, IMAGES, FOLDS, DRAWS, SEEDS = "mobilenetv3_large_100.ra_in1k", 200, 5, 40, 10
+IMAGES, FOLDS, DRAWS, SEEDS = 200, 5, 40, 10
 
 
-@torch.no_grad()
-def frozen_features(data: Path) -> list[tuple[torch.Tensor, np.ndarray]]:
-    model = timm.create_model(BACKBONE, pretrained=True, num_classes=0).eval()
-    squash = {"crop_pct": 1.0, "crop_mode": "squash"}
-    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model) | squash)
-    held_out = next(path for name in ("validation", "test") if (path := data / name).exists())
-    folders = (ImageFolder(path, transform) for path in (data / "train", held_out))
-    return [
-        (torch.cat([model(x) for x, _ in DataLoader(images, 16)]), np.array(images.targets))
-        for images in folders
-    ]
-
-
-def draws(data: Path, stored: Path | None) -> None:
+def draws(data: Path, cache: Path) -> None:
     """The run's own folds and head fit, on features that are computed once."""
-    if stored and stored.exists():
-        splits = torch.load(stored, weights_only=False)
-    else:
-        splits = frozen_features(data)
-        if stored:
-            torch.save(splits, stored)
-    (features, labels), (new, truth) = splits
+    stored = frozen_features(data, cache)
+    features, new = torch.from_numpy(stored["train"]), torch.from_numpy(stored["test"])
+    labels, truth = stored["train_labels"], stored["test_labels"]
     classes, gaps = list(map(str, range(labels.max() + 1))), []
 
     def answers(task: SingleLabel, rows: np.ndarray, asked: torch.Tensor) -> np.ndarray:
@@ -62,16 +43,24 @@ def draws(data: Path, stored: Path | None) -> None:
         folds, right = deal(labels[rows], rows, FOLDS, seed), np.zeros(IMAGES, bool)
         for own in (folds == fold for fold in range(FOLDS)):
             right[own] = answers(task, rows[~own], features[rows[own]]) == labels[rows[own]]
-        shipped = np.mean(answers(task, rows, new) == truth)
-        # Any one fold is a stratified hold-out of a fifth, so all five are counted as such.
-        alone = np.array([right[folds == fold].mean() for fold in range(FOLDS)])
-        gaps.append(
-            [shipped, right.mean(), abs(right.mean() - shipped), abs(alone - shipped).mean()]
+        rest = np.setdiff1d(range(len(labels)), rows)
+        shipped = np.array(
+            [
+                np.mean(answers(task, rows, new) == truth),
+                np.mean(answers(task, rows, features[rest]) == labels[rest]),
+            ]
         )
-    shipped, pooled, by_folds, by_one = 100 * np.mean(gaps, 0)
-    print(f"Accuracy: {shipped:.1f}% for the shipped model, {pooled:.1f}% by cross-validation.")
-    print(f"Mean gap: {by_folds:.2f} points with folds, {by_one:.2f} with one hold-out.")
-    print(f"Folds are closer by {1 - by_folds / by_one:.0%}.")
+        # Any one fold is a stratified hold-out of a fifth, so all five are counted as such.
+        alone = np.array([[right[folds == fold].mean()] for fold in range(FOLDS)])
+        gaps.append([shipped, abs(right.mean() - shipped), abs(alone - shipped).mean(0)])
+    means = 100 * np.mean(gaps, 0).T
+    for where, (score, by_folds, by_one) in zip(
+        ("test/", "the rest of train/"), means, strict=True
+    ):
+        print(
+            f"The shipped model has {score:.1f}% on {where}. Folds miss that by {by_folds:.2f} "
+            f"points, and one hold-out by {by_one:.2f}: {1 - by_folds / by_one:.0%} closer."
+        )
 
 
 def lot(data: Path, overrides: list[str]) -> None:
@@ -99,9 +88,9 @@ if __name__ == "__main__":
     parser.add_argument("experiment", choices=["draws", "lot"])
     parser.add_argument("data", type=Path)
     parser.add_argument("overrides", nargs="*")
-    parser.add_argument("--features", type=Path, help="keeps the features for the next time")
+    parser.add_argument("--cache", type=Path, default=CACHE, help="keeps the features")
     options = parser.parse_args()
     if options.experiment == "draws":
-        draws(options.data, options.features)
+        draws(options.data, options.cache)
     else:
         lot(options.data, options.overrides)

@@ -24,11 +24,12 @@ from finetune_app.suggest.coverage import most_useful
 from finetune_app.tasks.single_label import SingleLabel
 
 BACKBONE = "timm/mobilenetv3_large_100.ra_in1k"
+CACHE = Path("runs/frozen-features")
 ROUNDS = 4, 6, 8  # labels a class after each
 POOL_SHARE, LARGEST_POOL = 0.9, 1500
 
 
-def features(folder: Path, cache: Path) -> dict[str, np.ndarray]:
+def frozen_features(folder: Path, cache: Path) -> dict[str, np.ndarray]:
     if not (file := cache / f"{folder.name}.npz").exists():
         config = compose(["model=auto", f"search.models=[{BACKBONE}]"])
         predictor, arrays = untrained(config, 32, "auto"), {}
@@ -90,10 +91,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sets", type=Path, nargs="+")
     parser.add_argument("--seeds", type=int, default=20)
-    parser.add_argument("--cache", type=Path, default=Path("runs/suggest-features"))
+    parser.add_argument("--cache", type=Path, default=CACHE, help="keeps the features")
     options = parser.parse_args()
     for folder in options.sets:
-        data = features(folder, options.cache)
+        data = frozen_features(folder, options.cache)
         scores = 100 * np.array([simulate(data, seed) for seed in range(options.seeds)])
         for total, (suggested, by_lot) in zip(ROUNDS, scores.transpose(1, 2, 0), strict=True):
             gains = suggested - by_lot

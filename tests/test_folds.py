@@ -86,19 +86,13 @@ def test_a_frozen_trunk_sees_each_image_once_and_the_results_are_of_all_of_them(
     patches = [("finetune_app.features.trunk_cache.TrunkCache.activations", counting)]
     run = runs.train("run", FOLDS, HEAD, patches=patches, report=True)
     assert len(computed) == 61
+    runs.train("steps", FOLDS, "thaw.phases=[{thaw:[head],epochs:2}]", patches=patches)
+    assert len(computed) == 61 * 2  # one augmented view more
 
     rows, pooled = _rows(run), run.summary["cross_validation"]
     files = sorted(str(path.relative_to(runs.photos)) for path in runs.photos.rglob("*.png"))
     assert sorted(row["path"] for row in rows) == files
-    assert list(rows[0]) == [
-        "path",
-        "fold",
-        "truth",
-        "label",
-        "confidence",
-        "novelty",
-        "unfamiliar",
-    ]
+    assert ",".join(rows[0]) == "path,fold,truth,label,confidence,novelty,unfamiliar"
     assert all(row["truth"] == row["path"].split("/")[1] for row in rows)
     for scores in (pooled, *pooled["folds"]):
         own = [row for row in rows if int(row["fold"]) == scores.get("fold", int(row["fold"]))]

@@ -5,6 +5,7 @@ import io
 import json
 import re
 import shlex
+from itertools import product
 
 import numpy as np
 import onnxruntime
@@ -211,14 +212,7 @@ def test_predict_and_explain_name_each_column(trained, tmp_path):
     runs, _, run, _ = trained
     asked = run.path, runs.photos / "080.png", "--trust-code"
     [row] = csv.DictReader(io.StringIO(command("predict", *asked).out))
-    assert list(row)[:-2] == [
-        "path",
-        "colour",
-        "colour.confidence",
-        "level",
-        "level.confidence",
-        "grams",
-    ]
+    assert ",".join(list(row)[:-2]) == "path,colour,colour.confidence,level,level.confidence,grams"
     for _ in range(2):
         command("predict", *asked, "--threshold", "level=1=0", "--output", tmp_path / "p.jsonl")
     outputs = json.loads((tmp_path / "p.jsonl").read_text())["outputs"]
@@ -268,3 +262,30 @@ def test_a_stopped_run_resumes_exactly_and_two_ranks_agree(trained, two_ranks):
     assert sharded.summary["validation"]["mean_score"] == pytest.approx(
         run.summary["validation"]["mean_score"], abs=0.05
     )
+
+
+def test_folds_by_group_on_two_ranks_score_each_column(trained, two_ranks):
+    runs, words, *_ = trained
+    words += "data.folds=3", r"data.group_pattern=(\d\d)\d", "model.head_type=depths"
+    run = runs.train("folds", *words, "engine=fsdp1", on=two_ranks, report=True)
+    with (runs.photos / "labels.csv").open() as given, (run.path / "out_of_fold.csv").open() as own:
+        pairs = list(zip(csv.DictReader(given), csv.DictReader(own), strict=True))
+    assert [row["path"] for _, row in pairs] == [row["file"] for row, _ in pairs]
+    assert len({(row["path"][:2], row["fold"]) for _, row in pairs}) == 12
+
+    pooled = run.summary["cross_validation"]
+    measures = {"colour/accuracy": (metrics.accuracy_score, str)}
+    measures["grams/r2"] = metrics.r2_score, float
+    for scores, (name, (measure, kind)) in product((pooled, *pooled["folds"]), measures.items()):
+        column, fold = name.partition("/")[0], str(scores.get("fold", ""))
+        rows = [pair for pair in pairs if pair[0][column] and fold in ("", pair[1]["fold"])]
+        truth, answers = ([kind(pair[side][column]) for pair in rows] for side in (0, 1))
+        assert scores[name] == pytest.approx(measure(truth, answers), abs=1e-3)
+    assert pooled["outputs"]["colour"]["beats_guessing"]
+
+    page = (run.path / "report.html").read_text()
+    assert page.count("Confusion matrix of the out-of-fold images") == 2
+    assert json.loads((run.path / "review.json").read_text())["notes"] == []
+    first = json.loads((run.path / "folds/1/summary.json").read_text())
+    for summary, scores in ((run.summary, pooled), (first, pooled["folds"][0])):
+        assert results_row(summary, [])["best/colour/accuracy"] == scores["colour/accuracy"]

@@ -1,6 +1,7 @@
 """`suggest` picks images that are worth a label, and its CSV trains once it is filled in."""
 
 import csv
+import shlex
 import shutil
 
 import numpy as np
@@ -44,8 +45,8 @@ def test_labelled_kinds_wait_and_doubtful_ones_go_first():
 
 def test_a_sample_of_a_large_pool_stands_for_all_of_it():
     pool, kinds = blobs([15_000, 5_000])
-    (_, whole), (row, part) = first(2, pool, 0.1 * kinds)
-    assert (whole, part) == pytest.approx((20_000, np.bincount(kinds)[kinds[row]]), rel=0.05)
+    found = {kinds[row]: images for row, images in first(2, pool, 0.1 * kinds)}
+    assert found == pytest.approx({0: 15_000, 1: 5_000}, rel=0.05)
 
 
 def rows_of(path):
@@ -141,8 +142,12 @@ def test_once_round_the_loop_from_a_backbone(runs, tmp_path):
         == rest
     )
     label(two, 4)
-    summary = runs.train("second", *words, f"data.more_labels={two}").summary
-    assert summary["train_samples"] + summary["validation"]["samples"] == 18
+    second = runs.train("second", *words, f"data.more_labels={two}")
+    said = suggested(second.path, pool, output=(three := tmp_path / "drei, ü.csv")).out
+    label(three, 1)
+    more = shlex.split(said.rpartition("run.dir and ")[2])
+    summary = runs.train("third", *words, *more, "data.folds=2", "run.max_steps=1").summary
+    assert summary["cross_validation"]["samples"] == 14 + 4 + 1
 
 
 @pytest.fixture

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from finetune_app.config import DataConfig
 from finetune_app.data.dataset import file_marks
@@ -34,8 +33,7 @@ def score_labelled(
     answers = Answers(task, predictor.novelty, Question())
 
     def keep(_: Path, target: np.ndarray, row: np.ndarray) -> None:
-        logits = row[None, :-1]
-        table.append(task.reduce(torch.from_numpy(logits), torch.tensor(target[None])).numpy())
+        table.append(task.table(row[None, :-1], target[None]))
         targets.append(target)
         fields.append(answers.of(row))
 

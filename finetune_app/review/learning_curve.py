@@ -27,16 +27,13 @@ class FrozenRows(NamedTuple):
 
 def learning_curve(task: Task, rows: FrozenRows) -> dict[str, Any] | None:
     """None where there are too few images to halve them."""
-    metric, total = (
-        task.select if task.select in task.metrics else task.metrics[0],
-        len(rows.groups),
-    )
-    whole = _scores(task, torch.from_numpy(rows.logits), rows.targets)
+    metric = task.select if task.select in task.metrics else task.metrics[0]
+    whole, total = _scores(task, rows.logits, rows.targets), len(rows.groups)
     points = [*_smaller_sets(task, rows, metric), (total, whole[metric])]
     points = [point for point in points if np.isfinite(task.goodness({metric: point[1]}, metric))]
     if len(points) < 2 or points[-1][0] < total:
         return None
-    is_error = task.goodness({metric: 1}, metric) < 0
+    is_error = task.is_error(metric)
     sizes, scores = np.array(points).T
     errors = (scores if is_error else 1 - scores).clip(min=0)
     # Errors fall about as a power of the labels, and that fit is steadier than the last step.
@@ -65,14 +62,15 @@ def _smaller_sets(task: Task, rows: FrozenRows, metric: str) -> list[tuple[int, 
         found = []
         for own in sets:
             weight, bias, _ = task.fit_head(features[own], targets[own], groups[own])
-            found.append(_scores(task, features[~own] @ weight.T + bias, targets[~own])[metric])
+            logits = (features[~own] @ weight.T + bias).numpy()
+            found.append(_scores(task, logits, targets[~own])[metric])
         if None not in found:
             points.append((round(fmean(map(np.count_nonzero, sets))), fmean(found)))
     return points
 
 
-def _scores(task: Task, logits: torch.Tensor, targets: np.ndarray) -> Scores:
-    return task.scores(task.reduce(logits, torch.from_numpy(targets)).numpy(), targets)
+def _scores(task: Task, logits: np.ndarray, targets: np.ndarray) -> Scores:
+    return task.scores(task.table(logits, targets), targets)
 
 
 def _neediest(scores: Scores) -> list[dict[str, Any]]:

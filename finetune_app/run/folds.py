@@ -40,6 +40,7 @@ from finetune_app.training.trainer import Trainer
 
 # The shipped model comes last, so it would pay for every estimate that was too low.
 _SHIPPED_MARGIN = 1.1
+_CURVE_POINTS = 8  # validations that steer nothing only draw a curve, and could cost a third
 
 Record = dict[str, Any]
 
@@ -151,8 +152,12 @@ class CrossValidation:
         )
         growth = len(setup.job.dataset.splits[TRAIN]) / len(job.dataset.splits[TRAIN])
         repeats, budget = self._share_of_time(number, growth)
+        schedule = prepare.laid_out(setup.schedule, job)
+        if not self._steered:
+            epochs = schedule.spans()[-1].stop / schedule.steps_per_epoch / _CURVE_POINTS
+            schedule = replace(schedule, validation_epochs=max(schedule.validation_epochs, epochs))
         trainer = assemble_trainer(
-            replace(setup, job=job, schedule=prepare.laid_out(setup.schedule, job)),
+            replace(setup, job=job, schedule=schedule),
             *(state, folder, recorder, DecisionLog(folder.decisions, world), budget, world),
             repeats=repeats,
         )

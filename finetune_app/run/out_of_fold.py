@@ -55,12 +55,8 @@ def predict_fold(
     return _scores_of_part(task, logits.numpy(), dataset.targets[members]), count
 
 
-def _table(task: Task, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    return task.reduce(torch.from_numpy(logits), torch.from_numpy(targets)).numpy()
-
-
 def _scores_of_part(task: Task, logits: np.ndarray, targets: np.ndarray) -> Scores:
-    table = _table(task, logits, targets)
+    table = task.table(logits, targets)
     return task.scores_of_part(table, targets) | {"loss": task.scores(table, targets)["loss"]}
 
 
@@ -110,7 +106,7 @@ class OutOfFold:
         world.on_main(lambda: write_text(folder.out_of_fold, self._as_csv(setup.job)))
 
         targets, folds = dataset.targets[self.indices], dataset.folds[self.indices]
-        pooled = results.split_scores(_table(task, self.logits, targets), TRAIN, dataset, task)
+        pooled = results.split_scores(task.table(self.logits, targets), TRAIN, dataset, task)
         each = [
             {key: record[key] for key in ("fold", "model", "step", "seconds")}
             | _scores_of_part(task, self.logits[folds == number], targets[folds == number])

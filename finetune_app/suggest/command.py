@@ -1,5 +1,6 @@
 """From a model and unlabelled images to the suggestions."""
 
+import json
 import os
 import shlex
 from collections.abc import Callable, Sequence
@@ -104,12 +105,22 @@ def suggest(
         )
     if len(picks) < count:
         terminal.say(f"Only {len(picks)} different image(s) have no label yet.")
-    key = "data.more_labels" if model or labelled else "data=csv data.labels"
+    how = _how_to_train(output, model, bool(labelled))
     terminal.say(
         f"Wrote {output} and {sheet_of(output)}, with {len(picks):,} of {len(rows):,} images.\n"
-        f"Next: fill in {', '.join(task.headers)}, then train with {key}={shlex.quote(str(output))}"
+        f"Next: fill in its column(s) {', '.join(task.headers)}, then {how}"
     )
     return unreadable
+
+
+def _how_to_train(output: Path, model: Path | None, has_labels: bool) -> str:
+    if not (model or has_labels):
+        words = "+experiment=auto", "data=csv", f"data.labels={output}", "data.folds=5"
+        return f"run: finetune-app train {shlex.join(words)} run.minutes=5"
+    # The key takes every round's file, so naming only the newest would lose the others.
+    files = [*(known.more_labels_of_run(model) if model else []), str(output)]
+    value = json.dumps(files, ensure_ascii=False, separators=(",", ":")) if files[1:] else output
+    return f"train as before, with a new run.dir and {shlex.quote(f'data.more_labels={value}')}"
 
 
 def _pool(

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 _FEWEST_COMPARED, _DIMENSIONS, _AT_ONCE = 8000, 128, 64
 _SURE = 0.05  # the weight of an image that the model does not doubt at all
+_ALIKE = 0.25  # the likeness at a cosine of 0.3, which unrelated images seldom reach
 
 
 def most_useful(
@@ -43,7 +44,7 @@ def most_useful(
             gains[some] = likeness(points[some]).sub_(covered).relu_() @ weights
             is_stale[some] = False
         own = likeness(points[best])
-        yield int(rows[best]), float(images[own > covered].sum())
+        yield int(rows[best]), float(images[own > covered.clamp(min=_ALIKE)].sum())
         covered, gains[best] = covered.maximum(own), -1
 
 

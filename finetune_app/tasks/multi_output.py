@@ -43,12 +43,6 @@ class _Part:
         rows = np.flatnonzero(~np.isnan(own[:, 0]))
         return rows, own[rows] if self.is_number else own[rows].argmax(1)
 
-    def table(self, logits: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """What its task scores, for the known rows."""
-        rows, own = self.known(targets)
-        found = torch.from_numpy(logits[rows, self.outputs])
-        return self.task.reduce(found, torch.from_numpy(own)).numpy(), own
-
 
 class MultiOutput(Task):
     """A task for each column, side by side on one matrix of logits.
@@ -86,9 +80,8 @@ class MultiOutput(Task):
     def _empty_parts(self) -> Iterator[_Part]:
         for name, span in spans(self.classes).items():
             kind = Grade if is_ordered(name, span.classes, self.reading) else SingleLabel
-            yield _Part(
-                name, span.outputs, kind(span.classes) if span.classes else Regression([name])
-            )
+            task = kind(span.classes) if span.classes else Regression([name])
+            yield _Part(name, span.outputs, task)
 
     def _settle(self, config: TrainConfig, targets: np.ndarray) -> None:
         if isinstance(config.class_weights, list):
@@ -117,10 +110,8 @@ class MultiOutput(Task):
         ]
 
     def _restore(self, record: Mapping[str, Any]) -> None:
-        self._adopt(
-            replace(p, task=p.task.from_record(record["outputs"][p.name], p.task.classes))
-            for p in self._empty_parts()
-        )
+        parts = [(part, record["outputs"][part.name]) for part in self._empty_parts()]
+        self._adopt(replace(p, task=p.task.from_record(own, p.task.classes)) for p, own in parts)
 
     def to_record(self) -> dict[str, Any]:
         return super().to_record() | {
@@ -159,14 +150,13 @@ class MultiOutput(Task):
     def fit_head(
         self, features: torch.Tensor, targets: np.ndarray, groups: np.ndarray | None = None
     ) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
-        bias, found, penalties = torch.zeros(len(self.classes)), {}, {}
+        bias, found, penalty = torch.zeros(len(self.classes)), {}, 0.0
         weight = torch.zeros(len(bias), features.shape[1])
         for part, rows, own in self._with_known(targets, 2):
             fitted = part.task.fit_head(features[rows], own, _of(groups, rows))
             weight[part.outputs], bias[part.outputs], evidence = fitted
-            found[part], penalties[part.name] = evidence["held_out"], evidence["regularisation"]
-        held_out = self._joined(found, max((own["samples"] for own in found.values()), default=0))
-        penalty = max(penalties.values(), default=0.0)
+            found[part], penalty = evidence["held_out"], max(penalty, evidence["regularisation"])
+        held_out = self._joined(found, len(targets))
         return weight, bias, {"method": "ridge", "regularisation": penalty, "held_out": held_out}
 
     def out_of_fold(
@@ -185,15 +175,6 @@ class MultiOutput(Task):
             outputs[rows, part.outputs] = part.task.as_outputs(own)
         return outputs
 
-    def link(
-        self, fitted: torch.Tensor, targets: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        scale, shift = super().link(fitted, targets)
-        for part, rows, own in self._with_known(targets.numpy()):
-            found = part.task.link(fitted[rows, part.outputs], torch.from_numpy(own))
-            scale[part.outputs], shift[part.outputs] = found
-        return scale, shift
-
     # Scoring
 
     @property
@@ -203,7 +184,8 @@ class MultiOutput(Task):
     def _tables(
         self, logits: np.ndarray, targets: np.ndarray
     ) -> Iterator[tuple[_Part, tuple[np.ndarray, np.ndarray]]]:
-        return ((part, part.table(logits, targets)) for part, *_ in self._with_known(targets))
+        for part, rows, own in self._with_known(targets):
+            yield part, (part.task.table(logits[rows, part.outputs], own), own)
 
     def _flat(self, found: Mapping[_Part, Scores]) -> Scores:
         """The columns' metrics under their long names, after their mean. Also for intervals."""
@@ -214,12 +196,7 @@ class MultiOutput(Task):
     def _joined(self, found: Mapping[_Part, Scores], samples: int) -> Scores:
         """A column without a known cell has no score."""
         loss = fmean([own["loss"] for own in found.values()] or [np.nan])
-        return {
-            "loss": loss,
-            **dict.fromkeys(self.metrics),
-            **self._flat(found),
-            "samples": samples,
-        }
+        return dict.fromkeys(self.metrics) | self._flat(found) | {"loss": loss, "samples": samples}
 
     def scores(self, table: np.ndarray, targets: np.ndarray) -> Scores:
         found = {part: part.task.scores(*own) for part, own in self._tables(table, targets)}
@@ -232,7 +209,7 @@ class MultiOutput(Task):
 
     def context(self, table: np.ndarray, targets: np.ndarray) -> Scores:
         """The mean's interval is the mean of the intervals, which errs on the wide side."""
-        found = {}
+        found: dict[_Part, Scores] = {}
         for part, own in self._tables(table, targets):
             task = part.task
             found[part] = {"task": task.name, "classes": task.classes, "select": task.select}

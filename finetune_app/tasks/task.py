@@ -187,6 +187,10 @@ class Task(ABC):
         """The row for each image that `scores` needs."""
         return logits.float()
 
+    def table(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """`reduce`, for arrays."""
+        return self.reduce(torch.from_numpy(logits), torch.tensor(targets)).numpy()
+
     @abstractmethod
     def scores(self, table: np.ndarray, targets: np.ndarray) -> Scores:
         """The plain loss, the number of samples, each of `metrics`, and details."""

@@ -81,20 +81,21 @@ class ConsoleSink:
             return
         select = summary["select"]
         title = metric_title(select)
-        terminal.show_table(
-            ["Phase", "Trained", "Parameters", "Steps", "Seconds", title[0].upper() + title[1:]],
+        header = ["Phase", "Trained", "Parameters", "Steps", "Seconds"]
+        if "cross_validation" not in summary:  # a model from all folds is never validated
+            header.append(title[0].upper() + title[1:])
+        rows = [
             [
-                [
-                    phase["name"],
-                    stages_text(phase["stages"]),
-                    f"{phase['trainable_parameters']:,}",
-                    phase["steps"],
-                    f"{phase['seconds']:.1f}",
-                    metric_text(select, phase["score"]),
-                ]
-                for phase in summary["phases"]
-            ],
-        )
+                phase["name"],
+                stages_text(phase["stages"]),
+                f"{phase['trainable_parameters']:,}",
+                phase["steps"],
+                f"{phase['seconds']:.1f}",
+                metric_text(select, phase["score"]),
+            ]
+            for phase in summary["phases"]
+        ]
+        terminal.show_table(header, [row[: len(header)] for row in rows])
         splits = [
             (split_title(split, summary), summary[split] or {}) for split in ("validation", "test")
         ]

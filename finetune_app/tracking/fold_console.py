@@ -18,7 +18,7 @@ class FoldConsoleSink(ConsoleSink):
             terminal.say(f"{self._title}.")
         elif event["event"] == "resume":
             terminal.say(f"{self._title}, resuming at step {event['step']}.")
-        elif event["event"] not in ("note", "audit"):
+        elif event["event"] not in ("note", "audit", "validation", "decision"):
             super().show(event)
 
     def close(self, summary: dict[str, Any]) -> None:
