@@ -85,6 +85,13 @@ def test_a_validation_file_may_lack_a_class_or_add_one(tmp_path):
     np.testing.assert_array_equal(source.targets[-2:], [[0, 1, 1], [NAN, NAN, 2]])
 
 
+def test_a_later_file_cannot_turn_grades_into_classes(tmp_path):
+    text, later = "file,grade,kg\n0.png,0,1.5\n1.png,1,2.5\n2.png,2,1\n", tmp_path / "more.csv"
+    later.write_text("file,grade,kg\n3.png,1,2\n4.png,about 2,1\n")
+    with pytest.raises(UserError, match=r"line 3 has 'about 2'.*no grade"):
+        read(tmp_path, text, more_labels=str(later))
+
+
 @pytest.mark.parametrize("header", ["disease,leaf side", "label,class", "label,grade 0=none"])
 def test_several_likely_columns_lead_to_a_command_that_works(tmp_path, header):
     text = f"file,{header}\n" + "".join(f"{n}.png,{'ab'[n % 2]},{'xyz'[n % 3]}\n" for n in range(9))

@@ -188,6 +188,7 @@ def test_a_partly_filled_csv_joins_class_folders(read, header):
         ("one", ["photo,tint", "blue", "red"], "label", ["", "blue"], ["blue"]),
         ("several", ["photo,a,b", "1,0", "1,1"], "labels", ["b", "", "[]"], ["b", ""]),
         ("numbers", ["photo,kg", "1.5", "2"], "kg", ["", "3"], ["3.0"]),
+        ("numbers", ["photo,kg", "1.5", "2"], "KG", ["", "3"], ["3.0"]),
         ("columns", ["photo,a,kg", "x,1.5", "y,2"], "a,kg", ["y,", ",", ",4"], ["a=y", "kg=4.0"]),
     ],
 )

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 _FEWEST_COMPARED, _DIMENSIONS, _AT_ONCE = 8000, 128, 64
 _SURE = 0.05  # the weight of an image that the model does not doubt at all
-_ALIKE = 0.25  # the likeness at a cosine of 0.3, which unrelated images seldom reach
+_ALIKE = 0.2  # the likeness at a cosine of 0.2, which unrelated images seldom reach
 
 
 def most_useful(

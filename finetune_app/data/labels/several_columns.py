@@ -23,9 +23,8 @@ Kind = str | list[str]  # a value of data.column_kinds
 def read_columns(
     table: Table, names: Sequence[str], config: DataConfig, known: Sequence[str]
 ) -> Labels:
-    """`known` are a model's outputs, or the training file's. Their columns keep name and kind."""
+    """`known` are a model's outputs, or the training file's. Their columns keep their kind."""
     before = spans(known)
-    names = [next((list(before)[at] for at in headers.named(list(before), n)), n) for n in names]
     given = {names[at]: kind for key, kind in config.column_kinds.items() for at in _at(names, key)}
     if not known and (lost := [key for key in config.column_kinds if not _at(names, key)]):
         raise TableError(f"data.column_kinds names {lost[0]}, which is none of {', '.join(names)}.")
@@ -37,6 +36,9 @@ def read_columns(
         column = _without_unknown(column, config, kind if isinstance(kind, list) else kept)
         if not (known or any(column.cells)):
             raise TableError(f"the column {name} is empty. Leave it out of data.label_column.")
+        if not kind and is_ordered(name, kept, {}):  # as a new class, it would end their order
+            problem = "which is no grade. Correct it, or list it in data.ignore_labels."
+            column.refuse(lambda cell: cell and bare_number(cell) is None, problem)
         if not kind and name in before:
             kind = "class" if kept else "number"
         if (kind := kind or _kind(column, name, config)) == "number":
@@ -121,7 +123,7 @@ def _classes(column: Column, kind: Kind) -> tuple[list[str], np.ndarray]:
         names = {cell: spelling(cell) for cell in present}
         classes = sorted(set(names.values()))
     else:  # a spreadsheet may save the grade 2 as 2,00. The zeros of 007 are part of a name
-        names = {c: spelling(c) if c.isdecimal() else f"{values[c]:.15g}" for c in present}
+        names = {c: c if c.isascii() and c.isdecimal() else f"{values[c]:.15g}" for c in present}
         classes = list(dict.fromkeys(names[c] for c in sorted(names, key=lambda c: (values[c], c))))
     places = {name: place for place, name in enumerate(classes)}
     return classes, column.map(lambda cell: places[names[cell]] if cell else -1, np.int64)

@@ -9,11 +9,12 @@ import numpy as np
 from finetune_app.config import DataConfig
 from finetune_app.data.classes import Labels, spelling
 from finetune_app.data.labels.flags import is_flag, read_flags
-from finetune_app.data.labels.headers import multi_output_command, usual
+from finetune_app.data.labels.headers import multi_output_command, named, usual
 from finetune_app.data.labels.lists import example_of_a_list, split_lists
 from finetune_app.data.labels.numbers import bare_number, read_numbers
 from finetune_app.data.labels.several_columns import read_columns
 from finetune_app.data.labels.table import Column, Table, TableError, is_unknown
+from finetune_app.data.outputs import spans
 from finetune_app.data.samples import (
     COLUMNS,
     MAX_CLASSES,
@@ -42,6 +43,9 @@ def read_targets(
     """`known` are a model's classes, or the training file's. Test rows may await their labels."""
     columns, lines = table.columns, table.columns[0].lines
     names = [("" if table.has_header else "column ") + visible(column.name) for column in columns]
+    # A column of outputs stays the same one under another spelling of its header.
+    before = list(spans(known) if kind == COLUMNS else known if kind == NUMBERS else ())
+    names = [next((before[at] for at in named(before, name)), name) for name in names]
     if len(set(names)) < len(names):
         raise TableError(f"two label columns have one name, among {str(names)[:300]}.")
     if kind == NUMBERS:
