@@ -1,5 +1,6 @@
 """The commands `train` and `resume`, sweeps, and an output that nobody reads."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -68,6 +69,29 @@ def test_only_keys_that_may_change_bring_in_the_stored_config(runs):
         enter_run(runs.folder / "new", [])
     with pytest.raises(UserError, match="holds a sweep"):
         enter_run(runs.folder, [])
+
+
+@pytest.mark.parametrize(
+    "file", ["request.yaml", "config.yaml", "start/start.json", "decisions.json"]
+)
+def test_a_resume_imports_no_code_that_any_of_its_files_names(runs, monkeypatch, file):
+    run = runs.train("run", "run.max_steps=1")
+    (run.path / "planted.py").write_text("raise SystemExit('imported')")
+    monkeypatch.chdir(run.path)
+    monkeypatch.syspath_prepend(run.path)
+    enter_run(run.path, [])
+    path, named = run.path / file, {"_target_": "planted.Code", "lr": 1}
+    if file == "decisions.json":
+        path.write_text(json.dumps({"decisions": {"1": [{"phases": [{"optim": named}]}]}}))
+    elif file == "start/start.json":
+        record = json.loads(path.read_text())
+        record["architecture"] |= {"library": "custom", "name": "planted.Code"}
+        path.write_text(json.dumps(record))
+    else:
+        path.write_text(yaml.safe_dump(yaml.safe_load(path.read_text()) | {"optim": named}))
+    with pytest.raises(UserError, match=r"calls planted\.Code"):
+        enter_run(run.path, [])
+    enter_run(run.path, [], trust_code=True)
 
 
 def test_a_run_of_format_1_finds_its_starting_directory(tmp_path, monkeypatch):

@@ -133,3 +133,6 @@ def test_an_optional_phase_follows_only_a_thaw_that_gained_enough(runs):
     for least, steps in (gain - 0.01, 10), (gain + 0.01, 9):
         run = runs.train(f"{steps}", f"thaw.phases={phases}", f"thaw.least_gain={least}")
         assert (run.summary["steps"], run.summary["steps_left"]) == (steps, 0)
+    runs.train("9", f"thaw.phases={phases}", "thaw.least_gain=null")
+    assert run.summary["validation"] == plain.summary["validation"]
+    assert run.summary["steps"] == 10

@@ -1,9 +1,12 @@
 """The config of a run that is resumed from its folder alone."""
 
+import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from finetune_app.checkpoint.migrate import read_configs
 from finetune_app.cli.composing import compose_over
@@ -14,6 +17,11 @@ from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.files import read_record
 from finetune_app.runtime.imports import needs_trust
 from finetune_app.runtime.run_folder import RunFolder
+
+_HARMLESS = "torch.nn.Module", "torch.optim.Optimizer"
+_ADVICE = (
+    "If you trust it, use finetune-app resume --trust-code, or repeat the command that started it."
+)
 
 
 def run_named_alone(arguments: Sequence[str]) -> Path | None:
@@ -55,32 +63,50 @@ def enter_run(path: Path, overrides: Sequence[str], trust_code: bool = False) ->
     start = _starting_directory(folder, Path(stored.run.dir or path))
     if start and not start.samefile("."):
         values = flatten(asdict(request))
-        typed = filter(values.get, {"run.dir", *map(key_of, overrides)}.intersection(PATH_KEYS))
-        absolute = {key: str(Path(values[key]).expanduser().absolute()) for key in typed}
-        request = request.with_values(absolute)
+        paths = {*PATH_KEYS, "data.more_labels"}
+        typed = filter(values.get, {"run.dir", *map(key_of, overrides)} & paths)
+        request = request.with_values({key: _absolute(values[key]) for key in typed})
         # A run that is not where it was started may have come with the folders around it.
         if str(start.resolve()) != read_record(folder.identity).get("cwd"):
             foreign.append(start.resolve())
         os.chdir(start)
     if not trust_code:
-        _refuse_code(stored, foreign)
+        _refuse_code(folder, foreign)
     return request
 
 
-def _refuse_code(stored: Config, foreign: Sequence[Path]) -> None:
-    if stored.distill.trust_code:
-        raise UserError(
-            "This run calls its teacher's code. If you trust it, use finetune-app resume "
-            "--trust-code, or repeat the command that started it."
-        )
-    optimizers = [stored.optim, *(phase.optim or {} for phase in stored.thaw.phases)]
-    named = [(optim.get("_target_"), "torch.optim.Optimizer") for optim in optimizers]
-    for target, kind in [(stored.model._target_, "torch.nn.Module"), *named]:
-        if target and needs_trust(target, kind, foreign, own_functions=True):
-            raise UserError(
-                f"This run calls {target}. If you trust it, use finetune-app resume --trust-code, "
-                "or repeat the command that started it."
-            )
+def _absolute(paths: Any) -> Any:
+    if isinstance(paths, list):
+        return list(map(_absolute, paths))
+    return str(Path(paths).expanduser().absolute())
+
+
+def _refuse_code(folder: RunFolder, foreign: Sequence[Path]) -> None:
+    for part in _mappings(list(_records(folder))):
+        built = part.get("library") == "custom" and part.get("name")
+        for target in filter(None, (built, part.get("_target_"))):
+            if all(needs_trust(target, kind, foreign, own_functions=True) for kind in _HARMLESS):
+                raise UserError(f"This run calls {target}. {_ADVICE}")
+        if part.get("trust_code"):
+            raise UserError(f"This run calls its teacher's code. {_ADVICE}")
+
+
+def _mappings(tree: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(tree, dict):
+        yield tree
+        tree = list(tree.values())
+    for branch in tree if isinstance(tree, list) else ():
+        yield from _mappings(branch)
+
+
+def _records(folder: RunFolder) -> Iterator[Any]:
+    """Everything that a resume may take a name from: the configs, decisions and starting model."""
+    for own in (folder, folder.rival(), *folder.begun_folds()):
+        if own.config.exists():
+            yield from asdict(read_configs(own)).values()
+        for path in (own.decisions, own.summary, own.identity, *own.start.glob("*.json")):
+            with suppress(OSError, ValueError):  # what cannot be read names nothing
+                yield json.loads(path.read_bytes())
 
 
 def _starting_directory(folder: RunFolder, stored_dir: Path) -> Path | None:

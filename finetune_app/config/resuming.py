@@ -17,14 +17,14 @@ _FREE = (
     *("train.accumulate", "train.log_every_steps", "train.max_skipped"),
 )
 _LENGTH = re.compile(r"thaw\.stretch|thaw\.phases\.(\d+)\.(steps|min_steps|epochs|until_epoch)")
+_LEAST_GAIN = "thaw.least_gain"  # a lower one can only lengthen a run
 _PHASE = re.compile(r"thaw\.phases\.(\d+)\..+")
 
 
 def may_change(key: str) -> bool:
     """Whether a resume can take another value for this key, or group. Lengths may only grow."""
-    return (
-        _is_free(key) or _is_free(f"{key}.") or is_secret_key(key) or bool(_LENGTH.fullmatch(key))
-    )
+    is_length = key == _LEAST_GAIN or bool(_LENGTH.fullmatch(key))
+    return _is_free(key) or _is_free(f"{key}.") or is_secret_key(key) or is_length
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,9 @@ class StoredConfigs:
             phase, length = _PHASE.fullmatch(key), _LENGTH.fullmatch(key)
             is_added = phase and int(phase[1]) >= len(self.request.thaw.phases)
             is_ahead = length and int(length[1] or phases_begun) >= phases_begun - 1
-            if is_added or (is_ahead and old is not None and new is not None and new > old):
+            is_lower = key == _LEAST_GAIN and old is not None and (new is None or new < old)
+            grows = is_ahead and old is not None and new is not None and new > old
+            if is_added or is_lower or grows:
                 longer = True
             else:
                 differences.append(f"{key}: was {old}, is {new}")

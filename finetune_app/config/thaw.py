@@ -36,7 +36,7 @@ class PhaseConfig:
     lr: float | None = setting(None, NOT_NEGATIVE)
     # Multiplies every rate during this phase.
     lr_scale: float = setting(1.0, NOT_NEGATIVE)
-    # The run ends before this phase unless the one before has reached thaw.least_gain.
+    # As the last phase, it is left out unless the one before has reached thaw.least_gain.
     optional: bool = False
     # First go back to the best weights so far.
     restore_best: bool = False

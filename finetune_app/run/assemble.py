@@ -154,6 +154,4 @@ def _choose_planner(config: Config, backbone: Backbone, task: Task, trials: Tria
         batch_statistics = body_uses_batch_statistics(stages, backbone.probe, update)
         searched = bool(config.search.image_sizes)
         return AutoPlanner(trials, config.run.minutes, goodness, batch_statistics, searched)
-    # A fold's own labels must not steer its training.
-    fixed = FixedPlanner(None if config.data.folds else config.thaw.least_gain)
-    return BudgetPlanner(trials, config.run.minutes, fixed) if config.run.minutes else fixed
+    return BudgetPlanner(trials, config.run.minutes) if config.run.minutes else FixedPlanner()

@@ -2,6 +2,7 @@
 
 import gc
 from dataclasses import astuple, dataclass
+from pathlib import Path
 from typing import Protocol
 
 import torch
@@ -13,6 +14,7 @@ from finetune_app.models.backbone import Backbone
 from finetune_app.runtime import terminal
 from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.hardware import is_out_of_memory
+from finetune_app.runtime.run_folder import RunFolder
 from finetune_app.runtime.world import World
 from finetune_app.thaw.phases import Phase
 from finetune_app.training.optimizer_check import state_elements
@@ -87,7 +89,9 @@ def recovering_from_out_of_memory(launch: Launch) -> Launch:
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
-                if not can_recover(request, world):
+                # Smaller passes help only a run that has begun to train.
+                has_begun = RunFolder(Path(str(request.run.dir)).expanduser()).events.exists()
+                if not (has_begun and can_recover(request, world)):
                     raise UserError(out_of_memory_message(request, world.size)) from error
             gc.collect()  # here, since the error held on to the model
             passes, started = 2 * request.train.accumulate, None

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from finetune_app.config import Config, ModelConfig
 from finetune_app.data.fitting import choose_preprocessing
@@ -151,7 +152,7 @@ class Search:
                     model, entry, smaller, backbone
                 )
             candidate.measure(self._task)
-        except UserError as error:
+        except (UserError, torch.OutOfMemoryError) as error:
             at = f" at {size} px" if size else ""
             self.warnings.append(f"The search left out {entry.name}{at}. {first_line(error)}")
             return False

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from finetune_app.config import PhaseConfig
 from finetune_app.runtime.errors import UserError
-from finetune_app.thaw.planner import Decision, FixedPlanner, Measurements, Planner
+from finetune_app.thaw.planner import Decision, Measurements
 from finetune_app.thaw.progress import Progress
 from finetune_app.thaw.schedule import Schedule
 
@@ -19,11 +19,10 @@ class BudgetPlanner:
 
     measure: Measurements
     minutes: float
-    later: Planner = field(default_factory=FixedPlanner)
 
     def decide(self, schedule: Schedule, progress: Progress) -> list[Decision]:
         if progress.phases:
-            return self.later.decide(schedule, progress)
+            return []
         spans, question = schedule.spans(), "How long is the schedule?"
         needed, steps = self.measure.seconds_for(schedule), spans[-1].stop
         left = self.measure.seconds_left()

@@ -47,17 +47,22 @@ class Measurements(Protocol):
         """The validation loss after a trial of the next one."""
 
 
-@dataclass(frozen=True)
 class FixedPlanner:
-    """Follows the configured phases, and ends before an optional one that is unlikely to pay."""
-
-    least_gain: float | None = None
+    """Follows the configured phases."""
 
     def decide(self, schedule: Schedule, progress: Progress) -> list[Decision]:
-        coming = schedule.phases[len(progress.phases) :]
-        if self.least_gain is None or len(progress.phases) < 2 or not coming:
-            return []
-        if not coming[0].config.optional or (gain := progress.last_gain) >= self.least_gain:
-            return []
-        reason = f"The last phase changed the loss by {-gain:+.0%}, short of thaw.least_gain."
-        return [Decision(f"Go on to '{coming[0].name}'?", "No", reason, [], [])]
+        return []
+
+
+def ending_early(schedule: Schedule, progress: Progress) -> Decision | None:
+    """Before an optional last phase that is unlikely to pay.
+
+    It is not stored, so that a resume with a longer schedule decides again.
+    """
+    coming, least = schedule.phases[len(progress.phases) :], schedule.config.least_gain
+    if least is None or len(progress.phases) < 2 or [p.config.optional for p in coming] != [True]:
+        return None
+    if (gain := progress.last_gain) >= least:
+        return None
+    reason = f"The last phase changed the loss by {-gain:+.0%}, short of thaw.least_gain."
+    return Decision(f"Go on to '{coming[0].name}'?", "No", reason)

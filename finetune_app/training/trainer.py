@@ -16,7 +16,7 @@ from finetune_app.features.trunk_cache import TrunkCache
 from finetune_app.runtime.budget import Budget
 from finetune_app.runtime.errors import Interrupted, TrainingError
 from finetune_app.thaw.phases import Phase
-from finetune_app.thaw.planner import Decision, Planner
+from finetune_app.thaw.planner import Decision, Planner, ending_early
 from finetune_app.thaw.progress import Best
 from finetune_app.thaw.schedule import Schedule
 from finetune_app.training.checkpointer import Checkpointer
@@ -82,6 +82,10 @@ class Trainer:
         for decision in self.decisions.made.get(begun, []):
             self.events.record("decision", **decision.event_fields())
         self.schedule = self.decisions.applied_to(self.schedule, begun)
+        # A fold's own labels must not steer its training.
+        if not self.config.data.folds and (early := ending_early(self.schedule, progress)):
+            self.events.record("decision", **early.event_fields())
+            self.schedule = self.schedule.revised(begun, [])
         if begun == len(self.schedule.phases):
             return None
         self._look_at_the_clock()
