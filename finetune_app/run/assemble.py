@@ -76,9 +76,9 @@ def assemble_trainer(
     # A fold is scored on the activations that the other folds train on.
     is_fold = FOLD in dataset.splits
     scoring = precision if is_fold else scoring_precision(precision, world.device)
-    views = ImageViews(
-        learned, config.augment, config.seed, world.device, schedule.phases[0].solves
-    )
+    # Folds score every image as it is, so one pass serves that and the first view.
+    plain = schedule.phases[0].solves or bool(config.data.folds)
+    views = ImageViews(learned, config.augment, config.seed, world.device, plain)
 
     marks = functools.cache((job.lesson or dataset).trained_marks)
 
@@ -99,7 +99,9 @@ def assemble_trainer(
     parts = PhaseParts(
         engine, backbone, learned, job.sampler, loss, config.train, precision, config.seed, world
     )
-    trunk_planner = TrunkPlanner(config, _as_cached(views), cuts, gpu_costs(backbone.module, world))
+    trunk_planner = TrunkPlanner(
+        config, _as_cached(learned), cuts, gpu_costs(backbone.module, world)
+    )
     trunk = TrunkCache(engine, views, job.cache, backbone.architecture, precision, scoring, world)
     evaluator = Evaluator(
         engine, dataset, task, batch_size // config.train.accumulate, scoring, precision, world
@@ -135,14 +137,12 @@ def assemble_trainer(
     )
 
 
-def _as_cached(views: ImageViews) -> Dataset:
-    """With folds, every image is cached in each view, and plain if the first view is not."""
-    dataset = views.dataset
+def _as_cached(dataset: Dataset) -> Dataset:
+    """With folds, every image is cached in each view, and none apart for validation."""
     if not dataset.folds.any():
         return dataset
     pool = dataset.splits[dataset.stored_with(TRAIN)[0]]
-    plain = pool[:0] if views.first_is_plain else pool
-    return replace(dataset, splits=dataset.splits | {TRAIN: pool, VALIDATION: plain})
+    return replace(dataset, splits=dataset.splits | {TRAIN: pool, VALIDATION: pool[:0]})
 
 
 def _choose_planner(config: Config, backbone: Backbone, task: Task, trials: Trials) -> Planner:

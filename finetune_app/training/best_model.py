@@ -15,6 +15,8 @@ from finetune_app.thaw.progress import PhaseRecord, TrunkPlan
 from finetune_app.training.head_fit import load_fitted_head, rows_to_fit
 from finetune_app.training.validation import Evaluator
 
+_ALWAYS_CACHED = 2000  # images
+
 
 @dataclass(frozen=True)
 class BestModel:
@@ -77,7 +79,8 @@ class BestModel:
     def _inputs(self, split: str, plan: TrunkPlan | None) -> tuple[Reader, Cut | None]:
         """What a phase with that plan has cached, or else the plain images."""
         sizes = {name: len(members) for name, members in self.evaluator.dataset.assigned.items()}
-        has_room = sizes[split] <= max(sizes[TRAIN], sizes[VALIDATION])  # no plan counts the test
+        # No plan counts the test split. With few labels it may be the largest, and still small.
+        has_room = sizes[split] <= max(sizes[TRAIN], sizes[VALIDATION], _ALWAYS_CACHED)
         cut = self.cuts.deepest(plan.cached_stages if plan and has_room else 0)
         view = 0 if split == TRAIN else None
         if isinstance(cut, Cut) and (read := self.trunk.reader(cut, split, view)):
