@@ -210,3 +210,25 @@ def test_the_guess_is_no_label_even_by_name(read, tmp_path):
 def test_another_label_for_a_labelled_image_is_refused(read):
     with pytest.raises(UserError, match=r"other labels(.|\n)*blue/0-0-00.png"):
         read("path,label,reason,guess", ["", "", "", "red"])
+
+
+def test_a_column_of_a_later_file_that_is_not_read_is_named(read):
+    earlier, header = ["photo,a,b", "1,0", "1,1"], "path,a,b,owl,reason,guess"
+    source = read(header, ["1,0,1", "0,1,0"], earlier, "several", empty_labels="none")[1]
+    assert any("Not read: owl." in note for note in source.notes)
+
+
+def test_a_run_with_groups_asks_for_the_group_of_each_suggestion(runs, trained, tmp_path):
+    photos = sorted(trained[1].glob("*/*.png"))
+    rows = (f"{path},{path.parent.name},p{n % 6}" for n, path in enumerate(photos))
+    (table := tmp_path / "labels.csv").write_text("\n".join(["file,label,patient", *rows]))
+    words = "data=csv", f"data.labels={table}", f"data.root={trained[1]}", "data.batch_size=4"
+    run = runs.train("run", *words, "data.group_column=patient", "run.max_steps=1")
+    suggested(run.path, trained[1], output=tmp_path / "next.csv")
+    assert list(rows_of(tmp_path / "next.csv")[0]) == [
+        "path",
+        "label",
+        "patient",
+        "reason",
+        "guess",
+    ]

@@ -51,6 +51,7 @@ def with_more_labels(
             f"{path} gives other labels than these images have already. Correct one of the two:"
             f"{listing(conflicts)}"
         )
+    counted = f"{path} labels {len(rows):,} of its {len(added.splits):,} image(s)."
     groups = None
     if found.groups and added.groups:
         cells = [found.groups.values[code] for code in found.groups.codes]
@@ -65,7 +66,7 @@ def with_more_labels(
         groups=groups,
         missing=found.missing + added.missing,
         warnings=found.warnings + warnings,
-        notes=[*found.notes, f"{path} labels {len(rows):,} of its {len(added.splits):,} image(s)."],
+        notes=[*found.notes, " ".join([counted, *added.notes])],
     )
 
 

@@ -10,7 +10,7 @@ from finetune_app.data.folds import deal
 from finetune_app.tasks.task import Scores, Task
 
 _PARTS, _FITS = (8, 4, 2), 2  # a head learns from one part, and is scored on the others
-_FEWEST_FITTED, _MOST_DEALT = 8, 4000
+_FEWEST_FITTED, _MOST_DEALT = 8, 1600
 _LEAST_GAIN = 0.01  # of a score up to 1, or as a share of an error in the labels' units
 _CLASSES_NAMED = 5
 

@@ -93,10 +93,11 @@ def suggest(
             "Found no image that can be read and has no label yet, nor a copy with one."
         )
 
+    columns = [*task.headers, *filter(None, [known.data_of_run(model).group_column])]
     if model:
-        write_suggestions(output, _with_guesses(predictor, picks), task.headers, task.classes)
+        write_suggestions(output, _with_guesses(predictor, picks), columns, task.classes)
     else:
-        write_suggestions(output, picks, task.headers, [])
+        write_suggestions(output, picks, columns, [])
     if unchecked:
         terminal.say(
             f"Warning: {unchecked} of the images cannot be read from here, so they may be copies "
@@ -108,7 +109,7 @@ def suggest(
     how = _how_to_train(output, model, bool(labelled))
     terminal.say(
         f"Wrote {output} and {sheet_of(output)}, with {len(picks):,} of {len(rows):,} images.\n"
-        f"Next: fill in its column(s) {', '.join(task.headers)}, then {how}"
+        f"Next: fill in its column(s) {', '.join(columns)}, then {how}"
     )
     return unreadable
 
@@ -118,7 +119,7 @@ def _how_to_train(output: Path, model: Path | None, has_labels: bool) -> str:
         words = "+experiment=auto", "data=csv", f"data.labels={output}", "data.folds=5"
         return f"run: finetune-app train {shlex.join(words)} run.minutes=5"
     # The key takes every round's file, so naming only the newest would lose the others.
-    files = [*(known.more_labels_of_run(model) if model else []), str(output)]
+    files = [*known.data_of_run(model).more_label_files, str(output)]
     value = json.dumps(files, ensure_ascii=False, separators=(",", ":")) if files[1:] else output
     return f"train as before, with a new run.dir and {shlex.quote(f'data.more_labels={value}')}"
 

@@ -37,10 +37,10 @@ def images_of_run(model: Path) -> tuple[list[Path], set[int]]:
     return [root / name for name in images if (root / name).is_file()], digests
 
 
-def more_labels_of_run(model: Path) -> list[str]:
-    run = RunFolder(model.parent)
-    is_in_run = model == run.model and run.config.is_file()
-    return read_configs(run).plan.data.more_label_files if is_in_run else []
+def data_of_run(model: Path | None) -> DataConfig:
+    run = RunFolder(model.parent) if model else None
+    is_in_run = run and model == run.model and run.config.is_file()
+    return read_configs(run).plan.data if run and is_in_run else DataConfig()
 
 
 def images_named(places: Sequence[Path], task: Task) -> list[Path]:

@@ -74,8 +74,11 @@ class Roles:
         is_open = kind == ONE and len(found) == 1 and not self._labels and self._table.has_header
         # Flags beside a class mostly repeat it.
         others = [c for c in _likely(free) if is_open and c not in found and c.share(is_flag) < 1]
+        # A new flag or a misspelt name would otherwise vanish.
+        unread = [c.name for c in free if known and kind != ONE and c not in found and any(c.cells)]
         self.notes.append(
             f"The labels are from column(s) {names} (data.label_column)."
+            + f" Not read: {', '.join(unread[:_MOST_NAMED])}." * bool(unread)
             + _for_each(others and found + others)
         )
         return found
