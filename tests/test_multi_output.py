@@ -5,6 +5,7 @@ import io
 import json
 import re
 import shlex
+from itertools import product
 
 import numpy as np
 import onnxruntime
@@ -82,6 +83,13 @@ def test_a_validation_file_may_lack_a_class_or_add_one(tmp_path):
     source = read(tmp_path, text, validation_labels=str(tmp_path / "val.csv"))
     assert source.classes == ["kind=a", "kind=b", "size"]
     np.testing.assert_array_equal(source.targets[-2:], [[0, 1, 1], [NAN, NAN, 2]])
+
+
+def test_a_later_file_cannot_turn_grades_into_classes(tmp_path):
+    text, later = "file,grade,kg\n0.png,0,1.5\n1.png,1,2.5\n2.png,2,1\n", tmp_path / "more.csv"
+    later.write_text("file,grade,kg\n3.png,1,2\n4.png,about 2,1\n")
+    with pytest.raises(UserError, match=r"line 3 has 'about 2'.*no grade"):
+        read(tmp_path, text, more_labels=str(later))
 
 
 @pytest.mark.parametrize("header", ["disease,leaf side", "label,class", "label,grade 0=none"])
@@ -211,14 +219,7 @@ def test_predict_and_explain_name_each_column(trained, tmp_path):
     runs, _, run, _ = trained
     asked = run.path, runs.photos / "080.png", "--trust-code"
     [row] = csv.DictReader(io.StringIO(command("predict", *asked).out))
-    assert list(row)[:-2] == [
-        "path",
-        "colour",
-        "colour.confidence",
-        "level",
-        "level.confidence",
-        "grams",
-    ]
+    assert ",".join(list(row)[:-2]) == "path,colour,colour.confidence,level,level.confidence,grams"
     for _ in range(2):
         command("predict", *asked, "--threshold", "level=1=0", "--output", tmp_path / "p.jsonl")
     outputs = json.loads((tmp_path / "p.jsonl").read_text())["outputs"]
@@ -268,3 +269,30 @@ def test_a_stopped_run_resumes_exactly_and_two_ranks_agree(trained, two_ranks):
     assert sharded.summary["validation"]["mean_score"] == pytest.approx(
         run.summary["validation"]["mean_score"], abs=0.05
     )
+
+
+def test_folds_by_group_on_two_ranks_score_each_column(trained, two_ranks):
+    runs, words, *_ = trained
+    words += "data.folds=3", r"data.group_pattern=(\d\d)\d", "model.head_type=depths"
+    run = runs.train("folds", *words, "engine=fsdp1", on=two_ranks, report=True)
+    with (runs.photos / "labels.csv").open() as given, (run.path / "out_of_fold.csv").open() as own:
+        pairs = list(zip(csv.DictReader(given), csv.DictReader(own), strict=True))
+    assert [row["path"] for _, row in pairs] == [row["file"] for row, _ in pairs]
+    assert len({(row["path"][:2], row["fold"]) for _, row in pairs}) == 12
+
+    pooled = run.summary["cross_validation"]
+    measures = {"colour/accuracy": (metrics.accuracy_score, str)}
+    measures["grams/r2"] = metrics.r2_score, float
+    for scores, (name, (measure, kind)) in product((pooled, *pooled["folds"]), measures.items()):
+        column, fold = name.partition("/")[0], str(scores.get("fold", ""))
+        rows = [pair for pair in pairs if pair[0][column] and fold in ("", pair[1]["fold"])]
+        truth, answers = ([kind(pair[side][column]) for pair in rows] for side in (0, 1))
+        assert scores[name] == pytest.approx(measure(truth, answers), abs=1e-3)
+    assert pooled["outputs"]["colour"]["beats_guessing"]
+
+    page = (run.path / "report.html").read_text()
+    assert page.count("Confusion matrix of the out-of-fold images") == 2
+    assert json.loads((run.path / "review.json").read_text())["notes"] == []
+    first = json.loads((run.path / "folds/1/summary.json").read_text())
+    for summary, scores in ((run.summary, pooled), (first, pooled["folds"][0])):
+        assert results_row(summary, [])["best/colour/accuracy"] == scores["colour/accuracy"]

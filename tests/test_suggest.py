@@ -1,6 +1,7 @@
 """`suggest` picks images that are worth a label, and its CSV trains once it is filled in."""
 
 import csv
+import shlex
 import shutil
 
 import numpy as np
@@ -44,8 +45,8 @@ def test_labelled_kinds_wait_and_doubtful_ones_go_first():
 
 def test_a_sample_of_a_large_pool_stands_for_all_of_it():
     pool, kinds = blobs([15_000, 5_000])
-    (_, whole), (row, part) = first(2, pool, 0.1 * kinds)
-    assert (whole, part) == pytest.approx((20_000, np.bincount(kinds)[kinds[row]]), rel=0.05)
+    found = {kinds[row]: images for row, images in first(2, pool, 0.1 * kinds)}
+    assert found == pytest.approx({0: 15_000, 1: 5_000}, rel=0.05)
 
 
 def rows_of(path):
@@ -141,8 +142,12 @@ def test_once_round_the_loop_from_a_backbone(runs, tmp_path):
         == rest
     )
     label(two, 4)
-    summary = runs.train("second", *words, f"data.more_labels={two}").summary
-    assert summary["train_samples"] + summary["validation"]["samples"] == 18
+    second = runs.train("second", *words, f"data.more_labels={two}")
+    said = suggested(second.path, pool, output=(three := tmp_path / "drei, ü.csv")).out
+    label(three, 1)
+    more = shlex.split(said.rpartition("run.dir and ")[2])
+    summary = runs.train("third", *words, *more, "data.folds=2", "run.max_steps=1").summary
+    assert summary["cross_validation"]["samples"] == 14 + 4 + 1
 
 
 @pytest.fixture
@@ -183,6 +188,7 @@ def test_a_partly_filled_csv_joins_class_folders(read, header):
         ("one", ["photo,tint", "blue", "red"], "label", ["", "blue"], ["blue"]),
         ("several", ["photo,a,b", "1,0", "1,1"], "labels", ["b", "", "[]"], ["b", ""]),
         ("numbers", ["photo,kg", "1.5", "2"], "kg", ["", "3"], ["3.0"]),
+        ("numbers", ["photo,kg", "1.5", "2"], "KG", ["", "3"], ["3.0"]),
         ("columns", ["photo,a,kg", "x,1.5", "y,2"], "a,kg", ["y,", ",", ",4"], ["a=y", "kg=4.0"]),
     ],
 )
@@ -204,3 +210,25 @@ def test_the_guess_is_no_label_even_by_name(read, tmp_path):
 def test_another_label_for_a_labelled_image_is_refused(read):
     with pytest.raises(UserError, match=r"other labels(.|\n)*blue/0-0-00.png"):
         read("path,label,reason,guess", ["", "", "", "red"])
+
+
+def test_a_column_of_a_later_file_that_is_not_read_is_named(read):
+    earlier, header = ["photo,a,b", "1,0", "1,1"], "path,a,b,owl,reason,guess"
+    source = read(header, ["1,0,1", "0,1,0"], earlier, "several", empty_labels="none")[1]
+    assert any("Not read: owl." in note for note in source.notes)
+
+
+def test_a_run_with_groups_asks_for_the_group_of_each_suggestion(runs, trained, tmp_path):
+    photos = sorted(trained[1].glob("*/*.png"))
+    rows = (f"{path},{path.parent.name},p{n % 6}" for n, path in enumerate(photos))
+    (table := tmp_path / "labels.csv").write_text("\n".join(["file,label,patient", *rows]))
+    words = "data=csv", f"data.labels={table}", f"data.root={trained[1]}", "data.batch_size=4"
+    run = runs.train("run", *words, "data.group_column=patient", "run.max_steps=1")
+    suggested(run.path, trained[1], output=tmp_path / "next.csv")
+    assert list(rows_of(tmp_path / "next.csv")[0]) == [
+        "path",
+        "label",
+        "patient",
+        "reason",
+        "guess",
+    ]

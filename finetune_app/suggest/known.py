@@ -37,6 +37,12 @@ def images_of_run(model: Path) -> tuple[list[Path], set[int]]:
     return [root / name for name in images if (root / name).is_file()], digests
 
 
+def data_of_run(model: Path | None) -> DataConfig:
+    run = RunFolder(model.parent) if model else None
+    is_in_run = run and model == run.model and run.config.is_file()
+    return read_configs(run).plan.data if run and is_in_run else DataConfig()
+
+
 def images_named(places: Sequence[Path], task: Task) -> list[Path]:
     """Images, folders of them, and the rows of label files that have a label."""
     found: list[Path] = []
