@@ -7,6 +7,7 @@ from pathlib import Path
 
 from finetune_app.cli.model_commands import (
     add_commands,
+    add_full_resolution,
     count_argument,
     exit_status,
     model_options,
@@ -72,6 +73,7 @@ def _parser() -> argparse.ArgumentParser:
     explain.add_argument("images", type=path_argument, nargs="+")
     explain.add_argument("--output", type=path_argument, default="heat", help="a folder")
     explain.add_argument("--label", help="the class, label or target. Default: the likeliest")
+    add_full_resolution(explain)
     explain.set_defaults(command=_explain)
 
     add_commands(commands)
@@ -115,4 +117,6 @@ def _explain(options: argparse.Namespace) -> int:
     from finetune_app.review.explain import explain_images
 
     asked = read_model(options.model, options.trust_code), options.images, options.label
-    return exit_status(explain_images(*asked, options.output, utf8_stdout()))
+    return exit_status(
+        explain_images(*asked, options.output, utf8_stdout(), options.full_resolution)
+    )

@@ -47,6 +47,14 @@ def model_options() -> argparse.ArgumentParser:
     return model
 
 
+def add_full_resolution(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--full-resolution",
+        action="store_true",
+        help="a patch model sees images of any size at the scale of its training images",
+    )
+
+
 def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     batches = argparse.ArgumentParser(add_help=False, parents=[model_options()])
     batches.add_argument("--batch-size", type=count_argument, default=32)
@@ -71,6 +79,10 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
         metavar="[CLASS=]P",
         help="the probability that this class, or any, needs; may be repeated",
     )
+    predict.add_argument(
+        "--spots", type=count_argument, default=0, help="list a patch model's strongest spots"
+    )
+    add_full_resolution(predict)
     predict.set_defaults(command=_predict)
 
     evaluate = commands.add_parser("evaluate", parents=[batches], help="score labelled images")
@@ -140,10 +152,11 @@ def _predict(options: argparse.Namespace) -> int:
     if output:
         require_writable(output, "list of predictions")
     asked = _predictor(options), options.images, question
+    detail = options.spots, options.full_resolution
     if output:
         with replacing(output) as scratch, scratch.open("w", **_TEXT) as file:
-            return exit_status(write_predictions(*asked, file, as_json))
-    return exit_status(write_predictions(*asked, utf8_stdout(), as_json))
+            return exit_status(write_predictions(*asked, file, as_json, *detail))
+    return exit_status(write_predictions(*asked, utf8_stdout(), as_json, *detail))
 
 
 def utf8_stdout() -> TextIO:

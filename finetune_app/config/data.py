@@ -33,12 +33,12 @@ def _is_range(value: Any) -> bool:
 
 
 def _is_side(value: Any) -> bool:
-    return isinstance(value, int) and 8 <= value <= 2048
+    return isinstance(value, int) and 8 <= value <= 8192
 
 
 _IMAGE_SIZE = Limit(
     lambda value: all(map(_is_side, value)) if _numbers(value, 2) else _is_side(value),
-    "from 8 to 2048, or [height,width] in that range",
+    "from 8 to 8192, or [height,width] in that range",
 )
 _VALUE_RANGE = Limit(
     lambda value: value in ("auto", "depth", "full") or _is_range(value) or _all(_is_range, value),

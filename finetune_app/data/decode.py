@@ -1,7 +1,7 @@
 """The one decoder, for training and prediction alike."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
@@ -84,6 +84,23 @@ def upright(content: bytes | Image.Image, preprocessing: Preprocessing) -> Image
     with _loaded(content, preprocessing, reduced=False) as loaded:
         planes = loaded.planes
         return Image.merge("RGB", (planes * 2)[:3]) if planes[1:] else planes[0].convert("RGB")
+
+
+def size_of(content: bytes | Image.Image, preprocessing: Preprocessing) -> tuple[int, int]:
+    """(width, height) of the upright image."""
+    if preprocessing.bands:
+        return upright(content, preprocessing).size
+    with opened(content) as image:
+        return upright_size(image)
+
+
+@contextmanager
+def windows_of(
+    content: bytes | Image.Image, preprocessing: Preprocessing, resized: tuple[int, int]
+) -> Iterator[Callable[[tuple[int, int]], np.ndarray]]:
+    """Yields what gives the window at a (left, top) of the image at that (width, height)."""
+    with _loaded(content, preprocessing, reduced=False) as loaded:
+        yield lambda corner: _window(loaded, resized, corner, preprocessing)
 
 
 def upright_size(image: Image.Image) -> tuple[int, int]:

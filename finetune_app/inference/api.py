@@ -19,7 +19,7 @@ from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.inference.evaluate import score_labelled
 from finetune_app.inference.inputs import find_images
 from finetune_app.inference.predictor import Predictor
-from finetune_app.inference.unfamiliar import Answers
+from finetune_app.inference.spots import Reading
 from finetune_app.models.model_folder import read_model
 from finetune_app.runtime import hardware
 from finetune_app.runtime.errors import UserError
@@ -57,6 +57,8 @@ def predict(
     probabilities: bool = False,
     threshold: float | None = None,
     thresholds: Mapping[str, float] | None = None,
+    spots: int = 0,
+    full_resolution: bool = False,
     root: str | Path | None = None,
     batch_size: int = 32,
 ) -> list[dict[str, Any]]:
@@ -64,14 +66,14 @@ def predict(
 
     `model` comes from `load_model`, and runs on the device where it is. `thresholds` goes by class
     name, and `threshold` holds for the other classes. Relative paths start at `root`, by default
-    the working folder, or for a DataFrame that of training.
+    the working folder, or for a DataFrame that of training. `spots` and `full_resolution` are for
+    a model with a patch head.
     """
     question = Question(top_k, probabilities, threshold, thresholds or {})
     with _predictor(model, batch_size) as predictor:
-        answers = Answers(predictor.task, predictor.novelty, question)
-        rows = _rows(predictor, predictor.logits_and_novelty, images, root)
-        fields = [where | answers.of(row) for where, row in rows]
-    answers.warn_if_unusual()
+        reading = Reading(predictor, question, spots, full_resolution)
+        fields = [where | own for where, own in _rows(predictor, reading.fields, images, root)]
+    reading.warn()
     return fields
 
 
@@ -80,7 +82,7 @@ def embed(
 ) -> np.ndarray:
     """The features that the model's head takes: a float32 row for each image."""
     with _predictor(model, batch_size) as predictor:
-        rows = _rows(predictor, predictor.embeddings, images, root)
+        rows = _rows(predictor, partial(predictor.rows, predictor.embeddings), images, root)
         return np.array([row for _, row in rows], dtype=np.float32)
 
 
@@ -136,10 +138,10 @@ def _root_of(predictor: Predictor) -> Path:
 
 def _rows(
     predictor: Predictor,
-    forward: Callable[[torch.Tensor], torch.Tensor],
+    read: Callable[..., Iterable[tuple[Any, Any]]],
     images: Pictures,
     root: str | Path | None,
-) -> Iterator[tuple[dict[str, str], np.ndarray]]:
+) -> Iterator[tuple[dict[str, str], Any]]:
     """Each row comes with its `path` where the caller named a folder, and so knows no order."""
     is_folder = isinstance(images, str | Path) and Path(root or "", images).is_dir()
     if isinstance(images, pd.DataFrame):
@@ -151,7 +153,7 @@ def _rows(
         images, root = find_images([Path(root or "", images)])[0], None
     elif isinstance(images, Picture):
         images = [images]
-    for image, row in predictor.rows(forward, (_own(image, root) for image in images), _content):
+    for image, row in read((_own(image, root) for image in images), _content):
         if isinstance(row, UnreadableImage):
             raise UserError(f"Cannot read {image}: {row}")
         yield {"path": str(image)} if is_folder else {}, row

@@ -7,7 +7,7 @@ the same. So a pair counts only when it is far closer than the image is to its o
 import torch
 from torch.nn import functional
 
-_SKETCH_SIDE = 16
+_SKETCH_SIDE, _ENOUGH_SIDE = 16, 256
 _NEIGHBOURS = 10
 # Among fewer training images, the only other one of a kind would pass for a crop.
 _FEWEST_FOR_CROPS = 100
@@ -16,6 +16,8 @@ _QUERIES_AT_ONCE = 256
 
 def sketch(pixels: torch.Tensor) -> torch.Tensor:
     """uint8 images (N, H, W, 3) as tiny ones (N, 3, 16, 16), without brightness and contrast."""
+    step = max(1, min(pixels.shape[1:3]) // _ENOUGH_SIDE)
+    pixels = pixels[:, ::step, ::step]
     small = functional.adaptive_avg_pool2d(pixels.permute(0, 3, 1, 2).float(), _SKETCH_SIDE)
     small = small - small.mean((1, 2, 3), keepdim=True)
     return functional.normalize(small.flatten(1)).view(small.shape).contiguous()

@@ -84,5 +84,6 @@ def write_suspects(path: Path, rows: list[dict[str, Any]]) -> None:
 
 def _sketches(dataset: Dataset, indices: np.ndarray) -> torch.Tensor:
     height = dataset.preprocessing.window_size[0]  # the middle window comes first
-    parts = np.split(indices, range(_READ_AT_ONCE, len(indices), _READ_AT_ONCE))
+    step = dataset.preprocessing.at_once(_READ_AT_ONCE)
+    parts = np.split(indices, range(step, len(indices), step))
     return torch.cat([sketch(dataset.images.read(part)[:, :height]) for part in parts])

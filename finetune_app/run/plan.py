@@ -56,16 +56,17 @@ def show_plan(config: Config, ranks: int | None) -> None:
         [[s.name, f"{sizes[s.name]:,}", ", ".join(s.modules)] for s in layout.stages],
     )
     cuts = CutFinder(backbone.module, layout.stages, backbone.probe)
-    plans = TrunkPlanner(config, job.dataset, cuts, gpu_costs(backbone.module, world)).plans(
-        schedule
-    )
+    planner = TrunkPlanner(config, job.dataset, cuts, gpu_costs(backbone.module, world))
+    plans = planner.plans(schedule)
     images = job.sampler.batch_size / ranks / config.train.accumulate
     for phase, span, plan in zip(schedule.phases, schedule.spans(), plans, strict=True):
         frozen = schedule.frozen_stages(phase)
         memory = estimate_memory(
             config, backbone, phase, frozen, strategy.shard_size, images, precision, world.device
         )
-        _show_phase(schedule, phase, span, memory, plan.why)
+        cut = planner.cut(plan)
+        disk = f"; {planner.size(cut, plan.views or 0) / 1e6:,.0f} MB on disk" if cut else ""
+        _show_phase(schedule, phase, span, memory, plan.why + disk)
     if never := schedule.never_thawed():
         terminal.say(f"Never thawed: {', '.join(never)}.")
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from finetune_app.config import Config, PhaseConfig, ThawConfig
+from finetune_app.config import Config, DataConfig, PhaseConfig, ThawConfig
 from finetune_app.data.dataset import Dataset, load_dataset
 from finetune_app.data.fitting import choose_bands, choose_preprocessing
 from finetune_app.data.preprocessing import Preprocessing
@@ -21,7 +21,7 @@ from finetune_app.engines.strategy import Strategy
 from finetune_app.models.backbone import Backbone
 from finetune_app.models.build import build_backbone
 from finetune_app.models.modes import updatable_norms
-from finetune_app.models.origin import backbone_of_weights, model_path, read_origin
+from finetune_app.models.origin import backbone_of_weights, head_kind, model_path, read_origin
 from finetune_app.runtime.cache import Cache
 from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.world import World
@@ -61,7 +61,13 @@ def implied_values(config: Config, classes: Sequence[str] = ()) -> dict[str, Any
     """The plan's values that follow from the task and from the starting weights."""
     safe = task_class(config.task.name).augmentation_for(classes)
     values = {f"augment.{k}": v for k, v in safe.items() if getattr(config.augment, k) == "auto"}
-    return values | backbone_of_weights(config.model)
+    return values | patch_values(config) | backbone_of_weights(config.model)
+
+
+def patch_values(config: Config) -> dict[str, Any]:
+    """A crop would cut off the very spot that the label is about."""
+    whole = {"min_area": 1.0, "max_aspect": 1.0} if head_kind(config.model) == "patches" else {}
+    return {f"augment.{k}": v for k, v in whole.items() if getattr(config.augment, k) == "auto"}
 
 
 def band_values(config: Config, source: Source, world: World) -> dict[str, Any]:
@@ -132,8 +138,12 @@ def load_job(
     task = create_task(config, dataset.classes, dataset.targets[dataset.splits[TRAIN]])
     if config.thaw.monitor != "select":
         task.check_metric("thaw.monitor", config.thaw.monitor)
-    sampler = Sampler(len(dataset.splits[TRAIN]), config.data.batch_size, config.seed)
+    batch_size = config.data.batch_size
+    if batch_size == DataConfig().batch_size and head_kind(config.model) == "patches":
+        batch_size = min(batch_size, world.size * max(2, preprocessing.at_once(batch_size) // 4))
+    sampler = Sampler(len(dataset.splits[TRAIN]), batch_size, config.seed)
     values = {
+        "data.batch_size": batch_size,
         "data.fit": preprocessing.fit,
         "data.value_range": preprocessing.to_record()["value_range"],
         "train.select": task.select,

@@ -39,7 +39,8 @@ class PixelStatistics:
     def __call__(self, indices: np.ndarray) -> torch.Tensor:
         images, view = self._dataset.images, self._dataset.preprocessing.centre_view
         new = np.setdiff1d(indices, list(self._known))
-        for part in (new[start : start + 16] for start in range(0, len(new), 16)):
+        step = self._dataset.preprocessing.at_once(16)
+        for part in (new[start : start + step] for start in range(0, len(new), step)):
             rows = pixel_statistics(view(images.read(part)))
             self._known.update(zip(part.tolist(), rows, strict=True))
         return torch.stack([self._known[index] for index in indices.tolist()])
@@ -156,7 +157,8 @@ def fit_novelty(
     features = best.outputs(TRAIN, positions[:count])[1]
 
     def fit() -> dict[str, np.ndarray]:
-        usual = pixels(dataset.splits[TRAIN][positions[:_PIXELS_SAMPLED]])
+        sampled = 16 * dataset.preprocessing.at_once(_PIXELS_SAMPLED // 16)
+        usual = pixels(dataset.splits[TRAIN][positions[:sampled]])
         scale = task.softmax_scale if head_stays else 0.0
         seen = Observed(*outputs, pixels(held_out))
         return Novelty.fit(features.nan_to_num(0, 0, 0), usual, seen, best.head, scale).to_arrays()

@@ -3,7 +3,7 @@
 The model is already safe when this starts, so a part that fails becomes a note in the report.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -15,7 +15,8 @@ from finetune_app.config import Config
 from finetune_app.data.augment import Augmenter
 from finetune_app.data.dataset import Dataset
 from finetune_app.data.samples import SPLITS, TRAIN
-from finetune_app.review.gallery import heat_of_mistakes, training_views
+from finetune_app.heads.patches import PatchHead
+from finetune_app.review.gallery import heat_of_mistakes, spots_found, training_views
 from finetune_app.review.labels import review_labels, write_suspects
 from finetune_app.review.learning_curve import learning_curve
 from finetune_app.runtime import terminal
@@ -33,6 +34,10 @@ _MOST_TRAINING, _MOST_HELD_OUT, _MOST_PREDICTIONS = 50_000, 5_000, 50_000_000
 _SHORT_RUN, _FEWEST = 0.1, 100
 # Heat maps run on the CPU, and may take this share of the training time, within these seconds.
 _HEAT_SHARE, _HEAT_SECONDS, _HEAT_MOST_BYTES = 0.04, (1, 30), 1.5e9
+_JUDGED_BY_ITSELF = (
+    "The labels were judged by the trained model, which believes most of those that it learned "
+    "from. With data.folds, each is judged by a model that never saw it."
+)
 
 
 def review_run(
@@ -63,6 +68,13 @@ def review_run(
     pace = 0.0 if first and first.cached_stages else dataset.images.reading_seconds
     affordable = world.on_main(lambda: budget.review_seconds * world.size / max(pace, 1e-9))
     positions = _sample(dataset, config, max(affordable, _FEWEST))
+    known = None if out_of_fold is None else out_of_fold[positions[TRAIN]]
+    # A frozen head on mean features is blind to what a patch head is for.
+    if has_patches := isinstance(best.evaluator.engine.modules[best.head], PatchHead):
+        own = torch.cat([best.logits(split, chosen) for split, chosen in positions.items()]).numpy()
+        if known is None:
+            review["notes"].append(_JUDGED_BY_ITSELF)
+        known = own if known is None else np.concatenate([known, own[len(known) :]])
     features = _features(best, positions, world, f"{world.attempt}/review/{folder.path}")
     if not world.is_main:
         return
@@ -72,7 +84,6 @@ def review_run(
         if isinstance(features, Exception):
             raise features
         members = {split: dataset.splits[split][chosen] for split, chosen in positions.items()}
-        known = None if out_of_fold is None else out_of_fold[positions[TRAIN]]
         found, frozen = review_labels(dataset, task, members, features, known, folder.suspects)
         review |= found
         if len(features) < (total := sum(map(len, dataset.splits.values()))):
@@ -82,12 +93,15 @@ def review_run(
             f"{review['duplicate_count']:,} near-duplicate(s) across the split: {folder.suspects}"
         )
     with part("The learning curve"):
-        review["learning_curve"] = frozen and learning_curve(task, frozen)
+        review["learning_curve"] = (
+            learning_curve(task, frozen) if frozen and not has_patches else None
+        )
     with part("Drawing training images"):
         augmenter = Augmenter(config.augment, dataset.preprocessing, config.seed)
         review["training_views"] = training_views(dataset, augmenter)
     with part("Drawing heat maps"):
-        review["heat_maps"] = _heat_maps(dataset, folder, budget, review["notes"])
+        key, draw = ("spots", spots_found) if has_patches else ("heat_maps", heat_of_mistakes)
+        review[key] = _heat_maps(draw, dataset, folder, budget, review["notes"])
     with part(f"Writing {folder.review}"):
         write_record(folder.review, review)
 
@@ -122,8 +136,14 @@ def _features(
         return error
 
 
-def _heat_maps(dataset: Dataset, folder: RunFolder, budget: Budget, notes: list[str]) -> list[str]:
-    if not (mistakes := read_record(folder.mistakes)["mistakes"]):
+def _heat_maps(
+    draw: Callable[..., list[Any]],
+    dataset: Dataset,
+    folder: RunFolder,
+    budget: Budget,
+    notes: list[str],
+) -> list[Any]:
+    if not (mistakes := read_record(folder.mistakes)["mistakes"]) and draw is heat_of_mistakes:
         return []
     if sum(file.stat().st_size for file in folder.model.glob("*.safetensors")) > _HEAT_MOST_BYTES:
         notes.append("This model is too large for heat maps here. Use `finetune-app explain`.")
@@ -131,4 +151,4 @@ def _heat_maps(dataset: Dataset, folder: RunFolder, budget: Budget, notes: list[
     trained = max((event.get("seconds", 0) for event in folder.history()), default=0)
     left = budget.seconds_left() + budget.reserve - budget.report_seconds
     seconds = float(np.clip(min(_HEAT_SHARE * trained, left), *_HEAT_SECONDS))
-    return heat_of_mistakes(folder.model, dataset, mistakes, seconds)
+    return draw(folder.model, dataset, mistakes, seconds)

@@ -51,6 +51,7 @@ from finetune_app.tracking.console import ConsoleSink
 from finetune_app.tracking.fold_console import FoldConsoleSink
 from finetune_app.tracking.recorder import Recorder, Sink
 from finetune_app.tracking.wandb_sink import WandbSink
+from finetune_app.training.patch_fit import prime_patch_head
 from finetune_app.training.trainer import Trainer
 
 _REFITTED = (
@@ -144,12 +145,15 @@ class _Launch:
             outcome, rival = self._world.on_main(
                 lambda: fold_search.search_both_sides(request, source, self._budget, run)
             )
-            self._rival = rival and implied | rival
+            self._rival = rival and self._completed(implied, rival)
         else:
             outcome = self._world.on_main(run)
         self._first_decisions, values, warnings = outcome
         source.warnings.extend(warnings)
-        return implied | values
+        return self._completed(implied, values)
+
+    def _completed(self, implied: dict[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:
+        return implied | prepare.patch_values(self._request.with_values(chosen)) | chosen
 
     def plan(self, config: Config, source: Source) -> Job:
         """Resolve the keys that follow from the backbone, and then those from the data."""
@@ -190,6 +194,10 @@ class _Launch:
             if self._rival:
                 fold_search.store_rival(folder, self._request, self._rival)
             if not self._has_start:
+                learned = job.lesson.dataset if job.lesson else job.dataset
+                prime_patch_head(
+                    self._backbone, learned, job.lesson.loss if job.lesson else job.task
+                )
                 save_start(folder.start, self._backbone, job.dataset.classes)
                 self._backbone = None  # it may be in this rank's own memory
 

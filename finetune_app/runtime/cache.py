@@ -17,7 +17,7 @@ import torch
 from finetune_app.runtime import terminal
 from finetune_app.runtime.errors import Interrupted, UserError
 from finetune_app.runtime.files import flush_to_disk
-from finetune_app.runtime.rows import CHUNK_ROWS, Column, Rows, write_chunk
+from finetune_app.runtime.rows import Column, Rows, chunk_rows, write_chunk
 from finetune_app.runtime.world import World
 
 __all__ = ["Cache", "CacheError", "Column", "Rows", "key_of"]
@@ -133,8 +133,8 @@ class Cache:
         doing: str,
         lockstep: bool,
     ) -> None:
-        world = self._world
-        own = range(world.local_rank * CHUNK_ROWS, count, world.local_size * CHUNK_ROWS)
+        world, step = self._world, chunk_rows(columns)
+        own = range(world.local_rank * step, count, world.local_size * step)
         starts = own if scratch else range(0)
         turns = max(world.gather(len(starts))) if lockstep else len(starts)
         with terminal.progress_bar(world.is_main) as bar:
@@ -143,11 +143,11 @@ class Cache:
                 if world.sum(torch.tensor([int(troubled)])).item() if lockstep else troubled:
                     return
                 start = starts[turn] if turn < len(starts) else 0
-                chunk = fill(np.arange(start, min(start + CHUNK_ROWS, count)))
+                chunk = fill(np.arange(start, min(start + step, count)))
                 if scratch and turn < len(starts):
                     with self._noting_problems():
                         for index, (column, rows) in enumerate(zip(columns, chunk, strict=True)):
-                            write_chunk(scratch / f"{index}.bin", start, column, rows.cpu())
+                            write_chunk(scratch / f"{index}.bin", start, step, column, rows.cpu())
 
     @contextmanager
     def _noting_problems(self) -> Iterator[None]:
@@ -183,7 +183,8 @@ class Cache:
 
 
 def _open(path: Path, count: int, columns: Sequence[Column]) -> list[Rows]:
-    return [Rows(path / f"{index}.bin", count, column) for index, column in enumerate(columns)]
+    step = chunk_rows(columns)
+    return [Rows(path / f"{at}.bin", count, column, step) for at, column in enumerate(columns)]
 
 
 def _publish(scratch: Path, path: Path) -> None:

@@ -4,6 +4,7 @@ import math
 import os
 import weakref
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -14,7 +15,7 @@ import torch
 from finetune_app.runtime.errors import UserError
 
 # Fixed, so that an entry's contents do not depend on the number of ranks that fill it.
-CHUNK_ROWS = 32
+_CHUNK_ROWS, _CHUNK_BYTES = 32, 2**25
 _CHECKSUM_BYTES = 4
 
 
@@ -34,9 +35,14 @@ class Column:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def write_chunk(path: Path, start: int, column: Column, rows: torch.Tensor) -> None:
+def chunk_rows(columns: Sequence[Column]) -> int:
+    """Fewer where rows are large, so that filling an entry takes a bounded amount of memory."""
+    return max(1, min(_CHUNK_ROWS, _CHUNK_BYTES // max(1, *(own.row_bytes for own in columns))))
+
+
+def write_chunk(path: Path, start: int, step: int, column: Column, rows: torch.Tensor) -> None:
     """Several processes may write other chunks of the file at the same time."""
-    chunk, content = start // CHUNK_ROWS, _bytes_of(rows.contiguous())
+    chunk, content = start // step, _bytes_of(rows.contiguous())
     for target, offset, part in (
         (path, start * column.row_bytes, content),
         (path.with_suffix(".crc"), chunk * _CHECKSUM_BYTES, _checksum(content, chunk)),
@@ -53,7 +59,8 @@ class Rows:
     its pages do not count towards the process's memory.
     """
 
-    def __init__(self, path: Path, count: int, column: Column) -> None:
+    def __init__(self, path: Path, count: int, column: Column, step: int) -> None:
+        self._step = step  # the rows in a chunk
         self.count, self.column, self._folder = count, column, path.parents[1]
         self._checksums = path.with_suffix(".crc").read_bytes()
         self._checksums_digest = zlib.crc32(self._checksums)
@@ -87,9 +94,9 @@ class Rows:
     def is_sound(self, share: int = 0, shares: int = 1) -> bool:
         """Whether every `shares`-th chunk, from chunk `share` on, matches its checksum."""
         size = self.column.row_bytes
-        buffer = memoryview(bytearray(min(CHUNK_ROWS, self.count) * size))
-        for start in range(share * CHUNK_ROWS, self.count, shares * CHUNK_ROWS):
-            chunk, content = start // CHUNK_ROWS, buffer[: (self.count - start) * size]
+        buffer = memoryview(bytearray(min(self._step, self.count) * size))
+        for start in range(share * self._step, self.count, shares * self._step):
+            chunk, content = start // self._step, buffer[: (self.count - start) * size]
             stored = self._checksums[chunk * _CHECKSUM_BYTES : (chunk + 1) * _CHECKSUM_BYTES]
             if not self._read_into(content, start * size) or _checksum(content, chunk) != stored:
                 return False

@@ -45,11 +45,14 @@ class Costs:
         fixed = pace.scoring * _FIXED_IMAGES + self.budget.report_seconds
         return (decoding + passing) / self.ranks + fixed
 
+    @property
+    def seconds_left(self) -> float:
+        return _SPARE * (self.budget.seconds_left() if self.budget.minutes else UNLIMITED_SECONDS)
+
     def passes(self, pace: Pace) -> float:
         """How often the images can go through the model."""
-        left = self.budget.seconds_left() if self.budget.minutes else UNLIMITED_SECONDS
         fixed = self.seconds(pace, 0)
-        return (_SPARE * left - fixed) / (self.seconds(pace, 1) - fixed)
+        return (self.seconds_left - fixed) / (self.seconds(pace, 1) - fixed)
 
     def expected_error(self, frozen: float, gain: float, pace: Pace) -> float:
         """From a frozen model's error, and the share of it that earlier stages take off."""

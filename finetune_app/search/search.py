@@ -21,6 +21,7 @@ from finetune_app.runtime.world import World
 from finetune_app.search.backbones import Entry, entries
 from finetune_app.search.candidate import Candidate, is_behind, patch_side
 from finetune_app.search.costs import UNLIMITED_SECONDS, Costs, Pace
+from finetune_app.search.detail import Detail
 from finetune_app.search.sample import Sample, longest_side
 from finetune_app.tasks.registry import create_task
 from finetune_app.thaw.fit_to_time import refuse_short_budget
@@ -70,7 +71,11 @@ class Search:
         for model, entry in entries(self._config):
             relatives = [own for own, other in self._entries.items() if other.name == entry.follows]
             if not relatives or any(own.backbone for own in relatives):
-                self._enter(model, entry, self._first_size(entry))
+                is_first = not self._entries
+                entered = self._enter(model, entry, self._first_size(entry))
+                if entered and is_first and (found := self._detail().choose()):
+                    decision, self.values = found
+                    return [decision]
         if not self._entries:
             raise UserError(f"No candidate can be used:{listing(self.warnings)}")
         while self._try_another_size() or self._settle_doubt():
@@ -81,6 +86,12 @@ class Search:
         if may_thaw and self._config.search.flip and self._config.augment.flip:
             decisions.append(self._mirroring(winner))
         return decisions
+
+    def _detail(self) -> Detail:
+        return Detail(
+            *(self._config, self._source, self._build, self._costs, self._task),
+            *(self._running()[0], self._sample, self._precision, self._world),
+        )
 
     def _running(self) -> list[Candidate]:
         """The best first."""

@@ -10,9 +10,11 @@ from finetune_app.data.samples import TEST, TRAIN, VALIDATION
 from finetune_app.features.cuts import CutFinder
 from finetune_app.features.trunk_cache import TrunkCache
 from finetune_app.features.views import Reader
+from finetune_app.heads.patches import PatchHead
 from finetune_app.models.network import Cut
 from finetune_app.thaw.progress import PhaseRecord, TrunkPlan
 from finetune_app.training.head_fit import load_fitted_head, rows_to_fit
+from finetune_app.training.patch_fit import load_fitted_patches
 from finetune_app.training.validation import Evaluator
 
 _ALWAYS_CACHED = 2000  # images
@@ -58,13 +60,16 @@ class BestModel:
         """Fit the head again, on the validation images too. `table` keeps their honest scores."""
         evaluator, dataset = self.evaluator, self.evaluator.dataset
         evaluator.engine.load(self.state.best_weights)
-        features, members = [], []
-        for split in (TRAIN, VALIDATION):
-            positions = rows_to_fit(len(dataset.splits[split]))
-            inputs = self._inputs(split, self._best_phase().trunk)
-            features.append(evaluator.features(split, *inputs, self.head, positions))
-            members.append(dataset.splits[split][positions])
-        load_fitted_head(evaluator, torch.cat(features), np.concatenate(members), self.head)
+        inputs = [(s, *self._inputs(s, self._best_phase().trunk)) for s in (TRAIN, VALIDATION)]
+        if isinstance(evaluator.engine.modules[self.head], PatchHead):
+            load_fitted_patches(evaluator, inputs)
+        else:
+            features, members = [], []
+            for split, read, cut in inputs:
+                positions = rows_to_fit(len(dataset.splits[split]))
+                features.append(evaluator.features(split, read, cut, self.head, positions))
+                members.append(dataset.splits[split][positions])
+            load_fitted_head(evaluator, torch.cat(features), np.concatenate(members), self.head)
         self.state.best_weights, self.state.refitted = evaluator.engine.snapshot(), True
 
     def _best_phase(self) -> PhaseRecord:

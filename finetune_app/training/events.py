@@ -48,9 +48,12 @@ class TrainingEvents:
             self.record("note", message=f"Trunk cache {plan.why}.", **asdict(plan))
 
     def head_fit(self, phase: Phase, evidence: dict[str, Any]) -> None:
+        how = ", with its regularisation chosen on the training split" * (
+            "regularisation" in evidence
+        )
         message = (
-            "Fitted the head directly, with its regularisation chosen on the training split. To "
-            f"train it by steps, set thaw.phases.{phase.index}.solve=false."
+            f"Fitted the head directly{how}. To train it by steps, set "
+            f"thaw.phases.{phase.index}.solve=false."
         )
         self.record("note", message=message, evidence=evidence)
 

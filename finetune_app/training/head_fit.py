@@ -10,7 +10,9 @@ from torch import nn
 from finetune_app.data.samples import TRAIN
 from finetune_app.engines.engine import Engine
 from finetune_app.features.inputs import PhaseInputs
+from finetune_app.heads.patches import PatchHead
 from finetune_app.models.backbone import Backbone
+from finetune_app.training.patch_fit import load_fitted_patches
 from finetune_app.training.validation import Evaluator
 
 _MOST_ROWS = 50_000  # every rank holds their features
@@ -19,10 +21,10 @@ _SOFT_LENGTH = 0.25  # of a class's weights. Thaws do about as well from 0.2 to 
 
 
 def linear_head(backbone: Backbone) -> Collection[str]:
-    """The parameters that `head` thaws, if one linear layer among them gives the logits."""
+    """The parameters that `head` thaws, if one linear layer or a patch head gives the logits."""
     layers = list(map(backbone.module.get_submodule, backbone.output_layers))
     is_linear = len(layers) == 1 and isinstance(layers[0], nn.Linear) and layers[0].bias is not None
-    return backbone.layout.stages[-1].base if is_linear else ()
+    return backbone.layout.stages[-1].base if is_linear or backbone.has_patch_head else ()
 
 
 def fit_head(evaluator: Evaluator, inputs: PhaseInputs, layer: str) -> tuple[dict[str, Any], bool]:
@@ -31,6 +33,8 @@ def fit_head(evaluator: Evaluator, inputs: PhaseInputs, layer: str) -> tuple[dic
     Returns how its regularisation was chosen, and whether the model now computes that head.
     """
     members, read = evaluator.dataset.splits[TRAIN], inputs.training(0)
+    if isinstance(evaluator.engine.modules[layer], PatchHead):
+        return load_fitted_patches(evaluator, [(TRAIN, read, inputs.cut)]), True
     positions = rows_to_fit(len(members))
     features = evaluator.features(TRAIN, read, inputs.cut, layer, positions)
     weight, bias, evidence = load_fitted_head(evaluator, features, members[positions], layer)
