@@ -83,7 +83,7 @@ def _absolute(paths: Any) -> Any:
 
 def _refuse_code(folder: RunFolder, foreign: Sequence[Path]) -> None:
     for part in _mappings(list(_records(folder))):
-        built = part.get("library") == "custom" and part.get("name")
+        built = part.get("name") if part.get("library") == "custom" else None
         for target in filter(None, (built, part.get("_target_"))):
             if all(needs_trust(target, kind, foreign, own_functions=True) for kind in _HARMLESS):
                 raise UserError(f"This run calls {target}. {_ADVICE}")

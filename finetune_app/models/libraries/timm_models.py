@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from collections import UserDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -21,6 +22,13 @@ from finetune_app.models.origin import CONFIG, TIMM_KEYS, Origin, from_timm, mod
 from finetune_app.models.weight_files import read_weights
 from finetune_app.models.weight_fit import Fit, watching_loads
 from finetune_app.runtime.errors import UserError, first_line, suggestion
+
+
+class _Uncopied(UserDict[str, Any]):
+    """timm deep-copies its config, and would copy every tensor with it."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
+        return dict(self)
 
 
 class Timm(Library):
@@ -76,7 +84,7 @@ class Timm(Library):
 
     def load(self, blueprint: Blueprint, classes: int, weights: Weights) -> tuple[nn.Module, Fit]:
         # timm keeps the old head when the class counts happen to agree; -1 never does.
-        source = {"num_classes": -1} | ({"state_dict": weights} if weights else {})
+        source = {"num_classes": -1} | ({"state_dict": _Uncopied(weights)} if weights else {})
         with watching_loads() as fit, _quiet():
             module = self.create(
                 blueprint.architecture, classes, pretrained=True, pretrained_cfg_overlay=source
