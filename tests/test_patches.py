@@ -15,10 +15,12 @@ from support.runs import Runs, assert_same_weights
 from torch import nn
 
 import finetune_app
-from finetune_app.config import ModelConfig
-from finetune_app.heads.patch_fit import Bag
+from finetune_app.config import Config, ModelConfig
+from finetune_app.config.train import TaskConfig
+from finetune_app.heads.patch_fit import Bag, counted
 from finetune_app.heads.tiles import stitched, tile_side
 from finetune_app.runtime.errors import UserError
+from finetune_app.tasks.registry import create_task
 
 NET = "model._target_=test_patches.local_net"
 FITTED = "thaw.phases=[{thaw:[head],steps:1,solve:true}]"
@@ -202,3 +204,55 @@ def test_the_search_finds_that_detail_matters_and_keeps_the_shape(runs, dots):
     assert stored["preprocessing"]["input_size"] == [3, 96, 128]
     assert run.summary["validation"]["accuracy"] == 1
     assert "min_area: 1.0" in (run.path / "config.yaml").read_text()
+
+
+COUNTING = FITTED, "task=regression", "data.label_column=dots", "data.image_size=[96,128]"
+
+
+def test_a_count_adds_up_in_its_own_units_also_for_a_student(runs, dots, tmp_path):
+    words = *dots, *COUNTING, "model.head_type=patches"
+    teacher = runs.train("teacher", *words)
+    student = runs.train(
+        "student", *words, f"distill.teacher={teacher.path}", "distill.trust_code=true"
+    )
+    usual = dotted(tmp_path / "usual.png", (128, 96), [(20, 20), (90, 60)])
+    large = dotted(
+        tmp_path / "large.png", (256, 192), [(20 + 40 * n, 15 + 30 * n) for n in range(6)]
+    )
+    for run in (teacher, student):
+        model = finetune_app.load_model(run.path, trust_code=True)
+        fitted = finetune_app.predict(model, [usual])[0]["values"]["dots"]
+        whole, more = finetune_app.predict(model, [usual, large], full_resolution=True)
+        assert whole["values"]["dots"] == pytest.approx(fitted, 1e-4)
+        assert more["values"]["dots"] == pytest.approx(6, abs=2)
+
+
+def test_a_patch_model_that_trains_on_keeps_its_size_and_learns_a_new_count(runs, dots):
+    words = FITTED, "data.label_column=state", "data.image_size=[96,128]", "model.head_type=patches"
+    weights = f"model.weights={runs.train('first', *dots, *words).path}"
+    sizes = "data.image_size=null", "search.image_sizes=[32,64]"
+    run = runs.train("second", *dots, *COUNTING[:3], *sizes, weights)
+    assert "96 x 128 px" in run.events("decision")[0]["choice"]
+    assert run.summary["validation"]["r2"] > 0.7
+
+
+def test_years_and_fractions_are_no_counts():
+    targets = np.array([[0, 1990, 0.5, -1], [3, 2000, 1, 2], [1, 2020, 2, 3]], np.float32)
+    config = Config(task=TaskConfig("regression"))
+    task = create_task(config, list("abcd"), targets)
+    assert counted(task, targets).tolist() == [True, False, False, False]
+
+
+def test_tiles_are_whole_patches_where_the_model_takes_any_size(tmp_path):
+    from transformers import Dinov2Config
+
+    Dinov2Config(hidden_size=12, num_hidden_layers=4, num_attention_heads=2).save_pretrained(
+        tmp_path
+    )
+    config = ModelConfig(
+        library="huggingface", name=str(tmp_path), pretrained=False, head_type="patches"
+    )
+    module, images = build(tmp_path, config, (28, 1022)).module.eval(), torch.randn(1, 3, 28, 1022)
+    changed = images.clone()
+    changed[..., -10:] = 50
+    assert not module(images).equal(module(changed))

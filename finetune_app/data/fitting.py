@@ -96,10 +96,10 @@ def choose_preprocessing(
 
 
 def usual_size(source: Source, config: Config) -> tuple[int, int]:
-    """The (height, width) of a training image of middling area and shape."""
+    """The (height, width) that most training images fit into, upright or lying."""
     ask = partial(_size_of_bands, config.data.bands) if config.data.bands else _size
     sizes = _survey(source, source.spread_sample(_SAMPLE_OF_SIZES), ask, config, World())
-    width, height = np.median(sizes or [(1, 1)], 0).astype(int).tolist()
+    width, height = np.quantile(sizes or [(1, 1)], 0.75, 0).astype(int).tolist()
     return height, width
 
 

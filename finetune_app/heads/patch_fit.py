@@ -22,6 +22,7 @@ _WHITENED_ROWS, _WHITENING_FLOOR = 20_000, 0.5
 _BLUNT = 4.0  # the gain that a measurement starts with
 # A position counts up to half an object, or this many times the mean where they are crowded.
 _MOST_COUNTED, _MOST_DENSITIES = 0.5, 8
+_MOST_SPREADS = 20  # standard deviations from 0 to the mean of a count
 _KEPT_BYTES = 6e8  # for the positions that a fit holds
 # Positions of an image in a step. A sum of few would be mostly the noise of their sampling.
 _BAG, _BAG_FOR_COUNTS = 64, 1024
@@ -33,9 +34,10 @@ _MOST_MISS = 0.5  # in standard deviations: a number that is further off pulls n
 
 
 def counted(task: Task, targets: np.ndarray) -> np.ndarray:
-    """Which outputs are counts: numbers that are always whole and never negative."""
+    """Which outputs are counts: whole numbers from 0 up, and not far from it as years are."""
     known = np.nan_to_num(targets.reshape(len(targets), -1))
-    return np.asarray(task.numbers & ((known >= 0) & (known % 1 == 0)).all(0))
+    is_near_zero = task.shift <= _MOST_SPREADS * task.scale
+    return np.asarray(task.numbers & is_near_zero & ((known >= 0) & (known % 1 == 0)).all(0))
 
 
 @torch.no_grad()
@@ -61,10 +63,11 @@ def prime(
     positions = len(rows[0]) * math.prod(design.size) / (height * width)
     density = counts * shift / positions
     head.most.copy_((_MOST_DENSITIES * density).clamp(min=_MOST_COUNTED))
+    is_new = head.offset == 0
+    head.offset[counts & is_new] = (density / head.most)[counts & is_new].logit(1e-9)
+    head.log_gain[torch.from_numpy(task.numbers) & ~counts & is_new] = math.log(_BLUNT)
     if head.hidden.mean.any():
         return
-    head.offset[counts] = (density / head.most)[counts].logit(1e-9)
-    head.log_gain[torch.from_numpy(task.numbers) & ~counts] = math.log(_BLUNT)
 
     sample = torch.cat(rows)
     sample = sample[random.permutation(len(sample))[:_WHITENED_ROWS]].double()

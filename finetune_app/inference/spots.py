@@ -134,9 +134,10 @@ class Scanner:
         )
         peaks = sums.amax((1, 2), True).log() + highest
         counts = head.counted(scores.flatten(1)).sum(1)
-        logits = head.logits(peaks.flatten() - math.log(math.prod(window)), counts).cpu().numpy()
+        logits = head.logits(peaks.flatten() - math.log(math.prod(window)), counts)
+        logits = self._predictor.task.finished(logits).cpu()
         corner = np.divide((columns, rows), cells[::-1]) * size / zoomed
-        return np.append(logits, np.nan), scores, peaks, (0, 0, *corner)
+        return np.append(logits.numpy(), np.nan), scores, peaks, (0, 0, *corner)
 
 
 class Reading:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -183,6 +184,8 @@ def _for_a_tile(
     if max(height, width) <= (most or _FIXED_TILE[0]):
         return blueprint
     is_fixed = describe(most or _FIXED_TILE[0]).architecture != blueprint.architecture
+    # Some take any size, but only in whole patches.
+    is_fixed |= bool(np.max(blueprint.architecture.args.get("patch_size") or 0) > 8)
     usual, step = _FIXED_TILE if is_fixed else _FREE_TILE
     return describe((tile_side(height, most or usual, step), tile_side(width, most or usual, step)))
 

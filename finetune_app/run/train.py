@@ -194,10 +194,7 @@ class _Launch:
             if self._rival:
                 fold_search.store_rival(folder, self._request, self._rival)
             if not self._has_start:
-                learned = job.lesson.dataset if job.lesson else job.dataset
-                prime_patch_head(
-                    self._backbone, learned, job.lesson.loss if job.lesson else job.task
-                )
+                prime_patch_head(self._backbone, job.dataset, job.task)
                 save_start(folder.start, self._backbone, job.dataset.classes)
                 self._backbone = None  # it may be in this rank's own memory
 

@@ -28,6 +28,7 @@ from finetune_app.heads.patch_fit import (
 from finetune_app.heads.patches import patch_head
 from finetune_app.models.backbone import Backbone
 from finetune_app.models.mapped import structural_copy
+from finetune_app.models.origin import head_kind
 from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.hardware import autocast, cores_per_rank
 from finetune_app.runtime.world import World
@@ -72,7 +73,7 @@ class Detail:
     def choose(self) -> tuple[Decision, dict[str, Any]] | None:
         """The plan's values for a patch head, or None where a pooled head is as good."""
         config, errors = self.config, self.first.errors
-        is_asked = config.model.head_type == "patches"
+        is_asked = head_kind(config.model) == "patches"
         if not is_asked and (config.model.head_type != "auto" or config.model.weights):
             return None
         own = usual_size(self.source, config)
@@ -91,6 +92,13 @@ class Detail:
                 raise
             return None
         pixels, share = self._affordable(backbone, math.prod(self._size(own, math.inf, 1)))
+        if (minutes := self.costs.budget.minutes) and not share:
+            if is_asked:
+                raise UserError(
+                    f"run.minutes={minutes:g} is too short for a patch head on this machine. Give "
+                    "it more, or a smaller data.image_size or model."
+                )
+            return None
         is_blind = pooled + 2 * errors.std() / math.sqrt(len(errors)) > _GUESSING
         evidence = [{"head_type": "pooled", "image_size": self.first.size, "error": pooled}]
         reason = "It is the largest size that the time allows, up to the images' own."
@@ -133,7 +141,7 @@ class Detail:
 
     @torch.no_grad()
     def _affordable(self, backbone: Backbone, most: int) -> tuple[float, float]:
-        """An image's pixels, and the share of the images, that the time and the cache allow."""
+        """The pixels of an image and the share of the images that fit. 0 is too few of them."""
         costs, device, times = self.costs, self.world.device, []
         module, tiles = structural_copy(backbone.module).to(device), backbone.probe.images
         tiles = tiles.to(device).repeat(1 if device.type == "cpu" else 8, 1, 1, 1)
@@ -146,16 +154,19 @@ class Detail:
         count, total = tiles[:, 0].numel(), costs.images + costs.test_images
         seconds = costs.seconds_left - (1 + _FITTING) * costs.budget.report_seconds
         seconds -= costs.decode_pace * total / costs.ranks
+        in_time = seconds * costs.ranks / (_OVERHEAD * float(np.median(times[1:])) / count)
         room = min(
-            seconds * costs.ranks / (_OVERHEAD * float(np.median(times[1:])) / count),
+            in_time,
             0.9e9 * self.config.cache.max_gb / (_CACHED_BYTES + maps.nbytes / count) or math.inf,
         )
         others = costs.test_images + _EXTRA_IMAGES * costs.ranks
         least = min(_LEAST_PIXELS, room / (min(costs.images, _LEAST_IMAGES) + others))
         pixels = min(most, max(room / (costs.images + others), least, _USUAL_PIXELS / 4))
         pixels = most if self.config.data.image_size else pixels
-        share = max(room / pixels - others, min(costs.images, _LEAST_IMAGES)) / costs.images
-        return pixels, 1.0 if share > 0.99 else share
+        images = min(in_time / pixels - others, max(room / pixels - others, _LEAST_IMAGES))
+        if images < 0.99 * min(costs.images, len(self.first.errors)):
+            return pixels, 0.0
+        return pixels, 1.0 if images > 0.99 * costs.images else images / costs.images
 
     def _error(self, backbone: Backbone) -> float:
         """On the images that the pooled head was measured on, and in the same terms."""

@@ -37,6 +37,7 @@ class Regression(Task):
         super().__init__(classes)
         self._mean, self._std = np.zeros(len(classes)), np.ones(len(classes))
         self._folded = False  # whether the module itself gives the labels' units
+        self._is_hooked = False  # or a hook on it does
 
     @classmethod
     def augmentation_for(cls, classes: Sequence[str]) -> Mapping[str, Any]:
@@ -81,7 +82,11 @@ class Regression(Task):
     def finish_module(self, module: torch.nn.Module) -> None:
         if not self._folded:
             module.register_forward_hook(self._in_own_units)
+            self._is_hooked = True
             self.scale, self.shift = np.ones_like(self.scale), np.zeros_like(self.shift)
+
+    def finished(self, logits: torch.Tensor) -> torch.Tensor:
+        return self._in_own_units(None, None, logits) if self._is_hooked else logits
 
     def _in_own_units(self, _module: object, _inputs: object, logits: torch.Tensor) -> torch.Tensor:
         return logits * self._constant("_std", logits.device) + self._constant(

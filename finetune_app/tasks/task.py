@@ -131,6 +131,10 @@ class Task(ABC):
     def finish_module(self, module: torch.nn.Module) -> None:  # noqa: B027
         """Add to a loaded module whatever `export` could not put into its weights."""
 
+    def finished(self, logits: torch.Tensor) -> torch.Tensor:
+        """What `finish_module` has added, for logits that did not pass through the module."""
+        return logits
+
     # Training
 
     @abstractmethod
