@@ -78,6 +78,7 @@ def test_an_experiment_leaves_every_group_free():
     ):
         root = ["data.root=."] * (experiment == "folder")
         chosen = compose([f"+experiment={experiment}", f"{group}={option}", *root])
+        chosen = chosen.with_values({"thaw.least_gain": None})  # no phase of lp_ft is optional
         assert getattr(chosen, group) == getattr(compose([f"{group}={option}"]), group)
 
 

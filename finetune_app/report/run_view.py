@@ -45,7 +45,7 @@ class RunView:
 
     @property
     def scores(self) -> dict[str, Any]:
-        return dict(self.summary.get("test") or self.summary["validation"])
+        return dict(self.summary.get("test") or self.summary.get("validation") or {})
 
     @property
     def kept_step(self) -> int | None:
