@@ -64,9 +64,9 @@ class Candidate:
 
     @property
     def head_type(self) -> str:
-        """`pooled` wins a tie, as only its model loads in the backbone's own library."""
+        """Any gain counts, as a small sample understates what earlier stages add."""
         if self.model.head_type == "auto" and not self.model.weights:
-            return "depths" if is_behind(self._pooled, self._depths) else "pooled"
+            return "depths" if self.gain > 0 else "pooled"
         return self.model.head_type
 
     @property
