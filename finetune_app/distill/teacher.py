@@ -67,8 +67,7 @@ class Teacher:
     def scores(self, logits: np.ndarray, targets: np.ndarray) -> Scores:
         """`targets` go by the student's classes."""
         own = self._columns[targets] if targets.ndim == 1 else targets[:, self._columns.argsort()]
-        table = self._task.reduce(torch.from_numpy(logits), torch.from_numpy(own))
-        scores = self._task.scores(table.numpy(), own)
+        scores = self._task.scores(self._task.table(logits, own), own)
         return {key: scores[key] for key in ("samples", *self._task.metrics)}
 
     def _key(self, images: Found, rows: np.ndarray) -> str:

@@ -22,7 +22,7 @@ from finetune_app.models.model_folder import Classifier
 from finetune_app.review.heat import heat_map
 from finetune_app.review.pictures import over_original, overlay
 from finetune_app.review.relevance import Score
-from finetune_app.review.spot_pictures import SPOTS_SHOWN, likeliest, spot_picture
+from finetune_app.review.spot_pictures import SPOTS_SHOWN, spot_picture
 from finetune_app.runtime import hardware, terminal
 from finetune_app.runtime.errors import UserError, suggestion
 from finetune_app.runtime.files import replacing
@@ -48,9 +48,7 @@ class Explainer:
         """The heat over the model's input, and the output that it explains: of several the top."""
         image = self._preprocessing.centre_view(decoded[None].to(self._device))[0]
         if not isinstance(output, int):
-            among = np.arange(len(self.task.classes))[output or slice(None)]
-            chances = self.task.values(self._outputs(image))[0] * ~self.task.numbers
-            output = int(among[chances[among].argmax()])
+            output = self.task.likeliest(self._outputs(image)[0], output or slice(None))
         return heat_map(self._module, image, self._score(image, output)), output
 
     @torch.no_grad()
@@ -126,7 +124,7 @@ def _spot_pictures(
 ) -> Iterator[_Drawn]:
     scan, image = scanner.scan(content), upright(content, preprocessing)
     for among in wanted:
-        output = among if isinstance(among, int) else likeliest(scan, among)
+        output = among if isinstance(among, int) else scan.task.likeliest(scan.row[:-1], among)
         spots = scan.spots(SPOTS_SHOWN, output)
         peak = (spots[0]["x"], spots[0]["y"]) if spots else (0, 0)
         yield spot_picture(image, scan, output, spots, _LONGEST_SIDE), output, peak

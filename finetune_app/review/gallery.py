@@ -17,7 +17,7 @@ from finetune_app.inference.spots import Scanner
 from finetune_app.models.model_folder import read_model
 from finetune_app.review.explain import Explainer
 from finetune_app.review.pictures import as_image, over_original, overlay, shrunk, thumbnail
-from finetune_app.review.spot_pictures import SPOTS_SHOWN, likeliest, spot_picture
+from finetune_app.review.spot_pictures import SPOTS_SHOWN, spot_picture
 
 _IMAGES_SHOWN, _VIEWS_SHOWN = 6, 2
 _SPOTTED, _SPOTTED_SIDE = 6, 480  # images of each kind: mistakes and others
@@ -72,7 +72,7 @@ def spots_found(
     scanner, deadline, found = Scanner(predictor), time.monotonic() + seconds, []
     for index, output in chosen.items():
         scan = scanner.scan(dataset.source.load(int(index)))
-        output = likeliest(scan, slice(None)) if output is None else output
+        output = scan.task.likeliest(scan.row[:-1]) if output is None else output
         spots = scan.spots(SPOTS_SHOWN, output)
         picture = spot_picture(dataset.original(index), scan, output, spots, _SPOTTED_SIDE)
         found.append(

@@ -14,12 +14,6 @@ _CELLS_IN_A_CROP = 6
 _RING = "cyan"
 
 
-def likeliest(scan: Scan, among: slice) -> int:
-    """Of these outputs, the likeliest class, or else the first number."""
-    chances = scan.task.values(scan.row[None, :-1])[0] * ~scan.task.numbers
-    return int(np.arange(len(chances))[among][chances[among].argmax()])
-
-
 def spot_picture(
     image: Image.Image, scan: Scan, output: int, spots: Sequence[dict[str, Any]], longest: int
 ) -> Image.Image:

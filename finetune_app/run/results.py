@@ -109,10 +109,11 @@ def score_test(
     if len(dataset.splits[TEST]):
         shown, sample = TEST, np.sort(sample_of(dataset, TEST))
         logits, indices = best.logits(TEST, sample).numpy(), dataset.splits[TEST][sample]
-        targets = torch.from_numpy(dataset.targets[indices])
         is_whole = len(sample) == len(dataset.splits[TEST])
-        rows = task.reduce(torch.from_numpy(logits), targets) if is_whole else best.table(TEST)
-        test = split_scores(rows.numpy(), TEST, dataset, task)
+        rows = (
+            task.table(logits, dataset.targets[indices]) if is_whole else best.table(TEST).numpy()
+        )
+        test = split_scores(rows, TEST, dataset, task)
 
     def write_mistakes() -> None:
         mistakes = _mistakes(task.values(logits), indices, dataset, task)

@@ -274,6 +274,11 @@ class Task(ABC):
         """For each row, from 0 for a sure answer to 1 for a toss-up. A number shows none."""
         return np.zeros(len(values))
 
+    def likeliest(self, logits: np.ndarray, among: slice = slice(None)) -> int:
+        """Of these outputs for one image, the likeliest class, or else the first number."""
+        chances = self.values(logits[None])[0] * ~self.numbers
+        return int(np.arange(len(chances))[among][chances[among].argmax()])
+
     def evidence(self, logits: torch.Tensor, output: int) -> torch.Tensor:
         """What speaks for this output in each row, for a heat map."""
         return logits[:, output]
