@@ -93,7 +93,7 @@ def search(data: list[str], world: World) -> None:
     """Beside a sample that has grown to its limit, as when the candidates stay close."""
     config = compose([*data, "model=auto", f"search.models=[{SEARCHED}]", "data.image_size=448"])
     source = prepare.open_labelled_source(config, world)
-    (whole := Sample(source, Preprocessing(448), 1)).grow(len(source))
+    (whole := Sample(source, Preprocessing(448), 1)).grow_to(len(source))
 
     def build(own: Config, download: bool) -> Any:
         return prepare.new_backbone(own, source.classes, download)

@@ -27,6 +27,8 @@ class RunState:
     best_weights: Tensors = field(default_factory=dict)
     # The task's row for each validation image.
     best_table: torch.Tensor | None = None
+    # The training images' features, if the head was fitted to them. Never in a checkpoint.
+    best_features: torch.Tensor | None = None
     # Whether those weights have since learned from the validation images. Never in a checkpoint.
     refitted: bool = False
     # What scores novelty under those weights, once the run closes. Never in a checkpoint.

@@ -47,6 +47,9 @@ class PhaseConfig:
     # Fit the head directly to the frozen features, in one step. With auto, the length above
     # applies only where that cannot be done.
     solve: str = setting("false", SWITCH)
+    # Score and keep the phase's last model under a head that is fitted directly to its features.
+    # A later phase goes on with the head that the steps trained.
+    refit_head: bool = False
 
 
 @section

@@ -21,7 +21,8 @@ from finetune_app.models.backbone import Backbone
 from finetune_app.models.model_folder import write_model
 from finetune_app.models.modes import body_uses_batch_statistics
 from finetune_app.models.origin import CONFIG, read_origin
-from finetune_app.run.prepare import Job, wants_refit
+from finetune_app.run.first_model import drop_first_model
+from finetune_app.run.prepare import Job
 from finetune_app.run.results import PixelStatistics
 from finetune_app.runtime.budget import Budget
 from finetune_app.runtime.hardware import scoring_precision
@@ -83,6 +84,7 @@ def assemble_trainer(
     marks = functools.cache((job.lesson or dataset).trained_marks)
 
     def publish(weights: Tensors, final: bool) -> None:
+        drop_first_model(folder)
         # A run may stop at any time, so every model is calibrated as well as is known by then.
         fitted = task if final else copy.copy(task)
         if not final and task.keeps_logits and state.best_table is not None:
@@ -133,7 +135,6 @@ def assemble_trainer(
             config.checkpoint, folder, engine, state, recorder, None if is_fold else publish, world
         ),
         budget=budget,
-        refits=wants_refit(job, backbone, True) and not wants_refit(job, backbone, False),
     )
 
 
@@ -153,5 +154,6 @@ def _choose_planner(config: Config, backbone: Backbone, task: Task, trials: Tria
         stages, update = backbone.layout.stages, config.train.update_batchnorm
         batch_statistics = body_uses_batch_statistics(stages, backbone.probe, update)
         searched = bool(config.search.image_sizes)
-        return AutoPlanner(trials, config.run.minutes, goodness, batch_statistics, searched)
+        refits = not backbone.has_patch_head  # whose fit takes as long as a thaw
+        return AutoPlanner(trials, config.run.minutes, goodness, batch_statistics, searched, refits)
     return BudgetPlanner(trials, config.run.minutes) if config.run.minutes else FixedPlanner()

@@ -169,7 +169,7 @@ class CrossValidation:
         best = best_model(trainer)
         assert progress.best
         solves = trainer.schedule.phases[0].solves
-        if self._steered and solves and best.is_fitted_head:
+        if self._steered and best.has_fitted_head:
             best.refit()
         # Distances fall as more images are clustered, so all folds take as many as the first.
         alike = [

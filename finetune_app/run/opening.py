@@ -14,6 +14,7 @@ from finetune_app.config import Config, PhaseConfig
 from finetune_app.config.storing import write_config
 from finetune_app.data.dataset import Dataset
 from finetune_app.distill.lesson import Lesson
+from finetune_app.run.first_model import has_first_model
 from finetune_app.runtime.budget import seconds_used
 from finetune_app.runtime.errors import UserError, listing
 from finetune_app.runtime.files import FORMAT_VERSION, read_record, write_record
@@ -70,7 +71,9 @@ def inspect_folder(folder: RunFolder, request: Config) -> FolderState:
         begun = len(read_record(checkpoint / MANIFEST)["progress"]["phases"])
         _refuse(folder, stored.compare(request, begun)[0])
         return FolderState(False, True, stored.resolved(), checkpoint, damaged, used, has_folds)
-    if folder.model.exists() or summary.get("status") == "finished":
+    if (folder.model.exists() and not has_first_model(folder)) or summary.get(
+        "status"
+    ) == "finished":
         raise UserError(
             f"{folder.path} has no checkpoints to go on from, and a new start would replace its "
             "model. Set another run.dir. To train that model further, add "
@@ -104,12 +107,16 @@ def claim_folder(
     folder: RunFolder, dataset: Dataset, file_phases: Sequence[PhaseConfig], lesson: Lesson | None
 ) -> None:
     """The first writes of a run that starts from nothing."""
-    run_id = read_record(folder.identity)["id"] if folder.identity.exists() else new_run_id()
-    schedule_file = list(map(asdict, file_phases))
-    write_record(folder.identity, {"id": run_id, "schedule_file": schedule_file})
+    start_afresh(folder, file_phases)
     write_record(
         folder.dataset, {"images": dataset.fingerprint(), "distill": lesson and lesson.digests}
     )
+
+
+def start_afresh(folder: RunFolder, file_phases: Sequence[PhaseConfig] = ()) -> None:
+    """Mark the folder as a run's, and clear what a failed start has left."""
+    known = read_record(folder.identity) if folder.identity.exists() else {"id": new_run_id()}
+    write_record(folder.identity, known | {"schedule_file": list(map(asdict, file_phases))})
     folder.decisions.unlink(missing_ok=True)
     for failed_start in (*folder.begun_folds(), folder.rival()):
         shutil.rmtree(failed_start.path, ignore_errors=True)

@@ -109,7 +109,7 @@ def build_schedule(config: Config, backbone: Backbone, strategy: Strategy) -> Sc
     """Needs no data, so that a typo shows at once."""
     stages = backbone.layout.stages
     configs = phase_configs(config.thaw, stages)
-    solves = any(phase.solve.lower() != "false" for phase in configs)
+    solves = any(phase.solve.lower() != "false" or phase.refit_head for phase in configs)
     # A BatchNorm that keeps updating would move the features from under a fitted head.
     head = linear_head(backbone) if solves and config.train.update_batchnorm != "all" else []
     schedule = Schedule(config.thaw, configs, config.optim, stages, head)
@@ -201,12 +201,12 @@ def warnings_for(job: Job, backbone: Backbone, schedule: Schedule, world: World)
     ]
 
 
-def wants_refit(job: Job, backbone: Backbone, is_fitted_head: bool) -> bool:
-    """Only from images that the run itself held out. A thawed body has a head that suits it."""
+def wants_refit(job: Job, backbone: Backbone, has_fitted_head: bool) -> bool:
+    """Only from images that the run itself held out."""
     dataset, asked = job.dataset, job.config.train.refit.lower()
     held_out_here = not (
         dataset.source.splits[dataset.splits[VALIDATION]].any() or dataset.folds.any()
     )
-    by_default = is_fitted_head and job.config.thaw.planner == "auto"
+    by_default = has_fitted_head and job.config.thaw.planner == "auto"
     wanted = asked == "true" or (asked == "auto" and by_default)
     return wanted and held_out_here and bool(linear_head(backbone))

@@ -50,7 +50,9 @@ def best_model(trainer: Trainer) -> BestModel:
     if not trainer.progress.best:
         raise TrainingError("No validation had a finite loss, so there is no model to keep.")
     cuts, head = trainer.trunk_planner.cuts, trainer.parts.backbone.probe.head[-1]
-    return BestModel(trainer.state, trainer.evaluator, trainer.trunk, cuts, head)
+    phase = trainer.schedule.phases[trainer.progress.phase_of(trainer.progress.best.step)]
+    is_fitted = phase.solves or trainer.progress.best.has_new_head
+    return BestModel(trainer.state, trainer.evaluator, trainer.trunk, cuts, head, is_fitted)
 
 
 def split_scores(table: np.ndarray, split: str, dataset: Dataset, task: Task) -> Scores:
@@ -79,7 +81,7 @@ def score_best_model(
     calibration = calibrate(best, logits, indices, folder)
     count = world.on_main(lambda: images_to_cluster(limits, pace))
     # A refit leaves the features alone, but a trained head says nothing about a fitted one's doubt.
-    head_stays, pixels = best.is_fitted_head or not refit, PixelStatistics(dataset)
+    head_stays, pixels = best.has_fitted_head or not refit, PixelStatistics(dataset)
     fit_novelty(best, count, indices[: len(first)], outputs, head_stays, pixels)
     if refit:
         best.refit()

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ from finetune_app.run import fold_search, opening, prepare
 from finetune_app.run.assemble import Setup, assemble_trainer
 from finetune_app.run.distilling import with_teacher
 from finetune_app.run.ending import concluding, write_run_report
+from finetune_app.run.first_model import drop_first_model, write_first_model
 from finetune_app.run.folds import CrossValidation
 from finetune_app.run.memory import recovering_from_out_of_memory
 from finetune_app.run.opening import FolderState
@@ -45,6 +46,7 @@ from finetune_app.runtime.files import FORMAT_VERSION, read_record
 from finetune_app.runtime.run_folder import RunFolder
 from finetune_app.runtime.secrets import hidden
 from finetune_app.runtime.world import World
+from finetune_app.search.candidate import FirstModel
 from finetune_app.search.search import Search
 from finetune_app.thaw.planner import Decision
 from finetune_app.tracking.console import ConsoleSink
@@ -72,12 +74,13 @@ def run_training(request: Config, world: World, started: float | None = None) ->
             stack.enter_context(folder.locked())
             return opening.inspect_folder(folder, request)
 
-        def lock_new_folder() -> None:
-            found = lock_and_inspect()
+        @cache
+        def lock_if_new() -> None:
+            found = FolderState() if exists else lock_and_inspect()
             if found.finished or found.continues:
                 raise UserError(f"Another job has just used {folder.path}. Set another run.dir.")
 
-        # A new folder is made only once the request and the data have passed their checks.
+        # A new folder is made only once there is a model to put into it.
         exists = world.on_main(folder.path.exists)
         found = world.on_main(lock_and_inspect) if exists else FolderState()
         if found.finished:
@@ -87,9 +90,9 @@ def run_training(request: Config, world: World, started: float | None = None) ->
         launch = _Launch(request, folder, found, budget, world)
 
         source = prepare.open_labelled_source(request, world)
-        values = found.resolved if found.continues else launch.search(source)
+        values = found.resolved if found.continues else launch.search(source, lock_if_new)
         job = launch.plan(request.with_values(values), source)
-        launch.store_start(job, before_writing=(lambda: None) if exists else lock_new_folder)
+        launch.store_start(job, lock_if_new)
         with world.deferring_signals():
             launch.train(job)
 
@@ -119,13 +122,14 @@ class _Launch:
         has_trained = bool(found.checkpoint or found.has_folds)
         self._has_start = world.on_main(lambda: has_trained and has_start(folder.start))
         self._backbone: Backbone | None = None
+        self._has_first_model = False
         self._first_decisions: list[Decision] = []
         self._rival = world.on_main(
             lambda: fold_search.stored_rival(folder) if found.continues else None
         )
         self._wandb: WandbSink | None = None
 
-    def search(self, source: Source) -> dict[str, Any]:
+    def search(self, source: Source, before_writing: Callable[[], None]) -> dict[str, Any]:
         """The plan's values that are chosen by measuring."""
         precision = hardware.choose_precision(self._request.precision, self._world)
         implied = prepare.implied_values(self._request, source.classes)
@@ -135,8 +139,17 @@ class _Launch:
         def build(config: Config, download: bool) -> Backbone:
             return prepare.new_backbone(config, source.classes, download)
 
+        def keep(model: FirstModel) -> None:
+            before_writing()
+            opening.start_afresh(self._folder)
+            opening.begin_launch(self._folder, self._request, self._request, self._found)
+            write_first_model(self._folder, request, model)
+            self._has_first_model = True
+
         def run(source: Source = source, budget: Budget = self._budget) -> fold_search.Outcome:
-            search = Search(request, source, build, budget, precision, self._world)
+            # With folds each side has its own search, and neither sees all images.
+            first = None if request.data.folds else keep
+            search = Search(request, source, build, budget, precision, self._world, first)
             return search.run(), search.values, search.warnings
 
         if not request.needs_search:
@@ -191,6 +204,8 @@ class _Launch:
                 opening.refuse_changed_inputs(folder, job.dataset, from_file, job.lesson)
             else:
                 opening.claim_folder(folder, job.dataset, from_file, job.lesson)
+                if not self._has_first_model:
+                    drop_first_model(folder)  # of a failed start, which may have had other data
             if self._rival:
                 fold_search.store_rival(folder, self._request, self._rival)
             if not self._has_start:
@@ -275,7 +290,7 @@ class _Launch:
 
     def _finish(self, trainer: Trainer, setup: Setup, held_out: OutOfFold | None) -> dict[str, Any]:
         job, folder, world, best = setup.job, self._folder, self._world, best_model(trainer)
-        refit = prepare.wants_refit(job, setup.backbone, best.is_fitted_head)
+        refit = prepare.wants_refit(job, setup.backbone, best.has_fitted_head)
         if held_out:
             results = held_out.score(best, setup, folder)
         else:

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +25,15 @@ _CPU_BATCH, _GPU_BATCH = 8, 32
 _GPU_PIXELS = _GPU_BATCH * 224**2  # in a batch, so that larger images need no more memory
 
 
+class FirstModel(NamedTuple):
+    """What a run ships until training has a model."""
+
+    backbone: Backbone
+    weights: dict[str, torch.Tensor]
+    task: Task
+    digests: list[int]  # of the images that it learned from
+
+
 class Candidate:
     """Its backbone has a head on several depths if it can, so that one pass measures two heads."""
 
@@ -41,6 +50,9 @@ class Candidate:
         self.size: Any = backbone.preprocessing.image_size
         self.backbone: Backbone | None = backbone  # until it is out of the running
         self._sample, self._device, self._precision = sample, device, precision
+        self._view, own = sample.preprocessing, backbone.preprocessing
+        if self._view.channels == 3:  # that of more bands follows from the data
+            self._view = replace(self._view, mean=own.mean, std=own.std)
         fitting = _GPU_PIXELS // math.prod(backbone.preprocessing.input_size)
         self._batch = _CPU_BATCH if device.type == "cpu" else max(2, min(_GPU_BATCH, fitting))
         self._earlier = sum(backbone.feature_widths[:-1])  # the features of earlier stages
@@ -74,20 +86,43 @@ class Candidate:
         """Of each image of the sample, under a head that did not see it."""
         return self._depths if self.head_type == "depths" else self._pooled
 
-    def measure(self, task: Task) -> None:
-        """Catch up with the sample."""
-        if pixels := self._sample.pixels[len(self._features) :]:
-            features, paces = self._pass(pixels, self._precision)
-            self._features, self._paces = torch.cat([self._features, features]), self._paces + paces
+    def seconds_to_measure(self, count: int) -> float:
+        return max(0, count - len(self._features)) * self.pace.training
+
+    def measure(self, task: Task, count: int) -> None:
+        """On the first images of the sample."""
+        features = self._features_of(count)
         self._pooled, self._depths = (
-            held_out_errors(task, self._features[:, first:], *self._sample.labels)
+            held_out_errors(task, features[:, first:], *self._sample.labels(count))
             for first in (self._earlier, 0)
         )
+
+    def fitted(self, task: Task, count: int) -> FirstModel | None:
+        """With its head fitted to the first images of the sample, if that is one linear layer."""
+        assert self.backbone
+        backbone, labels = self.backbone, self._sample.labels(count)
+        layer, weights = backbone.probe.head[-1], backbone.module.state_dict()
+        if backbone.output_layers != (layer,) or f"{layer}.bias" not in weights:
+            return None
+        weight, bias, _ = task.fit_head(self._features_of(count), *labels)
+        weights |= {
+            f"{layer}.weight": weight.view_as(weights[f"{layer}.weight"]),
+            f"{layer}.bias": bias,
+        }
+        backbone = replace(backbone, preprocessing=replace(self._view, image_size=self.size))
+        return FirstModel(backbone, weights, task, self._sample.digests[:count])
+
+    def _features_of(self, count: int) -> torch.Tensor:
+        """Each image passes only once."""
+        if pixels := self._sample.pixels[len(self._features) : count]:
+            features, paces = self._pass(pixels, self._precision)
+            self._features, self._paces = torch.cat([self._features, features]), self._paces + paces
+        return self._features[:count]
 
     def mirror_error(self, count: int) -> float:
         """Of a head that tells images from their mirrors: 1 if it cannot, 0 if it always can."""
         mirrors = [pixels[:, ::-1] for pixels in self._sample.pixels[:count]]
-        change = self._features[:count] - self._pass(mirrors, self._precision)[0]
+        change = self._features_of(count) - self._pass(mirrors, self._precision)[0]
         # Pretraining with mirrors has made the last stage blind to them, but not the earlier ones.
         change = change[:, : self._earlier or None]
         features, pairs = torch.cat([change, -change]), np.tile(np.arange(len(change)), 2)
@@ -105,9 +140,7 @@ class Candidate:
         # As in training, or page faults would slow convolutions more than they do there.
         tune_allocator(sum(parameter.numel() for parameter in module.parameters()))
         module.to(self._device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        view, size = self._sample.preprocessing, self._batch // parts
-        if view.channels == 3:  # that of more bands follows from the data
-            view = replace(view, mean=own.mean, std=own.std)
+        view, size = self._view, self._batch // parts
         layer, features, paces = module.get_submodule(self.backbone.probe.head[-1]), [], []
         with autocast(self._device, precision), head_inputs(layer) as taken:
             for first in range(0, len(pixels), size):

@@ -12,7 +12,7 @@ _FIXED_IMAGES = 70  # what timing, checks and the report send through a model
 UNLIMITED_SECONDS = 600.0  # what a run without run.minutes is taken to have
 # Errors fall as a power of the images, and as a far smaller power of the passes over them. The
 # latter grows with what earlier stages add to the last, which is what thawing brings out.
-_IMAGES_POWER, _PASSES_POWERS, _MOST_PASSES = 0.2, (0.01, 0.12), 30
+_IMAGES_POWER, _PASSES_POWERS, _MOST_PASSES = 0.2, (0.05, 0.15), 30
 
 
 class Pace(NamedTuple):
@@ -49,10 +49,14 @@ class Costs:
     def seconds_left(self) -> float:
         return _SPARE * (self.budget.seconds_left() if self.budget.minutes else UNLIMITED_SECONDS)
 
-    def passes(self, pace: Pace) -> float:
-        """How often the images can go through the model."""
+    def passes(self, pace: Pace, after: float = 0) -> float:
+        """How often the images can go through the model, `after` so many more seconds."""
         fixed = self.seconds(pace, 0)
-        return (self.seconds_left - fixed) / (self.seconds(pace, 1) - fixed)
+        return (self.seconds_left - after - fixed) / (self.seconds(pace, 1) - fixed)
+
+    def can_spare(self, seconds: float, pace: Pace) -> bool:
+        """Whether this model would have no use for them, as on a small set."""
+        return self.passes(pace, seconds) >= _MOST_PASSES
 
     def expected_error(self, frozen: float, gain: float, pace: Pace) -> float:
         """From a frozen model's error, and the share of it that earlier stages take off."""

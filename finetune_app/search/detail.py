@@ -78,7 +78,7 @@ class Detail:
             return None
         own = usual_size(self.source, config)
         pooled, is_large = float(errors.mean()), math.prod(own) > _LARGE_PIXELS
-        counts = counted(self.task, self.sample.labels[0]).any()
+        counts = counted(self.task, self.sample.labels(len(self.sample.members))[0]).any()
         may_pay = pooled > (_SEEN if is_large or counts else _POOR)
         if not (is_asked or (may_pay and len(self.task.classes) <= _MOST_KINDS)):
             return None
@@ -173,8 +173,8 @@ class Detail:
         own, device = backbone.preprocessing, self.world.device
         view = replace(self.sample.preprocessing, image_size=own.image_size, windows=1)
         sample = Sample(self.source, view, self.config.data.workers or cores_per_rank(self.world))
-        sample.grow(len(self.first.errors))
-        targets, groups = sample.labels
+        sample.grow_to(len(self.first.errors))
+        targets, groups = sample.labels(len(sample.members))
         inputs = [torch.tensor(pixels)[None] for pixels in sample.pixels]
         module, bags = backbone.module, list[Bag]()
         prime(module, map(view.centre_view, inputs[: PRIMING_IMAGES // 2]), self.task, targets)

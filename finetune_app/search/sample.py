@@ -12,11 +12,13 @@ from finetune_app.data.decode import decode, examine
 from finetune_app.data.formats import UnreadableImage
 from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.data.samples import ONE, Source
+from finetune_app.data.store import content_digest
 from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.hardware import spare_bytes
 
 _DRAWN_FROM, _MOST, _MOST_BYTES = 20_000, 3072, 1e9
-_OF_A_CLASS = 8  # with fewer, a head learns too little for backbones to differ
+_FEWEST = 16
+OF_A_CLASS = 4  # with fewer, a head learns too little for backbones to differ
 
 
 class Sample:
@@ -25,47 +27,47 @@ class Sample:
     def __init__(self, source: Source, preprocessing: Preprocessing, threads: int) -> None:
         self.preprocessing, self._source, self._threads = preprocessing, source, threads
         room = min(_MOST_BYTES, spare_bytes(torch.device("cpu")))
-        most = np.clip(room // math.prod(preprocessing.decoded_shape), 2 * _OF_A_CLASS, _MOST)
+        most = np.clip(room // math.prod(preprocessing.decoded_shape), _FEWEST, _MOST)
         self._waiting = _in_order(source)[: int(most)].tolist()
         self.members: list[int] = []
         self.pixels: list[np.ndarray] = []
+        self.digests: list[int] = []
         self.pace = 0.0
 
     @property
-    def is_whole(self) -> bool:
-        return not self._waiting
+    def most(self) -> int:
+        return len(self.members) + len(self._waiting)
 
-    @property
-    def labels(self) -> tuple[np.ndarray, np.ndarray | None]:
-        """The targets and the groups."""
-        groups = self._source.groups
-        return self._source.targets[self.members], groups.codes[self.members] if groups else None
+    def labels(self, count: int) -> tuple[np.ndarray, np.ndarray | None]:
+        """The targets and the groups of its first images."""
+        groups, members = self._source.groups, self.members[:count]
+        return self._source.targets[members], groups.codes[members] if groups else None
 
-    def grow(self, count: int) -> None:
-        started, taken, self._waiting = (
-            time.perf_counter(),
-            self._waiting[:count],
-            self._waiting[count:],
-        )
+    def grow_to(self, count: int) -> None:
+        if not (taken := self._waiting[: max(0, count - len(self.members))]):
+            return
+        started, self._waiting = time.perf_counter(), self._waiting[len(taken) :]
         with ThreadPoolExecutor(self._threads) as pool:
-            for index, pixels in zip(taken, pool.map(self._decode, taken), strict=True):
-                if pixels is not None:
+            for index, found in zip(taken, pool.map(self._decode, taken), strict=True):
+                if found:
                     self.members.append(index)
-                    self.pixels.append(pixels)
+                    self.pixels.append(found[0])
+                    self.digests.append(found[1])
         self.pace = (time.perf_counter() - started) / len(taken)
         if len(self.members) < 2:
             raise UserError("Fewer than two of the training images can be read.")
 
-    def _decode(self, index: int) -> np.ndarray | None:
+    def _decode(self, index: int) -> tuple[np.ndarray, int] | None:
         with suppress(UnreadableImage):  # the data check names it
-            return decode(self._source.load(index), self.preprocessing)
+            content = self._source.load(index)
+            return decode(content, self.preprocessing), content_digest(content)
         return None
 
 
 def longest_side(source: Source, preprocessing: Preprocessing) -> int:
     """Of a few images. A large JPEG's counts up to twice the size of `preprocessing`."""
     sides = [0]
-    for index in source.spread_sample(_OF_A_CLASS):
+    for index in source.spread_sample(_FEWEST // 2):
         with suppress(UnreadableImage):
             sides += examine(source.load(index), preprocessing).size
     return max(sides)
@@ -80,5 +82,5 @@ def _in_order(source: Source) -> np.ndarray:
     classes = random.permutation(len(source.classes))[source.targets[indices]]
     by_class = np.argsort(classes, kind="stable")
     place = np.arange(len(indices)) - np.searchsorted(classes[by_class], classes[by_class])
-    ordered: np.ndarray = indices[by_class[np.argsort(place // _OF_A_CLASS, kind="stable")]]
+    ordered: np.ndarray = indices[by_class[np.argsort(place // OF_A_CLASS, kind="stable")]]
     return ordered

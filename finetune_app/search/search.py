@@ -19,15 +19,16 @@ from finetune_app.runtime.errors import UserError, first_line, listing
 from finetune_app.runtime.hardware import cores_per_rank
 from finetune_app.runtime.world import World
 from finetune_app.search.backbones import Entry, entries
-from finetune_app.search.candidate import Candidate, is_behind, patch_side
+from finetune_app.search.candidate import Candidate, FirstModel, is_behind, patch_side
 from finetune_app.search.costs import UNLIMITED_SECONDS, Costs, Pace
 from finetune_app.search.detail import Detail
-from finetune_app.search.sample import Sample, longest_side
+from finetune_app.search.sample import OF_A_CLASS, Sample, longest_side
 from finetune_app.tasks.registry import create_task
 from finetune_app.thaw.fit_to_time import refuse_short_budget
 from finetune_app.thaw.planner import Decision
 
 _SEARCH_SHARE = 0.2  # of the run's time, at most
+_FIRST_MODEL_SHARE = 0.2  # of that
 _FIRST_IMAGES = 96
 _USUAL_SIZE = 224  # that the backbones were trained at
 # The most that a candidate may bring, as a share of the leader's error: if its pretraining is of
@@ -40,7 +41,10 @@ _MIRROR_ERROR = 0.5  # below this, a head tells most images from their mirrors
 
 
 class Search:
-    """For rank 0 alone. `build` makes a config's backbone, with or without fetching its weights."""
+    """For rank 0 alone. `build` makes a config's backbone, with or without fetching its weights.
+
+    `keep` is handed a model as soon as there is one.
+    """
 
     def __init__(
         self,
@@ -50,11 +54,12 @@ class Search:
         budget: Budget,
         precision: str,
         world: World,
+        keep: Callable[[FirstModel], None] | None = None,
     ) -> None:
         self._config, self._source, self._build = config, source, build
         self._budget, self._precision, self._world = budget, precision, world
-        seconds = 60 * budget.minutes if budget.minutes else UNLIMITED_SECONDS
-        self._deadline = budget.seconds_used() + _SEARCH_SHARE * seconds
+        self._seconds = _SEARCH_SHARE * (60 * (budget.minutes or 0) or UNLIMITED_SECONDS)
+        self._deadline, self._keep = budget.seconds_used() + self._seconds, keep
         train, held_out, test = np.bincount(source.splits, minlength=len(SPLITS)).tolist()
         share = held_out / (train + held_out) or config.data.validation_fraction
         self._costs = Costs(budget, train + held_out, share, test, world.size)
@@ -64,6 +69,8 @@ class Search:
         self._paces: dict[Entry, Pace] = {}  # for a pixel, also of those that proved too slow
         self._tried: set[tuple[str, Any]] = set()
         self._sample: Sample
+        self._count = 0  # the images of it that all running candidates are compared on
+        self._full_size = _USUAL_SIZE  # or the images' own, if they are smaller
         self.warnings: list[str] = []
         self.values: dict[str, Any] = {}  # for the plan
 
@@ -72,10 +79,11 @@ class Search:
             relatives = [own for own, other in self._entries.items() if other.name == entry.follows]
             if not relatives or any(own.backbone for own in relatives):
                 is_first = not self._entries
-                entered = self._enter(model, entry, self._first_size(entry))
-                if entered and is_first and (found := self._detail().choose()):
-                    decision, self.values = found
-                    return [decision]
+                if self._enter(model, entry, self._first_size(entry)) and is_first:
+                    self._fit_first_model()
+                    if found := self._detail().choose():
+                        decision, self.values = found
+                        return [decision]
         if not self._entries:
             raise UserError(f"No candidate can be used:{listing(self.warnings)}")
         while self._try_another_size() or self._settle_doubt():
@@ -86,6 +94,17 @@ class Search:
         if may_thaw and self._config.search.flip and self._config.augment.flip:
             decisions.append(self._mirroring(winner))
         return decisions
+
+    def _fit_first_model(self) -> None:
+        """On all images that its time allows. Some of each class may take up to half the search."""
+        if not self._keep:
+            return
+        first, sample = self._running()[0], self._sample
+        in_time = self._seconds / (first.pace.training + sample.pace)
+        every_class = min(OF_A_CLASS * len(self._source.classes), in_time / 2)
+        sample.grow_to(round(max(_FIRST_MODEL_SHARE * in_time, every_class)))
+        if model := first.fitted(self._task, len(sample.members)):
+            self._keep(model)
 
     def _detail(self) -> Detail:
         return Detail(
@@ -99,16 +118,18 @@ class Search:
 
     def _expected(self, candidate: Candidate) -> float:
         error = candidate.errors.mean() * (_BROAD if self._entries[candidate].is_broad else 1)
-        error *= max(1, _USUAL_SIZE / _area(candidate.size) ** 0.5) ** _SIZE_POWER
+        error *= max(1, self._full_size / _area(candidate.size) ** 0.5) ** _SIZE_POWER
         return self._costs.expected_error(error, candidate.gain, candidate.pace)
 
     def _has_time(self, seconds: float) -> bool:
-        return self._budget.seconds_used() + seconds <= self._deadline
+        in_share = self._budget.seconds_used() + seconds <= self._deadline
+        return in_share or self._costs.can_spare(seconds, self._running()[0].pace)
 
     def _may_win(self, entry: Entry, pace: Pace) -> bool:
         leader = self._running()[0]
         error = _BEST_CASES[entry.is_broad or not entry.cost] * leader.errors.mean()
-        in_time = self._has_time(pace.training * len(self._sample.members))
+        # One that could not be measured on more images would only take the time of those that can.
+        in_time = self._has_time(pace.training * min(2 * self._count, self._sample.most))
         return in_time and self._costs.expected_error(error, 0, pace) < self._expected(leader)
 
     def _guessed_pace(self, entry: Entry, size: Any) -> Pace:
@@ -122,14 +143,15 @@ class Search:
         return self._paces[nearest].times(area * entry.cost / nearest.cost)
 
     def _first_size(self, entry: Entry) -> int | None:
-        """Its usual one, or down to half of that if most of the images would not get through."""
+        """Its usual one, or the next smaller if most of the images would not get through.
+
+        Smaller still, a costly backbone does no better than a cheap one at full size.
+        """
         usual = entry.size if self._world.device.type == "cpu" else _USUAL_SIZE
         size = min(self._sizes, key=lambda own: abs(own - usual), default=None)
-        for smaller in reversed(self._sizes):
-            if size and usual / 2 < smaller < size:
-                fits = self._costs.passes(self._guessed_pace(entry, size)) > _MOST_IMAGES
-                size = size if fits else smaller
-        return size
+        if size is None or self._costs.passes(self._guessed_pace(entry, size)) > _MOST_IMAGES:
+            return size
+        return max((own for own in self._sizes if own < size), default=size)
 
     def _enter(
         self, model: ModelConfig, entry: Entry, size: Any, built: Backbone | None = None
@@ -151,18 +173,17 @@ class Search:
                 )
             else:
                 backbone = self._with_depths(config)
-            if not self._entries:
+            if not self._count:
                 self._draw_sample(backbone)
             candidate = Candidate(
                 model, backbone, self._sample, self._world.device, self._precision
             )
             self._paces[entry] = candidate.pace.times(1 / _area(candidate.size))
-            if self._entries and not self._may_win(entry, candidate.pace):  # slower than guessed
-                smaller = None if built else self._first_size(entry)
-                return bool(smaller and smaller < 0.9 * size) and self._enter(
-                    model, entry, smaller, backbone
-                )
-            candidate.measure(self._task)
+            if not built and (smaller := self._first_size(entry)) and smaller < 0.9 * size:
+                return self._enter(model, entry, smaller, backbone)  # it is slower than guessed
+            if self._entries and not self._may_win(entry, candidate.pace):
+                return False
+            candidate.measure(self._task, self._count)
         except (UserError, torch.OutOfMemoryError) as error:
             at = f" at {size} px" if size else ""
             self.warnings.append(f"The search left out {entry.name}{at}. {first_line(error)}")
@@ -182,13 +203,14 @@ class Search:
         given = replace(given, image_size=self._sizes[-1]) if self._sizes else given
         preprocessing = choose_preprocessing(source, given, self._config, World())
         if self._sizes:  # enlarging past the usual size shows nothing new
-            most = max(_USUAL_SIZE, self._sizes[0], longest_side(source, preprocessing))
+            own = longest_side(source, preprocessing)
+            most, self._full_size = max(_USUAL_SIZE, self._sizes[0], own), min(_USUAL_SIZE, own)
             self._sizes = [size for size in self._sizes if size <= most]
             preprocessing = replace(preprocessing, image_size=self._sizes[-1])
         threads = self._config.data.workers or cores_per_rank(self._world)
         self._sample = Sample(source, preprocessing, threads)
-        self._sample.grow(_FIRST_IMAGES)
-        self._costs.decode_pace = self._sample.pace
+        self._sample.grow_to(_FIRST_IMAGES)
+        self._count, self._costs.decode_pace = len(self._sample.members), self._sample.pace
 
     def _drop_losers(self) -> None:
         leader, *others = self._running()
@@ -215,16 +237,18 @@ class Search:
 
     def _settle_doubt(self) -> bool:
         """Double the sample for the best candidates that the time allows."""
-        running, count = self._running(), len(self._sample.members)
-        seconds = count * (self._sample.pace + np.cumsum([own.pace.training for own in running]))
-        kept = sum(map(self._has_time, seconds))
-        if kept < 2 or self._sample.is_whole:
+        running, sample = self._running(), self._sample
+        count = min(2 * self._count, sample.most)
+        seconds = np.cumsum([own.seconds_to_measure(count) for own in running])
+        kept = sum(map(self._has_time, seconds + max(0, count - len(sample.members)) * sample.pace))
+        if kept < 2 or count == self._count:
             return False
-        self._sample.grow(count)
+        sample.grow_to(count)
+        self._count = min(count, len(sample.members))
         for candidate in running[kept:]:
             candidate.backbone = None
         for candidate in running[:kept]:
-            candidate.measure(self._task)
+            candidate.measure(self._task, self._count)
         self._drop_losers()
         return True
 

@@ -42,6 +42,7 @@ class AutoPlanner:
     goodness: Callable[[PhaseRecord], float]  # of train.select; higher is better
     uses_batch_statistics: bool = False  # in every stage of the body, once it thaws
     was_searched: bool = False  # the model was then chosen to fit the time
+    may_refit: bool = True  # the head, to the thawed features
 
     def decide(self, schedule: Schedule, progress: Progress) -> list[Decision]:
         begun = len(progress.phases)
@@ -55,7 +56,8 @@ class AutoPlanner:
         if begun == 1 and free < _LEAST_TO_THAW * progress.phases[0].seconds:
             reason = "The time left is too short for a thaw to pay."
             return [Decision("What trains next?", "Nothing", reason, [], [])]
-        options = _Options(schedule.revised(begun, []), self.measure, self.uses_batch_statistics)
+        done = schedule.revised(begun, [])
+        options = _Options(done, self.measure, self.uses_batch_statistics, self.may_refit)
         return self._first_thaw(options) if begun == 1 else [self._go_on(options, progress)]
 
     def _first_thaw(self, options: "_Options") -> list[Decision]:
@@ -71,10 +73,8 @@ class AutoPlanner:
         if steps < _FEWEST_STEPS:
             return [options.stop("The time is used up.")]
 
-        trials = len(_TRIAL_SCALES) * (
-            options.seconds(depth, _TRIAL_STEPS) - options.seconds(depth, 1)
-        )
-        if trials > _TRIALS_SHARE * left:
+        trial = _TRIAL_STEPS * options.seconds_of_a_step(depth)
+        if len(_TRIAL_SCALES) * trial > _TRIALS_SHARE * left:
             return [options.choose(depth, steps, min(1, steps / _FIRST_STEPS[0]), reason)]
         losses = {
             scale: self.measure.loss_after(options.then(depth, _TRIAL_STEPS, scale))
@@ -133,6 +133,7 @@ class _Options:
     done: Schedule
     measure: Measurements
     uses_batch_statistics: bool
+    may_refit: bool
     _evidence: dict[int, dict[str, Any]] = field(default_factory=dict)  # by depth
 
     @property
@@ -144,7 +145,10 @@ class _Options:
         selector, name, own_scale = self.depths[depth]
         views = min(_MOST_VIEWS, round(steps / self.done.steps_per_epoch * 2 / 3))
         config = PhaseConfig(name, [selector], lr_scale=scale * own_scale, views=max(1, views))
-        optim = self.done.phases[-1].optim
+        # Steps leave the head behind the features, by several points after a short phase. Fitting
+        # it costs a third of an epoch, which a phase that is shorter still is spared.
+        refits = self.may_refit and 3 * steps >= self.done.steps_per_epoch
+        config, optim = replace(config, refit_head=refits), self.done.phases[-1].optim
         if self.uses_batch_statistics and "Adam" in optim["_target_"]:
             config = replace(config, lr=_BATCHNORM_RATE * optim["lr"])  # the head keeps its own
         return lasting(config, steps, self.done)
@@ -154,6 +158,10 @@ class _Options:
 
     def seconds(self, depth: int, steps: int) -> float:
         return self.measure.seconds_for(self.then(depth, steps))
+
+    def seconds_of_a_step(self, depth: int) -> float:
+        plain = replace(self, may_refit=False)
+        return plain.seconds(depth, 2) - plain.seconds(depth, 1)
 
     def most_steps(self, depth: int, most: int) -> int:
         left = self.measure.seconds_left()

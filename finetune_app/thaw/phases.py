@@ -33,6 +33,7 @@ class Phase:
     groups: tuple[Group, ...]
     optim: dict[str, Any]
     solves: bool = False  # fits the head directly, as its only step
+    refits_head: bool = False  # fits one directly for its last validation
 
     @property
     def trainable(self) -> list[str]:
@@ -78,7 +79,8 @@ def resolve_phases(
                 peak = (optim["lr"] if lr is None else lr) * config.lr_scale * scale
                 groups.append(Group(stage.name, origin, tuple(names), peak))
         name = config.name or f"phase {index}"
-        phases.append(Phase(index, name, config, tuple(groups), optim, solves))
+        refits = config.refit_head and not solves and set() < set(linear_head) <= live.keys()
+        phases.append(Phase(index, name, config, tuple(groups), optim, solves, refits))
     return phases
 
 

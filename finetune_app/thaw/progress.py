@@ -49,6 +49,7 @@ class Best:
     step: int
     goodness: float  # the metric of train.select, signed so that higher is better
     loss: float
+    has_new_head: bool = False  # fitted for this validation, in place of the trained one
 
     def beats(
         self, other: "Best | None", tie_margin: float = 0, images: int = 1, top: float | None = None

@@ -82,10 +82,13 @@ class Schedule:
         return max(1, round(self.validation_epochs * self.steps_per_epoch))
 
     def validation_is_due(self, progress: Progress) -> bool:
+        record = progress.phases[-1]
+        is_due = self.is_at_last_step(progress) or not record.steps % self.steps_between_validations
+        return record.validated_at < record.steps and is_due
+
+    def is_at_last_step(self, progress: Progress) -> bool:
         phase, record = self._current(progress)
-        interval = self.steps_between_validations
-        at_end = record.steps >= self.length(phase, record.first_step)
-        return record.validated_at < record.steps and (at_end or record.steps % interval == 0)
+        return record.steps >= self.length(phase, record.first_step)
 
     def phase_is_over(self, progress: Progress) -> bool:
         """A phase ends only on a validation."""
@@ -95,7 +98,7 @@ class Schedule:
         patience = phase.config.patience or math.inf
         if record.stale_validations >= patience and record.steps >= phase.config.min_steps:
             return True
-        return record.steps >= self.length(phase, record.first_step)
+        return self.is_at_last_step(progress)
 
     def observe(self, record: PhaseRecord, goodness: float) -> None:
         """Count the validations since `thaw.monitor` last improved. Higher is better."""

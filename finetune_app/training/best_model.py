@@ -29,6 +29,7 @@ class BestModel:
     trunk: TrunkCache
     cuts: CutFinder
     head: str  # the layer whose inputs are the features
+    has_fitted_head: bool  # and not one that steps have trained
 
     def table(self, split: str) -> torch.Tensor:
         """The task's row for each image."""
@@ -67,7 +68,10 @@ class BestModel:
             features, members = [], []
             for split, read, cut in inputs:
                 positions = rows_to_fit(len(dataset.splits[split]))
-                features.append(evaluator.features(split, read, cut, self.head, positions))
+                known = self.state.best_features if split == TRAIN else None
+                if known is None:
+                    known = evaluator.features(split, read, cut, self.head, positions)
+                features.append(known)
                 members.append(dataset.splits[split][positions])
             load_fitted_head(evaluator, torch.cat(features), np.concatenate(members), self.head)
         self.state.best_weights, self.state.refitted = evaluator.engine.snapshot(), True

@@ -1,7 +1,7 @@
 """Fit a linear head directly to the frozen model's features."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,10 +12,11 @@ from finetune_app.engines.engine import Engine
 from finetune_app.features.inputs import PhaseInputs
 from finetune_app.heads.patches import PatchHead
 from finetune_app.models.backbone import Backbone
+from finetune_app.runtime.errors import TrainingError
 from finetune_app.training.patch_fit import load_fitted_patches
 from finetune_app.training.validation import Evaluator
 
-_MOST_ROWS = 50_000  # every rank holds their features
+MOST_ROWS = 50_000  # every rank holds their features
 _ROWS_CHECKED = 8
 _SOFT_LENGTH = 0.25  # of a class's weights. Thaws do about as well from 0.2 to 0.4
 
@@ -27,22 +28,31 @@ def linear_head(backbone: Backbone) -> Collection[str]:
     return backbone.layout.stages[-1].base if is_linear or backbone.has_patch_head else ()
 
 
-def fit_head(evaluator: Evaluator, inputs: PhaseInputs, layer: str) -> tuple[dict[str, Any], bool]:
-    """Load the fitted head into the engine.
+class NotFinite(TrainingError):
+    """All ranks raise it together."""
 
-    Returns how its regularisation was chosen, and whether the model now computes that head.
-    """
+
+class FittedHead(NamedTuple):
+    evidence: dict[str, Any]  # how its regularisation was chosen
+    took_effect: bool  # whether the model now computes that head
+    features: torch.Tensor | None = None  # that a linear one was fitted to
+
+
+def fit_head(evaluator: Evaluator, inputs: PhaseInputs, layer: str) -> FittedHead:
+    """Load the fitted head into the engine."""
     members, read = evaluator.dataset.splits[TRAIN], inputs.training(0)
     if isinstance(evaluator.engine.modules[layer], PatchHead):
-        return load_fitted_patches(evaluator, [(TRAIN, read, inputs.cut)])
+        return FittedHead(*load_fitted_patches(evaluator, [(TRAIN, read, inputs.cut)]))
     positions = rows_to_fit(len(members))
     features = evaluator.features(TRAIN, read, inputs.cut, layer, positions)
+    if not features.isfinite().all():
+        raise NotFinite("Fitting the head needs finite features.")
     weight, bias, evidence = load_fitted_head(evaluator, features, members[positions], layer)
 
     found = evaluator.logits(TRAIN, read, inputs.cut, positions[:_ROWS_CHECKED])
     expected = nn.functional.linear(features[:_ROWS_CHECKED], weight, bias)
     rounding = 0.02 * (features[:_ROWS_CHECKED].abs() @ weight.abs().T + bias.abs())  # 16 bits
-    return evidence, bool(((found - expected).abs() <= rounding + 1e-4).all())
+    return FittedHead(evidence, bool(((found - expected).abs() <= rounding + 1e-4).all()), features)
 
 
 def soften_head(engine: Engine, layer: str, classes: np.ndarray) -> None:
@@ -61,7 +71,7 @@ def soften_head(engine: Engine, layer: str, classes: np.ndarray) -> None:
 
 
 def rows_to_fit(count: int) -> np.ndarray:
-    return np.sort(np.random.default_rng(0).permutation(count)[:_MOST_ROWS])
+    return np.sort(np.random.default_rng(0).permutation(count)[:MOST_ROWS])
 
 
 def load_fitted_head(

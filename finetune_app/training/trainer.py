@@ -3,8 +3,10 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
+
+import torch
 
 from finetune_app.checkpoint.decisions import DecisionLog
 from finetune_app.checkpoint.state import OptimizerState, RunState
@@ -23,13 +25,11 @@ from finetune_app.training.checkpointer import Checkpointer
 from finetune_app.training.drift import Drift
 from finetune_app.training.events import TrainingEvents
 from finetune_app.training.feed import Batch
-from finetune_app.training.head_fit import fit_head
+from finetune_app.training.head_fit import FittedHead, NotFinite, fit_head
 from finetune_app.training.parts import PhaseParts
 from finetune_app.training.step import Signals, StepResult, TrainStep
 from finetune_app.training.trials import Trials
 from finetune_app.training.validation import Evaluator
-
-_AFTER_REFIT = 0.95  # of the loss, with a quarter more images. A thaw has to do better than that
 
 
 @dataclass
@@ -49,7 +49,6 @@ class Trainer:
     events: TrainingEvents
     checkpointer: Checkpointer
     budget: Budget
-    refits: bool = False  # a fitted head, and no later model, learns from the held-out images too
 
     def __post_init__(self) -> None:
         self.engine, self.progress = self.parts.engine, self.state.progress
@@ -102,11 +101,11 @@ class Trainer:
     def _begin(self, phase: Phase) -> None:
         """What happens once in a phase, and not again when a run resumes inside it."""
         engine, progress = self.engine, self.progress
-        step = progress.step
+        step, has_new_head = progress.step, False
         if phase.config.restore_best and progress.best:
             engine.load(self.state.best_weights)
-            step = progress.best.step
-        if step and self.schedule.phases[progress.phase_of(step)].solves:
+            step, has_new_head = progress.best.step, progress.best.has_new_head
+        if has_new_head or (step and self.schedule.phases[progress.phase_of(step)].solves):
             self.parts.leave_fitted_head(phase)
         engine.buffers.load(engine.buffers.averaged())  # a refrozen stage is then the same on all
         progress.phases.append(self.schedule.open_record(phase, progress.step))
@@ -135,7 +134,8 @@ class Trainer:
                 if signals.stop:
                     raise Interrupted
                 if schedule.validation_is_due(progress):
-                    schedule.observe(record, self._validate(inputs))
+                    refits = phase.refits_head and schedule.is_at_last_step(progress)
+                    schedule.observe(record, self._validate(inputs, refits))
                 if signals.save or self.checkpointer.is_due_at(progress.step):
                     self.checkpointer.save(self.optimizer.state())
         except Interrupted:
@@ -145,14 +145,14 @@ class Trainer:
         if record.validated_at < record.steps:
             # Cut short. After the checkpoint and unseen by the schedule, this cannot change
             # the course of a longer run.
-            self._validate(inputs)
+            self._validate(inputs, phase.refits_head)
 
     def _inputs(self, phase: Phase) -> PhaseInputs:
         plans = self.trunk_planner.plans(self.schedule, self.progress.phases)[phase.index :]
         plan = self.progress.phases[-1].trunk = plans[0]
         inputs = phase_inputs(plans, self.trunk_planner, self.trunk)
         self.events.trunk(plan, used=inputs.cut is not None)
-        self.trials.reserve_time_to_close(inputs.cut)
+        self.trials.reserve_time_to_close(phase, inputs.cut)
         return inputs
 
     def _step(self, phase: Phase, step: TrainStep, batches: Iterator[Batch]) -> Signals:
@@ -189,20 +189,37 @@ class Trainer:
 
     def _solve(self, phase: Phase, inputs: PhaseInputs) -> None:
         progress, record = self.progress, self.progress.phases[-1]
-        evaluator = replace(self.evaluator, dataset=self.parts.dataset, task=self.parts.task)
-        evidence, took_effect = fit_head(evaluator, inputs, self.parts.backbone.probe.head[-1])
+        evidence, took_effect, _ = self._fit_head(inputs)
         progress.step += 1
         record.steps += 1
         self.events.head_fit(phase, evidence)
         self.events.audit(phase, [] if took_effect else ["the model ignores its fitted head"])
         record.audited = True
 
-    def _validate(self, inputs: PhaseInputs) -> float:
+    def _fit_head(self, inputs: PhaseInputs) -> FittedHead:
+        evaluator = replace(self.evaluator, dataset=self.parts.dataset, task=self.parts.task)
+        return fit_head(evaluator, inputs, self.parts.backbone.probe.head[-1])
+
+    def _validate(self, inputs: PhaseInputs, refits_head: bool) -> float:
         """Keep the model if it is the best so far. Returns the goodness of `thaw.monitor`."""
+        if not refits_head:
+            return self._score(inputs, None)
+        live = self.engine.snapshot() | self.engine.buffers.unpack(self.engine.buffers.packed())
+        try:
+            features = None
+            with suppress(NotFinite):  # a body that has diverged is scored as it is
+                features = self._fit_head(inputs).features
+            return self._score(inputs, features)
+        finally:  # also before the checkpoint of a run that is told to stop
+            self.engine.load(live)
+
+    def _score(self, inputs: PhaseInputs, features: torch.Tensor | None) -> float:
+        """`features` are those that a new head was fitted to."""
+        is_new = features is not None
         task, progress, record = self.evaluator.task, self.progress, self.progress.phases[-1]
         if not len(self.evaluator.dataset.splits[VALIDATION]):  # it learns from all folds
             progress.best, self.state.best_weights = (
-                Best(progress.step, 0, 0),
+                Best(progress.step, 0, 0, is_new),
                 self.engine.snapshot(),
             )
             self.events.record("drift", phase=len(progress.phases) - 1, moved=self._drift.measure())
@@ -210,14 +227,12 @@ class Trainer:
         table = self.evaluator.table(VALIDATION, inputs.validation, inputs.cut)
         scores = self.evaluator.scores(VALIDATION, table)
         record.note_scores(scores, task.select)
-        refits = self.refits and self.schedule.phases[len(progress.phases) - 1].solves
-        loss = scores["loss"] * (_AFTER_REFIT if refits else 1)
-        found = Best(progress.step, task.goodness(scores, task.select), loss)
+        found = Best(progress.step, task.goodness(scores, task.select), scores["loss"], is_new)
         if math.isfinite(found.loss) and (progress.top is None or found.goodness > progress.top):
             progress.top = found.goodness
         to_beat = progress.best if self.evaluator.dataset.may_choose else None
         if found.beats(to_beat, self.config.train.tie_margin, scores["samples"], progress.top):
-            progress.best = found
+            progress.best, self.state.best_features = found, features
             self.state.best_weights, self.state.best_table = self.engine.snapshot(), table
         figures = {key: scores[key] for key in (*task.metrics, "loss", "samples")}
         epoch = progress.step / self.schedule.steps_per_epoch

@@ -22,6 +22,7 @@ from finetune_app.runtime.hardware import autocast
 from finetune_app.thaw.phases import Phase
 from finetune_app.thaw.progress import Progress, TrunkPlan
 from finetune_app.thaw.schedule import Schedule
+from finetune_app.training.head_fit import MOST_ROWS
 from finetune_app.training.parts import PhaseParts
 from finetune_app.training.validation import Evaluator
 
@@ -54,7 +55,7 @@ class Trials:
 
     def seconds_for(self, schedule: Schedule) -> float:
         """For the phases that have not begun, their caches, and closing the run after them."""
-        begun, splits = len(self.progress.phases), self.parts.dataset.splits
+        begun = len(self.progress.phases)
         plans = self.trunk_planner.plans(schedule, self.progress.phases)
         cuts = list(map(self.trunk_planner.cut, plans))
         seconds, step = 0.0, self.progress.step
@@ -69,19 +70,19 @@ class Trials:
                     rows := self._rows_to_fill(plan, [*self.filled, *plans[: phase.index]])
                 ):
                     seconds += rows * max(0.0, self._forward_pace(None) - self._forward_pace(cut))
-            if phase.solves:
-                seconds += times * len(splits[TRAIN]) * self._forward_pace(cut)
-            else:
+            if not phase.solves:
                 # The audit and the checkpoint cost about a step each.
                 seconds += times * (length + 2) * self._step_pace(phase, cut)
             validations = math.ceil(length / schedule.steps_between_validations)
-            seconds += times * validations * self._validation_seconds(cut)
+            fitting = self._fitting_seconds(cut) if phase.solves or phase.refits_head else 0
+            seconds += times * (validations * self._validation_seconds(cut) + fitting)
         return seconds + self._closing_seconds(cuts[-1])
 
-    def reserve_time_to_close(self, cut: Cut | None) -> None:
+    def reserve_time_to_close(self, phase: Phase, cut: Cut | None) -> None:
         """A phase that is nearly done may run a little over, since it gains most as it anneals."""
         if self.budget.minutes:
             closing = self._validation_seconds(cut) + self._closing_seconds(cut)
+            closing += self._fitting_seconds(cut) if phase.refits_head else 0
             self.budget.reserve = closing - _OVERRUN * 60 * self.budget.minutes
 
     def _closing_seconds(self, cut: Cut | None) -> float:
@@ -103,6 +104,9 @@ class Trials:
     def _validation_seconds(self, cut: Cut | None) -> float:
         images = len(self.parts.dataset.splits[VALIDATION])
         return images * self._scoring_cost * self._forward_pace(cut)
+
+    def _fitting_seconds(self, cut: Cut | None) -> float:
+        return min(MOST_ROWS, len(self.parts.dataset.splits[TRAIN])) * self._forward_pace(cut)
 
     @cached_property
     def _scoring_cost(self) -> float:
