@@ -23,7 +23,7 @@ from finetune_app.runtime.run_folder import RunFolder
 from finetune_app.thaw.planner import Decision
 
 # No label decides these, so both sides share them, and they alone never cost a second model.
-_LABEL_FREE = ("data.fraction", "augment.flip")
+_LABEL_FREE = ("data.fraction", "data.batch_size", "augment.flip")
 
 Values = dict[str, Any]
 # A search's decisions, its values for the plan, and its warnings.

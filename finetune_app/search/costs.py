@@ -9,6 +9,7 @@ from finetune_app.runtime.budget import Budget
 
 _SPARE = 0.95  # of the time is planned, as paces vary
 _FIXED_IMAGES = 70  # what timing, checks and the report send through a model
+_STEP_COST = 4  # of an image in a thaw, with its caches and scores, against one frozen pass
 UNLIMITED_SECONDS = 600.0  # what a run without run.minutes is taken to have
 # Errors fall as a power of the images, and as a far smaller power of the passes over them. The
 # latter grows with what earlier stages add to the last, which is what thawing brings out.
@@ -53,6 +54,11 @@ class Costs:
         """How often the images can go through the model, `after` so many more seconds."""
         fixed = self.seconds(pace, 0)
         return (self.seconds_left - after - fixed) / (self.seconds(pace, 1) - fixed)
+
+    def steps(self, pace: Pace, batch_size: int) -> float:
+        """Of a thaw in the time that the head leaves."""
+        spare = self.seconds_left - self.seconds(pace, 1)
+        return spare * self.ranks / (_STEP_COST * pace.training * batch_size)
 
     def can_spare(self, seconds: float, pace: Pace) -> bool:
         """Whether this model would have no use for them, as on a small set."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from finetune_app.config import Config, ModelConfig
+from finetune_app.config import Config, DataConfig, ModelConfig, TrainConfig
 from finetune_app.data.fitting import choose_preprocessing
 from finetune_app.data.samples import SPLITS, Source
 from finetune_app.models.backbone import Backbone
@@ -37,6 +37,8 @@ _BEST_CASES = 0.9, 2 / 3
 _MOST_IMAGES, _PASSES_TO_THAW = 2 / 3, 1.4  # in passes over the images
 # A small sample understates what broad pretraining and a full-sized image gain on many new images.
 _BROAD, _SIZE_POWER = 0.9, 0.1
+# In fewer steps, a body does not recover from the change to batch statistics.
+_SHORT_THAW = 64
 _MIRROR_ERROR = 0.5  # below this, a head tells most images from their mirrors
 
 
@@ -90,9 +92,10 @@ class Search:
             pass
         winner = self._running()[0]
         decisions = [self._choose(winner)]
-        may_thaw = self._costs.passes(winner.pace) > _PASSES_TO_THAW
-        if may_thaw and self._config.search.flip and self._config.augment.flip:
-            decisions.append(self._mirroring(winner))
+        if self._costs.passes(winner.pace) > _PASSES_TO_THAW:
+            decisions += self._for_a_short_thaw(winner)
+            if self._config.search.flip and self._config.augment.flip:
+                decisions.append(self._mirroring(winner))
         return decisions
 
     def _fit_first_model(self) -> None:
@@ -280,6 +283,18 @@ class Search:
         ]
         reason = f"Of {len(evidence)} frozen candidate(s), it should do best in the time left."
         return Decision("Which model?", choice, reason, evidence)
+
+    def _for_a_short_thaw(self, winner: Candidate) -> list[Decision]:
+        config, usual = self._config, DataConfig().batch_size
+        steps, half = self._costs.steps(winner.pace, usual), usual // 2
+        is_open = config.thaw.planner == "auto" and config.data.batch_size == usual
+        is_open &= config.train.update_batchnorm == TrainConfig().update_batchnorm
+        if steps > _SHORT_THAW or not is_open or half < self._world.size * config.train.accumulate:
+            return []
+        self.values |= {"data.batch_size": half, "train.update_batchnorm": "new"}
+        choice = f"In batches of {half}, with any BatchNorm statistics kept"
+        reason = f"There is time for only about {steps:.0f} steps of {usual} images."
+        return [Decision("How does it thaw?", choice, reason)]
 
     def _mirroring(self, winner: Candidate) -> Decision:
         """Where mirrors can be told from the real images, new images will not look like them."""
