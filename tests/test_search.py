@@ -1,6 +1,7 @@
 """The search for a backbone and a size, and `+experiment=auto` from photos to its report."""
 
 import json
+import shutil
 import time
 
 import numpy as np
@@ -10,11 +11,12 @@ import yaml
 from PIL import Image
 from support.datasets import load_folder
 from support.photos import make_photos
-from support.runs import Run
+from support.runs import Run, assert_same_weights
 
-from finetune_app import evaluate, load_model
+from finetune_app import evaluate, load_model, predict
 from finetune_app.runtime.budget import Budget
 from finetune_app.runtime.errors import UserError
+from finetune_app.search.candidate import Candidate
 from finetune_app.search.costs import Costs, Pace
 
 SEARCH = (
@@ -115,13 +117,104 @@ def test_the_experiment_runs_to_its_report_and_review(runs, photos):
     assert (review["notes"], review["checked"]) == ([], len(list(photos.rglob("*.png"))))
 
 
-@pytest.mark.parametrize(("share", "refit"), [(1e-9, True), (1e9, False)])
-def test_a_thaw_must_beat_what_the_fitted_head_would_gain_from_a_refit(runs, share, refit):
+@pytest.mark.parametrize(("ranks", "engine"), [(1, "single"), (2, "fsdp1"), (2, "fsdp2")])
+def test_a_thaw_is_kept_under_a_head_fitted_to_its_features(runs, two_ranks, ranks, engine):
+    def phases(refit):
+        thaw = f"{{thaw:[layer3],steps:6,refit_head:{refit}}}"
+        return f"thaw.phases=[{{thaw:[head],steps:1,lr_scale:0}},{thaw}]", f"engine={engine}"
+
+    # Without augmentation, as the head is fitted to the first view.
+    plain = "augment.min_area=1", "augment.max_aspect=1", "augment.flip=false", "augment.jitter=0"
+    words, on = (*plain, "train.validate_every_epochs=99"), two_ranks if ranks == 2 else None
+    stepped, run = (runs.train(v, *phases(v), *words, on=on) for v in ("false", "true"))
+    assert_same_weights(run.final_weights(), stepped.final_weights())
+    assert run.summary["validation"]["step"] == 7
+
+    again = runs.train("again", HEAD, *plain, f"model.weights={run.path / 'model'}")
+    loss = again.summary["validation"]["loss"]
+    assert run.summary["validation"]["loss"] == pytest.approx(loss, rel=0.02)
+    assert stepped.summary["validation"]["loss"] != pytest.approx(loss, rel=0.1)
+
+
+def test_a_thawed_model_learns_from_the_held_out_images_too(runs):
     root = make_photos(runs.folder / "photos", {"red": 20, "blue": 20})
-    words = HEAD, f"data.root={root}", "thaw.planner=auto", "train.tie_margin=100"
-    patches = [("finetune_app.training.trainer._AFTER_REFIT", share)]
-    summary = runs.train("run", *words, "run.max_steps=20", patches=patches).summary
-    assert (summary["refit"], summary["validation"]["step"] == 1) == (refit, refit)
+    first = "thaw.phases=[{thaw:[head],solve:auto,steps:1}]"
+    words = first, f"data.root={root}", "thaw=auto", "run.max_steps=20"
+    # As if every validation were better than those before it.
+    patches = [("finetune_app.thaw.progress.Best.beats", lambda *_: True)]
+    run = runs.train("run", *words, patches=patches)
+    plain = runs.train("plain", *words, "train.refit=false", patches=patches)
+    assert (run.summary["refit"], run.summary["validation"]["step"]) == (True, 20)
+    assert run.summary["validation"] == plain.summary["validation"]
+    with pytest.raises(UserError, match="trained on all of these 40"):
+        evaluate(load_model(run.path), root)
+
+
+def test_the_end_of_a_phase_wins_a_tie_with_its_middle(runs):
+    # The middle's loss is the lower one, as the fitted head is made wrong on purpose.
+    def backwards(task, features, *_):
+        return torch.zeros(len(task.classes), features.shape[1]), torch.arange(3.0), {}
+
+    phases = "thaw.phases=[{thaw:[all],steps:8,refit_head:true}]", "train.tie_margin=100"
+    patches = [("finetune_app.tasks.task.Task.fit_head", backwards)]
+    run = runs.train("run", *phases, "train.validate_every_epochs=0.5", patches=patches)
+    *middle, last = (event["loss"] for event in run.events("validation"))
+    assert (min(middle) < last, run.summary["validation"]["step"]) == (True, 8)
+
+
+def _stop(*_):
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("task", ["single_label", "regression"])
+def test_a_run_that_stops_in_its_search_leaves_a_first_model_and_goes_on(runs, task):
+    root = make_photos(runs.folder / "photos", {"10": 20, "30": 20})
+    new = make_photos(runs.folder / "new", {"10": 15, "30": 15}, seed=1)
+    labels = runs.folder / "labels.csv"
+    rows = (f"{path.relative_to(root)},{path.parent.name}\n" for path in root.rglob("*.png"))
+    labels.write_text("path,label\n" + "".join(rows))
+    words = *SEARCH, HEAD, "data=csv", f"data.root={root}", f"data.labels={labels}", f"task={task}"
+    with pytest.raises(KeyboardInterrupt):
+        runs.train("run", *words, patches=[("finetune_app.search.search.Search._choose", _stop)])
+    folder = runs.folder / "run"
+    for truth in (10, 30):
+        answers = predict(load_model(folder), new / str(truth))
+        found = [own["values"]["label"] if "values" in own else own["label"] for own in answers]
+        assert np.mean(list(map(float, found))) == pytest.approx(truth, abs=8)
+
+    assert runs.train("run", *words).summary["status"] == "finished"
+    shutil.rmtree(folder / "checkpoints")
+    (folder / "summary.json").unlink()
+    with pytest.raises(UserError, match="would replace its model"):
+        runs.train("run", *words)
+
+
+def test_a_candidate_that_runs_out_of_memory_is_left_out(runs):
+    measure = Candidate.measure
+
+    def greedy(candidate, *arguments):
+        if candidate.name == "test_vit":
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        measure(candidate, *arguments)
+
+    words = *SEARCH[:4], "search.models=[test_vit,test_resnet]", "search.image_sizes=[32]", HEAD
+    patches = [("finetune_app.search.candidate.Candidate.measure", greedy)]
+    run = runs.train("run", *words, patches=patches)
+    assert "left out test_vit at 32 px. CUDA out of" in run.events("warning")[0]["message"]
+    assert run.summary["model"] == "test_resnet"
+
+
+@pytest.mark.parametrize(
+    ("steps", "given", "expected"),
+    [(20, 32, (16, "new")), (200, 32, (32, "thawed")), (20, 8, (8, "thawed"))],
+)
+def test_a_short_thaw_gets_half_the_batch_unless_that_was_given(runs, steps, given, expected):
+    words = *SEARCH, "thaw=auto", f"data.batch_size={given}", "run.max_steps=1"
+    patches = [("finetune_app.search.costs.Costs.steps", lambda *_: steps)]
+    plan = yaml.safe_load(
+        (runs.train("run", *words, patches=patches).path / "config.yaml").read_text()
+    )
+    assert (plan["data"]["batch_size"], plan["train"]["update_batchnorm"]) == expected
 
 
 def test_an_optional_phase_follows_only_a_thaw_that_gained_enough(runs):

@@ -231,6 +231,9 @@ class Trainer:
         if math.isfinite(found.loss) and (progress.top is None or found.goodness > progress.top):
             progress.top = found.goodness
         to_beat = progress.best if self.evaluator.dataset.may_choose else None
+        if is_new and to_beat and to_beat.step > record.first_step:
+            # It has annealed, so it wins a tie with its own phase, whose heads are merely surer.
+            to_beat = replace(to_beat, loss=math.inf)
         if found.beats(to_beat, self.config.train.tie_margin, scores["samples"], progress.top):
             progress.best, self.state.best_features = found, features
             self.state.best_weights, self.state.best_table = self.engine.snapshot(), table
