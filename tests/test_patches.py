@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from support.backbones import build
 from support.commands import command
-from support.runs import Runs, assert_same_weights
+from support.runs import Runs, assert_same_weights, do_nothing
 from torch import nn
 
 import finetune_app
@@ -19,7 +19,7 @@ from finetune_app.config import Config, ModelConfig
 from finetune_app.config.train import TaskConfig
 from finetune_app.heads.patch_fit import Bag, counted
 from finetune_app.heads.tiles import stitched, tile_side
-from finetune_app.runtime.errors import UserError
+from finetune_app.runtime.errors import TrainingError, UserError
 from finetune_app.tasks.registry import create_task
 
 NET = "model._target_=test_patches.local_net"
@@ -234,6 +234,14 @@ def test_a_patch_model_that_trains_on_keeps_its_size_and_learns_a_new_count(runs
     run = runs.train("second", *dots, *COUNTING[:3], *sizes, weights)
     assert "96 x 128 px" in run.events("decision")[0]["choice"]
     assert run.summary["validation"]["r2"] > 0.7
+
+
+def test_the_audit_notices_a_fitted_head_that_the_model_ignores(trained, runs, dots):
+    assert [event["passed"] for event in trained.events("audit")] == [True]
+    words = FITTED, "data.label_column=state", "data.image_size=[48,64]", "model.head_type=patches"
+    lost = [("finetune_app.engines.engine.Engine.load", do_nothing)]
+    with pytest.raises(TrainingError, match="ignores its fitted head"):
+        runs.train("run", *dots, *words, patches=lost)
 
 
 def test_years_and_fractions_are_no_counts():

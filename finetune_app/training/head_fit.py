@@ -34,7 +34,7 @@ def fit_head(evaluator: Evaluator, inputs: PhaseInputs, layer: str) -> tuple[dic
     """
     members, read = evaluator.dataset.splits[TRAIN], inputs.training(0)
     if isinstance(evaluator.engine.modules[layer], PatchHead):
-        return load_fitted_patches(evaluator, [(TRAIN, read, inputs.cut)]), True
+        return load_fitted_patches(evaluator, [(TRAIN, read, inputs.cut)])
     positions = rows_to_fit(len(members))
     features = evaluator.features(TRAIN, read, inputs.cut, layer, positions)
     weight, bias, evidence = load_fitted_head(evaluator, features, members[positions], layer)

@@ -21,6 +21,7 @@ from finetune_app.tasks.task import Task
 from finetune_app.training.validation import Evaluator
 
 _MOST_IMAGES, _SIZES_SAMPLED = 10_000, 5
+_ROUNDING = 0.05  # of a logit, from a GPU's shorter products
 
 
 def prime_patch_head(backbone: Backbone, dataset: Dataset, task: Task) -> None:
@@ -37,14 +38,14 @@ def prime_patch_head(backbone: Backbone, dataset: Dataset, task: Task) -> None:
 
 def load_fitted_patches(
     evaluator: Evaluator, inputs: Sequence[tuple[str, Reader, Cut | None]]
-) -> dict[str, Any]:
-    """Fit the head from its start to these splits, and load it into the engine."""
-    engine, dataset, task, world = (
-        *(evaluator.engine, evaluator.dataset),
-        *(evaluator.task, evaluator.world),
-    )
+) -> tuple[dict[str, Any], bool]:
+    """Fit the head from its start to these splits, and load it into the engine.
+
+    Returns how it was fitted, and whether the model now computes that head.
+    """
+    engine, dataset, world = evaluator.engine, evaluator.dataset, evaluator.world
     weights = engine.start | engine.buffers.live
-    head = PatchHead(len(weights[f"{HEAD}.hidden.mean"]), len(task.classes))
+    head = PatchHead(len(weights[f"{HEAD}.hidden.mean"]), len(evaluator.task.classes))
     head.load_state_dict({name: weights[f"{HEAD}.{name}"] for name in head.state_dict()})
     total = sum(len(dataset.splits[split]) for split, *_ in inputs)
     share, members, bags = min(1, _MOST_IMAGES / total), [], list[Bag]()
@@ -54,21 +55,36 @@ def load_fitted_patches(
         positions = np.sort(np.random.default_rng(0).permutation(count)[: round(share * count)])
         members.append(dataset.splits[split][positions])
         engine.prepare(cut, training=False)
-        # Every rank runs every batch, as rank 0 needs their shards where no cache has the maps.
-        with layer_inputs(engine.modules[HEAD]) as maps, torch.no_grad():
-            for first in range(0, len(positions), step):
-                if world.sum(torch.tensor(world.stop_signal)):
-                    raise Interrupted
-                with autocast(world.device, evaluator.training_precision):
-                    engine.model(read(positions[first : first + step]))
-                if world.is_main:
-                    bags += (bag_of(head, own, round(share * total)) for own in maps[0])
+        for first in range(0, len(positions), step):
+            _, maps = _forward(evaluator, read(positions[first : first + step]))
+            if world.is_main:
+                bags += (bag_of(head, own, round(share * total)) for own in maps)
 
-    def fit() -> tuple[int, dict[str, torch.Tensor]]:
-        steps = fit_patches(head, task, bags, dataset.targets[np.concatenate(members)])
-        return steps, {name: value.detach() for name, value in head.named_parameters(HEAD)}
+    def fit() -> tuple[int, PatchHead]:
+        targets = dataset.targets[np.concatenate(members)]
+        return fit_patches(head, evaluator.task, bags, targets), head.requires_grad_(False)
 
     steps, fitted = world.on_main(fit)
     shards = engine.shards.by_name
-    engine.load(engine.snapshot() | {n: shards[n].part_of(value) for n, value in fitted.items()})
-    return {"method": "patches", "steps": steps}
+    parts = {name: shards[name].part_of(value) for name, value in fitted.named_parameters(HEAD)}
+    engine.load(engine.snapshot() | parts)
+
+    _, read, cut = inputs[0]
+    engine.prepare(cut, training=False)
+    logits, maps = _forward(evaluator, read(np.arange(1)))
+    agrees = torch.allclose(logits.float().cpu(), fitted(maps.cpu()), _ROUNDING, _ROUNDING)
+    return {"method": "patches", "steps": steps}, all(world.gather(agrees))
+
+
+@torch.no_grad()
+def _forward(evaluator: Evaluator, inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The logits and the head's maps.
+
+    Every rank runs every batch, as rank 0 needs their shards where no cache has the maps.
+    """
+    engine, world = evaluator.engine, evaluator.world
+    if world.sum(torch.tensor(world.stop_signal)):
+        raise Interrupted
+    precision = autocast(world.device, evaluator.training_precision)
+    with layer_inputs(engine.modules[HEAD]) as maps, precision:
+        return engine.model(inputs), maps[0]
