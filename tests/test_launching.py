@@ -72,7 +72,7 @@ def test_only_keys_that_may_change_bring_in_the_stored_config(runs):
 
 
 @pytest.mark.parametrize(
-    "file", ["request.yaml", "config.yaml", "start/start.json", "decisions.json"]
+    "file", ["request.yaml", "config.yaml", "start/start.json", "decisions.json", "summary.json"]
 )
 def test_a_resume_imports_no_code_that_any_of_its_files_names(runs, monkeypatch, file):
     run = runs.train("run", "run.max_steps=1")
@@ -83,6 +83,8 @@ def test_a_resume_imports_no_code_that_any_of_its_files_names(runs, monkeypatch,
     path, named = run.path / file, {"_target_": "planted.Code", "lr": 1}
     if file == "decisions.json":
         path.write_text(json.dumps({"decisions": {"1": [{"phases": [{"optim": named}]}]}}))
+    elif file == "summary.json":  # as a fold's has it, for the shipped model
+        path.write_text(json.dumps(run.summary | {"recipe": [{"optim": named}]}))
     elif file == "start/start.json":
         record = json.loads(path.read_text())
         record["architecture"] |= {"library": "custom", "name": "planted.Code"}
@@ -92,6 +94,19 @@ def test_a_resume_imports_no_code_that_any_of_its_files_names(runs, monkeypatch,
     with pytest.raises(UserError, match=r"calls planted\.Code"):
         enter_run(run.path, [])
     enter_run(run.path, [], trust_code=True)
+
+
+def test_a_class_or_a_column_may_have_the_name_of_a_key_that_calls_code(runs, tmp_path):
+    names = "_target_", "trust_code"
+    rows = (
+        f"{path},{names[n % 2]},{n / 2}\n" for n, path in enumerate(runs.photos.glob("train/*/*"))
+    )
+    (tmp_path / "labels.csv").write_text("".join(["file,_target_,trust_code\n", *rows]))
+    data = "data=csv", f"data.labels={tmp_path / 'labels.csv'}", "run.max_steps=1"
+    columns = "data.label_column=[_target_,trust_code]", "+data.column_kinds.trust_code=number"
+    run = runs.train("run", *data, "task=multi_output", *columns)
+    assert set(run.summary["validation"]["outputs"]["_target_"]["per_class"]) == set(names)
+    assert enter_run(run.path, []).data.column_kinds == {"trust_code": "number"}
 
 
 def test_a_run_of_format_1_finds_its_starting_directory(tmp_path, monkeypatch):

@@ -103,10 +103,14 @@ def _records(folder: RunFolder) -> Iterator[Any]:
     """Everything that a resume may take a name from: the configs, decisions and starting model."""
     for own in (folder, folder.rival(), *folder.begun_folds()):
         if own.config.exists():
-            yield from asdict(read_configs(own)).values()
-        for path in (own.decisions, own.summary, own.identity, *own.start.glob("*.json")):
+            for config in asdict(read_configs(own)).values():
+                del config["data"]["column_kinds"]  # its keys are the names of the user's columns
+                yield config
+        for path in (own.decisions, own.identity, *own.start.glob("*.json")):
             with suppress(OSError, ValueError):  # what cannot be read names nothing
                 yield json.loads(path.read_bytes())
+        with suppress(OSError, UserError):  # its other keys include the names of classes
+            yield read_record(own.summary).get("recipe")
 
 
 def _starting_directory(folder: RunFolder, stored_dir: Path) -> Path | None:
