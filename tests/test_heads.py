@@ -11,6 +11,9 @@ from torch import nn
 from finetune_app.config import ModelConfig
 from finetune_app.features.cuts import CutFinder
 from finetune_app.features.pooling import head_inputs
+from finetune_app.heads.head import Head
+from finetune_app.heads.registry import HEADS
+from finetune_app.inference.predictor import Predictor
 from finetune_app.models.model_folder import read_model
 from finetune_app.models.start import load_start, save_start
 from finetune_app.runtime.errors import UserError
@@ -82,6 +85,29 @@ def test_a_head_is_stored_cached_and_trained_on(tmp_path, family, kind):
         build(tmp_path, again),
     ):
         torch.testing.assert_close(loaded.module(images), expected)
+
+
+class Peaks(Head):
+    """A kind that is neither linear nor local."""
+
+    earlier_stages, takes_pooled = 1, False
+
+    def create(self, classes):
+        return nn.Sequential(nn.Linear(sum(self.widths), 5), nn.Tanh(), nn.Linear(5, classes))
+
+    def join(self, found, images):
+        return torch.cat([own.flatten(2).amax(2) for own in found], 1)
+
+
+def test_a_new_kind_of_head_needs_only_its_class_and_its_name(tmp_path, monkeypatch):
+    monkeypatch.setitem(HEADS, "peaks", Peaks)
+    backbone = build(tmp_path, config_of("resnet", "peaks", tmp_path), 64)
+    predictor = Predictor.on_cpu(write(tmp_path / "model", backbone), trust_code=False)
+    decoded = torch.randint(256, (2, 64, 64, 3), dtype=torch.uint8)
+    logits, embeddings = predictor.logits_and_embeddings(decoded)
+    torch.testing.assert_close(logits, backbone.module(predictor.inputs(decoded)))
+    torch.testing.assert_close(logits, backbone.module.new_head(embeddings))
+    assert embeddings.shape == (2, 256)
 
 
 @pytest.mark.parametrize("kind", KINDS)

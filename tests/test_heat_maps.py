@@ -13,11 +13,12 @@ from torch.nn import functional
 
 from finetune_app.data.decode import decode
 from finetune_app.data.preprocessing import Preprocessing
-from finetune_app.models.model_folder import Classifier
+from finetune_app.inference.predictor import Predictor
 from finetune_app.review.explain import explain_images
 from finetune_app.review.pictures import over_original
 from finetune_app.review.relevance import relevance
 from finetune_app.runtime.errors import UserError
+from finetune_app.tasks.registry import stored_task
 
 CLASSES = ["red", "green", "blue"]
 WIDTH, HEIGHT, PATCH = 120, 72, 24
@@ -56,8 +57,8 @@ def trained(request):
 
 
 def _explain(module, preprocessing, inputs, output, label=None, task=()):
-    classifier, listing = Classifier(module, CLASSES, preprocessing, dict(task)), io.StringIO()
-    unreadable = explain_images(classifier, inputs, label, output, listing)
+    predictor = Predictor(module, stored_task(dict(task), CLASSES), preprocessing)
+    unreadable = explain_images(predictor, inputs, label, output, listing := io.StringIO())
     return list(csv.DictReader(io.StringIO(listing.getvalue()))), unreadable
 
 

@@ -13,6 +13,7 @@ from torch import nn
 from finetune_app.config import ModelConfig
 from finetune_app.models.mapped import OnDisk
 from finetune_app.models.model_folder import read_model
+from finetune_app.models.probe import probe_model
 from finetune_app.models.start import load_start, save_start
 from finetune_app.runtime.errors import UserError
 
@@ -70,7 +71,7 @@ def test_weights_stay_in_files_from_start_to_folder(tmp_path, source):
         assert_same_weights(module.state_dict(), built.module.state_dict())
         assert module.encoder.layers[2].linear2.weight is module.encoder.layers[1].linear1.weight
     torch.testing.assert_close(loaded.probe.logits, built.probe.logits)
-    assert read.head == ("fc",)
+    assert probe_model(read.module, read.preprocessing.input_shape, len(CLASSES)).head == ("fc",)
     assert not list((tmp_path / "scratch").iterdir())
 
 

@@ -16,7 +16,7 @@ from support.commands import command
 from support.photos import TINTS, make_photos, picture
 from support.runs import Runs
 
-from finetune_app import evaluate, load_model, predict
+from finetune_app import embed, evaluate, load_model, predict
 from finetune_app.models.novelty import Novelty, Observed
 
 HEAD = "thaw.phases=[{thaw:[head],solve:true,steps:1}]"
@@ -142,6 +142,8 @@ def test_threads_may_share_a_model(trained):
     model = load_model(trained.path)
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda image: predict(model, image), ORDINARY[:60]))
+        rows = list(pool.map(lambda image: embed(model, image)[0], ORDINARY[:60]))
+    np.testing.assert_allclose(rows, embed(model, ORDINARY[:60]), atol=1e-4)
     assert found == [predict(model, image) for image in ORDINARY[:60]]
 
 

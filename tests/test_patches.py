@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support.backbones import build
+from support.backbones import build, write
 from support.commands import command
 from support.runs import Runs, assert_same_weights, do_nothing
 from torch import nn
@@ -19,6 +19,7 @@ from finetune_app.config import Config, ModelConfig
 from finetune_app.config.train import TaskConfig
 from finetune_app.heads.patch_fit import Bag, counted
 from finetune_app.heads.tiles import stitched, tile_side
+from finetune_app.run.prepare import implied_values
 from finetune_app.runtime.errors import TrainingError, UserError
 from finetune_app.tasks.registry import create_task
 
@@ -242,6 +243,35 @@ def test_the_audit_notices_a_fitted_head_that_the_model_ignores(trained, runs, d
     lost = [("finetune_app.engines.engine.Engine.load", do_nothing)]
     with pytest.raises(TrainingError, match="ignores its fitted head"):
         runs.train("run", *dots, *words, patches=lost)
+
+
+def test_suggest_takes_the_stored_embeddings_of_a_patch_model(trained, tmp_path):
+    images = [dotted(tmp_path / f"{n}.png", (128, 96), [(20, 70)][:n], 100 + n) for n in range(4)]
+    model, file, table = (trained.path, "--trust-code"), tmp_path / "e.npz", tmp_path / "next.csv"
+    command("embed", *model, *images, "--output", file)
+    said = command("suggest", *model, file, "--count=2", "--output", table)
+    assert "variety alone" in said.err
+    rows = list(csv.DictReader(table.read_text().splitlines()))
+    assert len({row["path"] for row in rows} & set(map(str, images))) == 2
+
+
+def _trip(*_):
+    raise RuntimeError("it tripped")
+
+
+def test_a_failed_pass_in_the_review_leaves_the_report(runs, dots):
+    words = FITTED, "data.label_column=state", "data.image_size=[48,64]", "model.head_type=patches"
+    failing = [("finetune_app.training.best_model.BestModel.logits", _trip)]
+    run = runs.train("run", *dots, *words, patches=failing, report=True)
+    assert run.summary["status"] == "finished"
+    assert "failed: it tripped" in (run.path / "report.html").read_text("utf-8")
+
+
+def test_a_patch_model_given_as_model_name_is_not_cropped(runs, tmp_path):
+    config = ModelConfig(name="resnet10t", pretrained=False, head_type="patches")
+    folder = write(tmp_path / "model", build(tmp_path, config))
+    values = implied_values(runs.config("run", "model._target_=null", f"model.name={folder}"))
+    assert values["augment.min_area"] == 1
 
 
 def test_years_and_fractions_are_no_counts():

@@ -1,8 +1,8 @@
 """A trained model whose answers are computed once, and kept in the cache."""
 
 import hashlib
-import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from finetune_app.runtime import hardware
 from finetune_app.runtime.cache import Cache, Column, key_of
 from finetune_app.runtime.errors import UserError, listing
 from finetune_app.runtime.files import read_record
+from finetune_app.runtime.timing import median_seconds
 from finetune_app.runtime.world import World
 from finetune_app.tasks.task import Scores, Task
 
@@ -78,19 +79,16 @@ class Teacher:
 
 def size_and_latency(folder: Path, predictor: Predictor) -> dict[str, Any]:
     """The latency is PyTorch's, on the CPU, for one image that is already decoded."""
-    image = torch.zeros(1, *predictor.preprocessing.decoded_shape, dtype=torch.uint8)
-    seconds: list[float] = []
-    predictor.logits(image)
-    while sum(seconds) < _SECONDS_TO_TIME and len(seconds) < _MOST_TIMED:
-        started = time.perf_counter()
-        predictor.logits(image)
-        seconds.append(time.perf_counter() - started)
+    seconds = median_seconds(
+        partial(predictor.logits, predictor.blank),
+        lambda times: sum(times) < _SECONDS_TO_TIME and len(times) < _MOST_TIMED,
+    )
     return {
         "model": read_record(folder / CONFIG)["architecture"],
         "image_size": list(predictor.preprocessing.input_size),
         "parameters": sum(p.numel() for p in predictor.module.parameters()),
         "bytes": (folder / WEIGHTS).stat().st_size,
-        "latency_ms": 1000 * float(np.median(seconds)),
+        "latency_ms": 1000 * seconds,
     }
 
 

@@ -10,20 +10,26 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from finetune_app.heads.depths import Depths
-from finetune_app.heads.head import HEAD, Enough, Head, HeadDesign
-from finetune_app.heads.patches import Patches
+from finetune_app.heads.head import HEAD, Head
 from finetune_app.heads.tiles import stitched
 
-_KINDS: dict[str, type[Head]] = {"depths": Depths, "patches": Patches}
 # What the taps have seen in this pass. A server's threads share one model.
 _tapped: ContextVar[dict[int, torch.Tensor]] = ContextVar("tapped")
+
+
+class _Enough(Exception):
+    """Ends the library's forward pass where the head needs no more of it."""
+
+
+class _Stop(nn.Module):
+    def forward(self, *_: Any, **__: Any) -> None:
+        raise _Enough
 
 
 class _Headed(nn.Module):
     """Runs the library's forward pass, and then the head on what the taps saw."""
 
-    head_design: HeadDesign
+    head_design: Head
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         size, tile = images.shape[2:], self.head_design.tile or images.shape[2:]
@@ -43,28 +49,27 @@ class _Headed(nn.Module):
         design, seen, outputs = self.head_design, dict[int, torch.Tensor](), []
         token = _tapped.set(seen)
         try:
-            with suppress(Enough):
+            with suppress(_Enough):
                 output = super().forward(images)
                 outputs.append(getattr(output, "logits", output))
         finally:
             _tapped.reset(token)
         # A pass that starts at a cut skips the taps below it.
         found = [seen[at].movedim(design.taps[at].channel_axis, 1) for at in sorted(seen)]
-        return _KINDS[design.kind].join(design, found + outputs, images)
+        return design.join(found + outputs, images)
 
 
-def attach_head(module: nn.Module, design: HeadDesign, classes: int) -> None:
-    kind = _KINDS[design.kind]
+def attach_head(module: nn.Module, design: Head, classes: int) -> None:
     for name in design.dropped:
-        module.set_submodule(name, kind.replacement())
+        module.set_submodule(name, nn.Identity() if design.takes_pooled else _Stop())
     for at, tap in enumerate(design.taps):
         module.get_submodule(tap.module).register_forward_pre_hook(partial(_keep, at))
-    module.add_module(HEAD, kind.create(design, classes))
+    module.add_module(HEAD, design.create(classes))
     module.__class__ = _headed(module.__class__)  # type: ignore[arg-type]
     module.head_design = design  # type: ignore[assignment]
 
 
-def design_of(module: nn.Module) -> HeadDesign | None:
+def design_of(module: nn.Module) -> Head | None:
     """None for a model with its library's own head."""
     return module.head_design if isinstance(module, _Headed) else None
 
@@ -75,8 +80,8 @@ def head_input(module: nn.Module, tiles: torch.Tensor) -> torch.Tensor:
 
 
 def allow_tracing(module: nn.Module) -> None:
-    """Hide the modules that `Enough` passes through from torch's tracer, which would lose count."""
-    if (design := design_of(module)) and design.tile:
+    """Hide the modules that `_Enough` leaves from torch's tracer, which would lose count."""
+    if (design := design_of(module)) and not design.takes_pooled:
         parts = design.taps[-1].module.split(".")
         for depth in range(len(parts)):
             own = module.get_submodule(".".join(parts[: depth + 1]))

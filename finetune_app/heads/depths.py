@@ -5,19 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from finetune_app.heads.head import Head, HeadDesign
+from finetune_app.heads.head import Head
 
 
 class Depths(Head):
-    replacement = nn.Identity  # so the library's model gives what its classifier would get
+    earlier_stages, takes_pooled = 2, True
 
-    @staticmethod
-    def create(design: HeadDesign, classes: int) -> nn.Module:
-        return nn.Linear(sum(design.widths), classes)
+    def create(self, classes: int) -> nn.Module:
+        return nn.Linear(sum(self.widths), classes)
 
-    @staticmethod
-    def join(
-        design: HeadDesign, found: Sequence[torch.Tensor], images: torch.Tensor
-    ) -> torch.Tensor:
+    def join(self, found: Sequence[torch.Tensor], images: torch.Tensor) -> torch.Tensor:
         *maps, pooled = found
         return torch.cat([*(own.float().flatten(2).mean(2) for own in maps), pooled.float()], 1)

@@ -1,18 +1,14 @@
-"""What a head is, and what it takes to build one again."""
+"""What a kind of head answers, and what it takes to build one again."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import nn
 
 HEAD = "new_head"  # the attribute under which a model holds it
-
-
-class Enough(Exception):
-    """Ends the library's forward pass where the head needs no more of it."""
 
 
 @dataclass(frozen=True)
@@ -25,14 +21,22 @@ class Tap:
 
 
 @dataclass(frozen=True)
-class HeadDesign:
-    """A head, and where it joins the library's model."""
+class Head(ABC):
+    """A head, and where it joins the library's model. Each kind is a subclass."""
+
+    earlier_stages: ClassVar[int]  # how many it taps, at most
+    # Whether it also takes what the library's classifier would. If not, the last tap ends the pass.
+    takes_pooled: ClassVar[bool]
+    # Whether it scores every position, as a `PatchHead` does. Then no image is cropped, a large one
+    # goes in tiles, and the head's own map explains its answers.
+    is_local: ClassVar[bool] = False
+    about: ClassVar[str] = ""  # for the model card
 
     kind: str
     taps: list[Tap]
     dropped: list[str]  # the library's modules that it replaces
-    pooled_width: int = 0  # of what the library's classifier would get, if the head takes that
-    # For a head on every position: the (height, width) of an input, and of what one pass takes.
+    pooled_width: int = 0
+    # For a local head: the (height, width) of an input, and of what one pass takes.
     size: list[int] | None = None
     tile: list[int] | None = None
 
@@ -40,27 +44,16 @@ class HeadDesign:
     def widths(self) -> tuple[int, ...]:
         return tuple(filter(None, [*(tap.width for tap in self.taps), self.pooled_width]))
 
-    @classmethod
-    def from_record(cls, record: dict[str, Any] | None) -> "HeadDesign | None":
-        """None is the library's own head."""
-        if not record:
-            return None
-        return replace(cls(**record), taps=[Tap(**tap) for tap in record["taps"]])
-
-
-class Head(ABC):
-    """A kind of head. `join` has no parameters, so the trunk's cache can hold what it gives."""
-
-    replacement: ClassVar[type[nn.Module]]  # for each dropped module
-
-    @staticmethod
     @abstractmethod
-    def create(design: HeadDesign, classes: int) -> nn.Module:
+    def create(self, classes: int) -> nn.Module:
         """The module from `join`'s result to the logits."""
 
-    @staticmethod
     @abstractmethod
-    def join(
-        design: HeadDesign, found: Sequence[torch.Tensor], images: torch.Tensor
-    ) -> torch.Tensor:
-        """One tensor from the taps, with their channels first, and the library's output if any."""
+    def join(self, found: Sequence[torch.Tensor], images: torch.Tensor) -> torch.Tensor:
+        """One tensor from the taps, with their channels first, and the pooled features if taken.
+
+        It has no parameters, so the trunk's cache can hold what it gives.
+        """
+
+    def inherit(self, module: nn.Module, weights: Mapping[str, torch.Tensor]) -> None:  # noqa: B027
+        """Give the model what an earlier head of this kind learned for all classes alike."""

@@ -6,14 +6,13 @@ takes a blunt soft maximum, which is a mean that leans towards the higher scores
 
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import nn
 from torch.nn import functional
 
-from finetune_app.heads.head import HEAD, Enough, Head, HeadDesign
+from finetune_app.heads.head import HEAD, Head
 
 _UNITS = 64
 
@@ -79,22 +78,21 @@ def patch_head(module: nn.Module) -> PatchHead | None:
     return head if isinstance(head, PatchHead) else None
 
 
-class _Stop(nn.Module):
-    def forward(self, *_: Any, **__: Any) -> None:
-        raise Enough
-
-
 class Patches(Head):
-    replacement = _Stop
+    earlier_stages, takes_pooled, is_local = 4, False, True
+    about = (
+        "Its head scores every position of an image. `predict(..., spots=5)` lists the "
+        "strongest, and `full_resolution=True` takes a larger area at the scale of training."
+    )
 
-    @staticmethod
-    def create(design: HeadDesign, classes: int) -> nn.Module:
-        return PatchHead(sum(design.widths) + sum(design.widths[:-2]), classes)
+    def create(self, classes: int) -> nn.Module:
+        return PatchHead(sum(self.widths) + sum(self.widths[:-2]), classes)
 
-    @staticmethod
-    def join(
-        design: HeadDesign, found: Sequence[torch.Tensor], images: torch.Tensor
-    ) -> torch.Tensor:
+    def inherit(self, module: nn.Module, weights: Mapping[str, torch.Tensor]) -> None:
+        hidden = module.get_submodule(name := f"{HEAD}.hidden")
+        hidden.load_state_dict({key: weights[f"{name}.{key}"] for key in hidden.state_dict()})
+
+    def join(self, found: Sequence[torch.Tensor], images: torch.Tensor) -> torch.Tensor:
         *finer, last = (_as_grid(own, *images.shape[2:]) for own in found)
         parts = []
         # In the finest maps a flaw is a few positions among many, and may stand out either way.

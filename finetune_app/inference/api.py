@@ -23,7 +23,6 @@ from finetune_app.inference.spots import Reading
 from finetune_app.models.model_folder import read_model
 from finetune_app.runtime import hardware
 from finetune_app.runtime.errors import UserError
-from finetune_app.tasks.registry import stored_task
 from finetune_app.tasks.task import Question
 
 Picture = str | Path | Image.Image | np.ndarray
@@ -39,12 +38,11 @@ def load_model(path: str | Path, *, trust_code: bool = False) -> nn.Module:
     call it.
     """
     found = read_model(path, trust_code)
-    task = stored_task(found.task, found.classes)
-    task.finish_module(found.module)
+    found.task.finish_module(found.module)
     vars(found.module).update(
-        classes=found.classes,
+        classes=found.task.classes,
         preprocess=partial(_preprocess, found.preprocessing),
-        _finetune_app=(task, found.preprocessing, found.seen),
+        _finetune_app=(found.task, found.preprocessing, found.seen),
     )
     return found.module
 
@@ -125,7 +123,7 @@ def _predictor(model: nn.Module, batch_size: int) -> Iterator[Predictor]:
     try:
         if next(model.parameters()).device.type != "cpu":
             hardware.tune_gpu()
-        yield Predictor(model, task, preprocessing, batch_size, seen=seen)
+        yield Predictor(model, task, preprocessing, seen, batch_size)
     finally:
         cudnn.benchmark, cudnn.allow_tf32 = before
 

@@ -9,6 +9,7 @@ import yaml
 
 from finetune_app.config import Config, DataConfig, ModelConfig
 from finetune_app.data.preprocessing import Preprocessing
+from finetune_app.heads.registry import stored_head
 from finetune_app.models.origin import CONFIG
 from finetune_app.runtime.files import read_record, write_text
 from finetune_app.runtime.terminal import printable
@@ -40,11 +41,11 @@ def write_card(folder: Path, config: Config, summary: Mapping[str, Any]) -> None
     """The card may be published, so it names no path of the machine that trained."""
     stored, data = read_record(folder / CONFIG), _data_name(config.data)
     library, name = stored["library"], Path(summary["model"]).name
-    is_plain = not stored.get("head")  # the library alone can load it
+    head = stored_head(stored.get("head"))  # without one, the library alone can load the model
     splits = {split_title(s, summary): summary[s] for s in ("validation", "test") if summary[s]}
     results = [_hub_result(data, split, splits[split]) for split in splits]
     metadata = {
-        "library_name": _LIBRARIES.get(library if is_plain else "", "finetune-app"),
+        "library_name": _LIBRARIES.get("" if head else library, "finetune-app"),
         "pipeline_tag": "image-classification",
         "tags": ["finetune-app", summary["task"]],
         **({"base_model": base} if (base := _base_model(config.model, library)) else {}),
@@ -88,11 +89,8 @@ def write_card(folder: Path, config: Config, summary: Mapping[str, Any]) -> None
         "## Use",
         f"```python\n{_OURS.format('image.tif' if preprocessing.bands else 'photo.jpg')}\n```",
     ]
-    if (stored.get("head") or {}).get("kind") == "patches":
-        sections.append(
-            "Its head scores every position of an image. `predict(..., spots=5)` lists the "
-            "strongest, and `full_resolution=True` takes a larger area at the scale of training."
-        )
+    if head and head.about:
+        sections.append(head.about)
     if preprocessing.bands:
         sections.append(_about_bands(preprocessing))
     elif not isinstance(levels := preprocessing.value_range, str):
@@ -100,7 +98,7 @@ def write_card(folder: Path, config: Config, summary: Mapping[str, Any]) -> None
             f"Images of over 8 bits are scaled from {levels[0]:g} to {levels[1]:g} (`value_range` "
             "in `config.json`). Other libraries clip them, and would give other answers."
         )
-    elif is_plain and library in _PLAIN:
+    elif not head and library in _PLAIN:
         sections += [f"With {_LIBRARIES[library]} alone:", f"```python\n{_PLAIN[library]}\n```"]
         sections.append(task_class(summary["task"]).about_outputs + _ORDINARY_IMAGES)
     write_text(folder / "README.md", "\n\n".join(sections) + "\n")

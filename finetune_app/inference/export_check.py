@@ -1,6 +1,5 @@
 """Run an ONNX file on some images, and compare it with `predict`."""
 
-import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import cycle, islice
@@ -17,6 +16,7 @@ from finetune_app.inference.evaluate import predict_labelled
 from finetune_app.inference.predictor import Predictor
 from finetune_app.models.novelty import UNFAMILIAR_ABOVE
 from finetune_app.runtime import hardware
+from finetune_app.runtime.timing import median_seconds
 from finetune_app.runtime.world import World
 from finetune_app.tasks.task import Scores, Task
 from finetune_app.tracking.wording import metric_text, metric_title
@@ -85,9 +85,8 @@ class Check:
 
     def scores(self, outputs: np.ndarray) -> Scores:
         assert self.targets is not None
-        logits = torch.tensor(outputs[:, :-1], dtype=torch.float32)
-        table = self.task.reduce(logits, torch.from_numpy(self.targets))
-        return self.task.scores(table.numpy(), self.targets)
+        table = self.task.table(outputs[:, :-1].astype(np.float32), self.targets)
+        return self.task.scores(table, self.targets)
 
     def agreement(self, found: np.ndarray) -> str:
         """Of what `run` found."""
@@ -109,13 +108,12 @@ class Check:
         return f"on {len(found):,} photos, {'; '.join(parts)}."
 
     def latency(self, file: Path) -> str:
-        session, seconds = open_session(file), []
-        for feed in islice(cycle(self.feeds()), _TIMED_RUNS):
-            started = time.perf_counter()
-            session.run(None, feed)
-            seconds.append(time.perf_counter() - started)
+        session, feeds = open_session(file), cycle(list(islice(self.feeds(), _TIMED_RUNS)))
+        seconds = median_seconds(
+            lambda: session.run(None, next(feeds)), lambda times: len(times) < _TIMED_RUNS
+        )
         threads = session.get_session_options().intra_op_num_threads
-        return f"{1000 * np.median(seconds):.1f} ms for one image, on {threads} CPU thread(s) here."
+        return f"{1000 * seconds:.1f} ms for one image, on {threads} CPU thread(s) here."
 
 
 def _feed(predictor: Predictor, pixels: np.ndarray, raw: bool) -> Feed:

@@ -1,13 +1,14 @@
 """Run a model over images a batch at a time, decoding ahead of it."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
+from threading import get_ident
 from typing import TypeVar
 
 import numpy as np
@@ -16,17 +17,15 @@ from PIL import Image
 from torch import nn
 
 from finetune_app.data.decode import UnreadableImage, decode
-from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.features.pooling import head_inputs
-from finetune_app.heads.patches import patch_head
-from finetune_app.models.model_folder import read_model
+from finetune_app.heads.attach import design_of
+from finetune_app.heads.head import HEAD
+from finetune_app.models.model_folder import Classifier, read_model
 from finetune_app.models.novelty import Novelty, Observed, pixel_statistics
 from finetune_app.runtime import hardware
 from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.transfer import to_device
 from finetune_app.runtime.world import World
-from finetune_app.tasks.registry import stored_task
-from finetune_app.tasks.task import Task
 
 T = TypeVar("T")
 
@@ -34,28 +33,34 @@ _BATCHES_AHEAD = 2
 
 
 @dataclass(frozen=True)
-class Predictor:
-    """A trained module with what it needs to take images, on the device where the module is."""
+class Predictor(Classifier):
+    """A trained model that takes images, on the device where its module is."""
 
-    module: nn.Module
-    task: Task
-    preprocessing: Preprocessing
     batch_size: int = 32
     precision: str = "auto"
-    seen: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     @classmethod
     def on_cpu(cls, path: Path, trust_code: bool) -> "Predictor":
-        found = read_model(path, trust_code)
-        task = stored_task(found.task, found.classes)
-        return cls(found.module, task, found.preprocessing, seen=found.seen)
+        return cls(**vars(read_model(path, trust_code)))
 
     @classmethod
-    def open(cls, path: Path, trust_code: bool, batch_size: int, precision: str) -> "Predictor":
+    def open(
+        cls, path: Path, trust_code: bool, batch_size: int = 32, precision: str = "auto"
+    ) -> "Predictor":
         """A model folder's, on a GPU if there is one."""
         found = cls.on_cpu(path, trust_code)
         found.module.to(hardware.inference_device())
         return replace(found, batch_size=batch_size, precision=precision)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether its head scores every position."""
+        return bool((head := design_of(self.module)) and head.is_local)
+
+    @property
+    def blank(self) -> torch.Tensor:
+        """A batch of one black image."""
+        return torch.zeros(1, *self.preprocessing.decoded_shape, dtype=torch.uint8)
 
     @cached_property
     def novelty(self) -> Novelty | None:
@@ -63,19 +68,19 @@ class Predictor:
 
     def logits(self, decoded: torch.Tensor) -> torch.Tensor:
         """For uint8 images (N, H, W, C), in float32 on the CPU."""
-        return self._forward(self._inputs(decoded))
+        return self._forward(self.inputs(decoded))
 
     def logits_and_novelty(self, decoded: torch.Tensor) -> torch.Tensor:
         """Novelty is the last column, and NaN if the model has none."""
         if not self.novelty:
             return nn.functional.pad(self.logits(decoded), (0, 1), value=torch.nan)
-        pixels = pixel_statistics(inputs := self._inputs(decoded))
+        pixels = pixel_statistics(inputs := self.inputs(decoded))
         with head_inputs(self.module.get_submodule(self.novelty.layer)) as taken:
             logits = self._forward(inputs)
             seen = Observed(logits, taken().reshape(len(logits), -1).cpu(), pixels.cpu())
         return torch.column_stack([logits, self.novelty(seen)])
 
-    def _inputs(self, decoded: torch.Tensor) -> torch.Tensor:
+    def inputs(self, decoded: torch.Tensor) -> torch.Tensor:
         device = next(self.module.parameters()).device
         return self.preprocessing.centre_view(to_device(decoded, device))
 
@@ -92,28 +97,33 @@ class Predictor:
             raise UserError(f"In {precision} the model gives outputs that are no numbers.{advice}")
         return logits
 
-    def embeddings(self, decoded: torch.Tensor) -> torch.Tensor:
-        """What the last layer of the head takes, averaged over any positions or tokens."""
-        if head := patch_head(self.module):
-            with head_inputs(head) as taken:
-                self.logits(decoded)
-                return taken().cpu()
-        seen: list[torch.Tensor] = []
+    @cached_property
+    def last_layer(self) -> nn.Module:
+        """One of our heads, or else the last layer to run that has a row for each output."""
+        if design_of(self.module):
+            return self.module.get_submodule(HEAD)
+        last: dict[int, nn.Module] = {}  # for each thread, as a server's threads share one model
+
+        def note(layer: nn.Module, _inputs: object) -> None:
+            last[get_ident()] = layer
+
         outputs = len(self.task.classes)
-
-        def keep(layer: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
-            seen[:] = [inputs[0].movedim(-1, 1) if isinstance(layer, nn.Linear) else inputs[0]]
-
-        with ExitStack() as hooks:
+        with ExitStack() as hooks, torch.no_grad():
             for layer in self.module.modules():
                 if isinstance(layer, nn.Linear | nn.Conv2d) and len(layer.weight) == outputs:
-                    hooks.enter_context(layer.register_forward_pre_hook(keep))
-            self.logits(decoded)
-        if not seen:
-            raise UserError(
-                "This model ends in no linear layer whose input could be its embedding."
-            )
-        return seen[0].float().reshape(*seen[0].shape[:2], -1).mean(2).cpu()
+                    hooks.enter_context(layer.register_forward_pre_hook(note))
+            self.module(self.inputs(self.blank))
+        if get_ident() not in last:
+            raise UserError("This model ends in no linear layer, whose input is the embedding.")
+        return last[get_ident()]
+
+    def logits_and_embeddings(self, decoded: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """An embedding is what the last layer takes, averaged over any positions or tokens."""
+        with head_inputs(self.last_layer) as taken:
+            return self.logits(decoded), taken().cpu()
+
+    def embeddings(self, decoded: torch.Tensor) -> torch.Tensor:
+        return self.logits_and_embeddings(decoded)[1]
 
     def rows(
         self,

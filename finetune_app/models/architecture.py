@@ -3,8 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from finetune_app.heads.head import HeadDesign
-from finetune_app.runtime.secrets import hidden
+from finetune_app.heads.head import Head
+from finetune_app.heads.registry import stored_head
+from finetune_app.runtime.secrets import hidden, restored
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,14 @@ class Architecture:
     args: dict[str, Any]
     adapters: Adapters | None = None
     licence: str | None = None  # of the starting weights, in the hub's spelling
-    head: HeadDesign | None = None  # None is the library's own
+    head: Head | None = None  # None is the library's own
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Architecture":
+        """The reverse of `asdict`, with the secrets that the environment still holds."""
+        adapters = record.get("adapters") and Adapters(**record["adapters"])
+        args, head = restored(record["args"]), stored_head(record.get("head"))
+        return cls(record["library"], record["name"], args, adapters, record.get("licence"), head)
 
     def without_secrets(self) -> "Architecture":
         """Only the user's own constructor takes any. A library's `mask_token` is none."""

@@ -1,7 +1,6 @@
 """From the `model` keys to a backbone: pretrained weights under a new head."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,25 +12,25 @@ from torch import nn
 from finetune_app.config import ModelConfig
 from finetune_app.data.preprocessing import channels_for
 from finetune_app.heads.attach import attach_head
-from finetune_app.heads.head import HEAD
-from finetune_app.heads.patches import patch_head
+from finetune_app.heads.registry import POOLED, is_local
 from finetune_app.heads.tiles import tile_side
 from finetune_app.models.backbone import Backbone, lay_out
 from finetune_app.models.channels import first_convolution
 from finetune_app.models.libraries.library import Blueprint, Library, Size
 from finetune_app.models.libraries.registry import library_for
 from finetune_app.models.lora import add_adapters, choose_adapters
-from finetune_app.models.mapped import OnDisk, Weights, blank_weights
+from finetune_app.models.mapped import OnDisk, Weights
 from finetune_app.models.misfits import check_fit, converting
 from finetune_app.models.origin import Origin, keep_known_rows, model_path, read_origin
 from finetune_app.models.peft_adapters import adapter_in, has_base_weights, merge_adapter
 from finetune_app.models.probe import probe_model
-from finetune_app.models.recipes import choose_recipe
+from finetune_app.models.recipes import DEPTH_DECAY, choose_rate
 from finetune_app.models.stages import Stage
 from finetune_app.models.taps import design_head
 from finetune_app.models.weight_files import read_weights
 from finetune_app.models.weight_fit import Fit, strip_prefix
-from finetune_app.runtime.errors import UserError, first_line, listing
+from finetune_app.runtime.blame import as_user_error
+from finetune_app.runtime.errors import UserError, listing
 
 # A tile's longest side, and what its sides are multiples of. 112 suits patches of 14 and of 16.
 _FREE_TILE, _FIXED_TILE = (768, 16), (448, 112)
@@ -43,8 +42,16 @@ def download_weights(config: ModelConfig) -> None:
     config, _ = _without_adapter(config, library)
     if config.pretrained and library.publishes_weights and not _local_weights(config, library):
         library.describe(config, None, Origin())
-        with _downloading(config):
-            library.fetch(config)
+        _fetch(config, library)
+
+
+def head_kind(config: ModelConfig) -> str:
+    """`model.head_type`, or for `auto` that of the starting weights."""
+    if config.head_type != "auto":
+        return config.head_type
+    path = _local_weights(config, library_for(config))
+    head = read_origin(path).head if path else None
+    return head.kind if head else POOLED
 
 
 def build_backbone(
@@ -66,13 +73,12 @@ def build_backbone(
     path = _local_weights(config, library)
     origin = read_origin(path) if path else Origin()
     nearest = replace(origin, folder=adapter or origin.folder)  # whose image processor counts
-    inherited = origin.head.kind if origin.head else "pooled"
-    kind = inherited if config.head_type == "auto" else config.head_type
-    head = origin.head if kind == inherited else None
+    kind = head_kind(config)
+    inherited = origin.head if origin.head and origin.head.kind == kind else None
     describe = partial(_describe, config, library, origin=nearest)
     blueprint = describe(image_size)
     whole = blueprint.preprocessing.input_size
-    if kind == "patches":
+    if is_local(kind):
         blueprint = _for_a_tile(blueprint, describe, config.tile_size)
     blueprint = _for_bands(blueprint, library, bands)
     architecture, size = blueprint.architecture, blueprint.preprocessing.input_shape
@@ -86,14 +92,14 @@ def build_backbone(
     weights: Weights | None = None
     with OnDisk(scratch):
         if path:
-            weights, outside = strip_prefix(read_weights(path), _names(library, blueprint, classes))
+            names = library.blank(architecture, len(classes)).state_dict().keys()
+            weights, outside = strip_prefix(read_weights(path), names)
             if outside:
                 warnings.append(
                     f"These weights lie beside the model's, unused:{listing(outside, 3)}"
                 )
         elif is_published and download:
-            with _downloading(config):
-                weights = library.fetch(config)
+            weights = _fetch(config, library)
         if weights is None:
             module, fit = library.create(architecture, len(classes)), Fit()
         else:
@@ -101,7 +107,8 @@ def build_backbone(
                 module, fit = library.load(blueprint, len(classes), dict(weights))
 
     probe = probe_model(module.eval(), size, len(classes))
-    fit = fit.beyond([*probe.head, *(head.dropped if head else ())], config.ignore_weights)
+    replaced = [*probe.head, *(inherited.dropped if inherited else ())]
+    fit = fit.beyond(replaced, config.ignore_weights)
     warnings += check_fit(fit, config, blueprint, origin)
     if weights is not None and adapter:
         with OnDisk(scratch):
@@ -109,19 +116,18 @@ def build_backbone(
         notes.append(f"The adapter in {adapter} is merged into {config.name}.")
     if weights and blueprint.is_bgr:
         warnings.append(_turn_to_rgb(module))
-    if kind != "pooled":
-        head = head or design_head(kind, module, probe, lay_out(module, probe, config))
-        if kind == "patches":
+    if kind != POOLED:
+        head = inherited or design_head(kind, module, probe, lay_out(module, probe, config))
+        if head.is_local:
             head = replace(head, size=list(whole), tile=list(size[1:]))
         attach_head(module, head, len(classes))
-        if kind == inherited and weights and (patches := patch_head(module)):
-            shared = patches.hidden.state_dict()
-            patches.hidden.load_state_dict({key: weights[f"{HEAD}.hidden.{key}"] for key in shared})
+        if inherited and weights:
+            head.inherit(module, weights)
         architecture = replace(architecture, head=head)
         probe = probe_model(module.eval(), size, len(classes))
     if weights and origin.classes:
         notes += keep_known_rows(module, probe.head, classes, weights, origin)
-    recipe = choose_recipe(blueprint.family, blueprint.weights, None if weights is None else module)
+    rate = choose_rate(blueprint.family, blueprint.weights, None if weights is None else module)
     if adapters:
         chosen = choose_adapters(module, lay_out(module, probe, config).stages, probe, config.lora)
         add_adapters(module, chosen)
@@ -139,8 +145,8 @@ def build_backbone(
         probe=probe,
         layout=layout,
         no_decay=library.no_decay(module),
-        learning_rate=recipe.learning_rate,
-        depth_decay=recipe.depth_decay,
+        learning_rate=rate,
+        depth_decay=DEPTH_DECAY,
         notes=notes,
         warnings=warnings + _fixed_warnings(layout.stages),
     )
@@ -211,23 +217,15 @@ def _turn_to_rgb(module: nn.Module) -> str:
     )
 
 
-def _names(library: Library, blueprint: Blueprint, classes: Sequence[str]) -> set[str]:
-    with blank_weights():
-        return set(library.create(blueprint.architecture, len(classes)).state_dict())
-
-
-@contextmanager
-def _downloading(config: ModelConfig) -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:  # the hub clients' errors share no narrower base class
-        raise UserError(
-            f"Cannot get the pretrained weights of {config.name}: {first_line(error)}\n"
-            "Check the network, or name a local file with model.weights=, or ask for a random "
-            "start with model.pretrained=false."
-        ) from error
+def _fetch(config: ModelConfig, library: Library) -> Weights:
+    problem = f"Cannot get the pretrained weights of {config.name}"
+    advice = (
+        "Check the network, or name a local file with model.weights=, or ask for a random start "
+        "with model.pretrained=false."
+    )
+    # The hub clients' errors share no narrower base class.
+    with as_user_error(problem, Exception, advice=advice):
+        return library.fetch(config)
 
 
 def _fixed_warnings(stages: Sequence[Stage]) -> list[str]:

@@ -1,7 +1,6 @@
 """Tell the user why stored weights do not fit a model."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 import torch
 
@@ -9,20 +8,15 @@ from finetune_app.config import ModelConfig
 from finetune_app.models.libraries.library import Blueprint
 from finetune_app.models.origin import Origin
 from finetune_app.models.weight_fit import Fit
+from finetune_app.runtime.blame import as_user_error
 from finetune_app.runtime.errors import UserError, listing
 
 
-@contextmanager
-def converting(config: ModelConfig, blueprint: Blueprint) -> Iterator[None]:
-    try:
-        yield
-    except (UserError, OSError, MemoryError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:  # a library's conversion can fail in any way on foreign weights
-        raise UserError(
-            f"{config.weights or 'The published file'} does not fit {blueprint.architecture.name}: "
-            f"{' '.join(str(error).split())[:300]}{_size_advice(blueprint)}"
-        ) from error
+def converting(config: ModelConfig, blueprint: Blueprint) -> AbstractContextManager[None]:
+    """A library's conversion can fail in any way on foreign weights."""
+    problem = f"{config.weights or 'The published file'} does not fit {blueprint.architecture.name}"
+    machine = OSError, MemoryError, torch.OutOfMemoryError
+    return as_user_error(problem, Exception, advice=_size_advice(blueprint), unless=machine)
 
 
 def _size_advice(blueprint: Blueprint) -> str:
@@ -30,9 +24,7 @@ def _size_advice(blueprint: Blueprint) -> str:
     if blueprint.preprocessing.input_size == (height, width):
         return ""
     size = height if height == width else f"[{height},{width}]"
-    return (
-        f"\nSome models take only the size that they were trained at: try data.image_size={size}."
-    )
+    return f"Some models take only the size that they were trained at: try data.image_size={size}."
 
 
 def check_fit(fit: Fit, config: ModelConfig, blueprint: Blueprint, origin: Origin) -> list[str]:
@@ -53,8 +45,9 @@ def check_fit(fit: Fit, config: ModelConfig, blueprint: Blueprint, origin: Origi
     is_meant = config.args or not (origin.folder or fit.missing)
     if not problems or (is_meant and not config.weights and not fit.other_shape):
         return [f"Not all of the pretrained weights fit. {problem}" for problem in problems]
-    advice = _size_advice(blueprint) if fit.other_shape else ""
-    if origin.architecture not in (None, blueprint.architecture.name):
-        advice += f"\nThe model folder holds a {origin.architecture}; name it with model.name=."
     name = blueprint.architecture.name
-    raise UserError(f"The weights do not fit {name}. " + "\n".join(problems) + advice)
+    if fit.other_shape and (advice := _size_advice(blueprint)):
+        problems.append(advice)
+    if (held := origin.architecture) not in (None, name):
+        problems.append(f"The model folder holds a {held}; name it with model.name=.")
+    raise UserError(f"The weights do not fit {name}. " + "\n".join(problems))

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -14,16 +13,16 @@ from safetensors.torch import load_file
 from torch import nn
 
 from finetune_app.data.preprocessing import Preprocessing
-from finetune_app.heads.head import HeadDesign
 from finetune_app.models.architecture import Architecture
 from finetune_app.models.libraries.registry import library_named
 from finetune_app.models.lora import merge_adapters
 from finetune_app.models.mapped import OnDisk, save_weights
 from finetune_app.models.origin import CONFIG, model_path
-from finetune_app.models.probe import probe_model
-from finetune_app.runtime.errors import UserError, first_line
+from finetune_app.runtime.blame import as_user_error
+from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.files import read_record, replacing, to_json, write_record, write_text
-from finetune_app.runtime.secrets import restored
+from finetune_app.tasks.registry import stored_task
+from finetune_app.tasks.task import Task
 
 WEIGHTS = "model.safetensors"
 # What the model knows of its training set. No image can be rebuilt from it.
@@ -35,15 +34,9 @@ class Classifier:
     """A trained model in evaluation mode, with the meaning of its input and output."""
 
     module: nn.Module
-    classes: list[str]
+    task: Task
     preprocessing: Preprocessing
-    task: dict[str, Any] = field(default_factory=dict)
     seen: Mapping[str, np.ndarray] = field(default_factory=dict)
-
-    @cached_property
-    def head(self) -> tuple[str, ...]:
-        """The names of its classifier layers. First ask while the module is on the CPU."""
-        return probe_model(self.module, self.preprocessing.input_shape, len(self.classes)).head
 
 
 def write_model(
@@ -90,19 +83,15 @@ def read_model(path: str | Path, trust_code: bool = False) -> Classifier:
         if not (folder / name).is_file():
             raise UserError(f"{folder} is not a model folder: it has no {name}.")
     config = read_record(folder / CONFIG)
-    try:
-        architecture = Architecture(
-            config["library"],
-            config["architecture"],
-            restored(config["model_args"]),
-            head=HeadDesign.from_record(config.get("head")),
-        )
-        library = library_named(architecture.library)
+    damage = KeyError, TypeError, RuntimeError, SafetensorError, BadZipFile
+    with as_user_error(f"Cannot load the model in {folder}", *damage):
+        named = {"name": config["architecture"], "args": config["model_args"], "adapters": None}
+        architecture = Architecture.from_record(config | named)
+        library, classes = library_named(architecture.library), config["classes"]
         if not trust_code:
             library.refuse_code(architecture, folder)
         preprocessing = Preprocessing.from_record(config["preprocessing"])
-        module = library.restore(architecture, len(config["classes"]), load_file(folder / WEIGHTS))
+        module = library.restore(architecture, len(classes), load_file(folder / WEIGHTS))
         seen = dict(np.load(folder / SEEN)) if (folder / SEEN).exists() else {}
-    except (KeyError, TypeError, RuntimeError, SafetensorError, BadZipFile) as error:
-        raise UserError(f"Cannot load the model in {folder}: {first_line(error)}") from error
-    return Classifier(module.eval(), config["classes"], preprocessing, config.get("task", {}), seen)
+    task = stored_task(config.get("task", {}), classes)
+    return Classifier(module.eval(), task, preprocessing, seen)

@@ -11,11 +11,13 @@ from torch import nn
 
 from finetune_app.config import ModelConfig
 from finetune_app.data.preprocessing import Preprocessing
-from finetune_app.heads.head import HeadDesign
+from finetune_app.heads.head import Head
+from finetune_app.heads.registry import stored_head
 from finetune_app.models.mapped import Weights
 from finetune_app.models.peft_adapters import adapter_in
 from finetune_app.models.weight_files import FILE_NAMES
-from finetune_app.runtime.errors import UserError, first_line
+from finetune_app.runtime.blame import as_user_error
+from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.files import read_record
 from finetune_app.runtime.imports import needs_trust
 from finetune_app.tasks.registry import stored_task
@@ -36,7 +38,7 @@ class Origin:
     preprocessing: Preprocessing | None = None
     task: dict[str, Any] = field(default_factory=dict)
     licence: str | None = None
-    head: HeadDesign | None = None
+    head: Head | None = None
 
 
 def model_path(path: str | Path) -> Path:
@@ -49,26 +51,15 @@ def read_origin(path: Path) -> Origin:
     folder = path.parent if path.name in FILE_NAMES else path
     if not (folder / CONFIG).is_file():
         return Origin()
-    try:
+    with as_user_error(f"Cannot read {folder / CONFIG}", ValueError, KeyError, TypeError):
         config = json.loads((folder / CONFIG).read_bytes())
         if "format_version" in config:
             preprocessing = Preprocessing.from_record(config["preprocessing"])
             kept = config["classes"], preprocessing, config.get("task", {}), config.get("license")
-            head = HeadDesign.from_record(config.get("head"))
-            return Origin(folder, config["architecture"], *kept, head)
+            return Origin(folder, config["architecture"], *kept, stored_head(config.get("head")))
         if "pretrained_cfg" in config:
             return Origin(folder, config["architecture"], [], from_timm(config["pretrained_cfg"]))
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"Cannot read {folder / CONFIG}: {first_line(error)}") from error
     return Origin(folder)
-
-
-def head_kind(model: ModelConfig) -> str:
-    """`model.head_type`, or for `auto` that of the starting weights."""
-    if model.head_type != "auto":
-        return model.head_type
-    head = read_origin(model_path(model.weights)).head if model.weights else None
-    return head.kind if head else "pooled"
 
 
 def backbone_of_weights(model: ModelConfig) -> dict[str, Any]:

@@ -12,7 +12,8 @@ from torch import nn
 from finetune_app.models.mapped import Weights, assign_weights, structural_copy
 from finetune_app.models.names import is_within
 from finetune_app.models.weight_files import FILE_NAMES, read_weights
-from finetune_app.runtime.errors import UserError, first_line, listing
+from finetune_app.runtime.blame import as_user_error
+from finetune_app.runtime.errors import UserError, listing
 
 SETTINGS = "adapter_config.json"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -30,10 +31,8 @@ def has_base_weights(folder: Path) -> bool:
 
 def base_of(folder: Path) -> str:
     """The folder or hub id of the model that was adapted."""
-    try:
+    with as_user_error(f"Cannot read {folder / SETTINGS}", ValueError, KeyError, TypeError):
         name = json.loads((folder / SETTINGS).read_bytes())["base_model_name_or_path"] or ""
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"Cannot read {folder / SETTINGS}: {first_line(error)}") from error
     if name and not Path(name).exists() and (folder.parent / name).is_dir():
         return str(folder.parent / name)
     if not name or (name.startswith(("/", ".")) and not Path(name).is_dir()):
@@ -56,7 +55,8 @@ def merge_adapter(
     file = next((folder / name for name in WEIGHT_FILES if (folder / name).is_file()), None)
     if not file:
         raise UserError(f"{folder} has none of {', '.join(WEIGHT_FILES)}.")
-    try:
+    misfits = ValueError, LookupError, TypeError, RuntimeError
+    with as_user_error(f"Cannot merge the adapter in {folder}", *misfits):
         settings: Any = PeftConfig.from_pretrained(str(folder))
         mark = f".{PEFT_TYPE_TO_PREFIX_MAPPING[settings.peft_type]}"
         added, replaced = _by_own_names(read_weights(file), mark, head, own_name)
@@ -67,11 +67,6 @@ def merge_adapter(
         assign_weights(module, own | replaced)
         if layers:
             _merge(module, settings, layers, added)
-    except UserError:
-        raise
-    except (ValueError, LookupError, TypeError, RuntimeError) as error:
-        problem = " ".join(str(error).split())[:300]
-        raise UserError(f"Cannot merge the adapter in {folder}: {problem}") from error
 
 
 def _by_own_names(

@@ -14,7 +14,10 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from finetune_app.heads.attach import design_of
 from finetune_app.models.mapped import structural_copy
 from finetune_app.models.names import is_adapter
-from finetune_app.runtime.errors import UserError, first_line
+from finetune_app.runtime.blame import as_user_error
+from finetune_app.runtime.errors import UserError
+
+Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Probe:
     norm_is_new: dict[str, bool]  # BatchNorm -> whether it has no statistics yet
     # Module -> what autograd keeps for one fp32 image inside it, when everything trains.
     activation_bytes: dict[str, int]
+    # Module -> the shapes of its first input and output. Empty where that is no tensor.
+    shapes: dict[str, tuple[Shape, Shape]]
 
 
 class _Recorder:
@@ -38,6 +43,7 @@ class _Recorder:
         self.calls: dict[str, None] = {}
         self.saved_bytes: Counter[str] = Counter()
         self.layers: dict[Any, str] = {}  # autograd node -> the layer that it is the output of
+        self.shapes: dict[str, tuple[Shape, Shape]] = {}
         self._running: list[str] = []
         self._counted = {StorageWeakRef(p.untyped_storage()) for p in model.parameters()}
         for name, module in model.named_modules():
@@ -48,8 +54,9 @@ class _Recorder:
         self.calls[name] = None
         self._running.append(name)
 
-    def _leave(self, name: str, module: nn.Module, _inputs: object, output: object) -> None:
+    def _leave(self, name: str, module: nn.Module, inputs: object, output: object) -> None:
         self._running.pop()
+        self.shapes.setdefault(name, (_shape(inputs), _shape(output)))
         has_matrix = any(p.ndim > 1 for p in module.parameters(recurse=False))
         if name and has_matrix and isinstance(output, torch.Tensor):
             self.layers.setdefault(output.grad_fn, name)
@@ -59,6 +66,11 @@ class _Recorder:
         if (key := StorageWeakRef(storage)) not in self._counted:
             self._counted.add(key)
             self.saved_bytes.update(dict.fromkeys(self._running, storage.nbytes()))
+
+
+def _shape(values: object) -> Shape:
+    first = values[0] if isinstance(values, tuple) and values else values
+    return tuple(first.shape) if isinstance(first, torch.Tensor) else ()
 
 
 def probe_model(model: nn.Module, shape: int | tuple[int, ...], classes: int) -> Probe:
@@ -72,7 +84,10 @@ def probe_model(model: nn.Module, shape: int | tuple[int, ...], classes: int) ->
         height, width = design.tile
     images = torch.randn(1, channels, height, width, generator=torch.Generator().manual_seed(0))
     images = images.contiguous(memory_format=torch.channels_last)
-    try:
+    size = height if height == width else f"{height} x {width}"
+    bands = f" of {channels} bands (data.bands)" * (channels != 3)
+    problem = f"The model fails on a {size} px image (data.image_size){bands}"
+    with as_user_error(problem, RuntimeError, AssertionError, ValueError):
         if any(isinstance(module, LazyModuleMixin) for module in model.modules()):
             with torch.no_grad():  # lazy layers take their shapes from a first pass
                 model.eval()(images.clone())
@@ -82,12 +97,6 @@ def probe_model(model: nn.Module, shape: int | tuple[int, ...], classes: int) ->
         recorder = _Recorder(model)
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(recorder.count, _no_use):
             logits = model(images.clone())
-    except (RuntimeError, AssertionError, ValueError) as error:
-        size = height if height == width else f"{height} x {width}"
-        bands = f" of {channels} bands (data.bands)" * (channels != 3)
-        raise UserError(
-            f"The model fails on a {size} px image (data.image_size){bands}: {first_line(error)}"
-        ) from error
     if not isinstance(logits, torch.Tensor) or logits.shape != (1, classes):
         found = tuple(logits.shape[1:]) if isinstance(logits, torch.Tensor) else type(logits)
         raise UserError(f"The model must give {classes} scores an image, one a class, not {found}.")
@@ -102,6 +111,7 @@ def probe_model(model: nn.Module, shape: int | tuple[int, ...], classes: int) ->
         head=_classifiers(model, logits, recorder),
         norm_is_new={name: not mean.any() for name, mean in means.items() if mean is not None},
         activation_bytes={name: recorder.saved_bytes[name] for name in recorder.calls},
+        shapes=recorder.shapes,
     )
 
 

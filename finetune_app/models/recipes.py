@@ -1,31 +1,22 @@
-"""The AdamW rate and depth decay that suit each family of weights."""
+"""The AdamW rate that suits each family of weights, which `optim.lr=auto` stands for."""
 
 import re
 import statistics
-from dataclasses import dataclass
 
 from torch import nn
 
+DEPTH_DECAY = 1.0  # `thaw.depth_decay=auto`, for every family
 
-@dataclass(frozen=True)
-class Recipe:
-    """The values that `optim.lr=auto` and `thaw.depth_decay=auto` stand for."""
-
-    learning_rate: float
-    depth_decay: float
-
-
-_USUAL = Recipe(1e-4, 1.0)
-_DINOV2 = Recipe(5e-5, 1.0)
+_USUAL, _DINOV2 = 1e-4, 5e-5
 # Before a BatchNorm only a weight's direction counts, so larger weights need larger steps. The
 # ResNets of timm's a1 training, which microsoft/resnet-50 is a copy of, barely move at 1e-4.
-_LARGE_RESNET = Recipe(1.5e-3, 1.0)
-_MOBILE = Recipe(3e-4, 1.0)  # their weights lie between the two
+_LARGE_RESNET = 1.5e-3
+_MOBILE = 3e-4  # their weights lie between the two
 _LARGE_FILTER_NORM = 2.5
 _KNOWN_LARGE = re.compile(r"resnet\w+\.a1_in1k|microsoft/resnet-50")
 
 
-def choose_recipe(family: str, name: str, loaded: nn.Module | None) -> Recipe:
+def choose_rate(family: str, name: str, loaded: nn.Module | None) -> float:
     """`loaded` is the model if it has its pretrained weights. Otherwise their name must do."""
     if "dinov2" in family:
         return _DINOV2

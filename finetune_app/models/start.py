@@ -10,17 +10,13 @@ from safetensors.torch import load_file
 
 from finetune_app.config import ModelConfig
 from finetune_app.data.preprocessing import Preprocessing
-from finetune_app.heads.attach import attach_head
-from finetune_app.heads.head import HeadDesign
-from finetune_app.models.architecture import Adapters, Architecture
+from finetune_app.models.architecture import Architecture
 from finetune_app.models.backbone import Backbone, lay_out
 from finetune_app.models.libraries.registry import library_named
-from finetune_app.models.lora import add_adapters
-from finetune_app.models.mapped import assign_weights, blank_weights, save_weights
+from finetune_app.models.mapped import assign_weights, save_weights
 from finetune_app.models.probe import probe_model
-from finetune_app.runtime.errors import UserError
+from finetune_app.runtime.blame import as_user_error
 from finetune_app.runtime.files import read_record, write_record
-from finetune_app.runtime.secrets import restored
 
 WEIGHTS, RECORD = "model.safetensors", "start.json"
 _COPIED = ("learning_rate", "depth_decay", "notes", "warnings")
@@ -46,30 +42,17 @@ def save_start(folder: Path, backbone: Backbone, classes: Sequence[str]) -> None
 
 def load_start(folder: Path, config: ModelConfig) -> Backbone:
     record = read_record(folder / RECORD)
-    stored, classes = record["architecture"], len(record["classes"])
-    adapters = Adapters(**stored["adapters"]) if stored["adapters"] else None
-    head, args = HeadDesign.from_record(stored.get("head")), restored(stored["args"])
-    architecture = Architecture(**stored | {"adapters": adapters, "args": args, "head": head})
+    architecture, classes = Architecture.from_record(record["architecture"]), len(record["classes"])
     library = library_named(architecture.library)
-    with blank_weights():
-        # Whatever else a constructor draws must agree between ranks and between launches.
-        torch.default_generator.manual_seed(record["seed"])
-        module = library.create(architecture, classes)
-        if head:
-            attach_head(module, head, classes)
-        if adapters:
-            add_adapters(module, adapters)
-    try:
+    module = library.blank(architecture, classes, record["seed"])
+    problem = f"Cannot load the run's starting weights, {folder / WEIGHTS}"
+    advice = "The file is damaged, or the model's code has changed."
+    with as_user_error(problem, OSError, RuntimeError, SafetensorError, advice=advice):
         weights, saved = load_file(folder / WEIGHTS), module.state_dict().keys()
         for name, buffer in module.named_buffers():
             if name not in saved and name in weights:
                 buffer.data = weights.pop(name).clone()
         assign_weights(module, weights)
-    except (OSError, RuntimeError, SafetensorError) as error:
-        raise UserError(
-            f"Cannot load the run's starting weights, {folder / WEIGHTS}. The file is damaged, or "
-            f"the model's code has changed: {' '.join(str(error).split())[:300]}"
-        ) from error
     preprocessing = Preprocessing.from_record(record["preprocessing"])
     probe = probe_model(module.eval(), preprocessing.input_shape, classes)
     return Backbone(

@@ -16,6 +16,7 @@ from matplotlib.ticker import PercentFormatter
 
 from finetune_app.report.classes import Point
 from finetune_app.report.run_view import RunView
+from finetune_app.runtime.run_folder import Event
 from finetune_app.runtime.terminal import printable
 from finetune_app.tracking.wording import metric_text, metric_title
 
@@ -37,8 +38,8 @@ def _data_url(figure: Figure) -> str:
     return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
 
 
-def _line(axes: Axes, run: RunView, kind: str, x: str, y: str, **style: Any) -> None:
-    points = [(event[x], event[y]) for event in run.events(kind) if y in event]
+def _line(axes: Axes, events: Sequence[Event], x: str, y: str, **style: Any) -> None:
+    points = [(event[x], event[y]) for event in events if y in event]
     axes.plot(*np.array(points, dtype=float).reshape(-1, 2).T, **style)
 
 
@@ -59,17 +60,12 @@ def curve(run: RunView, metric: str) -> str:
     figure = Figure(figsize=(5, 3.1), layout="constrained")
     axes = figure.subplots()
     if metric == "loss":
-        _line(axes, run, "train", "step", "loss", label="training", color="#8fa8c8", linewidth=1)
-    if run.events("validation"):
-        _line(
-            axes, run, "validation", "step", metric, label="validation", color=_ORANGE, marker="."
-        )
+        _line(axes, run.events("train"), "step", "loss", label="training", color="#8fa8c8", lw=1)
+    if events := run.events("validation"):
+        _line(axes, events, "step", metric, label="validation", color=_ORANGE, marker=".")
     for number, events in enumerate(run.fold_validations()):
-        points = np.array([(event["step"], event[metric]) for event in events], float).reshape(
-            -1, 2
-        )
         label = None if number else "validation of each fold"
-        axes.plot(*points.T, label=label, color=_ORANGE, marker=".", alpha=0.5, linewidth=1)
+        _line(axes, events, "step", metric, label=label, color=_ORANGE, marker=".", alpha=0.5, lw=1)
     if run.kept_step:
         axes.axvline(run.kept_step, label="kept", color="#374151", linestyle="--", linewidth=1)
     if metric == "loss":
@@ -101,7 +97,7 @@ def race(runs: Sequence[RunView], titles: Sequence[str], metric: str) -> str:
         if pooled := run.summary.get("cross_validation"):
             axes.plot([run.summary["seconds"]], [pooled.get(metric)], "D")
         else:
-            _line(axes, run, "validation", "seconds", metric, marker=".", linestyle=dashes)
+            _line(axes, run.events("validation"), "seconds", metric, marker=".", linestyle=dashes)
     names = [textwrap.fill(printable(title), _CHARACTERS_ACROSS) for title in titles]
     figure.legend(axes.lines, names, frameon=False, ncols=2, loc="outside lower center")
     axes.set_xlabel("seconds of training")

@@ -1,23 +1,19 @@
 """The report's pictures of what the model was shown, and of where it looked when it was wrong."""
 
-import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, zip_longest
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from finetune_app.data.augment import Augmenter
 from finetune_app.data.dataset import Dataset
 from finetune_app.data.samples import TEST, TRAIN, VALIDATION
 from finetune_app.inference.predictor import Predictor
 from finetune_app.inference.spots import Scanner
-from finetune_app.models.model_folder import read_model
-from finetune_app.review.explain import Explainer
-from finetune_app.review.pictures import as_image, over_original, overlay, shrunk, thumbnail
-from finetune_app.review.spot_pictures import SPOTS_SHOWN, spot_picture
+from finetune_app.review.heat import heat_picture
+from finetune_app.review.pictures import THUMBNAIL_SIDE, as_image, thumbnail
+from finetune_app.review.spot_pictures import spot_picture
 
 _IMAGES_SHOWN, _VIEWS_SHOWN = 6, 2
 _SPOTTED, _SPOTTED_SIDE = 6, 480  # images of each kind: mistakes and others
@@ -42,48 +38,36 @@ def training_views(dataset: Dataset, augmenter: Augmenter) -> list[dict[str, Any
 
 
 def heat_of_mistakes(
-    model: Path, dataset: Dataset, mistakes: Sequence[dict[str, Any]], seconds: float
-) -> list[str]:
-    """Thumbnails for the first mistakes, as many as `seconds` allow, and at least one."""
-    # The run has just written this folder. Its weights stay mapped from the file, off the GPU.
-    explainer = Explainer(read_model(model, trust_code=True), torch.device("cpu"))
-    deadline, pictures = time.monotonic() + seconds, []
-    for mistake in mistakes:
-        decoded = dataset.images.read(np.array([mistake["index"]]))[0]
-        heat, _ = explainer.heat(decoded, mistake["output"])
-        image = shrunk(dataset.original(mistake["index"]))
-        placed = over_original(heat, image.size, dataset.preprocessing)
-        pictures.append(thumbnail(overlay(image, placed)))
-        if time.monotonic() > deadline:
-            break
-    return pictures
+    predictor: Predictor, dataset: Dataset, mistakes: Sequence[dict[str, Any]]
+) -> Iterator[str]:
+    """A thumbnail for each."""
+    for index, output in map(_place, mistakes):
+        decoded, image = dataset.images.read(np.array([index]))[0], dataset.original(index)
+        yield thumbnail(heat_picture(predictor, decoded, image, output, THUMBNAIL_SIDE).picture)
 
 
 def spots_found(
-    model: Path, dataset: Dataset, mistakes: Sequence[dict[str, Any]], seconds: float
-) -> list[dict[str, Any]]:
+    predictor: Predictor, dataset: Dataset, mistakes: Sequence[dict[str, Any]]
+) -> Iterator[dict[str, Any]]:
     """A patch model's maps of held-out images of all kinds, in turn with its worst mistakes."""
-    predictor = Predictor.on_cpu(model, trust_code=True)
     members = next(own for s in (TEST, VALIDATION, TRAIN) if len(own := dataset.splits[s]))
     _, firsts = np.unique(dataset.source.strata[members], return_index=True)
-    others = [(index, None) for index in [*members[firsts], *members[-_SPOTTED:]][:_SPOTTED]]
-    wrong = [(mistake["index"], mistake["output"]) for mistake in mistakes[:_SPOTTED]]
+    others = [(index, slice(None)) for index in [*members[firsts], *members[-_SPOTTED:]][:_SPOTTED]]
+    wrong = map(_place, mistakes[:_SPOTTED])
     chosen = dict(filter(None, chain(others[:1], *zip_longest(others[1:], wrong))))
-    scanner, deadline, found = Scanner(predictor), time.monotonic() + seconds, []
-    for index, output in chosen.items():
+    task, scanner = predictor.task, Scanner(predictor)
+    for index, among in chosen.items():
         scan = scanner.scan(dataset.source.load(int(index)))
-        output = scan.task.likeliest(scan.row[:-1]) if output is None else output
-        spots = scan.spots(SPOTS_SHOWN, output)
-        picture = spot_picture(dataset.original(index), scan, output, spots, _SPOTTED_SIDE)
-        found.append(
-            {
-                "name": dataset.name(index),
-                "label": dataset.source.label(index),
-                "predicted": scan.task.describe(scan.task.values(scan.row[None, :-1])[0]),
-                "output": scan.task.classes[output],
-                "picture": thumbnail(picture, 2 * _SPOTTED_SIDE),
-            }
-        )
-        if len(found) > 1 and time.monotonic() > deadline:
-            break
-    return found
+        picture, output, _ = spot_picture(scan, dataset.original(index), among, _SPOTTED_SIDE)
+        yield {
+            "name": dataset.name(index),
+            "label": dataset.source.label(index),
+            "predicted": task.describe(task.values(scan.row[None, :-1])[0]),
+            "output": task.classes[output],
+            "picture": thumbnail(picture, 2 * _SPOTTED_SIDE),
+        }
+
+
+def _place(mistake: dict[str, Any]) -> tuple[int, slice]:
+    """Its image's number, and the output that is wrong."""
+    return mistake["index"], slice(mistake["output"], mistake["output"] + 1)

@@ -1,8 +1,11 @@
 """Where a model looks in one image, for about the cost of predicting twelve."""
 
 import torch
+from PIL import Image
 from torch import nn
 
+from finetune_app.inference.predictor import Predictor
+from finetune_app.review.pictures import Drawn, over_original, overlay, shrunk
 from finetune_app.review.relevance import Score, relevance, spread
 
 # A sure model's gradients vanish just where it looks. Fainter copies of the image still have them,
@@ -13,7 +16,28 @@ _PEAKS_TRIED = 4
 _REACH = 1 / 6
 
 
-def heat_map(module: nn.Module, image: torch.Tensor, score: Score) -> torch.Tensor:
+def heat_picture(
+    predictor: Predictor, decoded: torch.Tensor, image: Image.Image, among: slice, longest: int
+) -> Drawn:
+    """For the likeliest of these outputs, on a copy of the image of at most that side."""
+    module, task = predictor.module.requires_grad_(False), predictor.task
+    inputs = predictor.inputs(decoded[None])
+    logits = module(inputs.clone()).float().cpu()
+    output, scale = task.likeliest(logits[0].numpy(), among), 1.0
+    if task.numbers[output]:
+        # A number has no "for" and "against", so explain how it differs from a blank image's. The
+        # difference is scaled to a few units, like a sure logit.
+        blank = module(inputs.mean((2, 3), keepdim=True).expand_as(inputs).clone()).cpu()
+        scale = 4 / (float((logits - blank)[0, output]) or 1.0)
+    heat = _heat_map(module, inputs[0], lambda outputs: task.evidence(outputs, output) * scale)
+    small = shrunk(image, longest)
+    placed = over_original(heat, small.size, predictor.preprocessing)
+    y, x = divmod(int(placed.argmax()), small.width)
+    peak = x * image.width // small.width, y * image.height // small.height
+    return Drawn(overlay(small, placed), output, peak)
+
+
+def _heat_map(module: nn.Module, image: torch.Tensor, score: Score) -> torch.Tensor:
     """For one input (3, H, W), a map (H, W) from 0 to 1. `score` takes outputs (N, C) to (N,)."""
     blank = image.mean((1, 2), keepdim=True)
     layers, gradient = torch.zeros_like(image[0]), torch.zeros_like(image)

@@ -2,6 +2,7 @@
 
 import base64
 import io
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,19 +10,27 @@ from PIL import Image, ImageOps
 
 from finetune_app.data.preprocessing import Preprocessing
 
-_THUMBNAIL_SIDE = 160
+THUMBNAIL_SIDE = 160
 # Red through orange to pale yellow, so that hotter is also lighter.
 _RAMP = np.array([[200, 20, 40], [240, 70, 20], [255, 160, 0], [255, 250, 150]])
 _SEEN, _UNSEEN = 0.7, 0.25  # of a pixel's brightness
 
 
-def thumbnail(image: Image.Image, side: int = _THUMBNAIL_SIDE) -> str:
+class Drawn(NamedTuple):
+    """Where a model looked in an image."""
+
+    picture: Image.Image
+    output: int  # the one that it explains
+    peak: tuple[int, int]  # (x, y) in the image's own pixels
+
+
+def thumbnail(image: Image.Image, side: int = THUMBNAIL_SIDE) -> str:
     """A small JPEG in base64, so that a report needs nothing but the run folder."""
     shrunk(image, side).save(jpeg := io.BytesIO(), "JPEG", quality=80)
     return base64.b64encode(jpeg.getvalue()).decode()
 
 
-def shrunk(image: Image.Image, side: int = _THUMBNAIL_SIDE) -> Image.Image:
+def shrunk(image: Image.Image, side: int) -> Image.Image:
     small = image.copy()
     small.thumbnail((side, side))
     return small

@@ -7,6 +7,7 @@ score count. Layers are found as they run, so this needs to know nothing about t
 
 import math
 from collections.abc import Callable
+from contextlib import ExitStack
 
 import torch
 from torch import nn
@@ -26,19 +27,15 @@ def relevance(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """For one input (3, H, W): the sum of the layers' maps (H, W), and the input's gradient."""
     size = (image.shape[1], image.shape[2])
-    watcher, hooks = _Watcher(size), []
-    for layer in module.modules():
-        if isinstance(layer, nn.Conv2d):
-            hooks.append(layer.register_forward_hook(watcher.convolution))
-        elif type(layer).__name__.endswith(("LayerNorm", "RMSNorm", "RmsNorm")):
-            hooks.append(layer.register_forward_hook(watcher.norm))
-    try:
-        with torch.enable_grad():
-            inputs = image[None].clone().requires_grad_()
-            [gradient] = torch.autograd.grad(score(module(inputs.clone()))[0], inputs)
-    finally:
-        for hook in hooks:
-            hook.remove()
+    watcher = _Watcher(size)
+    with ExitStack() as hooks, torch.enable_grad():
+        for layer in module.modules():
+            if isinstance(layer, nn.Conv2d):
+                hooks.enter_context(layer.register_forward_hook(watcher.convolution))
+            elif type(layer).__name__.endswith(("LayerNorm", "RMSNorm", "RmsNorm")):
+                hooks.enter_context(layer.register_forward_hook(watcher.norm))
+        inputs = image[None].clone().requires_grad_()
+        [gradient] = torch.autograd.grad(score(module(inputs.clone()))[0], inputs)
     maps = [spread(cells, size) for cells in watcher.maps] or [image.new_ones(size)]
     return torch.stack(maps).sum(0), gradient[0]
 

@@ -1,23 +1,25 @@
 """A patch model's own map over an image, with its strongest spots ringed and enlarged."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from finetune_app.inference.spots import Scan
-from finetune_app.review.pictures import overlay
+from finetune_app.review.pictures import Drawn, overlay
 
-SPOTS_SHOWN = 4
+_SPOTS_SHOWN = 4
 _CELLS_IN_A_CROP = 6
 _RING = "cyan"
 
 
-def spot_picture(
-    image: Image.Image, scan: Scan, output: int, spots: Sequence[dict[str, Any]], longest: int
-) -> Image.Image:
-    """The map on a copy of at most that side. Below it are crops of the image's own pixels."""
+def spot_picture(scan: Scan, image: Image.Image, among: slice, longest: int) -> Drawn:
+    """The map of the likeliest of these outputs, on a copy of the image of at most that side.
+
+    Below it are crops of the image's own pixels.
+    """
+    output = scan.task.likeliest(scan.row[:-1], among)
+    spots = scan.spots(_SPOTS_SHOWN, output)
     zoom = min(1, longest / max(image.size))
     small = image.resize(np.multiply(image.size, zoom).round().clip(1).astype(int).tolist())
     (across, down), (left, top) = 1 / (zoom * scan.step), 0.5 - scan.origin / scan.step
@@ -30,7 +32,7 @@ def spot_picture(
         Image.Resampling.BILINEAR,
         fillcolor=-1,
     )
-    side = max(1, small.width // SPOTS_SHOWN)
+    side = max(1, small.width // _SPOTS_SHOWN)
     picture = Image.new("RGB", (small.width, small.height + side))
     picture.paste(overlay(small, np.asarray(heat)))
     draw, font = ImageDraw.Draw(picture), ImageFont.load_default(max(9, side // 10))
@@ -46,4 +48,4 @@ def spot_picture(
         crop = image.crop((x - reach, y - reach, x + reach, y + reach))
         picture.paste(crop.resize((side, side)), (at * side, small.height))
         draw.text((at * side + 3, small.height + 2), f"{at + 1}: {spot['score']:.2f}", **style)
-    return picture
+    return Drawn(picture, output, (spots[0]["x"], spots[0]["y"]) if spots else (0, 0))

@@ -3,10 +3,11 @@
 The model is already safe when this starts, so a part that fails becomes a note in the report.
 """
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,7 +16,8 @@ from finetune_app.config import Config
 from finetune_app.data.augment import Augmenter
 from finetune_app.data.dataset import Dataset
 from finetune_app.data.samples import SPLITS, TRAIN
-from finetune_app.heads.patches import PatchHead
+from finetune_app.heads.attach import design_of
+from finetune_app.inference.predictor import Predictor
 from finetune_app.review.gallery import heat_of_mistakes, spots_found, training_views
 from finetune_app.review.labels import review_labels, write_suspects
 from finetune_app.review.learning_curve import learning_curve
@@ -27,6 +29,8 @@ from finetune_app.runtime.run_folder import RunFolder
 from finetune_app.runtime.world import World
 from finetune_app.tasks.task import Task
 from finetune_app.training.best_model import BestModel
+
+T = TypeVar("T")
 
 # Past these, a sample of the images is checked.
 _MOST_TRAINING, _MOST_HELD_OUT, _MOST_PREDICTIONS = 50_000, 5_000, 50_000_000
@@ -68,21 +72,27 @@ def review_run(
     pace = 0.0 if first and first.cached_stages else dataset.images.reading_seconds
     affordable = world.on_main(lambda: budget.review_seconds * world.size / max(pace, 1e-9))
     positions = _sample(dataset, config, max(affordable, _FEWEST))
-    known = None if out_of_fold is None else out_of_fold[positions[TRAIN]]
-    # A frozen head on mean features is blind to what a patch head is for.
-    if has_patches := isinstance(best.evaluator.engine.modules[best.head], PatchHead):
-        own = torch.cat([best.logits(split, chosen) for split, chosen in positions.items()]).numpy()
-        if known is None:
-            review["notes"].append(_JUDGED_BY_ITSELF)
-        known = own if known is None else np.concatenate([known, own[len(known) :]])
-    features = _features(best, positions, world, f"{world.attempt}/review/{folder.path}")
+    head = design_of(best.evaluator.engine.modules[""])
+    is_local = bool(head and head.is_local)
+
+    def measure() -> tuple[torch.Tensor, np.ndarray | None]:
+        known = None if out_of_fold is None else out_of_fold[positions[TRAIN]]
+        if is_local:  # a frozen head on mean features is blind to what this head is for
+            own = torch.cat([best.logits(*chosen) for chosen in positions.items()]).numpy()
+            known = own if known is None else np.concatenate([known, own[len(known) :]])
+        return torch.cat([best.features(*chosen) for chosen in positions.items()]), known
+
+    measured = _on_all_ranks(measure, world, f"{world.attempt}/review/{folder.path}")
     if not world.is_main:
         return
     frozen = None
     with part("The search for wrong labels"):
         write_suspects(folder.suspects, [])
-        if isinstance(features, Exception):
-            raise features
+        if isinstance(measured, Exception):
+            raise measured
+        features, known = measured
+        if is_local and out_of_fold is None:
+            review["notes"].append(_JUDGED_BY_ITSELF)
         members = {split: dataset.splits[split][chosen] for split, chosen in positions.items()}
         found, frozen = review_labels(dataset, task, members, features, known, folder.suspects)
         review |= found
@@ -93,15 +103,13 @@ def review_run(
             f"{review['duplicate_count']:,} near-duplicate(s) across the split: {folder.suspects}"
         )
     with part("The learning curve"):
-        review["learning_curve"] = (
-            learning_curve(task, frozen) if frozen and not has_patches else None
-        )
+        review["learning_curve"] = learning_curve(task, frozen) if frozen and not is_local else None
     with part("Drawing training images"):
         augmenter = Augmenter(config.augment, dataset.preprocessing, config.seed)
         review["training_views"] = training_views(dataset, augmenter)
     with part("Drawing heat maps"):
-        key, draw = ("spots", spots_found) if has_patches else ("heat_maps", heat_of_mistakes)
-        review[key] = _heat_maps(draw, dataset, folder, budget, review["notes"])
+        key = "spots" if is_local else "heat_maps"
+        review[key] = _heat_maps(is_local, dataset, folder, budget, review["notes"])
     with part(f"Writing {folder.review}"):
         write_record(folder.review, review)
 
@@ -119,11 +127,9 @@ def _sample(dataset: Dataset, config: Config, affordable: float) -> dict[str, np
     return positions
 
 
-def _features(
-    best: BestModel, positions: dict[str, np.ndarray], world: World, key: str
-) -> torch.Tensor | Exception:
+def _on_all_ranks(work: Callable[[], T], world: World, key: str) -> T | Exception:
     try:
-        return torch.cat([best.features(split, chosen) for split, chosen in positions.items()])
+        return work()
     except Interrupted:
         raise
     except Exception as error:
@@ -137,18 +143,22 @@ def _features(
 
 
 def _heat_maps(
-    draw: Callable[..., list[Any]],
-    dataset: Dataset,
-    folder: RunFolder,
-    budget: Budget,
-    notes: list[str],
+    is_local: bool, dataset: Dataset, folder: RunFolder, budget: Budget, notes: list[str]
 ) -> list[Any]:
-    if not (mistakes := read_record(folder.mistakes)["mistakes"]) and draw is heat_of_mistakes:
+    """As many as the time allows, and at least one, or two of a local head's cheaper maps."""
+    if not (mistakes := read_record(folder.mistakes)["mistakes"]) and not is_local:
         return []
     if sum(file.stat().st_size for file in folder.model.glob("*.safetensors")) > _HEAT_MOST_BYTES:
         notes.append("This model is too large for heat maps here. Use `finetune-app explain`.")
         return []
     trained = max((event.get("seconds", 0) for event in folder.history()), default=0)
     left = budget.seconds_left() + budget.reserve - budget.report_seconds
-    seconds = float(np.clip(min(_HEAT_SHARE * trained, left), *_HEAT_SECONDS))
-    return draw(folder.model, dataset, mistakes, seconds)
+    # The run has just written this folder. Its weights stay mapped from the file, off the GPU.
+    predictor, pictures = Predictor.on_cpu(folder.model, trust_code=True), list[Any]()
+    draw, fewest = (spots_found, 2) if is_local else (heat_of_mistakes, 1)
+    deadline = time.monotonic() + np.clip(min(_HEAT_SHARE * trained, left), *_HEAT_SECONDS)
+    for picture in draw(predictor, dataset, mistakes):
+        pictures.append(picture)
+        if len(pictures) >= fewest and time.monotonic() > deadline:
+            break
+    return pictures

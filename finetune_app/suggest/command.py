@@ -8,9 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import torch
 
-from finetune_app.config import Config
+from finetune_app.config import Config, DataConfig
 from finetune_app.data.dataset import file_marks
 from finetune_app.data.decode import UnreadableImage, read_file, upright
 from finetune_app.data.labels.suggested import reason
@@ -38,7 +37,7 @@ def untrained(config: Config, batch_size: int, precision: str) -> Predictor:
     backbone = build_backbone(entries(config)[0][0], task.classes, None, scratch)
     whole = replace(backbone.preprocessing, crop_mode="squash", crop_pct=1.0)
     module = backbone.module.eval().to(hardware.inference_device())
-    return Predictor(module, task, whole, batch_size, precision)
+    return Predictor(module, task, whole, batch_size=batch_size, precision=precision)
 
 
 def suggest(
@@ -51,9 +50,8 @@ def suggest(
 ) -> int:
     """`model` is the predictor's folder, if it was trained. Returns how many were unreadable."""
     task, preprocessing = predictor.task, predictor.preprocessing
-    blank = torch.zeros(1, *preprocessing.decoded_shape, dtype=torch.uint8)
-    width = predictor.embeddings(blank).shape[1]
-    earlier, marks = known.images_of_run(model) if model else ([], set())
+    width, data = predictor.embeddings(predictor.blank).shape[1], known.data_of_run(model)
+    earlier, marks = known.images_of_run(model, data)
     earlier += known.images_named(labelled, task)
     marks |= set(map(int, predictor.seen.get("marks", ())))
     pictures = known.Pictures(preprocessing, _MOST_LABELLED + count)
@@ -93,11 +91,9 @@ def suggest(
             "Found no image that can be read and has no label yet, nor a copy with one."
         )
 
-    columns = [*task.headers, *filter(None, [known.data_of_run(model).group_column])]
-    if model:
-        write_suggestions(output, _with_guesses(predictor, picks), columns, task.classes)
-    else:
-        write_suggestions(output, picks, columns, [])
+    columns = [*task.headers, *filter(None, [data.group_column])]
+    picks = _with_guesses(predictor, picks) if model else picks
+    write_suggestions(output, picks, columns, task.classes if model else [])
     if unchecked:
         terminal.say(
             f"Warning: {unchecked} of the images cannot be read from here, so they may be copies "
@@ -106,7 +102,7 @@ def suggest(
         )
     if len(picks) < count:
         terminal.say(f"Only {len(picks)} different image(s) have no label yet.")
-    how = _how_to_train(output, model, bool(labelled))
+    how = _how_to_train(output, data, bool(model or labelled))
     terminal.say(
         f"Wrote {output} and {sheet_of(output)}, with {len(picks):,} of {len(rows):,} images.\n"
         f"Next: fill in its column(s) {', '.join(columns)}, then {how}"
@@ -114,12 +110,12 @@ def suggest(
     return unreadable
 
 
-def _how_to_train(output: Path, model: Path | None, has_labels: bool) -> str:
-    if not (model or has_labels):
+def _how_to_train(output: Path, data: DataConfig, has_labels: bool) -> str:
+    if not has_labels:
         words = "+experiment=auto", "data=csv", f"data.labels={output}", "data.folds=5"
         return f"run: finetune-app train {shlex.join(words)} run.minutes=5"
     # The key takes every round's file, so naming only the newest would lose the others.
-    files = [*known.data_of_run(model).more_label_files, str(output)]
+    files = [*data.more_label_files, str(output)]
     value = json.dumps(files, ensure_ascii=False, separators=(",", ":")) if files[1:] else output
     return f"train as before, with a new run.dir and {shlex.quote(f'data.more_labels={value}')}"
 

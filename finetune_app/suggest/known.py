@@ -22,25 +22,26 @@ from finetune_app.tasks.task import Task
 _NEAREST_TRIED = 3
 
 
-def images_of_run(model: Path) -> tuple[list[Path], set[int]]:
+def _run_of(model: Path | None) -> RunFolder | None:
+    return run if model and model == (run := RunFolder(model.parent)).model else None
+
+
+def data_of_run(model: Path | None) -> DataConfig:
+    run = _run_of(model)
+    return read_configs(run).plan.data if run and run.config.is_file() else DataConfig()
+
+
+def images_of_run(model: Path | None, data: DataConfig) -> tuple[list[Path], set[int]]:
     """Of all splits of the run that holds this model folder: the files at hand, and all digests."""
-    run = RunFolder(model.parent)
-    if model != run.model or not run.dataset.is_file():
+    if not (run := _run_of(model)) or not run.dataset.is_file():
         return [], set()
     # A large set has an entry for each split, which is longer.
     images = {n: own for n, own in read_record(run.dataset)["images"].items() if len(own) == 3}
     digests = {int.from_bytes(bytes.fromhex(own[2]), signed=True) for own in images.values()}
-    data = read_configs(run).plan.data
     start = Path(read_record(run.identity).get("cwd") or ".")  # of its relative paths
     root = Path(data.root or Path(data.labels or "").parent).expanduser()
     root = start / root if (start / root).is_dir() else root
     return [root / name for name in images if (root / name).is_file()], digests
-
-
-def data_of_run(model: Path | None) -> DataConfig:
-    run = RunFolder(model.parent) if model else None
-    is_in_run = run and model == run.model and run.config.is_file()
-    return read_configs(run).plan.data if run and is_in_run else DataConfig()
 
 
 def images_named(places: Sequence[Path], task: Task) -> list[Path]:

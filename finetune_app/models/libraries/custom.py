@@ -11,7 +11,8 @@ from finetune_app.models.architecture import Architecture
 from finetune_app.models.channels import with_channels
 from finetune_app.models.libraries.library import CHANNELS, Blueprint, Library, Size
 from finetune_app.models.origin import Origin
-from finetune_app.runtime.errors import UserError, first_line
+from finetune_app.runtime.blame import as_user_error
+from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.imports import import_target, needs_trust
 from finetune_app.runtime.run_folder import RunFolder
 
@@ -29,10 +30,9 @@ class Custom(Library):
         takes_classes = "num_classes" in inspect.signature(target).parameters
         args = architecture.args | ({"num_classes": classes} if takes_classes else {})
         channels = args.pop(CHANNELS, 3)
-        try:
+        # Any other error needs its traceback, as the code is the user's.
+        with as_user_error(f"Cannot build {name}", TypeError):
             model = target(**args)
-        except TypeError as error:  # any other error needs its traceback, as the code is the user's
-            raise UserError(f"Cannot build {name}: {first_line(error)}") from error
         if not isinstance(model, nn.Module):
             raise UserError(f"{name} gave a {type(model).__name__}, not a torch module.")
         return with_channels(model, channels)

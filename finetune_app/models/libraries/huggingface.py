@@ -20,7 +20,7 @@ from finetune_app.models.hub import cached_file, hub_file
 from finetune_app.models.libraries import huggingface_config as configs
 from finetune_app.models.libraries import huggingface_images as images
 from finetune_app.models.libraries.library import Blueprint, Library, Size, building
-from finetune_app.models.mapped import Weights, blank_weights
+from finetune_app.models.mapped import Weights
 from finetune_app.models.origin import CONFIG, Origin, model_path
 from finetune_app.models.weight_files import FILE_NAMES, read_weights, shard_names
 from finetune_app.models.weight_fit import Fit
@@ -34,6 +34,8 @@ _PROBLEMS["multi_output"] = "regression"  # so that a pipeline gives the outputs
 
 class HuggingFace(Library):
     channels_argument = "num_channels"
+    # The Trainer's own rule, with the tokens and positions that timm exempts.
+    no_decay_patterns = "*bias*", "*norm*", "*_token", "*_tokens", "*.position_embedding*"
 
     def describe(self, config: ModelConfig, image_size: Size | None, origin: Origin) -> Blueprint:
         name = str(config.name)
@@ -111,11 +113,9 @@ class HuggingFace(Library):
         return read_weights(path)
 
     def load(self, blueprint: Blueprint, classes: int, weights: Weights) -> tuple[nn.Module, Fit]:
-        blank = self._blank(blueprint.architecture, classes)
-        own, wider = (
-            blank.state_dict(),
-            self._blank(blueprint.architecture, classes + 1).state_dict(),
-        )
+        blank: Any = self.blank(blueprint.architecture, classes)
+        wider = self.blank(blueprint.architecture, classes + 1).state_dict()
+        own = blank.state_dict()
         head = {name for name in own if own[name].shape != wider[name].shape}
         if hasattr(blank, "vision_model") and not any("vision_model." in k for k in weights):
             weights = {f"vision_model.{name}": tensor for name, tensor in weights.items()}
@@ -137,14 +137,11 @@ class HuggingFace(Library):
         left_over = [name for name in fit.left_over if _is_in_body(name, module)]
         return module, Fit(missing, left_over, fit.other_shape)
 
-    def no_decay_patterns(self, module: nn.Module) -> list[str]:
-        """The Trainer's own rule, with the tokens and positions that timm exempts."""
-        return ["*bias*", "*norm*", "*_token", "*_tokens", "*.position_embedding*"]
-
     def export_weights(self, architecture: Architecture, classes: int, weights: Weights) -> Weights:
         from transformers.core_model_loading import revert_weight_conversion
 
-        return revert_weight_conversion(self._blank(architecture, classes), weights)
+        blank: Any = self.blank(replace(architecture, adapters=None), classes)
+        return revert_weight_conversion(blank, weights)
 
     def export_files(
         self,
@@ -168,10 +165,6 @@ class HuggingFace(Library):
             raise RuntimeError(f"{misfits[0]} does not fit the model.")
         return module
 
-    def _blank(self, architecture: Architecture, classes: int) -> Any:
-        with blank_weights():
-            return self.create(architecture, classes)
-
 
 def _beside_weights(repository: str, name: str) -> Path | None:
     """A file that a model can do without is not asked for once its weights are in the cache."""
@@ -179,9 +172,8 @@ def _beside_weights(repository: str, name: str) -> Path | None:
     return find(repository, [name])
 
 
-def _logits(_module: nn.Module, _inputs: object, output: Any) -> torch.Tensor:
-    logits: torch.Tensor = getattr(output, "logits", output)  # our own heads give a tensor
-    return logits
+def _logits(_module: nn.Module, _inputs: object, output: Any) -> Any:
+    return getattr(output, "logits", output)  # our own heads give a tensor
 
 
 def _giving_logits(model: nn.Module) -> nn.Module:

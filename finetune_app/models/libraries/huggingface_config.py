@@ -5,7 +5,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from finetune_app.runtime.errors import UserError, first_line, suggestion
+from finetune_app.runtime.blame import as_user_error
+from finetune_app.runtime.errors import UserError, suggestion
 
 # These hold one learnt position for each patch of `image_size`.
 _FIXED_GRID = ("vit", "deit", "vit_msn", "ijepa", "clip", "siglip", "metaclip_2")
@@ -32,10 +33,8 @@ def _transformers() -> Any:
 
 def read_config(source: str, file: Path, changes: dict[str, Any]) -> Any:
     transformers = _transformers()
-    try:
+    with as_user_error(f"Cannot read the config.json of {source}", OSError, ValueError):
         stored, _ = transformers.PreTrainedConfig.get_config_dict(file.parent)
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read the config.json of {source}: {first_line(error)}") from error
     if "format_version" in stored and "head" in stored:  # a run's, under one of our heads
         stored = stored["model_args"]
     if "pretrained_cfg" in stored or stored.get("model_type") == "timm_wrapper":

@@ -9,7 +9,7 @@ from PIL.Image import Resampling, fromarray
 from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.models.hub import hub_file
 from finetune_app.models.libraries.huggingface_config import fixed_grid, pair, vision_config
-from finetune_app.runtime.errors import UserError, first_line
+from finetune_app.runtime.blame import as_user_error
 
 FILE = "preprocessor_config.json"
 FILES = (FILE, "processor_config.json")
@@ -33,12 +33,11 @@ def read_inputs(sources: list[Path | str], settings: Any) -> Inputs:
             file = hub_file(source, FILES)
         else:
             file = next((source / name for name in FILES if (source / name).is_file()), None)
-        try:
-            if file:
+        if file:
+            damage = OSError, ValueError, KeyError, TypeError
+            with as_user_error(f"Cannot read the {FILE} of {source}", *damage):
                 processor = AutoImageProcessor.from_pretrained(file.parent, trust_remote_code=False)
                 return _from_processor(processor)
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise UserError(f"Cannot read the {FILE} of {source}: {first_line(error)}") from error
     guess = _guess(settings)
     warning = (
         f"{sources[-1]} has no {FILE}, so its normalisation is taken to be mean {guess.mean} and "

@@ -1,24 +1,25 @@
 """What finetune-app asks of a library of models."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from finetune_app.config import ModelConfig
 from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.heads.attach import attach_head
 from finetune_app.models.architecture import Architecture
+from finetune_app.models.lora import add_adapters
 from finetune_app.models.mapped import Weights, assign_weights, blank_weights
 from finetune_app.models.origin import Origin
 from finetune_app.models.probe import probe_model
 from finetune_app.models.weight_fit import Fit, load_below_head
-from finetune_app.runtime.errors import UserError, first_line
+from finetune_app.runtime.blame import as_user_error
 
 Size = int | tuple[int, int]
 # Our own argument for the input's channels, where a library's constructors have none.
@@ -43,6 +44,7 @@ class Library(ABC):
 
     publishes_weights = True
     channels_argument = CHANNELS
+    no_decay_patterns: tuple[str, ...] = ()  # globs, where the models do not name their own
 
     @abstractmethod
     def describe(self, config: ModelConfig, image_size: Size | None, origin: Origin) -> Blueprint:
@@ -51,6 +53,18 @@ class Library(ABC):
     @abstractmethod
     def create(self, architecture: Architecture, classes: int) -> nn.Module:
         """The model with random weights. Calling it on images gives a tensor of logits."""
+
+    def blank(self, architecture: Architecture, classes: int, seed: int | None = None) -> nn.Module:
+        """The model with its head and adapters, for weights to be assigned to."""
+        with blank_weights():
+            if seed is not None:  # what else a constructor draws must agree between ranks
+                torch.default_generator.manual_seed(seed)
+            module = self.create(architecture, classes)
+            if architecture.head:
+                attach_head(module, architecture.head, classes)
+            if architecture.adapters:
+                add_adapters(module, architecture.adapters)
+        return module
 
     def with_channels(self, args: dict[str, Any], channels: int) -> dict[str, Any]:
         """The arguments for a model with this many input channels."""
@@ -88,13 +102,10 @@ class Library(ABC):
         return weights
 
     def no_decay(self, module: nn.Module) -> frozenset[str]:
-        patterns = self.no_decay_patterns(module)
+        """The parameters that are exempt from weight decay, besides norms and biases."""
+        patterns: Any = self.no_decay_patterns or getattr(module, "no_weight_decay", list)()
         names = (name for name, _ in module.named_parameters())
         return frozenset(n for n in names if any(fnmatchcase(n, glob) for glob in patterns))
-
-    def no_decay_patterns(self, module: nn.Module) -> list[str]:
-        """Globs for what is exempt from weight decay besides norms and biases."""
-        return list(getattr(module, "no_weight_decay", list)())
 
     def export_weights(self, architecture: Architecture, classes: int, weights: Weights) -> Weights:
         """The module's weights under the names that the library's files use."""
@@ -112,10 +123,7 @@ class Library(ABC):
 
     def restore(self, architecture: Architecture, classes: int, weights: Weights) -> nn.Module:
         """The model on exported weights, without a copy of them."""
-        with blank_weights():
-            module = self.create(architecture, classes)
-            if architecture.head:
-                attach_head(module, architecture.head, classes)
+        module = self.blank(architecture, classes)
         assign_weights(module, weights)
         return module
 
@@ -123,14 +131,8 @@ class Library(ABC):
         """Raise if building this from a stranger's model folder could run any code."""
 
 
-@contextmanager
-def building(name: str) -> Iterator[None]:
+def building(name: str) -> AbstractContextManager[None]:
     """A constructor that refuses its arguments is the user's to mend."""
-    try:
-        yield
-    except UserError:
-        raise
-    except (TypeError, ValueError, AssertionError) as error:
-        raise UserError(
-            f"Cannot build {name}: {first_line(error)}\nCheck model.args and data.image_size."
-        ) from error
+    advice = "Check model.args and data.image_size."
+    refusals = TypeError, ValueError, AssertionError
+    return as_user_error(f"Cannot build {name}", *refusals, advice=advice)

@@ -21,7 +21,8 @@ from finetune_app.models.mapped import Weights
 from finetune_app.models.origin import CONFIG, TIMM_KEYS, Origin, from_timm, model_path
 from finetune_app.models.weight_files import read_weights
 from finetune_app.models.weight_fit import Fit, watching_loads
-from finetune_app.runtime.errors import UserError, first_line, suggestion
+from finetune_app.runtime.blame import as_user_error
+from finetune_app.runtime.errors import UserError, suggestion
 
 
 class _Uncopied(UserDict[str, Any]):
@@ -141,10 +142,8 @@ def _registered(name: str) -> dict[str, Any] | None:
 def _stored_config(folder: Path | None, hub_id: str) -> dict[str, Any]:
     if not (path := folder / CONFIG if folder else hub_file(hub_id, [CONFIG])):
         raise UserError(f"{hub_id} is not a timm model: it has no {CONFIG}.")
-    try:
+    with as_user_error(f"Cannot read the {CONFIG} of {hub_id}", OSError, ValueError, TypeError):
         return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise UserError(f"Cannot read the {CONFIG} of {hub_id}: {first_line(error)}") from error
 
 
 @contextmanager

@@ -20,6 +20,9 @@ _DENSENET_NUMBER = re.compile(r"(denselayer\d+\.(?:norm|conv))\.(?=[12]\.)")
 
 
 class Torchvision(Library):
+    # As in torchvision's own training script.
+    no_decay_patterns = "class_token", "*.pos_embedding", "*.relative_position_bias_table"
+
     def describe(self, config: ModelConfig, image_size: Size | None, origin: Origin) -> Blueprint:
         name, version = _look_up(str(config.name))
         recipe = version.transforms()
@@ -62,10 +65,6 @@ class Torchvision(Library):
             size = module.image_size
             weights = vit.interpolate_embeddings(size, module.patch_size, OrderedDict(weights))
         return {_DENSENET_NUMBER.sub(r"\1", name): tensor for name, tensor in weights.items()}
-
-    def no_decay_patterns(self, module: nn.Module) -> list[str]:
-        """As in torchvision's own training script."""
-        return ["class_token", "*.pos_embedding", "*.relative_position_bias_table"]
 
 
 def _look_up(full_name: str) -> tuple[str, Any]:
