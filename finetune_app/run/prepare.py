@@ -18,10 +18,11 @@ from finetune_app.data.sources import open_source
 from finetune_app.distill.lesson import Lesson
 from finetune_app.engines.batch_share import small_share_warnings
 from finetune_app.engines.strategy import Strategy
+from finetune_app.heads.registry import is_local
 from finetune_app.models.backbone import Backbone
-from finetune_app.models.build import build_backbone
+from finetune_app.models.build import build_backbone, head_kind
 from finetune_app.models.modes import updatable_norms
-from finetune_app.models.origin import backbone_of_weights, head_kind, model_path, read_origin
+from finetune_app.models.origin import backbone_of_weights, model_path, read_origin
 from finetune_app.runtime.cache import Cache
 from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.world import World
@@ -66,7 +67,7 @@ def implied_values(config: Config, classes: Sequence[str] = ()) -> dict[str, Any
 
 def patch_values(config: Config) -> dict[str, Any]:
     """A crop would cut off the very spot that the label is about."""
-    whole = {"min_area": 1.0, "max_aspect": 1.0} if head_kind(config.model) == "patches" else {}
+    whole = {"min_area": 1.0, "max_aspect": 1.0} if is_local(head_kind(config.model)) else {}
     return {f"augment.{k}": v for k, v in whole.items() if getattr(config.augment, k) == "auto"}
 
 
@@ -139,7 +140,7 @@ def load_job(
     if config.thaw.monitor != "select":
         task.check_metric("thaw.monitor", config.thaw.monitor)
     batch_size = config.data.batch_size
-    if batch_size == DataConfig().batch_size and head_kind(config.model) == "patches":
+    if batch_size == DataConfig().batch_size and is_local(head_kind(config.model)):
         batch_size = min(batch_size, world.size * max(2, preprocessing.at_once(batch_size) // 4))
     sampler = Sampler(len(dataset.splits[TRAIN]), batch_size, config.seed)
     values = {

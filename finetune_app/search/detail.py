@@ -27,8 +27,8 @@ from finetune_app.heads.patch_fit import (
 )
 from finetune_app.heads.patches import patch_head
 from finetune_app.models.backbone import Backbone
+from finetune_app.models.build import head_kind
 from finetune_app.models.mapped import structural_copy
-from finetune_app.models.origin import head_kind
 from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.hardware import autocast, cores_per_rank
 from finetune_app.runtime.world import World
