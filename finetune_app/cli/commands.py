@@ -113,10 +113,10 @@ def _report(options: argparse.Namespace) -> None:
 
 
 def _explain(options: argparse.Namespace) -> int:
-    from finetune_app.models.model_folder import read_model
+    from finetune_app.inference.predictor import Predictor
     from finetune_app.review.explain import explain_images
 
-    asked = read_model(options.model, options.trust_code), options.images, options.label
+    asked = Predictor.open(options.model, options.trust_code), options.images, options.label
     return exit_status(
         explain_images(*asked, options.output, utf8_stdout(), options.full_resolution)
     )
