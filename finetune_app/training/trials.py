@@ -1,7 +1,6 @@
 """Measure what phases would cost and bring, from where the model stands, leaving no trace."""
 
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -19,6 +18,7 @@ from finetune_app.models.network import Cut
 from finetune_app.runtime.budget import Budget
 from finetune_app.runtime.errors import Interrupted
 from finetune_app.runtime.hardware import autocast
+from finetune_app.runtime.timing import median_seconds
 from finetune_app.thaw.phases import Phase
 from finetune_app.thaw.progress import Progress, TrunkPlan
 from finetune_app.thaw.schedule import Schedule
@@ -174,15 +174,14 @@ class Trials:
 
     def _time(self, work: Callable[[], object], repeats: int = 1) -> float:
         """The first call warms up. Quick work is repeated, and its median counts."""
-        world, times = self.parts.world, list[float]()
-        work()
-        while len(times) < repeats or world.on_main(
-            lambda: sum(times) < _SECONDS_TO_TIME and len(times) < _MOST_REPEATS
-        ):
-            started = time.perf_counter()
-            work()
-            times.append(time.perf_counter() - started)
-        return world.on_main(lambda: float(np.median(times)))
+        world = self.parts.world
+
+        def goes_on(times: list[float]) -> bool:
+            is_quick = sum(times) < _SECONDS_TO_TIME and len(times) < _MOST_REPEATS
+            return len(times) < repeats or world.on_main(lambda: is_quick)
+
+        seconds = median_seconds(work, goes_on)
+        return world.on_main(lambda: seconds)
 
     @contextmanager
     def _trying(
