@@ -19,6 +19,9 @@ from finetune_app.config import Config, ModelConfig
 from finetune_app.config.train import TaskConfig
 from finetune_app.heads.patch_fit import Bag, counted
 from finetune_app.heads.tiles import stitched, tile_side
+from finetune_app.inference.predictor import Predictor
+from finetune_app.inference.spots import Scanner
+from finetune_app.review.spot_pictures import spot_picture
 from finetune_app.run.prepare import implied_values
 from finetune_app.runtime.errors import TrainingError, UserError
 from finetune_app.tasks.registry import create_task
@@ -161,7 +164,15 @@ def test_the_commands_and_the_report_show_the_spots(trained, tmp_path):
         assert redness[96:, :32].max() > 200  # the dot itself, enlarged
     review = json.loads((trained.path / "review.json").read_text())
     assert not any("failed" in note for note in review["notes"])
-    assert review["spots"][0]["picture"] in (trained.path / "report.html").read_text()
+    assert review["spots"][0]["picture"] in (page := (trained.path / "report.html").read_text())
+    assert "1 step<" in page
+    assert "Curves" not in page
+
+
+def test_the_crops_of_a_coarse_map_stay_inside_the_image(trained):
+    predictor, white = Predictor.on_cpu(trained.path, True), Image.new("RGB", (400, 100), "white")
+    picture, *_ = spot_picture(Scanner(predictor).scan(white), white, slice(None), 400)
+    assert np.asarray(picture)[130:, :100].min() == 255  # the first crop, below its caption
 
 
 def test_the_onnx_file_agrees_with_predict(trained, tmp_path):

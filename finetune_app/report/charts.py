@@ -59,8 +59,9 @@ def curve(run: RunView, metric: str) -> str:
     """A metric or the loss by step, with the phases shaded."""
     figure = Figure(figsize=(5, 3.1), layout="constrained")
     axes = figure.subplots()
-    if metric == "loss":
-        _line(axes, run.events("train"), "step", "loss", label="training", color="#8fa8c8", lw=1)
+    if metric == "loss" and (events := run.events("train")):
+        marker = "." if len(events) == 1 else ""  # one point makes no line
+        _line(axes, events, "step", "loss", label="training", color="#8fa8c8", lw=1, marker=marker)
     if events := run.events("validation"):
         _line(axes, events, "step", metric, label="validation", color=_ORANGE, marker=".")
     for number, events in enumerate(run.fold_validations()):
@@ -70,7 +71,8 @@ def curve(run: RunView, metric: str) -> str:
         axes.axvline(run.kept_step, label="kept", color="#374151", linestyle="--", linewidth=1)
     if metric == "loss":
         axes.set_ylabel("loss")
-        axes.legend(frameon=False)
+        if axes.lines:
+            axes.legend(frameon=False)
     else:
         _label_metric(axes, metric)
     axes.set_xlabel("step")

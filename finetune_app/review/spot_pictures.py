@@ -37,14 +37,15 @@ def spot_picture(scan: Scan, image: Image.Image, among: slice, longest: int) -> 
     picture.paste(overlay(small, np.asarray(heat)))
     draw, font = ImageDraw.Draw(picture), ImageFont.load_default(max(9, side // 10))
     style: dict[str, Any] = {"fill": _RING, "font": font, "stroke_width": 1, "stroke_fill": "black"}
-    reach = _CELLS_IN_A_CROP * float(scan.step.max()) / 2
+    # So many cells of a coarse map would be the whole image, and enlarge nothing.
+    reach = max(1, min(_CELLS_IN_A_CROP * float(scan.step.max()) / 2, min(image.size) / 4))
     radius, line = max(reach * zoom / 2, side / 12), max(1, side // 80)
     for at, spot in enumerate(spots):
         x, y = spot["x"] * zoom, spot["y"] * zoom
         draw.circle((x, y), radius, outline=_RING, width=line)
         draw.text((x + radius, y), str(at + 1), **style)
     for at, spot in enumerate(spots):
-        x, y = spot["x"], spot["y"]
+        x, y = np.clip((spot["x"], spot["y"]), reach, np.subtract(image.size, reach))
         crop = image.crop((x - reach, y - reach, x + reach, y + reach))
         picture.paste(crop.resize((side, side)), (at * side, small.height))
         draw.text((at * side + 3, small.height + 2), f"{at + 1}: {spot['score']:.2f}", **style)
