@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -16,6 +17,12 @@ os.environ.update(
 # Exact comparisons need the CPU. test_gpu.py hands the GPUs to its own child processes.
 os.environ["TEST_GPUS"] = os.environ.get("CUDA_VISIBLE_DEVICES", "all")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# A gloo thread that wakes would preempt the one whose lock it needs, and then spin. With more
+# ranks than cores, that doubles the cost of a collective. Children inherit the policy.
+if hasattr(os, "SCHED_BATCH"):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+gc.disable()  # until the tests are collected: what imports make is no garbage
 
 from hypothesis import settings  # noqa: E402
 from support.photos import make_photos  # noqa: E402
@@ -24,6 +31,11 @@ from support.runs import Runs  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)

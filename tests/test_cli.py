@@ -72,6 +72,13 @@ def test_every_rank_composes_a_models_arguments_in_one_order():
     assert list(config.model.args) == names  # cache keys depend on it
 
 
+@pytest.mark.parametrize(
+    "more", [[], ["+experiment=auto", "+model.width=3"], ["optim=sgd", "cache.trunk=true"]]
+)
+def test_the_suites_configs_are_those_of_the_command_line(runs, more):
+    assert runs.config("a, b", *more) == compose(runs.overrides("a, b", *more))
+
+
 def test_an_experiment_leaves_every_group_free():
     for experiment, (group, option) in itertools.product(
         ["quickstart", "folder"], [("thaw", "lp_ft"), ("optim", "sgd")]

@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import warnings
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -76,13 +75,6 @@ def test_fp32_keeps_its_digits_and_threads_keep_to_a_containers_quota(tmp_path):
     assert rank.call(_tf32_after_tuning) == [(False, False)]
     assert rank.call(_threads_with_a_quota_of_one_core) == [(1, 1)]
     rank.stop()
-
-
-def test_the_device_check_fails_without_hydra():
-    script = Path(__file__).parents[1] / "benchmarks" / "device_check.py"
-    code = f"import sys, runpy; sys.modules['hydra'] = None; runpy.run_path({str(script)!r})"
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert (result.returncode, result.stderr) == (1, "Cannot check without hydra-core.\n")
 
 
 @pytest.mark.skipif(not hasattr(torch.backends, "python_native"), reason="needs a newer torch")

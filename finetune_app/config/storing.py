@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
 import yaml
+from omegaconf import OmegaConf
 
 from finetune_app.config.fields import literal
 from finetune_app.config.schema import Config, SearchConfig
@@ -16,10 +18,12 @@ from finetune_app.runtime.secrets import hidden
 
 def from_settings(settings: dict[str, Any]) -> Config:
     """Checks the keys and their types. Text in `settings` is never interpolated."""
-    # Imported late, so that a run that is built in Python needs no omegaconf until it resumes.
-    from omegaconf import OmegaConf
+    return cast(Config, OmegaConf.to_object(OmegaConf.merge(_schema(), literal(settings))))
 
-    return cast(Config, OmegaConf.to_object(OmegaConf.merge(Config, literal(settings))))
+
+@cache
+def _schema() -> Any:
+    return OmegaConf.structured(Config)
 
 
 def write_config(path: Path, config: Config) -> None:

@@ -8,9 +8,7 @@ from multiprocessing.connection import wait
 
 # Forked from a server that has done the slow imports, and nothing else.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    ["finetune_app.run.train", "finetune_app.report.page", "finetune_app.cli.training"]
-)
+CONTEXT.set_forkserver_preload(["support.preload"])
 TIMEOUT = 240
 
 

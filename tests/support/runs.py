@@ -1,5 +1,6 @@
 """Start runs of a tiny model, in this process, on standing ranks or in processes of their own."""
 
+import importlib
 import json
 import os
 import subprocess
@@ -14,11 +15,11 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
-from finetune_app.cli.composing import compose
 from finetune_app.engines.strategy import Strategy
 from finetune_app.run import prepare
 from finetune_app.run.train import run_training
 from finetune_app.runtime.world import World
+from support.configs import quickly_composed
 from support.ranks import CONTEXT, TIMEOUT, rank_environments
 
 REPOSITORY = Path(__file__).parents[2]
@@ -97,6 +98,8 @@ def _run_entry(environment, arguments, log, before):
     from finetune_app.cli.training import train
 
     os.environ.update(environment)
+    # It read the environment as the fork server imported it.
+    importlib.reload(importlib.import_module("huggingface_hub.constants"))
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
@@ -124,7 +127,7 @@ class Runs:
         return list({item.partition("=")[0]: item for item in (*defaults, *extra)}.values())
 
     def config(self, name, *extra):
-        return compose(self.overrides(name, *extra))
+        return quickly_composed(self.overrides(name, *extra))
 
     def train(self, name, *extra, on=None, environment=(), patches=(), report=False):
         if not report:  # drawing it takes longer than training these models
