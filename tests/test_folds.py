@@ -130,20 +130,40 @@ def _in_turn(source, members, *_):
     return np.isin(np.arange(len(source)), members) * (np.arange(len(source)) % 3 + 1)
 
 
-@pytest.mark.parametrize("phases", [FIXED, STEERED])
-def test_no_label_of_a_fold_reaches_its_model(runs, phases):
-    paths = sorted(runs.photos.rglob("*.png"))
-    labels, found = np.array([path.parent.name for path in paths]), []
-    for name in ("true", "shuffled"):
+def _with_other_labels_in_fold_1(runs, labels, others, *words):
+    """Two runs, of which the second has `others` as the labels of fold 1."""
+    paths, found = sorted(runs.photos.rglob("*.png")), []
+    for name in ("true", "changed"):
         with (file := runs.folder / f"{name}.csv").open("w", newline="") as stream:
             csv.writer(stream).writerows([("file", "label"), *zip(paths, labels, strict=True)])
-        words = "data=csv", f"data.labels={file}", "data.split_column=none", "optim.lr=0.05"
+        data = "data=csv", f"data.labels={file}", "data.split_column=none", "optim.lr=0.05"
         patches = [("finetune_app.data.dataset.assign_folds", _in_turn)]
-        found.append(run := runs.train(name, FOLDS, phases, *words, patches=patches))
-        first = [row["fold"] == "1" for row in _rows(run)]
-        labels[first] = np.roll(labels[first], 7)
+        found.append(run := runs.train(name, FOLDS, *data, *words, patches=patches))
+        labels = np.where([row["fold"] == "1" for row in _rows(run)], others, labels)
+    return found
+
+
+@pytest.mark.parametrize("phases", [FIXED, STEERED])
+def test_no_label_of_a_fold_reaches_its_model(runs, phases):
+    labels = [path.parent.name for path in sorted(runs.photos.rglob("*.png"))]
+    words = phases, "train.class_weights=balanced", "train.select=accuracy"
+    found = _with_other_labels_in_fold_1(runs, labels, "red", *words)
     assert np.array_equal(*(_logits(run, 1) for run in found))
     assert not np.array_equal(*(_logits(run, 2) for run in found))
+
+
+def test_a_folds_measurements_do_not_set_the_scale_of_its_model(runs):
+    levels = np.arange(61.0)
+    found = _with_other_labels_in_fold_1(runs, levels, levels + 500, FIXED, "task=regression")
+    first, second = ([float(r["label"]) for r in _rows(run) if r["fold"] == "1"] for run in found)
+    np.testing.assert_allclose(first, second, atol=1e-3)
+    assert 0 < np.mean(second) < 61
+
+
+def test_a_fold_may_hold_the_only_other_value(runs):
+    one_high = np.arange(61) == 0
+    _, run = _with_other_labels_in_fold_1(runs, one_high * 1.0, 2.0, HEAD, "task=regression")
+    assert run.summary["cross_validation"]["samples"] == 61
 
 
 class _Search:

@@ -1,5 +1,6 @@
 """Save and restore the state of a run. docs/formats.md lists the keys."""
 
+import shutil
 import zlib
 from dataclasses import asdict
 from pathlib import Path
@@ -18,8 +19,6 @@ from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.files import read_record
 from finetune_app.runtime.world import World
 from finetune_app.thaw.progress import Progress
-
-_Stored = dict[str, Any]  # the size and type of each tensor in a checkpoint
 
 
 def save_checkpoint(
@@ -63,7 +62,7 @@ def save_checkpoint(
         world.on_main(lambda: store.publish(scratch, state.progress.step, record))
     except OSError as error:
         if world.is_main:
-            store.remove(scratch)
+            shutil.rmtree(scratch, ignore_errors=True)
         raise UserError(
             f"Cannot write a checkpoint in {scratch.parent}: {error}. Earlier checkpoints are "
             "intact: free some space and run the same command again."
@@ -131,7 +130,7 @@ def _empty(entry: Any) -> torch.Tensor:
     return torch.empty(entry.size, dtype=entry.properties.dtype)
 
 
-def _empty_weights(engine: Engine, prefix: str, stored: _Stored) -> Tensors:
+def _empty_weights(engine: Engine, prefix: str, stored: dict[str, Any]) -> Tensors:
     own = engine.shards.tensors(name for name in engine.start if f"{prefix}.{name}" in stored)
     return {
         name: torch.empty_like(tensor, device="cpu")

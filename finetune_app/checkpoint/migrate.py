@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from omegaconf.errors import OmegaConfBaseException
 
 from finetune_app.config import Config
 from finetune_app.config.resuming import StoredConfigs
@@ -55,8 +56,6 @@ def upgraded(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_config(path: Path, folder: RunFolder) -> Config:
-    from omegaconf.errors import OmegaConfBaseException
-
     try:
         settings = restored(yaml.safe_load(path.read_bytes()))
         if (version := settings.pop("format_version")) > FORMAT_VERSION:

@@ -16,7 +16,7 @@ MANIFEST = "state.json"
 class CheckpointStore:
     """For rank 0 alone."""
 
-    def __init__(self, root: Path, keep: int) -> None:
+    def __init__(self, root: Path, keep: int = 1) -> None:
         self._root, self._keep = root, keep
 
     def published(self) -> list[Path]:
@@ -25,7 +25,7 @@ class CheckpointStore:
 
     def scratch(self) -> Path:
         for leftover in self._root.glob(".partial-*"):
-            self.remove(leftover)
+            shutil.rmtree(leftover, ignore_errors=True)
         return self._root / f".partial-{uuid.uuid4().hex[:8]}"
 
     def publish(self, scratch: Path, step: int, record: dict[str, Any]) -> None:
@@ -36,10 +36,7 @@ class CheckpointStore:
         flush_to_disk(self._root)
         for old in self.published()[self._keep :]:
             # Renamed first, so that a kill cannot leave half of it looking like a checkpoint.
-            self.remove(old.rename(old.with_name(f".partial-{old.name}")))
-
-    def remove(self, folder: Path) -> None:
-        shutil.rmtree(folder, ignore_errors=True)
+            shutil.rmtree(old.rename(old.with_name(f".partial-{old.name}")), ignore_errors=True)
 
     def newest_sound(self) -> tuple[Path | None, dict[Path, str]]:
         """The checkpoint to resume from, and what is wrong with each newer one."""

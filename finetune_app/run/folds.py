@@ -7,7 +7,7 @@ split from the other folds. Any other runs to its end, and its last weights coun
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
@@ -28,10 +28,11 @@ from finetune_app.run.recipe import Committed, Replay, follows_scores, path_to_b
 from finetune_app.run.results import best_model
 from finetune_app.runtime import terminal
 from finetune_app.runtime.budget import Budget
-from finetune_app.runtime.errors import Interrupted
+from finetune_app.runtime.errors import Interrupted, UserError
 from finetune_app.runtime.files import FORMAT_VERSION, read_record, write_record
 from finetune_app.runtime.run_folder import RunFolder
 from finetune_app.runtime.world import World
+from finetune_app.tasks.registry import create_task
 from finetune_app.thaw.fit_to_time import BudgetPlanner
 from finetune_app.thaw.planner import Decision, FixedPlanner
 from finetune_app.thaw.progress import TrunkPlan
@@ -113,6 +114,10 @@ class CrossValidation:
         dataset = setup.job.dataset.fold(number, fraction, seed)
         sampler = Sampler(len(dataset.splits[TRAIN]), config.data.batch_size, seed)
         job = replace(setup.job, dataset=dataset, sampler=sampler)
+        # Class weights and a measurement's scale must not come from the labels that it holds out.
+        with suppress(UserError):  # unless a column has just one value without them
+            targets = dataset.targets[dataset.splits[TRAIN]]
+            job = replace(job, task=create_task(config, dataset.classes, targets))
         prepare.check_batch(job, setup.backbone, self._world.size)
         return job
 
@@ -138,7 +143,7 @@ class CrossValidation:
 
     def _train(self, setup: Setup, number: int, recorder: Recorder) -> Record:
         folder, world, job = self._folder.fold(number), self._world, self._job(setup, number)
-        checkpoint, damaged = world.on_main(CheckpointStore(folder.checkpoints, 1).newest_sound)
+        checkpoint, damaged = world.on_main(CheckpointStore(folder.checkpoints).newest_sound)
         state, optimizer, events = RunState(), None, 0
         if checkpoint:
             state, optimizer, events = load_checkpoint(checkpoint, setup.engine, world)

@@ -61,10 +61,8 @@ def inspect_folder(folder: RunFolder, request: Config) -> FolderState:
 
     folds = folder.begun_folds()
     used = max(seconds_used(own.read_events()) for own in (folder, *folds))
-    has_folds = any(
-        f.summary.exists() or CheckpointStore(f.checkpoints, 1).published() for f in folds
-    )
-    checkpoint, damaged = CheckpointStore(folder.checkpoints, 1).newest_sound()
+    has_folds = any(f.summary.exists() or CheckpointStore(f.checkpoints).published() for f in folds)
+    checkpoint, damaged = CheckpointStore(folder.checkpoints).newest_sound()
     if checkpoint:
         stored = read_configs(folder)
         begun = len(read_record(checkpoint / MANIFEST)["progress"]["phases"])

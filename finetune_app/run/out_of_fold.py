@@ -12,7 +12,7 @@ import torch
 from finetune_app.data.folds import FOLD
 from finetune_app.data.samples import TEST, TRAIN
 from finetune_app.inference.predict import write_table
-from finetune_app.models.novelty import UNFAMILIAR_ABOVE, Novelty, Observed
+from finetune_app.models.novelty import UNFAMILIAR_ABOVE, Observed
 from finetune_app.run import results
 from finetune_app.run.assemble import Setup
 from finetune_app.run.prepare import Job
@@ -30,20 +30,22 @@ def predict_fold(
     best: BestModel, setup: Setup, clustered: int | None, folder: RunFolder
 ) -> tuple[Scores, int]:
     """Store the fold's predictions. Returns its scores, and how many images novelty clustered."""
-    dataset, task, world = best.evaluator.dataset, best.evaluator.task, best.evaluator.world
+    dataset, task, world = best.evaluator.dataset, setup.job.task, best.evaluator.world
     members, started = dataset.splits[FOLD], time.perf_counter()
     logits, features = best.outputs(FOLD, np.arange(len(members)))
+    # From this fold's scale of a measurement to the shipped model's, on which all folds are pooled.
+    own = best.evaluator.task
+    in_units = logits.numpy() * own.scale + own.shift
+    logits = torch.tensor((in_units - task.shift) / task.scale, dtype=logits.dtype)
     # Every fold clusters, and so does the shipped model.
     pace = (time.perf_counter() - started) / len(members) * (1 + dataset.folds.max())
     count = clustered or world.on_main(
         lambda: results.images_to_cluster(setup.job.config.run, pace)
     )
     count = min(count, len(dataset.splits[TRAIN]))
-    results.fit_novelty(best, count, members, (logits, features), True, setup.pixels)
+    novelty = results.fit_novelty(best, count, members, (logits, features), True, setup.pixels)
 
     def store() -> None:
-        novelty = Novelty.from_arrays(best.state.novelty)
-        assert novelty
         seen = Observed(logits, features, setup.pixels(members))
         shares = torch.cat(
             [novelty(Observed(*p)) for p in zip(*(t.split(256) for t in seen), strict=True)]
@@ -126,11 +128,8 @@ class OutOfFold:
 
     def _fit_novelty(self, best: BestModel, setup: Setup) -> None:
         # Two training images stand in for held-out ones, until the folds' take their place.
-        two = np.arange(2)
-        outputs = best.outputs(TRAIN, two)
-        results.fit_novelty(best, self.clustered, self.indices[two], outputs, True, setup.pixels)
-        novelty = Novelty.from_arrays(best.state.novelty)
-        assert novelty
+        two, outputs = self.indices[:2], best.outputs(TRAIN, np.arange(2))
+        novelty = results.fit_novelty(best, self.clustered, two, outputs, True, setup.pixels)
         novelty.rank_among(torch.from_numpy(self.signs))
         best.state.novelty = novelty.to_arrays()
 

@@ -74,13 +74,16 @@ def score_best_model(
     pace = (time.perf_counter() - started) / len(first)
     logits = outputs[0].numpy()
     if len(rest):
-        logits = np.concatenate([logits, _logits(best, VALIDATION, rest)])
+        keeps = best.evaluator.task.keeps_logits
+        more = best.table(VALIDATION)[rest] if keeps else best.logits(VALIDATION, rest)
+        logits = np.concatenate([logits, more.numpy()])
     indices = dataset.splits[VALIDATION][np.concatenate([first, rest])]
     calibration = calibrate(best, logits, indices, folder)
     count = world.on_main(lambda: images_to_cluster(limits, pace))
     # A refit leaves the features alone, but a trained head says nothing about a fitted one's doubt.
     head_stays, pixels = best.is_fitted_head or not refit, PixelStatistics(dataset)
-    fit_novelty(best, count, indices[: len(first)], outputs, head_stays, pixels)
+    novelty = fit_novelty(best, count, indices[: len(first)], outputs, head_stays, pixels)
+    best.state.novelty = novelty.to_arrays()
     if refit:
         best.refit()
     test = score_test(best, VALIDATION, logits, indices, folder)
@@ -132,11 +135,6 @@ def _shuffled(dataset: Dataset, split: str) -> np.ndarray:
     return np.random.default_rng(0).permutation(len(dataset.splits[split]))
 
 
-def _logits(best: BestModel, split: str, positions: np.ndarray) -> np.ndarray:
-    keeps = best.evaluator.task.keeps_logits
-    return (best.table(split)[positions] if keeps else best.logits(split, positions)).numpy()
-
-
 def images_to_cluster(limits: RunConfig, pace: float) -> int:
     """`pace` is the seconds for one. They are nearly free where the trunk is cached."""
     if limits.minutes:
@@ -151,20 +149,20 @@ def fit_novelty(
     outputs: tuple[torch.Tensor, torch.Tensor],
     head_stays: bool,
     pixels: PixelStatistics,
-) -> None:
+) -> Novelty:
     """From `count` training images, scaled on the `outputs` of the images `held_out`."""
     dataset, task = best.evaluator.dataset, best.evaluator.task
     positions = _shuffled(dataset, TRAIN)
     features = best.outputs(TRAIN, positions[:count])[1]
 
-    def fit() -> dict[str, np.ndarray]:
+    def fit() -> Novelty:
         sampled = 16 * dataset.preprocessing.at_once(_PIXELS_SAMPLED // 16)
         usual = pixels(dataset.splits[TRAIN][positions[:sampled]])
         scale = task.softmax_scale if head_stays else 0.0
         seen = Observed(*outputs, pixels(held_out))
-        return Novelty.fit(features.nan_to_num(0, 0, 0), usual, seen, best.head, scale).to_arrays()
+        return Novelty.fit(features.nan_to_num(0, 0, 0), usual, seen, best.head, scale)
 
-    best.state.novelty = best.evaluator.world.on_main(fit)
+    return best.evaluator.world.on_main(fit)
 
 
 def _threshold_table(probabilities: np.ndarray, targets: np.ndarray, task: Task) -> str:
