@@ -28,5 +28,5 @@ finetune-app predict run/model images | grep blank.png
 finetune-app evaluate run/model images | grep '"accuracy"'
 finetune-app embed run/model images --output embeddings.npz
 finetune-app explain run/model images | grep blank-heat.png
-finetune-app export run/model --format onnx --output model.onnx
+finetune-app export run/model --output model.onnx
 finetune-app report run

@@ -185,7 +185,7 @@ def test_embeddings_are_timms_features_before_the_classifier(trained, tmp_path):
 
 def test_the_onnx_file_takes_any_batch_size(trained, by_plain_timm, tmp_path):
     classes, inputs, logits = by_plain_timm
-    command("export", trained.path / "model", "--format", "onnx", "--output", tmp_path / "m.onnx")
+    command("export", trained.path / "model", "--output", tmp_path / "m.onnx")
     assert [path.name for path in tmp_path.iterdir()] == ["m.onnx"]
     session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == classes

@@ -2,18 +2,11 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from finetune_app.cli.model_commands import (
-    add_commands,
-    add_full_resolution,
-    count_argument,
-    exit_status,
-    model_options,
-    path_argument,
-    utf8_stdout,
-)
+from finetune_app.cli import model_commands
+from finetune_app.cli.model_commands import exit_status, utf8_stdout
 from finetune_app.runtime import terminal
 from finetune_app.runtime.errors import UserError, explain
 from finetune_app.runtime.run_folder import RunFolder
@@ -22,7 +15,11 @@ from finetune_app.runtime.run_folder import RunFolder
 def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     if words[:1] == ["train"]:  # Hydra reads all the rest, --help too
-        return _train(words[1:])
+        from finetune_app.cli.training import train
+
+        sys.argv[1:] = words[1:]
+        train()
+        return 0
     parser = _parser()
     options, rest = parser.parse_known_args(words)
     if "overrides" in options and not any(word.startswith("-") for word in rest):
@@ -40,6 +37,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
 
 
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text}")
+    return int(text)
+
+
+def _threshold(text: str) -> tuple[str | None, float]:
+    name, named, number = text.rpartition("=")
+    try:
+        return name if named else None, float(number)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be like 0.8 or CLASS=0.3, not {text}") from None
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="finetune-app",
@@ -48,35 +63,106 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    plan = commands.add_parser("plan", help="show what a run would do, and train nothing")
+    def add(
+        name: str, run: Callable[..., int | None], about: str, *parents: argparse.ArgumentParser
+    ) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, parents=parents, help=about)
+        command.set_defaults(command=run)
+        return command
+
+    model = argparse.ArgumentParser(add_help=False)
+    model.add_argument("model", type=_path, help="a model folder, such as runs/NAME/model")
+    model.add_argument("--trust-code", action="store_true", help="run code that the folder names")
+    batches = argparse.ArgumentParser(add_help=False, parents=[model])
+    batches.add_argument("--batch-size", type=_count, default=32)
+    batches.add_argument(
+        "--precision",
+        choices=["auto", "fp32", "bf16", "fp16"],
+        default="auto",
+        help="default: 16 bits on a GPU, except for regression",
+    )
+
+    plan = add("plan", _plan, "show what a run would do, and train nothing")
     plan.add_argument("overrides", nargs="*", help="as for training")
-    plan.add_argument("--ranks", type=count_argument, help="default: one for each GPU, or 1")
-    plan.add_argument("--config-dir", type=path_argument, help="a folder with your own configs")
-    plan.set_defaults(command=_plan)
+    plan.add_argument("--ranks", type=_count, help="default: one for each GPU, or 1")
+    plan.add_argument("--config-dir", type=_path, help="a folder with your own configs")
 
     commands.add_parser("train", help="train in one process")
 
-    resume = commands.add_parser("resume", help="go on with a run, from its folder alone")
-    resume.add_argument("run", type=path_argument)
+    resume = add("resume", _resume, "go on with a run, from its folder alone")
+    resume.add_argument("run", type=_path)
     resume.add_argument("overrides", nargs="*", help="such as engine=ddp or thaw.stretch=2")
     resume.add_argument("--trust-code", action="store_true", help="run code that the run names")
-    resume.set_defaults(command=_resume)
 
-    report = commands.add_parser("report", help="write the HTML report of runs or of a sweep")
-    report.add_argument("runs", type=path_argument, nargs="+")
+    report = add("report", _report, "write the HTML report of runs or of a sweep")
+    report.add_argument("runs", type=_path, nargs="+")
     report.add_argument(
-        "--output", type=path_argument, help="default: FOLDER/report.html, or comparison.html"
+        "--output", type=_path, help="default: FOLDER/report.html, or comparison.html"
     )
-    report.set_defaults(command=_report)
 
-    explain = commands.add_parser("explain", parents=[model_options()], help="draw heat maps")
-    explain.add_argument("images", type=path_argument, nargs="+")
-    explain.add_argument("--output", type=path_argument, default="heat", help="a folder")
+    explain = add("explain", _explain, "draw heat maps", model)
+    explain.add_argument("images", type=_path, nargs="+")
+    explain.add_argument("--output", type=_path, default="heat", help="a folder")
     explain.add_argument("--label", help="the class, label or target. Default: the likeliest")
-    add_full_resolution(explain)
-    explain.set_defaults(command=_explain)
 
-    add_commands(commands)
+    predict = add("predict", model_commands.predict_command, "label files and folders", batches)
+    predict.add_argument("images", type=_path, nargs="+")
+    predict.add_argument("--output", type=_path, help="default: standard output")
+    predict.add_argument("--format", choices=["csv", "jsonl"], help="default: by --output, or csv")
+    predict.add_argument("--top-k", type=_count, default=1, help="labels for each image")
+    predict.add_argument("--probabilities", action="store_true", help="add those of all classes")
+    predict.add_argument(
+        "--threshold",
+        type=_threshold,
+        action="append",
+        default=[],
+        metavar="[CLASS=]P",
+        help="the probability that this class, or any, needs; may be repeated",
+    )
+    predict.add_argument(
+        "--spots", type=_count, default=0, help="list a patch model's strongest spots"
+    )
+
+    evaluate = add("evaluate", model_commands.evaluate_command, "score labelled images", batches)
+    evaluate.add_argument("labelled", type=_path, help="class folders, or a label file")
+
+    embed = add("embed", model_commands.embed_command, "write each image's features", batches)
+    embed.add_argument("images", type=_path, nargs="+")
+    embed.add_argument("--output", type=_path, default="embeddings.npz")
+
+    suggest = add("suggest", model_commands.suggest_command, "choose what to label next", batches)
+    suggest.epilog = "With no labels yet, give a backbone's name as the model, such as resnet18."
+    suggest.add_argument("images", type=_path, nargs="+", help="or a file of embed")
+    suggest.add_argument("--count", type=_count, default=50)
+    suggest.add_argument("--output", type=_path, default="next.csv")
+    suggest.add_argument(
+        "--labelled",
+        type=_path,
+        action="append",
+        default=[],
+        help="a folder or label file whose images have labels already; may be repeated",
+    )
+
+    export = add("export", model_commands.export_command, "write an ONNX file", model)
+    export.add_argument("--output", type=_path, default="model.onnx")
+    export.add_argument(
+        "--end-to-end", action="store_true", help="from raw pixels to probabilities and novelty"
+    )
+    export.add_argument("--int8", action="store_true", help="quantise, if --check bears it out")
+    export.add_argument(
+        "--check", type=_path, help="class folders or a label file to measure the file on"
+    )
+
+    for command in (predict, explain):
+        command.add_argument(
+            "--full-resolution",
+            action="store_true",
+            help="a patch model sees images of any size at the scale of its training images",
+        )
+    for command in (evaluate, export):
+        command.add_argument("overrides", nargs="*", help="data.KEY=VALUE, as for training")
+        command.add_argument("--split", choices=["train", "validation", "test"], help="only this")
+        command.add_argument("--skip-unreadable", action="store_true")
     return parser
 
 
@@ -87,14 +173,6 @@ def _plan(options: argparse.Namespace) -> None:
     from finetune_app.run.plan import show_plan
 
     show_plan(config, options.ranks)
-
-
-def _train(overrides: Sequence[str]) -> int:
-    from finetune_app.cli.training import train
-
-    sys.argv[1:] = overrides
-    train()
-    return 0
 
 
 def _resume(options: argparse.Namespace) -> None:

@@ -21,125 +21,13 @@ _MOST_SUGGESTED = 10_000
 _TEXT: dict[str, Any] = {"encoding": "utf-8", "errors": "surrogateescape", "newline": ""}
 
 
-def path_argument(text: str) -> Path:
-    return Path(text).expanduser()
-
-
-def count_argument(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text}")
-    return int(text)
-
-
-def _threshold_argument(text: str) -> tuple[str | None, float]:
-    name, named, number = text.rpartition("=")
-    try:
-        return name if named else None, float(number)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"must be like 0.8 or CLASS=0.3, not {text}") from None
-
-
-def model_options() -> argparse.ArgumentParser:
-    """The parent parser of a command that opens a model folder."""
-    model = argparse.ArgumentParser(add_help=False)
-    model.add_argument("model", type=path_argument, help="a model folder, such as runs/NAME/model")
-    model.add_argument("--trust-code", action="store_true", help="run code that the folder names")
-    return model
-
-
-def add_full_resolution(command: argparse.ArgumentParser) -> None:
-    command.add_argument(
-        "--full-resolution",
-        action="store_true",
-        help="a patch model sees images of any size at the scale of its training images",
-    )
-
-
-def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    batches = argparse.ArgumentParser(add_help=False, parents=[model_options()])
-    batches.add_argument("--batch-size", type=count_argument, default=32)
-    batches.add_argument(
-        "--precision",
-        choices=["auto", "fp32", "bf16", "fp16"],
-        default="auto",
-        help="default: 16 bits on a GPU, except for regression",
-    )
-
-    predict = commands.add_parser("predict", parents=[batches], help="label files and folders")
-    predict.add_argument("images", type=path_argument, nargs="+")
-    predict.add_argument("--output", type=path_argument, help="default: standard output")
-    predict.add_argument("--format", choices=["csv", "jsonl"], help="default: by --output, or csv")
-    predict.add_argument("--top-k", type=count_argument, default=1, help="labels for each image")
-    predict.add_argument("--probabilities", action="store_true", help="add those of all classes")
-    predict.add_argument(
-        "--threshold",
-        type=_threshold_argument,
-        action="append",
-        default=[],
-        metavar="[CLASS=]P",
-        help="the probability that this class, or any, needs; may be repeated",
-    )
-    predict.add_argument(
-        "--spots", type=count_argument, default=0, help="list a patch model's strongest spots"
-    )
-    add_full_resolution(predict)
-    predict.set_defaults(command=_predict)
-
-    evaluate = commands.add_parser("evaluate", parents=[batches], help="score labelled images")
-    evaluate.add_argument("labelled", type=path_argument, help="class folders, or a label file")
-    _add_label_options(evaluate)
-    evaluate.set_defaults(command=_evaluate)
-
-    embed = commands.add_parser("embed", parents=[batches], help="write each image's features")
-    embed.add_argument("images", type=path_argument, nargs="+")
-    embed.add_argument("--output", type=path_argument, default="embeddings.npz")
-    embed.set_defaults(command=_embed)
-
-    suggest = commands.add_parser(
-        "suggest",
-        parents=[batches],
-        help="choose the images to label next",
-        epilog="Before there is any label, give a backbone's name as the model, such as resnet18.",
-    )
-    suggest.add_argument("images", type=path_argument, nargs="+", help="or a file of embed")
-    suggest.add_argument("--count", type=count_argument, default=50)
-    suggest.add_argument("--output", type=path_argument, default="next.csv")
-    suggest.add_argument(
-        "--labelled",
-        type=path_argument,
-        action="append",
-        default=[],
-        help="a folder or label file whose images have labels already; may be repeated",
-    )
-    suggest.set_defaults(command=_suggest)
-
-    export = commands.add_parser("export", parents=[model_options()], help="write an ONNX file")
-    export.add_argument("--format", choices=["onnx"], default="onnx")
-    export.add_argument("--output", type=path_argument, default="model.onnx")
-    export.add_argument(
-        "--end-to-end", action="store_true", help="from raw pixels to probabilities and novelty"
-    )
-    export.add_argument("--int8", action="store_true", help="quantise, if --check bears it out")
-    export.add_argument(
-        "--check", type=path_argument, help="class folders or a label file to measure the file on"
-    )
-    _add_label_options(export)
-    export.set_defaults(command=_export)
-
-
-def _add_label_options(command: argparse.ArgumentParser) -> None:
-    command.add_argument("overrides", nargs="*", help="data.KEY=VALUE, as for training")
-    command.add_argument("--split", choices=["train", "validation", "test"], help="only this one")
-    command.add_argument("--skip-unreadable", action="store_true")
-
-
 def _predictor(options: argparse.Namespace) -> "Predictor":
     from finetune_app.inference.predictor import Predictor
 
     return Predictor.open(options.model, options.trust_code, options.batch_size, options.precision)
 
 
-def _predict(options: argparse.Namespace) -> int:
+def predict_command(options: argparse.Namespace) -> int:
     from finetune_app.inference.predict import write_predictions
     from finetune_app.tasks.task import Question
 
@@ -165,7 +53,7 @@ def utf8_stdout() -> TextIO:
     return sys.stdout
 
 
-def _embed(options: argparse.Namespace) -> int:
+def embed_command(options: argparse.Namespace) -> int:
     from finetune_app.inference.predict import write_embeddings
 
     require_writable(options.output, "file of embeddings")
@@ -174,7 +62,7 @@ def _embed(options: argparse.Namespace) -> int:
     return exit_status(unreadable)
 
 
-def _suggest(options: argparse.Namespace) -> int:
+def suggest_command(options: argparse.Namespace) -> int:
     if options.count > _MOST_SUGGESTED:
         raise UserError(f"--count is {options.count:,}, and the limit is {_MOST_SUGGESTED:,}.")
     from finetune_app.suggest.sheet import require_replaceable
@@ -213,7 +101,7 @@ def exit_status(unreadable: int) -> int:
     return int(unreadable > 0)
 
 
-def _evaluate(options: argparse.Namespace) -> None:
+def evaluate_command(options: argparse.Namespace) -> None:
     from finetune_app.inference.evaluate import score_labelled
 
     data = _data_keys(options)
@@ -223,10 +111,8 @@ def _evaluate(options: argparse.Namespace) -> None:
 
 def _data_keys(options: argparse.Namespace) -> dict[str, Any]:
     """The keys of `data` that the overrides set, read just as for training."""
-    overrides, flags = (
-        options.overrides,
-        {"skip_unreadable": True} if options.skip_unreadable else {},
-    )
+    overrides = options.overrides
+    flags = {"skip_unreadable": True} if options.skip_unreadable else {}
     if not overrides:
         return flags
     from finetune_app.cli.composing import compose
@@ -238,7 +124,7 @@ def _data_keys(options: argparse.Namespace) -> dict[str, Any]:
     return {key: getattr(data, key) for key in keys} | flags
 
 
-def _export(options: argparse.Namespace) -> None:
+def export_command(options: argparse.Namespace) -> None:
     if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise UserError("ONNX export needs the onnx extra: pip install onnx onnxscript onnxruntime")
     if not options.check and (options.int8 or options.split or options.overrides):

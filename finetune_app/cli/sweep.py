@@ -42,23 +42,13 @@ def show_sweep(notes: Path) -> None:
     runs = [RunView.read(RunFolder(Path(folder))) for folder, *_ in jobs]
     shared = set.intersection(*(set(overrides) for _, *overrides in jobs))
     columns = comparison.score_columns(runs)
-    terminal.show_table(
-        [
-            "Run",
-            "Settings",
-            *(f"{s.capitalize()} {metric_title(m)}" for s, m in columns),
-            "Seconds",
-        ],
-        [
-            [
-                run.name,
-                " ".join(override for override in overrides if override not in shared),
-                *(metric_text(m, (run.summary.get(s) or {}).get(m)) for s, m in columns),
-                f"{run.summary['seconds']:.1f}",
-            ]
-            for run, (_, *overrides) in zip(runs, jobs, strict=True)
-        ],
-    )
+    titles = [f"{split.capitalize()} {metric_title(metric)}" for split, metric in columns]
+    rows = []
+    for run, (_, *overrides) in zip(runs, jobs, strict=True):
+        settings = " ".join(override for override in overrides if override not in shared)
+        scores = [metric_text(m, (run.summary.get(split) or {}).get(m)) for split, m in columns]
+        rows.append([run.name, settings, *scores, f"{run.summary['seconds']:.1f}"])
+    terminal.show_table(["Run", "Settings", *titles, "Seconds"], rows)
     if verdict := comparison.verdict(runs):
         terminal.say(verdict)
     for sentence in comparison.unfair_comparisons(runs):

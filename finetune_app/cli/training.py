@@ -7,7 +7,8 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -37,16 +38,29 @@ def train() -> None:
     if folder := run_named_alone(sys.argv[1:]):
         resume(folder, sys.argv[1:])
     else:
-        _launch(_start_with_hydra)
+        with _launching() as launch:
+            _start_with_hydra(launch)
 
 
 def resume(folder: Path, overrides: Sequence[str], trust_code: bool = False) -> None:
-    _launch(lambda launch: launch.run_job(lambda: enter_run(folder, overrides, trust_code)))
+    with _launching() as launch:
+        launch.run_job(lambda: enter_run(folder, overrides, trust_code))
 
 
-def _launch(start_jobs: Callable[["_Launch"], object]) -> None:
+@contextmanager
+def _launching() -> Iterator["_Launch"]:
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     with tempfile.TemporaryDirectory() as scratch:
-        _Launch(Path(scratch)).run(start_jobs)
+        launch = _Launch(Path(scratch))
+        try:
+            yield launch
+        except UserError as error:
+            launch.fail(error)
+        except KeyboardInterrupt:
+            sys.exit(128 + signal.SIGINT)
+        show_sweep(launch.scratch)
+    if launch.world:
+        launch.world.leave()
 
 
 def _start_with_hydra(launch: "_Launch") -> None:
@@ -76,21 +90,9 @@ class _Launch:
 
     def __init__(self, scratch: Path) -> None:
         self.scratch = scratch
-        self._world: World | None = None
+        self.world: World | None = None
         self._started = time.time() - time.process_time()  # so far, Python has only imported
         self._fresh_path = fresh_path()
-
-    def run(self, start_jobs: Callable[["_Launch"], object]) -> None:
-        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-        try:
-            start_jobs(self)
-        except UserError as error:
-            self._fail(error)
-        except KeyboardInterrupt:
-            sys.exit(128 + signal.SIGINT)
-        show_sweep(self.scratch)
-        if self._world:
-            self._world.leave()
 
     def run_job(
         self, read_config: Callable[[], Config], job: int | None = None, swept: Sequence[str] = ()
@@ -99,7 +101,7 @@ class _Launch:
         try:
             config = read_config()
             started = self._started if job is None else None  # a job may have waited in a queue
-            world = self._world = self._world or _start()
+            world = self.world = self.world or _start()
             from finetune_app.run.train import run_training
 
             folder, config = _place(config, world, job, self._fresh_path)
@@ -119,13 +121,13 @@ class _Launch:
             return score
         except Exception as error:
             # Exits even within a sweep: the ranks may no longer be in step with each other.
-            self._fail(error)
+            self.fail(error)
 
-    def _fail(self, error: Exception) -> NoReturn:
+    def fail(self, error: Exception) -> NoReturn:
         # torchrun ends all ranks when one exits, so the silent ones wait for the one that speaks.
-        if self._world:
-            self._world.announce_failure(explain(error))
-            if self._world.size > 1:
+        if self.world:
+            self.world.announce_failure(explain(error))
+            if self.world.size > 1:
                 time.sleep(0.5)
                 os._exit(1)  # an orderly exit would wait for collectives that never finish
         elif os.environ.get("LOCAL_RANK", "0") == "0":

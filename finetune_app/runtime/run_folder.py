@@ -2,7 +2,6 @@
 
 import fcntl
 import json
-import os
 import time
 import uuid
 from collections.abc import Iterator
@@ -58,17 +57,14 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """Keep other jobs out. The kernel drops the lock when the process dies, however it dies."""
         self.path.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
-        try:
+        with (self.path / ".lock").open("ab") as lock:
             try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise UserError(
                     f"Another job is running in {self.path}. Wait for it, or set another run.dir."
                 ) from None
             yield
-        finally:
-            os.close(descriptor)
 
     def refuse_foreign_files(self) -> None:
         """Never overwrite what merely has the name of one of our files."""
