@@ -73,7 +73,7 @@ def test_every_rank_composes_a_models_arguments_in_one_order():
 
 
 @pytest.mark.parametrize(
-    "more", [[], ["+experiment=auto", "+model.width=3"], ["optim=sgd", "cache.trunk=true"]]
+    "more", [[], ["+experiment=folder", "+model.width=3"], ["optim=sgd", "cache.trunk=true"]]
 )
 def test_the_suites_configs_are_those_of_the_command_line(runs, more):
     assert runs.config("a, b", *more) == compose(runs.overrides("a, b", *more))

@@ -15,5 +15,9 @@ MODULES = (
 gc.disable()
 for module in MODULES:
     import_module(module)
+# Hydra scans for plugins, and its parser learns its grammar, on first use.
+import_module("finetune_app.cli.composing").compose(
+    ["tracker=none", "run.dir=a/b", "optim.lr=0.01", "thaw.phases=[{thaw:[head,stem],steps:4}]"]
+)
 gc.freeze()  # or each child's first full collection would copy all of the server's memory
 gc.enable()
