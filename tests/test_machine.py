@@ -125,3 +125,12 @@ def test_other_errors_are_not_taken_for_a_lack_of_memory():
     assert hardware.is_out_of_memory(torch.OutOfMemoryError())
     assert not hardware.is_out_of_memory(RuntimeError("shape mismatch"))
     assert not hardware.is_out_of_memory(UserError("No class is called 'out of memory'."))
+
+
+def _is_preloaded(_world):
+    return "support.preload" in sys.modules
+
+
+def test_the_fork_server_has_done_its_imports(two_ranks):
+    """It passes over a failed import in silence, and every rank would then start slowly."""
+    assert two_ranks.call(_is_preloaded) == [True, True]
