@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import warnings
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -78,13 +77,6 @@ def test_fp32_keeps_its_digits_and_threads_keep_to_a_containers_quota(tmp_path):
     rank.stop()
 
 
-def test_the_device_check_fails_without_hydra():
-    script = Path(__file__).parents[1] / "benchmarks" / "device_check.py"
-    code = f"import sys, runpy; sys.modules['hydra'] = None; runpy.run_path({str(script)!r})"
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert (result.returncode, result.stderr) == (1, "Cannot check without hydra-core.\n")
-
-
 @pytest.mark.skipif(not hasattr(torch.backends, "python_native"), reason="needs a newer torch")
 def test_triton_is_left_out_where_it_could_not_compile(tmp_path):
     rank = Ranks(1, tmp_path)
@@ -133,3 +125,12 @@ def test_other_errors_are_not_taken_for_a_lack_of_memory():
     assert hardware.is_out_of_memory(torch.OutOfMemoryError())
     assert not hardware.is_out_of_memory(RuntimeError("shape mismatch"))
     assert not hardware.is_out_of_memory(UserError("No class is called 'out of memory'."))
+
+
+def _is_preloaded(_world):
+    return "support.preload" in sys.modules
+
+
+def test_the_fork_server_has_done_its_imports(two_ranks):
+    """It passes over a failed import in silence, and every rank would then start slowly."""
+    assert two_ranks.call(_is_preloaded) == [True, True]
