@@ -118,3 +118,14 @@ def test_few_images_with_many_dead_features_can_be_fitted(seed):
     features = torch.tensor(random.random((24, 512)) * alive + np.eye(3, 512)[targets]).float()
     weight, bias, _ = make("single_label", targets)[0].fit_head(features, targets)
     assert (features @ weight.T + bias).argmax(1).tolist() == targets.tolist()
+
+
+def test_features_of_any_width_are_scored_on_the_same_rows(monkeypatch):
+    monkeypatch.setattr("finetune_app.tasks.ridge._CELLS_AT_ONCE", 400)
+    torch.manual_seed(0)
+    wanted, features = torch.randn(300, 2), torch.randn(300, 40)
+    narrow, wide = (
+        Ridge(own, wanted.__getitem__, torch.ones(300), None).choose(False)[1]
+        for own in (features[:, :2], features)
+    )
+    assert narrow.tolist() == wide.tolist()

@@ -182,6 +182,8 @@ def test_a_run_that_stops_in_its_search_leaves_a_first_model_and_goes_on(runs, t
         found = [own["values"]["label"] if "values" in own else own["label"] for own in answers]
         assert np.mean(list(map(float, found))) == pytest.approx(truth, abs=8)
 
+    with pytest.raises(UserError, match="would replace its model"):
+        runs.train("run", *words, f"model.weights={folder}")
     assert runs.train("run", *words).summary["status"] == "finished"
     shutil.rmtree(folder / "checkpoints")
     (folder / "summary.json").unlink()

@@ -144,6 +144,7 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     export = add("export", model_commands.export_command, "write an ONNX file", model)
+    export.add_argument("--format", choices=["onnx"], default="onnx")
     export.add_argument("--output", type=_path, default="model.onnx")
     export.add_argument(
         "--end-to-end", action="store_true", help="from raw pixels to probabilities and novelty"

@@ -22,11 +22,14 @@ class PhaseInputs:
     validation: Reader
     views: int | None  # None: a new view in every epoch
     streams: bool = False  # reading decodes files
+    plain: Reader | None = None  # of the training images, where they are at hand
 
 
 def image_inputs(images: ImageViews, views: int | None) -> PhaseInputs:
     training, streams = partial(images.reader, TRAIN), images.dataset.images.streams
-    return PhaseInputs(None, training, images.reader(VALIDATION), views, streams)
+    return PhaseInputs(
+        None, training, images.reader(VALIDATION), views, streams, images.reader(TRAIN)
+    )
 
 
 def phase_inputs(

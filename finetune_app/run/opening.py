@@ -69,9 +69,8 @@ def inspect_folder(folder: RunFolder, request: Config) -> FolderState:
         begun = len(read_record(checkpoint / MANIFEST)["progress"]["phases"])
         _refuse(folder, stored.compare(request, begun)[0])
         return FolderState(False, True, stored.resolved(), checkpoint, damaged, used, has_folds)
-    if (folder.model.exists() and not has_first_model(folder)) or summary.get(
-        "status"
-    ) == "finished":
+    may_go = has_first_model(folder) and not _starts_from(folder, request)
+    if (folder.model.exists() and not may_go) or summary.get("status") == "finished":
         raise UserError(
             f"{folder.path} has no checkpoints to go on from, and a new start would replace its "
             "model. Set another run.dir. To train that model further, add "
@@ -130,6 +129,15 @@ def begin_launch(folder: RunFolder, request: Config, plan: Config, found: Folder
         outdated.unlink(missing_ok=True)
     for path in found.damaged:
         set_aside(path)
+
+
+def _starts_from(folder: RunFolder, request: Config) -> bool:
+    named = filter(None, (request.model.name, request.model.weights, request.distill.teacher))
+    paths = (Path(name).expanduser().resolve() for name in named)
+    return any(
+        path == folder.path.resolve() or path.is_relative_to(folder.model.resolve())
+        for path in paths
+    )
 
 
 def _allows_more(config: Config, stored: Config, summary: dict[str, Any]) -> bool:

@@ -111,6 +111,7 @@ def build_schedule(config: Config, backbone: Backbone, strategy: Strategy) -> Sc
     stages = backbone.layout.stages
     configs = phase_configs(config.thaw, stages)
     solves = any(phase.solve.lower() != "false" or phase.refit_head for phase in configs)
+    solves |= config.thaw.planner == "auto"
     # A BatchNorm that keeps updating would move the features from under a fitted head.
     head = linear_head(backbone) if solves and config.train.update_batchnorm != "all" else []
     schedule = Schedule(config.thaw, configs, config.optim, stages, head)

@@ -27,6 +27,8 @@ def path_to_best(
     step, phases = progress.best.step, []
     for index in range(progress.phase_of(step), -1, -1):
         config = replace(schedule.phase_configs[index], patience=None, restore_best=False)
+        if not phases:  # the shipped model gets the kind of head that was scored
+            config = replace(config, refit_head=progress.best.has_new_head)
         if (steps := step - progress.phases[index].first_step) <= 0:
             # A later phase undid this one, but still relies on what it thawed.
             phases.append(replace(lasting(config, 1, schedule), lr_scale=0.0))

@@ -35,7 +35,10 @@ class Ridge:
         self._groups, self._wanted = np.unique(groups, return_inverse=True)[1], wanted
         self._features, self._roots = features, (weights / weights.mean()).double().sqrt()[:, None]
         self._centre = (weights @ features / weights.sum()).double()
-        self._at_once = max(2, _CELLS_AT_ONCE // max(width, wanted(np.arange(1)).shape[1]))
+        outputs = wanted(np.arange(1)).shape[1]
+        self._at_once = max(2, _CELLS_AT_ONCE // max(width, outputs))
+        # Whatever the features, so that the errors of two backbones are of the same rows.
+        self._to_choose_by = max(2, min(_ROWS_TO_CHOOSE_BY, _CELLS_AT_ONCE // outputs))
         parts = np.array_split(np.arange(count), math.ceil(count / self._at_once))
 
         if count < width:  # the smaller of the two Gram matrices has the same eigenvalues
@@ -89,7 +92,7 @@ class Ridge:
 
     def parts(self, size: int | None = None) -> list[np.ndarray]:
         """All rows, in shuffled parts of about `size` that keep the groups whole."""
-        count = math.ceil(len(self._groups) / min(size or self._at_once, self._at_once))
+        count = math.ceil(len(self._groups) / (size or self._at_once))
         part = np.random.default_rng(0).permutation(self._groups.max() + 1)[self._groups] % count
         return [np.flatnonzero(part == number) for number in np.unique(part)]
 
@@ -99,7 +102,7 @@ class Ridge:
         The errors' mean is the share of the variance that is not explained. `any_scale` forgives
         outputs for being too small or large as a whole.
         """
-        rows = self.parts(_ROWS_TO_CHOOSE_BY)[0]
+        rows = self.parts(self._to_choose_by)[0]
         basis, roots, wanted = self._basis(rows), self._roots[rows].float(), self._wanted(rows)
         mean = (self._projected[-1] / len(self._roots) ** 0.5).float()
         asked, tried = (wanted - mean) * roots, []

@@ -115,7 +115,8 @@ class AutoPlanner:
         deeper = range(len(options.depths) - 1, depth, -1) if may_fit and not harmed else []
         depth = next((d for d in deeper if options.most_steps(d, most) >= least), depth)
         steps = options.most_steps(depth, most)
-        if steps < max(_FEWEST_STEPS, last.steps // 8):
+        loses_its_head = config.refit_head and not options.phase(depth, steps or 1).refit_head
+        if steps < max(_FEWEST_STEPS, last.steps // 8) or loses_its_head:
             return options.stop("The time is used up.")
         if harmed and steps < last.steps:
             return options.stop(f"{outcome} The time left is too short to start again.")

@@ -40,7 +40,7 @@ class FittedHead(NamedTuple):
 
 def fit_head(evaluator: Evaluator, inputs: PhaseInputs, layer: str) -> FittedHead:
     """Load the fitted head into the engine."""
-    members, read = evaluator.dataset.splits[TRAIN], inputs.training(0)
+    members, read = evaluator.dataset.splits[TRAIN], inputs.plain or inputs.training(0)
     if isinstance(evaluator.engine.modules[layer], PatchHead):
         return FittedHead(*load_fitted_patches(evaluator, [(TRAIN, read, inputs.cut)]))
     positions = rows_to_fit(len(members))

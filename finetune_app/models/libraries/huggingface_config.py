@@ -19,7 +19,7 @@ _DROPPED = (
     *("output_hidden_states", "output_attentions", "transformers_weights"),
     # A run wrote these.
     *("format_version", "library", "architecture", "model_args", "num_classes", "classes"),
-    *("preprocessing", "task"),
+    *("preprocessing", "task", "is_first_model"),
 )
 
 
