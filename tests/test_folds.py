@@ -191,8 +191,8 @@ def test_a_fold_is_scored_by_the_choice_of_a_search_that_never_saw_it(runs):
     train = CrossValidation._train
     stop = "finetune_app.run.folds.CrossValidation._train", lambda *a: _stop_before(2, train, *a)
     with pytest.raises(KeyboardInterrupt):
-        runs.train("run", *words, patches=[("finetune_app.run.train.Search", _Search), stop])
-    run = runs.train("run", *words, patches=[("finetune_app.run.train.Search", None)])
+        runs.train("run", *words, patches=[("finetune_app.run.choosing.Search", _Search), stop])
+    run = runs.train("run", *words, patches=[("finetune_app.run.choosing.Search", None)])
 
     folds = {row["path"]: int(row["fold"]) for row in _rows(run)}
     for decision, scored in zip(run.events("decision")[:2], ({3}, {1, 2}), strict=True):

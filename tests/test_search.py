@@ -38,7 +38,7 @@ def test_a_search_leaves_out_what_cannot_be_had_and_is_not_run_twice(runs):
     assert "left out no_such_net" in run.events("warning")[0]["message"]
     size = yaml.safe_load((run.path / "config.yaml").read_text())["data"]["image_size"]
     assert decision["choice"].startswith(f"test_resnet at {size} px")
-    runs.train("run", *words, patches=[("finetune_app.run.train.Search", None)])
+    runs.train("run", *words, patches=[("finetune_app.run.choosing.Search", None)])
     assert run.summary["steps"] == 3
 
 

@@ -28,6 +28,7 @@ from finetune_app.models.build import download_weights
 from finetune_app.models.start import has_start, load_start, save_start
 from finetune_app.run import fold_search, opening, prepare
 from finetune_app.run.assemble import Setup, assemble_trainer
+from finetune_app.run.choosing import choose
 from finetune_app.run.distilling import with_teacher
 from finetune_app.run.ending import concluding, write_run_report
 from finetune_app.run.first_model import drop_first_model, write_first_model
@@ -47,7 +48,6 @@ from finetune_app.runtime.run_folder import RunFolder
 from finetune_app.runtime.secrets import hidden
 from finetune_app.runtime.world import World
 from finetune_app.search.candidate import FirstModel
-from finetune_app.search.search import Search
 from finetune_app.thaw.planner import Decision
 from finetune_app.tracking.console import ConsoleSink
 from finetune_app.tracking.fold_console import FoldConsoleSink
@@ -90,7 +90,7 @@ def run_training(request: Config, world: World, started: float | None = None) ->
         launch = _Launch(request, folder, found, budget, world)
 
         source = prepare.open_labelled_source(request, world)
-        values = found.resolved if found.continues else launch.search(source, lock_if_new)
+        values = found.resolved if found.continues else launch.choose(source, lock_if_new)
         job = launch.plan(request.with_values(values), source)
         launch.store_start(job, lock_if_new)
         with world.deferring_signals():
@@ -129,44 +129,19 @@ class _Launch:
         )
         self._wandb: WandbSink | None = None
 
-    def search(self, source: Source, before_writing: Callable[[], None]) -> dict[str, Any]:
-        """The plan's values that are chosen by measuring."""
-        precision = hardware.choose_precision(self._request.precision, self._world)
-        implied = prepare.implied_values(self._request, source.classes)
-        implied |= prepare.band_values(self._request, source, self._world)
-        request = self._request.with_values(implied)
-
-        def build(config: Config, download: bool) -> Backbone:
-            return prepare.new_backbone(config, source.classes, download)
+    def choose(self, source: Source, before_writing: Callable[[], None]) -> dict[str, Any]:
+        request, folder = self._request, self._folder
 
         def keep(model: FirstModel) -> None:
             before_writing()
-            opening.start_afresh(self._folder)
-            opening.begin_launch(self._folder, self._request, self._request, self._found)
-            write_first_model(self._folder, request, model)
+            opening.start_afresh(folder)
+            opening.begin_launch(folder, request, request, self._found)
+            write_first_model(folder, request, model)
             self._has_first_model = True
 
-        def run(source: Source = source, budget: Budget = self._budget) -> fold_search.Outcome:
-            # With folds each side has its own search, and neither sees all images.
-            first = None if request.data.folds else keep
-            search = Search(request, source, build, budget, precision, self._world, first)
-            return search.run(), search.values, search.warnings
-
-        if not request.needs_search:
-            return implied
-        if request.data.folds:
-            outcome, rival = self._world.on_main(
-                lambda: fold_search.search_both_sides(request, source, self._budget, run)
-            )
-            self._rival = rival and self._completed(implied, rival)
-        else:
-            outcome = self._world.on_main(run)
-        self._first_decisions, values, warnings = outcome
-        source.warnings.extend(warnings)
-        return self._completed(implied, values)
-
-    def _completed(self, implied: dict[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:
-        return implied | prepare.patch_values(self._request.with_values(chosen)) | chosen
+        choices = choose(request, source, self._budget, self._world, keep)
+        self._rival, self._first_decisions = choices.rival, choices.decisions
+        return choices.values
 
     def plan(self, config: Config, source: Source) -> Job:
         """Resolve the keys that follow from the backbone, and then those from the data."""
