@@ -24,7 +24,7 @@ def path_to_best(
     """Phases that need no scores, and that take the steps behind the best model `stretch` times."""
     assert progress.best
     starts = [event["from_step"] for event in history if event["event"] == "phase"]
-    step, phases = progress.best.step, []
+    step, phases = progress.best.step, list[PhaseConfig]()
     for index in range(progress.phase_of(step), -1, -1):
         config = replace(schedule.phase_configs[index], patience=None, restore_best=False)
         if not phases:  # the shipped model gets the kind of head that was scored
