@@ -9,6 +9,7 @@ from urllib.parse import quote
 import numpy as np
 import pandas as pd
 import pytest
+from support.datasets import KINDS
 
 from finetune_app.config import Config, DataConfig
 from finetune_app.data.frames import save_frame
@@ -44,7 +45,8 @@ def _touch(root, *names):
 
 
 def _read(path, kind="one", **options):
-    return open_source(Config(data=DataConfig("csv", labels=str(path), **options)), World(), kind)
+    config = Config(data=DataConfig("csv", labels=str(path), **options))
+    return open_source(config, World(), KINDS[kind])
 
 
 def _text(folder, content, kind="one", **options):

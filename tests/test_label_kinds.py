@@ -8,12 +8,15 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.datasets import load, names_in
+from support.datasets import KINDS, load, names_in
 from support.photos import make_photos, picture
 
 from finetune_app.config import Config, DataConfig
-from finetune_app.data.labelled import list_labelled
+from finetune_app.data.labels.flags import Flags
+from finetune_app.data.labels.numbers import Numbers
+from finetune_app.data.labels.one_class import OneClass
 from finetune_app.data.sources import open_source
+from finetune_app.data.sources.files import list_labelled
 from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.world import World
 
@@ -40,7 +43,7 @@ def _write(folder, header, cells, delimiter=",", files=FILES):
 
 
 def _read(kind, written, **options):
-    return open_source(Config(data=DataConfig(**written, **options)), World(), kind)
+    return open_source(Config(data=DataConfig(**written, **options)), World(), KINDS[kind])
 
 
 LONG = [(file, label) for file, own in zip(FILES, LISTS, strict=False) for label in own or [""]]
@@ -179,14 +182,14 @@ def test_class_names_may_hold_commas_and_digits(folder, classes, options):
 
 def test_a_model_is_scored_in_the_order_of_its_own_outputs(folder):
     config = DataConfig(**_write(folder, ["year", *LABELS], ([1999, *flags] for flags in FLAGS)))
-    found = list_labelled(config, "several", ["owl", "fox", "cat", "dog"])
+    found = list_labelled(config, Flags, ["owl", "fox", "cat", "dog"])
     np.testing.assert_equal(found.targets, [[owl, np.nan, cat, dog] for cat, dog, owl in FLAGS])
     assert found.warnings[-1].endswith("no labels here:\n  fox")
-    assert list_labelled(config, "numbers", ["owl", "year"]).targets[2].tolist() == [1, 1999]
+    assert list_labelled(config, Numbers, ["owl", "year"]).targets[2].tolist() == [1, 1999]
     config = DataConfig(**_write(folder, ["tags"], ["cat", "cat|dog"]))
-    assert list_labelled(config, "several", LABELS).targets.tolist() == [[1, 0, 0], [1, 1, 0]]
+    assert list_labelled(config, Flags, LABELS).targets.tolist() == [[1, 0, 0], [1, 1, 0]]
     config = DataConfig(**_write(folder, ["colour", "Art"], [["red", "owl"], ["red", "owl"]]))
-    assert list_labelled(config, "one", LABELS).targets.tolist() == [2, 2]
+    assert list_labelled(config, OneClass, LABELS).targets.tolist() == [2, 2]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -238,7 +241,7 @@ def test_a_name_of_two_words_is_not_two_labels(folder):
         "sea lion",
     ]
     config = DataConfig(**_write(folder, ["tags"], ["sea lion", "sea eel"]))
-    assert list_labelled(config, "several", ["sea eel", "sea lion"]).targets.tolist() == [
+    assert list_labelled(config, Flags, ["sea eel", "sea lion"]).targets.tolist() == [
         [0, 1],
         [1, 0],
     ]

@@ -212,10 +212,37 @@ def test_another_label_for_a_labelled_image_is_refused(read):
         read("path,label,reason,guess", ["", "", "", "red"])
 
 
-def test_a_column_of_a_later_file_that_is_not_read_is_named(read):
-    earlier, header = ["photo,a,b", "1,0", "1,1"], "path,a,b,owl,reason,guess"
-    source = read(header, ["1,0,1", "0,1,0"], earlier, "several", empty_labels="none")[1]
+@pytest.mark.parametrize(
+    ("kind", "earlier", "columns", "cells", "lost"),
+    [
+        ("several", ["photo,a,b", "1,0", "1,1"], "a,b,owl", ["1,0,1", "0,1,0"], "owl"),
+        ("several", ["photo,a,b", "1,0", "1,1"], "labels,b", ["a,", ",1"], "b"),
+        ("one", ["photo,a,b", "1,0", "0,1"], "a,b,owl", ["1,0,0", "0,0,1"], "owl"),
+        ("one", None, "label,tint", ["red,", ",blue"], "tint"),
+        ("numbers", ["photo,kg,cm", "1.5,3", "2,4"], "kg,mc", ["1,2", "3,4"], "mc"),
+        ("columns", ["photo,a,kg", "x,1.5", "y,2"], "aa,kg", ["x,1", "y,2"], "aa"),
+    ],
+)
+def test_labels_of_a_later_file_are_never_passed_over(read, kind, earlier, columns, cells, lost):
+    with pytest.raises(UserError, match=rf"next\.csv: .* those in {lost} would not be used"):
+        read(f"path,{columns},reason,guess", cells, earlier, kind)
+
+
+def test_the_label_columns_of_a_later_file_are_settled_by_their_names(read):
+    earlier, header, cells = (
+        ["photo,a,b", "1,0", "1,1"],
+        "path,a,{},reason,guess",
+        ["1,0,1", "0,1,0"],
+    )
+    labels, source = read(
+        header.format("b,owl"), cells, earlier, "several", label_column=["a", "b"]
+    )
+    assert labels == ["a", "b"]
     assert any("Not read: owl." in note for note in source.notes)
+    with pytest.raises(UserError, match="those in bb would not"):
+        read(header.format("bb"), ["1,2", "3,4"], earlier, "numbers", label_column=["a", "b"])
+    cells = ["3,4,blurred", "5,6,"]
+    assert read(header.format("B,note"), cells, earlier, "numbers")[0] == ["3.0, 4.0", "5.0, 6.0"]
 
 
 def test_a_run_with_groups_asks_for_the_group_of_each_suggestion(runs, trained, tmp_path):

@@ -6,7 +6,6 @@ digits or circuit boards, are as close as copies on average, but not at every pl
 
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import numpy as np
 import torch
@@ -30,10 +29,15 @@ def find_copies(
     source: Source, checks: Checks, preprocessing: Preprocessing, threads: int
 ) -> np.ndarray:
     """A number for each image, which its copies share."""
+
+    def is_copy(pair: tuple[int, int]) -> bool:
+        sizes = [(int(checks.widths[i]), int(checks.heights[i])) for i in pair]
+        return are_one_picture(map(source.load, pair), sizes, preprocessing)
+
     pairs = [pair for rows in _by_label(source, checks) for pair in _candidates(checks, rows)]
     with ThreadPoolExecutor(threads) as pool:
-        agree = pool.map(partial(_are_one_picture, source, checks, preprocessing), pairs)
-        near = linked(len(source), np.array(pairs, np.int64).reshape(-1, 2)[list(agree)].T)
+        agree = list(pool.map(is_copy, pairs))
+    near = _linked(len(source), np.array(pairs, np.int64).reshape(-1, 2)[agree].T)
     is_family = np.bincount(near)[near] <= _LARGEST_FAMILY
     return joined(np.where(is_family, near, -1 - np.arange(len(near))), checks.pixel_digests)
 
@@ -43,22 +47,15 @@ def find_byte_copies(source: Source, threads: int) -> np.ndarray:
     copies = -1 - np.arange(len(source))
     if source.sizes is None:
         return joined(copies)
-    sizes = source.sizes[source.rows]
+    sizes = source.sizes
     _, kind, counts = np.unique(
         sizes * (source.strata.max() + 1) + source.strata, return_inverse=True, return_counts=True
     )
     suspects = np.flatnonzero((counts[kind] > 1) & (sizes > 0)).tolist()
 
-    def digest(index: int) -> int:
-        try:
-            return content_digest(source.load(index))
-        except UnreadableImage:
-            return -1 - index
-
-    with ThreadPoolExecutor(threads) as pool:
-        for start in range(0, len(suspects), _WINDOW):
-            some = suspects[start : start + _WINDOW]
-            copies[some] = list(pool.map(digest, some))
+    for start in range(0, len(suspects), _WINDOW):
+        digests = source.survey(suspects[start : start + _WINDOW], content_digest, threads)
+        copies[list(digests)] = list(digests.values())
     return joined(copies)
 
 
@@ -67,10 +64,10 @@ def joined(*columns: np.ndarray) -> np.ndarray:
     count = len(columns[0])
     uniques = (np.unique(column, return_index=True, return_inverse=True) for column in columns)
     firsts = np.concatenate([first[inverse] for _, first, inverse in uniques])
-    return linked(count, np.stack([np.tile(np.arange(count), len(columns)), firsts]))
+    return _linked(count, np.stack([np.tile(np.arange(count), len(columns)), firsts]))
 
 
-def linked(count: int, pairs: np.ndarray) -> np.ndarray:
+def _linked(count: int, pairs: np.ndarray) -> np.ndarray:
     from scipy.sparse import coo_array, csgraph
 
     links = coo_array((np.ones(pairs.shape[1], bool), tuple(pairs)), (count, count))
@@ -103,13 +100,6 @@ def _candidates(checks: Checks, rows: np.ndarray) -> Iterator[tuple[int, int]]:
         nearest = distances.topk(2, largest=False)
         for row, place in (nearest.values < limit).nonzero().tolist():
             yield int(rows[start + row]), int(rows[first + nearest.indices[row, place]])
-
-
-def _are_one_picture(
-    source: Source, checks: Checks, preprocessing: Preprocessing, pair: tuple[int, int]
-) -> bool:
-    sizes = [(int(checks.widths[i]), int(checks.heights[i])) for i in pair]
-    return are_one_picture(map(source.load, pair), sizes, preprocessing)
 
 
 def are_one_picture(

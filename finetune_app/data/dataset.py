@@ -1,7 +1,6 @@
 """The checked data set of a run: its targets, splits and decoded images."""
 
 import zlib
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,10 +12,10 @@ from finetune_app.data import findings
 from finetune_app.data.copies import find_byte_copies, find_copies, joined
 from finetune_app.data.decode import digest, upright
 from finetune_app.data.fingerprint import Fingerprint, differences, hexdigest, whole_split
-from finetune_app.data.folds import FOLD, POOL, assign_folds, classes_in_one_fold, pooled
+from finetune_app.data.folds import FOLD, POOL, assign_folds, first_deal, pooled
 from finetune_app.data.formats import UnreadableImage
 from finetune_app.data.preprocessing import Preprocessing
-from finetune_app.data.samples import ONE, SPLITS, TEST, TRAIN, VALIDATION, Source
+from finetune_app.data.samples import SPLITS, TEST, TRAIN, VALIDATION, Source
 from finetune_app.data.split import Splits, assign_splits, hold_out, share_of
 from finetune_app.data.store import Checks, ImageStore, content_digest
 from finetune_app.runtime.cache import Cache
@@ -28,7 +27,7 @@ from finetune_app.runtime.world import World
 _LARGE = 100_000
 _QUICKLY_DECODED = 2_000
 # The images whose content stands for a set that is decoded lazily.
-_WITNESSES = 64
+_SAMPLED = 64
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,6 @@ class Dataset:
     notes: list[str]  # what was chosen
     is_lazy: bool  # whether a run decodes each image only when it is met, with no full pass
     checks: Checks | None  # None if lazy, and in a quick look at a large set
-    is_small: bool  # enough for the fingerprint to list each image
     folds: np.ndarray  # each training image's fold, from 1; all 0 without data.folds
 
     @property
@@ -62,7 +60,7 @@ class Dataset:
         return self.source.name(index)
 
     def counts(self, split: str) -> np.ndarray:
-        return self.source.counts(self.splits[split])
+        return self.source.labels.counts(self.splits[split])
 
     def fold(self, number: int, fraction: float, seed: int) -> "Dataset":
         """What trains without that fold, and validates on a `fraction` of the rest, or on it."""
@@ -104,24 +102,24 @@ class Dataset:
             return np.unique(self.checks.content_digests[rows])
         if source.sizes is None:
             return np.zeros(0, np.int64)
-        sizes = source.sizes[source.rows[rows]].tolist()
+        sizes = source.sizes[rows].tolist()
         return np.unique(np.fromiter(map(name_mark, map(source.name, rows), sizes), np.int64))
 
     def fingerprint(self) -> Fingerprint:
         source, checks = self.source, self.checks
-        if checks and self.is_small:
+        if checks and len(source) < _LARGE:
             return {
                 source.name(i): [split, source.label(i), content.hex()]
                 for split, members in self._by_fold(self.splits).items()
                 for i in members.tolist()
                 for content in [int(checks.content_digests[i]).to_bytes(8, signed=True)]
             }
-        sizes, witnesses = source.found.listing.sizes, [] if checks else _witnesses(source)
-        stand_ins = source.rows if sizes is None else sizes[source.rows]
+        sampled = [] if checks else _sampled_digests(source)
+        stand_ins = source.rows if source.sizes is None else source.sizes
         contents, fingerprint = checks.content_digests if checks else stand_ins, Fingerprint()
         for split, members in self._by_fold(self.assigned).items():
             labels = hexdigest([source.classes, source.targets[members]])
-            content = hexdigest([contents[members], [] if fingerprint else witnesses])
+            content = hexdigest([contents[members], [] if fingerprint else sampled])
             fingerprint |= whole_split(split, len(members), labels, content)
         return fingerprint
 
@@ -159,11 +157,11 @@ def load_dataset(
         notes.append(f"The {joining:,} validation image(s) join the folds.")
         source = pooled(source)
     threads = data.workers or cores_per_rank(world)
-    images, is_small = ImageStore(source, preprocessing, data, threads), count < _LARGE
-    is_lazy = data.decode == "lazy" or (data.decode == "auto" and not is_small)
+    images = ImageStore(source, preprocessing, data, threads)
+    is_lazy = data.decode == "lazy" or (data.decode == "auto" and count >= _LARGE)
     entry, checks = "" if is_lazy else images.plan_storage(cache), None
     if is_lazy:
-        _refuse_other_copies(_witnesses(source), world)
+        _refuse_other_copies(_sampled_digests(source), world)
         notes.append(
             f"The {count:,} images are decoded when they are met, and only copies of whole files "
             "are looked for. data.decode=first checks them all beforehand, and caches them if they "
@@ -199,15 +197,16 @@ def load_dataset(
             splits[split] = world.on_main(partial(images.readable, before := splits[split]))
             if lost := len(before) - len(splits[split]):
                 warnings.append(f"{lost} {split} image(s) cannot be read, and are not scored.")
-    if source.label_kind == ONE and np.count_nonzero(source.counts(splits[TRAIN])) < 2:
+    if len(source.labels.present(splits[TRAIN])) < source.labels.fewest_classes:
         raise UserError("The training split has readable images of fewer than two classes.")
     for split in used:
         if not len(splits[split]):
             raise UserError(f"The {split} split has no readable images.")
     folds = np.zeros(count, np.int64)
     if data.folds:
-        folds = assign_folds(source, splits[TRAIN], families, data.folds, config.seed)
-        warnings += classes_in_one_fold(source, folds)
+        first = first_deal(source, data.folds, config.seed)
+        folds = assign_folds(source, splits[TRAIN], families, data.folds, config.seed, first)
+        warnings += findings.classes_in_one_fold(source, folds)
     elif source.groups:
         sides = (len(np.unique(source.groups.codes[splits[s]])) for s in (TRAIN, VALIDATION))
         notes.append("Training has images of {} group(s), and validation of {}.".format(*sides))
@@ -217,16 +216,12 @@ def load_dataset(
         warnings += findings.lost_signal(source, usable, checks, preprocessing)
     return Dataset(
         *(source, splits, assigned, families, left_out, images, preprocessing),
-        *(warnings, notes, is_lazy, checks, is_small, folds),
+        *(warnings, notes, is_lazy, checks, folds),
     )
 
 
-def _witnesses(source: Source) -> list[int]:
-    digests = []
-    for index in source.spread_sample(_WITNESSES):
-        with suppress(UnreadableImage):
-            digests.append(content_digest(source.load(index)))
-    return digests
+def _sampled_digests(source: Source) -> list[int]:
+    return list(source.survey(source.spread_sample(_SAMPLED), content_digest).values())
 
 
 def _refuse_other_copies(evidence: object, world: World) -> None:

@@ -1,5 +1,8 @@
 """The data check's warnings about a data set that can train, but may mislead."""
 
+from itertools import compress
+from typing import Any
+
 import numpy as np
 
 from finetune_app.data.preprocessing import Preprocessing
@@ -15,13 +18,21 @@ _MUCH_CROPPED = 0.5
 def absent_classes(source: Source, splits: Splits) -> list[str]:
     warnings = []
     for split, effect in {TRAIN: "cannot be learned", VALIDATION: "are not measured"}.items():
-        counts = source.counts(splits[split])
-        absent = [source.classes[at] for at in np.flatnonzero(counts == 0).tolist()]
-        if absent:
-            more = f" and {len(absent) - _MOST_NAMED} more" if len(absent) > _MOST_NAMED else ""
-            names = ", ".join(absent[:_MOST_NAMED])
-            warnings.append(f"Classes with no {split} images {effect}: {names}{more}.")
+        absent = source.labels.counts(splits[split]) == 0
+        warnings += _about_classes(f"Classes with no {split} images {effect}", source, absent)
     return warnings
+
+
+def classes_in_one_fold(source: Source, folds: np.ndarray) -> list[str]:
+    spread = sum(source.labels.counts(folds == n + 1) > 0 for n in range(folds.max()))
+    problem = "Classes that lie in one fold are scored by a model that has not learned them"
+    return _about_classes(problem, source, spread == 1)
+
+
+def _about_classes(problem: str, source: Source, which: Any) -> list[str]:
+    names = list(compress(source.classes, which))
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return [f"{problem}: {', '.join(names[:_MOST_NAMED])}{more}."] if names else []
 
 
 def not_scored(

@@ -3,18 +3,17 @@
 import math
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from finetune_app.config import Config
 from finetune_app.data import bands, emphasis, levels
-from finetune_app.data.decode import decode, upright_size
-from finetune_app.data.formats import UnreadableImage, opened
+from finetune_app.data.decode import size_of, upright_size
+from finetune_app.data.formats import opened
 from finetune_app.data.preprocessing import FITS, Preprocessing, channels_for
 from finetune_app.data.samples import Source
 from finetune_app.data.tiff import MAX_BANDS
@@ -27,8 +26,6 @@ _SAMPLE, _SAMPLE_OF_BANDS, _SAMPLE_OF_SHAPES, _SAMPLE_OF_SIZES = 256, 48, 4096, 
 _SAME_SHAPE = 1.05
 _MOST_WINDOWS = 7
 _FEW_LEVELS = 16
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -62,8 +59,7 @@ def choose_preprocessing(
 ) -> Preprocessing:
     """`given` is the weights' own."""
     data, used = config.data, tuple(config.data.bands or ())
-    look = partial(_look_at_bands, used) if used else _look
-    looks = _survey(source, source.spread_sample(_SAMPLE), look, config, world)
+    looks = _survey(source, source.spread_sample(_SAMPLE), partial(_look, used), config, world)
     sizes, counts = {look.size for look in looks}, {look.band_count for look in looks}
     if used and max(used) > max(counts, default=MAX_BANDS):
         raise UserError(f"data.bands names band {max(used)}, and the images have {max(counts)}.")
@@ -72,16 +68,21 @@ def choose_preprocessing(
         fit = "pad" if given.fit == "pad" else "squash"
     if fit == "crop" and not used and _windows(given, sizes) == 1:
         more = source.spread_sample(_SAMPLE_OF_SHAPES, None)  # a few long images would change that
-        sizes |= set(_survey(source, more, _size, config, world))
-    chosen = _fitted(given, fit)
+        sizes |= set(
+            _survey(source, more, lambda own: size_of(own, Preprocessing()), config, world)
+        )
+    # Squashing and padding are for showing all of an image, so they keep no margin.
+    [mode] = (mode for mode, name in FITS.items() if name == fit)
     by_band = zip(*(look.signals for look in looks if look.signals), strict=True)
     signals = [[signal for signal in band if signal] for band in by_band]
     chosen = replace(
-        chosen,
+        given,
+        crop_mode=mode,
+        crop_pct=given.crop_pct if fit == "crop" else 1.0,
         mean=_for_each_channel("mean", data.mean, used) or given.mean,
         std=_for_each_channel("std", data.std, used) or given.std,
         value_range=_value_range(data.value_range, signals, used),
-        windows=_windows(chosen, sizes) if fit == "crop" else 1,
+        windows=_windows(given, sizes) if fit == "crop" else 1,
         bands=used,
         band_count=_required_count(used, looks),
     )
@@ -91,73 +92,30 @@ def choose_preprocessing(
     if any(signals):
         _describe_range(chosen, signals, source)
     if not (data.mean or data.std) and emphasis.may_emphasise(given):
-        return _with_emphasis(chosen, source, config, world)
+        return emphasis.emphasised(chosen, source, data.workers or cores_per_rank(world), world)
     return chosen
 
 
 def usual_size(source: Source, config: Config) -> tuple[int, int]:
     """The (height, width) that most training images fit into, upright or lying."""
-    ask = partial(_size_of_bands, config.data.bands) if config.data.bands else _size
-    sizes = _survey(source, source.spread_sample(_SAMPLE_OF_SIZES), ask, config, World())
-    width, height = np.quantile(sizes or [(1, 1)], 0.75, 0).astype(int).tolist()
+    look = partial(_look, tuple(config.data.bands or ()))
+    looks = _survey(source, source.spread_sample(_SAMPLE_OF_SIZES), look, config, World())
+    sizes = [look.size for look in looks] or [(1, 1)]
+    width, height = np.quantile(sizes, 0.75, 0).astype(int).tolist()
     return height, width
 
 
-def _size_of_bands(used: list[int], content: bytes | Image.Image) -> tuple[int, int]:
-    return _look_at_bands(tuple(used), content).size
-
-
-def _with_emphasis(
-    chosen: Preprocessing, source: Source, config: Config, world: World
-) -> Preprocessing:
-    small, strata = replace(chosen, image_size=emphasis.SIDE, windows=1), source.strata
-
-    def measure(index: int) -> tuple[np.ndarray, int]:
-        return emphasis.band_statistics(decode(source.load(index), small)), strata[index]
-
-    if not (rows := _each(source.spread_sample(emphasis.SAMPLE), measure, config, world)):
-        return chosen
-    statistics, labels = map(np.array, zip(*rows, strict=True))
-    if not len(telling := emphasis.telling_bands(statistics, labels)):
-        return chosen
-    source.notes.append(
-        f"Band(s) {', '.join(str(chosen.bands[at]) for at in telling)} alone plainly follow the "
-        "labels, and start with more weight (data.std)."
-    )
-    return emphasis.emphasised(chosen, statistics, telling)
-
-
 def _survey(
-    source: Source, indices: list[int], ask: Callable[[Any], T], config: Config, world: World
-) -> list[T]:
-    return _each(indices, lambda index: ask(source.load(index)), config, world)
+    source: Source, indices: list[int], ask: Callable[[Any], Any], config: Config, world: World
+) -> list[Any]:
+    threads = config.data.workers or cores_per_rank(world)
+    return world.on_main(lambda: list(source.survey(indices, ask, threads).values()))
 
 
-def _each(indices: list[int], ask: Callable[[int], T], config: Config, world: World) -> list[T]:
-    def answer(index: int) -> T | None:
-        try:
-            return ask(index)
-        except UnreadableImage:
-            return None  # the data check names it
-
-    def answers() -> list[T]:
-        with ThreadPoolExecutor(config.data.workers or cores_per_rank(world)) as pool:
-            return [found for found in pool.map(answer, indices) if found is not None]
-
-    return world.on_main(answers)
-
-
-def _size(content: bytes | Image.Image) -> tuple[int, int]:
-    with opened(content) as image:
-        return upright_size(image)
-
-
-def _look(content: bytes | Image.Image) -> _Look:
-    with opened(content) as image:
-        return _Look(upright_size(image), [levels.measure(image, content)])
-
-
-def _look_at_bands(used: tuple[int, ...], content: bytes | Image.Image) -> _Look:
+def _look(used: tuple[int, ...], content: bytes | Image.Image) -> _Look:
+    if not used:
+        with opened(content) as image:
+            return _Look(upright_size(image), [levels.measure(image, content)])
     found = bands.read_bands(content)
     height, width, count = found.values.shape
     planes = bands.picked(found, used) if count >= max(used) else []
@@ -187,22 +145,11 @@ def _value_range(typed: Any, signals: list[list[levels.Signal]], used: tuple[int
     return levels.choose_band_ranges(signals) if used else levels.choose_range(*signals or [[]])
 
 
-def _length(preprocessing: Preprocessing, size: tuple[int, int]) -> float:
-    """How many times longer than the input's shape an image is."""
-    (rows, columns), (width, height) = preprocessing.input_size, size
-    shape = width / height * rows / columns
-    return max(shape, 1 / shape)
-
-
-def _fitted(given: Preprocessing, fit: str) -> Preprocessing:
-    """Squashing and padding are for showing all of an image, so they keep no margin."""
-    [mode] = (mode for mode, name in FITS.items() if name == fit)
-    return replace(given, crop_mode=mode, crop_pct=given.crop_pct if fit == "crop" else 1.0)
-
-
 def _windows(preprocessing: Preprocessing, sizes: set[tuple[int, int]]) -> int:
     """How many cover the longest image. The number is odd, so that one lies in the middle."""
-    longest = max((_length(preprocessing, size) for size in sizes), default=1)
+    rows, columns = preprocessing.input_size
+    shapes = [width / height * rows / columns for width, height in sizes]
+    longest = max((max(shape, 1 / shape) for shape in shapes), default=1)
     return 1 if longest <= _SAME_SHAPE else min(math.ceil(longest) | 1, _MOST_WINDOWS)
 
 

@@ -2,33 +2,40 @@
 
 from pathlib import Path
 
+import numpy as np
+
 from finetune_app.config import DataConfig
+from finetune_app.data.labels.kind import UNLABELLED
+from finetune_app.data.labels.one_class import OneClass
 from finetune_app.data.layout import Folder, check_level, split_folders, split_of
 from finetune_app.data.masks import find_masks
 from finetune_app.data.samples import (
     MAX_IMAGES,
     TRAIN,
-    Coded,
-    Listing,
     PackedNames,
-    normalized,
+    Source,
     refuse_past,
     split_codes,
 )
+from finetune_app.data.text import normalized
 from finetune_app.data.walk import Walker, subfolders
 from finetune_app.runtime.errors import UserError
 
 
-def list_images(root: Path) -> tuple[list[str], list[str]]:
-    """The paths from `root` of the images under it, without masks, and warnings."""
+def list_images(root: Path) -> Source:
+    """The images under a folder without their masks, or one file. None has a label."""
     walker = Walker()
-    names = list(walker.names(root))
+    names = list(walker.names(root)) if root.is_dir() else [""]
     masks = find_masks(root, names)[0]
-    left_out = [f"Left out {len(masks)} mask(s), such as {root / min(masks)}."] if masks else []
-    return [name for name in names if name not in masks], left_out + walker.warnings()
+    warnings = [f"Left out {len(masks)} mask(s), such as {root / min(masks)}."] if masks else []
+    kept, count = (name for name in names if name not in masks), len(names) - len(masks)
+    splits, labels = np.zeros(count, np.int8), OneClass([], np.full(count, UNLABELLED, np.int8))
+    return Source(
+        PackedNames(kept), splits, labels, root=root, warnings=warnings + walker.warnings()
+    )
 
 
-def list_class_folders(root: Path, config: DataConfig) -> Listing:
+def list_class_folders(root: Path, config: DataConfig) -> Source:
     walker = Walker(config)
     names = list(walker.names(root))
     refuse_past(len(names), MAX_IMAGES, f"images under {root}")
@@ -72,17 +79,18 @@ def list_class_folders(root: Path, config: DataConfig) -> Listing:
             warnings.append(f"Left out {len(unused)} image(s) {where}, such as {root / unused[0]}.")
     warnings += _empty_folders(root, tree, list(prefixes), walker) + walker.warnings()
 
-    classes = Coded.of(labels)
-    listing = Listing(PackedNames(kept), split_codes(kept_splits), classes.values, classes.codes)
-    # Two folders side by side were made on purpose.
-    listing.deliberate = frozenset(
-        n for n, s in zip(labels, kept_splits, strict=True) if s == TRAIN
+    read = ", ".join(f"{folder}/ as {split}" for folder, split in splits.items())
+    return Source(
+        PackedNames(kept),
+        split_codes(kept_splits),
+        OneClass.of(labels),
+        root=root,
+        # Two folders side by side were made on purpose.
+        deliberate=frozenset(n for n, s in zip(labels, kept_splits, strict=True) if s == TRAIN),
+        missing=missing,
+        warnings=warnings,
+        notes=[] if all(map(split_of, splits)) else [f"Reading the split folders {read}."],
     )
-    listing.missing, listing.warnings = missing, warnings
-    if not all(map(split_of, splits)):
-        read = ", ".join(f"{folder}/ as {split}" for folder, split in splits.items())
-        listing.notes.append(f"Reading the split folders {read}.")
-    return listing
 
 
 def _empty_folders(root: Path, tree: Folder, prefixes: list[str], walker: Walker) -> list[str]:

@@ -11,8 +11,6 @@ from finetune_app.runtime.errors import UserError
 # Two more splits of a fold's data set: the images of that fold, and those of all folds.
 FOLD, POOL = "fold", "pool"
 
-_MOST_NAMED = 20
-
 
 def pooled(source: Source) -> Source:
     """The source with its validation images among the training images."""
@@ -28,18 +26,10 @@ def first_deal(source: Source, count: int, seed: int) -> np.ndarray:
     """
     members = np.flatnonzero(source.splits != SPLITS.index(TEST))
     groups = source.groups.codes if source.groups else np.arange(len(source))
-    return _numbered(source, members, groups, count, seed)
+    return assign_folds(source, members, groups, count, seed)
 
 
 def assign_folds(
-    source: Source, members: np.ndarray, families: np.ndarray, count: int, seed: int
-) -> np.ndarray:
-    """The first deal, but for the families that it parted. 0 is for all other images."""
-    before = first_deal(source, count, seed)[members] - 1
-    return _numbered(source, members, families, count, seed, before)
-
-
-def _numbered(
     source: Source,
     members: np.ndarray,
     families: np.ndarray,
@@ -47,7 +37,8 @@ def _numbered(
     seed: int,
     before: np.ndarray | None = None,
 ) -> np.ndarray:
-    folds = np.zeros(len(source), np.int64)
+    """From 1, and 0 for all but `members`. Families stay where `before` has them in one fold."""
+    folds, before = np.zeros(len(source), np.int64), None if before is None else before[members] - 1
     folds[members] = 1 + deal(source.strata[members], families[members], count, seed, before)
     if len(np.unique(folds[members])) < count:
         found = len(np.unique(families[members]))
@@ -86,15 +77,3 @@ def deal(
         counts[fold, own] += images
         filled[fold] += sizes[group]
     return np.asarray(folds[groups])
-
-
-def classes_in_one_fold(source: Source, folds: np.ndarray) -> list[str]:
-    """A warning, as the model that scores such a class has never seen it."""
-    spread = sum(source.counts(np.flatnonzero(folds == n + 1)) > 0 for n in range(folds.max()))
-    if not (names := [source.classes[at] for at in np.flatnonzero(spread == 1).tolist()]):
-        return []
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return [
-        "Classes that lie in one fold are scored by a model that has not learned them: "
-        f"{', '.join(names[:_MOST_NAMED])}{more}."
-    ]

@@ -11,28 +11,16 @@ from unicodedata import normalize
 import numpy as np
 
 from finetune_app.config import DataConfig
-from finetune_app.data.classes import Labels, joined_labels, spelling
 from finetune_app.data.labels.columns import FROM_FOLDERS, Roles
 from finetune_app.data.labels.headers import plain
+from finetune_app.data.labels.kind import Labels, stacked
 from finetune_app.data.labels.locate import Locator, split_in
 from finetune_app.data.labels.reading import read_table
 from finetune_app.data.labels.suggested import without_guesses
 from finetune_app.data.labels.table import Column, Table, TableError
-from finetune_app.data.labels.targets import read_targets
 from finetune_app.data.layout import split_of
-from finetune_app.data.samples import (
-    COLUMNS,
-    ONE,
-    SEVERAL,
-    SPLITS,
-    TEST,
-    TRAIN,
-    Coded,
-    Listing,
-    PackedNames,
-    split_codes,
-    visible,
-)
+from finetune_app.data.samples import SPLITS, TEST, TRAIN, Coded, PackedNames, Source, split_codes
+from finetune_app.data.text import spelling, visible
 from finetune_app.data.walk import Walker, existing_folder
 from finetune_app.runtime.errors import UserError, listing
 
@@ -47,7 +35,7 @@ class _Row(NamedTuple):
     group: str = ""
 
 
-def label_paths(config: DataConfig) -> tuple[Path, dict[str, Path]]:
+def _label_paths(config: DataConfig) -> tuple[Path, dict[str, Path]]:
     """The root of the images, and each split's label file."""
     paths = {}
     for split, key in zip(SPLITS, ("labels", "validation_labels", "test_labels"), strict=True):
@@ -59,34 +47,42 @@ def label_paths(config: DataConfig) -> tuple[Path, dict[str, Path]]:
     return existing_folder(config.root or above, "data.root"), paths
 
 
-def list_label_files(config: DataConfig, kind: str, known: Sequence[str] = ()) -> Listing:
-    """`known` are the classes of a trained model, where the labels are to score it."""
-    root, paths = label_paths(config)
+def list_label_files(
+    config: DataConfig, kind: type[Labels], known: Sequence[str] = (), is_addition: bool = False
+) -> Source:
+    """`known` are the classes of a trained model, or of the labels that these add to."""
+    root, paths = _label_paths(config)
     locator = Locator(root, walker := Walker(config, paths.values()))
     rows: list[_Row] = []
+    tables: list[Table] = []
     parts: list[Labels] = []
     for split, path in paths.items():
         folder = os.path.relpath(path.parent, root) if len(paths) > 1 else ""
         try:  # another split's file is read in terms of the first
-            table = read_table(path, config, (locator.exactly, locator.loosely))
+            table = without_guesses(read_table(path, config, (locator.exactly, locator.loosely)))
             terms = parts[0].classes if parts else known
-            own, labels = _read(table, locator, config, kind, terms, folder and split, folder)
+            tables.append(replace(table, known=terms, is_addition=is_addition))
+            own, labels = _read(tables[-1], locator, kind, folder and split, folder)
         except TableError as error:
             raise UserError(f"Label file {path}: {error}") from None
         rows += own
         parts.append(labels)
-    labels = joined_labels(parts)
+    table, labels = tables[0], stacked(parts)
 
     firsts = _first_rows(rows, labels, paths[TRAIN])
     kept = [rows[at] for at in firsts.values()]
     splits = [row.split for row in kept]
-    splits = splits if any(splits) else _by_folders(firsts, config, bool(known), labels.notes)
-    targets = labels.targets[list(firsts.values())]
-    found = Listing(PackedNames(firsts), split_codes(splits), labels.classes, targets)
-    found.notes = labels.notes
-    found.groups = Coded.of(row.group for row in kept) if config.group_column else None
-    found.missing = [f"{row.missing} (line {row.line})" for row in rows if row.missing]
-    found.warnings = labels.warnings + walker.warnings()
+    splits = splits if any(splits) else _by_folders(firsts, config, bool(known), table.notes)
+    found = Source(
+        PackedNames(firsts),
+        split_codes(splits),
+        labels.take(list(firsts.values())),
+        Coded.of(row.group for row in kept) if config.group_column else None,
+        root,
+        missing=[f"{row.missing} (line {row.line})" for row in rows if row.missing],
+        warnings=table.warnings + walker.warnings(),
+        notes=table.notes,
+    )
     if unlisted := locator.unlisted(firsts):
         some = f"{len(unlisted)} image(s) that {paths[TRAIN]} does not list, such as {unlisted[0]}"
         found.warnings.insert(0, f"Left out {some}.")
@@ -102,35 +98,26 @@ def list_label_files(config: DataConfig, kind: str, known: Sequence[str] = ()) -
 
 
 def _read(
-    table: Table,
-    locator: Locator,
-    config: DataConfig,
-    kind: str,
-    known: Sequence[str],
-    split: str,
-    folder: str,
+    table: Table, locator: Locator, kind: type[Labels], split: str, folder: str
 ) -> tuple[list[_Row], Labels]:
     """Where each split has a label file, `split` and `folder` are this one's."""
-    table, config = without_guesses(table, config)
-    roles = Roles(table, config)
-    file, split_column, chosen = roles.file(locator), roles.split(), roles.labels(kind, known)
+    roles = Roles(table)
+    file, split_column, chosen = roles.file(locator), roles.split(), roles.labels(kind)
     for column in (file, *roles.group):
         column.refuse("".__eq__, "which cannot be empty. Fill it in, or delete the row.")
-        column.refuse(lambda cell: "\n" in cell, "as a quote is left open.")
+        column.refuse_open_quote()
     has_splits = split_column and split in ("", TRAIN)
     splits = _splits(*split_column) if has_splits else np.full(len(file.codes), split, object)
     # Two spellings of one patient would let it cross the split.
     groups = [c.map(lambda cell: spelling(normalize("NFKC", cell))) for c in roles.group]
-    has_row_for_each = len(set(zip(file.codes, chosen[0].codes, strict=True))) > len(file.cells)
-    table = replace(table, columns=chosen)
-    labels = read_targets(table, config, kind, known, splits == TEST, has_row_for_each)
-    labels.notes = roles.notes
+    repeats = len(set(zip(file.codes, chosen.columns[0].codes, strict=True))) > len(file.cells)
+    labels = kind.read(replace(chosen, may_await=splits == TEST, has_row_for_each=repeats))
 
     fitting = {cell: locator.exactly(cell, folder) for cell in file.cells}
     if not any(fitting.values()):
         fitting = {cell: locator.loosely(cell) for cell in fitting}
         pairs = (f"{cell} is taken for {own[0]}" for cell, own in fitting.items() if own)
-        labels.notes += [f"No name is exact. For one, {pair}." for pair in islice(pairs, 1)]
+        table.notes.extend(f"No name is exact. For one, {pair}." for pair in islice(pairs, 1))
     rows = []
     columns = file.map(), file.lines, splits, labels.labelled, *groups
     for cell, line, own, is_labelled, *group in zip(*columns, strict=True):
@@ -172,16 +159,11 @@ def _by_folders(
 
 
 def _first_rows(rows: list[_Row], labels: Labels, path: Path) -> dict[str, int]:
-    """Each image's first row, in order of name. Under multi_label it gets the others' labels."""
-    kind, targets = labels.kind, labels.targets
+    """Each image's first row, in order of name. It gets the labels of the others."""
 
     def described(at: int) -> str:
-        label = targets[at].tolist()
-        label = f"'{spelling(labels.classes[label])}'" if kind == ONE and label >= 0 else label
-        if kind == COLUMNS:
-            label = {labels.classes[n]: v for n, v in enumerate(label) if v and not np.isnan(v)}
         where = f"in {rows[at].split or TRAIN}{rows[at].group and f', group {rows[at].group},'}"
-        return where if kind == SEVERAL else f"{label} {where}"
+        return where if labels.are_lists else f"'{spelling(labels.text(at))}' {where}"
 
     firsts: dict[str, int] = {}
     conflicts = []
@@ -190,9 +172,9 @@ def _first_rows(rows: list[_Row], labels: Labels, path: Path) -> dict[str, int]:
             if described(at) != described(first):
                 both = (f"{described(own)} on line {rows[own].line}" for own in (first, at))
                 conflicts.append(f"{row.image}: {', '.join(both)}")
-            elif kind == SEVERAL:
-                targets[first] = np.fmax(targets[first], targets[at])
+            else:
+                labels.merge(first, at)
     if conflicts:
-        advice = " For several labels an image, use task=multi_label." if kind == ONE else ""
+        advice = " For several labels an image, use task=multi_label." * (labels.targets.ndim == 1)
         raise UserError(f"{path} gives conflicting labels or splits.{advice}{listing(conflicts)}")
     return dict(sorted(firsts.items()))

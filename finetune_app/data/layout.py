@@ -6,10 +6,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from finetune_app.data.samples import SPLIT_NAMES, TRAIN
+from finetune_app.data.samples import TEST, TRAIN, VALIDATION
 from finetune_app.runtime.errors import UserError
 
-_SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(SPLIT_NAMES)})(?![a-z])")
+_SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("val", "valid", "validation"), VALIDATION),
+    **dict.fromkeys(("test", "testing"), TEST),
+}
+_SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(_SPLIT_NAMES)})(?![a-z])")
 # What archives call their folders, and nobody calls a class.
 _NOT_A_CLASS = re.compile(
     r"(.*[ _-])?data ?sets?|data|images?|imgs?|archive|examples?|samples?|previews?|docs?|assets"
@@ -41,7 +46,7 @@ class Folder:
 
 def split_of(name: str) -> str | None:
     """The split that a name such as `Training_set` stands for."""
-    return SPLIT_NAMES.get(re.sub(r"[ _-]?(set|data|images)$", "", name.strip().lower()))
+    return _SPLIT_NAMES.get(re.sub(r"[ _-]?(set|data|images)$", "", name.strip().lower()))
 
 
 def split_folders(root: Path, tree: Folder) -> dict[str, str]:
@@ -67,7 +72,7 @@ def _affixed(tree: Folder) -> dict[str, str]:
     for name in tree.folders:
         words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
         if len(found := _SPLIT_WORD.findall(words)) == 1:
-            families.setdefault(_SPLIT_WORD.sub("*", words), {})[name] = SPLIT_NAMES[found[0]]
+            families.setdefault(_SPLIT_WORD.sub("*", words), {})[name] = _SPLIT_NAMES[found[0]]
     paired = [f for f in families.values() if len(set(f.values())) > 1 and TRAIN in f.values()]
     return paired[0] if len(paired) == 1 else {}
 

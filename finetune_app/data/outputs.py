@@ -40,6 +40,5 @@ def spans(outputs: Sequence[str]) -> dict[str, Span]:
 
 def by_column(outputs: Sequence[str]) -> list[str]:
     """The same outputs, with those of one column as neighbours."""
-    columns = [column_and_label(output)[0] for output in outputs]
-    first = {column: columns.index(column) for column in set(columns)}
-    return [outputs[at] for at in sorted(range(len(outputs)), key=lambda at: first[columns[at]])]
+    order = list(dict.fromkeys(column_and_label(output)[0] for output in outputs))
+    return sorted(outputs, key=lambda output: order.index(column_and_label(output)[0]))

@@ -1,49 +1,27 @@
-"""What every data source produces. It is held in arrays, so that millions of images stay small."""
+"""The table of samples. It is held in arrays, so that millions of images stay small."""
 
-import re
-import unicodedata
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Protocol
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image
 
-from finetune_app.data.outputs import column_and_label
+from finetune_app.data.formats import UnreadableImage, read_file
 from finetune_app.runtime.errors import UserError
 
+if TYPE_CHECKING:
+    from finetune_app.data.labels.kind import Labels
+
 TRAIN, VALIDATION, TEST = SPLITS = "train", "validation", "test"
-
-SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), TRAIN),
-    **dict.fromkeys(("val", "valid", "validation"), VALIDATION),
-    **dict.fromkeys(("test", "testing"), TEST),
-}
-
-# What an image's label is: one class, several labels, measurements, or columns that each hold a
-# class or a measurement.
-ONE, SEVERAL, NUMBERS, COLUMNS = "one", "several", "numbers", "columns"
-UNLABELLED = -1
 
 MAX_IMAGES = 20_000_000
 MAX_CLASSES = 100_000
 # Several labels are held as a table of images by labels.
 MAX_LABEL_CELLS = 1_000_000_000
-
-# Colour codes, control and zero-width characters, and joiners, which count only inside the words
-# of other scripts and in emoji.
-_INVISIBLE = re.compile(
-    r"\x1b\[[\d;]*m|[\0-\x08\x0e-\x1b\x7f-\x84\x86-\x9f\xad\u061c\u180e\u200b\u200e\u200f"
-    r"\u202a-\u202e\u2060-\u206f\ufeff]"
-    r"|(?<![^\0-\u04ff])[\u200c\u200d]+|[\u200c\u200d]+(?![^\0-\u04ff])"
-)
-
-
-class Names(Protocol):
-    """Each image's name. For a file, that is its path from `data.root`."""
-
-    def __getitem__(self, row: int, /) -> str: ...
 
 
 class PackedNames:
@@ -54,7 +32,7 @@ class PackedNames:
         self._starts = np.cumsum([0, *map(len, encoded)])
         self._text = b"".join(encoded)
 
-    def __getitem__(self, row: int) -> str:
+    def __call__(self, row: int) -> str:
         return self._text[self._starts[row] : self._starts[row + 1]].decode(errors="surrogatepass")
 
 
@@ -68,7 +46,7 @@ class NumberedNames:
         part = int(np.searchsorted(self._starts, row, side="right")) - 1
         return self._parts[part], int(row - self._starts[part])
 
-    def __getitem__(self, row: int) -> str:
+    def __call__(self, row: int) -> str:
         return "{}/{}".format(*self.place(row))
 
 
@@ -86,17 +64,21 @@ class Coded:
         return cls(list(numbers), codes)
 
 
-@dataclass
-class Listing:
-    """A source's images with their labels, as it found them."""
+@dataclass(frozen=True)
+class Source:
+    """Images with their labels, splits and groups, numbered from 0. None is decoded.
 
-    names: Names
+    `name_row` and `load_row` go by the rows as they were first listed, which `take` keeps track of.
+    """
+
+    name_row: Callable[[int], str]
     splits: np.ndarray  # each image's place in SPLITS
-    classes: list[str]
-    # ONE: a place in `classes`, or UNLABELLED. SEVERAL: 1 or 0 for each of them. NUMBERS: a value
-    # for each of them. COLUMNS: either, as `outputs.py` names them. NaN is a cell that is unknown.
-    targets: np.ndarray
+    labels: "Labels"
     groups: Coded | None = None
+    root: Path = Path()  # where the names of files start
+    load_row: Callable[[int], bytes | Image.Image] | None = None  # for images that are no files
+    taken: np.ndarray | None = None
+    stamp: str = ""  # changes whenever an image may have
     # Each image's bytes, or 0 if unknown. They stand for its content where it is decoded lazily.
     sizes: np.ndarray | None = None
     # Classes that are surely spelled as they were meant.
@@ -105,81 +87,65 @@ class Listing:
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-
-@dataclass(frozen=True)
-class Found:
-    """What a data source returns."""
-
-    listing: Listing
-    load: Callable[[int], bytes | Image.Image]  # by row of the listing; called from threads
-    stamp: str  # changes whenever an image may have
-
-
-@dataclass(frozen=True)
-class Source:
-    """The images that a run uses, numbered from 0, with the classes settled. None is decoded."""
-
-    found: Found
-    label_kind: str
-    rows: np.ndarray  # each image's row in the listing
-    splits: np.ndarray
-    classes: list[str]  # the model's outputs
-    targets: np.ndarray
-    groups: Coded | None
-    warnings: list[str]
-    notes: list[str]
-
     def __len__(self) -> int:
-        return len(self.rows)
-
-    @property
-    def stamp(self) -> str:
-        """Changes whenever an image may have."""
-        return self.found.stamp
-
-    @property
-    def sizes(self) -> np.ndarray | None:
-        """The bytes of each row of the listing, if they are known. `rows` picks the images'."""
-        return self.found.listing.sizes
+        return len(self.splits)
 
     @cached_property
-    def numbers(self) -> np.ndarray:
-        return number_outputs(self.label_kind, self.classes)
+    def rows(self) -> np.ndarray:
+        return np.arange(len(self)) if self.taken is None else self.taken
+
+    @property
+    def classes(self) -> list[str]:
+        return self.labels.classes
+
+    @property
+    def targets(self) -> np.ndarray:
+        return self.labels.targets
 
     @property
     def strata(self) -> np.ndarray:
-        """A number from 0 up for each image. A fair split takes a share of each number."""
-        if self.label_kind == ONE:
-            return self.targets
-        if self.numbers.all():
-            return bands(self.targets)
-        flags = (self.targets > 0) & ~self.numbers
-        rarity = flags / flags.sum(0).clip(min=1)
-        return np.where(rarity.any(1), rarity.argmax(1), len(self.classes))
+        return self.labels.strata
 
     def name(self, index: int) -> str:
-        return self.found.listing.names[int(self.rows[index])]
+        return self.name_row(int(self.rows[index]))
+
+    def path(self, index: int) -> Path:
+        return self.root / self.name(index)
 
     def load(self, index: int) -> bytes | Image.Image:
-        return self.found.load(int(self.rows[index]))
+        """Threads may call it."""
+        if self.load_row:
+            return self.load_row(int(self.rows[index]))
+        return read_file(self.path(index))
+
+    def survey(
+        self, indices: Sequence[int], ask: Callable[[Any], Any], threads: int = 1
+    ) -> dict[int, Any]:
+        """What `ask` says of each of these images that can be read."""
+
+        def answer(index: int) -> Any:
+            try:
+                return ask(self.load(index))
+            except UnreadableImage:
+                return None  # the data check names it
+
+        with ThreadPoolExecutor(threads) as pool:
+            answers = zip(indices, pool.map(answer, indices), strict=True)
+            return {index: found for index, found in answers if found is not None}
 
     def label(self, index: int) -> str:
-        """An image's target as text."""
-        target = self.targets[index]
-        if self.label_kind == ONE:
-            return self.classes[target]
-        if self.label_kind == NUMBERS:
-            return ", ".join("unknown" if np.isnan(value) else str(value) for value in target)
-        return ", ".join(
-            f"{self.classes[at]}={target[at]!s}" if self.numbers[at] else self.classes[at]
-            for at in np.flatnonzero(occurring(target, self.numbers)).tolist()
-        )
+        return self.labels.text(index)
 
-    def counts(self, indices: np.ndarray) -> np.ndarray:
-        """How many of these images have each class, label or measurement."""
-        if self.label_kind == ONE:
-            return np.bincount(self.targets[indices], minlength=len(self.classes))
-        return np.count_nonzero(occurring(self.targets[indices], self.numbers), axis=0)
+    def take(self, indices: np.ndarray | list[int]) -> "Source":
+        """These images, by their numbers or by a mask."""
+        return replace(
+            self,
+            taken=self.rows[indices],
+            splits=self.splits[indices],
+            labels=self.labels.take(indices),
+            groups=self.groups and Coded(self.groups.values, self.groups.codes[indices]),
+            sizes=None if self.sizes is None else self.sizes[indices],
+        )
 
     def spread_sample(self, count: int, split: str | None = TRAIN) -> list[int]:
         """Up to `count` images, the same ones for the same data under any seed."""
@@ -189,26 +155,6 @@ class Source:
         return indices.tolist()
 
 
-def number_outputs(kind: str, classes: Sequence[str]) -> np.ndarray:
-    """Which outputs are measurements."""
-    if kind == COLUMNS:
-        return np.array([not column_and_label(name)[1] for name in classes], bool)
-    return np.full(len(classes), kind == NUMBERS)
-
-
-def occurring(targets: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-    """The flags that say yes, and the measurements that are known."""
-    return np.where(numbers, ~np.isnan(targets), targets > 0)
-
-
-def bands(measurements: np.ndarray) -> np.ndarray:
-    """For each row, the fifth of the first column that it lies in, or 5 where that is unknown."""
-    first = measurements[:, 0]
-    known = first[~np.isnan(first)]
-    edges = np.quantile(known, np.arange(1, 5) / 5) if len(known) else []
-    return np.where(np.isnan(first), 5, np.searchsorted(edges, first))
-
-
 def split_codes(splits: Sequence[str]) -> np.ndarray:
     return np.fromiter(map(SPLITS.index, splits), np.int8, len(splits))
 
@@ -216,15 +162,3 @@ def split_codes(splits: Sequence[str]) -> np.ndarray:
 def refuse_past(count: int, limit: int, what: str, advice: str = "") -> None:
     if count > limit:
         raise UserError(f"Found {count:,} {what}, and the limit is {limit:,}. {advice}".strip())
-
-
-def normalized(name: str) -> str:
-    """macOS spells accented letters in two code points, and other systems in one."""
-    return unicodedata.normalize("NFC", name)
-
-
-def visible(text: str) -> str:
-    """The text as it looks: without what takes no room, and with single plain spaces."""
-    if not text.isprintable():
-        text = _INVISIBLE.sub("", text)
-    return " ".join(normalized(text).split())

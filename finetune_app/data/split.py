@@ -3,7 +3,8 @@
 import numpy as np
 
 from finetune_app.data.copies import joined
-from finetune_app.data.samples import NUMBERS, ONE, SPLITS, TEST, TRAIN, VALIDATION, Source, bands
+from finetune_app.data.labels.kind import Labels
+from finetune_app.data.samples import SPLITS, TEST, TRAIN, VALIDATION, Source
 from finetune_app.runtime.errors import UserError
 
 _MOST_TRIES = 200
@@ -33,15 +34,14 @@ def hold_out(
     source: Source, train: np.ndarray, families: np.ndarray, fraction: float, seed: int
 ) -> Splits:
     """Divide these images into a training and a validation split."""
-    targets, families = source.targets[train], families[train]
-    if source.label_kind == ONE and not source.groups:
-        held_out = _hold_out_by_class(targets, families, fraction, seed)
-    else:
-        held_out = _hold_out_groups(source.label_kind, targets, joined(families), fraction, seed)
-    if not held_out.any():
+    labels, families = source.labels.take(train), families[train]
+    if labels.targets.ndim == 1 and not source.groups:
+        held_out = _hold_out_by_class(labels.targets, families, fraction, seed)
         lack = "No class has two different images"
-        if source.groups or source.label_kind != ONE:
-            lack = f"All training images are {'in one group' if source.groups else 'the same'}"
+    else:
+        held_out = _hold_out_groups(labels, joined(families), fraction, seed)
+        lack = f"All training images are {'in one group' if source.groups else 'the same'}"
+    if not held_out.any():
         raise UserError(f"{lack}, so none is left for validation.")
     return {TRAIN: train[~held_out], VALIDATION: train[held_out]}
 
@@ -62,9 +62,7 @@ def _hold_out_by_class(
     return np.isin(copies, np.concatenate(chosen))
 
 
-def _hold_out_groups(
-    kind: str, targets: np.ndarray, groups: np.ndarray, fraction: float, seed: int
-) -> np.ndarray:
+def _hold_out_groups(labels: Labels, groups: np.ndarray, fraction: float, seed: int) -> np.ndarray:
     """Of many random splits by group, the one nearest to the fraction in every class."""
     from sklearn.model_selection import GroupShuffleSplit
 
@@ -72,9 +70,9 @@ def _hold_out_groups(
     if count < 2:
         return held_out
     # A column with gaps needs its known cells on both sides.
-    known = ~np.isnan(targets.reshape(len(targets), -1))
+    known = ~np.isnan(labels.targets.reshape(len(groups), -1))
     known = known[:, ~known.all(0)]
-    targets = bands(targets) if kind == NUMBERS else targets
+    targets = labels.targets if labels.has_classes else labels.strata
 
     def counts(rows: np.ndarray) -> np.ndarray:
         if targets.ndim > 1:

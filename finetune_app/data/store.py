@@ -2,7 +2,6 @@
 
 import time
 import zlib
-from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import astuple, dataclass
@@ -28,6 +27,7 @@ _CHECKS, _SKETCH = Column((5,), torch.int64), Column((SKETCH_SIDE**2,), torch.ui
 # A set that is decoded lazily may hold this many bad images, or this share of those met.
 _FEW_BAD_IMAGES, _FEW_BAD_SHARE = 100, 0.05
 _TIMED_BY_A_THREAD, _JPEGS_AT_ONCE = 8, 16
+_DAMAGED = "Warning: The cache of decoded images was damaged, so they stream from their files."
 
 
 @dataclass(frozen=True)
@@ -50,21 +50,12 @@ def content_digest(content: bytes | Image.Image) -> int:
 
 
 def decoding_seconds(
-    load: Callable[[int], bytes | Image.Image],
-    indices: Sequence[int] | np.ndarray,
-    preprocessing: Preprocessing,
-    threads: int,
+    source: Source, indices: list[int], preprocessing: Preprocessing, threads: int
 ) -> float:
     """For one image, with all threads at work, as timed on the first few."""
-
-    def work(index: int) -> None:
-        with suppress(UnreadableImage):
-            decode(load(int(index)), preprocessing)
-
-    started = time.perf_counter()
-    with ThreadPoolExecutor(threads) as pool:
-        count = len(list(pool.map(work, indices[: _TIMED_BY_A_THREAD * threads])))
-    return (time.perf_counter() - started) / max(1, count)
+    started, some = time.perf_counter(), indices[: _TIMED_BY_A_THREAD * threads]
+    source.survey(some, lambda content: decode(content, preprocessing).shape, threads)
+    return (time.perf_counter() - started) / max(1, len(some))
 
 
 class ImageStore:
@@ -83,13 +74,10 @@ class ImageStore:
         self._bad: set[int] = set()
         self._met = 0
         rows = zlib.crc32(source.rows.tobytes())
-        self.key = key_of(source.found.stamp, rows, astuple(preprocessing))
+        self.key = key_of(source.stamp, rows, astuple(preprocessing))
         self._entry = f"images-{self.key}"
         self.size = len(source) * self._pixels.row_bytes
         self.streams = True
-
-    def is_cached(self, cache: Cache) -> bool:
-        return cache.has(self._entry)
 
     def plan_storage(self, cache: Cache) -> str:
         """Decide whether the images fit the cache. Returns the entry that `decode_all` opens."""
@@ -120,7 +108,7 @@ class ImageStore:
                 return stored.read(indices, out)
             except DamagedCache:
                 self._stored = None
-                _warn("The cache of decoded images was damaged, so they stream from their files.")
+                terminal.say(_DAMAGED, stderr=True)
         if out is None:
             out = torch.empty((len(indices), *self._pixels.shape), dtype=torch.uint8)
         rows = out[: len(indices)].numpy()
@@ -135,7 +123,7 @@ class ImageStore:
         if not self.streams:
             return 0.0
         sample = self._source.spread_sample(_TIMED_BY_A_THREAD * self._threads)
-        return decoding_seconds(self._source.load, sample, self._preprocessing, self._threads)
+        return decoding_seconds(self._source, sample, self._preprocessing, self._threads)
 
     @property
     def decodes_on_device(self) -> bool:
@@ -200,8 +188,8 @@ class ImageStore:
     def _unchanged(self, index: int) -> bytes | Image.Image:
         if not isinstance(content := self._source.load(index), bytes):
             return content
-        sizes, now = self._source.found.listing.sizes, digest(content)
-        size = 0 if sizes is None else sizes[self._source.rows[index]]
+        sizes, now = self._source.sizes, digest(content)
+        size = 0 if sizes is None else sizes[index]
         if size not in (0, len(content)) or self._digests[index] not in (0, now):
             raise UserError(
                 f"{self._source.name(index)} changed during the run. Put it back to resume, or "
@@ -220,7 +208,7 @@ class ImageStore:
             )
         if index not in self._bad:
             self._bad.add(index)
-            _warn(f"{problem}. A blank image takes its place.")
+            terminal.say(f"Warning: {problem}. A blank image takes its place.", stderr=True)
         if len(self._bad) > max(_FEW_BAD_IMAGES, _FEW_BAD_SHARE * self._met):
             raise UserError(
                 f"{len(self._bad)} of the first {self._met} images cannot be read, which is too "
@@ -236,7 +224,3 @@ class ImageStore:
     def _blank(self) -> np.ndarray:
         grey = [round(255 * mean) for mean in self._preprocessing.mean]
         return np.full(self._pixels.shape, grey, np.uint8)
-
-
-def _warn(message: str) -> None:
-    terminal.say(f"Warning: {message}", stderr=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from finetune_app.config import DataConfig
 from finetune_app.data import dicom, formats
-from finetune_app.data.samples import normalized
+from finetune_app.data.text import normalized
 from finetune_app.runtime.errors import UserError
 
 MAX_DEPTH = 100
@@ -40,20 +40,14 @@ class Globs:
 
     def __init__(self, globs: Sequence[str]) -> None:
         bare = {glob: re.sub(r"^(\./|\*\*/|/)+|/+$", "", normalized(glob)) for glob in globs}
-        self._patterns = {glob: re.compile(fnmatch.translate(bare[glob]), re.I) for glob in globs}
-        self.hits = dict.fromkeys(globs, 0)
+        # The path is matched between slashes, so that a run starts and ends at one.
+        self.patterns = {g: re.compile(fnmatch.translate(f"*/{bare[g]}/*"), re.I) for g in globs}
+        self.unused = dict.fromkeys(globs)
 
     def fit(self, name: str) -> bool:
-        if not self._patterns:
-            return False
-        parts = normalized(name).split("/")
-        ends = range(1, len(parts) + 1)
-        runs = ["/".join(parts[start:end]) for end in ends for start in range(end)]
-        fitting = [
-            glob for glob, pattern in self._patterns.items() if any(map(pattern.match, runs))
-        ]
+        fitting = [g for g, own in self.patterns.items() if own.match(f"/{normalized(name)}/")]
         for glob in fitting:
-            self.hits[glob] += 1
+            self.unused.pop(glob, None)
         return bool(fitting)
 
 
@@ -70,28 +64,22 @@ class Walker:
 
     def names(self, root: Path) -> Iterator[str]:
         """Each image's path from `root`, in order. Broken links are among them."""
-        # Without recursion, and with each folder's real path to notice links that lead back up.
-        stack = [(_entries(str(root)), "", os.path.realpath(root))]
-        while stack:
-            entries, prefix, real = stack[-1]
-            entry = next(entries, None)
-            if entry is None:
-                stack.pop()
-            elif self.excluded.fit(name := prefix + entry.name):
+        return self._under(str(root), "", (os.path.realpath(root),))
+
+    def _under(self, folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[str]:
+        """`above` has the real paths down to this folder, to notice links that lead back up."""
+        if len(above) > MAX_DEPTH + 1:
+            raise UserError(
+                f"{Path(above[0], prefix.partition('/')[0])} holds folders nested over {MAX_DEPTH} "
+                "deep, which is the limit. Flatten them, or leave them out."
+            )
+        for entry in _entries(folder):
+            if self.excluded.fit(name := prefix + entry.name):
                 continue
-            elif os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
-                if entry.is_symlink():
-                    inner = os.path.realpath(entry)
-                    if any(Path(above).is_relative_to(inner) for *_, above in stack):
-                        continue
-                else:
-                    inner = os.path.join(real, entry.name)
-                if len(stack) > MAX_DEPTH:
-                    raise UserError(
-                        f"{root / name.partition('/')[0]} holds folders nested over {MAX_DEPTH} "
-                        "deep, which is the limit. Flatten them, or leave them out."
-                    )
-                stack.append((_entries(entry.path), f"{name}/", inner))
+            if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+                real = os.path.realpath(entry)
+                if not (entry.is_symlink() and any(Path(p).is_relative_to(real) for p in above)):
+                    yield from self._under(entry.path, f"{name}/", (*above, real))
             elif _is_image(entry, extension := os.path.splitext(entry.name)[1].lower()):
                 if entry.is_symlink() and not os.path.exists(entry):
                     self.broken_links.add(name)
@@ -103,8 +91,7 @@ class Walker:
                 self._example = self._example or entry.path
 
     def warnings(self) -> list[str]:
-        unused = [glob for glob, hits in self.excluded.hits.items() if not hits]
-        warnings = [f"Nothing fits '{glob}' in data.exclude." for glob in unused]
+        warnings = [f"Nothing fits '{glob}' in data.exclude." for glob in self.excluded.unused]
         if self._passed_over:
             counts = ", ".join(f"{n} {kind}" for kind, n in self._passed_over.most_common(10))
             advice = f"Convert any images to one of {', '.join(formats.FORMATS)}"
@@ -131,7 +118,7 @@ def subfolders(folder: Path) -> list[str]:
     return [entry.name for entry in _entries(str(folder)) if os.path.isdir(entry)]
 
 
-def _entries(folder: str) -> Iterator[os.DirEntry[str]]:
+def _entries(folder: str) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as found:
         kept = [e for e in found if e.name[0] != "." and e.name.lower() not in _LITTER]
-    return iter(sorted(kept, key=lambda entry: entry.name))
+    return sorted(kept, key=lambda entry: entry.name)

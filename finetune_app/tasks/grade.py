@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from finetune_app.data.labels.numbers import bare_number
+from finetune_app.data.labels.cells import bare_number
 from finetune_app.tasks.intervals import Z, bootstrap_variances
 from finetune_app.tasks.single_label import SingleLabel
 from finetune_app.tasks.task import Scores

@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from finetune_app.config import TrainConfig
+from finetune_app.data.labels.flags import Flags
 from finetune_app.runtime.errors import UserError
 from finetune_app.tasks import noise
 from finetune_app.tasks.calibration import calibration_error, sigmoid_scales
@@ -20,7 +21,8 @@ class MultiLabel(Task):
     """A sigmoid, a binary cross-entropy and a threshold for each label."""
 
     name = "multi_label"
-    label_kind = "several"
+    label_kind = Flags
+    problem_type = "multi_label_classification"
     metrics = ("mean_average_precision", "macro_f1", "micro_f1")
     about_outputs = (
         "It gives one logit for each label. With `task` from `config.json`, a label is present "
@@ -152,15 +154,8 @@ class MultiLabel(Task):
     def doubt(self, values: np.ndarray) -> np.ndarray:
         return np.asarray(1 - np.abs(2 * values - 1).min(1))
 
-    @property
-    def headers(self) -> list[str]:
-        return ["labels"]
-
-    def label_text(self, target: np.ndarray) -> str:
-        return ", ".join(self.classes[number] for number in np.flatnonzero(target > 0.5))
-
     def describe(self, row: np.ndarray) -> str:
-        return ", ".join(self.classes[number] for number in np.flatnonzero(row >= self.thresholds))
+        return self.label_text(row >= self.thresholds)
 
     def answerer(self, question: Question) -> Callable[[np.ndarray], dict[str, Any]]:
         if question.top_k > 1:
@@ -173,9 +168,7 @@ class MultiLabel(Task):
         def answer(row: np.ndarray) -> dict[str, Any]:
             given = sorted(np.flatnonzero(row >= thresholds), key=lambda number: -row[number])
             fields = {"labels": [self.classes[number] for number in given]}
-            return fields | (
-                {"probabilities": self._by_class(row)} if question.probabilities else {}
-            )
+            return fields | self._probabilities(row, question)
 
         return answer
 

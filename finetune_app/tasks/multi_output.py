@@ -10,9 +10,8 @@ import numpy as np
 import torch
 
 from finetune_app.config import TrainConfig
-from finetune_app.data.labels.several_columns import is_ordered
+from finetune_app.data.labels.several_columns import Columns, is_ordered
 from finetune_app.data.outputs import column_and_label, output_name, spans
-from finetune_app.data.samples import COLUMNS, number_outputs
 from finetune_app.runtime.errors import UserError
 from finetune_app.tasks.grade import Grade
 from finetune_app.tasks.regression import Regression
@@ -52,7 +51,7 @@ class MultiOutput(Task):
     """
 
     name = "multi_output"
-    label_kind = COLUMNS
+    label_kind = Columns
     metrics: tuple[str, ...] = (_MEAN,)
     lower_is_better = Regression.lower_is_better
     about_outputs = (
@@ -64,11 +63,6 @@ class MultiOutput(Task):
     def __init__(self, classes: Sequence[str]) -> None:
         super().__init__(classes)
         self._parts: list[_Part] = []
-
-    @classmethod
-    def augmentation_for(cls, classes: Sequence[str]) -> Mapping[str, Any]:
-        strictest = Regression if number_outputs(COLUMNS, classes).any() else SingleLabel
-        return strictest.augmentation_for(classes)
 
     def _adopt(self, parts: Iterable[_Part]) -> None:
         self._parts = list(parts)
@@ -289,14 +283,6 @@ class MultiOutput(Task):
 
     def describe(self, row: np.ndarray) -> str:
         return ", ".join(f"{p.name}={p.task.describe(row[p.outputs])}" for p in self._parts)
-
-    @property
-    def headers(self) -> list[str]:
-        return list(self.columns)
-
-    def label_text(self, target: np.ndarray) -> str:
-        known = self._with_known(target[None])
-        return ", ".join(f"{p.name}={p.task.label_text(own[0])}" for p, _, own in known)
 
     def answerer(self, question: Question) -> Callable[[np.ndarray], dict[str, Any]]:
         self._thresholds(question, np.zeros(len(self.classes)))  # refuses an unknown name

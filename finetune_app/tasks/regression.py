@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from finetune_app.config import TrainConfig
+from finetune_app.data.labels.numbers import Numbers
 from finetune_app.runtime.errors import UserError
 from finetune_app.tasks import noise
 from finetune_app.tasks.intervals import Z, bootstrap_variances
@@ -24,7 +25,7 @@ class Regression(Task):
     """The squared error of standardised targets, so that one rate suits labels in any unit."""
 
     name = "regression"
-    label_kind = "numbers"
+    label_kind = Numbers
     metrics = ("r2", "mae", "rmse")
     is_scale_free = False
     lower_is_better = ("loss", "mae", "rmse")
@@ -38,11 +39,6 @@ class Regression(Task):
         self._mean, self._std = np.zeros(len(classes)), np.ones(len(classes))
         self._folded = False  # whether the module itself gives the labels' units
         self._is_hooked = False  # or a hook on it does
-
-    @classmethod
-    def augmentation_for(cls, classes: Sequence[str]) -> Mapping[str, Any]:
-        # An angle, a size, a count or a shade changes with the image.
-        return {"min_area": 1.0, "max_aspect": 1.0, "flip": False, "jitter": 0.0}
 
     def _settle(self, config: TrainConfig, targets: np.ndarray) -> None:
         if config.class_weights not in ("auto", None):
@@ -89,9 +85,8 @@ class Regression(Task):
         return self._in_own_units(None, None, logits) if self._is_hooked else logits
 
     def _in_own_units(self, _module: object, _inputs: object, logits: torch.Tensor) -> torch.Tensor:
-        return logits * self._constant("_std", logits.device) + self._constant(
-            "_mean", logits.device
-        )
+        mean, std = (self._constant(name, logits.device) for name in ("_mean", "_std"))
+        return logits * std + mean
 
     def loss_sum(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         mean, std = (self._constant(name, logits.device) for name in ("_mean", "_std"))
@@ -145,15 +140,8 @@ class Regression(Task):
         scores, wrong = spreads / (spreads + _FAR_OFF), noise.wrong_numbers(values, targets)
         return Verdicts(spreads > _FAR_OFF, scores, values, wrong)
 
-    @property
-    def headers(self) -> list[str]:
-        return self.classes
-
     def label_text(self, target: np.ndarray) -> str:
-        if len(self.classes) == 1:
-            return self.describe(target)
-        pairs = zip(self.classes, target, strict=True)
-        return ", ".join(f"{name}={value:.6g}" for name, value in pairs if not np.isnan(value))
+        return self.describe(target) if len(self.classes) == 1 else super().label_text(target)
 
     def describe(self, row: np.ndarray) -> str:
         return ", ".join(f"{value:.6g}" for value in row)

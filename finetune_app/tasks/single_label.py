@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from finetune_app.config import TrainConfig
+from finetune_app.data.labels.one_class import OneClass
 from finetune_app.tasks import noise
 from finetune_app.tasks.calibration import calibration_error, softmax_scale
 from finetune_app.tasks.intervals import bootstrap_variances, share_interval, wilson
@@ -25,7 +26,8 @@ class SingleLabel(Task):
     """Softmax and cross-entropy. A table's row is the class, its probability and the loss."""
 
     name = "single_label"
-    label_kind = "one"
+    label_kind = OneClass
+    problem_type = "single_label_classification"
     metrics: tuple[str, ...] = ("accuracy", "balanced_accuracy", "macro_f1")
     keeps_logits = False
     about_outputs = (
@@ -213,9 +215,7 @@ class SingleLabel(Task):
                     fields[f"confidence{suffix}"] = round(float(row[number]), 6)
             if not reached.any():
                 fields["label"] = unsure
-            return fields | (
-                {"probabilities": self._by_class(row)} if question.probabilities else {}
-            )
+            return fields | self._probabilities(row, question)
 
         return answer
 

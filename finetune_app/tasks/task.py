@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from finetune_app.config import TrainConfig
-from finetune_app.data.samples import number_outputs
+from finetune_app.data.labels.kind import Labels
 from finetune_app.runtime.errors import UserError, suggestion
 from finetune_app.runtime.transfer import to_device
 from finetune_app.tasks import head_fit
@@ -48,15 +48,16 @@ class Verdicts:
 class Task(ABC):
     """The loss, the metrics and the answers for one kind of label.
 
-    `logits` are always the module's own outputs, (N, C). `targets` are class numbers (N,) where
-    `label_kind` is "one", and otherwise floats (N, C). A NaN among those is a cell that nobody
-    knows, which counts in no loss, fit or score.
+    `logits` are always the module's own outputs, (N, C). `targets` are as `label_kind` holds them.
+    A NaN among those is a cell that nobody knows, which counts in no loss, fit or score.
     """
 
     name: ClassVar[str]
-    label_kind: ClassVar[str]  # what the data source reads, of the kinds in data/samples.py
+    label_kind: ClassVar[type[Labels]]  # how its labels are read, held and counted
     metrics: tuple[str, ...]  # the usual one first
     about_outputs: ClassVar[str]  # for the model card
+    # transformers' name for it. Under "regression" a pipeline gives the outputs as they are.
+    problem_type: ClassVar[str] = "regression"
     lower_is_better: ClassVar[tuple[str, ...]] = ("loss",)
     is_scale_free: ClassVar[bool] = True  # whether `link` rescales a least-squares fit
     keeps_logits: ClassVar[bool] = True  # whether `reduce` gives the logits as they are
@@ -69,13 +70,15 @@ class Task(ABC):
         self.reading: dict[str, Any] = {}  # the `data` keys by which training read its labels
         # `logits * scale + shift` is calibrated, or in the labels' own units.
         self.scale, self.shift = np.ones(len(classes)), np.zeros(len(classes))
-        self.numbers = number_outputs(self.label_kind, classes)  # which outputs are measurements
+        self.numbers = self.label_kind.numbers_among(classes)  # which outputs are measurements
         self.columns = {"": slice(0, len(classes))}  # the outputs that give one answer together
         self._constants: dict[tuple[str, torch.device], torch.Tensor] = {}
 
     @classmethod
     def augmentation_for(cls, classes: Sequence[str]) -> Mapping[str, Any]:
         """What `auto` stands for under `augment`."""
+        if cls.label_kind.numbers_among(classes).any():  # a size or a shade changes with the image
+            return {"min_area": 1.0, "max_aspect": 1.0, "flip": False, "jitter": 0.0}
         return {"min_area": 0.6, "max_aspect": 1.33, "flip": True, "jitter": 0.2}
 
     @classmethod
@@ -291,14 +294,19 @@ class Task(ABC):
     def describe(self, row: np.ndarray) -> str:
         """The usual answer for a row of `values`, as text."""
 
-    @abstractmethod
     def label_text(self, target: np.ndarray) -> str:
         """An image's target as text."""
+        shown = np.where(self.numbers, ~np.isnan(target), target > 0.5)
+        return ", ".join(
+            f"{self.classes[at]}={target[at]:.6g}" if self.numbers[at] else self.classes[at]
+            for at in np.flatnonzero(shown).tolist()
+        )
 
     @property
     def headers(self) -> list[str]:
         """Those of the label columns in a new label file."""
-        return ["label"]
+        usual = "labels" if self.label_kind.are_lists else "label"
+        return self.label_kind.headers(self.classes) or [usual]
 
     def _thresholds(self, question: Question, usual: np.ndarray) -> np.ndarray:
         """Each class's threshold: the one that the user gave, or else the usual one."""
@@ -313,6 +321,9 @@ class Task(ABC):
 
     def _by_class(self, row: np.ndarray) -> dict[str, float]:
         return {name: float(f"{value:.9g}") for name, value in zip(self.classes, row, strict=True)}
+
+    def _probabilities(self, row: np.ndarray, question: Question) -> dict[str, Any]:
+        return {"probabilities": self._by_class(row)} if question.probabilities else {}
 
     def _stored_row(self, record: Mapping[str, Any], key: str) -> np.ndarray:
         """A finite number for each class."""

@@ -12,18 +12,18 @@ from pyarrow import compute, types
 from finetune_app.config import DataConfig
 from finetune_app.data.labels.columns import Roles
 from finetune_app.data.labels.headers import usual
+from finetune_app.data.labels.kind import Labels
 from finetune_app.data.labels.table import Column, Table, TableError
-from finetune_app.data.labels.targets import read_targets
-from finetune_app.data.samples import COLUMNS, NUMBERS, ONE, SEVERAL, Coded
+from finetune_app.data.samples import Coded
 
 _BETWEEN = "\x1f"
 _ROWS_TO_CHOOSE_BY = 1000
 
 
 def read_arrow(
-    parts: Sequence[Any], image_column: str, config: DataConfig, kind: str
-) -> tuple[list[str], np.ndarray, Coded | None, list[str]]:
-    """The classes, targets and groups as a `Listing` holds them, and notes."""
+    parts: Sequence[Any], image_column: str, config: DataConfig, kind: type[Labels]
+) -> tuple[Labels, Coded | None, list[str]]:
+    """The labels, the groups, and notes."""
     tables = [part.data.table.drop_columns(image_column).flatten() for part in parts]
     whole = pa.concat_tables(tables, promote_options="permissive")
     features = parts[0].features.flatten()
@@ -33,23 +33,27 @@ def read_arrow(
         return Column(name, *_text(rows[name], classes[name], kind), range(len(rows)))
 
     head = [as_text(name, whole.slice(0, _ROWS_TO_CHOOSE_BY)) for name in classes]
-    for column in head if kind == NUMBERS or not usual(list(classes), "label") else ():
-        column.is_declared = kind != COLUMNS and bool(classes[column.name]) != (kind == NUMBERS)
+    for column in head:
+        if not kind.has_classes:
+            column.is_declared = not classes[column.name]
+        elif not kind.has_numbers and not usual(list(classes), "label"):
+            column.is_declared = bool(classes[column.name])
     # A null is how a data set says "not labelled", and an empty list says "none".
     empty = "unlabelled" if config.empty_labels == "auto" else config.empty_labels
     config = replace(config, file_column=None, split_column=None, empty_labels=empty)
-    roles = Roles(Table(head), config)
-    names, groups = [column.name for column in roles.labels(kind)], None
+    roles = Roles(Table(head, config))
+    table, groups = roles.labels(kind), None
     for column in (as_text(own.name) for own in roles.group):
         column.refuse("".__eq__, "where a group is expected.")
         groups = Coded(column.cells, column.codes)
-    if kind == NUMBERS and all(types.is_floating(whole[name].type) for name in names):
+    names = table.header
+    if not kind.has_classes and all(types.is_floating(whole[name].type) for name in names):
         targets = np.stack([whole[name].to_numpy().astype(np.float32) for name in names], 1)
         if not np.isinf(targets).any():  # else the text below names the row
-            return names, targets, groups, roles.notes
-    table, awaits = Table(list(map(as_text, names))), np.full(len(whole), kind == ONE)
-    labels = read_targets(table, config, kind, [] if kind == COLUMNS else classes[names[0]], awaits)
-    return labels.classes, labels.targets, groups, roles.notes + labels.warnings
+            return kind(names, targets), groups, table.notes
+    known = [] if kind.has_numbers else classes[names[0]]
+    labels = kind.read(replace(table, columns=list(map(as_text, names)), known=known))
+    return labels, groups, table.notes + table.warnings
 
 
 def _class_names(feature: Any) -> list[str]:
@@ -57,7 +61,7 @@ def _class_names(feature: Any) -> list[str]:
     return list(getattr(getattr(feature, "feature", feature), "names", []))
 
 
-def _text(column: Any, classes: list[str], kind: str) -> tuple[list[str], np.ndarray]:
+def _text(column: Any, classes: list[str], kind: type[Labels]) -> tuple[list[str], np.ndarray]:
     """The cells as a label file would have them. Those that cannot be text are empty."""
     is_list = hasattr(column.type, "value_field")
     try:
@@ -75,7 +79,7 @@ def _text(column: Any, classes: list[str], kind: str) -> tuple[list[str], np.nda
         return (classes[int(value)] if int(value) >= 0 else "") if classes else str(value)
 
     def cell(value: Any) -> str:
-        if is_list or (value == "" and kind == SEVERAL):
+        if is_list or (value == "" and kind.are_lists):
             return json.dumps([name(item) for item in value.split(_BETWEEN) if item])
         return name(value)
 

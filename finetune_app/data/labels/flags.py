@@ -1,34 +1,99 @@
-"""A column of yes and no for each label, in which some cells may be unknown."""
+"""Any number of labels an image: as lists, or as a column of yes and no for each label."""
+
+from dataclasses import replace
+from typing import Self
 
 import numpy as np
 
-from finetune_app.data.labels.numbers import bare_number
-from finetune_app.data.labels.table import Column, TableError, is_unknown
-
-_WORDS = {
-    **dict.fromkeys(("true", "yes", "y", "x", "t", "✓", "wahr", "vrai"), 1),
-    **dict.fromkeys(("false", "no", "n", "f", "falsch", "faux"), 0),
-}
-
-
-def _flag(cell: str) -> float | None:
-    return np.nan if is_unknown(cell) else _WORDS.get(cell.lower(), bare_number(cell))
+from finetune_app.data.labels.cells import flag, is_flag
+from finetune_app.data.labels.headers import multi_output_command, usual
+from finetune_app.data.labels.kind import Labels
+from finetune_app.data.labels.lists import split_lists
+from finetune_app.data.labels.table import Column, Table, TableError, only
+from finetune_app.data.samples import MAX_CLASSES, MAX_LABEL_CELLS, refuse_past
+from finetune_app.data.text import visible
 
 
-def is_flag(cell: str) -> bool:
-    return is_unknown(cell) or _flag(cell) in (0, 1, -1)
+class Flags(Labels):
+    """1 or 0 for each label."""
+
+    are_lists = True
+
+    @classmethod
+    def guess_columns(cls, table: Table) -> list[Column]:
+        columns, flags, named = table.columns, table.flags, table.usual("label")
+        if not table.has_header and flags != columns:
+            return columns if _is_ragged(table) else first_column(table)
+        if len(flags) > 1 and set(named) <= set(flags):
+            return flags
+        return only("label", named) or (columns if len(columns) == 1 else [])
+
+    @classmethod
+    def _read(cls, table: Table, names: list[str]) -> Self:
+        config, filled = table.config, table.map(bool, bool)
+        is_empty, is_several = ~filled.any(1), len(names) > 1
+        if are_flags(table) and (is_several or (table.has_header and not usual(names, "label"))):
+            targets = read_flags(table, config.empty_labels)
+            says_none = 0 in targets[filled]
+        else:
+            names, targets = _read_lists(table)
+            says_none = not targets[~is_empty].any(1).all()
+            cells = [cell for column in table.columns for cell in column.cells if cell]
+            if is_several and table.has_header and len(set(cells)) == len(cells):
+                command = multi_output_command(table.header)
+                table.warnings.append(
+                    f"The columns share no label. For one answer in each: {command}"
+                )
+
+        # Trained as "none of the labels", the rows that nobody has labelled would teach silence.
+        targets[is_empty] = np.nan
+        is_open = is_empty & ~(table.may_await & (is_empty | ~table.may_await).all())
+        if config.empty_labels == "none" and "" not in config.ignore_labels:
+            targets[is_open] = 0
+        elif not says_none:
+            advice = "data.empty_labels=none if those images show none of the labels, or "
+            table.refuse_unlabelled(is_open, advice)
+        return cls(names, targets)
+
+    def doubts(self) -> list[str]:
+        if len(self.classes) < 2 or (self.targets.sum(1) != 1).any():
+            return []
+        return [
+            "Every image has exactly one label. Use task=single_label, or set "
+            "data.label_separator if the cells hold lists."
+        ]
 
 
-def read_flags(columns: list[Column], empty: str) -> np.ndarray:
+def first_column(table: Table) -> list[Column]:
+    """The labels of a table without a header, unless the next column may hold their next word."""
+    columns = table.columns
+    is_spaced = len(columns) > 1 and table.delimiter == " "
+    if is_spaced and (_is_ragged(table) or not any(column.is_numeric for column in columns[:2])):
+        longest = max(map(" ".join, table.map()), key=len)
+        raise TableError(
+            f"'{longest[:200]}' could be one label or several. Put quotes around it, give "
+            "data.label_column as a number, or use task=multi_label."
+        )
+    return columns[:1]
+
+
+def _is_ragged(table: Table) -> bool:
+    return len(set(table.map(bool, bool).sum(1).tolist()) - {0}) > 1
+
+
+def are_flags(table: Table) -> bool:
+    return all(column.share(lambda cell: not is_flag(cell)) <= 0.2 for column in table.columns)
+
+
+def read_flags(table: Table, empty: str) -> np.ndarray:
     """(rows, columns) of 1, 0 and NaN for unknown. `empty` is `data.empty_labels`.
 
     Left to itself, an empty cell means what the file has no other mark for: no, or else unknown.
     """
-    for column in columns:
+    for column in table.columns:
         problem = "where 0 or 1 is expected. Correct it, or name the columns in data.label_column."
         column.refuse(lambda cell: not is_flag(cell), problem)
-    flags = np.stack([column.map(_flag, np.float32) for column in columns], 1)
-    filled = np.stack([column.map(bool, bool) for column in columns], 1)
+    flags, filled = table.map(flag, np.float32), table.map(bool, bool)
     gaps = ~filled & filled.any(1, keepdims=True)
     # CelebA writes -1 for no. Beside another mark for no, as in CheXpert, it means unsure.
     flags[flags == -1] = np.nan if 0 in flags or (empty == "none" and gaps.any()) else 0
@@ -37,11 +102,33 @@ def read_flags(columns: list[Column], empty: str) -> np.ndarray:
         if gaps.sum() > noes:
             raise TableError(
                 f"{noes} flags say no and {gaps.sum()} are empty, the first on line "
-                f"{columns[0].lines[gaps.any(1).argmax()]}. Set data.empty_labels=none if that "
-                "means no, or data.empty_labels=unlabelled if nobody knows."
+                f"{table.columns[0].lines[gaps.any(1).argmax()]}. Set data.empty_labels=none if "
+                "that means no, or data.empty_labels=unlabelled if nobody knows."
             )
     elif empty != "unlabelled":
         flags[gaps] = 0
     if has_unknown and 0 not in flags:
         raise TableError("its flags never say no, so NA could mean no or unknown. Write 0 for no.")
     return flags
+
+
+def _read_lists(table: Table) -> tuple[list[str], np.ndarray]:
+    columns, known = table.columns, table.known
+    cells, first = dict.fromkeys(cell for column in columns for cell in column.cells), columns[0]
+    one_a_cell = table.has_row_for_each or len(columns) > 1
+    lists = split_lists(cells, table.config.label_separator, one_a_cell, known)
+    found = dict.fromkeys(label for own in lists.values() for label in own)
+    lengths = {len(own) for cell, own in lists.items() if cell}
+    if len(lengths) == len(columns) == 1 < max(lengths) and all(map(is_flag, found)):  # [0, 1, 1]
+        places = range(max(lengths))
+        flags = [replace(first, cells=[c and lists[c][at] for c in first.cells]) for at in places]
+        return list(map(str, places)), read_flags(replace(table, columns=flags), "auto")
+
+    numbers = {label: at for at, label in enumerate(found | dict.fromkeys(map(visible, known)))}
+    refuse_past(len(numbers), MAX_CLASSES, "different labels", "Is data.label_column right?")
+    refuse_past(len(first.codes) * len(numbers), MAX_LABEL_CELLS, "pairs of an image and a label")
+    targets = np.zeros((len(first.codes), len(numbers)), np.float32)
+    for column in columns:
+        for row, code in enumerate(column.codes.tolist()):
+            targets[row, [numbers[label] for label in lists[column.cells[code]]]] = 1
+    return list(numbers), targets

@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from finetune_app.data.samples import visible
+from finetune_app.data.text import visible
 
 # For each role, tiers of usual headers: a name from an earlier tier wins.
 _USUAL = {

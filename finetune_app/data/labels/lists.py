@@ -8,7 +8,7 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from finetune_app.data.labels.table import TableError
-from finetune_app.data.samples import visible
+from finetune_app.data.text import visible
 
 _SEPARATORS = "|;,\n"
 _BRACKETS = ("[]", "()", "{}")

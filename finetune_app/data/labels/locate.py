@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 from finetune_app.data.formats import EXTENSIONS, HEIC_EXTENSIONS
 from finetune_app.data.layout import split_of
-from finetune_app.data.samples import visible
+from finetune_app.data.text import visible
 from finetune_app.data.walk import Walker
 
 EXTENSION = rf"\.(?:{'|'.join(sorted(e[1:] for e in EXTENSIONS | HEIC_EXTENSIONS))})"
@@ -73,7 +73,7 @@ class Locator:
     def excludes(self, cell: str) -> bool:
         """Whether `data.exclude` takes a row's image, which the row may name by an id alone."""
         globs = self._walker.excluded
-        is_lost = bool(globs.hits) and cell not in self._images
+        is_lost = bool(globs.patterns) and cell not in self._images
         return globs.fit(_path(cell)) or (is_lost and any(map(globs.fit, self._all.exactly(cell))))
 
     @cached_property

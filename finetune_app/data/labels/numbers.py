@@ -1,51 +1,44 @@
-"""Measurements as people write them: with a decimal point or comma, grouped, or with a unit."""
+"""Measurements, each in a column of its own."""
 
-import re
-import unicodedata
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Self
 
 import numpy as np
 
-from finetune_app.config import DataConfig
-from finetune_app.data.labels.table import Column, Table, TableError, is_unknown
-from finetune_app.data.samples import visible
+from finetune_app.data.labels.cells import DECIMAL_MARKS, is_unknown, number, number_and_unit
+from finetune_app.data.labels.kind import Labels
+from finetune_app.data.labels.table import Column, Table, TableError
+from finetune_app.data.text import visible
 
-_WITH_UNIT = re.compile(
-    r"([+-]?)([$€£¥]?) ?([+-]?[.,]?\d(?:[\d.,' ]*[\d.,])?(?:[eE][+-]?\d+)?)"
-    r" ?(%|[$€£¥]|°?[^\W\d]{0,6})"
-)
-
-
-def _written_with(mark: str, grouping: str) -> re.Pattern[str]:
-    whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:[{grouping}' ]\d{{2,3}})*[{grouping}' ]\d{{3}})"
-    return re.compile(rf"[+-]?(?:{whole}(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?")
-
-
-_FORMS = {"point": _written_with(".", ","), "comma": _written_with(",", ".")}
 _LARGEST = float(np.finfo(np.float32).max)
 
 
-def number_and_unit(cell: str) -> tuple[str, str] | None:
-    text = unicodedata.normalize("NFKC", visible(cell)).translate({0x2212: "-", 0x2019: "'"})
-    match = _WITH_UNIT.fullmatch(text) if len(text) < 100 else None
-    return (match[1] + match[3], match[2] + match[4]) if match else None
+class Numbers(Labels):
+    has_classes, has_numbers, ignores_images = False, True, True
+    no_column = "no column holds numbers: {}. Set data.label_column."
+
+    @classmethod
+    def headers(cls, classes: Sequence[str]) -> list[str]:
+        return list(classes)
+
+    @classmethod
+    def guess_columns(cls, table: Table) -> list[Column]:
+        numeric = [column for column in table.columns if column.is_numeric]
+        usual = replace(table, columns=numeric).usual("measurement")
+        return usual if len(usual) == 1 else numeric
+
+    @classmethod
+    def _read(cls, table: Table, names: list[str]) -> Self:
+        return cls(names, read_numbers(table))
+
+    def text(self, row: int) -> str:
+        return ", ".join("unknown" if np.isnan(v) else str(v) for v in self.targets[row])
 
 
-def _value(cell: str, mark: str) -> float | None:
-    number, _ = number_and_unit(cell) or ("", "")
-    grouping = "[,' ]" if mark == "point" else "[.' ]"
-    is_number = _FORMS[mark].fullmatch(number)
-    return float(re.sub(grouping, "", number).replace(",", ".")) if is_number else None
-
-
-def bare_number(cell: str) -> float | None:
-    """The cell's value under either decimal mark, if it holds a number and nothing else."""
-    values = (_value(cell, mark) for mark in _FORMS if not (number_and_unit(cell) or ("", ""))[1])
-    return next((value for value in values if value is not None), None)
-
-
-def read_numbers(table: Table, config: DataConfig) -> np.ndarray:
+def read_numbers(table: Table) -> np.ndarray:
     """(rows, columns). NaN stands for an unknown cell, and fills a row that is to be ignored."""
-    skipped = set(map(visible, config.ignore_labels))
+    decimal, skipped = table.config.decimal, set(map(visible, table.config.ignore_labels))
     cells: dict[str, Column] = {}  # each distinct one, with a column that holds it
     for column in table.columns:
         own = [c for c in column.cells if not (is_unknown(c) or visible(c) in skipped)]
@@ -56,8 +49,8 @@ def read_numbers(table: Table, config: DataConfig) -> np.ndarray:
         cells |= dict.fromkeys(own, column)
 
     # One decimal mark holds for a whole file.
-    marks = list(_FORMS) if config.decimal == "auto" else [config.decimal]
-    readings = [{cell: _value(cell, mark) for cell in cells} for mark in marks]
+    marks = list(DECIMAL_MARKS) if decimal == "auto" else [decimal]
+    readings = [{cell: number(cell, mark) for cell in cells} for mark in marks]
     misfits = [next((c for c, value in own.items() if value is None), "") for own in readings]
     if all(misfits):
         places = (cells[cell].place(cell) for cell in dict.fromkeys(misfits))
@@ -75,7 +68,7 @@ def read_numbers(table: Table, config: DataConfig) -> np.ndarray:
             )
         if abs(value or 0) > _LARGEST:
             raise TableError(f"{cells[cell].place(cell)}, which is too large a number.")
-    numbers = np.stack([column.map(values.get, np.float32) for column in table.columns], 1)
-    for column in table.columns if skipped else ():
-        numbers[column.map(lambda cell: visible(cell) in skipped, bool)] = np.nan
+    numbers = table.map(values.get, np.float32)
+    if skipped:
+        numbers[table.map(lambda cell: visible(cell) in skipped, bool).any(1)] = np.nan
     return numbers

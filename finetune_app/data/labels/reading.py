@@ -9,9 +9,9 @@ from itertools import islice
 from pathlib import Path
 
 from finetune_app.config import DataConfig
+from finetune_app.data.labels.cells import bare_number
 from finetune_app.data.labels.headers import named, usual
 from finetune_app.data.labels.locate import EXTENSION, is_image_name
-from finetune_app.data.labels.numbers import bare_number
 from finetune_app.data.labels.records import read_records, unwrapped
 from finetune_app.data.labels.table import Line, Table, TableError, Test, columns_of
 from finetune_app.data.samples import MAX_IMAGES, refuse_past
@@ -31,7 +31,7 @@ def read_table(path: Path, config: DataConfig, on_disk: Sequence[Test]) -> Table
     if not text.strip():
         raise TableError("it is empty.")
     if re.match(r'\s*(\[\s*)?\{\s*"', text):
-        return read_records(text)
+        return Table(read_records(text), config)
 
     heads = {delimiter: _head(text, delimiter) for delimiter in "\t;,| "}
     seen = {cell for head in heads.values() for row in head if row[1:] for cell in row}
@@ -58,7 +58,7 @@ def read_table(path: Path, config: DataConfig, on_disk: Sequence[Test]) -> Table
                 f"line {line} has {len(cells)} cells under a header of {len(header)}. Put quotes "
                 "around a cell that holds the separator."
             )
-    return Table(columns_of(header, rows), has_header, delimiter)
+    return Table(columns_of(header, rows), config, has_header, delimiter)
 
 
 def _text_of(path: Path, encoding: str) -> str:

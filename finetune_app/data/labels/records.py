@@ -7,14 +7,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from finetune_app.data.labels.table import Table, TableError, columns_of
+from finetune_app.data.labels.table import Column, TableError, columns_of
 
 _parse = partial(json.loads, parse_int=str, parse_float=str, parse_constant=str)
 # Label Studio's kinds of answer about a whole image.
 _ANSWERS = ("choices", "number", "rating")
 
 
-def read_records(text: str) -> Table:
+def read_records(text: str) -> list[Column]:
     """JSON lines, or one JSON list of the same objects. Their places stand for lines."""
     if not text.lstrip().startswith("["):  # no string holds a line break, so these lie between
         text = "[" + re.sub(r"}(?=[ \t]*[\r\n]\s*{)", "},", text) + "]"
@@ -35,7 +35,7 @@ def read_records(text: str) -> Table:
     if len(header) > max(1000, 2 * min((len(row) for _, row in rows), default=0)):
         raise TableError("its objects do not have the same keys.")
     cells = [(line, [_cell(row.get(key)) for key in header]) for line, row in rows]
-    return Table([replace(c, is_declared=c.name in declared) for c in columns_of(header, cells)])
+    return [replace(c, is_declared=c.name in declared) for c in columns_of(header, cells)]
 
 
 def _annotations(task: dict[str, Any]) -> list[dict[str, Any]]:

@@ -1,78 +1,111 @@
-"""Read label columns that each hold a class, a grade or a number."""
+"""Label columns that each hold a class, a grade or a number."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from finetune_app.config import DataConfig
-from finetune_app.data.classes import Labels, spelling
-from finetune_app.data.labels import headers
+from finetune_app.data.labels.cells import bare_number, is_unknown, number_and_unit
+from finetune_app.data.labels.headers import is_bookkeeping, named, usual
+from finetune_app.data.labels.kind import Labels
 from finetune_app.data.labels.lists import example_of_a_list
-from finetune_app.data.labels.numbers import bare_number, number_and_unit, read_numbers
-from finetune_app.data.labels.table import Column, Table, TableError, is_unknown
-from finetune_app.data.outputs import output_name, spans
-from finetune_app.data.samples import COLUMNS, MAX_CLASSES, MAX_LABEL_CELLS, refuse_past
+from finetune_app.data.labels.numbers import read_numbers
+from finetune_app.data.labels.table import Column, Table, TableError
+from finetune_app.data.outputs import by_column, column_and_label, output_name, spans
+from finetune_app.data.samples import MAX_CLASSES, MAX_LABEL_CELLS, refuse_past
+from finetune_app.data.text import spelling
 
 _MOST_GRADES = 11  # as from 0 to 10
 
 Kind = str | list[str]  # a value of data.column_kinds
 
 
-def read_columns(
-    table: Table, names: Sequence[str], config: DataConfig, known: Sequence[str]
-) -> Labels:
-    """`known` are a model's outputs, or the training file's. Their columns keep their kind."""
-    before = spans(known)
-    given = {names[at]: kind for key, kind in config.column_kinds.items() for at in _at(names, key)}
-    if not known and (lost := [key for key in config.column_kinds if not _at(names, key)]):
-        raise TableError(f"data.column_kinds names {lost[0]}, which is none of {', '.join(names)}.")
+class Columns(Labels):
+    """The outputs are as `outputs.py` names them. A class is one-hot, or all NaN if unknown."""
 
-    classes: dict[str, tuple[list[str], np.ndarray]] = {}
-    numbers: dict[str, Column] = {}
-    for name, column in zip(names, table.columns, strict=True):
-        kind, kept = given.get(name), before[name].classes if name in before else []
-        column = _without_unknown(column, config, kind if isinstance(kind, list) else kept)
-        if not (known or any(column.cells)):
-            raise TableError(f"the column {name} is empty. Leave it out of data.label_column.")
-        if not kind and is_ordered(name, kept, {}):  # as a new class, it would end their order
-            problem = "which is no grade. Correct it, or list it in data.ignore_labels."
-            column.refuse(lambda cell: cell and bare_number(cell) is None, problem)
-        if not kind and name in before:
-            kind = "class" if kept else "number"
-        if (kind := kind or _kind(column, name, config)) == "number":
-            numbers[name] = column
-        else:
-            classes[name] = _classes(column, kind)
-    try:  # together, as one decimal mark holds for a whole file
-        numeric = replace(table, columns=list(numbers.values()))
-        values = dict(zip(numbers, read_numbers(numeric, config).T, strict=True)) if numbers else {}
-    except TableError as error:
-        raise TableError(f"{error} If it holds classes, say so in data.column_kinds.") from None
+    has_numbers = True
 
-    outputs = [output_name(n, c) for n in names for c in (classes[n][0] if n in classes else [""])]
-    refuse_past(len(outputs), MAX_CLASSES, "classes", "Is data.label_column right?")
-    rows = len(table.columns[0].codes)
-    refuse_past(rows * len(outputs), MAX_LABEL_CELLS, "pairs of an image and a class")
-    blocks = [_one_hot(*classes[n]) if n in classes else values[n][:, None] for n in names]
-    return Labels(COLUMNS, outputs, np.concatenate(blocks, 1, dtype=np.float32))
+    @classmethod
+    def headers(cls, classes: Sequence[str]) -> list[str]:
+        return list(spans(classes))
+
+    @classmethod
+    def guess_columns(cls, table: Table) -> list[Column]:
+        return [column for column in table.columns if column.is_likely]
+
+    @classmethod
+    def _read(cls, table: Table, names: list[str]) -> Self:
+        """Known columns keep their kind."""
+        config, before, stated = table.config, spans(table.known), table.config.column_kinds
+        given = {names[at]: kind for key, kind in stated.items() for at in named(names, key)}
+        if not before and (lost := [key for key in stated if not named(names, key)]):
+            raise TableError(
+                f"data.column_kinds names {lost[0]}, which is none of {', '.join(names)}."
+            )
+
+        classes: dict[str, tuple[list[str], np.ndarray]] = {}
+        numbers: dict[str, Column] = {}
+        for name, column in zip(names, table.columns, strict=True):
+            kind, kept = given.get(name), before[name].classes if name in before else []
+            column = _without_unknown(column, config, kind if isinstance(kind, list) else kept)
+            if not (before or any(column.cells)):
+                raise TableError(f"the column {name} is empty. Leave it out of data.label_column.")
+            if not kind and is_ordered(name, kept, {}):  # as a new class, it would end their order
+                problem = "which is no grade. Correct it, or list it in data.ignore_labels."
+                column.refuse(lambda cell: cell and bare_number(cell) is None, problem)
+            if not kind and name in before:
+                kind = "class" if kept else "number"
+            if (kind := kind or _kind(column, name, config)) == "number":
+                numbers[name] = column
+            else:
+                classes[name] = _classes(column, kind)
+        try:  # together, as one decimal mark holds for a whole file
+            numeric = replace(table, columns=list(numbers.values()))
+            values = dict(zip(numbers, read_numbers(numeric).T, strict=True)) if numbers else {}
+        except TableError as error:
+            raise TableError(f"{error} If it holds classes, say so in data.column_kinds.") from None
+
+        outputs = [
+            output_name(n, c) for n in names for c in (classes[n][0] if n in classes else [""])
+        ]
+        refuse_past(len(outputs), MAX_CLASSES, "classes", "Is data.label_column right?")
+        rows = len(table.columns[0].codes)
+        refuse_past(rows * len(outputs), MAX_LABEL_CELLS, "pairs of an image and a class")
+        parts = [_one_hot(*classes[n]) if n in classes else values[n][:, None] for n in names]
+        return cls(outputs, np.concatenate(parts, 1, dtype=np.float32))
+
+    @classmethod
+    def numbers_among(cls, classes: Sequence[str]) -> np.ndarray:
+        return np.array([not column_and_label(name)[1] for name in classes], bool)
+
+    @property
+    def unknown_cells(self) -> int:
+        firsts = [span.outputs.start for span in spans(self.classes).values()]
+        return int(np.isnan(self.targets[:, firsts]).sum())
+
+    def renamed(self, names: dict[str, str], classes: list[str] | None = None) -> Self:
+        """The order stays that of the columns, and of their grades."""
+        kept = dict.fromkeys(names[old] for old in self.classes if old in names)
+        labels = super().renamed(names, by_column(list(kept) if classes is None else classes))
+        for span in spans(labels.classes).values():
+            if span.classes:  # a cell is one of the column's classes, or else unknown
+                block = labels.targets[:, span.outputs]
+                block[:] = np.where((block > 0).any(1, keepdims=True), block > 0, np.nan)
+        return labels
 
 
 def is_ordered(column: str, classes: Sequence[str], reading: Mapping[str, Any]) -> bool:
     """Whether these classes are grades. `reading` has the keys of `data` that were set."""
     for key, kind in reading.get("column_kinds", {}).items():
-        if _at([column], key):
+        if named([column], str(key)):
             return isinstance(kind, list)
     return len(classes) > 2 and None not in map(bare_number, classes) and not _holds_ids(column)
 
 
 def _holds_ids(column: str) -> bool:
-    return bool(headers.usual([column], "label")) or headers.is_bookkeeping(column)
-
-
-def _at(names: Sequence[str], key: str) -> list[int]:
-    return headers.named(names, str(key))
+    return bool(usual([column], "label")) or is_bookkeeping(column)
 
 
 def _without_unknown(column: Column, config: DataConfig, classes: Sequence[str]) -> Column:
@@ -110,7 +143,7 @@ def _kind(column: Column, name: str, config: DataConfig) -> str:
 
 def _classes(column: Column, kind: Kind) -> tuple[list[str], np.ndarray]:
     """In order, and each row's place among them, or -1."""
-    column.refuse(lambda cell: "\n" in cell, "as a quote is left open.")
+    column.refuse_open_quote()
     present = set(filter(None, column.cells))
     values = {cell: bare_number(cell) for cell in present}
     if isinstance(kind, list):

@@ -3,8 +3,7 @@
 import re
 from dataclasses import replace
 
-from finetune_app.config import DataConfig
-from finetune_app.data.labels.headers import named, plain
+from finetune_app.data.labels.headers import plain
 from finetune_app.data.labels.table import Table
 
 REASON, GUESS = "reason", "guess"
@@ -15,23 +14,20 @@ def reason(is_doubted: bool, images: float) -> str:
     return f"{'in doubt' if is_doubted else 'typical'}: like {max(1, round(images))} image(s)"
 
 
-def without_guesses(table: Table, config: DataConfig) -> tuple[Table, DataConfig]:
+def without_guesses(table: Table) -> Table:
     """Its columns for labels, and how to read them. Any other table stays as it is.
 
     It is known by its reasons and not by its header, so that no edit can make the guess a label.
     """
     reasons = [at for at, column in enumerate(table.columns) if column.share(_REASON.match) > 0.5]
     if not reasons:
-        return table, config
-    has_header = table.has_header
-    guesses = [
-        at for at, own in enumerate(table.columns) if plain(own.name) == GUESS and has_header
-    ]
+        return table
+    guesses = [at for at, name in enumerate(table.header) if plain(name) == GUESS]
     dropped = {*reasons, *(guesses or [reasons[0] + 1])}
-    columns = [column for at, column in enumerate(table.columns) if at not in dropped]
+    table = replace(table, columns=[c for at, c in enumerate(table.columns) if at not in dropped])
     # The keys that name columns may be meant for the file of earlier labels.
-    header = [column.name for column in columns]
-    own = [name for name in config.label_columns if named(header, name)]
-    split = config.split_column if named(header, config.split_column or "") else None
-    config = replace(config, file_column=None, label_column=own or None, split_column=split)
-    return replace(table, columns=columns), replace(config, empty_labels="unlabelled")
+    config = table.config
+    own = config.label_column if all(map(table.named, config.label_columns)) else None
+    split = config.split_column if table.named(config.split_column or "") else None
+    config = replace(config, file_column=None, label_column=own, split_column=split)
+    return replace(table, config=replace(config, empty_labels="unlabelled"))

@@ -5,13 +5,19 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 from finetune_app.config import Config
-from finetune_app.data.samples import TRAIN, Found, Listing, NumberedNames, split_codes
+from finetune_app.data.labels.kind import Labels
+from finetune_app.data.labels.one_class import OneClass
+from finetune_app.data.samples import TRAIN, Source, split_codes
 from finetune_app.runtime.world import World
 
 
-def find(config: Config, world: World, label_kind: str) -> Found:
+def find(config: Config, world: World, kind: type[Labels]) -> Source:
     digits = load_digits()
     pixels = (digits.images * (255 / 16)).round().astype(np.uint8)
-    names, splits = NumberedNames({"digits": len(pixels)}), split_codes([TRAIN] * len(pixels))
-    listing = Listing(names, splits, list(map(str, digits.target_names)), digits.target)
-    return Found(listing, lambda row: Image.fromarray(pixels[row]), "digits")
+    return Source(
+        "digits/{}".format,
+        split_codes([TRAIN] * len(pixels)),
+        OneClass.of(map(str, digits.target)),
+        load_row=lambda row: Image.fromarray(pixels[row]),
+        stamp="digits",
+    )

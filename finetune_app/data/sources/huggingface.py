@@ -14,15 +14,15 @@ import numpy as np
 from finetune_app.config import Config, DataConfig
 from finetune_app.data.formats import UnavailableImage, UnreadableImage, read_file
 from finetune_app.data.labels import headers
+from finetune_app.data.labels.kind import Labels
 from finetune_app.data.labels.locate import split_in
 from finetune_app.data.labels.table import TableError
 from finetune_app.data.layout import split_of
 from finetune_app.data.samples import (
     MAX_IMAGES,
     TRAIN,
-    Found,
-    Listing,
     NumberedNames,
+    Source,
     refuse_past,
     split_codes,
 )
@@ -43,10 +43,10 @@ class _Images:
         self._numbered = NumberedNames({part: len(column) for part, column in columns.items()})
         self._archive, self._lock = lru_cache(_OPEN_ARCHIVES)(ZipFile), threading.Lock()
 
-    def __getitem__(self, row: int) -> str:
+    def name(self, row: int) -> str:
         path = _member(self._cell(row)["path"])
         own = path.name if path.is_absolute() else path
-        return str(PurePosixPath(self._numbered[row], own))
+        return str(PurePosixPath(self._numbered(row), own))
 
     def load(self, row: int) -> bytes:
         cell = self._cell(row)
@@ -89,7 +89,7 @@ class _Images:
         return {"bytes": None, "path": None} | (cell if isinstance(cell, dict) else {"bytes": cell})
 
 
-def find(config: Config, world: World, label_kind: str) -> Found:
+def find(config: Config, world: World, kind: type[Labels]) -> Source:
     data = config.data
     if not data.name:
         raise UserError("Name the data set's hub id, or its folder of shards, with data.name=.")
@@ -107,7 +107,7 @@ def find(config: Config, world: World, label_kind: str) -> Found:
     try:
         image_column = _image_column(parts[next(iter(splits))].features, data)
         used = [parts[name] for name in splits]
-        classes, targets, groups, notes = arrow.read_arrow(used, image_column, data, label_kind)
+        labels, groups, notes = arrow.read_arrow(used, image_column, data, kind)
     except TableError as error:
         raise UserError(f"Data set {data.name}: {error}") from None
 
@@ -115,13 +115,21 @@ def find(config: Config, world: World, label_kind: str) -> Found:
     codes = np.repeat(split_codes(list(splits.values())), lengths)
     if len(parts) == 1 and (inner := images.split_folders(*lengths)):
         codes = split_codes(inner)
-    listing = Listing(images, codes, classes, targets, groups, images.sizes(), frozenset(classes))
-    listing.notes = notes
-    if unused := [name for name in parts if name not in splits]:
-        listing.warnings.append(f"Left out the split(s) {', '.join(unused)} of {data.name}.")
+    unused = ", ".join(name for name in parts if name not in splits)
     files = [Path(file["filename"]) for name in splits for file in parts[name].cache_files]
     stamp = world.on_main(lambda: key_of([(file, file.stat().st_ctime_ns) for file in files]))
-    return Found(listing, images.load, key_of(stamp, image_column))
+    return Source(
+        images.name,
+        codes,
+        labels,
+        groups,
+        load_row=images.load,
+        stamp=key_of(stamp, image_column),
+        sizes=images.sizes(),
+        deliberate=frozenset(labels.classes),
+        warnings=[f"Left out the split(s) {unused} of {data.name}."] if unused else [],
+        notes=notes,
+    )
 
 
 def _open(data: DataConfig, cache: Path, world: World) -> dict[str, Any]:

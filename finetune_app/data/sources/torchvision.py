@@ -8,16 +8,9 @@ from PIL import Image
 
 from finetune_app.config import Config, DataConfig
 from finetune_app.data.formats import UnreadableImage
-from finetune_app.data.samples import (
-    TEST,
-    TRAIN,
-    VALIDATION,
-    Coded,
-    Found,
-    Listing,
-    NumberedNames,
-    split_codes,
-)
+from finetune_app.data.labels.kind import Labels
+from finetune_app.data.labels.one_class import OneClass
+from finetune_app.data.samples import TEST, TRAIN, VALIDATION, NumberedNames, Source, split_codes
 from finetune_app.data.sources.turns import in_turns
 from finetune_app.runtime.cache import key_of
 from finetune_app.runtime.errors import UserError, first_line, suggestion
@@ -27,7 +20,7 @@ from finetune_app.runtime.world import World
 _LABEL_ATTRIBUTES = ("targets", "labels", "_labels", "y")
 
 
-def find(config: Config, world: World, label_kind: str) -> Found:
+def find(config: Config, world: World, kind: type[Labels]) -> Source:
     data = config.data
     default = Path(config.cache.dir, "torchvision", str(data.name).lower())
     root = Path(data.root or default).expanduser()
@@ -35,13 +28,10 @@ def find(config: Config, world: World, label_kind: str) -> Found:
 
     labels, splits = [], []
     for split, dataset in parts.items():
-        classes = _class_names(dataset, data)
+        classes = _class_names(dataset)
         labels += [classes[label] if classes else str(label) for label in _labels(dataset)]
         splits += [split] * len(dataset)
     names = NumberedNames({split: len(dataset) for split, dataset in parts.items()})
-    coded = Coded.of(labels)
-    listing = Listing(names, split_codes(splits), coded.values, coded.codes)
-    listing.deliberate = frozenset(coded.values)
 
     def load(row: int) -> Image.Image:
         split, index = names.place(row)
@@ -53,7 +43,14 @@ def find(config: Config, world: World, label_kind: str) -> Found:
 
     files = (path for path in sorted(root.rglob("*")) if path.is_file())
     stamp = world.on_main(lambda: key_of([(path, path.stat().st_ctime_ns) for path in files]))
-    return Found(listing, load, key_of(data.name, data.args, list(parts), stamp))
+    return Source(
+        names,
+        split_codes(splits),
+        OneClass.of(labels),
+        load_row=load,
+        stamp=key_of(data.name, data.args, list(parts), stamp),
+        deliberate=frozenset(labels),
+    )
 
 
 def _open_splits(config: DataConfig, root: Path, download: bool) -> dict[str, Any]:
@@ -95,7 +92,7 @@ def _open_splits(config: DataConfig, root: Path, download: bool) -> dict[str, An
         ) from error
 
 
-def _class_names(dataset: Any, config: DataConfig) -> list[str]:
+def _class_names(dataset: Any) -> list[str]:
     """Imagenette lists several synonyms for a class, and Caltech calls them categories."""
     categories = getattr(dataset, "categories", [])
     names = [n if isinstance(n, str) else n[0] for n in getattr(dataset, "classes", categories)]

@@ -25,11 +25,10 @@ from finetune_app.models.origin import CONFIG, Origin, model_path
 from finetune_app.models.weight_files import FILE_NAMES, read_weights, shard_names
 from finetune_app.models.weight_fit import Fit
 from finetune_app.runtime.errors import UserError
+from finetune_app.tasks.registry import task_class
 
 _POSITIONS = re.compile(r"(?!text_model)(.*\.)?embeddings\.position_embedding(s|\.weight)")
 _CARD = "README.md"
-_PROBLEMS = {"multi_label": "multi_label_classification", "regression": "regression"}
-_PROBLEMS["multi_output"] = "regression"  # so that a pipeline gives the outputs as they are
 
 
 class HuggingFace(Library):
@@ -156,7 +155,7 @@ class HuggingFace(Library):
         labels = {
             "id2label": dict(enumerate(classes)),
             "label2id": {name: index for index, name in enumerate(classes)},
-            "problem_type": _PROBLEMS.get(str(task), "single_label_classification"),
+            "problem_type": task_class(task or "single_label").problem_type,
         }
         return {CONFIG: architecture.args | labels, images.FILE: images.to_record(preprocessing)}
 

@@ -1,0 +1,58 @@
+"""What one cell says: a number as people write it, yes or no, or that nobody knows."""
+
+import math
+import re
+import unicodedata
+
+from finetune_app.data.text import visible
+
+# How R, pandas, spreadsheets and people write that nobody knows a flag or a number.
+_UNKNOWN = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?"}
+_FLAG_WORDS = {
+    **dict.fromkeys(("true", "yes", "y", "x", "t", "✓", "wahr", "vrai"), 1),
+    **dict.fromkeys(("false", "no", "n", "f", "falsch", "faux"), 0),
+}
+_WITH_UNIT = re.compile(
+    r"([+-]?)([$€£¥]?) ?([+-]?[.,]?\d(?:[\d.,' ]*[\d.,])?(?:[eE][+-]?\d+)?)"
+    r" ?(%|[$€£¥]|°?[^\W\d]{0,6})"
+)
+
+
+def _written_with(mark: str, grouping: str) -> re.Pattern[str]:
+    whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:[{grouping}' ]\d{{2,3}})*[{grouping}' ]\d{{3}})"
+    return re.compile(rf"[+-]?(?:{whole}(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?")
+
+
+DECIMAL_MARKS = {"point": _written_with(".", ","), "comma": _written_with(",", ".")}
+
+
+def is_unknown(cell: str) -> bool:
+    return cell.lower() in _UNKNOWN
+
+
+def number_and_unit(cell: str) -> tuple[str, str] | None:
+    text = unicodedata.normalize("NFKC", visible(cell)).translate({0x2212: "-", 0x2019: "'"})
+    match = _WITH_UNIT.fullmatch(text) if len(text) < 100 else None
+    return (match[1] + match[3], match[2] + match[4]) if match else None
+
+
+def number(cell: str, mark: str) -> float | None:
+    digits, _ = number_and_unit(cell) or ("", "")
+    grouping = "[,' ]" if mark == "point" else "[.' ]"
+    is_number = DECIMAL_MARKS[mark].fullmatch(digits)
+    return float(re.sub(grouping, "", digits).replace(",", ".")) if is_number else None
+
+
+def bare_number(cell: str) -> float | None:
+    """The cell's value under either decimal mark, if it holds a number and nothing else."""
+    _, unit = number_and_unit(cell) or ("", "")
+    values = (number(cell, mark) for mark in DECIMAL_MARKS if not unit)
+    return next((value for value in values if value is not None), None)
+
+
+def flag(cell: str) -> float | None:
+    return math.nan if is_unknown(cell) else _FLAG_WORDS.get(cell.lower(), bare_number(cell))
+
+
+def is_flag(cell: str) -> bool:
+    return is_unknown(cell) or flag(cell) in (0, 1, -1)
