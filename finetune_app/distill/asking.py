@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from finetune_app.data.dataset import Dataset
-from finetune_app.data.samples import Found
+from finetune_app.data.samples import Source
 from finetune_app.data.store import decoding_seconds
 from finetune_app.distill.teacher import Teacher
 from finetune_app.runtime import terminal
@@ -37,12 +37,12 @@ class Asking:
         source, members = dataset.source, np.sort(np.concatenate(list(dataset.splits.values())))
         logits, budget = np.zeros((len(source), len(source.classes)), np.float32), self._budget
         for block in _blocks(len(members)):
-            rows = source.rows[members[block]]
-            if budget.minutes and self._pace and not self._teacher.has_answered(source.found, rows):
+            rows = members[block]
+            if budget.minutes and self._pace and not self._teacher.has_answered(source, rows):
                 needed = self._pace * (len(members) - block.start)
                 missing = needed - self._world.on_main(budget.seconds_left)
                 refuse_short_budget(budget.minutes, missing + needed if missing > 0 else 0)
-            logits[members[block]] = self._ask(source.found, rows)
+            logits[members[block]] = self._ask(source, rows)
         if len(unread := np.flatnonzero(np.isnan(logits[:, 0]))):
             raise UserError(
                 f"The teacher cannot read {len(unread)} labelled image(s), such as "
@@ -51,11 +51,11 @@ class Asking:
         return logits
 
     def unlabelled(
-        self, images: Found, rows: np.ndarray, dataset: Dataset, timed: bool
+        self, images: Source, rows: np.ndarray, dataset: Dataset, timed: bool
     ) -> np.ndarray:
         """For the first of `rows`. Each is also to be decoded for the student, as `dataset` is."""
         found = [np.zeros((0, len(dataset.classes)), np.float32)]
-        timing = images.load, rows, dataset.preprocessing, cores_per_rank(World())
+        timing = images, rows.tolist(), dataset.preprocessing, cores_per_rank(World())
         decoding = self._world.on_main(lambda: decoding_seconds(*timing))
         for block in _blocks(len(rows)):
             pace = 0.0 if self._teacher.has_answered(images, rows[block]) else self._pace
@@ -69,7 +69,7 @@ class Asking:
                 terminal.say(f"The teacher has answered {block.stop:,} unlabelled image(s).")
         return np.concatenate(found)
 
-    def _ask(self, images: Found, rows: np.ndarray) -> np.ndarray:
+    def _ask(self, images: Source, rows: np.ndarray) -> np.ndarray:
         was_cached, started = self._teacher.has_answered(images, rows), time.perf_counter()
         logits = self._teacher.logits(images, rows)
         if not was_cached and len(rows) >= _SMALLEST_BLOCK:

@@ -20,7 +20,7 @@ def seen_by_teacher(dataset: Dataset, checks: Checks, marks: np.ndarray) -> np.n
     source = dataset.source
     seen = np.isin(checks.content_digests[: len(source)], marks)
     if source.sizes is not None:
-        sizes = source.sizes[source.rows].tolist()
+        sizes = source.sizes.tolist()
         seen |= np.isin([name_mark(source.name(i), size) for i, size in enumerate(sizes)], marks)
     return np.isin(dataset.families, dataset.families[seen])
 

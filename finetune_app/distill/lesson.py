@@ -12,7 +12,8 @@ import torch
 
 from finetune_app.data.dataset import Dataset
 from finetune_app.data.fingerprint import hexdigest
-from finetune_app.data.samples import NUMBERS, Found, Listing, PackedNames, Source
+from finetune_app.data.labels.numbers import Numbers
+from finetune_app.data.samples import PackedNames, Source
 from finetune_app.distill.teacher import size_and_latency
 from finetune_app.inference.predictor import Predictor
 from finetune_app.tasks.regression import Regression
@@ -58,21 +59,20 @@ class Lesson:
         return self.facts | {"student": size_and_latency(student, predictor)}
 
 
-def joint_source(labelled: Source, unlabelled: Found | None, rows: np.ndarray) -> Source:
+def joint_source(labelled: Source, unlabelled: Source | None, rows: np.ndarray) -> Source:
     """The labelled images, then these rows of the unlabelled. The targets are still all 0."""
     count, total = len(labelled), len(labelled) + len(rows)
-    targets = np.zeros((total, 1), np.float32)
+    labels = Numbers(labelled.classes, np.zeros((total, 1), np.float32))
     if not unlabelled:
-        return replace(labelled, label_kind=NUMBERS, targets=targets)
+        return replace(labelled, labels=labels)
 
     def load(index: int) -> Any:
         return labelled.load(index) if index < count else unlabelled.load(int(rows[index - count]))
 
-    names = [*map(labelled.name, range(count)), *(unlabelled.listing.names[row] for row in rows)]
+    names = [*map(labelled.name, range(count)), *map(unlabelled.name, rows)]
     splits = np.pad(labelled.splits, (0, len(rows)))
     stamp = f"{labelled.stamp} {hexdigest([labelled.rows, rows])} {unlabelled.stamp}"
-    found = Found(Listing(PackedNames(names), splits, labelled.classes, targets), load, stamp)
-    return Source(found, NUMBERS, np.arange(total), splits, labelled.classes, targets, None, [], [])
+    return Source(PackedNames(names), splits, labels, load_row=load, stamp=stamp)
 
 
 def towards_labels(logits: np.ndarray, labels: np.ndarray, task: Task, weight: float) -> np.ndarray:

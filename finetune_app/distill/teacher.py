@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from finetune_app.config import Config
-from finetune_app.data.samples import Found
+from finetune_app.data.samples import Source
 from finetune_app.inference.predictor import Predictor
 from finetune_app.models.model_folder import WEIGHTS
 from finetune_app.models.origin import CONFIG, model_path
@@ -43,11 +43,11 @@ class Teacher:
         precision = "fp32" if config.precision == "fp32" else "auto"
         self._predictor = replace(predictor, batch_size=batch, precision=precision)
 
-    def has_answered(self, images: Found, rows: np.ndarray) -> bool:
+    def has_answered(self, images: Source, rows: np.ndarray) -> bool:
         return self._cache.has(self._key(images, rows))
 
-    def logits(self, images: Found, rows: np.ndarray) -> np.ndarray:
-        """For these rows of a listing. NaN for an image that the teacher cannot read."""
+    def logits(self, images: Source, rows: np.ndarray) -> np.ndarray:
+        """For these images. NaN for an image that the teacher cannot read."""
         predictor, width = self._predictor, len(self._columns)
 
         def fill(places: np.ndarray) -> list[torch.Tensor]:
@@ -70,10 +70,10 @@ class Teacher:
         scores = self._task.scores(self._task.table(logits, own), own)
         return {key: scores[key] for key in ("samples", *self._task.metrics)}
 
-    def _key(self, images: Found, rows: np.ndarray) -> str:
+    def _key(self, images: Source, rows: np.ndarray) -> str:
         device = self._world.device.type
         machine = device, torch.__version__, *[self._predictor.precision] * (device != "cpu")
-        return "answers-" + key_of(self.digest, images.stamp, rows.tolist(), machine)
+        return "answers-" + key_of(self.digest, images.stamp, images.rows[rows].tolist(), machine)
 
 
 def size_and_latency(folder: Path, predictor: Predictor) -> dict[str, Any]:

@@ -10,8 +10,8 @@ import numpy as np
 from finetune_app.config import DataConfig
 from finetune_app.data.dataset import file_marks
 from finetune_app.data.decode import UnreadableImage, read_file
-from finetune_app.data.labelled import Labelled, list_labelled
-from finetune_app.data.samples import TRAIN
+from finetune_app.data.samples import SPLITS, TRAIN, Source
+from finetune_app.data.sources.files import list_labelled
 from finetune_app.inference.predictor import Predictor
 from finetune_app.inference.unfamiliar import Answers, scores_by_familiarity
 from finetune_app.runtime import terminal
@@ -65,8 +65,8 @@ def predict_labelled(
     trained = set()
 
     def load(row: int) -> bytes:
-        content = read_file(found.root / found.names[row])
-        if not marks.isdisjoint(file_marks(found.names[row], content)):
+        content = read_file(found.path(row))
+        if not marks.isdisjoint(file_marks(found.name(row), content)):
             trained.add(row)
         return content
 
@@ -74,10 +74,10 @@ def predict_labelled(
         results = predictor.rows(predictor.logits_and_novelty, rows, load)
         for row, outputs in bar.track(results, total=len(rows), description="Predicting"):
             if isinstance(outputs, UnreadableImage):
-                unreadable.append(f"{found.names[row]}: {outputs}")
+                unreadable.append(f"{found.name(row)}: {outputs}")
             elif row not in trained:
                 scored += 1
-                keep(found.root / found.names[row], found.targets[row], outputs)
+                keep(found.path(row), found.targets[row], outputs)
     if unreadable:
         problem = f"{len(unreadable)} image(s) cannot be read:{listing(unreadable, 50)}"
         if not data.get("skip_unreadable"):
@@ -99,7 +99,7 @@ def predict_labelled(
     return len(trained)
 
 
-def _find_labelled(task: Task, path: Path, data: Mapping[str, Any]) -> Labelled:
+def _find_labelled(task: Task, path: Path, data: Mapping[str, Any]) -> Source:
     if unknown := sorted(data.keys() - set(DATA_KEYS)):
         raise UserError(f"evaluate takes no {unknown[0]}. Its data keys: {', '.join(DATA_KEYS)}.")
     if not path.exists():
@@ -111,7 +111,7 @@ def _find_labelled(task: Task, path: Path, data: Mapping[str, Any]) -> Labelled:
     )
     given = {key: str(v) if isinstance(v, Path) else v for key, v in {**where, **data}.items()}
 
-    def read(as_in_training: Mapping[str, Any]) -> Labelled:
+    def read(as_in_training: Mapping[str, Any]) -> Source:
         settings: dict[str, Any] = {**as_in_training, **given}
         return list_labelled(DataConfig(**settings), task.label_kind, task.classes)
 
@@ -127,9 +127,10 @@ def _find_labelled(task: Task, path: Path, data: Mapping[str, Any]) -> Labelled:
         raise
 
 
-def _rows_of(found: Labelled, path: Path, split: str | None) -> list[int]:
+def _rows_of(found: Source, path: Path, split: str | None) -> list[int]:
     """Training images among those scored would flatter the model."""
-    present = sorted(set(found.splits))
+    splits = [SPLITS[code] for code in found.splits]
+    present = sorted(set(splits))
     if split is None and len(present) > 1:
         raise UserError(
             f"{path} holds several splits: {', '.join(present)}. Pick one with --split."
@@ -138,4 +139,4 @@ def _rows_of(found: Labelled, path: Path, split: str | None) -> list[int]:
         raise UserError(
             f"{path} has no {split} split. Name the folder of that split, or drop --split."
         )
-    return [row for row, own in enumerate(found.splits) if split in (None, own)]
+    return [row for row, own in enumerate(splits) if split in (None, own)]

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from finetune_app.data.folder import list_images
-from finetune_app.data.samples import PackedNames
 from finetune_app.runtime import terminal
 from finetune_app.runtime.errors import UserError, listing
 
@@ -13,12 +12,10 @@ def find_images(inputs: Sequence[Path]) -> tuple[Iterator[Path], int]:
     """The files and their number. A folder's masks are left out, as in training."""
     if missing := [str(path) for path in inputs if not path.exists()]:
         raise UserError(f"These do not exist:{listing(missing)}")
-    found = []
-    for path in inputs:
-        names, warnings = list_images(path) if path.is_dir() else ([""], [])
-        found.append((path, PackedNames(names), len(names)))
-        for warning in warnings:
+    found = list(map(list_images, inputs))
+    for source in found:
+        for warning in source.warnings:
             terminal.say(f"Warning: {warning}", stderr=True)
-    if not (total := sum(count for *_, count in found)):
+    if not (total := sum(map(len, found))):
         raise UserError(f"Found no images in {', '.join(map(str, inputs))}.")
-    return (path / names[row] for path, names, count in found for row in range(count)), total
+    return (source.path(index) for source in found for index in range(len(source))), total

@@ -8,7 +8,7 @@ from finetune_app.config import Config
 from finetune_app.data.dataset import Dataset
 from finetune_app.data.fingerprint import hexdigest
 from finetune_app.data.sampler import Sampler
-from finetune_app.data.samples import MAX_LABEL_CELLS, TEST, TRAIN, VALIDATION, Found, Source
+from finetune_app.data.samples import MAX_LABEL_CELLS, TEST, TRAIN, VALIDATION, Source
 from finetune_app.data.sources.files import find_unlabelled
 from finetune_app.data.store import Checks, ImageStore
 from finetune_app.distill import leaks
@@ -33,7 +33,7 @@ def with_teacher(job: Job, budget: Budget, world: World, decisions: list[Decisio
     asking, rows = Asking(teacher, budget, world), np.arange(0)
     logits = asking.labelled(job.dataset)
     if unlabelled:
-        total, wanted = len(unlabelled.listing.splits), config.distill.images
+        total, wanted = len(unlabelled), config.distill.images
         rows = np.random.default_rng(0).permutation(total)[:wanted]
         rows = rows[: MAX_LABEL_CELLS // len(task.classes)]
         timed = bool(budget.minutes) and wanted is None
@@ -68,8 +68,9 @@ def with_teacher(job: Job, budget: Budget, world: World, decisions: list[Decisio
         for split in (VALIDATION, TEST)
         for members in [dataset.splits[split]]
     }
+    joint = replace(joint, labels=replace(joint.labels, targets=targets))
     lesson = Lesson(
-        _extended(dataset, replace(joint, targets=targets), added, images, checks),
+        _extended(dataset, joint, added, images, checks),
         Imitation(task, targets[train]),
         teacher.marks,
         {"teacher": teacher.digest, "unlabelled": hexdigest([checks.content_digests[added]])},
@@ -90,7 +91,7 @@ def _how_many(count: int, total: int) -> Decision:
 
 def _learnable(
     dataset: Dataset,
-    unlabelled: Found,
+    unlabelled: Source,
     joint: Source,
     copies: np.ndarray,
     unread: np.ndarray,
@@ -98,7 +99,7 @@ def _learnable(
 ) -> np.ndarray:
     """The numbers of the unlabelled images to learn from. `dataset` notes why others are not."""
     kept = np.arange(len(dataset.source), len(joint))
-    dataset.warnings.extend(unlabelled.listing.warnings)
+    dataset.warnings.extend(unlabelled.warnings)
     if names := list(map(joint.name, kept[unread[kept]])):
         dataset.warnings.append(f"{len(names)} unlabelled image(s) cannot be read:{listing(names)}")
     kept = kept[~unread[kept]]

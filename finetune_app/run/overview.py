@@ -12,7 +12,7 @@ _MOST_ROWS, _RAREST_SHOWN = 40, 10
 def show_data(dataset: Dataset) -> None:
     splits = [split for split in SPLITS if len(dataset.splits[split])]
     targets = [dataset.targets[dataset.splits[split]] for split in splits]
-    count, numbers = len(dataset.classes), dataset.source.numbers
+    count, numbers = len(dataset.classes), dataset.source.labels.numbers
     counts = list(map(dataset.counts, splits))
     order, what = np.arange(count)[:_MOST_ROWS], "Target" if numbers.any() else "Class"
     if count > _MOST_ROWS and not numbers.all():  # a whole table would scroll everything else away

@@ -11,7 +11,7 @@ import torch
 from finetune_app.data.decode import decode, examine
 from finetune_app.data.formats import UnreadableImage
 from finetune_app.data.preprocessing import Preprocessing
-from finetune_app.data.samples import ONE, Source
+from finetune_app.data.samples import Source
 from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.hardware import spare_bytes
 
@@ -75,7 +75,7 @@ def _in_order(source: Source) -> np.ndarray:
     """Shuffled. Classes come a handful of images at a time, so a short sample has few classes."""
     random = np.random.default_rng(0)
     indices = random.permutation(source.spread_sample(_DRAWN_FROM))
-    if source.label_kind != ONE:
+    if source.targets.ndim > 1:
         return indices
     classes = random.permutation(len(source.classes))[source.targets[indices]]
     by_class = np.argsort(classes, kind="stable")

@@ -8,10 +8,9 @@ import numpy as np
 
 from finetune_app.checkpoint.migrate import read_configs
 from finetune_app.config import DataConfig
-from finetune_app.data.classes import Labels
 from finetune_app.data.copies import NEAR, are_one_picture
 from finetune_app.data.decode import SKETCH_SIDE, examine, read_file
-from finetune_app.data.label_file import label_paths, list_label_files
+from finetune_app.data.label_file import list_label_files
 from finetune_app.data.labels.locate import is_image_name
 from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.inference.inputs import find_images
@@ -52,9 +51,8 @@ def images_named(places: Sequence[Path], task: Task) -> list[Path]:
             continue
         config = DataConfig("csv", labels=str(place), **task.reading)
         config = replace(config, empty_labels="unlabelled")
-        listed, root = list_label_files(config, task.label_kind), label_paths(config)[0]
-        rows = np.flatnonzero(Labels(task.label_kind, listed.classes, listed.targets).labelled)
-        found += (root / listed.names[row] for row in rows.tolist())
+        listed = list_label_files(config, task.label_kind)
+        found += map(listed.path, np.flatnonzero(listed.labels.labelled).tolist())
     return found
 
 

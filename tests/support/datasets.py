@@ -3,18 +3,23 @@
 from finetune_app.config import Config, DataConfig
 from finetune_app.data.dataset import load_dataset
 from finetune_app.data.fitting import choose_preprocessing
+from finetune_app.data.labels.flags import Flags
+from finetune_app.data.labels.numbers import Numbers
+from finetune_app.data.labels.one_class import OneClass
+from finetune_app.data.labels.several_columns import Columns
 from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.data.sources import open_source
 from finetune_app.runtime.cache import Cache
 from finetune_app.runtime.world import World
 
+KINDS = {"one": OneClass, "several": Flags, "numbers": Numbers, "columns": Columns}
 SMALL = Preprocessing(16, crop_pct=0.95)
 
 
 def load(scratch, kind="one", seed=0, given=SMALL, world=None, max_gb=20, quick=False, **options):
     world, config = world or World(), Config(seed=seed, data=DataConfig(**options))
     config = config.with_values({"cache.dir": str(scratch / "cache")})
-    source = open_source(config, world, kind)
+    source = open_source(config, world, KINDS[kind])
     preprocessing = choose_preprocessing(source, given, config, world)
     cache = Cache(config.cache.dir, max_gb, world)
     return load_dataset(source, preprocessing, config, cache, world, quick=quick)
