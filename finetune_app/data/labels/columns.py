@@ -53,11 +53,10 @@ class Roles:
         table = self._table
         free = [column for column in self._free.columns if not is_bookkeeping(column.name)]
         free = [column for column in free if column.is_declared] or free
-        # Without a header, labels follow their file.
-        later = (
-            [] if table.has_header else [c for c in free if int(c.name) > int(self._file[0].name)]
-        )
-        among = replace(table, columns=later or free)
+        among = replace(table, columns=free)
+        if not table.has_header:  # labels follow their file
+            later = [column for column in free if int(column.name) > int(self._file[0].name)]
+            among = replace(table, columns=later or free)
         if not (found := self._labels or _known(among, kind) or kind.guess_columns(among)):
             likely = [column for column in free if column.is_likely]
             raise TableError(kind.no_column.format(self._names) + for_each(likely))

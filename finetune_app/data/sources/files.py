@@ -13,6 +13,7 @@ from finetune_app.data.classes import for_scoring
 from finetune_app.data.folder import list_class_folders, list_images
 from finetune_app.data.label_file import list_label_files
 from finetune_app.data.labels.kind import Labels
+from finetune_app.data.labels.one_class import OneClass
 from finetune_app.data.more_labels import with_more_labels
 from finetune_app.data.samples import MAX_IMAGES, Source, refuse_past
 from finetune_app.data.sources.archive import is_archive, unpacked
@@ -39,10 +40,9 @@ def find(config: Config, world: World, kind: type[Labels]) -> Source:
 
 def list_labelled(config: DataConfig, kind: type[Labels], classes: Sequence[str]) -> Source:
     """Images to score a model with these classes on."""
-    source = _list_files(config, kind, classes)
-    if not isinstance(source.labels, kind):
+    if not config.labels and kind is not OneClass:
         raise UserError("Class folders give one class an image. This model needs a label file.")
-    return for_scoring(source, config, classes)
+    return for_scoring(_list_files(config, kind, classes), config, classes)
 
 
 def find_unlabelled(config: Config, world: World) -> Source:
