@@ -2,14 +2,12 @@
 
 import math
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 import numpy as np
 import torch
+from PIL import Image
 
 from finetune_app.data.decode import decode, examine
-from finetune_app.data.formats import UnreadableImage
 from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.data.samples import Source
 from finetune_app.data.store import content_digest
@@ -47,30 +45,23 @@ class Sample:
         if not (taken := self._waiting[: max(0, count - len(self.members))]):
             return
         started, self._waiting = time.perf_counter(), self._waiting[len(taken) :]
-        with ThreadPoolExecutor(self._threads) as pool:
-            for index, found in zip(taken, pool.map(self._decode, taken), strict=True):
-                if found:
-                    self.members.append(index)
-                    self.pixels.append(found[0])
-                    self.digests.append(found[1])
+        for index, found in self._source.survey(taken, self._decode, self._threads).items():
+            self.members.append(index)
+            self.pixels.append(found[0])
+            self.digests.append(found[1])
         self.pace = (time.perf_counter() - started) / len(taken)
         if len(self.members) < 2:
             raise UserError("Fewer than two of the training images can be read.")
 
-    def _decode(self, index: int) -> tuple[np.ndarray, int] | None:
-        with suppress(UnreadableImage):  # the data check names it
-            content = self._source.load(index)
-            return decode(content, self.preprocessing), content_digest(content)
-        return None
+    def _decode(self, content: bytes | Image.Image) -> tuple[np.ndarray, int]:
+        return decode(content, self.preprocessing), content_digest(content)
 
 
 def longest_side(source: Source, preprocessing: Preprocessing) -> int:
     """Of a few images. A large JPEG's counts up to twice the size of `preprocessing`."""
-    sides = [0]
-    for index in source.spread_sample(_FEWEST // 2):
-        with suppress(UnreadableImage):
-            sides += examine(source.load(index), preprocessing).size
-    return max(sides)
+    some = source.spread_sample(_FEWEST // 2)
+    sizes = source.survey(some, lambda content: examine(content, preprocessing).size)
+    return max(map(max, sizes.values()), default=0)
 
 
 def _in_order(source: Source) -> np.ndarray:
