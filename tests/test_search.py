@@ -65,6 +65,19 @@ def test_a_budget_that_cannot_do_is_refused_with_one_that_would(runs):
         runs.train("run", *SEARCH, HEAD, "run.minutes=0.001")
 
 
+def test_a_quicker_candidate_is_tried_past_the_deadline_before_a_run_is_refused(runs):
+    def pace(candidate):
+        return Pace(1, 1).times(60 if candidate.name == "test_vit" else 0.001)
+
+    patches = [
+        ("finetune_app.search.candidate.Candidate.pace", property(pace)),
+        ("finetune_app.search.search._SEARCH_SHARE", 0),
+    ]
+    words = *SEARCH[:4], "search.models=[test_vit,test_resnet]", "search.image_sizes=[32]", HEAD
+    run = runs.train("run", *words, "run.minutes=5", patches=patches)
+    assert run.summary["model"] == "test_resnet"
+
+
 def test_more_time_never_raises_the_expected_error():
     random = np.random.default_rng(0)
     for error, gain, seconds in random.uniform(0.001, 1, (50, 3)):

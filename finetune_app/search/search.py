@@ -133,7 +133,16 @@ class Search:
         error = _BEST_CASES[entry.is_broad or not entry.cost] * leader.errors.mean()
         # One that could not be measured on more images would only take the time of those that can.
         in_time = self._has_time(pace.training * min(2 * self._count, self._sample.most))
+        in_time |= self._lacking(leader.pace) > 0 > self._lacking(pace)  # or the run is refused
         return in_time and self._costs.expected_error(error, 0, pace) < self._expected(leader)
+
+    @property
+    def _least_share(self) -> float:
+        """Of the images, that a run must have time for."""
+        return min(1, _FIRST_IMAGES * 2 / self._costs.images)
+
+    def _lacking(self, pace: Pace) -> float:
+        return self._costs.seconds(pace, self._least_share) - self._budget.seconds_left()
 
     def _guessed_pace(self, entry: Entry, size: Any) -> Pace:
         """From the same backbone at another size, or else from the nearest one in cost."""
@@ -263,10 +272,8 @@ class Search:
         choice += ", with a head on several depths" * (winner.head_type == "depths")
         share = self._costs.passes(pace)
         if budget.minutes and share < self._config.data.fraction:
-            least = min(1, _FIRST_IMAGES * 2 / self._costs.images)
-            lacking = self._costs.seconds(pace, least) - budget.seconds_left()
-            refuse_short_budget(budget.minutes, lacking)
-            self.values["data.fraction"] = share = round(max(share, least), 3)
+            refuse_short_budget(budget.minutes, self._lacking(pace))
+            self.values["data.fraction"] = share = round(max(share, self._least_share), 3)
             choice += f", on {share:.0%} of the images" * (share < 1)
         evidence = [
             {
