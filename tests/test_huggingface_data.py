@@ -89,6 +89,27 @@ def test_lists_measurements_and_groups(parquet, tmp_path):
     assert numbers.warnings[0].startswith("13 validation image(s) are left out")
 
 
+def _one_shard(photos, folder, **columns):
+    rows = datasets.Dataset.from_list(list(_rows(photos, "train")))
+    for name, cell in columns.items():
+        rows = rows.add_column(name, list(map(cell, range(len(rows)))))
+    rows.cast_column("image", datasets.Image()).to_parquet(folder / "shards" / "all.parquet")
+    return {"source": "huggingface", "name": str(folder / "shards")}
+
+
+@pytest.mark.parametrize(("column", "tested"), [(None, 12), ("part", 12), ("none", 0)])
+def test_a_column_of_splits_keeps_test_rows_out_of_training(photos, tmp_path, column, tested):
+    shard = _one_shard(photos, tmp_path, part=lambda row: "train" if row % 4 else "test")
+    dataset = load(tmp_path, split_column=column, **shard)
+    assert dataset.splits["test"].tolist() == list(range(0, 4 * tested, 4))
+
+
+def test_a_number_that_stands_for_no_measurement_is_ignored(photos, tmp_path):
+    shard = _one_shard(photos, tmp_path, depth=lambda row: row / 2 if row % 4 else -999.0)
+    dataset = load(tmp_path, "numbers", label_column="depth", ignore_labels=["-999"], **shard)
+    assert dataset.targets[:, 0].tolist() == [row / 2 for row in range(48) if row % 4]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

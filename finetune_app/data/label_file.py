@@ -11,20 +11,16 @@ from unicodedata import normalize
 import numpy as np
 
 from finetune_app.config import DataConfig
-from finetune_app.data.labels.columns import FROM_FOLDERS, Roles
-from finetune_app.data.labels.headers import plain
+from finetune_app.data.labels.columns import FROM_FOLDERS, Roles, read_splits
 from finetune_app.data.labels.kind import Labels, stacked
 from finetune_app.data.labels.locate import Locator, split_in
 from finetune_app.data.labels.reading import read_table
 from finetune_app.data.labels.suggested import without_guesses
-from finetune_app.data.labels.table import Column, Table, TableError
-from finetune_app.data.layout import split_of
+from finetune_app.data.labels.table import Table, TableError
 from finetune_app.data.samples import SPLITS, TEST, TRAIN, Coded, PackedNames, Source, split_codes
-from finetune_app.data.text import spelling, visible
+from finetune_app.data.text import spelling
 from finetune_app.data.walk import Walker, existing_folder
 from finetune_app.runtime.errors import UserError, listing
-
-_IS_VALID = {"true": "val", "1": "val", "false": "train", "0": "train"}
 
 
 class _Row(NamedTuple):
@@ -107,7 +103,7 @@ def _read(
         column.refuse("".__eq__, "which cannot be empty. Fill it in, or delete the row.")
         column.refuse_open_quote()
     has_splits = split_column and split in ("", TRAIN)
-    splits = _splits(*split_column) if has_splits else np.full(len(file.codes), split, object)
+    splits = read_splits(*split_column) if has_splits else np.full(len(file.codes), split, object)
     # Two spellings of one patient would let it cross the split.
     groups = [c.map(lambda cell: spelling(normalize("NFKC", cell))) for c in roles.group]
     repeats = len(set(zip(file.codes, chosen.columns[0].codes, strict=True))) > len(file.cells)
@@ -132,14 +128,6 @@ def _read(
         missing = cell if is_labelled and not (images or is_excluded) else ""
         rows.append(_Row("" if is_excluded else "".join(images), line, own, missing, *group))
     return rows, labels
-
-
-def _splits(column: Column) -> np.ndarray:
-    words = _IS_VALID if plain(column.name) == "isvalid" else {}
-    splits = {cell: split_of(words.get(cell.lower(), visible(cell))) for cell in column.cells}
-    problem = "not train, val or test. Set data.split_column to the right column, or to none."
-    column.refuse(lambda cell: not splits[cell], problem)
-    return column.map(splits.get)
 
 
 def _by_folders(

@@ -10,10 +10,12 @@ import pyarrow as pa
 from pyarrow import compute, types
 
 from finetune_app.config import DataConfig
-from finetune_app.data.labels.columns import Roles
+from finetune_app.data.labels.columns import NO_COLUMN, Roles, read_splits
 from finetune_app.data.labels.headers import usual
 from finetune_app.data.labels.kind import Labels
+from finetune_app.data.labels.numbers import Numbers
 from finetune_app.data.labels.table import Column, Table, TableError
+from finetune_app.data.layout import split_of
 from finetune_app.data.samples import Coded
 
 _BETWEEN = "\x1f"
@@ -22,8 +24,8 @@ _ROWS_TO_CHOOSE_BY = 1000
 
 def read_arrow(
     parts: Sequence[Any], image_column: str, config: DataConfig, kind: type[Labels]
-) -> tuple[Labels, Coded | None, list[str]]:
-    """The labels, the groups, and notes."""
+) -> tuple[Labels, Coded | None, np.ndarray | None, list[str]]:
+    """The labels, the groups, the splits if a column gives them, and notes."""
     tables = [part.data.table.drop_columns(image_column).flatten() for part in parts]
     whole = pa.concat_tables(tables, promote_options="permissive")
     features = parts[0].features.flatten()
@@ -40,20 +42,26 @@ def read_arrow(
             column.is_declared = bool(classes[column.name])
     # A null is how a data set says "not labelled", and an empty list says "none".
     empty = "unlabelled" if config.empty_labels == "auto" else config.empty_labels
-    config = replace(config, file_column=None, split_column=None, empty_labels=empty)
+    # Only all rows can tell: the first of a sorted data set may be photos of a train.
+    likely = (as_text(own.name) for own in head if all(map(split_of, own.cells)))
+    found = next((own.name for own in likely if all(map(split_of, own.cells))), NO_COLUMN)
+    split = config.split_column or found
+    config = replace(config, file_column=None, split_column=split, empty_labels=empty)
     roles = Roles(Table(head, config))
+    splits = next((read_splits(as_text(own.name)) for own in roles.split()), None)
     table, groups = roles.labels(kind), None
     for column in (as_text(own.name) for own in roles.group):
         column.refuse("".__eq__, "where a group is expected.")
         groups = Coded(column.cells, column.codes)
     names = table.header
-    if not kind.has_classes and all(types.is_floating(whole[name].type) for name in names):
+    are_floats = all(types.is_floating(whole[name].type) for name in names)
+    if kind is Numbers and are_floats and not config.ignore_labels:
         targets = np.stack([whole[name].to_numpy().astype(np.float32) for name in names], 1)
         if not np.isinf(targets).any():  # else the text below names the row
-            return kind(names, targets), groups, table.notes
+            return kind(names, targets), groups, splits, table.notes
     known = [] if kind.has_numbers else classes[names[0]]
     labels = kind.read(replace(table, columns=list(map(as_text, names)), known=known))
-    return labels, groups, table.notes + table.warnings
+    return labels, groups, splits, table.notes + table.warnings
 
 
 def _class_names(feature: Any) -> list[str]:

@@ -4,8 +4,10 @@ from dataclasses import replace
 from itertools import product
 from statistics import fmean
 
+import numpy as np
+
 from finetune_app.data.labels.cells import is_flag
-from finetune_app.data.labels.headers import is_bookkeeping
+from finetune_app.data.labels.headers import is_bookkeeping, plain
 from finetune_app.data.labels.kind import Labels
 from finetune_app.data.labels.locate import Locator, is_image_name
 from finetune_app.data.labels.table import MOST_NAMED, Column, Table, TableError, for_each, only
@@ -14,6 +16,7 @@ from finetune_app.data.text import visible
 
 NO_COLUMN, FROM_FOLDERS = "none", "folders"
 _CELLS_TRIED = 200
+_IS_VALID = {"true": "val", "1": "val", "false": "train", "0": "train"}
 
 
 class Roles:
@@ -71,6 +74,14 @@ class Roles:
                 note += for_each(found + others)
         table.notes.append(note + f" Not read: {_names(unread)}." * bool(table.known and unread))
         return replace(table, columns=found)
+
+
+def read_splits(column: Column) -> np.ndarray:
+    words = _IS_VALID if plain(column.name) == "isvalid" else {}
+    splits = {cell: split_of(words.get(cell.lower(), visible(cell))) for cell in column.cells}
+    problem = "not train, val or test. Set data.split_column to the right column, or to none."
+    column.refuse(lambda cell: not splits[cell], problem)
+    return column.map(splits.get)
 
 
 def _names(columns: list[Column]) -> str:

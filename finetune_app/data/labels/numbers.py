@@ -6,7 +6,13 @@ from typing import Self
 
 import numpy as np
 
-from finetune_app.data.labels.cells import DECIMAL_MARKS, is_unknown, number, number_and_unit
+from finetune_app.data.labels.cells import (
+    DECIMAL_MARKS,
+    bare_number,
+    is_unknown,
+    number,
+    number_and_unit,
+)
 from finetune_app.data.labels.kind import Labels
 from finetune_app.data.labels.table import Column, Table, TableError
 from finetune_app.data.text import visible
@@ -39,6 +45,10 @@ class Numbers(Labels):
 def read_numbers(table: Table) -> np.ndarray:
     """(rows, columns). NaN stands for an unknown cell, and fills a row that is to be ignored."""
     decimal, skipped = table.config.decimal, set(map(visible, table.config.ignore_labels))
+    # A spreadsheet or pandas may have written -999 as -999.0.
+    codes = set(map(bare_number, skipped)) - {None}
+    for column in table.columns if codes else ():
+        skipped |= {visible(cell) for cell in column.cells if bare_number(cell) in codes}
     cells: dict[str, Column] = {}  # each distinct one, with a column that holds it
     for column in table.columns:
         own = [c for c in column.cells if not (is_unknown(c) or visible(c) in skipped)]

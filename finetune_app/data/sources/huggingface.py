@@ -20,6 +20,7 @@ from finetune_app.data.labels.table import TableError
 from finetune_app.data.layout import split_of
 from finetune_app.data.samples import (
     MAX_IMAGES,
+    SPLITS,
     TRAIN,
     NumberedNames,
     Source,
@@ -107,7 +108,7 @@ def find(config: Config, world: World, kind: type[Labels]) -> Source:
     try:
         image_column = _image_column(parts[next(iter(splits))].features, data)
         used = [parts[name] for name in splits]
-        labels, groups, notes = arrow.read_arrow(used, image_column, data, kind)
+        labels, groups, named, notes = arrow.read_arrow(used, image_column, data, kind)
     except TableError as error:
         raise UserError(f"Data set {data.name}: {error}") from None
 
@@ -115,6 +116,8 @@ def find(config: Config, world: World, kind: type[Labels]) -> Source:
     codes = np.repeat(split_codes(list(splits.values())), lengths)
     if len(parts) == 1 and (inner := images.split_folders(*lengths)):
         codes = split_codes(inner)
+    if named is not None and TRAIN in named:  # as in a label file, it divides the training part
+        codes = np.where(codes == SPLITS.index(TRAIN), split_codes(list(named)), codes)
     unused = ", ".join(name for name in parts if name not in splits)
     files = [Path(file["filename"]) for name in splits for file in parts[name].cache_files]
     stamp = world.on_main(lambda: key_of([(file, file.stat().st_ctime_ns) for file in files]))
