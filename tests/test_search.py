@@ -204,6 +204,14 @@ def test_a_run_that_stops_in_its_search_leaves_a_first_model_and_goes_on(runs, t
         runs.train("run", *words)
 
 
+def test_candidates_are_measured_under_a_typed_normalisation(runs):
+    words = *SEARCH, HEAD, "data.mean=[0.1]", "data.std=[0.05]"
+    with pytest.raises(KeyboardInterrupt):
+        runs.train("run", *words, patches=[("finetune_app.search.search.Search._choose", _stop)])
+    stored = json.loads((runs.folder / "run/model/config.json").read_text())["preprocessing"]
+    assert (stored["mean"], stored["std"]) == ([0.1] * 3, [0.05] * 3)
+
+
 def test_a_candidate_that_runs_out_of_memory_is_left_out(runs):
     measure = Candidate.measure
 

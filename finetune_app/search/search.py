@@ -187,6 +187,9 @@ class Search:
                 backbone = self._with_depths(config)
             if not self._count:
                 self._draw_sample(backbone)
+            typed = (key for key in ("mean", "std") if getattr(config.data, key))
+            scaling = {key: getattr(self._sample.preprocessing, key) for key in typed}
+            backbone = replace(backbone, preprocessing=replace(backbone.preprocessing, **scaling))
             candidate = Candidate(
                 model, backbone, self._sample, self._world.device, self._precision
             )
