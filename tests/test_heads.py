@@ -17,6 +17,7 @@ from finetune_app.inference.predictor import Predictor
 from finetune_app.models.model_folder import read_model
 from finetune_app.models.start import load_start, save_start
 from finetune_app.runtime.errors import UserError
+from finetune_app.training.head_fit import linear_head
 
 KINDS = ["depths", "patches"]
 FAMILIES = {
@@ -93,21 +94,35 @@ class Peaks(Head):
     earlier_stages, takes_pooled = 1, False
 
     def create(self, classes):
-        return nn.Sequential(nn.Linear(sum(self.widths), 5), nn.Tanh(), nn.Linear(5, classes))
+        width = self.taps[-1].width
+        return nn.Sequential(nn.Linear(width, 5), nn.Tanh(), nn.Linear(5, classes))
 
     def join(self, found, images):
-        return torch.cat([own.flatten(2).amax(2) for own in found], 1)
+        return found[0].flatten(2).amax(2)
 
 
-def test_a_new_kind_of_head_needs_only_its_class_and_its_name(tmp_path, monkeypatch):
-    monkeypatch.setitem(HEADS, "peaks", Peaks)
-    backbone = build(tmp_path, config_of("resnet", "peaks", tmp_path), 64)
+class LastPeaks(Peaks):
+    earlier_stages, takes_pooled, takes_last_map = 0, True, True
+
+
+@pytest.mark.parametrize("family", ["resnet", "vit"])
+@pytest.mark.parametrize("kind", [Peaks, LastPeaks])
+def test_a_new_kind_of_head_needs_only_its_class_and_its_name(tmp_path, monkeypatch, kind, family):
+    monkeypatch.setitem(HEADS, "peaks", kind)
+    backbone, plain = (
+        build(tmp_path, config_of(family, name, tmp_path), 64) for name in ("peaks", "auto")
+    )
     predictor = Predictor.on_cpu(write(tmp_path / "model", backbone), trust_code=False)
-    decoded = torch.randint(256, (2, 64, 64, 3), dtype=torch.uint8)
+    decoded = torch.randint(256, (2, *predictor.preprocessing.decoded_shape), dtype=torch.uint8)
     logits, embeddings = predictor.logits_and_embeddings(decoded)
-    torch.testing.assert_close(logits, backbone.module(predictor.inputs(decoded)))
-    torch.testing.assert_close(logits, backbone.module.new_head(embeddings))
-    assert embeddings.shape == (2, 256)
+    torch.testing.assert_close(logits, backbone.module(images := predictor.inputs(decoded)))
+
+    plain.module.load_state_dict(backbone.module.state_dict(), strict=False)
+    maps = plain.module.forward_intermediates(images, intermediates_only=True)
+    if family == "resnet":  # timm leaves a ViT's class token out of these
+        torch.testing.assert_close(embeddings, maps[-1 if kind is LastPeaks else -2].amax((2, 3)))
+    assert len(backbone.architecture.head.taps) == 1
+    assert not linear_head(backbone)  # a direct fit would leave its first layer random
 
 
 @pytest.mark.parametrize("kind", KINDS)

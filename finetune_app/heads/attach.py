@@ -63,7 +63,9 @@ def attach_head(module: nn.Module, design: Head, classes: int) -> None:
     for name in design.dropped:
         module.set_submodule(name, nn.Identity() if design.takes_pooled else _Stop())
     for at, tap in enumerate(design.taps):
-        module.get_submodule(tap.module).register_forward_pre_hook(partial(_keep, at))
+        own = module.get_submodule(tap.module)
+        register = own.register_forward_hook if tap.is_output else own.register_forward_pre_hook
+        register(partial(_keep, at))
     module.add_module(HEAD, design.create(classes))
     module.__class__ = _headed(module.__class__)  # type: ignore[arg-type]
     module.head_design = design  # type: ignore[assignment]
@@ -89,8 +91,9 @@ def allow_tracing(module: nn.Module) -> None:
             own.__class__ = type(type(own).__name__, (type(own),), members)
 
 
-def _keep(at: int, _module: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
-    _tapped.get({}).setdefault(at, inputs[0])
+def _keep(at: int, _module: nn.Module, inputs: Any, output: Any = None) -> None:
+    found = inputs if output is None else output
+    _tapped.get({}).setdefault(at, found[0] if isinstance(found, tuple) else found)
 
 
 @cache

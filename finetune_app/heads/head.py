@@ -13,11 +13,12 @@ HEAD = "new_head"  # the attribute under which a model holds it
 
 @dataclass(frozen=True)
 class Tap:
-    """The input of the module that begins a stage, which is the end of the stage before."""
+    """The end of a stage: the input of the next one's first module, or its own last output."""
 
     module: str
     width: int
     channel_axis: int  # 1, or -1 for tokens and for maps with their channels last
+    is_output: bool = False
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Head(ABC):
     earlier_stages: ClassVar[int]  # how many it taps, at most
     # Whether it also takes what the library's classifier would. If not, the last tap ends the pass.
     takes_pooled: ClassVar[bool]
+    takes_last_map: ClassVar[bool] = False  # as one more tap, beside the pooled features
     # Whether it scores every position, as a `PatchHead` does. Then no image is cropped, a large one
     # goes in tiles, and the head's own map explains its answers.
     is_local: ClassVar[bool] = False

@@ -18,6 +18,7 @@ class _End:
 
     positions: int
     tap: Tap | None  # None if no later stage of the body takes it as a map
+    output: Tap
 
 
 def design_head(kind: str, module: nn.Module, probe: Probe, layout: Layout) -> Head:
@@ -33,6 +34,8 @@ def design_head(kind: str, module: nn.Module, probe: Probe, layout: Layout) -> H
         return head(kind, taps, pieces[pieces.index(taps[-1].module) :])
     if not head_gives_logits(module, probe):
         raise UserError(f"model.head_type={kind} needs a model that ends in a linear layer.")
+    if head.takes_last_map:
+        taps.append([end.output for end in ends if end.positions > 1][-1])
     width = module.get_parameter(f"{probe.head[-1]}.weight").shape[1]
     return head(kind, taps, list(probe.head), width)
 
@@ -44,7 +47,7 @@ def _earlier(ends: list[_End], most: int) -> list[Tap]:
     if len(last_at) <= 2:
         wanted = [len(ends) * quarter // 4 for quarter in (2, 3)]
     free, chosen = {at: end.tap for at, end in enumerate(ends) if end.tap}, {}
-    for place in reversed(wanted[-len(free) :]):
+    for place in wanted[::-1][: min(most, len(free))]:
         nearest = min(free, key=lambda at: abs(at - place))
         chosen[nearest] = free.pop(nearest)
     return [chosen[at] for at in sorted(chosen)]
@@ -55,8 +58,9 @@ def _stage_ends(probe: Probe, layout: Layout) -> list[_End]:
     image, ends = probe.images.shape[2:], []
     for names, following in zip(body, [*body[1:], None], strict=False):
         if len(given := probe.shapes[names[-1]][1]) in (3, 4):
-            positions = math.prod(given[1:]) // given[_channel_axis(given, image)]
-            ends.append(_End(positions, _tap(following[0], probe) if following else None))
+            axis, tap = _channel_axis(given, image), following and _tap(following[0], probe)
+            output = Tap(names[-1], given[axis], axis, is_output=True)
+            ends.append(_End(math.prod(given[1:]) // given[axis], tap or None, output))
     return ends
 
 

@@ -10,6 +10,7 @@ from torch import nn
 from finetune_app.data.samples import TRAIN
 from finetune_app.engines.engine import Engine
 from finetune_app.features.inputs import PhaseInputs
+from finetune_app.heads.head import HEAD
 from finetune_app.heads.patches import PatchHead
 from finetune_app.models.backbone import Backbone
 from finetune_app.runtime.errors import TrainingError
@@ -25,6 +26,8 @@ def linear_head(backbone: Backbone) -> Collection[str]:
     """The parameters that `head` thaws, if one linear layer or a patch head gives the logits."""
     layers = list(map(backbone.module.get_submodule, backbone.output_layers))
     is_linear = len(layers) == 1 and isinstance(layers[0], nn.Linear) and layers[0].bias is not None
+    # Any other layer of one of our heads is new, and only steps could train it.
+    is_linear &= not backbone.architecture.head or backbone.output_layers == (HEAD,)
     return backbone.layout.stages[-1].base if is_linear or backbone.has_patch_head else ()
 
 
