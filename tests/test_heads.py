@@ -19,7 +19,7 @@ from finetune_app.models.start import load_start, save_start
 from finetune_app.runtime.errors import UserError
 from finetune_app.training.head_fit import linear_head
 
-KINDS = ["depths", "patches"]
+KINDS = ["depths", "grid", "patches"]
 FAMILIES = {
     "resnet": ("timm", "resnet10t", {}),
     "vit": ("timm", "vit_tiny_patch16_224", {"depth": 4, "embed_dim": 12, "patch_size": 8}),
@@ -60,6 +60,22 @@ def test_depths_reads_two_earlier_stages_and_then_the_library_s_own_features(tmp
         torch.testing.assert_close(taken(), torch.cat(expected, 1))
     assert (ours.feature_widths, plain.feature_widths) == ((128, 256, 512), (512,))
     assert [s.name for s in ours.layout.stages] == [s.name for s in plain.layout.stages]
+
+
+@pytest.mark.parametrize("size", [64, 56])
+def test_grid_reads_each_quarter_of_the_finer_stage_too(tmp_path, size):
+    ours, plain = (
+        build(tmp_path, config_of("resnet", kind, tmp_path), size) for kind in ("grid", "auto")
+    )
+    plain.module.load_state_dict(ours.module.state_dict(), strict=False)
+    images = torch.randn(2, 3, size, size)
+    maps = plain.module.forward_intermediates(images, indices=3, intermediates_only=True)
+    quarters = nn.AdaptiveAvgPool2d(2)(maps[0]).movedim(1, -1).flatten(1)
+    with head_inputs(ours.module.new_head) as taken:
+        ours.module(images)
+        torch.testing.assert_close(
+            taken(), torch.cat([quarters, *(m.mean((2, 3)) for m in maps)], 1)
+        )
 
 
 @pytest.mark.parametrize("kind", KINDS)

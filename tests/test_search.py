@@ -60,6 +60,21 @@ def test_images_are_mirrored_unless_they_face_one_way(runs, has_a_side):
     assert choices(run)["Mirror training images?"]["choice"] == ("No" if has_a_side else "Yes")
 
 
+@pytest.mark.parametrize("place_matters", [True, False])
+def test_a_head_that_knows_places_is_chosen_only_where_they_matter(runs, place_matters):
+    random, root = np.random.default_rng(0), runs.folder / "photos"
+    for number in range(96):
+        pixels, label = random.integers(0, 60, (96, 96, 3), np.uint8), number % 2
+        left = 28 + 24 * (label if place_matters else random.integers(2))
+        pixels[28:44, left : left + 16, 0 if place_matters else label] = 255
+        (root / f"kind {label}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(root / f"kind {label}" / f"{number}.png")
+    run = runs.train("run", *SEARCH[:-1], "search.image_sizes=[96]", HEAD, f"data.root={root}")
+    plan = yaml.safe_load((run.path / "config.yaml").read_text())
+    assert (plan["model"]["head_type"] == "grid") == place_matters
+    assert run.summary["validation"]["accuracy"] > 0.9
+
+
 def test_a_budget_that_cannot_do_is_refused_with_one_that_would(runs):
     with pytest.raises(UserError, match=r"too short.*run.minutes=[\d.]+ would do"):
         runs.train("run", *SEARCH, HEAD, "run.minutes=0.001")
@@ -196,7 +211,8 @@ def test_a_run_that_stops_in_its_search_leaves_a_first_model_and_goes_on(runs, t
         assert np.mean(list(map(float, found))) == pytest.approx(truth, abs=8)
 
     with pytest.raises(UserError, match="would replace its model"):
-        runs.train("run", *words, f"model.weights={folder}")
+        own = "model._target_=null", "model.name=test_resnet", f"model.weights={folder}"
+        runs.train("run", *words[len(SEARCH) :], *own)
     assert runs.train("run", *words).summary["status"] == "finished"
     shutil.rmtree(folder / "checkpoints")
     (folder / "summary.json").unlink()

@@ -36,9 +36,10 @@ class ModelConfig:
     weights: str | None = None
     # Arguments for the model's constructor.
     args: dict[str, Any] = field(default_factory=dict)
-    # pooled is the library's own head, depths one head on several pooled stages, and patches a
-    # head on every position. auto is pooled, unless a search or the folder in `weights` differs.
-    head_type: str = setting("auto", one_of("auto", "pooled", "depths", "patches"))
+    # pooled is the library's own head, depths one head on several pooled stages, grid the same with
+    # an image's quarters apart, and patches a head on every position. auto is pooled, unless a
+    # search or the folder in `weights` differs.
+    head_type: str = setting("auto", one_of("auto", "pooled", "depths", "grid", "patches"))
     # Under patches, larger images go through in tiles. Default: 768, or 448 for a transformer.
     tile_size: int | None = setting(None, between(16, 4096))
     # Your own division into stages: each stage's modules, from the stem to the head.

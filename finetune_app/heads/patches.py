@@ -93,7 +93,7 @@ class Patches(Head):
         hidden.load_state_dict({key: weights[f"{name}.{key}"] for key in hidden.state_dict()})
 
     def join(self, found: Sequence[torch.Tensor], images: torch.Tensor) -> torch.Tensor:
-        *finer, last = (_as_grid(own, *images.shape[2:]) for own in found)
+        *finer, last = (as_map(own, *images.shape[2:]) for own in found)
         parts = []
         # In the finest maps a flaw is a few positions among many, and may stand out either way.
         for own in (*(-own for own in finer[:-1]), *finer):
@@ -105,7 +105,7 @@ class Patches(Head):
         return torch.cat([own.float().movedim(1, -1) for own in (*parts, last)], 3).movedim(-1, 1)
 
 
-def _as_grid(values: torch.Tensor, height: int, width: int) -> torch.Tensor:
+def as_map(values: torch.Tensor, height: int, width: int) -> torch.Tensor:
     """Tokens (N, D, T) are laid out as their patches were. Class tokens come before those."""
     if values.ndim == 4:
         return values

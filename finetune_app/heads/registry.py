@@ -4,11 +4,12 @@ from dataclasses import replace
 from typing import Any
 
 from finetune_app.heads.depths import Depths
+from finetune_app.heads.grid import Grid
 from finetune_app.heads.head import Head, Tap
 from finetune_app.heads.patches import Patches
 
 POOLED = "pooled"  # the library's own head, for which there is no `Head`
-HEADS: dict[str, type[Head]] = {"depths": Depths, "patches": Patches}
+HEADS: dict[str, type[Head]] = {"depths": Depths, "grid": Grid, "patches": Patches}
 
 
 def is_local(kind: str) -> bool:

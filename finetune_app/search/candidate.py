@@ -35,7 +35,7 @@ class FirstModel(NamedTuple):
 
 
 class Candidate:
-    """Its backbone has a head on several depths if it can, so that one pass measures two heads."""
+    """Its backbone has the widest head that it can, whose features end in those of the others."""
 
     def __init__(
         self,
@@ -55,14 +55,16 @@ class Candidate:
             self._view = replace(self._view, mean=own.mean, std=own.std)
         fitting = _GPU_PIXELS // math.prod(backbone.preprocessing.input_size)
         self._batch = _CPU_BATCH if device.type == "cpu" else max(2, min(_GPU_BATCH, fitting))
-        self._earlier = sum(backbone.feature_widths[:-1])  # the features of earlier stages
+        widths, head = backbone.feature_widths, backbone.architecture.head
+        quarters = widths[0] if head and head.kind == "grid" else 0
+        self._first_feature = {"pooled": sum(widths[:-1]), "depths": quarters, "grid": 0}
         self._features, self._paces = self._pass(sample.pixels[: 2 * self._batch], precision)
         del self._paces[:-1]
         self._scoring = 1.0
         if (scoring := scoring_precision(precision, device)) != precision:
             self._scoring = min(self._pass(sample.pixels[: self._batch], scoring, 2)[1])
             self._scoring /= self._paces[0]
-        self._pooled = self._depths = np.zeros(0)  # each image's error under these heads
+        self._errors: dict[str, np.ndarray] = {}  # of each image, under each head
 
     @property
     def pace(self) -> Pace:
@@ -72,30 +74,33 @@ class Candidate:
     @property
     def gain(self) -> float:
         """The share of the error that earlier stages take off."""
-        return float(1 - self._depths.mean() / max(self._pooled.mean(), 1e-9))
+        return float(1 - self._errors["depths"].mean() / max(self._errors["pooled"].mean(), 1e-9))
 
     @property
     def head_type(self) -> str:
-        """Any gain counts, as a small sample understates what earlier stages add."""
-        if self.model.head_type == "auto" and not self.model.weights:
-            return "depths" if self.gain > 0 else "pooled"
-        return self.model.head_type
+        if self.model.head_type != "auto" or self.model.weights:
+            return self.model.head_type
+        # Any gain from earlier stages counts, as a small sample understates it. Places must gain
+        # clearly, as new images may be framed in other ways.
+        simpler = "depths" if self.gain > 0 else "pooled"
+        return "grid" if is_behind(self._errors[simpler], self._errors["grid"]) else simpler
 
     @property
     def errors(self) -> np.ndarray:
         """Of each image of the sample, under a head that did not see it."""
-        return self._depths if self.head_type == "depths" else self._pooled
+        return self._errors.get(self.head_type, self._errors["pooled"])
 
     def seconds_to_measure(self, count: int) -> float:
         return max(0, count - len(self._features)) * self.pace.training
 
     def measure(self, task: Task, count: int) -> None:
         """On the first images of the sample."""
-        features = self._features_of(count)
-        self._pooled, self._depths = (
-            held_out_errors(task, features[:, first:], *self._sample.labels(count))
-            for first in (self._earlier, 0)
-        )
+        features, labels = self._features_of(count), self._sample.labels(count)
+        errors = {
+            first: held_out_errors(task, features[:, first:], *labels)
+            for first in set(self._first_feature.values())
+        }
+        self._errors = {kind: errors[first] for kind, first in self._first_feature.items()}
 
     def fitted(self, task: Task, count: int) -> FirstModel | None:
         """With its head fitted to the first images of the sample, if that is one linear layer."""
@@ -104,7 +109,9 @@ class Candidate:
         layer, weights = backbone.probe.head[-1], backbone.module.state_dict()
         if backbone.output_layers != (layer,) or f"{layer}.bias" not in weights:
             return None
-        weight, bias, _ = task.fit_head(self._features_of(count), *labels)
+        first = self._first_feature.get(self.head_type, 0)
+        weight, bias, _ = task.fit_head(self._features_of(count)[:, first:], *labels)
+        weight = functional.pad(weight, (first, 0))
         weights |= {
             f"{layer}.weight": weight.view_as(weights[f"{layer}.weight"]),
             f"{layer}.bias": bias,
@@ -124,7 +131,7 @@ class Candidate:
         mirrors = [pixels[:, ::-1] for pixels in self._sample.pixels[:count]]
         change = self._features_of(count) - self._pass(mirrors, self._precision)[0]
         # Pretraining with mirrors has made the last stage blind to them, but not the earlier ones.
-        change = change[:, : self._earlier or None]
+        change = change[:, self._first_feature["depths"] : self._first_feature["pooled"] or None]
         features, pairs = torch.cat([change, -change]), np.tile(np.arange(len(change)), 2)
         sides = torch.eye(2).repeat_interleave(len(change), 0)
         ridge = Ridge(standardised(features)[0], sides.__getitem__, torch.ones(len(pairs)), pairs)

@@ -184,7 +184,7 @@ class Search:
                     built, preprocessing=replace(built.preprocessing, image_size=size)
                 )
             else:
-                backbone = self._with_depths(config)
+                backbone = self._with_widest_head(config, entry)
             if not self._count:
                 self._draw_sample(backbone)
             typed = (key for key in ("mean", "std") if getattr(config.data, key))
@@ -207,9 +207,11 @@ class Search:
         self._drop_losers()
         return True
 
-    def _with_depths(self, config: Config) -> Backbone:
+    def _with_widest_head(self, config: Config, entry: Entry) -> Backbone:
+        # Tokens know their places already, and are too wide to take four times.
+        kind = "grid" if entry.patch == 1 or config.model.head_type == "grid" else "depths"
         with suppress(UserError):  # not every model takes that head
-            return self._build(config.with_values({"model.head_type": "depths"}), True)
+            return self._build(config.with_values({"model.head_type": kind}), True)
         return self._build(config, True)
 
     def _draw_sample(self, backbone: Backbone) -> None:
@@ -272,7 +274,8 @@ class Search:
         model = replace(winner.model, head_type=winner.head_type)
         self.values = {"model": model, "data.image_size": winner.size}
         choice = f"{winner.name} at {winner.size} px"
-        choice += ", with a head on several depths" * (winner.head_type == "depths")
+        choice += ", with a head on several depths" * (winner.head_type in ("depths", "grid"))
+        choice += " and places" * (winner.head_type == "grid")
         share = self._costs.passes(pace)
         if budget.minutes and share < self._config.data.fraction:
             refuse_short_budget(budget.minutes, self._lacking(pace))
