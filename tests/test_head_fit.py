@@ -125,7 +125,7 @@ def test_features_of_any_width_are_scored_on_the_same_rows(monkeypatch):
     torch.manual_seed(0)
     wanted, features = torch.randn(300, 2), torch.randn(300, 40)
     narrow, wide = (
-        Ridge(own, wanted.__getitem__, torch.ones(300), None).choose(False)[1]
+        ours.Ridge(own, wanted.__getitem__, torch.ones(300), None).choose(False)[1]
         for own in (features[:, :2], features)
     )
     assert narrow.tolist() == wide.tolist()

@@ -108,11 +108,11 @@ class Predictor(Classifier):
             last[get_ident()] = layer
 
         outputs = len(self.task.classes)
-        with ExitStack() as hooks, torch.no_grad():
+        with ExitStack() as hooks:
             for layer in self.module.modules():
                 if isinstance(layer, nn.Linear | nn.Conv2d) and len(layer.weight) == outputs:
                     hooks.enter_context(layer.register_forward_pre_hook(note))
-            self.module(self.inputs(self.blank))
+            self.logits(self.blank)
         if get_ident() not in last:
             raise UserError("This model ends in no linear layer, whose input is the embedding.")
         return last[get_ident()]
