@@ -3,7 +3,8 @@
 set -eu
 
 case "${1:-}" in
-    train | resume | plan | predict | evaluate | embed | explain | export | report) exec finetune-app "$@" ;;
+    train | resume | plan | report) exec finetune-app "$@" ;;
+    predict | evaluate | embed | explain | export | suggest) exec finetune-app "$@" ;;
     -h | --help) exec python -m finetune_app --help ;;
 esac
 
