@@ -60,8 +60,8 @@ def test_images_are_mirrored_unless_they_face_one_way(runs, has_a_side):
     assert choices(run)["Mirror training images?"]["choice"] == ("No" if has_a_side else "Yes")
 
 
-@pytest.mark.parametrize("place_matters", [True, False])
-def test_a_head_that_knows_places_is_chosen_only_where_they_matter(runs, place_matters):
+@pytest.mark.parametrize(("place_matters", "steps"), [(True, 10), (False, 10), (True, 100)])
+def test_a_grid_head_is_chosen_where_places_matter_and_a_thaw_is_short(runs, place_matters, steps):
     random, root = np.random.default_rng(0), runs.folder / "photos"
     for number in range(96):
         pixels, label = random.integers(0, 60, (96, 96, 3), np.uint8), number % 2
@@ -69,15 +69,18 @@ def test_a_head_that_knows_places_is_chosen_only_where_they_matter(runs, place_m
         pixels[28:44, left : left + 16, 0 if place_matters else label] = 255
         (root / f"kind {label}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(root / f"kind {label}" / f"{number}.png")
-    run = runs.train("run", *SEARCH[:-1], "search.image_sizes=[96]", HEAD, f"data.root={root}")
+    words = *SEARCH[:-1], "search.image_sizes=[96]", HEAD, f"data.root={root}"
+    patches = [("finetune_app.search.costs.Costs.steps", lambda *_: steps)]
+    run = runs.train("run", *words, patches=patches)
     plan = yaml.safe_load((run.path / "config.yaml").read_text())
-    assert (plan["model"]["head_type"] == "grid") == place_matters
-    assert run.summary["validation"]["accuracy"] > 0.9
+    assert (plan["model"]["head_type"] == "grid") == (place_matters and steps == 10)
+    assert run.summary["validation"]["accuracy"] > 0.9 or steps == 100
 
 
-def test_a_budget_that_cannot_do_is_refused_with_one_that_would(runs):
+@pytest.mark.parametrize("words", [SEARCH, ("thaw=auto", "search.image_sizes=[16,32]")])
+def test_a_budget_that_cannot_do_is_refused_with_one_that_would(runs, words):
     with pytest.raises(UserError, match=r"too short.*run.minutes=[\d.]+ would do"):
-        runs.train("run", *SEARCH, HEAD, "run.minutes=0.001")
+        runs.train("run", *words, HEAD, "run.minutes=0.001")
 
 
 def test_a_quicker_candidate_is_tried_past_the_deadline_before_a_run_is_refused(runs):
@@ -210,8 +213,8 @@ def test_a_run_that_stops_in_its_search_leaves_a_first_model_and_goes_on(runs, t
         found = [own["values"]["label"] if "values" in own else own["label"] for own in answers]
         assert np.mean(list(map(float, found))) == pytest.approx(truth, abs=8)
 
+    own = "model._target_=null", "model.name=test_resnet", f"model.weights={folder}"
     with pytest.raises(UserError, match="would replace its model"):
-        own = "model._target_=null", "model.name=test_resnet", f"model.weights={folder}"
         runs.train("run", *words[len(SEARCH) :], *own)
     assert runs.train("run", *words).summary["status"] == "finished"
     shutil.rmtree(folder / "checkpoints")

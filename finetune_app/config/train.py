@@ -41,7 +41,7 @@ class TrainConfig:
     # The metric that picks the best model: loss, or one of the task's. auto is the task's usual
     # one, and balanced_accuracy where single labels are clearly unbalanced.
     select: str = "auto"
-    # Fit the shipped head on the held-out images too. auto: under thaw=auto, if nothing thawed.
+    # Fit the shipped head on the held-out images too. auto: under thaw=auto, if it was fitted.
     refit: str = setting("auto", SWITCH)
     # Scores within this many standard errors count as a tie, which the lower loss wins.
     tie_margin: float = setting(0.0, NOT_NEGATIVE)

@@ -36,7 +36,7 @@ def choose(
     implied |= prepare.band_values(request, source, world)
     config = request.with_values(implied)
     if not config.needs_search:
-        return Choices(implied)
+        return Choices(implied | {"search.image_sizes": []})  # so the plan shows that none ran
 
     def build(candidate: Config, download: bool) -> Backbone:
         return prepare.new_backbone(candidate, source.classes, download)

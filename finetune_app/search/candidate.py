@@ -90,6 +90,11 @@ class Candidate:
         """Of each image of the sample, under a head that did not see it."""
         return self._errors.get(self.head_type, self._errors["pooled"])
 
+    def forgo_places(self) -> None:
+        """Leave the `grid` head out of the choice."""
+        if self.model.head_type == "auto":
+            self._first_feature["grid"] = self._first_feature["depths"]
+
     def seconds_to_measure(self, count: int) -> float:
         return max(0, count - len(self._features)) * self.pace.training
 

@@ -198,6 +198,8 @@ class Search:
                 return self._enter(model, entry, smaller, backbone)  # it is slower than guessed
             if self._entries and not self._may_win(entry, candidate.pace):
                 return False
+            if self._costs.steps(candidate.pace, DataConfig().batch_size) > _SHORT_THAW:
+                candidate.forgo_places()  # a body that has time to learn them ends a little better
             candidate.measure(self._task, self._count)
         except (UserError, torch.OutOfMemoryError) as error:
             at = f" at {size} px" if size else ""
