@@ -104,9 +104,36 @@ def test_a_column_of_splits_keeps_test_rows_out_of_training(photos, tmp_path, co
     assert dataset.splits["test"].tolist() == list(range(0, 4 * tested, 4))
 
 
-def test_a_number_that_stands_for_no_measurement_is_ignored(photos, tmp_path):
-    shard = _one_shard(photos, tmp_path, depth=lambda row: row / 2 if row % 4 else -999.0)
-    dataset = load(tmp_path, "numbers", label_column="depth", ignore_labels=["-999"], **shard)
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"is_valid": lambda row: row % 4 == 0},
+        {"origin": lambda _: "train", "split": lambda row: "train" if row % 4 else "val"},
+    ],
+)
+def test_a_column_of_splits_is_found_by_its_name(photos, tmp_path, columns):
+    dataset = load(tmp_path, **_one_shard(photos, tmp_path, **columns))
+    assert dataset.splits["validation"].tolist() == list(range(0, 48, 4))
+
+
+def test_a_stray_split_is_refused_and_a_column_of_origins_is_not(photos, tmp_path):
+    stray = _one_shard(photos, tmp_path / "a", split=lambda row: ["train", "tset"][row % 2])
+    with pytest.raises(UserError, match="'tset' in the column split"):
+        load(tmp_path, **stray)
+    origins = _one_shard(photos, tmp_path / "b", dataset=lambda row: ["coco", "voc"][row % 2])
+    assert len(load(tmp_path, **origins).source) == 48
+
+
+def test_two_spellings_of_a_group_are_one(photos, tmp_path):
+    shard = _one_shard(photos, tmp_path, patient=lambda row: f"p{row // 4}" + " " * (row % 2))
+    groups = load(tmp_path, group_column="patient", **shard).source.groups
+    assert groups.codes.tolist() == [row // 4 for row in range(48)]
+
+
+@pytest.mark.parametrize("code", ["-999", "-999.9"])
+def test_a_number_that_stands_for_no_measurement_is_ignored(photos, tmp_path, code):
+    shard = _one_shard(photos, tmp_path, depth=lambda row: np.float32(row / 2 if row % 4 else code))
+    dataset = load(tmp_path, "numbers", label_column="depth", ignore_labels=[code], **shard)
     assert dataset.targets[:, 0].tolist() == [row / 2 for row in range(48) if row % 4]
 
 

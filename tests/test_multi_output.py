@@ -62,6 +62,13 @@ def test_each_column_is_read_as_what_it_holds(tmp_path):
     assert any("4 unknown cell" in note for note in source.notes)
 
 
+def test_an_ignored_number_takes_only_its_own_cell_however_it_is_written(tmp_path):
+    text = "file,grade,kg,cm\n0.png,-999.00,1.5,-999.00\n1.png,1,-9.99e2,2.5\n2.png,2,0.5,0.5\n"
+    source = read(tmp_path, text, label_column=["grade", "kg", "cm"], ignore_labels=["-999"])
+    expected = [[NAN, NAN, 1.5, NAN], [1, 0, NAN, 2.5], [0, 1, 0.5, 0.5]]
+    np.testing.assert_array_equal(source.targets, expected)
+
+
 def test_column_kinds_overrule_the_guess(tmp_path):
     rows = (f"{n}.png,{n % 3},{('Mild', 'bad', 'none')[n % 3]},{n % 15}" for n in range(30))
     text = "file,count,state,breed\n" + "\n".join(rows)

@@ -6,12 +6,11 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
-from unicodedata import normalize
 
 import numpy as np
 
 from finetune_app.config import DataConfig
-from finetune_app.data.labels.columns import FROM_FOLDERS, Roles, read_splits
+from finetune_app.data.labels.columns import FROM_FOLDERS, Roles, read_groups, read_splits
 from finetune_app.data.labels.kind import Labels, stacked
 from finetune_app.data.labels.locate import Locator, split_in
 from finetune_app.data.labels.reading import read_table
@@ -104,8 +103,7 @@ def _read(
         column.refuse_open_quote()
     has_splits = split_column and split in ("", TRAIN)
     splits = read_splits(*split_column) if has_splits else np.full(len(file.codes), split, object)
-    # Two spellings of one patient would let it cross the split.
-    groups = [c.map(lambda cell: spelling(normalize("NFKC", cell))) for c in roles.group]
+    groups = list(map(read_groups, roles.group))
     repeats = len(set(zip(file.codes, chosen.columns[0].codes, strict=True))) > len(file.cells)
     labels = kind.read(replace(chosen, may_await=splits == TEST, has_row_for_each=repeats))
 

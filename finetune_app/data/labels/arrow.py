@@ -1,8 +1,9 @@
 """Labels from the typed columns of a Hugging Face data set, with no Python object for a row."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,8 @@ import pyarrow as pa
 from pyarrow import compute, types
 
 from finetune_app.config import DataConfig
-from finetune_app.data.labels.columns import NO_COLUMN, Roles, read_splits
-from finetune_app.data.labels.headers import usual
+from finetune_app.data.labels.columns import NO_COLUMN, Roles, read_groups, read_splits
+from finetune_app.data.labels.headers import plain, usual
 from finetune_app.data.labels.kind import Labels
 from finetune_app.data.labels.numbers import Numbers
 from finetune_app.data.labels.table import Column, Table, TableError
@@ -23,9 +24,13 @@ _ROWS_TO_CHOOSE_BY = 1000
 
 
 def read_arrow(
-    parts: Sequence[Any], image_column: str, config: DataConfig, kind: type[Labels]
+    parts: Sequence[Any],
+    image_column: str,
+    config: DataConfig,
+    kind: type[Labels],
+    is_training: np.ndarray,
 ) -> tuple[Labels, Coded | None, np.ndarray | None, list[str]]:
-    """The labels, the groups, the splits if a column gives them, and notes."""
+    """The labels, the groups, the splits that a column gives the training rows, and notes."""
     tables = [part.data.table.drop_columns(image_column).flatten() for part in parts]
     whole = pa.concat_tables(tables, promote_options="permissive")
     features = parts[0].features.flatten()
@@ -42,17 +47,17 @@ def read_arrow(
             column.is_declared = bool(classes[column.name])
     # A null is how a data set says "not labelled", and an empty list says "none".
     empty = "unlabelled" if config.empty_labels == "auto" else config.empty_labels
-    # Only all rows can tell: the first of a sorted data set may be photos of a train.
-    likely = (as_text(own.name) for own in head if all(map(split_of, own.cells)))
-    found = next((own.name for own in likely if all(map(split_of, own.cells))), NO_COLUMN)
-    split = config.split_column or found
+    training, splits = whole.filter(is_training), None
+    split = config.split_column or _split_column(head, partial(as_text, rows=training))
     config = replace(config, file_column=None, split_column=split, empty_labels=empty)
     roles = Roles(Table(head, config))
-    splits = next((read_splits(as_text(own.name)) for own in roles.split()), None)
+    for column in roles.split():
+        splits = read_splits(as_text(column.name, training))
     table, groups = roles.labels(kind), None
     for column in (as_text(own.name) for own in roles.group):
         column.refuse("".__eq__, "where a group is expected.")
-        groups = Coded(column.cells, column.codes)
+        read = Coded.of(read_groups(replace(column, codes=np.arange(len(column.cells)))))
+        groups = Coded(read.values, read.codes[column.codes])
     names = table.header
     are_floats = all(types.is_floating(whole[name].type) for name in names)
     if kind is Numbers and are_floats and not config.ignore_labels:
@@ -62,6 +67,17 @@ def read_arrow(
     known = [] if kind.has_numbers else classes[names[0]]
     labels = kind.read(replace(table, columns=list(map(as_text, names)), known=known))
     return labels, groups, splits, table.notes + table.warnings
+
+
+def _split_column(head: list[Column], in_full: Callable[[str], Column]) -> str:
+    """A usual name is not enough here, as `dataset` and `subset` often say where a row is from."""
+    named = [head[at] for at in usual([own.name for own in head], "split")]
+    likely = named or [own for own in head if all(map(split_of, own.cells))]
+    for column in (in_full(own.name) for own in likely):
+        names_splits = (any if named else all)(map(split_of, column.cells))
+        if len(column.cells) > 1 and (names_splits or plain(column.name) == "isvalid"):
+            return column.name
+    return NO_COLUMN
 
 
 def _class_names(feature: Any) -> list[str]:

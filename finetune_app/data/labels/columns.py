@@ -3,6 +3,7 @@
 from dataclasses import replace
 from itertools import product
 from statistics import fmean
+from unicodedata import normalize
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from finetune_app.data.labels.kind import Labels
 from finetune_app.data.labels.locate import Locator, is_image_name
 from finetune_app.data.labels.table import MOST_NAMED, Column, Table, TableError, for_each, only
 from finetune_app.data.layout import split_of
-from finetune_app.data.text import visible
+from finetune_app.data.text import spelling, visible
 
 NO_COLUMN, FROM_FOLDERS = "none", "folders"
 _CELLS_TRIED = 200
@@ -74,6 +75,11 @@ class Roles:
                 note += for_each(found + others)
         table.notes.append(note + f" Not read: {_names(unread)}." * bool(table.known and unread))
         return replace(table, columns=found)
+
+
+def read_groups(column: Column) -> np.ndarray:
+    """Two spellings of one patient would let it cross the split."""
+    return column.map(lambda cell: spelling(normalize("NFKC", cell)))
 
 
 def read_splits(column: Column) -> np.ndarray:

@@ -36,19 +36,15 @@ class Numbers(Labels):
 
     @classmethod
     def _read(cls, table: Table, names: list[str]) -> Self:
-        return cls(names, read_numbers(table))
+        return cls(names, read_numbers(table, cls.ignores_images))
 
     def text(self, row: int) -> str:
         return ", ".join("unknown" if np.isnan(v) else str(v) for v in self.targets[row])
 
 
-def read_numbers(table: Table) -> np.ndarray:
-    """(rows, columns). NaN stands for an unknown cell, and fills a row that is to be ignored."""
+def read_numbers(table: Table, ignores_rows: bool = False) -> np.ndarray:
+    """(rows, columns). NaN stands for a cell that is unknown or to be ignored."""
     decimal, skipped = table.config.decimal, set(map(visible, table.config.ignore_labels))
-    # A spreadsheet or pandas may have written -999 as -999.0.
-    codes = set(map(bare_number, skipped)) - {None}
-    for column in table.columns if codes else ():
-        skipped |= {visible(cell) for cell in column.cells if bare_number(cell) in codes}
     cells: dict[str, Column] = {}  # each distinct one, with a column that holds it
     for column in table.columns:
         own = [c for c in column.cells if not (is_unknown(c) or visible(c) in skipped)]
@@ -80,5 +76,8 @@ def read_numbers(table: Table) -> np.ndarray:
             raise TableError(f"{cells[cell].place(cell)}, which is too large a number.")
     numbers = table.map(values.get, np.float32)
     if skipped:
-        numbers[table.map(lambda cell: visible(cell) in skipped, bool).any(1)] = np.nan
+        # By value too, as a spreadsheet or pandas may have written -999 as -999.0.
+        ignored = np.isin(numbers, np.array(list(map(bare_number, skipped)), np.float32))
+        ignored |= table.map(lambda cell: visible(cell) in skipped, bool)
+        numbers[ignored.any(1) if ignores_rows else ignored] = np.nan
     return numbers

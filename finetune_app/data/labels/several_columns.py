@@ -1,5 +1,6 @@
 """Label columns that each hold a class, a grade or a number."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -17,6 +18,7 @@ from finetune_app.data.outputs import by_column, column_and_label, output_name, 
 from finetune_app.data.samples import MAX_CLASSES, MAX_LABEL_CELLS, refuse_past
 from finetune_app.data.text import spelling
 
+_ZEROS = re.compile(r"(?<=\d)[.,]0+$")  # that a spreadsheet adds to a whole number
 _MOST_GRADES = 11  # as from 0 to 10
 
 Kind = str | list[str]  # a value of data.column_kinds
@@ -116,7 +118,7 @@ def _without_unknown(column: Column, config: DataConfig, classes: Sequence[str])
 
     def is_known(cell: str) -> bool:
         is_said = config.plain_labels or cell in kept or not is_unknown(cell)
-        return is_said and spelling(cell) not in skipped
+        return is_said and skipped.isdisjoint(map(spelling, (cell, _ZEROS.sub("", cell))))
 
     return replace(column, cells=[cell if is_known(cell) else "" for cell in column.cells])
 

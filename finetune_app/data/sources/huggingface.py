@@ -105,19 +105,20 @@ def find(config: Config, world: World, kind: type[Labels]) -> Source:
         raise UserError(f"{data.name} has no train split, only {', '.join(parts)}.")
     lengths = [len(parts[name]) for name in splits]
     refuse_past(sum(lengths), MAX_IMAGES, f"images in {data.name}")
+    codes = np.repeat(split_codes(list(splits.values())), lengths)
+    is_training = codes == SPLITS.index(TRAIN)
     try:
         image_column = _image_column(parts[next(iter(splits))].features, data)
         used = [parts[name] for name in splits]
-        labels, groups, named, notes = arrow.read_arrow(used, image_column, data, kind)
+        labels, groups, named, notes = arrow.read_arrow(used, image_column, data, kind, is_training)
     except TableError as error:
         raise UserError(f"Data set {data.name}: {error}") from None
 
     images = _Images({name: parts[name].data.column(image_column) for name in splits})
-    codes = np.repeat(split_codes(list(splits.values())), lengths)
     if len(parts) == 1 and (inner := images.split_folders(*lengths)):
         codes = split_codes(inner)
-    if named is not None and TRAIN in named:  # as in a label file, it divides the training part
-        codes = np.where(codes == SPLITS.index(TRAIN), split_codes(list(named)), codes)
+    elif named is not None:  # as in a label file, it divides the training part
+        codes[is_training] = split_codes(list(named))
     unused = ", ".join(name for name in parts if name not in splits)
     files = [Path(file["filename"]) for name in splits for file in parts[name].cache_files]
     stamp = world.on_main(lambda: key_of([(file, file.stat().st_ctime_ns) for file in files]))
