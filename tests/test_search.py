@@ -60,8 +60,8 @@ def test_images_are_mirrored_unless_they_face_one_way(runs, has_a_side):
     assert choices(run)["Mirror training images?"]["choice"] == ("No" if has_a_side else "Yes")
 
 
-@pytest.mark.parametrize(("place_matters", "steps"), [(True, 10), (False, 10), (True, 100)])
-def test_a_grid_head_is_chosen_where_places_matter_and_a_thaw_is_short(runs, place_matters, steps):
+@pytest.mark.parametrize("place_matters", [True, False])
+def test_left_and_right_get_a_grid_head_and_no_mirrors(runs, place_matters):
     random, root = np.random.default_rng(0), runs.folder / "photos"
     for number in range(96):
         pixels, label = random.integers(0, 60, (96, 96, 3), np.uint8), number % 2
@@ -69,12 +69,26 @@ def test_a_grid_head_is_chosen_where_places_matter_and_a_thaw_is_short(runs, pla
         pixels[28:44, left : left + 16, 0 if place_matters else label] = 255
         (root / f"kind {label}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(root / f"kind {label}" / f"{number}.png")
-    words = *SEARCH[:-1], "search.image_sizes=[96]", HEAD, f"data.root={root}"
-    patches = [("finetune_app.search.costs.Costs.steps", lambda *_: steps)]
-    run = runs.train("run", *words, patches=patches)
+    words = *SEARCH[:-1], "search.image_sizes=[96]", "search.flip=true", f"data.root={root}"
+    run = runs.train("run", *words, HEAD, "thaw=auto", "run.max_steps=1")
     plan = yaml.safe_load((run.path / "config.yaml").read_text())
-    assert (plan["model"]["head_type"] == "grid") == (place_matters and steps == 10)
-    assert run.summary["validation"]["accuracy"] > 0.9 or steps == 100
+    assert (plan["model"]["head_type"] == "grid") == place_matters
+    assert plan["augment"]["flip"] != place_matters
+    assert run.summary["validation"]["accuracy"] > 0.9
+
+
+@pytest.mark.parametrize(("steps", "expected"), [(10, "grid"), (100, "depths")])
+def test_a_long_thaw_does_without_a_grid_head_that_gains_little(runs, steps, expected):
+    def measure(candidate, _task, count):
+        errors = {"pooled": 0.6, "depths": 0.5, "grid": 0.4}
+        candidate._errors = {kind: np.full(count, error) for kind, error in errors.items()}
+
+    patches = [
+        ("finetune_app.search.candidate.Candidate.measure", measure),
+        ("finetune_app.search.costs.Costs.steps", lambda *_: steps),
+    ]
+    run = runs.train("run", *SEARCH, HEAD, "thaw=auto", "run.max_steps=1", patches=patches)
+    assert yaml.safe_load((run.path / "config.yaml").read_text())["model"]["head_type"] == expected
 
 
 @pytest.mark.parametrize("words", [SEARCH, ("thaw=auto", "search.image_sizes=[16,32]")])
@@ -87,7 +101,11 @@ def test_a_quicker_candidate_is_tried_past_the_deadline_before_a_run_is_refused(
     def pace(candidate):
         return Pace(1, 1).times(60 if candidate.name == "test_vit" else 0.001)
 
+    def expected(_search, candidate):  # the slow one is by far the better
+        return 0.001 if candidate.name == "test_vit" else 0.5
+
     patches = [
+        ("finetune_app.search.search.Search._expected", expected),
         ("finetune_app.search.candidate.Candidate.pace", property(pace)),
         ("finetune_app.search.search._SEARCH_SHARE", 0),
     ]

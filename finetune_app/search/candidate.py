@@ -91,9 +91,10 @@ class Candidate:
         return self._errors.get(self.head_type, self._errors["pooled"])
 
     def forgo_places(self) -> None:
-        """Leave the `grid` head out of the choice."""
-        if self.model.head_type == "auto":
-            self._first_feature["grid"] = self._first_feature["depths"]
+        """Give up the `grid` head, unless it has under half the error of one without places."""
+        errors = self._errors
+        if self.model.head_type == "auto" and 2 * errors["grid"].mean() > errors["depths"].mean():
+            errors["grid"] = errors["depths"]
 
     def seconds_to_measure(self, count: int) -> float:
         return max(0, count - len(self._features)) * self.pace.training
@@ -131,16 +132,25 @@ class Candidate:
             self._features, self._paces = torch.cat([self._features, features]), self._paces + paces
         return self._features[:count]
 
-    def mirror_error(self, count: int) -> float:
-        """Of a head that tells images from their mirrors: 1 if it cannot, 0 if it always can."""
-        mirrors = [pixels[:, ::-1] for pixels in self._sample.pixels[:count]]
-        change = self._features_of(count) - self._pass(mirrors, self._precision)[0]
+    def judge_mirrors(self, task: Task, count: int) -> tuple[float, bool]:
+        """The error of a head that tells images from their mirrors, from 0 to 1 for guessing.
+
+        And whether mirrors under their images' labels mislead a head, as with left and right.
+        """
+        pixels = [own[:, ::-1] for own in self._sample.pixels[:count]]
+        plain, mirrors = self._features_of(count), self._pass(pixels, self._precision)[0]
+        targets, groups = self._sample.labels(count)
+        groups = np.arange(len(plain)) if groups is None else groups
+        both = torch.cat([plain, mirrors]), *(np.concatenate([a, a]) for a in (targets, groups))
+        before = held_out_errors(task, plain, targets, groups)
+        mislead = is_behind(held_out_errors(task, *both)[: len(before)], before)
+        change = plain - mirrors
         # Pretraining with mirrors has made the last stage blind to them, but not the earlier ones.
         change = change[:, self._first_feature["depths"] : self._first_feature["pooled"] or None]
         features, pairs = torch.cat([change, -change]), np.tile(np.arange(len(change)), 2)
         sides = torch.eye(2).repeat_interleave(len(change), 0)
         ridge = Ridge(standardised(features)[0], sides.__getitem__, torch.ones(len(pairs)), pairs)
-        return float(ridge.choose(any_scale=True)[3].mean())
+        return float(ridge.choose(any_scale=True)[3].mean()), mislead
 
     @torch.no_grad()
     def _pass(

@@ -91,9 +91,12 @@ class Search:
         while self._try_another_size() or self._settle_doubt():
             pass
         winner = self._running()[0]
+        steps = self._costs.steps(winner.pace, DataConfig().batch_size)
+        if self._config.thaw.planner == "auto" and steps > _SHORT_THAW:
+            winner.forgo_places()  # a body that has time to learn them ends a little better
         decisions = [self._choose(winner)]
         if self._costs.passes(winner.pace) > _PASSES_TO_THAW:
-            decisions += self._for_a_short_thaw(winner)
+            decisions += self._for_a_short_thaw(steps)
             if self._config.search.flip and self._config.augment.flip:
                 decisions.append(self._mirroring(winner))
         return decisions
@@ -116,8 +119,9 @@ class Search:
         )
 
     def _running(self) -> list[Candidate]:
-        """The best first."""
-        return sorted((own for own in self._entries if own.backbone), key=self._expected)
+        """The best first, of those that fit the time."""
+        running = (own for own in self._entries if own.backbone)
+        return sorted(running, key=lambda own: (self._lacking(own.pace) > 0, self._expected(own)))
 
     def _expected(self, candidate: Candidate) -> float:
         error = candidate.errors.mean() * (_BROAD if self._entries[candidate].is_broad else 1)
@@ -130,10 +134,11 @@ class Search:
 
     def _may_win(self, entry: Entry, pace: Pace) -> bool:
         leader = self._running()[0]
+        if self._lacking(leader.pace) > 0 > self._lacking(pace):  # the run would be refused
+            return True
         error = _BEST_CASES[entry.is_broad or not entry.cost] * leader.errors.mean()
         # One that could not be measured on more images would only take the time of those that can.
         in_time = self._has_time(pace.training * min(2 * self._count, self._sample.most))
-        in_time |= self._lacking(leader.pace) > 0 > self._lacking(pace)  # or the run is refused
         return in_time and self._costs.expected_error(error, 0, pace) < self._expected(leader)
 
     @property
@@ -198,8 +203,6 @@ class Search:
                 return self._enter(model, entry, smaller, backbone)  # it is slower than guessed
             if self._entries and not self._may_win(entry, candidate.pace):
                 return False
-            if self._costs.steps(candidate.pace, DataConfig().batch_size) > _SHORT_THAW:
-                candidate.forgo_places()  # a body that has time to learn them ends a little better
             candidate.measure(self._task, self._count)
         except (UserError, torch.OutOfMemoryError) as error:
             at = f" at {size} px" if size else ""
@@ -211,7 +214,9 @@ class Search:
 
     def _with_widest_head(self, config: Config, entry: Entry) -> Backbone:
         # Tokens know their places already, and are too wide to take four times.
-        kind = "grid" if entry.patch == 1 or config.model.head_type == "grid" else "depths"
+        asked = config.model.head_type
+        is_open = asked == "auto" and entry.patch == 1 and not config.model.weights
+        kind = "grid" if is_open or asked == "grid" else "depths"
         with suppress(UserError):  # not every model takes that head
             return self._build(config.with_values({"model.head_type": kind}), True)
         return self._build(config, True)
@@ -299,9 +304,9 @@ class Search:
         reason = f"Of {len(evidence)} frozen candidate(s), it should do best in the time left."
         return Decision("Which model?", choice, reason, evidence)
 
-    def _for_a_short_thaw(self, winner: Candidate) -> list[Decision]:
+    def _for_a_short_thaw(self, steps: float) -> list[Decision]:
         config, usual = self._config, DataConfig().batch_size
-        steps, half = self._costs.steps(winner.pace, usual), usual // 2
+        half = usual // 2
         is_open = config.thaw.planner == "auto" and config.data.batch_size == usual
         is_open &= config.train.update_batchnorm == TrainConfig().update_batchnorm
         if steps > _SHORT_THAW or not is_open or half < self._world.size * config.train.accumulate:
@@ -313,9 +318,10 @@ class Search:
 
     def _mirroring(self, winner: Candidate) -> Decision:
         """Where mirrors can be told from the real images, new images will not look like them."""
-        error = winner.mirror_error(_FIRST_IMAGES)
-        self.values["augment.flip"] = harmless = error > _MIRROR_ERROR
+        error, mislead = winner.judge_mirrors(self._task, _FIRST_IMAGES)
+        self.values["augment.flip"] = harmless = error > _MIRROR_ERROR and not mislead
         reason = f"A head {'cannot' if harmless else 'can'} tell the images from their mirrors."
+        reason = "A mirror seems to change an image's label." if mislead else reason
         evidence = [{"error": round(error, 3)}]
         return Decision("Mirror training images?", "Yes" if harmless else "No", reason, evidence)
 
