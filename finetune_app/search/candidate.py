@@ -141,9 +141,10 @@ class Candidate:
         plain, mirrors = self._features_of(count), self._pass(pixels, self._precision)[0]
         targets, groups = self._sample.labels(count)
         groups = np.arange(len(plain)) if groups is None else groups
-        both = torch.cat([plain, mirrors]), *(np.concatenate([a, a]) for a in (targets, groups))
+        twice = np.concatenate([targets, targets]), np.tile(groups, 2)
         before = held_out_errors(task, plain, targets, groups)
-        mislead = is_behind(held_out_errors(task, *both)[: len(before)], before)
+        after = held_out_errors(task, torch.cat([plain, mirrors]), *twice)
+        mislead = is_behind(after[: len(before)], before)
         change = plain - mirrors
         # Pretraining with mirrors has made the last stage blind to them, but not the earlier ones.
         change = change[:, self._first_feature["depths"] : self._first_feature["pooled"] or None]
