@@ -13,6 +13,7 @@ from finetune_app.data.dataset import Dataset
 from finetune_app.data.samples import TEST, TRAIN, VALIDATION
 from finetune_app.models.novelty import Novelty, Observed, pixel_statistics
 from finetune_app.review.pictures import thumbnail
+from finetune_app.runtime.budget import NOVELTY_SECONDS
 from finetune_app.runtime.errors import TrainingError
 from finetune_app.runtime.files import write_record, write_text
 from finetune_app.runtime.run_folder import RunFolder
@@ -25,8 +26,7 @@ from finetune_app.training.trainer import Trainer
 _MISTAKES_KEPT = 24
 # With more classes come more images, so all of their logits would grow with the square.
 _MOST_LOGITS, _FEWEST_IMAGES = 10_000_000, 1000
-# The training images that novelty learns from. A timed run takes what fits into these seconds.
-_FEWEST_CLUSTERED, _MOST_CLUSTERED, _CLUSTERING_SECONDS = 64, 2048, 2.0
+_FEWEST_CLUSTERED, _MOST_CLUSTERED = 64, 2048  # training images that novelty learns from
 _PIXELS_SAMPLED = 256
 
 
@@ -140,7 +140,7 @@ def _shuffled(dataset: Dataset, split: str) -> np.ndarray:
 def images_to_cluster(limits: RunConfig, pace: float) -> int:
     """`pace` is the seconds for one. They are nearly free where the trunk is cached."""
     if limits.minutes:
-        return int(np.clip(_CLUSTERING_SECONDS / pace, _FEWEST_CLUSTERED, _MOST_CLUSTERED))
+        return int(np.clip(NOVELTY_SECONDS / pace, _FEWEST_CLUSTERED, _MOST_CLUSTERED))
     return _MOST_CLUSTERED // 8 if limits.max_steps else _MOST_CLUSTERED
 
 

@@ -10,6 +10,7 @@ from finetune_app.runtime.run_folder import Event
 
 _REPORT_TO_STARTUP, _MOST_REPORT_SECONDS = 1.2, 8.0
 _REVIEW_SHARE = 0.05
+NOVELTY_SECONDS = 2.0  # for the training images that novelty learns from
 
 
 @dataclass

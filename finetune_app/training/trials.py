@@ -15,7 +15,7 @@ from finetune_app.features.plan import TrunkPlanner
 from finetune_app.features.trunk_cache import TrunkCache
 from finetune_app.features.views import Reader
 from finetune_app.models.network import Cut
-from finetune_app.runtime.budget import Budget
+from finetune_app.runtime.budget import NOVELTY_SECONDS, Budget
 from finetune_app.runtime.errors import Interrupted
 from finetune_app.runtime.hardware import autocast
 from finetune_app.runtime.timing import median_seconds
@@ -94,7 +94,9 @@ class Trials:
         reading = (_CLOSING_READS + sizes[VALIDATION]) * self._reading_pace
         reading += min(sum(sizes.values()) * self._reading_pace, self.budget.review_seconds)
         fixed = self.budget.report_seconds + reading
-        return fixed + whole + duplicates + self._validation_seconds(cut)
+        novelty = min(NOVELTY_SECONDS, self._fitting_seconds(cut))
+        held_out = 2 * self._validation_seconds(cut)  # for the calibration, and for a refit
+        return fixed + whole + duplicates + novelty + held_out
 
     @cached_property
     def _reading_pace(self) -> float:
