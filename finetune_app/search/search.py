@@ -93,7 +93,7 @@ class Search:
         winner = self._running()[0]
         steps = self._costs.steps(winner.pace, DataConfig().batch_size)
         if self._config.thaw.planner == "auto" and steps > _SHORT_THAW:
-            winner.forgo_places()  # a body that has time to learn them ends a little better
+            winner.forgo_places()  # with time to learn them, a body ends as well without
         decisions = [self._choose(winner)]
         if self._costs.passes(winner.pace) > _PASSES_TO_THAW:
             decisions += self._for_a_short_thaw(steps)
