@@ -71,7 +71,7 @@ class AutoPlanner:
             depth = int(options.most_steps(depth, steps) >= _FEWEST_FOR_HALF)
         steps = options.most_steps(depth, steps)
         if steps < _FEWEST_STEPS:
-            return [options.stop("The time is used up.")]
+            return [options.stop("The time left is too short for another phase.")]
 
         trial = _TRIAL_STEPS * options.seconds_of_a_step(depth)
         if len(_TRIAL_SCALES) * trial > _TRIALS_SHARE * left:
@@ -117,7 +117,7 @@ class AutoPlanner:
         steps = options.most_steps(depth, most)
         loses_its_head = config.refit_head and not options.phase(depth, steps or 1).refit_head
         if steps < max(_FEWEST_STEPS, last.steps // 8) or loses_its_head:
-            return options.stop("The time is used up.")
+            return options.stop("The time left is too short for another phase.")
         if harmed and steps < last.steps:
             return options.stop(f"{outcome} The time left is too short to start again.")
         if harmed:
