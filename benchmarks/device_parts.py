@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 from device_bench import FITTED, Bench, Part
-from device_timing import MODELS, SMALL_MODELS, time_against_other_loops, time_decoders
+from device_timing import MODELS, SMALL_MODELS, time_against_other_loops
 from PIL import Image
 from support.devices import GPU, count_waits
 from support.photos import make_photos
@@ -82,12 +82,6 @@ def several_outputs(bench: Bench) -> None:
 
 def head(kind: str, bench: Bench) -> None:
     bench.train_as_on_the_cpu(*TIMM, "model.name=test_resnet", f"model.head_type={kind}")
-
-
-def decoder(bench: Bench) -> dict[str, float]:
-    """JPEGs a second, under each value of data.decoder."""
-    count, side = (128, 2000) if bench.devices.kind == GPU else (4, 100)
-    return bench.devices.one.call(time_decoders, bench.runs.folder, count, side)[0]
 
 
 def transformers_model(bench: Bench) -> None:
@@ -219,7 +213,6 @@ PARTS: dict[str, Part] = {
     **{f"task/{name}": partial(task, name) for name in _options("task")},
     "task/multi_output": several_outputs,
     **{f"head/{kind}": partial(head, kind) for kind in _head_types()},
-    "decoder": decoder,
     "transformers": transformers_model,
     "search": search,
     "planner": planner,

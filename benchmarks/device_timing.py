@@ -14,7 +14,6 @@ import timm
 import torch
 from bare_loop import CLASSES, bare_step
 from PIL import Image
-from support.photos import picture
 from timm.data import ImageDataset, create_loader
 from timm.loss import LabelSmoothingCrossEntropy
 from timm.optim import create_optimizer_v2
@@ -22,9 +21,6 @@ from torch import nn
 
 from finetune_app.cli.composing import compose
 from finetune_app.config import Config
-from finetune_app.data.preprocessing import Preprocessing
-from finetune_app.data.store import ImageStore
-from finetune_app.run.prepare import open_labelled_source
 from finetune_app.run.train import run_training
 from finetune_app.runtime import hardware
 from finetune_app.runtime.world import World
@@ -78,25 +74,6 @@ def time_against_other_loops(
     found = {name: 1000 * _seconds_a_step(model, world.device, loops[name]) for name in loops}
     found["ratio"] = found["ms"] / found["bare_ms"]
     return {"batch": batch} | {key: round(value, 3) for key, value in found.items()}
-
-
-def time_decoders(world: World, folder: Path, count: int, side: int) -> dict[str, float]:
-    for index in range(count):
-        (path := folder / f"class{index % 2}/{index}.jpg").parent.mkdir(exist_ok=True)
-        picture(index).resize((side, side), Image.Resampling.BICUBIC).save(path)
-    config = compose(["data=folder", f"data.root={folder}", "data.decoder=device"])
-    source, every = open_labelled_source(config, world), np.arange(count)
-    threads = hardware.cores_per_rank(world)
-    store = ImageStore(source, Preprocessing(max(16, side // 9)), config.data, threads)
-    rates, pixels = {}, []
-    for name, read in {"host": store.read, "device": partial(store.read_on, world.device)}.items():
-        read(every[:2])
-        started = time.perf_counter()
-        pixels.append(read(every).cpu().float())
-        rates[name] = round(count / (time.perf_counter() - started))
-    # No difference at all would mean that the host had decoded both.
-    assert 0 < (difference := float((pixels[0] - pixels[1]).abs().mean())) < 3, difference
-    return rates
 
 
 def _seconds_a_step(model: Model, device: torch.device, loop: Callable[[Tick], None]) -> float:

@@ -10,12 +10,11 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from PIL import ExifTags, Image
+from PIL import Image
 from support.datasets import load_folder
 from support.photos import picture
 from support.ranks import CONTEXT
 
-from finetune_app.data.decode import decode
 from finetune_app.runtime.cache import Cache, Column
 from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.world import World
@@ -129,26 +128,6 @@ def test_an_image_that_changes_while_streaming_is_noticed(root, options):
     picture(2).save(root / "train/blue/0.bmp")
     with pytest.raises(UserError, match=r"blue/0\.bmp changed during the run"):
         dataset.images.read(ALL)
-
-
-@pytest.mark.parametrize("fit", ["crop", "squash", "pad"])
-def test_the_device_decodes_ordinary_jpegs_nearly_as_the_host_and_leaves_it_the_rest(root, fit):
-    (odd := root / "train/a").mkdir()
-    image, exif = picture(0, size=(7, 5)).resize((90, 60), Image.Resampling.BICUBIC), Image.Exif()
-    for turn in range(1, 9):
-        exif[ExifTags.Base.Orientation] = turn
-        image.save(odd / f"{turn}.jpg", exif=exif)
-    image.convert("L").save(odd / "9.jpg")
-    image.convert("CMYK").save(odd / "cmyk.jpg")
-    (odd / "cut.jpg").write_bytes((odd / "1.jpg").read_bytes()[:-200])
-    options = {"decode": "lazy", "skip_unreadable": True, "decoder": "device", "fit": fit}
-    images, indices = load_folder(root, **options).images, np.arange(13)
-    with mock.patch("finetune_app.data.store.decode", wraps=decode) as on_the_host:
-        found = images.read_on(torch.device("cpu"), indices)
-    differences = (found.float() - images.read(indices)).abs().flatten(1).mean(1)
-    assert on_the_host.call_count == (13 if len(found[0]) > found.shape[2] else 4)
-    assert differences[:9].max() < 2
-    assert not differences[9:].any()
 
 
 def test_a_large_set_and_a_plan_start_without_decoding(root):

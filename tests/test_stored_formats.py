@@ -10,6 +10,8 @@ from support.runs import Run
 
 from finetune_app import load_model, predict
 from finetune_app.cli.commands import main
+from finetune_app.cli.composing import compose
+from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.files import FORMAT_VERSION
 
 FIXTURES = Path(__file__).parent / "stored"
@@ -38,6 +40,26 @@ def test_a_stored_run_resumes_with_its_weights_optimizer_and_split(stored):
     assert main(["resume", "run"]) == 0
     assert (run.summary["status"], run.summary["steps"]) == ("finished", 8)
     assert json.loads(Path("run/dataset.json").read_text())["images"] == images
+
+
+@pytest.mark.parametrize("decoder", ["host", "device"])
+@pytest.mark.parametrize("stored", [3], indirect=True)
+def test_a_run_that_stored_a_decoder_resumes_without_it(stored, decoder):
+    for path in Path("run").glob("*.yaml"):
+        settings = yaml.safe_load(path.read_text())
+        settings["data"]["decoder"] = decoder
+        path.write_text(yaml.safe_dump(settings))
+    assert main(["report", "run"]) == 0
+    assert main(["resume", "run"]) == 0
+    assert Run(Path("run")).summary["status"] == "finished"
+
+
+@pytest.mark.parametrize("typed", ["data.decoder=device", "+data.decoder=host", "+experiment=old"])
+def test_the_removed_decoder_key_is_explained(tmp_path, typed):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/old.yaml").write_text("# @package _global_\ndata: {decoder: device}")
+    with pytest.raises(UserError, match=r"'data\.decoder'.* has been removed"):
+        compose([typed], tmp_path)
 
 
 def test_a_stored_model_and_run_open(stored, capsys):

@@ -60,6 +60,7 @@ def _read_config(path: Path, folder: RunFolder) -> Config:
         settings = restored(yaml.safe_load(path.read_bytes()))
         if (version := settings.pop("format_version")) > FORMAT_VERSION:
             raise UserError(f"{path} has a newer format version. Upgrade finetune-app.")
+        settings["data"].pop("decoder", None)  # removed while format 3 was current
         config = from_settings(_known(settings, Config()) if version < FORMAT_VERSION else settings)
         for earlier in range(version, FORMAT_VERSION):
             config = config.with_values(_ADDED_AFTER[earlier])

@@ -96,6 +96,11 @@ def _explain(error: BaseException) -> str:
         return str(error).strip()
     where = re.match(r"In '(.+?)'", str(error))
     key = f"'{cause.full_key}'" + (f" in {where[1]}" if where else "")
+    if cause.full_key == "data.decoder":
+        return (
+            f"The key {key} has been removed: images are always decoded on the host, as the GPU's "
+            "decoder could corrupt memory. Delete the key. data.workers sets the decoding threads."
+        )
     if isinstance(cause, AttributeError | KeyError):
         known = [*flatten(asdict(Config())), "optim.lr", "optim.weight_decay"]
         is_free = str(cause.full_key).startswith(("optim.", "model.", "data.args."))

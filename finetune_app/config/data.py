@@ -120,8 +120,6 @@ class DataConfig:
     # Decode and check all images before the first step, or each when it is met. auto is lazy
     # from 100,000 images on.
     decode: str = setting("auto", one_of("auto", "first", "lazy"))
-    # What decodes streamed JPEGs for training. device is torchvision's decoder: nvJPEG on a GPU.
-    decoder: str = setting("host", one_of("host", "device"))
     # Train without the images that cannot be read, in place of stopping.
     skip_unreadable: bool = False
     # Decoding threads for each rank. Default: the cores, shared out.

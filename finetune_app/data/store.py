@@ -3,7 +3,6 @@
 import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import astuple, dataclass
 from functools import cached_property
 
@@ -13,7 +12,6 @@ from PIL import Image
 
 from finetune_app.config import DataConfig
 from finetune_app.data.decode import SKETCH_SIDE, decode, digest, examine
-from finetune_app.data.device_decode import Jpeg, decode_on, ordinary_jpeg
 from finetune_app.data.formats import UnavailableImage, UnreadableImage, opened
 from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.data.samples import Source
@@ -21,12 +19,11 @@ from finetune_app.runtime import terminal
 from finetune_app.runtime.cache import Cache, key_of
 from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.rows import Column, DamagedCache, Rows
-from finetune_app.runtime.transfer import to_device
 
 _CHECKS, _SKETCH = Column((5,), torch.int64), Column((SKETCH_SIDE**2,), torch.uint8)
 # A set that is decoded lazily may hold this many bad images, or this share of those met.
 _FEW_BAD_IMAGES, _FEW_BAD_SHARE = 100, 0.05
-_TIMED_BY_A_THREAD, _JPEGS_AT_ONCE = 8, 16
+_TIMED_BY_A_THREAD = 8
 _DAMAGED = "Warning: The cache of decoded images was damaged, so they stream from their files."
 
 
@@ -125,24 +122,6 @@ class ImageStore:
         sample = self._source.spread_sample(_TIMED_BY_A_THREAD * self._threads)
         return decoding_seconds(self._source, sample, self._preprocessing, self._threads)
 
-    @property
-    def decodes_on_device(self) -> bool:
-        return self.streams and self._config.decoder == "device"
-
-    def read_on(self, device: torch.device, indices: np.ndarray) -> torch.Tensor:
-        """As `read`, with ordinary JPEGs decoded on the device."""
-        jpegs = [
-            pair for pair in enumerate(self._pool.map(self._jpeg, indices.tolist())) if pair[1]
-        ]
-        found: dict[int, torch.Tensor] = {}
-        for start in range(0, len(jpegs), _JPEGS_AT_ONCE):
-            rows, files = zip(*jpegs[start : start + _JPEGS_AT_ONCE], strict=True)
-            with suppress(RuntimeError):  # one is damaged, and the host will say which
-                found |= zip(rows, decode_on(device, files, self._preprocessing), strict=True)
-        rest = [row for row in range(len(indices)) if row not in found]
-        found |= zip(rest, to_device(self.read(indices[rest]), device), strict=True)
-        return torch.stack([found[row] for row in range(len(indices))])
-
     def readable(self, indices: np.ndarray) -> np.ndarray:
         return indices[
             list(self._pool.map(lambda i: self._examine(i)[0][0] != 0, indices.tolist()))
@@ -169,13 +148,6 @@ class ImageStore:
             )
         checks = np.array([content_digest(content), found.digest, *found.size, found.is_deep])
         return checks, found.sketch, found.pixels
-
-    def _jpeg(self, index: int) -> Jpeg | None:
-        with suppress(UnreadableImage):
-            if jpeg := ordinary_jpeg(self._unchanged(index), self._preprocessing):
-                self._met += 1
-                return jpeg
-        return None
 
     def _stream(self, index: int) -> np.ndarray:
         try:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import astuple, dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -33,20 +33,17 @@ class ImageViews:
         dataset, members = self.dataset, self.dataset.splits[split]
         augmenter = Augmenter(self.augment, dataset.preprocessing, self.seed)
         images, places = self._images, dataset.stored_with(split)[1]
-        store = dataset.images
-        to_augment = partial(store.read_on, self.device) if store.decodes_on_device else images.read
 
         def read(positions: np.ndarray) -> torch.Tensor:
-            if view is None or self._is_plain(view):  # always with the pixels that predict sees
+            if view is None or self._is_plain(view):
                 return dataset.preprocessing.centre_view(images.read(members[positions]))
-            return augmenter.view(to_augment(members[positions]), places[positions], view)
+            return augmenter.view(images.read(members[positions]), places[positions], view)
 
         return read
 
     def key(self, split: str, view: int | None) -> tuple[object, ...]:
         """All that the pixels of `reader(split, view)` follow from."""
-        decoder = ["device"] * self.dataset.images.decodes_on_device
-        draws = None if self._is_plain(view) else (self.seed, view, astuple(self.augment), *decoder)
+        draws = None if self._is_plain(view) else (self.seed, view, astuple(self.augment))
         members = self.dataset.splits[split].tolist()
         return self.dataset.images.key, self.dataset.preprocessing, members, draws
 
