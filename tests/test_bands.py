@@ -60,6 +60,8 @@ WRITERS = {
     "imagej": lambda a: tiff(a.transpose(2, 0, 1), imagej=True),
     "ome": lambda a: tiff(a.transpose(2, 0, 1), ome=True, **GREY),
     "a page for each row": lambda a: tiff(a, **GREY),
+    "named axes": lambda a: tiff(a.transpose(1, 2, 0), metadata={"axes": "XCY"}, **GREY),
+    "imagej under one page": lambda a: tiff(a.transpose(2, 0, 1), imagej=True, truncate=True),
     "with an overview": with_overview,
 }
 

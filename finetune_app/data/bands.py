@@ -6,7 +6,7 @@ from PIL import ExifTags, Image
 from finetune_app.data import levels
 from finetune_app.data.formats import UnreadableImage, decoding, opened
 from finetune_app.data.preprocessing import Preprocessing
-from finetune_app.data.tiff import Bands, count_stacked, is_tiff, read_tiff
+from finetune_app.data.tiff import Bands, TiffPicture, count_stacked, is_tiff, read_tiff
 
 _PIXELS_LOOKED_AT = 250_000
 _MUCH, _NEARLY = 0.25, 0.95
@@ -19,13 +19,15 @@ def count_bands(content: bytes | Image.Image) -> int:
             if count := count_stacked(content):
                 return count
     with opened(content) as image:
-        # Pillow hides a TIFF's fourth band unless it is called alpha.
-        stated = getattr(image, "tag_v2", {}).get(ExifTags.Base.ExtraSamples)
-        if image.mode not in ("RGBA", "LA") and not stated:
+        has_extra_band = isinstance(image, TiffPicture) and image.has_extra_band
+        if image.mode not in ("RGBA", "LA") and not has_extra_band:
             return 0
     found = read_bands(content)
-    is_data = holds_data(found.values) if found.has_alpha else np.ptp(found.values[..., -1]) > 0
-    return found.values.shape[2] if is_data else 0
+    values = found.values
+    if values.dtype.kind == "f":  # 16 bits, with NaN for no data
+        values = np.nan_to_num(values).astype(np.uint16)
+    is_data = holds_data(values) if found.has_alpha else np.ptp(values[..., -1]) > 0
+    return values.shape[2] if is_data else 0
 
 
 def holds_data(values: np.ndarray) -> bool:
@@ -48,9 +50,8 @@ def read_bands(content: bytes | Image.Image) -> Bands:
         with decoding():
             return read_tiff(content)
     with opened(content) as image:
-        if levels.is_deep_colour(image) and isinstance(content, bytes):
-            values = levels.colour_levels(image, content)
-        else:
+        values = levels.colour_levels(image, content)
+        if values is None:
             plain = {"1": "L", "P": "RGB"}.get(image.mode)
             values = np.atleast_3d(np.asarray(image.convert(plain) if plain else image))
         orientation = image.getexif().get(ExifTags.Base.Orientation, 1)

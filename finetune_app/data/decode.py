@@ -8,6 +8,7 @@ from itertools import product
 
 import numpy as np
 from PIL import ExifTags, Image
+from PIL.TiffImagePlugin import TiffImageFile
 
 from finetune_app.data import bands, colours, levels
 from finetune_app.data.formats import UnreadableImage, decoding, opened, read_file
@@ -105,8 +106,8 @@ def windows_of(
 
 def upright_size(image: Image.Image) -> tuple[int, int]:
     """(width, height) of an opened image, without decoding it."""
-    if image.format == "TIFF" or (image.format == "PNG" and "exif" not in image.info):
-        return image.size  # a TIFF's is upright already, and a PNG would decode to look further
+    if isinstance(image, TiffImageFile) or (image.format == "PNG" and "exif" not in image.info):
+        return image.size  # Pillow turns a TIFF itself, and would decode a PNG to look further
     is_turned = image.getexif().get(ExifTags.Base.Orientation) in SIDEWAYS
     return (image.height, image.width) if is_turned else image.size
 
@@ -145,15 +146,15 @@ def _picture(
     image: Image.Image, content: bytes | Image.Image, value_range: Range
 ) -> tuple[Image.Image, int]:
     """In grey or RGB, and its orientation. Grey stays grey until it is small."""
-    is_deep_colour, is_tiff = levels.is_deep_colour(image), image.format == "TIFF"
-    image.load()  # turns a TIFF upright by itself
+    is_tiff = image.format == "TIFF"
+    deep_colours = levels.colour_levels(image, content) if value_range != "full" else None
+    image.load()  # Pillow turns a TIFF of its own upright here
     orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     profile = image.info.get("icc_profile")
     if levels.is_deep_grey(image):  # Pillow's own conversion clips these at 255
         image = levels.grey_to_8_bits(image, value_range)
-    elif is_deep_colour and isinstance(content, bytes) and value_range != "full":
-        values = levels.colour_levels(image, content)[..., :3]
-        scaled = levels.to_8_bits(values, levels.stated_white(image), value_range)
+    elif deep_colours is not None:
+        scaled = levels.to_8_bits(deep_colours[..., :3], levels.stated_white(image), value_range)
         if image.mode == "RGBA":
             scaled.putalpha(image.getchannel("A"))
         image = scaled

@@ -180,7 +180,7 @@ def _describe_range(
     source.notes.append(f"Images of over 8 bits are scaled {how} (data.value_range).")
     shares = [
         1
-        if s.has_window and isinstance(ends, str)
+        if s.window and isinstance(ends, str)
         else (s.high - s.low) / (s.white if isinstance(ends, str) else ends[1] - ends[0])
         for band, ends in zip(signals, chosen.band_ranges, strict=True)
         for s in band

@@ -1,4 +1,4 @@
-"""The image formats that are read, and opening a file of one with Pillow."""
+"""The image formats that are read, and opening a file of one as a Pillow image."""
 
 import io
 import struct
@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from PIL import Image, UnidentifiedImageError
+from PIL.TiffImagePlugin import TiffImageFile
 
 from finetune_app.data import dicom, tiff
 from finetune_app.runtime.errors import first_line
@@ -27,6 +28,7 @@ EXTENSIONS = frozenset(
 # Medium-format cameras reach about 410 megapixels by pixel shift.
 MAX_PIXELS = 500_000_000
 
+_READ_BY_PILLOW = tuple(name for name in FORMATS if name != "TIFF")
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 
 
@@ -91,10 +93,19 @@ def decoding() -> Iterator[None]:
 def opened(content: bytes | Image.Image) -> Iterator[Image.Image]:
     """An ordinary picture, not decoded yet. The block is one of `decoding`."""
     with decoding(), _lifted_limit:
-        image = _open(content) if isinstance(content, bytes) else content
+        image = _open(content) if isinstance(content, bytes) else _reopened(content)
         if image.width * image.height > MAX_PIXELS:
             raise UnreadableImage(f"over the limit of {MAX_PIXELS // 10**6} megapixels")
         yield image
+
+
+def _reopened(image: Image.Image) -> Image.Image:
+    """A TIFF that the caller has only opened with Pillow is read as its file would be."""
+    if not (isinstance(image, TiffImageFile) and image.tile and image.fp and image.tell() == 0):
+        return image
+    image.fp.seek(0)
+    content = image.fp.read()
+    return image if tiff.count_stacked(content) else tiff.TiffPicture(content)
 
 
 def _open(content: bytes) -> Image.Image:
@@ -102,14 +113,16 @@ def _open(content: bytes) -> Image.Image:
         if not dicom.READS_DICOM:
             raise UnreadableImage(dicom.ADVICE)
         return dicom.open_dicom(content, MAX_PIXELS)
-    if tiff.is_tiff(content) and (count := tiff.count_stacked(content)):
-        raise UnreadableImage(
-            f"has {count} band(s) or page(s) of data, where the model takes ordinary pictures. "
-            "Training picks bands with data.bands"
-        )
+    if tiff.is_tiff(content):
+        if count := tiff.count_stacked(content):
+            raise UnreadableImage(
+                f"has {count} band(s) or page(s) of data, where the model takes ordinary pictures. "
+                "Training picks bands with data.bands"
+            )
+        return tiff.TiffPicture(content)
     is_heic = content[4:8] == b"ftyp" and content[8:12] in _HEIC_BRANDS
     if not is_heic or b"avif" in content[:32]:
-        return Image.open(io.BytesIO(content), formats=FORMATS)
+        return Image.open(io.BytesIO(content), formats=_READ_BY_PILLOW)
     if not READS_HEIC:
         raise UnreadableImage(HEIC_ADVICE)
     from pillow_heif import HeifImageFile
