@@ -32,7 +32,7 @@ POOL_SHARE, LARGEST_POOL = 0.9, 1500
 def frozen_features(folder: Path, cache: Path) -> dict[str, np.ndarray]:
     if not (file := cache / f"{folder.name}.npz").exists():
         config = compose(["model=auto", f"search.models=[{BACKBONE}]"])
-        predictor, arrays = untrained(config, 32, "auto"), {}
+        predictor, arrays = untrained(config, [folder / "train"], 32, "auto"), {}
         classes = sorted(path.name for path in (folder / "train").iterdir())
         for split in ("train", "test"):
             paths = sorted(folder.glob(f"{split}/*/*"))

@@ -1,11 +1,15 @@
 """`suggest` picks images that are worth a label, and its CSV trains once it is filled in."""
 
+import base64
 import csv
+import io
+import re
 import shlex
 import shutil
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 from scipy.spatial.distance import cdist
 from support.commands import command
@@ -115,10 +119,27 @@ def test_a_csv_that_was_changed_is_never_replaced(trained, tmp_path):
     assert "not a model folder" in said.err
 
 
-def test_once_round_the_loop_from_a_backbone(runs, tmp_path):
+@pytest.fixture
+def backbone(tmp_path):
     hf = pytest.importorskip("transformers")
     config = hf.ResNetConfig(embedding_size=8, hidden_sizes=[8, 8], depths=[1, 1])
-    hf.ResNetModel(config).save_pretrained(backbone := tmp_path / "backbone")
+    hf.ResNetModel(config).save_pretrained(tmp_path / "backbone")
+    return tmp_path / "backbone"
+
+
+@pytest.mark.parametrize(("kind", "black", "bands"), [("u2", 300, 1), ("f4", -50, 1), ("u2", 0, 5)])
+def test_a_backbone_is_shown_deep_images_in_their_own_range(backbone, tmp_path, kind, black, bands):
+    (pool := tmp_path / "pool").mkdir()
+    for step in range(4):
+        values = np.full((bands, 16, 16), black + 100 * step, kind)
+        tifffile.imwrite(pool / f"{step}.tif", values, photometric="minisblack")
+    suggested(backbone, pool, output=tmp_path / "deep.csv")
+    thumbnails = re.findall(r"base64,([\w+/=]+)", (tmp_path / "deep.html").read_text())
+    greys = [np.mean(Image.open(io.BytesIO(base64.b64decode(text)))) for text in thumbnails]
+    assert sorted(greys) == pytest.approx([0, 85, 170, 255], abs=2)
+
+
+def test_once_round_the_loop_from_a_backbone(runs, backbone, tmp_path):
     pool = make_photos(tmp_path / "föhn, 1", {"blue": 10, "red": 10})
 
     def label(table, count):

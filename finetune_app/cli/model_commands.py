@@ -72,7 +72,8 @@ def suggest_command(options: argparse.Namespace) -> int:
     from finetune_app.suggest.command import suggest, untrained
 
     if config := _backbone_named(options.model):
-        predictor, model = untrained(config, options.batch_size, options.precision), None
+        predictor = untrained(config, options.images, options.batch_size, options.precision)
+        model = None
     else:
         predictor, model = _predictor(options), model_path(options.model).resolve()
     asked = options.images, options.labelled, options.count, options.output

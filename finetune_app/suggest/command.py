@@ -12,7 +12,12 @@ import numpy as np
 from finetune_app.config import Config, DataConfig
 from finetune_app.data.dataset import file_marks
 from finetune_app.data.decode import UnreadableImage, read_file, upright
+from finetune_app.data.fitting import choose_bands, choose_preprocessing
+from finetune_app.data.folder import list_images
+from finetune_app.data.labels.kind import UNLABELLED
+from finetune_app.data.labels.one_class import OneClass
 from finetune_app.data.labels.suggested import reason
+from finetune_app.data.samples import PackedNames, Source
 from finetune_app.inference.inputs import find_images
 from finetune_app.inference.predict import Files
 from finetune_app.inference.predictor import Predictor
@@ -20,6 +25,7 @@ from finetune_app.models.build import build_backbone
 from finetune_app.review.pictures import thumbnail
 from finetune_app.runtime import hardware, terminal
 from finetune_app.runtime.errors import UserError
+from finetune_app.runtime.world import World
 from finetune_app.search.backbones import entries
 from finetune_app.suggest import known, pool
 from finetune_app.suggest.coverage import most_useful
@@ -30,14 +36,28 @@ _MOST_LABELLED = 5000  # of more, a sample is embedded
 _IN_DOUBT, _THUMBNAIL_SIDE = 0.5, 320
 
 
-def untrained(config: Config, batch_size: int, precision: str) -> Predictor:
-    """A pretrained backbone that sees all of each image, under a head that doubts everything."""
+def untrained(config: Config, inputs: Sequence[Path], batch_size: int, precision: str) -> Predictor:
+    """A pretrained backbone that sees all of each image, under a head that doubts everything.
+
+    Its bands and its range of values are those that training would choose for the inputs.
+    """
     task, scratch = SingleLabel(["0", "1"]), Path(config.cache.dir).expanduser()
     task.scale[:] = 0
-    backbone = build_backbone(entries(config)[0][0], task.classes, None, scratch)
-    whole = replace(backbone.preprocessing, crop_mode="squash", crop_pct=1.0)
+    images = _as_one_source(inputs)
+    bands = choose_bands(images, config, World())
+    config = config.with_values({"data.bands": bands, "data.fit": "squash"})
+    backbone = build_backbone(entries(config)[0][0], task.classes, None, scratch, bands=bands or ())
+    preprocessing = choose_preprocessing(images, backbone.preprocessing, config, World())
     module = backbone.module.eval().to(hardware.inference_device())
-    return Predictor(module, task, whole, batch_size=batch_size, precision=precision)
+    return Predictor(module, task, preprocessing, batch_size=batch_size, precision=precision)
+
+
+def _as_one_source(inputs: Sequence[Path]) -> Source:
+    listings = [list_images(path) for path in inputs if path.suffix.lower() != ".npz"]
+    paths = (str(images.path(index)) for images in listings for index in range(len(images)))
+    count = sum(map(len, listings))
+    labels = OneClass([], np.full(count, UNLABELLED, np.int8))
+    return Source(PackedNames(paths), np.zeros(count, np.int8), labels)
 
 
 def suggest(
