@@ -9,6 +9,7 @@ import tarfile
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from support.datasets import load
 from support.runs import assert_same_weights
 
@@ -79,6 +80,47 @@ def test_class_and_split_folders_inside_an_archive_are_read(photos, tmp_path, in
     assert np.array_equal(found.targets[order], expected.targets)
     assert np.array_equal(found.source.splits[order], expected.source.splits)
     assert torch.equal(found.images.read(order), expected.images.read(every))
+
+
+def _shown(dataset):
+    return dataset.images.read(np.arange(len(dataset.source)))
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_each_slice_has_its_own_images(parquet, tmp_path, in_memory):
+    whole = _shown(load(tmp_path, **parquet))
+    for split, rows in (
+        ("train[:24]", [*range(24)]),
+        ("train[24:]", [*range(24, 48)]),
+        ("train[12:24]+train[:12]", [*range(12, 24), *range(12)]),
+    ):
+        dataset = load(tmp_path, args={"split": split, "keep_in_memory": in_memory}, **parquet)
+        assert torch.equal(_shown(dataset), whole[rows])
+
+
+@pytest.mark.parametrize(
+    "held", ["in a folder's shard", "in a named shard", "in memory", "by path"]
+)
+def test_an_image_that_is_replaced_with_its_size_and_mtime_is_read_anew(tmp_path, held):
+    shard = tmp_path / "shards/train.parquet"
+    files = [tmp_path / f"{number}.bmp" for number in range(6)]
+    args = {"data_files": str(shard)} if held == "in a named shard" else {}
+    args["keep_in_memory"] = held == "in memory"
+    name = "parquet" if "data_files" in args else str(shard.parent)
+    for level in (0, 100):
+        for number, file in enumerate(files):
+            Image.new("L", (16, 16), level + 15 * number).save(file)
+        cells = [
+            {"bytes": None if held == "by path" else file.read_bytes(), "path": str(file)}
+            for file in files
+        ]
+        if not (held == "by path" and level):
+            rows = datasets.Dataset.from_dict({"image": cells, "label": ["a", "b"] * 3})
+            rows.to_parquet(shard)
+        for path in (shard, *files) if held != "by path" else files:
+            os.utime(path, (1, 1))
+        dataset = load(tmp_path, source="huggingface", name=name, args=args)
+        assert _shown(dataset)[:, 0, 0, 0].tolist() == list(range(level, level + 90, 15))
 
 
 def test_lists_measurements_and_groups(parquet, tmp_path):

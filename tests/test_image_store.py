@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support.datasets import load_folder
+from support.datasets import load, load_folder
 from support.photos import picture
 from support.ranks import CONTEXT
 
@@ -128,6 +128,22 @@ def test_an_image_that_changes_while_streaming_is_noticed(root, options):
     picture(2).save(root / "train/blue/0.bmp")
     with pytest.raises(UserError, match=r"blue/0\.bmp changed during the run"):
         dataset.images.read(ALL)
+
+
+@pytest.mark.parametrize("source", ["folder", "torchvision"])
+def test_images_behind_a_link_that_is_turned_are_read_anew(tmp_path, source):
+    for level in (0, 100):
+        for number, name in enumerate(("a/1", "a/2", "b/1", "b/2")):
+            (path := tmp_path / f"{level}/{name}.bmp").parent.mkdir(parents=True, exist_ok=True)
+            Image.new("L", (16, 16), level + 20 * number).save(path)
+            os.utime(path, (1, 1))
+    (root := tmp_path / "root").mkdir()
+    for level in (0, 100):
+        for label in "ab":
+            (root / label).unlink(missing_ok=True)
+            (root / label).symlink_to(tmp_path / f"{level}/{label}")
+        images = load(tmp_path, source=source, root=str(root), name="ImageFolder").images
+        assert images.read(np.arange(4))[:, 0, 0, 0].tolist() == list(range(level, level + 80, 20))
 
 
 def test_a_large_set_and_a_plan_start_without_decoding(root):

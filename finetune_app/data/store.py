@@ -1,7 +1,6 @@
 """Decoded images: from a store that ranks and runs share, or streamed from their files."""
 
 import time
-import zlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, dataclass
 from functools import cached_property
@@ -12,7 +11,8 @@ from PIL import Image
 
 from finetune_app.config import DataConfig
 from finetune_app.data.decode import SKETCH_SIDE, decode, digest, examine
-from finetune_app.data.formats import UnavailableImage, UnreadableImage, opened
+from finetune_app.data.dicom import READS_DICOM
+from finetune_app.data.formats import READS_HEIC, UnavailableImage, UnreadableImage, opened
 from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.data.samples import Source
 from finetune_app.runtime import terminal
@@ -70,8 +70,11 @@ class ImageStore:
         self._digests = np.zeros(len(source), np.int64)  # of the images that have been seen
         self._bad: set[int] = set()
         self._met = 0
-        rows = zlib.crc32(source.rows.tobytes())
-        self.key = key_of(source.stamp, rows, astuple(preprocessing))
+        # An entry also holds which images cannot be read, and installing an extra changes that.
+        extras = READS_DICOM, READS_HEIC
+        self.key = key_of(
+            source.stamp, digest(source.rows.tobytes()), astuple(preprocessing), extras
+        )
         self._entry = f"images-{self.key}"
         self.size = len(source) * self._pixels.row_bytes
         self.streams = True

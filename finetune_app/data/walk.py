@@ -1,6 +1,7 @@
 """Find the image files under a folder, past the litter that systems and tools leave."""
 
 import fnmatch
+import hashlib
 import os
 import re
 from collections import Counter
@@ -33,6 +34,38 @@ def existing_folder(path: str | Path, what: str) -> Path:
         problem = "is not a folder" if folder.exists() else "does not exist"
         raise UserError(f"{what} {problem}: {folder.absolute()}")
     return folder
+
+
+def file_state(path: str | Path) -> tuple[int, int, int, int]:
+    """Changes whenever the content at this path may have. It starts with the size.
+
+    A copy can keep the size and mtime, but not the ctime. Files that were written in the same
+    instant share all three, and differ in their inode once a link or a folder's name swaps them.
+    """
+    stat = os.stat(path)
+    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino
+
+
+def stamp_of(paths: Iterable[str | Path]) -> str:
+    """Changes whenever one of these files may have. Some may be missing."""
+    stamp = hashlib.sha256()
+    for path in paths:
+        stamp.update(ascii(os.path.abspath(path)).encode())
+        with suppress(OSError):
+            stamp.update(ascii(file_state(path)).encode())
+    return stamp.hexdigest()
+
+
+def all_files(root: Path) -> Iterator[str]:
+    """Every file under a folder, in order, also behind links."""
+    visited = set()
+    for folder, inner, names in os.walk(root, followlinks=True):
+        if (real := os.path.realpath(folder)) in visited:
+            inner.clear()
+            continue
+        visited.add(real)
+        inner.sort()
+        yield from (os.path.join(folder, name) for name in sorted(names))
 
 
 class Globs:

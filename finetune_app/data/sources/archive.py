@@ -20,8 +20,10 @@ def unpacked(archive: Path, cache: Path) -> Path:
     """The folder that stands for the archive, below the one that is often packed around all."""
     try:
         with ZipFile(archive) as file:
-            members = file.infolist()
-            folder = cache / "archives" / key_of([(m.filename, m.CRC) for m in members])
+            members = [
+                (member.filename, member.file_size, member.CRC) for member in file.infolist()
+            ]
+            folder = cache / "archives" / key_of(members)
             if not folder.exists():
                 _unpack(file, folder)
     except (BadZipFile, RuntimeError, EOFError, zlib.error) as error:

@@ -18,7 +18,7 @@ from finetune_app.data.more_labels import with_more_labels
 from finetune_app.data.samples import MAX_IMAGES, Source, refuse_past
 from finetune_app.data.sources.archive import is_archive, unpacked
 from finetune_app.data.sources.turns import in_turns
-from finetune_app.data.walk import existing_folder
+from finetune_app.data.walk import existing_folder, file_state
 from finetune_app.runtime.errors import UserError, listing
 from finetune_app.runtime.world import World
 
@@ -73,8 +73,7 @@ def _stamped(source: Source, config: DataConfig) -> Source:
         source.warnings.append(problem)
     stamp, sizes = hashlib.sha256(bytes(source.root.resolve())), np.zeros(len(source), np.int64)
     for index in range(len(source)):
-        stat = os.stat(os.path.join(source.root, name := source.name(index)))
-        # ctime changes even when a copy keeps the old file's size and modification time.
-        stamp.update(ascii((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)).encode())
-        sizes[index] = stat.st_size
+        state = file_state(os.path.join(source.root, name := source.name(index)))
+        stamp.update(ascii((name, state)).encode())
+        sizes[index] = state[0]
     return replace(source, stamp=stamp.hexdigest(), sizes=sizes, missing=[])

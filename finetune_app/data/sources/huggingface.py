@@ -28,12 +28,15 @@ from finetune_app.data.samples import (
     split_codes,
 )
 from finetune_app.data.sources.turns import in_turns
+from finetune_app.data.walk import stamp_of
 from finetune_app.runtime.cache import key_of
 from finetune_app.runtime.errors import UserError, first_line
 from finetune_app.runtime.world import World
 
 _IN_ZIP = re.compile(r"zip://(.+?)::(?:file://)?(.+)", re.S)  # a member, and its archive
 _OPEN_ARCHIVES = 128
+_LOADERS = ("parquet", "arrow", "webdataset", "imagefolder")  # names that take files in data.args
+_BUILDER_OPTIONS = ("name", "data_dir", "data_files", "cache_dir")
 
 
 class _Images:
@@ -73,6 +76,18 @@ class _Images:
         found = [split_in(str(_member(self._cell(row)["path"]))) for row in range(count)]
         return found if TRAIN in found and all(found) else []
 
+    def linked_files(self) -> list[str]:
+        """The files and archives of the images that the table holds only a path for."""
+        from pyarrow import compute, types
+
+        paths = set()
+        for column in self._columns.values():
+            if types.is_struct(column.type) and "path" in column.type.names:
+                is_linked = compute.struct_field(column, "bytes").is_null()
+                linked = compute.struct_field(column, "path").filter(is_linked)
+                paths.update(linked.drop_null().to_pylist())
+        return sorted({zipped[2] if (zipped := _IN_ZIP.fullmatch(p)) else p for p in paths})
+
     def sizes(self) -> np.ndarray:
         """From Arrow's offsets alone, so no image is read."""
         from pyarrow import compute, types
@@ -82,7 +97,9 @@ class _Images:
             for column in self._columns.values()
             for chunk in column.chunks
         )
-        return np.concatenate([compute.binary_length(c).fill_null(0).to_numpy() for c in contents])
+        # Arrow gives no type to a column that is empty throughout, as where all images are paths.
+        typed = (c.cast("binary") if types.is_null(c.type) else c for c in contents)
+        return np.concatenate([compute.binary_length(c).fill_null(0).to_numpy() for c in typed])
 
     def _cell(self, row: int) -> dict[str, Any]:
         part, index = self._numbered.place(row)
@@ -98,7 +115,8 @@ def find(config: Config, world: World, kind: type[Labels]) -> Source:
         raise UserError("data=huggingface needs the datasets extra: pip install datasets")
     from finetune_app.data.labels import arrow
 
-    parts = in_turns(world, lambda _: _open(data, Path(config.cache.dir).expanduser(), world))
+    cache = Path(config.cache.dir).expanduser()
+    parts, shards = in_turns(world, lambda _: _open(data, cache, world))
     splits = {name: split for name in parts if (split := split_of(name))}
     splits = splits if len(parts) > 1 else dict.fromkeys(parts, TRAIN)
     if TRAIN not in splits.values():
@@ -120,15 +138,19 @@ def find(config: Config, world: World, kind: type[Labels]) -> Source:
     elif named is not None:  # as in a label file, it divides the training part
         codes[is_training] = split_codes(list(named))
     unused = ", ".join(name for name in parts if name not in splits)
-    files = [Path(file["filename"]) for name in splits for file in parts[name].cache_files]
-    stamp = world.on_main(lambda: key_of([(file, file.stat().st_ctime_ns) for file in files]))
+    # All slices of a split share its files, and differ in the library's fingerprint.
+    tables = [(name, parts[name]._fingerprint) for name in splits]
+    files = [file["filename"] for name in splits for file in parts[name].cache_files]
+    stamp = world.on_main(
+        lambda: key_of(tables, image_column, shards, stamp_of(files + images.linked_files()))
+    )
     return Source(
         images.name,
         codes,
         labels,
         groups,
         load_row=images.load,
-        stamp=key_of(stamp, image_column),
+        stamp=stamp,
         sizes=images.sizes(),
         deliberate=frozenset(labels.classes),
         warnings=[f"Left out the split(s) {unused} of {data.name}."] if unused else [],
@@ -136,21 +158,26 @@ def find(config: Config, world: World, kind: type[Labels]) -> Source:
     )
 
 
-def _open(data: DataConfig, cache: Path, world: World) -> dict[str, Any]:
-    """The library copies shards into Arrow files once, and maps those."""
+def _open(data: DataConfig, cache: Path, world: World) -> tuple[dict[str, Any], str]:
+    """The parts, and a stamp of any local shards. The library copies those into Arrow files."""
     import datasets
 
     if not world.is_main:
         datasets.disable_progress_bars()
     folder = Path(str(data.name)).expanduser()
+    name = str(folder.absolute() if folder.is_dir() else data.name)
     try:
         if (folder / "dataset_dict.json").is_file() or (folder / "state.json").is_file():
-            opened = datasets.load_from_disk(str(folder))
-        elif folder.is_dir():
+            shards = ""
+            opened = datasets.load_from_disk(name, keep_in_memory=False)
+        elif folder.is_dir() or name in _LOADERS:
             options = {"cache_dir": str(cache / "huggingface")} | data.args
-            opened = _load(str(folder.absolute()), options)
+            shards = _stamp_of_shards(name, options)
+            # The library goes by mtime alone, and would keep its copy of a shard that was replaced.
+            opened = _load(name, options | {"cache_dir": f"{options['cache_dir']}/{shards[:32]}"})
         else:
-            opened = _load(str(data.name), data.args)
+            shards = ""
+            opened = _load(name, data.args)
     except Exception as error:  # the library passes on whatever its readers raise
         raise UserError(
             f"Cannot load the data set {data.name}: {first_line(error.__cause__ or error)}\n"
@@ -159,7 +186,15 @@ def _open(data: DataConfig, cache: Path, world: World) -> dict[str, Any]:
     parts = dict(opened) if isinstance(opened, dict) else {TRAIN: opened}
     if not all(isinstance(part, datasets.Dataset) for part in parts.values()):
         raise UserError("data.args.streaming cannot be used: each step reads rows from anywhere.")
-    return parts
+    return parts, shards
+
+
+def _stamp_of_shards(name: str, options: dict[str, Any]) -> str:
+    import datasets
+
+    choice = {key: options[key] for key in _BUILDER_OPTIONS if key in options}
+    by_split = datasets.load_dataset_builder(name, **choice).config.data_files or {}
+    return stamp_of(path for paths in by_split.values() for path in paths)
 
 
 def _load(name: str, options: dict[str, Any]) -> Any:

@@ -12,6 +12,7 @@ from finetune_app.data.labels.kind import Labels
 from finetune_app.data.labels.one_class import OneClass
 from finetune_app.data.samples import TEST, TRAIN, VALIDATION, NumberedNames, Source, split_codes
 from finetune_app.data.sources.turns import in_turns
+from finetune_app.data.walk import all_files, stamp_of
 from finetune_app.runtime.cache import key_of
 from finetune_app.runtime.errors import UserError, first_line, suggestion
 from finetune_app.runtime.world import World
@@ -41,8 +42,7 @@ def find(config: Config, world: World, kind: type[Labels]) -> Source:
             raise UnreadableImage(first_line(error)) from error
         return image
 
-    files = (path for path in sorted(root.rglob("*")) if path.is_file())
-    stamp = world.on_main(lambda: key_of([(path, path.stat().st_ctime_ns) for path in files]))
+    stamp = world.on_main(lambda: stamp_of(all_files(root)))
     return Source(
         names,
         split_codes(splits),
