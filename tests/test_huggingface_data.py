@@ -124,6 +124,13 @@ def test_a_stray_split_is_refused_and_a_column_of_origins_is_not(photos, tmp_pat
     assert len(load(tmp_path, **origins).source) == 48
 
 
+def test_labels_may_be_a_column_vector(photos, tmp_path):
+    shard = _one_shard(photos, tmp_path, grade=lambda row: [row % 2], kg=lambda row: [row / 8])
+    assert load(tmp_path, label_column="grade", **shard).source.classes == ["0", "1"]
+    numbers = load(tmp_path, "numbers", label_column="kg", **shard)
+    assert numbers.targets[:, 0].tolist() == [row / 8 for row in range(48)]
+
+
 def test_two_spellings_of_a_group_are_one(photos, tmp_path):
     shard = _one_shard(photos, tmp_path, patient=lambda row: f"p{row // 4}" + " " * (row % 2))
     groups = load(tmp_path, group_column="patient", **shard).source.groups

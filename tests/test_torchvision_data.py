@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from support.photos import make_photos, picture
 from support.ranks import free_port
 
@@ -106,6 +107,17 @@ def test_caltech_has_its_class_names(tmp_path):
         (folder := tmp_path / "caltech101/101_ObjectCategories" / label).mkdir(parents=True)
         picture(0).save(folder / "image_0001.jpg")
     assert _open("Caltech101", tmp_path).classes == ["accordion", "yin_yang"]
+
+
+@pytest.mark.parametrize("labels", [np.array([[7], [3]]), torch.tensor([[7], [3]]), [[7], [3]]])
+def test_labels_may_be_a_column_vector(tmp_path, monkeypatch, labels):
+    class Medical(list):
+        def __init__(self, root):
+            super().__init__((picture(0), label) for label in labels)
+
+    monkeypatch.setattr("torchvision.datasets.FakeData", Medical)
+    source = _open("FakeData", tmp_path)
+    assert [source.label(0), source.label(1)] == ["7", "3"]
 
 
 def test_country211_keeps_its_valid_split(tmp_path):

@@ -11,6 +11,7 @@ import numpy as np
 
 from finetune_app.config import DataConfig
 from finetune_app.data.labels.kind import Labels
+from finetune_app.data.labels.unknown import Ignored
 from finetune_app.data.samples import (
     MAX_CLASSES,
     MAX_IMAGES,
@@ -87,6 +88,9 @@ def _spelled_once(source: Source, config: DataConfig) -> Labels:
     ignored = set() if labels.has_numbers else set(map(spelling, config.ignore_labels))
     spellings = Counter(looks.values())
     for name in sorted(ignored - {"", *spellings}):
+        # It may have fitted a number in another spelling, or a cell among flags.
+        if any(map(Ignored([name]).fits, spellings)) or (labels.are_lists and labels.unknown_cells):
+            continue
         nearest = suggestion(name, list(spellings)[:1000])
         source.warnings.append(f"No image has the label '{name}' of data.ignore_labels. {nearest}")
     # A label that is always spelled one way keeps that spelling.

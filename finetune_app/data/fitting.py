@@ -85,6 +85,7 @@ def choose_preprocessing(
         windows=_windows(given, sizes) if fit == "crop" else 1,
         bands=used,
         band_count=_required_count(used, looks),
+        is_deep=any(signals),
     )
     source.notes.append(_describe_fit(chosen, sizes))
     if used:

@@ -1,29 +1,44 @@
 """A DataFrame as a source of images: it is saved as a label file, which a resume can read too."""
 
 import hashlib
-import io
 import json
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from PIL import Image
+import torch
 
-from finetune_app.data.labels.headers import usual
-from finetune_app.data.labels.locate import is_image_name
+from finetune_app.config import DataConfig
+from finetune_app.data.arrays import are_deep, as_content, as_file, is_picture
+from finetune_app.data.conventions import Conventions
+from finetune_app.data.label_file import locate_images
+from finetune_app.data.labels.headers import is_bookkeeping, named, usual
+from finetune_app.data.labels.lists import without_brackets
+from finetune_app.data.labels.records import read_records
+from finetune_app.data.labels.table import TableError
+from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.files import replacing
 
 
-def save_frame(frame: pd.DataFrame, folder: Path) -> Path:
+def save_frame(frame: pd.DataFrame, folder: Path, trained: Preprocessing | None = None) -> Path:
     """Writes the label file, and beside it any PIL images and arrays that the frame holds.
 
-    Files are named by their content, so that one frame never replaces another.
+    Files are named by their content, so that one frame never replaces another. Arrays are read
+    for the model of `trained`, or else by what all of them show.
     """
-    frame = _with_index(frame)
-
+    frame = _flat(frame)
     folder.mkdir(parents=True, exist_ok=True)
+    if trained:
+        is_deep = trained.is_deep
+    else:
+        columns = (frame[name] for name in frame.columns if frame[name].dtype == object)
+        is_deep = are_deep(filter(is_picture, chain.from_iterable(columns)))
 
     def save(content: bytes, suffix: str) -> Path:
         path = folder.absolute() / f"{hashlib.sha256(content).hexdigest()[:16]}{suffix}"
@@ -31,52 +46,83 @@ def save_frame(frame: pd.DataFrame, folder: Path) -> Path:
             scratch.write_bytes(content)
         return path
 
+    def save_picture(picture: Any) -> str:
+        content = as_content(picture, is_deep, trained.band_count if trained else 0)
+        return str(save(*as_file(content)))
+
+    return save(_as_records(frame, save_picture).encode(), ".jsonl")
+
+
+def images_of(
+    frame: pd.DataFrame, root: Path, file_column: str | None, conventions: Conventions
+) -> list[Any]:
+    """Each row's image, found as in training: a path, a PIL image or an array."""
+    frame = _flat(frame)
+    header = list(frame.columns)
+    if not (file_column and named(header, file_column)):
+        file_column = None
+    if pictures := [name for name in header if any(map(is_picture, frame[name]))]:
+        places = named(pictures, str(file_column or conventions.file_column))
+        pictures = [pictures[at] for at in places or usual(pictures, "file")] or pictures
+        if len(pictures) > 1:
+            raise UserError(f"Pass the column of images, of {', '.join(pictures)}.")
+        if places or not file_column:
+            return list(frame[pictures[0]])
+    try:
+        table = read_records(_as_records(frame, lambda _: ""), DataConfig(file_column=file_column))
+        columns = [without_brackets(column, table) for column in table.columns]
+        table = replace(table, columns=columns, conventions=deepcopy(conventions))
+        return list(locate_images(table, root))
+    except TableError as error:
+        raise UserError(f"The DataFrame: {error}") from None
+
+
+def _as_records(frame: pd.DataFrame, name_picture: Callable[[Any], str]) -> str:
+    """JSON lines."""
+
     def plain(cell: Any) -> Any:
-        if _is_picture(cell):
-            image, content = as_image(cell), io.BytesIO()
-            image.save(content, "TIFF", exif=image.getexif())  # any mode and depth, without loss
-            return str(save(content.getvalue(), ".tif"))
+        if is_picture(cell):
+            return name_picture(cell)
+        if isinstance(cell, torch.Tensor):
+            return plain(cell.tolist())
+        if isinstance(cell, np.ndarray) and cell.ndim != 1:
+            return plain(cell.item())
         if isinstance(cell, np.ndarray | list | tuple | set):
             return [plain(item) for item in cell]
         if isinstance(cell, float | np.floating) and not pd.isna(cell):
             return int(cell) if cell.is_integer() else float(str(cell))
-        return None if pd.isna(cell) else cell.item() if isinstance(cell, np.generic) else cell
+        if pd.isna(cell):
+            return None
+        return cell.item() if isinstance(cell, np.generic) else cell
 
     records = ({key: plain(cell) for key, cell in row.items()} for row in frame.to_dict("records"))
-    return save("".join(f"{json.dumps(row, default=str)}\n" for row in records).encode(), ".jsonl")
+    return "".join(f"{json.dumps(row, default=str)}\n" for row in records)
 
 
-def images_of(frame: pd.DataFrame) -> list[Any]:
-    """Each row's image: a path, a PIL image or an array."""
-    frame = _with_index(frame)
-    first = frame.iloc[0].tolist()
-    found = [at for at, cell in enumerate(first) if _is_picture(cell) or is_image_name(str(cell))]
-    found = [at for at in usual(list(frame.columns), "file") if at in found] or found
-    if len(found) != 1:
-        raise UserError(f"Pass the column of images, of {', '.join(frame.columns)}.")
-    return list(frame.iloc[:, found[0]])
-
-
-def _with_index(frame: pd.DataFrame) -> pd.DataFrame:
-    """An index that is more than row numbers becomes a column."""
-    if frame.empty:
+def _flat(frame: pd.DataFrame) -> pd.DataFrame:
+    """With one name for each column. An index that is more than row numbers becomes columns."""
+    if not isinstance(frame, pd.DataFrame):
+        raise UserError(f"Pass a folder, a label file or a DataFrame, not {type(frame).__name__}.")
+    if not len(frame):
         raise UserError("The DataFrame has no rows.")
-    is_plain = frame.index.name is None and frame.index.dtype.kind in "iu"
-    is_column = frame.index.name in frame.columns
-    frame = frame.reset_index(drop=is_plain or is_column).rename(columns=str)
-    if frame.columns.has_duplicates:
-        raise UserError(f"The DataFrame has two columns of one name: {', '.join(frame.columns)}.")
-    return frame
+    parts = (name if isinstance(name, tuple) else (name,) for name in frame.columns)
+    header = [".".join(filter(None, map(str, name))) for name in parts]
+    if len(set(header)) < len(header):
+        raise UserError(f"The DataFrame has two columns of one name: {', '.join(header)}.")
+    flat = frame.set_axis(header, axis=1).reset_index(drop=True)
+    for level in reversed(range(frame.index.nlevels)):
+        values = frame.index.get_level_values(level)
+        name = _index_name(values, level, header)
+        is_row_number = values.name is None and values.dtype.kind in "iuf"
+        if not (is_row_number or str(values.name) in header or name in flat.columns):
+            flat.insert(0, name, values)
+    return flat
 
 
-def _is_picture(cell: Any) -> bool:
-    return isinstance(cell, Image.Image) or (isinstance(cell, np.ndarray) and cell.ndim > 1)
-
-
-def as_image(picture: Image.Image | np.ndarray) -> Image.Image:
-    try:
-        return Image.fromarray(picture) if isinstance(picture, np.ndarray) else picture
-    except TypeError:
-        raise UserError(
-            "An image array must be (height, width), or uint8 of (height, width, 3 or 4)."
-        ) from None
+def _index_name(values: pd.Index, level: int, header: list[str]) -> str:
+    """An index is a key, and no label unless its name says so. `index.age` is still `age`."""
+    if values.name is None:
+        return f"index.{level}" if level or "index" in header else "index"
+    name = str(values.name)
+    has_role = any(usual([name], role) for role in ("file", "label", "measurement", "split"))
+    return name if has_role or is_bookkeeping(name) else f"index.{name}"

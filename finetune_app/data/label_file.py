@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -10,15 +11,18 @@ from typing import NamedTuple
 import numpy as np
 
 from finetune_app.config import DataConfig
+from finetune_app.data.conventions import Conventions
 from finetune_app.data.labels.columns import FROM_FOLDERS, Roles, read_groups, read_splits
 from finetune_app.data.labels.kind import Labels, stacked
+from finetune_app.data.labels.lists import without_brackets
 from finetune_app.data.labels.locate import Locator, split_in
 from finetune_app.data.labels.reading import read_table
 from finetune_app.data.labels.suggested import without_guesses
-from finetune_app.data.labels.table import Table, TableError
+from finetune_app.data.labels.table import NoSuchColumn, Table, TableError
+from finetune_app.data.masks import find_masks, look_like_masks, photo_near
 from finetune_app.data.samples import SPLITS, TEST, TRAIN, Coded, PackedNames, Source, split_codes
 from finetune_app.data.text import spelling
-from finetune_app.data.walk import Walker, existing_folder
+from finetune_app.data.walk import Globs, Walker, existing_folder
 from finetune_app.runtime.errors import UserError, listing
 
 
@@ -27,75 +31,132 @@ class _Row(NamedTuple):
     line: int
     split: str  # empty if the file does not say
     missing: str  # the cell, if the row needs an image and fits none
+    is_excluded: bool  # whether data.exclude takes a row that has a label
     group: str = ""
 
 
-def _label_paths(config: DataConfig) -> tuple[Path, dict[str, Path]]:
-    """The root of the images, and each split's label file."""
+class NoPhotos(UserError):
+    """No row of a label file fits a photo under the root."""
+
+
+def _label_paths(config: DataConfig) -> dict[str, Path]:
+    """Each split's label file."""
+    keys = ("labels", "validation_labels", "test_labels")
     paths = {}
-    for split, key in zip(SPLITS, ("labels", "validation_labels", "test_labels"), strict=True):
+    for split, key in zip(SPLITS, keys, strict=True):
         if written := getattr(config, key):
             paths[split] = Path(written).expanduser()
             if not paths[split].is_file():
                 raise UserError(f"data.{key} is not a file: {paths[split].absolute()}")
-    above = os.path.commonpath([os.path.abspath(path.parent) for path in paths.values()])
-    return existing_folder(config.root or above, "data.root"), paths
+    return paths
+
+
+def images_root(config: DataConfig) -> str:
+    """Where relative names start, as an absolute path: `data.root`, or the label files' folder."""
+    files = filter(None, (config.labels, config.validation_labels, config.test_labels))
+    folders = [config.root] if config.root else [os.path.dirname(file) for file in files]
+    return os.path.commonpath([os.path.abspath(os.path.expanduser(f)) for f in folders or ["."]])
 
 
 def list_label_files(
-    config: DataConfig, kind: type[Labels], known: Sequence[str] = (), is_addition: bool = False
+    config: DataConfig,
+    kind: type[Labels],
+    known: Sequence[str] = (),
+    conventions: Conventions | None = None,
+    is_addition: bool = False,
 ) -> Source:
-    """`known` are the classes of a trained model, or of the labels that these add to."""
-    root, paths = _label_paths(config)
-    locator = Locator(root, walker := Walker(config, paths.values()))
+    """`known` and `conventions` are a trained model's, or of the labels that these add to."""
+    paths = _label_paths(config)
+    root = existing_folder(config.root or images_root(config), "data.root")
+    conventions = deepcopy(conventions or Conventions())
+    # A folder of unlabelled images is excluded so that it is no class. A sheet may label them.
+    walker = Walker(None if is_addition else config, paths.values())
+    locator = Locator(root, walker)
     rows: list[_Row] = []
-    tables: list[Table] = []
     parts: list[Labels] = []
+    warnings: list[str] = []
+    notes: list[str] = []
     for split, path in paths.items():
         folder = os.path.relpath(path.parent, root) if len(paths) > 1 else ""
         try:  # another split's file is read in terms of the first
             table = without_guesses(read_table(path, config, (locator.exactly, locator.loosely)))
-            terms = parts[0].classes if parts else known
-            tables.append(replace(table, known=terms, is_addition=is_addition))
-            own, labels = _read(tables[-1], locator, kind, folder and split, folder)
+            table = replace(
+                table,
+                known=parts[0].classes if parts else known,
+                is_addition=is_addition,
+                conventions=conventions,
+                warnings=warnings,
+                notes=[] if parts else notes,
+            )
+            listed, labels = _read(table, locator, kind, folder and split, folder)
         except TableError as error:
-            raise UserError(f"Label file {path}: {error}") from None
-        rows += own
+            raise UserError(f"Label file {path}: {error}") from error
+        rows += listed
         parts.append(labels)
-    table, labels = tables[0], stacked(parts)
+    labels = stacked(parts)
+    if excluded := sum(row.is_excluded for row in rows):
+        notes.append(f"Left out {excluded:,} labelled row(s) by data.exclude.")
 
     firsts = _first_rows(rows, labels, paths[TRAIN])
+    unlisted = locator.unlisted(firsts)
+    masks, mask_warnings = find_masks(root, list(firsts))
+    firsts = {name: row for name, row in firsts.items() if name not in masks}
+    warnings += mask_warnings + _check_photos(root, list(firsts), paths[TRAIN], config)
     kept = [rows[at] for at in firsts.values()]
     splits = [row.split for row in kept]
-    splits = splits if any(splits) else _by_folders(firsts, config, bool(known), table.notes)
-    found = Source(
+    splits = splits if any(splits) else _by_folders(firsts, config, bool(known), notes)
+
+    around = walker.warnings()  # about the files that the rows do not name
+    if unlisted:
+        some = f"{len(unlisted)} image(s) that {paths[TRAIN]} does not list, such as {unlisted[0]}"
+        around.insert(0, f"Left out {some}.")
+    missing = [f"{row.missing} (line {row.line})" for row in rows if row.missing]
+    # Skipping is the wrong advice where the files may be there under other names.
+    are_there = 0 < len(missing) <= sum(split_in(name) != TEST for name in unlisted)
+    if (are_there and not config.skip_unreadable) or (missing and not kept):
+        raise (UserError if kept else NoPhotos)(
+            f"{len(missing)} row(s) of {paths[TRAIN]} fit no image in {root}:"
+            f"{listing(missing)}\nCheck data.root and data.file_column, correct the names, "
+            f"or delete the rows of images that are gone.{listing(around + warnings)}"
+        )
+    return Source(
         PackedNames(firsts),
         split_codes(splits),
         labels.take(list(firsts.values())),
         Coded.of(row.group for row in kept) if config.group_column else None,
         root,
-        missing=[f"{row.missing} (line {row.line})" for row in rows if row.missing],
-        warnings=table.warnings + walker.warnings(),
-        notes=table.notes,
+        conventions=conventions,
+        missing=missing,
+        warnings=warnings if is_addition else around + warnings,
+        notes=notes,
     )
-    if unlisted := locator.unlisted(firsts):
-        some = f"{len(unlisted)} image(s) that {paths[TRAIN]} does not list, such as {unlisted[0]}"
-        found.warnings.insert(0, f"Left out {some}.")
-    # Skipping is the wrong advice where the files may be there under other names.
-    are_there = 0 < len(found.missing) <= sum(split_in(name) != TEST for name in unlisted)
-    if (are_there and not config.skip_unreadable) or (found.missing and not kept):
-        raise UserError(
-            f"{len(found.missing)} row(s) of {paths[TRAIN]} fit no image in {root}:"
-            f"{listing(found.missing)}\nCheck data.root and data.file_column, correct the names, "
-            f"or delete the rows of images that are gone.{listing(found.warnings)}"
-        )
-    return found
+
+
+def locate_images(table: Table, root: Path) -> list[Path]:
+    """Each row's image, in a table that needs no labels."""
+    locator = Locator(existing_folder(root, "root"), Walker(), lists_all=False)
+    roles = Roles(_numbered(table))
+    file = roles.file(locator)
+    file.refuse("".__eq__, "which cannot be empty.")
+    fitting = {cell: locator.exactly(cell) for cell in file.cells}
+    # A few rows of lost files would fit other images loosely.
+    if table.conventions.has_loose_names and not any(fitting.values()):
+        fitting = {cell: locator.loosely(cell) for cell in file.cells}
+    file.refuse(lambda cell: not fitting[cell], f"which fits no image in {root.absolute()}.")
+    splits = np.full(len(file.codes), "", object)
+    if any(len(images) > 1 for images in fitting.values()):
+        splits = next(map(read_splits, roles.split()), splits)
+    rows = zip(file.map(), file.lines, splits, strict=True)
+    return [root / _one_of(fitting[cell], cell, line, split, locator) for cell, line, split in rows]
 
 
 def _read(
     table: Table, locator: Locator, kind: type[Labels], split: str, folder: str
 ) -> tuple[list[_Row], Labels]:
     """Where each split has a label file, `split` and `folder` are this one's."""
+    table = _numbered(table)
+    if not kind.are_lists:
+        table = replace(table, columns=[without_brackets(c, table) for c in table.columns])
     roles = Roles(table)
     file, split_column, chosen = roles.file(locator), roles.split(), roles.labels(kind)
     for column in (file, *roles.group):
@@ -108,24 +169,61 @@ def _read(
     labels = kind.read(replace(chosen, may_await=splits == TEST, has_row_for_each=repeats))
 
     fitting = {cell: locator.exactly(cell, folder) for cell in file.cells}
-    if not any(fitting.values()):
+    is_loose = not any(fitting.values())
+    if is_loose:
         fitting = {cell: locator.loosely(cell) for cell in fitting}
         pairs = (f"{cell} is taken for {own[0]}" for cell, own in fitting.items() if own)
-        table.notes.extend(f"No name is exact. For one, {pair}." for pair in islice(pairs, 1))
+        said = table.warnings if table.conventions.has_loose_names is False else table.notes
+        said.extend(f"No name is exact. For one, {pair}." for pair in islice(pairs, 1))
+    if table.conventions.has_loose_names is None:
+        table.conventions.has_loose_names = is_loose
     rows = []
+    unwanted = Globs(table.config.exclude)
     columns = file.map(), file.lines, splits, labels.labelled, *groups
-    for cell, line, own, is_labelled, *group in zip(*columns, strict=True):
-        if len(images := fitting[cell]) > 1:
-            images = [name for name in images if split_in(name) == own != ""] or images
-        if len(images) > 1:
-            raise TableError(
-                f"'{cell}' on line {line} could be {' or '.join(images[:3])}. Write its whole path "
-                "with the extension, or narrow the images down with data.root or data.exclude."
-            )
-        is_excluded = locator.excludes(*images or [cell])
-        missing = cell if is_labelled and not (images or is_excluded) else ""
-        rows.append(_Row("" if is_excluded else "".join(images), line, own, missing, *group))
+    for cell, line, row_split, is_labelled, *group in zip(*columns, strict=True):
+        images = fitting[cell]
+        if len(images) > 1:  # an addition's are listed without data.exclude
+            images = [name for name in images if not unwanted.fit(name)] or images
+        image = _one_of(images, cell, line, row_split, locator)
+        if locator.excludes(image or cell):
+            rows.append(_Row("", line, row_split, "", is_labelled, *group))
+        else:
+            missing = cell if is_labelled and not image else ""
+            rows.append(_Row(image, line, row_split, missing, False, *group))
     return rows, labels
+
+
+def _numbered(table: Table) -> Table:
+    """A DataFrame of a file without a header has its columns' numbers for one."""
+    is_numbered = table.conventions.has_header is False and all(map(str.isdecimal, table.header))
+    return replace(table, has_header=False) if is_numbered else table
+
+
+def _one_of(images: list[str], cell: str, line: int, split: str, locator: Locator) -> str:
+    """The image that a row means, of those that its cell fits. Empty if there is none."""
+    if len(images) > 1:
+        images = [name for name in images if split and split_in(name) == split] or images
+    if len(images) > 1:
+        images = [name for name in images if name not in locator.masks] or images
+    if len(images) > 1:
+        raise TableError(
+            f"'{cell}' on line {line} could be {' or '.join(images[:3])}. Write its whole path "
+            "with the extension, or narrow the images down with data.root or data.exclude."
+        )
+    return "".join(images)
+
+
+def _check_photos(root: Path, names: list[str], path: Path, config: DataConfig) -> list[str]:
+    """Label files often lie among the masks, which have the names of their photos."""
+    if not look_like_masks(root, names):
+        return []
+    finding = f"The images that {path} names look like masks, such as {root / names[0]}."
+    if not config.root and (photo := photo_near(root, names[0])):
+        raise NoPhotos(
+            f"{finding} For the photos, such as {photo}, set data.root to their folder. To use "
+            f"the masks, set data.root={root}"
+        )
+    return [f"{finding} If they are, set data.root to the folder of the photos."]
 
 
 def _by_folders(
@@ -140,7 +238,8 @@ def _by_folders(
         )
         return splits
     if config.split_column == FROM_FOLDERS:
-        raise UserError("data.split_column=folders needs every image in train/, val/ or test/.")
+        problem = "data.split_column=folders needs every image in train/, val/ or test/."
+        raise UserError(problem) from NoSuchColumn("split_column", problem)
     return [TRAIN] * len(images)
 
 

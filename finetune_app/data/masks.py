@@ -3,19 +3,25 @@
 import posixpath
 import re
 from collections.abc import Sequence
+from glob import escape
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
-from finetune_app.data.formats import UnreadableImage, opened, read_file
+from finetune_app.data.formats import EXTENSIONS, UnreadableImage, opened, read_file
 from finetune_app.data.levels import is_deep_grey
 
-_WORDS = r"masks?|gt|ground[ _-]?truths?|seg|segmentations?|labels?|annotations?"
+_WORDS = (
+    r"masks?|gt|ground[ _-]?truths?|seg|segmentation(?:s|class|object)?|labels?|annotations?"
+    r"|trimaps?"
+)
 _MASK_ENDING = re.compile(rf"(.+)([ _.-](?:{_WORDS}))", re.I)
 _MASK_FOLDER = re.compile(rf"(?:^|/)({_WORDS})(?:/|$)", re.I)
 _PAIRS_LOOKED_AT = 8
 # A mask has a few flat values, and perhaps soft edges between them.
 _FLAT_VALUES, _FLAT_SHARE = 4, 0.9
+_CLASS_NUMBERS = 32  # a mask that holds the number of each pixel's class looks black
 
 
 def find_masks(root: Path, names: Sequence[str]) -> tuple[set[str], list[str]]:
@@ -38,6 +44,30 @@ def find_masks(root: Path, names: Sequence[str]) -> tuple[set[str], list[str]]:
                 f"are masks or copies, leave them out with 'data.exclude=[{glob}]'."
             )
     return masks, warnings
+
+
+def look_like_masks(root: Path, names: Sequence[str]) -> bool:
+    """For images whose photos are not at hand. Drawings are flat too, so that is not enough."""
+
+    def is_mask(name: str) -> bool:
+        path = f"{root.resolve().name}/{posixpath.splitext(name)[0]}"
+        is_named = _MASK_FOLDER.search(posixpath.dirname(path)) or _MASK_ENDING.fullmatch(path)
+        return _is_flat(root / name) and bool(is_named or _is_nearly_black(root / name))
+
+    some = names[:: 1 + len(names) // _PAIRS_LOOKED_AT]
+    return bool(some) and all(map(is_mask, some))
+
+
+def photo_near(root: Path, mask: str) -> Path | None:
+    """A photo of the mask's name, in a folder beside `root`."""
+    stem, above = escape(Path(mask).stem), root.resolve().parent
+    files = chain(above.glob(f"*/{stem}.*"), above.glob(f"*/*/{stem}.*"))
+    return next((f for f in files if f.suffix.lower() in EXTENSIONS and not _is_flat(f)), None)
+
+
+def _is_nearly_black(path: Path) -> bool:
+    with opened(read_file(path)) as image:
+        return bool(0 < np.asarray(image.convert("L")).max() < _CLASS_NUMBERS)
 
 
 def _pairs_by_name(names: Sequence[str]) -> dict[str, list[tuple[str, str]]]:

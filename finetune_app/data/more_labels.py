@@ -12,6 +12,7 @@ from finetune_app.data.labels.columns import FROM_FOLDERS
 from finetune_app.data.labels.kind import Labels, stacked
 from finetune_app.data.samples import Coded, PackedNames, Source
 from finetune_app.data.text import spelling
+from finetune_app.data.walk import Globs
 from finetune_app.runtime.errors import UserError, listing
 
 
@@ -22,13 +23,14 @@ def with_more_labels(source: Source, path: Path, config: DataConfig) -> Source:
     alone = replace(config, labels=str(path), validation_labels=None, test_labels=None)
     split = None if config.split_column == FROM_FOLDERS else config.split_column
     alone = replace(alone, root=None, header=True, split_column=split)
-    listed = list_label_files(alone, type(source.labels), source.classes, is_addition=True)
+    kind = type(source.labels)
+    listed = list_label_files(alone, kind, source.classes, source.conventions, is_addition=True)
     added = listed.take(listed.labels.labelled)
     if not (len(added) or added.missing):
         raise UserError(
             f"{path} has no labels yet. Fill some in and save it: guesses do not count."
         )
-    warnings = _new_classes(source.labels, added.labels, path)
+    warnings = added.warnings + _new_classes(source.labels, added.labels, path)
     labels = stacked([source.labels, added.labels])
 
     # By real paths, as `..` leaves a linked folder through its target.
@@ -53,6 +55,9 @@ def with_more_labels(source: Source, path: Path, config: DataConfig) -> Source:
         own.values[code] for own in (source.groups, added.groups) if own for code in own.codes
     ]
     counted = f"{path} labels {len(added):,} of its {len(listed):,} image(s)."
+    excluded = Globs(config.exclude)
+    if count := sum(excluded.fit(names[at]) for at in kept[len(source) :]):
+        counted += f" {count:,} of those fit data.exclude, and are used as they have a label."
     return replace(
         source,
         name_row=PackedNames(names[at] for at in kept),

@@ -40,6 +40,7 @@ class Preprocessing:
     windows: int = 1
     bands: tuple[int, ...] = ()  # counted from 1. None of them for ordinary pictures
     band_count: int = 0  # that a file must have, or 0 for any
+    is_deep: bool | None = None  # whether the training images had over 8 bits, if that is known
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -153,7 +154,7 @@ class Preprocessing:
 
     def to_record(self) -> dict[str, Any]:
         """JSON that plain timm reads as a `pretrained_cfg`."""
-        return {
+        record = {
             "input_size": list(self.input_shape),
             "mean": list(self.mean),
             "std": list(self.std),
@@ -162,6 +163,7 @@ class Preprocessing:
             "crop_mode": self.crop_mode,
             "value_range": np.array(self.value_range).tolist(),
         } | ({"bands": list(self.bands), "band_count": self.band_count} if self.bands else {})
+        return record if self.is_deep is None else record | {"is_deep": self.is_deep}
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "Preprocessing":
@@ -169,7 +171,7 @@ class Preprocessing:
         bands = {key: record[key] for key in ("bands", "band_count") if key in record}
         read = cls(record["input_size"][1:], **{key: record[key] for key in keys}, **bands)
         if "value_range" in record:
-            return replace(read, value_range=record["value_range"])
+            return replace(read, value_range=record["value_range"], is_deep=record.get("is_deep"))
         # Format 1 never padded, and scaled by all 16 bits.
         mode = "squash" if read.crop_mode == "squash" else "center"
         return replace(read, crop_pct=min(read.crop_pct, 1.0), crop_mode=mode, value_range="full")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image
 
+from finetune_app.data.conventions import Conventions
 from finetune_app.data.formats import UnreadableImage, read_file
 from finetune_app.runtime.errors import UserError
 
@@ -83,6 +84,7 @@ class Source:
     sizes: np.ndarray | None = None
     # Classes that are surely spelled as they were meant.
     deliberate: frozenset[str] = frozenset()
+    conventions: Conventions = field(default_factory=Conventions)  # of its label file
     missing: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

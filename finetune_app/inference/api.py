@@ -1,5 +1,6 @@
 """The public way to use a model folder from Python."""
 
+import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,10 +14,11 @@ import torch
 from PIL import Image
 from torch import nn
 
+from finetune_app.data.arrays import as_content, unstacked
 from finetune_app.data.decode import UnreadableImage, decode, read_file
-from finetune_app.data.frames import as_image, images_of, save_frame
+from finetune_app.data.frames import images_of, save_frame
 from finetune_app.data.preprocessing import Preprocessing
-from finetune_app.inference.evaluate import score_labelled
+from finetune_app.inference.evaluate import score_labelled, training_root
 from finetune_app.inference.inputs import find_images
 from finetune_app.inference.predictor import Predictor
 from finetune_app.inference.spots import Reading
@@ -25,7 +27,7 @@ from finetune_app.runtime import hardware
 from finetune_app.runtime.errors import UserError
 from finetune_app.tasks.task import Question
 
-Picture = str | Path | Image.Image | np.ndarray
+Picture = str | Path | Image.Image | np.ndarray | torch.Tensor
 Pictures: TypeAlias = Picture | pd.DataFrame | Iterable[Picture]
 
 
@@ -33,7 +35,7 @@ def load_model(path: str | Path, *, trust_code: bool = False) -> nn.Module:
     """The backbone in a model folder, on the CPU and in evaluation mode.
 
     It gives plain logits, or for regression the labels' own units. It gains two attributes.
-    `classes` names its outputs in order. `preprocess(image)` turns a path or a PIL image into the
+    `classes` names its outputs in order. `preprocess(image)` turns one image, in any form, into the
     (3, H, W) tensor that it takes. `trust_code` allows a model whose `_target_` is a function to
     call it.
     """
@@ -99,13 +101,18 @@ def evaluate(
     with _predictor(model, batch_size) as predictor, tempfile.TemporaryDirectory() as scratch:
         if not isinstance(labelled, pd.DataFrame):
             return score_labelled(predictor, Path(labelled).expanduser(), split, data)
-        plain = {"root": _root_of(predictor), "encoding": "utf-8", "header": "auto"}
-        return score_labelled(predictor, save_frame(labelled, Path(scratch)), split, plain | data)
+        frame = _as_in_training(labelled, predictor)
+        path = save_frame(frame, Path(scratch), predictor.preprocessing)
+        saved = {"root": _root_of(frame, predictor), "encoding": "utf-8"}
+        return score_labelled(predictor, path, split, saved | data)
 
 
 def _preprocess(preprocessing: Preprocessing, image: Picture) -> torch.Tensor:
-    content = _content(_own(image))
-    return preprocessing.centre_view(torch.tensor(decode(content, preprocessing))[None])[0]
+    try:
+        pixels = decode(_content(_prepared(image, preprocessing)), preprocessing)
+    except UnreadableImage as error:
+        raise UserError(f"Cannot read {_name(image)}: {error}") from None
+    return preprocessing.centre_view(torch.tensor(pixels)[None])[0]
 
 
 @contextmanager
@@ -128,10 +135,21 @@ def _predictor(model: nn.Module, batch_size: int) -> Iterator[Predictor]:
         cudnn.benchmark, cudnn.allow_tf32 = before
 
 
-def _root_of(predictor: Predictor) -> Path:
-    """Where training found its images, if that folder is at hand."""
-    stored = Path(str(predictor.seen.get("root", ".")))
-    return stored if stored.is_dir() else Path()
+def _as_in_training(frame: pd.DataFrame, predictor: Predictor) -> pd.DataFrame:
+    """pandas counts the columns of a file without a header from 0, and training did from 1."""
+    if predictor.task.conventions.has_header is False and frame.columns.dtype.kind == "i":
+        return frame.rename(columns=lambda number: number + 1)
+    return frame
+
+
+def _root_of(frame: pd.DataFrame, predictor: Predictor) -> Path:
+    """That of training, unless the frame's paths start at the working folder."""
+    root = training_root(predictor) or Path()
+    cells = frame.head(1).reset_index(allow_duplicates=True).to_numpy().flat
+    paths = [cell for cell in cells if isinstance(cell, str | Path)]
+    if any(os.path.isfile(root / path) for path in paths):
+        return root
+    return Path() if any(map(os.path.isfile, paths)) else root
 
 
 def _rows(
@@ -141,26 +159,35 @@ def _rows(
     root: str | Path | None,
 ) -> Iterator[tuple[dict[str, str], Any]]:
     """Each row comes with its `path` where the caller named a folder, and so knows no order."""
+    task, preprocessing = predictor.task, predictor.preprocessing
     is_folder = isinstance(images, str | Path) and Path(root or "", images).is_dir()
     if isinstance(images, pd.DataFrame):
-        images, root = images_of(images), root or _root_of(predictor)
-    elif isinstance(images, np.ndarray):  # one image, a stack of them, or paths
-        is_one = images.ndim == 2 or (images.ndim == 3 and images.shape[2] in (3, 4))
-        images = [images] if is_one else list(images)
+        frame = _as_in_training(images, predictor)
+        root = Path(root or _root_of(frame, predictor)).expanduser().absolute()
+        images = images_of(frame, root, task.reading.get("file_column"), task.conventions)
+    elif isinstance(images, np.ndarray | torch.Tensor):
+        images = unstacked(images, preprocessing.band_count)
     elif isinstance(images, str | Path) and is_folder:
         images, root = find_images([Path(root or "", images)])[0], None
     elif isinstance(images, Picture):
         images = [images]
-    for image, row in read((_own(image, root) for image in images), _content):
+    for image, row in read((_prepared(image, preprocessing, root) for image in images), _content):
         if isinstance(row, UnreadableImage):
-            raise UserError(f"Cannot read {image}: {row}")
+            raise UserError(f"Cannot read {_name(image)}: {row}")
         yield {"path": str(image)} if is_folder else {}, row
 
 
-def _own(image: Picture, root: str | Path | None = None) -> Path | Image.Image:
-    # A PIL image reads its file when first used, which threads must not do at once.
-    return Path(root or "", image) if isinstance(image, str | Path) else as_image(image).copy()
+def _prepared(
+    image: Picture, preprocessing: Preprocessing, root: str | Path | None = None
+) -> Path | bytes | Image.Image:
+    if isinstance(image, str | Path):
+        return Path(root or "", image)
+    return as_content(image, preprocessing.is_deep, preprocessing.band_count)
 
 
-def _content(image: Path | Image.Image) -> bytes | Image.Image:
+def _content(image: Path | bytes | Image.Image) -> bytes | Image.Image:
     return read_file(image) if isinstance(image, Path) else image
+
+
+def _name(image: object) -> str:
+    return str(image) if isinstance(image, str | Path) else "an image in memory"

@@ -1,7 +1,6 @@
 """`finetune-app evaluate`: score a model on class folders or a label file."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +9,15 @@ import numpy as np
 from finetune_app.config import DataConfig
 from finetune_app.data.dataset import file_marks
 from finetune_app.data.decode import UnreadableImage, read_file
+from finetune_app.data.label_file import NoPhotos
+from finetune_app.data.labels.table import NoSuchColumn
 from finetune_app.data.samples import SPLITS, TRAIN, Source
 from finetune_app.data.sources.files import list_labelled
 from finetune_app.inference.predictor import Predictor
 from finetune_app.inference.unfamiliar import Answers, scores_by_familiarity
 from finetune_app.runtime import terminal
 from finetune_app.runtime.errors import UserError, first_line, listing
-from finetune_app.tasks.task import Question, Scores, Task
+from finetune_app.tasks.task import Question, Scores
 
 # The keys of `data` that say where labels are and how they are read. The model fixes the others.
 DATA_KEYS = (
@@ -57,7 +58,7 @@ def predict_labelled(
 
     Returns how many it left out because the model was trained on them.
     """
-    found = _find_labelled(predictor.task, path, data)
+    found = _find_labelled(predictor, path, data)
     for warning in found.warnings:
         terminal.say(f"Warning: {warning}", stderr=True)
     rows, scored, unreadable = _rows_of(found, path, split), 0, list(found.missing)
@@ -99,7 +100,15 @@ def predict_labelled(
     return len(trained)
 
 
-def _find_labelled(task: Task, path: Path, data: Mapping[str, Any]) -> Source:
+def training_root(predictor: Predictor) -> Path | None:
+    """Where training found its images, if that folder is at hand. A project may have moved."""
+    stored = (predictor.seen.get(key) for key in ("absolute_root", "root"))
+    roots = (Path(str(root)).expanduser() for root in stored if root is not None)
+    # Earlier releases stored "." for no root.
+    return next((root for root in roots if root.is_dir() and root != Path()), None)
+
+
+def _find_labelled(predictor: Predictor, path: Path, data: Mapping[str, Any]) -> Source:
     if unknown := sorted(data.keys() - set(DATA_KEYS)):
         raise UserError(f"evaluate takes no {unknown[0]}. Its data keys: {', '.join(DATA_KEYS)}.")
     if not path.exists():
@@ -111,20 +120,35 @@ def _find_labelled(task: Task, path: Path, data: Mapping[str, Any]) -> Source:
     )
     given = {key: str(v) if isinstance(v, Path) else v for key, v in {**where, **data}.items()}
 
-    def read(as_in_training: Mapping[str, Any]) -> Source:
-        settings: dict[str, Any] = {**as_in_training, **given}
-        return list_labelled(DataConfig(**settings), task.label_kind, task.classes)
-
-    try:
-        return read(task.reading)
-    except UserError as error:
-        # This file may have other headers. One column of numbers could be taken for another.
-        free = ("file_column", "split_column", *["label_column"] * (not task.numbers.all()))
-        with suppress(UserError):
-            found = read({key: v for key, v in task.reading.items() if key not in free})
-            found.warnings.append(f"Using other columns than training did. {first_line(error)}")
-            return found
-        raise
+    if "ignore_labels" in given:
+        given["ignore_labels"] = list(map(str, given["ignore_labels"]))
+    task, root = predictor.task, training_root(predictor)
+    settings: dict[str, Any] = {**task.reading, **given}
+    # This file may have other headers. One column of numbers could be taken for another.
+    optional = {"file_column", "split_column"}
+    if not task.numbers.all():
+        optional.add("label_column")
+    warnings: list[str] = []
+    while True:
+        try:
+            config = DataConfig(**settings)
+            source = list_labelled(config, task.label_kind, task.classes, task.conventions)
+        except NoPhotos:
+            if "root" in settings or not root:
+                raise
+            settings["root"] = str(root)
+            warnings.append(
+                f"{path} has no photos beside it. Using those in {root}, as in training."
+            )
+        except UserError as error:
+            cause = error.__cause__
+            if not (isinstance(cause, NoSuchColumn) and cause.key in optional - given.keys()):
+                raise
+            del settings[cause.key]
+            warnings.append(f"Using other columns than training did. {first_line(error)}")
+        else:
+            source.warnings.extend(warnings)
+            return source
 
 
 def _rows_of(found: Source, path: Path, split: str | None) -> list[int]:

@@ -9,6 +9,7 @@ from finetune_app.checkpoint.state import RunState
 from finetune_app.config import Config
 from finetune_app.data.dataset import Dataset
 from finetune_app.data.folds import FOLD
+from finetune_app.data.label_file import images_root
 from finetune_app.data.samples import TRAIN, VALIDATION
 from finetune_app.engines.engine import Engine
 from finetune_app.engines.shards import Tensors
@@ -93,6 +94,7 @@ def assemble_trainer(
             fitted.scale = stored_task(read_origin(folder.model).task, dataset.classes).scale
         exported, record = fitted.export(weights, backbone.output_layers)
         seen = {"marks": marks(state.refitted), "root": config.data.root or ".", **state.novelty}
+        seen["absolute_root"] = images_root(config.data)
         architecture, preprocessing = backbone.architecture, dataset.preprocessing
         write_model(
             folder.model, exported, architecture, preprocessing, dataset.classes, record, seen

@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 
 from finetune_app.config import Config
+from finetune_app.data.label_file import images_root
 from finetune_app.models.model_folder import write_model
 from finetune_app.models.origin import CONFIG
 from finetune_app.runtime import terminal
@@ -19,6 +20,7 @@ def write_first_model(folder: RunFolder, request: Config, model: FirstModel) -> 
     backbone, task, scratch = model.backbone, model.task, folder.path / _SCRATCH
     weights, record = task.export(model.weights, backbone.output_layers)
     seen = {"marks": np.unique(model.digests), "root": request.data.root or "."}
+    seen["absolute_root"] = images_root(request.data)
     drop_first_model(folder)
     write_model(
         scratch, weights, backbone.architecture, backbone.preprocessing, task.classes, record, seen

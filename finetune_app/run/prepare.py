@@ -138,6 +138,7 @@ def load_job(
     dataset = load_dataset(source, preprocessing, config, cache, world, quick=quick)
     dataset = _split_as(dataset, splits) if splits else dataset
     task = create_task(config, dataset.classes, dataset.targets[dataset.splits[TRAIN]])
+    task.conventions = source.conventions
     if config.thaw.monitor != "select":
         task.check_metric("thaw.monitor", config.thaw.monitor)
     batch_size = config.data.batch_size

@@ -66,6 +66,7 @@ class Search:
         share = held_out / (train + held_out) or config.data.validation_fraction
         self._costs = Costs(budget, train + held_out, share, test, world.size)
         self._task = create_task(config, source.classes, source.targets[source.splits == 0])
+        self._task.conventions = source.conventions
         self._sizes = [] if config.data.image_size else sorted(config.search.image_sizes)
         self._entries: dict[Candidate, Entry] = {}
         self._paces: dict[Entry, Pace] = {}  # for a pixel, also of those that proved too slow

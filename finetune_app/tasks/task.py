@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 
 from finetune_app.config import TrainConfig
+from finetune_app.data.conventions import Conventions
 from finetune_app.data.labels.kind import Labels
 from finetune_app.runtime.errors import UserError, suggestion
 from finetune_app.runtime.transfer import to_device
@@ -68,6 +69,7 @@ class Task(ABC):
         self.class_weights: Any = None  # what train.class_weights came to
         self.notes: list[str] = []
         self.reading: dict[str, Any] = {}  # the `data` keys by which training read its labels
+        self.conventions = Conventions()  # and what its label file settled by itself
         # `logits * scale + shift` is calibrated, or in the labels' own units.
         self.scale, self.shift = np.ones(len(classes)), np.zeros(len(classes))
         self.numbers = self.label_kind.numbers_among(classes)  # which outputs are measurements
@@ -106,6 +108,7 @@ class Task(ABC):
     def from_record(cls, record: Mapping[str, Any], classes: Sequence[str]) -> Self:
         task = cls(classes)
         task.select, task.reading = record.get("select", task.select), dict(record.get("data", {}))
+        task.conventions = Conventions(**record.get("conventions", {}))
         task._restore(record)
         return task
 
@@ -118,7 +121,10 @@ class Task(ABC):
         """Take back what `to_record` stored."""
 
     def to_record(self) -> dict[str, Any]:
-        return {"name": self.name, "select": self.select, "data": self.reading}
+        record = {"name": self.name, "select": self.select, "data": self.reading}
+        if self.conventions != Conventions():
+            record["conventions"] = asdict(self.conventions)
+        return record
 
     def export(self, weights: Weights, layers: Sequence[str]) -> tuple[Weights, dict[str, Any]]:
         """The weights and the record for a model folder.

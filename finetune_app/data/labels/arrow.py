@@ -1,9 +1,9 @@
 """Labels from the typed columns of a Hugging Face data set, with no Python object for a row."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,12 @@ import pyarrow as pa
 from pyarrow import compute, types
 
 from finetune_app.config import DataConfig
-from finetune_app.data.labels.columns import NO_COLUMN, Roles, read_groups, read_splits
-from finetune_app.data.labels.headers import plain, usual
+from finetune_app.data.labels.columns import Roles, read_groups, read_splits
+from finetune_app.data.labels.headers import usual
 from finetune_app.data.labels.kind import Labels
+from finetune_app.data.labels.lists import without_brackets
 from finetune_app.data.labels.numbers import Numbers
 from finetune_app.data.labels.table import Column, Table, TableError
-from finetune_app.data.layout import split_of
 from finetune_app.data.samples import Coded
 
 _BETWEEN = "\x1f"
@@ -36,8 +36,11 @@ def read_arrow(
     features = parts[0].features.flatten()
     classes = {name: _class_names(features.get(name)) for name in whole.column_names}
 
+    blank = Table([], config)
+
     def as_text(name: str, rows: Any = whole) -> Column:
-        return Column(name, *_text(rows[name], classes[name], kind), range(len(rows)))
+        column = Column(name, *_text(rows[name], classes[name], kind), range(len(rows)))
+        return column if kind.are_lists else without_brackets(column, blank)
 
     head = [as_text(name, whole.slice(0, _ROWS_TO_CHOOSE_BY)) for name in classes]
     for column in head:
@@ -48,11 +51,13 @@ def read_arrow(
     # A null is how a data set says "not labelled", and an empty list says "none".
     empty = "unlabelled" if config.empty_labels == "auto" else config.empty_labels
     training, splits = whole.filter(is_training), None
-    split = config.split_column or _split_column(head, partial(as_text, rows=training))
-    config = replace(config, file_column=None, split_column=split, empty_labels=empty)
+    config = replace(config, file_column=None, empty_labels=empty)
     roles = Roles(Table(head, config))
-    for column in roles.split():
-        splits = read_splits(as_text(column.name, training))
+    in_full = cache(lambda column: as_text(column.name, training))
+    for column in map(in_full, roles.split(in_full)):
+        # One value divides nothing. It tells which part of a larger set this once was.
+        if len(column.cells) > 1 or config.split_column:
+            splits = read_splits(column)
     table, groups = roles.labels(kind), None
     for column in (as_text(own.name) for own in roles.group):
         column.refuse("".__eq__, "where a group is expected.")
@@ -65,19 +70,10 @@ def read_arrow(
         if not np.isinf(targets).any():  # else the text below names the row
             return kind(names, targets), groups, splits, table.notes
     known = [] if kind.has_numbers else classes[names[0]]
-    labels = kind.read(replace(table, columns=list(map(as_text, names)), known=known))
+    columns = list(map(as_text, names))
+    floats = {cell for c in columns if types.is_floating(whole[c.name].type) for cell in c.cells}
+    labels = kind.read(replace(table, columns=columns, known=known, typed_numbers=floats))
     return labels, groups, splits, table.notes + table.warnings
-
-
-def _split_column(head: list[Column], in_full: Callable[[str], Column]) -> str:
-    """A usual name is not enough here, as `dataset` and `subset` often say where a row is from."""
-    named = [head[at] for at in usual([own.name for own in head], "split")]
-    likely = named or [own for own in head if all(map(split_of, own.cells))]
-    for column in (in_full(own.name) for own in likely):
-        names_splits = (any if named else all)(map(split_of, column.cells))
-        if len(column.cells) > 1 and (names_splits or plain(column.name) == "isvalid"):
-            return column.name
-    return NO_COLUMN
 
 
 def _class_names(feature: Any) -> list[str]:

@@ -6,8 +6,13 @@ import unicodedata
 
 from finetune_app.data.text import visible
 
-# How R, pandas, spreadsheets and people write that nobody knows a flag or a number.
-_UNKNOWN = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?"}
+# How R, pandas, spreadsheets and people write that nobody knows.
+_UNKNOWN_NAMES = {
+    *("", "na", "n/a", "n.a.", "<na>", "nan", "null", "?"),
+    *("#n/a", "#div/0!", "#value!", "#ref!", "#num!"),
+}
+# These say so only in place of a flag or a number.
+_UNKNOWN = {*_UNKNOWN_NAMES, "none", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "."}
 _FLAG_WORDS = {
     **dict.fromkeys(("true", "yes", "y", "x", "t", "✓", "wahr", "vrai"), 1),
     **dict.fromkeys(("false", "no", "n", "f", "falsch", "faux"), 0),
@@ -28,6 +33,10 @@ DECIMAL_MARKS = {"point": _written_with(".", ","), "comma": _written_with(",", "
 
 def is_unknown(cell: str) -> bool:
     return cell.lower() in _UNKNOWN
+
+
+def is_unknown_name(cell: str) -> bool:
+    return cell.lower() in _UNKNOWN_NAMES
 
 
 def number_and_unit(cell: str) -> tuple[str, str] | None:

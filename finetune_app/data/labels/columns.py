@@ -1,5 +1,6 @@
 """Decide which columns of a table hold the files, labels, splits and groups."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import product
 from statistics import fmean
@@ -11,7 +12,15 @@ from finetune_app.data.labels.cells import is_flag
 from finetune_app.data.labels.headers import is_bookkeeping, plain
 from finetune_app.data.labels.kind import Labels
 from finetune_app.data.labels.locate import Locator, is_image_name
-from finetune_app.data.labels.table import MOST_NAMED, Column, Table, TableError, for_each, only
+from finetune_app.data.labels.table import (
+    MOST_NAMED,
+    Column,
+    NoSuchColumn,
+    Table,
+    TableError,
+    for_each,
+    only,
+)
 from finetune_app.data.layout import split_of
 from finetune_app.data.text import spelling, visible
 
@@ -35,7 +44,8 @@ class Roles:
     def _given(self, role: str, name: str | None) -> list[Column]:
         found = self._table.named(name) if name else []
         if name and not found:
-            raise TableError(f"data.{role}_column={name} is not one of {self._names}.")
+            key = f"{role}_column"
+            raise NoSuchColumn(key, f"data.{key}={name} is not one of {self._names}.")
         return self._take(role, found)
 
     def _take(self, role: str, found: list[Column]) -> list[Column]:
@@ -44,13 +54,22 @@ class Roles:
 
     def file(self, locator: Locator) -> Column:
         self._file = self._file or self._take("file", _on_disk(self._free, locator))
-        return (self._file or self._table.columns)[0]
+        column = (self._file or self._table.columns)[0]
+        conventions = self._table.conventions
+        if conventions.file_column is None:
+            conventions.file_column = column.name
+            conventions.has_header = self._table.has_header
+        return column
 
-    def split(self) -> list[Column]:
+    def split(self, in_full: Callable[[Column], Column] = lambda column: column) -> list[Column]:
+        """`in_full` gives all rows of a column, where the table has only the first."""
         if self._table.config.split_column:
             return self._split
-        found = [column for column in self._free.columns if all(map(split_of, column.cells))]
-        return self._take("split", self._free.usual("split") or found)
+        named = [column for column in self._free.usual("split") if not _is_origin(in_full(column))]
+        likely = [column for column in self._free.columns if all(map(split_of, column.cells))]
+        likely = [column for column in likely if all(map(split_of, in_full(column).cells))]
+        dividing = [column for column in likely if len(in_full(column).cells) > 1]
+        return self._take("split", named or dividing or likely)
 
     def labels(self, kind: type[Labels]) -> Table:
         """The table with just the label columns."""
@@ -61,19 +80,28 @@ class Roles:
         if not table.has_header:  # labels follow their file
             later = [column for column in free if int(column.name) > int(self._file[0].name)]
             among = replace(table, columns=later or free)
-        if not (found := self._labels or _known(among, kind) or kind.guess_columns(among)):
+        conventions = table.conventions
+        found = self._labels or _as_before(replace(table, columns=free)) or _known(among, kind)
+        is_guess = not found
+        if not (found := found or kind.guess_columns(among)):
             likely = [column for column in free if column.is_likely]
             raise TableError(kind.no_column.format(self._names) + for_each(likely))
         unread = [column for column in free if column not in found and any(column.cells)]
+        if is_guess and not table.has_header:
+            _refuse_rivals(found, unread, self._file[0], kind)
         note = f"The labels are from column(s) {_names(found)} (data.label_column)."
         if table.has_header and not self._labels:
             if table.is_addition:
-                _refuse_lost_labels(among, kind, found, unread)
+                new = [c for c in unread if c.name not in conventions.unread_columns]
+                _refuse_lost_labels(among, kind, found, new)
             elif len(found) == 1 and not (kind.are_lists or kind.has_numbers):
                 # Flags beside a class mostly repeat it.
                 others = [c for c in unread if c.is_likely and c.share(is_flag) < 1]
                 note += for_each(found + others)
         table.notes.append(note + f" Not read: {_names(unread)}." * bool(table.known and unread))
+        if not table.known:
+            conventions.label_column = found[0].name if len(found) == 1 else None
+            conventions.unread_columns = [column.name for column in unread]
         return replace(table, columns=found)
 
 
@@ -92,6 +120,35 @@ def read_splits(column: Column) -> np.ndarray:
 
 def _names(columns: list[Column]) -> str:
     return ", ".join(c.name for c in columns[:MOST_NAMED]) + ", ..." * (len(columns) > MOST_NAMED)
+
+
+def _is_origin(column: Column) -> bool:
+    """`dataset` and `subset` often say where a row is from."""
+    is_vague = plain(column.name.rpartition(".")[2]) in ("dataset", "subset")
+    return is_vague and not (column.is_numeric or any(map(split_of, column.cells)))
+
+
+def _refuse_rivals(
+    found: list[Column], unread: list[Column], file: Column, kind: type[Labels]
+) -> None:
+    """Without a header, nothing tells a class from the corner of a box."""
+    first = found[0]
+
+    def fits(column: Column) -> bool:
+        repeats = len(column.cells) < len(column.codes)
+        is_row_id = not repeats and int(column.name) < int(file.name)
+        is_other_name = repeats and np.array_equal(column.codes, first.codes)
+        if is_row_id or is_other_name or len(column.cells) == 1:
+            return False
+        return (column.is_likely or first.is_numeric) if kind.has_classes else column.is_numeric
+
+    if rivals := list(filter(fits, unread)):
+        columns = sorted([*found, *rivals], key=lambda column: int(column.name))[:MOST_NAMED]
+        examples = ", ".join(f"{column.name} ('{column.cells[0][:40]}')" for column in columns)
+        raise TableError(
+            f"it has no header, and the labels could be in the columns {examples}. Set "
+            "data.label_column to the right number, or add a header."
+        )
 
 
 def _refuse_lost_labels(
@@ -117,7 +174,8 @@ def _on_disk(table: Table, locator: Locator) -> list[Column]:
     """The columns that fit the most images. Their names only settle a tie."""
     free = table.columns
     names = [column for column in free if column.share(is_image_name) > 0.5]
-    likely = names or table.usual("file")
+    before = table.named(str(table.conventions.file_column)) if _is_alike(table) else []
+    likely = names or before or table.usual("file")
     # Row numbers and grades would fit 0.jpg, 1.jpg and so on by chance.
     least = max((len(column.cells) / 2 for column in likely), default=0)
     ids = [c for c in free if c in (likely or free) or (len(c.cells) >= least and not _counts(c))]
@@ -126,6 +184,7 @@ def _on_disk(table: Table, locator: Locator) -> list[Column]:
         hits = {c: len(c.cells) * fmean(bool(find(cell)) for cell in tried[c]) for c in among}
         if best := [column for column in among if 2 * hits[column] > max(hits.values())]:
             usual = replace(table, columns=best).usual("file")
+            usual = [column for column in best if column in before] or usual
             best = usual or [column for column in best if not _counts(column)] or best
             answers = {str([find(cell) for cell in tried[column]]) for column in best}
             return best if len(answers) > 1 else best[:1]
@@ -137,6 +196,19 @@ def _counts(column: Column) -> bool:
     return all(c == str(n) for n, c in enumerate(column.cells, int(column.cells[0] == "1")))
 
 
+def _is_alike(table: Table) -> bool:
+    """Whether its columns are named in the same way as those of the first label file."""
+    return table.has_header == table.conventions.has_header
+
+
+def _as_before(table: Table) -> list[Column]:
+    """The column that held the labels of the first label file."""
+    name = table.conventions.label_column
+    columns = only("label", table.named(name)) if name and _is_alike(table) else []
+    # Without a header, further columns may hold further labels.
+    return columns if table.has_header or table.conventions.unread_columns else []
+
+
 def _known(table: Table, kind: type[Labels]) -> list[Column]:
     """The columns that are named for the known classes, or the one that holds them."""
     if not table.has_header:
@@ -145,7 +217,8 @@ def _known(table: Table, kind: type[Labels]) -> list[Column]:
         return list(dict.fromkeys(column for name in headers for column in table.named(name)))
     classes = set(map(visible, table.known))
     by_name = [column for column in table.columns if visible(column.name) in classes]
-    if len(by_name) > 1:
-        return by_name
     holding = [c for c in table.columns if c.share(lambda cell: visible(cell) in classes)]
+    if len(by_name) > 1:  # as in training, a usual name outranks flags beside it
+        usual = [c for c in table.usual("label") if c in holding and c not in by_name]
+        return only("label", usual) or by_name
     return holding if len(holding) == 1 and not table.usual("label") else []

@@ -10,6 +10,7 @@ from finetune_app.data.labels.headers import multi_output_command, usual
 from finetune_app.data.labels.kind import Labels
 from finetune_app.data.labels.lists import split_lists
 from finetune_app.data.labels.table import Column, Table, TableError, only
+from finetune_app.data.labels.unknown import Ignored, unknown_marks
 from finetune_app.data.samples import MAX_CLASSES, MAX_LABEL_CELLS, refuse_past
 from finetune_app.data.text import visible
 
@@ -32,7 +33,8 @@ class Flags(Labels):
     def _read(cls, table: Table, names: list[str]) -> Self:
         config, filled = table.config, table.map(bool, bool)
         is_empty, is_several = ~filled.any(1), len(names) > 1
-        if are_flags(table) and (is_several or (table.has_header and not usual(names, "label"))):
+        may_be_flags = is_several or (table.has_header and not usual(names, "label"))
+        if may_be_flags and are_flags(table):
             targets = read_flags(table, config.empty_labels)
             says_none = 0 in targets[filled]
         else:
@@ -82,33 +84,65 @@ def _is_ragged(table: Table) -> bool:
 
 
 def are_flags(table: Table) -> bool:
-    return all(column.share(lambda cell: not is_flag(cell)) <= 0.2 for column in table.columns)
+    columns = _ignored_as_unknown(table).columns
+    return all(column.share(lambda cell: not is_flag(cell)) <= 0.2 for column in columns)
+
+
+def _ignored_as_unknown(table: Table) -> Table:
+    """Yes and no stay, as `x` or 1 in `data.ignore_labels` is the name of a label."""
+    ignored = Ignored(table.config.ignore_labels)
+
+    def marked(cell: str) -> str:
+        return "?" if cell and ignored.fits(cell) and flag(cell) not in (0, 1) else cell
+
+    columns = [replace(column, cells=list(map(marked, column.cells))) for column in table.columns]
+    return replace(table, columns=columns)
 
 
 def read_flags(table: Table, empty: str) -> np.ndarray:
-    """(rows, columns) of 1, 0 and NaN for unknown. `empty` is `data.empty_labels`.
-
-    Left to itself, an empty cell means what the file has no other mark for: no, or else unknown.
-    """
+    """(rows, columns) of 1, 0 and NaN for unknown. `empty` is `data.empty_labels`."""
+    table = _ignored_as_unknown(table)
     for column in table.columns:
         problem = "where 0 or 1 is expected. Correct it, or name the columns in data.label_column."
         column.refuse(lambda cell: not is_flag(cell), problem)
-    flags, filled = table.map(flag, np.float32), table.map(bool, bool)
+    filled = table.map(bool, bool)
     gaps = ~filled & filled.any(1, keepdims=True)
-    # CelebA writes -1 for no. Beside another mark for no, as in CheXpert, it means unsure.
-    flags[flags == -1] = np.nan if 0 in flags or (empty == "none" and gaps.any()) else 0
-    noes, has_unknown = np.count_nonzero(flags == 0), np.isnan(flags[filled]).any()
-    if empty == "auto" and noes and not has_unknown:
-        if gaps.sum() > noes:
-            raise TableError(
-                f"{noes} flags say no and {gaps.sum()} are empty, the first on line "
-                f"{table.columns[0].lines[gaps.any(1).argmax()]}. Set data.empty_labels=none if "
-                "that means no, or data.empty_labels=unlabelled if nobody knows."
-            )
-    elif empty != "unlabelled":
-        flags[gaps] = 0
-    if has_unknown and 0 not in flags:
+    is_open = empty == "auto" and table.conventions.empty_flag_is_no is None
+    flags = flag_values(table, empty, gaps)
+    noes = np.count_nonzero(flags == 0)
+    if is_open and np.isnan(flags[gaps]).sum() > noes:
+        raise TableError(
+            f"{noes} flags say no and {gaps.sum()} are empty, the first on line "
+            f"{table.columns[0].lines[gaps.any(1).argmax()]}. Set data.empty_labels=none if "
+            "that means no, or data.empty_labels=unlabelled if nobody knows."
+        )
+    if np.isnan(flags[filled]).any() and not (noes or table.known):
         raise TableError("its flags never say no, so NA could mean no or unknown. Write 0 for no.")
+    return flags
+
+
+def flag_values(table: Table, empty: str, gaps: np.ndarray) -> np.ndarray:
+    """`gaps` are the empty cells of labelled rows.
+
+    Left to itself, an empty cell means what the file has no other mark for: no, or else unknown.
+    """
+    table = _ignored_as_unknown(table)
+    flags, conventions = table.map(flag, np.float32), table.conventions
+    # CelebA writes -1 for no. Beside another mark for no, as in CheXpert, it means unsure.
+    empty_is_no = empty == "none" or (empty == "auto" and conventions.empty_flag_is_no)
+    has_other_no = 0 in flags or bool(empty_is_no and gaps.any())
+    minus_one_is_no = not has_other_no and conventions.minus_one_is_no is not False
+    if conventions.minus_one_is_no is None and -1 in flags:
+        conventions.minus_one_is_no = minus_one_is_no
+    flags[flags == -1] = 0 if minus_one_is_no else np.nan
+
+    if empty != "auto" or not gaps.any():
+        flags[gaps] = 0 if empty == "none" else np.nan
+        return flags
+    has_unknown = bool(np.isnan(flags[table.map(bool, bool)]).any())
+    if conventions.empty_flag_is_no is None:
+        conventions.empty_flag_is_no = has_unknown or 0 not in flags
+    flags[gaps] = 0 if conventions.empty_flag_is_no else np.nan
     return flags
 
 
@@ -116,12 +150,16 @@ def _read_lists(table: Table) -> tuple[list[str], np.ndarray]:
     columns, known = table.columns, table.known
     cells, first = dict.fromkeys(cell for column in columns for cell in column.cells), columns[0]
     one_a_cell = table.has_row_for_each or len(columns) > 1
+    marks = unknown_marks(cells, table, known)
+    cells = {cell: None for cell in cells if cell not in marks}
     lists = split_lists(cells, table.config.label_separator, one_a_cell, known)
+    lists |= {mark: [] for mark in marks}
     found = dict.fromkeys(label for own in lists.values() for label in own)
-    lengths = {len(own) for cell, own in lists.items() if cell}
+    lengths = {len(own) for cell, own in lists.items() if cell and cell not in marks}
     if len(lengths) == len(columns) == 1 < max(lengths) and all(map(is_flag, found)):  # [0, 1, 1]
         places = range(max(lengths))
-        flags = [replace(first, cells=[c and lists[c][at] for c in first.cells]) for at in places]
+        vectors = [lists[cell] or [cell] * len(places) for cell in first.cells]
+        flags = [replace(first, cells=[vector[at] for vector in vectors]) for at in places]
         return list(map(str, places)), read_flags(replace(table, columns=flags), "auto")
 
     numbers = {label: at for at, label in enumerate(found | dict.fromkeys(map(visible, known)))}
@@ -131,4 +169,6 @@ def _read_lists(table: Table) -> tuple[list[str], np.ndarray]:
     for column in columns:
         for row, code in enumerate(column.codes.tolist()):
             targets[row, [numbers[label] for label in lists[column.cells[code]]]] = 1
+    # An unknown cell could have held any label that the row does not name.
+    targets[table.map(marks.__contains__, bool).any(1, keepdims=True) & (targets == 0)] = np.nan
     return list(numbers), targets

@@ -26,7 +26,7 @@ _USUAL = {
 # Studio notes of its own.
 _BOOKKEEPING = re.compile(
     r"|#|unnamed\W*\d+|(.*[ _.-])?(id|idx|index|no|nr|row|k?fold)|.*(?-i:[a-z]I[Dd])"
-    r"|guess|annotator|created_at|updated_at|lead_time",
+    r"|index\..+|guess|annotator|created_at|updated_at|lead_time",
     re.I,
 )
 
@@ -49,6 +49,8 @@ def named(header: Sequence[str], name: str) -> list[int]:
 def usual(header: Sequence[str], role: str) -> list[int]:
     """The columns whose names are the likeliest for the role."""
     names = list(enumerate(map(_spellings, header)))
+    if any("x" in spellings for _, spellings in names):  # then `y` is a coordinate
+        names = [(at, spellings - {"y"}) for at, spellings in names]
     tiers = ([at for at, own in names if own & set(tier.split())] for tier in _USUAL[role])
     return next(filter(None, tiers), [])
 

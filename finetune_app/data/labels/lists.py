@@ -6,8 +6,11 @@ import re
 from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import replace
 
-from finetune_app.data.labels.table import TableError
+from finetune_app.data.labels.cells import is_unknown
+from finetune_app.data.labels.table import Column, Table, TableError
+from finetune_app.data.samples import Coded
 from finetune_app.data.text import visible
 
 _SEPARATORS = "|;,\n"
@@ -33,6 +36,19 @@ def split_lists(
     lists |= {cell: pattern.split(cell) for cell in plain}
     lists |= {cell: [cell] for cell in set(known) & set(cells)}
     return {cell: list(filter(None, map(visible, labels))) for cell, labels in lists.items()}
+
+
+def without_brackets(column: Column, table: Table) -> Column:
+    """Labels that were a column vector have a list of one in each cell, such as `[3]`."""
+    lists = [cell for cell in column.cells if not is_unknown(cell)]
+    are_lists = all(cell.startswith("[") and _is_bracketed(cell) for cell in lists)
+    if not are_lists or table.config.plain_labels or not set(table.known).isdisjoint(lists):
+        return column
+    items = {cell: _bracketed(cell) for cell in lists}
+    if any(len(labels) > 1 for labels in items.values()):
+        return column
+    coded = Coded.of("".join(items.get(cell, [cell])).strip() for cell in column.cells)
+    return replace(column, cells=coded.values, codes=coded.codes[column.codes])
 
 
 def _marks(cells: list[str], one_a_cell: bool, known: Collection[str]) -> list[str]:

@@ -10,6 +10,7 @@ from urllib.parse import unquote
 
 from finetune_app.data.formats import EXTENSIONS, HEIC_EXTENSIONS
 from finetune_app.data.layout import split_of
+from finetune_app.data.masks import find_masks
 from finetune_app.data.text import visible
 from finetune_app.data.walk import Walker
 
@@ -33,8 +34,9 @@ def split_in(path: str) -> str:
 class Locator:
     """A cell fits an image if, in some spelling, the one is the end of the other."""
 
-    def __init__(self, root: Path, walker: Walker) -> None:
-        self._root, self._walker = root, walker
+    def __init__(self, root: Path, walker: Walker, lists_all: bool = True) -> None:
+        """Without `lists_all`, the root is walked only for a cell that is no file's path."""
+        self._root, self._walker, self._lists_all = root, walker, lists_all
         self._indexes: dict[tuple[_Spelling, bool, int], dict[_Parts, list[str]]] = {}
 
     @cached_property
@@ -42,6 +44,10 @@ class Locator:
         """In order. Walked at the first use, so that a fault in the table shows at once."""
         names = list(self._walker.names(self._root))
         return dict.fromkeys(name for name in names if name not in self._walker.broken_links)
+
+    @cached_property
+    def masks(self) -> set[str]:
+        return find_masks(self._root, list(self._images))[0]
 
     def unlisted(self, listed: Container[str]) -> list[str]:
         """None where all rows gave absolute paths: the root may then be any folder, and huge."""
@@ -51,7 +57,7 @@ class Locator:
         """The paths from the root that the cell could mean. `folder` is tried first."""
         path = _path(cell)
         for candidate in (posixpath.join(folder, path), path):
-            if not os.path.isabs(candidate) and candidate in self._images:
+            if self._lists_all and not os.path.isabs(candidate) and candidate in self._images:
                 return [candidate]
         if os.path.isfile(whole := os.path.join(self._root.absolute(), path)):
             base = self._root.absolute()

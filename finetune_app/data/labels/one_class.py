@@ -5,12 +5,13 @@ from typing import Self
 
 import numpy as np
 
-from finetune_app.data.labels.cells import bare_number, is_unknown
+from finetune_app.data.labels.cells import bare_number
 from finetune_app.data.labels.flags import are_flags, first_column, read_flags
-from finetune_app.data.labels.headers import multi_output_command
+from finetune_app.data.labels.headers import multi_output_command, plain
 from finetune_app.data.labels.kind import UNLABELLED, Labels, Rows
 from finetune_app.data.labels.lists import example_of_a_list
 from finetune_app.data.labels.table import Column, Table, TableError, only
+from finetune_app.data.labels.unknown import are_values, without_unknown
 from finetune_app.data.samples import Coded
 from finetune_app.data.text import normalized, spelling
 
@@ -33,8 +34,11 @@ class OneClass(Labels):
         if not table.has_header:
             return first_column(table)
         columns, flags, named = table.columns, table.flags, table.usual("label")
-        if named or len(flags) > 1:
-            return only("label", named) or flags
+        if named:
+            return only("label", named)
+        if len(flags) > 1:
+            _refuse_classes_beside(flags, table)
+            return flags
         is_only = len(columns) == 1 and (columns[0].is_declared or not columns[0].is_numeric)
         return columns if is_only else []
 
@@ -77,19 +81,30 @@ class OneClass(Labels):
         return np.asarray(np.array([*places, UNLABELLED])[self.targets])
 
 
+def _refuse_classes_beside(flags: list[Column], table: Table) -> None:
+    """A column of text may hold the labels just as well, unless it repeats the flags."""
+    names = {plain(column.name) for column in flags}
+    for column in table.columns:
+        is_text = column.is_likely and not column.is_numeric and column not in flags
+        if is_text and column.share(lambda cell: plain(cell) in names) < 1:
+            raise TableError(
+                f"the labels could be in '{column.name}', or in the flags from '{flags[0].name}' "
+                f"to '{flags[-1].name}'. Set data.label_column to one column, or to a list."
+            )
+
+
 def _places(column: Column, table: Table) -> np.ndarray:
     """Each row's place among the cells, if it names a class."""
     column.refuse_open_quote()
-    config, known = table.config, table.known
-    skipped, kept = {"", *map(spelling, config.ignore_labels)}, {"none", "None", *known}
-    names = [name for name in column.cells if spelling(name) not in skipped]
-    # NA is a name like any other, but not among numbers.
-    said = [name for name in names if not is_unknown(name) or name in kept]
-    if said and None not in map(bare_number, said) and not config.plain_labels:
-        names = said
-    if not (known or config.plain_labels):
-        table.warnings.extend(_check_classes(names, len(column.codes)))
-    return np.where(column.map(set(names).__contains__, bool), column.codes, UNLABELLED)
+    # The name of a country or a continent, as often as R's mark. Among numbers it is no name.
+    is_name = "NA" in column.cells and not are_values([*column.cells, *table.known])
+    if is_name and not (table.known or table.config.plain_labels):
+        table.notes.append("NA is a class. If it means unknown, set 'data.ignore_labels=[NA]'.")
+    classes = ["NA"] if is_name and not table.known else table.known
+    column = without_unknown(column, table, classes)
+    if not (table.known or table.config.plain_labels):
+        table.warnings.extend(_check_classes(list(filter(None, column.cells)), len(column.codes)))
+    return np.where(column.map(bool, bool), column.codes, UNLABELLED)
 
 
 def _check_classes(names: list[str], images: int) -> list[str]:

@@ -26,12 +26,16 @@ _SPACED_NAME = re.compile(rf"^ *([^\"\s][^\"\r\n]{{0,4096}}?{EXTENSION})(?= |\r?
 def read_table(path: Path, config: DataConfig, on_disk: Sequence[Test]) -> Table:
     """`on_disk` tell, from strict to loose, whether a cell is the id of an image."""
     refuse_past(path.stat().st_size, MAX_BYTES, f"bytes in {path}")
-    text = _text_of(path, config.encoding)
+    if path.suffix.lower() in _WORKBOOKS:
+        text, floats = _first_sheet(path)
+    else:
+        text = _text_of(path, config.encoding)
+        floats = set()
     refuse_past(max(text.count("\n"), text.count("\r")), MAX_IMAGES, f"lines in {path}")
     if not text.strip():
         raise TableError("it is empty.")
     if re.match(r'\s*(\[\s*)?\{\s*"', text):
-        return Table(read_records(text), config)
+        return read_records(text, config)
 
     heads = {delimiter: _head(text, delimiter) for delimiter in "\t;,| "}
     seen = {cell for head in heads.values() for row in head if row[1:] for cell in row}
@@ -58,20 +62,24 @@ def read_table(path: Path, config: DataConfig, on_disk: Sequence[Test]) -> Table
                 f"line {line} has {len(cells)} cells under a header of {len(header)}. Put quotes "
                 "around a cell that holds the separator."
             )
-    return Table(columns_of(header, rows), config, has_header, delimiter)
+    return Table(columns_of(header, rows), config, has_header, delimiter, typed_numbers=floats)
+
+
+def _first_sheet(path: Path) -> tuple[str, set[str]]:
+    """As text, and those of its cells that are stored as floats."""
+    import pandas as pd
+    from python_calamine import CalamineError
+
+    try:
+        sheet = pd.read_excel(path, engine="calamine", header=None, dtype=object, na_filter=False)
+    except CalamineError as error:
+        raise TableError(f"it cannot be read as a workbook ({error}).") from None
+    floats = {str(cell) for cell in sheet.to_numpy().flat if isinstance(cell, float)}
+    return sheet.map(str).to_csv(sep="\t", header=False, index=False), floats
 
 
 def _text_of(path: Path, encoding: str) -> str:
-    """A workbook gives its first sheet. A byte-order mark outranks `encoding`."""
-    if path.suffix.lower() in _WORKBOOKS:
-        import pandas as pd
-        from python_calamine import CalamineError
-
-        try:
-            sheet = pd.read_excel(path, engine="calamine", header=None, dtype=str, na_filter=False)
-        except CalamineError as error:
-            raise TableError(f"it cannot be read as a workbook ({error}).") from None
-        return str(sheet.to_csv(sep="\t", header=False, index=False))
+    """A byte-order mark outranks `encoding`."""
     stated = json.detect_encoding(content := path.read_bytes())
     try:
         return content.decode(encoding if stated == "utf-8" else stated).removeprefix("\ufeff")

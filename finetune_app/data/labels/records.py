@@ -7,19 +7,26 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from finetune_app.data.labels.table import Column, TableError, columns_of
+from finetune_app.config import DataConfig
+from finetune_app.data.labels.table import Table, TableError, columns_of
 
 _parse = partial(json.loads, parse_int=str, parse_float=str, parse_constant=str)
 # Label Studio's kinds of answer about a whole image.
 _ANSWERS = ("choices", "number", "rating")
 
 
-def read_records(text: str) -> list[Column]:
+def read_records(text: str, config: DataConfig) -> Table:
     """JSON lines, or one JSON list of the same objects. Their places stand for lines."""
+    floats: set[str] = set()
+
+    def keep_float(cell: str) -> str:
+        floats.add(cell)
+        return cell
+
     if not text.lstrip().startswith("["):  # no string holds a line break, so these lie between
         text = "[" + re.sub(r"}(?=[ \t]*[\r\n]\s*{)", "},", text) + "]"
     try:
-        records = _parse(text)
+        records = _parse(text, parse_float=keep_float)
     except (ValueError, RecursionError) as error:
         raise TableError(f"it is no list of JSON objects, nor one on each line: {error}.") from None
     rows, declared = [], dict[str, Any]()
@@ -35,7 +42,8 @@ def read_records(text: str) -> list[Column]:
     if len(header) > max(1000, 2 * min((len(row) for _, row in rows), default=0)):
         raise TableError("its objects do not have the same keys.")
     cells = [(line, [_cell(row.get(key)) for key in header]) for line, row in rows]
-    return [replace(c, is_declared=c.name in declared) for c in columns_of(header, cells)]
+    columns = [replace(c, is_declared=c.name in declared) for c in columns_of(header, cells)]
+    return Table(columns, config, typed_numbers=floats)
 
 
 def _annotations(task: dict[str, Any]) -> list[dict[str, Any]]:

@@ -1,6 +1,5 @@
 """Label columns that each hold a class, a grade or a number."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -8,17 +7,18 @@ from typing import Any, Self
 import numpy as np
 
 from finetune_app.config import DataConfig
-from finetune_app.data.labels.cells import bare_number, is_unknown, number_and_unit
+from finetune_app.data.labels.cells import bare_number, flag, is_unknown
+from finetune_app.data.labels.flags import flag_values
 from finetune_app.data.labels.headers import is_bookkeeping, named, usual
 from finetune_app.data.labels.kind import Labels
 from finetune_app.data.labels.lists import example_of_a_list
 from finetune_app.data.labels.numbers import read_numbers
 from finetune_app.data.labels.table import Column, Table, TableError
+from finetune_app.data.labels.unknown import without_unknown
 from finetune_app.data.outputs import by_column, column_and_label, output_name, spans
-from finetune_app.data.samples import MAX_CLASSES, MAX_LABEL_CELLS, refuse_past
+from finetune_app.data.samples import MAX_CLASSES, MAX_LABEL_CELLS, Coded, refuse_past
 from finetune_app.data.text import spelling
 
-_ZEROS = re.compile(r"(?<=\d)[.,]0+$")  # that a spreadsheet adds to a whole number
 _MOST_GRADES = 11  # as from 0 to 10
 
 Kind = str | list[str]  # a value of data.column_kinds
@@ -49,9 +49,12 @@ class Columns(Labels):
 
         classes: dict[str, tuple[list[str], np.ndarray]] = {}
         numbers: dict[str, Column] = {}
-        for name, column in zip(names, table.columns, strict=True):
+        columns = dict(zip(names, table.columns, strict=True))
+        open_columns = {name: column for name, column in columns.items() if name not in given}
+        columns |= _settled_flags(open_columns, table)
+        for name, written in columns.items():
             kind, kept = given.get(name), before[name].classes if name in before else []
-            column = _without_unknown(column, config, kind if isinstance(kind, list) else kept)
+            column = without_unknown(written, table, kind if isinstance(kind, list) else kept)
             if not (before or any(column.cells)):
                 raise TableError(f"the column {name} is empty. Leave it out of data.label_column.")
             if not kind and is_ordered(name, kept, {}):  # as a new class, it would end their order
@@ -60,7 +63,7 @@ class Columns(Labels):
             if not kind and name in before:
                 kind = "class" if kept else "number"
             if (kind := kind or _kind(column, name, config)) == "number":
-                numbers[name] = column
+                numbers[name] = written
             else:
                 classes[name] = _classes(column, kind)
         try:  # together, as one decimal mark holds for a whole file
@@ -110,22 +113,45 @@ def _holds_ids(column: str) -> bool:
     return bool(usual([column], "label")) or is_bookkeeping(column)
 
 
-def _without_unknown(column: Column, config: DataConfig, classes: Sequence[str]) -> Column:
-    """With an empty cell for whatever says that nobody knows. `None` may be a class or a grade."""
-    skipped, kept = set(map(spelling, config.ignore_labels)), set(classes)
-    if column.share(number_and_unit) < 1:
-        kept |= {"none", "None", "NONE"}
+def _settled_flags(columns: dict[str, Column], table: Table) -> dict[str, Column]:
+    """The columns of yes and no, in which -1 and an empty cell are read as under multi_label."""
+    before = spans(table.known)
+    answers: dict[str, dict[float | None, str]] = {}  # how each column writes its flags
+    for name, column in columns.items():
+        classes = before[name].classes if name in before else []
+        if name in before and set(map(flag, classes)) != {0, 1}:
+            continue
+        cells = [*classes, *without_unknown(column, table, classes).cells]
+        # Where its only no can be -1, a column holds two classes, whatever the others write.
+        values = {flag(cell) for cell in cells if not is_unknown(cell)}
+        has_two_classes = values == {1, -1} and "" not in column.cells
+        if _is_yes_and_no(cells) and not (has_two_classes or table.config.plain_labels):
+            answers[name] = {flag(cell): cell for cell in reversed(cells)}
+    if not answers:
+        return {}
 
-    def is_known(cell: str) -> bool:
-        is_said = config.plain_labels or cell in kept or not is_unknown(cell)
-        return is_said and skipped.isdisjoint(map(spelling, (cell, _ZEROS.sub("", cell))))
+    flag_table = replace(table, columns=[columns[name] for name in answers])
+    gaps = ~flag_table.map(bool, bool) & table.map(bool, bool).any(1, keepdims=True)
+    flags = flag_values(flag_table, table.config.empty_labels, gaps)
+    settled = {}
+    for (name, words), values in zip(answers.items(), flags.T.tolist(), strict=True):
+        minus_one = words.get(-1) if table.conventions.minus_one_is_no else None
+        classes = {0: words.get(0) or minus_one or "0", 1: words[1]}
+        coded = Coded.of(classes.get(value, "") for value in values)
+        settled[name] = replace(columns[name], cells=coded.values, codes=coded.codes)
+    return settled
 
-    return replace(column, cells=[cell if is_known(cell) else "" for cell in column.cells])
+
+def _is_yes_and_no(cells: Sequence[str]) -> bool:
+    """`x` and `y` each say yes, and together are two classes."""
+    yeses = {cell.casefold() if cell.isalpha() else "1" for cell in cells if flag(cell) == 1}
+    are_flags = all(flag(cell) in (0, 1, -1) for cell in cells if cell)
+    return len(yeses) == 1 and are_flags
 
 
 def _kind(column: Column, name: str, config: DataConfig) -> str:
     cells = list(filter(None, column.cells))
-    if column.share(number_and_unit) < 0.8:
+    if not column.is_mostly_numbers:
         if not config.plain_labels and (example := example_of_a_list(cells)):
             raise TableError(
                 f"{column.place(example)}, which holds several labels. Give each a column of 0 and "

@@ -1,12 +1,13 @@
 """Labels as columns of text, whichever file or library they came from."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from finetune_app.config import DataConfig
+from finetune_app.data.conventions import Conventions
 from finetune_app.data.labels import headers
 from finetune_app.data.labels.cells import is_flag, is_unknown, number_and_unit
 from finetune_app.data.samples import Coded
@@ -19,6 +20,14 @@ MOST_NAMED = 12
 
 class TableError(Exception):
     """The message is the problem, without the file's name."""
+
+
+class NoSuchColumn(TableError):
+    """The table lacks the column that this key of `data` names."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(problem)
+        self.key = key
 
 
 @dataclass(eq=False)
@@ -41,14 +50,21 @@ class Column:
 
     @property
     def is_numeric(self) -> bool:
-        return self.share(number_and_unit) >= 0.5
+        return self.share(number_and_unit) >= 0.5 or self.is_mostly_numbers
+
+    @property
+    def is_mostly_numbers(self) -> bool:
+        """A word for a missing number may fill many rows, and is still one distinct cell."""
+        cells = [cell for cell in self.cells[:1000] if not is_unknown(cell)]
+        numbers = sum(bool(number_and_unit(cell)) for cell in cells)
+        return numbers > max(2, 0.7 * len(cells)) or self.share(number_and_unit) >= 0.8
 
     @property
     def is_likely(self) -> bool:
         """To hold labels, as numbers do and text that repeats. Notes and names do not."""
         distinct = sum(map(bool, self.cells))
         repeats = 2 * distinct <= self.map(bool, bool).sum()
-        return distinct > 1 and (self.is_declared or repeats or self.share(number_and_unit) >= 0.8)
+        return distinct > 1 and (self.is_declared or repeats or self.is_mostly_numbers)
 
     def place(self, cell: str) -> str:
         line = self.lines[int(self.map(cell.__eq__, bool).argmax())]
@@ -74,6 +90,9 @@ class Table:
     is_addition: bool = False  # whether its labels add to those of another file
     may_await: np.ndarray | np.bool_ = np.True_  # the rows whose labels may be still to come
     has_row_for_each: bool = False  # whether an image has a row for each of its labels
+    # The cells that the format stored as floats, to which no decimal mark applies.
+    typed_numbers: Collection[str] = ()
+    conventions: Conventions = field(default_factory=Conventions)
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 

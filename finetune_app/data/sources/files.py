@@ -10,6 +10,7 @@ import numpy as np
 
 from finetune_app.config import Config, DataConfig
 from finetune_app.data.classes import for_scoring
+from finetune_app.data.conventions import Conventions
 from finetune_app.data.folder import list_class_folders, list_images
 from finetune_app.data.label_file import list_label_files
 from finetune_app.data.labels.kind import Labels
@@ -38,11 +39,16 @@ def find(config: Config, world: World, kind: type[Labels]) -> Source:
     return world.on_main(list_all)
 
 
-def list_labelled(config: DataConfig, kind: type[Labels], classes: Sequence[str]) -> Source:
+def list_labelled(
+    config: DataConfig,
+    kind: type[Labels],
+    classes: Sequence[str],
+    conventions: Conventions | None = None,
+) -> Source:
     """Images to score a model with these classes on."""
     if not config.labels and kind is not OneClass:
         raise UserError("Class folders give one class an image. This model needs a label file.")
-    return for_scoring(_list_files(config, kind, classes), config, classes)
+    return for_scoring(_list_files(config, kind, classes, conventions), config, classes)
 
 
 def find_unlabelled(config: Config, world: World) -> Source:
@@ -59,9 +65,14 @@ def find_unlabelled(config: Config, world: World) -> Source:
     return world.on_main(list_all)
 
 
-def _list_files(config: DataConfig, kind: type[Labels], known: Sequence[str] = ()) -> Source:
+def _list_files(
+    config: DataConfig,
+    kind: type[Labels],
+    known: Sequence[str] = (),
+    conventions: Conventions | None = None,
+) -> Source:
     if config.labels:
-        return list_label_files(config, kind, known)
+        return list_label_files(config, kind, known, conventions)
     return list_class_folders(existing_folder(str(config.root), "data.root"), config)
 
 

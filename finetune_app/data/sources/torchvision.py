@@ -1,9 +1,11 @@
 """torchvision's data sets, by name."""
 
 import inspect
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from finetune_app.config import Config, DataConfig
@@ -100,7 +102,15 @@ def _class_names(dataset: Any) -> list[str]:
 
 
 def _labels(dataset: Any) -> list[int]:
-    for attribute in _LABEL_ATTRIBUTES:
-        if getattr(dataset, attribute, None) is not None:
-            return [int(label) for label in getattr(dataset, attribute)]
-    return [int(label) for _, label in getattr(dataset, "_samples", dataset)]
+    stored = (getattr(dataset, attribute, None) for attribute in _LABEL_ATTRIBUTES)
+    labels = next((labels for labels in stored if labels is not None), None)
+    if labels is None:
+        labels = [label for _, label in getattr(dataset, "_samples", dataset)]
+    array = np.array([np.asarray(label).tolist() for label in labels], dtype=object)
+    name = type(dataset).__name__
+    if name == "QMNIST":  # the class, and then the writer and the like
+        array = array[:, 0]
+    values = array.ravel().tolist()  # they may be a column vector
+    if len(values) != len(dataset) or not all(isinstance(value, Real) for value in values):
+        raise UserError(f"torchvision's {name} does not give one class for each image.")
+    return list(map(int, values))
