@@ -5,9 +5,8 @@ import json
 
 import pytest
 import torch
-from support.planted import planted_set
-
 from finetune_app.review.duplicates import find_copies, sketch
+from support.planted import planted_set
 
 QUICK = "thaw.phases=[{thaw:[head],steps:2}]"
 

@@ -1,8 +1,11 @@
 """Read what a run stored, in any format, as today's. No other code knows the earlier formats.
 
-Reading changes no file. The next launch stores the request and the plan in today's format.
+Reading changes no file, but for `drop_rival_folds`. The next launch stores the request and the plan
+in today's format.
 """
 
+import shutil
+from collections.abc import Iterable
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -34,14 +37,49 @@ def read_configs(folder: RunFolder) -> StoredConfigs:
     """Before format 3 only the plan was stored, so it stands for the request too."""
     plan = _read_config(folder.config, folder)
     request = _read_config(folder.request, folder) if folder.request.exists() else plan
+    if folder.dataset.exists() and not folder.relations.exists():  # it was split before this key
+        plan = plan.with_values({"data.group_look_alikes": False})
     return StoredConfigs(request, plan)
 
 
-def earlier_splits(folder: RunFolder) -> dict[str, str]:
-    """Each image's split in a run of an earlier format, which today's rules might divide anew."""
+def earlier_sides(folder: RunFolder, training: Iterable[str]) -> dict[str, str]:
+    """Each image's split or fold in a run without relations.npz, which today's rules would change.
+
+    `training` names the images that are now given for training. From format 3 on, a resume notices
+    those that are new. A large set is not stored image by image, and is divided as it was.
+    """
     record = read_record(folder.dataset)
-    is_earlier = record["format_version"] < 3
-    return {name: entry[0] for name, entry in record["images"].items()} if is_earlier else {}
+    sides = {name: entry[0] for name, entry in record["images"].items() if len(entry) == 3}
+    return dict.fromkeys(training, "train") | sides if sides and _lists_all(folder) else sides
+
+
+def stored_listing(folder: RunFolder) -> dict[str, str]:
+    """Without one, the number of images is known only of a run that used them all."""
+    record = read_record(folder.dataset)
+    if "listing" in record:
+        return dict(record["listing"])
+    summary, images = read_record(folder.summary), record["images"].values()
+    count = sum(int(entry[3]) if entry[3:] else 1 for entry in images)
+    count += sum((summary.get(split) or {}).get("left_out", 0) for split in ("validation", "test"))
+    return {"count": str(count)} if _lists_all(folder) else {}
+
+
+def _lists_all(folder: RunFolder) -> bool:
+    """Before format 3, other files counted as images."""
+    data = read_configs(folder).plan.data
+    is_recent = read_record(folder.dataset)["format_version"] >= 3
+    return is_recent and data.fraction == 1 and not data.skip_unreadable
+
+
+def drop_rival_folds(folder: RunFolder) -> None:
+    """Format 3 could have a second model score some folds. Then all train again, on one plan."""
+    rival = RunFolder(folder.folds / "rival")
+    if not rival.config.exists():
+        return
+    count = read_configs(folder).plan.data.folds or 0
+    for number in range(count, 0, -1):
+        folder.fold(number).forget_training()
+    shutil.rmtree(rival.path)
 
 
 def upgraded(record: dict[str, Any]) -> dict[str, Any]:

@@ -101,7 +101,7 @@ def _mappings(tree: Any) -> Iterator[dict[str, Any]]:
 
 def _records(folder: RunFolder) -> Iterator[Any]:
     """Everything that a resume may take a name from: the configs, decisions and starting model."""
-    for own in (folder, folder.rival(), *folder.begun_folds()):
+    for own in (folder, *folder.begun_folds()):
         if own.config.exists():
             for config in asdict(read_configs(own)).values():
                 del config["data"]["column_kinds"]  # its keys are the names of the user's columns

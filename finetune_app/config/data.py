@@ -81,6 +81,8 @@ class DataConfig:
     # What must stay on one side of the split: a column, or a regular expression on the path.
     group_column: str | None = None
     group_pattern: str | None = None
+    # Also keep images that look alike on one side, such as several shots of one object.
+    group_look_alikes: bool = True
     # Whether the label file may have a header row, and its Python codec.
     header: bool = True
     encoding: str = "utf-8"

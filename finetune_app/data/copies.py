@@ -21,14 +21,17 @@ from finetune_app.data.store import Checks, content_digest
 NEAR, _LARGEST_DIFFERENCE = 6.0, 32
 _SHARE_OF_SPREAD = 0.3  # of the usual distance between images with that label
 _SHARE_OF_CONTRAST = 0.3
-_LARGEST_FAMILY = 25  # more than this are frames of one scene, or look-alike things
+_FEWEST_FOR_SPREAD = 26
+# Near copies that make up so much of a class, or of all images where those have no one class, are
+# the frames of a fixed camera. Fewer than four may well be one picture.
+_MOST_OF_A_CLASS, _MOST_OF_ALL, _FEWEST_FRAMES = 0.9, 0.5, 4
 _BLOCK, _WINDOW = 512, 8192
 
 
 def find_copies(
     source: Source, checks: Checks, preprocessing: Preprocessing, threads: int
-) -> np.ndarray:
-    """A number for each image, which its copies share."""
+) -> tuple[np.ndarray, np.ndarray]:
+    """A number for each image, which its copies share, and whether it is a fixed camera's frame."""
 
     def is_copy(pair: tuple[int, int]) -> bool:
         sizes = [(int(checks.widths[i]), int(checks.heights[i])) for i in pair]
@@ -37,13 +40,32 @@ def find_copies(
     pairs = [pair for rows in _by_label(source, checks) for pair in _candidates(checks, rows)]
     with ThreadPoolExecutor(threads) as pool:
         agree = list(pool.map(is_copy, pairs))
-    near = _linked(len(source), np.array(pairs, np.int64).reshape(-1, 2)[agree].T)
-    is_family = np.bincount(near)[near] <= _LARGEST_FAMILY
-    return joined(np.where(is_family, near, -1 - np.arange(len(near))), checks.pixel_digests)
+    near = linked(len(source), np.array(pairs, np.int64).reshape(-1, 2)[agree].T)
+    is_frame = _frames(source, checks, joined(near, checks.pixel_digests))
+    near[is_frame] = -1 - np.flatnonzero(is_frame)
+    return joined(near, checks.pixel_digests), is_frame
+
+
+def _frames(source: Source, checks: Checks, copies: np.ndarray) -> np.ndarray:
+    """Whether each image is one of so many near copies that nothing else is left of its class."""
+    rows = _distinct(checks)
+    by_class = source.targets.ndim == 1
+    classes = source.targets[rows] if by_class else np.zeros(len(rows), np.int64)
+    most = _MOST_OF_A_CLASS if by_class else _MOST_OF_ALL
+    is_large = np.bincount(copies[rows])[copies[rows]] >= _FEWEST_FRAMES
+    is_frame = is_large & (share_of_class(copies[rows], classes) >= most)
+    return np.isin(copies, copies[rows[is_frame]])
+
+
+def share_of_class(families: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """For each image, the share of its class that is in its family."""
+    both = families * (int(classes.max(initial=0)) + 1) + classes
+    _, part, sizes = np.unique(both, return_inverse=True, return_counts=True)
+    return np.asarray(sizes[part] / np.bincount(classes)[classes])
 
 
 def find_byte_copies(source: Source, threads: int) -> np.ndarray:
-    """The same without a pass: only files that share a size and a label are read."""
+    """Copies without a pass: only files that share a size and a label are read."""
     copies = -1 - np.arange(len(source))
     if source.sizes is None:
         return joined(copies)
@@ -64,10 +86,11 @@ def joined(*columns: np.ndarray) -> np.ndarray:
     count = len(columns[0])
     uniques = (np.unique(column, return_index=True, return_inverse=True) for column in columns)
     firsts = np.concatenate([first[inverse] for _, first, inverse in uniques])
-    return _linked(count, np.stack([np.tile(np.arange(count), len(columns)), firsts]))
+    return linked(count, np.stack([np.tile(np.arange(count), len(columns)), firsts]))
 
 
-def _linked(count: int, pairs: np.ndarray) -> np.ndarray:
+def linked(count: int, pairs: np.ndarray) -> np.ndarray:
+    """One group for the images that a chain of these pairs (2, M) links."""
     from scipy.sparse import coo_array, csgraph
 
     links = coo_array((np.ones(pairs.shape[1], bool), tuple(pairs)), (count, count))
@@ -75,10 +98,15 @@ def _linked(count: int, pairs: np.ndarray) -> np.ndarray:
     return groups
 
 
+def _distinct(checks: Checks) -> np.ndarray:
+    """The first of the readable images that have the same pixels."""
+    rows = np.unique(checks.pixel_digests, return_index=True)[1]
+    return rows[checks.content_digests[rows] != 0]
+
+
 def _by_label(source: Source, checks: Checks) -> list[np.ndarray]:
     """Under another label a near copy flatters nothing, and may differ in just what matters."""
-    rows = np.unique(checks.pixel_digests, return_index=True)[1]
-    rows = rows[checks.content_digests[rows] != 0]
+    rows = _distinct(checks)
     targets = np.nan_to_num(source.targets[rows], nan=np.inf)  # unknown cells must compare equal
     labels = np.unique(targets, axis=0, return_inverse=True)[1].ravel()
     return np.split(rows[np.argsort(labels, kind="stable")], np.cumsum(np.bincount(labels))[:-1])
@@ -92,7 +120,7 @@ def _candidates(checks: Checks, rows: np.ndarray) -> Iterator[tuple[int, int]]:
     sketches = torch.from_numpy(checks.sketches[rows]).float()
     sketches = (sketches - sketches.mean(0)) / sketches.shape[1] ** 0.5
     spread = float(2 * sketches.square().sum(1).mean()) ** 0.5
-    limit = min(NEAR, _SHARE_OF_SPREAD * spread) if len(rows) > _LARGEST_FAMILY else NEAR
+    limit = min(NEAR, _SHARE_OF_SPREAD * spread) if len(rows) >= _FEWEST_FOR_SPREAD else NEAR
     for start in range(0, len(rows), _BLOCK):
         first = max(0, start - _WINDOW)
         distances = torch.cdist(sketches[start : start + _BLOCK], sketches[first : start + _BLOCK])

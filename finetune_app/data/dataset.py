@@ -1,6 +1,7 @@
 """The checked data set of a run: its targets, splits and decoded images."""
 
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -9,15 +10,22 @@ from PIL import Image
 
 from finetune_app.config import Config
 from finetune_app.data import findings
-from finetune_app.data.copies import find_byte_copies, find_copies, joined
-from finetune_app.data.decode import digest, upright
-from finetune_app.data.fingerprint import Fingerprint, differences, hexdigest, whole_split
-from finetune_app.data.folds import FOLD, POOL, assign_folds, first_deal, pooled
+from finetune_app.data.decode import upright
+from finetune_app.data.fingerprint import (
+    Fingerprint,
+    content_text,
+    differences,
+    hexdigest,
+    whole_split,
+)
+from finetune_app.data.folds import FOLD, POOL, assign_folds, pooled
 from finetune_app.data.formats import UnreadableImage
 from finetune_app.data.preprocessing import Preprocessing
+from finetune_app.data.relations import Earlier, Relations, relate, relate_files
 from finetune_app.data.samples import SPLITS, TEST, TRAIN, VALIDATION, Source
+from finetune_app.data.seen import Seen
 from finetune_app.data.split import Splits, assign_splits, hold_out, share_of
-from finetune_app.data.store import Checks, ImageStore, content_digest
+from finetune_app.data.store import Checks, Embedder, ImageStore, content_digest
 from finetune_app.runtime.cache import Cache
 from finetune_app.runtime.errors import UserError, listing
 from finetune_app.runtime.hardware import cores_per_rank
@@ -37,15 +45,16 @@ class Dataset:
     source: Source
     splits: Splits  # each split's image numbers
     assigned: Splits  # the same, with the held-out images that a lazy run cannot read
-    families: np.ndarray  # copies share a number, as do the images of a named group
-    left_out: Splits  # held out by the user, but of a family that is trained on
+    relations: Relations
+    inherited: Seen  # what the model that the run starts from has seen, and its teacher
+    left_out: Splits  # held out by the user, but a copy or of the group of a learned image
     images: ImageStore
     preprocessing: Preprocessing
     warnings: list[str]
     notes: list[str]  # what was chosen
     is_lazy: bool  # whether a run decodes each image only when it is met, with no full pass
     checks: Checks | None  # None if lazy, and in a quick look at a large set
-    folds: np.ndarray  # each training image's fold, from 1; all 0 without data.folds
+    folds: np.ndarray  # each image's fold, from 1; 0 for one that no fold scores
 
     @property
     def classes(self) -> list[str]:
@@ -55,6 +64,23 @@ class Dataset:
     def targets(self) -> np.ndarray:
         """int64 (N,) for one class an image, and else float32 (N, classes) with NaN if unknown."""
         return self.source.targets
+
+    @property
+    def families(self) -> np.ndarray:
+        """A number for each image, shared by its copies, its look-alikes and its group."""
+        return self.relations.families
+
+    @property
+    def scored(self) -> Splits:
+        """The images behind each score of the run. With folds, all of those validate."""
+        validation = np.flatnonzero(self.folds) if self.folds.any() else self.splits[VALIDATION]
+        return {VALIDATION: validation, TEST: self.splits[TEST]}
+
+    def look_alikes_across(self, split: str) -> dict[int, int]:
+        """From an image that is `scored` to one like it that its model has learned."""
+        sides = np.full(len(self.source), -1)
+        sides[self.splits[TRAIN]] = self.folds[self.splits[TRAIN]]
+        return self.relations.across(self.scored[split], sides)
 
     def name(self, index: int) -> str:
         return self.source.name(index)
@@ -68,7 +94,7 @@ class Dataset:
         own, rest = pool[self.folds[pool] == number], pool[self.folds[pool] != number]
         splits = {TRAIN: rest, VALIDATION: own}
         if fraction:
-            splits = hold_out(self.source, rest, self.families, fraction, seed)
+            splits = hold_out(self.source, rest, self.relations, fraction, seed)
         splits = self.splits | splits | {FOLD: own, POOL: pool}
         return replace(self, splits=splits, assigned=self.assigned | {FOLD: own})
 
@@ -94,25 +120,33 @@ class Dataset:
         except UnreadableImage:
             return Image.new("RGB", self.preprocessing.input_size[::-1], "grey")
 
-    def trained_marks(self, refitted: bool) -> np.ndarray:
-        """What `evaluate` knows a file by that would flatter the model: see `file_marks`."""
-        learned = [self.splits[split] for split in (TRAIN, VALIDATION)[: 1 + refitted]]
-        rows, source = np.concatenate([*learned, *self.left_out.values()]), self.source
+    def seen(self, learned: np.ndarray, labelled: np.ndarray) -> Seen:
+        """The record of a model that has `learned` these images, and inherited its other ones.
+
+        Without a full pass, only the files of those images are read, and decoded if they are few.
+        """
+        learned = np.concatenate([learned, *self.left_out.values()])
         if self.checks:
-            return np.unique(self.checks.content_digests[rows])
-        if source.sizes is None:
-            return np.zeros(0, np.int64)
-        sizes = source.sizes[rows].tolist()
-        return np.unique(np.fromiter(map(name_mark, map(source.name, rows), sizes), np.int64))
+            rows = np.union1d(learned, labelled)
+            marks, sketches = self.checks.content_digests[rows], self.checks.sketches[rows]
+        else:
+            rows = np.unique(learned)
+            marks = self.images.marks(rows)
+            sketches = self.images.sketches(rows) if len(rows) <= _QUICKLY_DECODED else None
+        roles = np.isin(rows, learned), np.isin(rows, labelled)
+        return Seen.of(marks, sketches, self.relations.copies[rows], *roles) | self.inherited
 
     def fingerprint(self) -> Fingerprint:
         source, checks = self.source, self.checks
         if checks and len(source) < _LARGE:
             return {
-                source.name(i): [split, source.label(i), content.hex()]
+                source.name(i): [
+                    split,
+                    source.label(i),
+                    content_text(int(checks.content_digests[i])),
+                ]
                 for split, members in self._by_fold(self.splits).items()
                 for i in members.tolist()
-                for content in [int(checks.content_digests[i]).to_bytes(8, signed=True)]
             }
         sampled = [] if checks else _sampled_digests(source)
         stand_ins = source.rows if source.sizes is None else source.sizes
@@ -127,19 +161,20 @@ class Dataset:
         """With the folds as splits of their own, so that a resume notices if they have changed."""
         numbers = range(1, self.folds.max() + 1)
         folds = {f"{FOLD} {number}": np.flatnonzero(self.folds == number) for number in numbers}
-        return folds | {TEST: splits[TEST]} if folds else splits
+        if not folds:
+            return splits
+        always_trained = splits[TRAIN][self.folds[splits[TRAIN]] == 0]
+        if self.relations.was_learned.any():
+            folds[TRAIN] = always_trained
+        return folds | {TEST: splits[TEST]}
 
     def differences(self, stored: Fingerprint) -> list[str]:
         return differences(stored, self.fingerprint())
 
 
-def file_marks(name: str, content: bytes) -> tuple[int, int]:
-    """Its content, and for a run that never read all of its files, its name and size."""
-    return digest(content), name_mark(name, len(content))
-
-
-def name_mark(name: str, size: int) -> int:
-    return digest(f"{name.rpartition('/')[2]} {size}".encode(errors="surrogatepass"))
+def decodes_lazily(source: Source, config: Config) -> bool:
+    decode = config.data.decode
+    return decode == "lazy" or (decode == "auto" and len(source) >= _LARGE)
 
 
 def load_dataset(
@@ -149,23 +184,25 @@ def load_dataset(
     cache: Cache,
     world: World,
     quick: bool = False,
+    embedder: Embedder | None = None,
+    earlier: Earlier | None = None,
 ) -> Dataset:
     """`quick` is for a plan: it decodes all images only if they are few or already in the cache."""
-    data, count = config.data, len(source)
+    data, count, earlier = config.data, len(source), earlier or Earlier()
     warnings, notes = list(source.warnings), list(source.notes)
     if data.folds and (joining := np.count_nonzero(source.splits == SPLITS.index(VALIDATION))):
         notes.append(f"The {joining:,} validation image(s) join the folds.")
         source = pooled(source)
     threads = data.workers or cores_per_rank(world)
-    images = ImageStore(source, preprocessing, data, threads)
-    is_lazy = data.decode == "lazy" or (data.decode == "auto" and count >= _LARGE)
+    images = ImageStore(source, preprocessing, data, threads, embedder)
+    is_lazy = decodes_lazily(source, config)
     entry, checks = "" if is_lazy else images.plan_storage(cache), None
     if is_lazy:
         _refuse_other_copies(_sampled_digests(source), world)
         notes.append(
             f"The {count:,} images are decoded when they are met, and only copies of whole files "
-            "are looked for. data.decode=first checks them all beforehand, and caches them if they "
-            "fit."
+            "are looked for. data.decode=first checks them all beforehand, keeps look-alikes on "
+            "one side of the split, and caches them if they fit."
         )
     elif quick and count > _QUICKLY_DECODED and not cache.has(entry):
         notes.append(f"The {count:,} images were not decoded. A run checks each before it starts.")
@@ -180,15 +217,18 @@ def load_dataset(
 
     usable = np.flatnonzero(checks.content_digests) if checks else np.arange(count)
     if checks:
-        families = world.on_main(lambda: find_copies(source, checks, preprocessing, threads))
+        relations = world.on_main(
+            lambda: relate(source, images, checks, preprocessing, data, earlier)
+        )
+    elif quick:
+        relations = Relations.of_copies(source, usable)
     else:
-        families = usable if quick else world.on_main(lambda: find_byte_copies(source, threads))
-    families = joined(families, source.groups.codes) if source.groups else families
+        relations = world.on_main(lambda: relate_files(source, images, earlier))
     fraction, used = (0.0, [TRAIN]) if data.folds else (data.validation_fraction, SPLITS[:2])
-    assigned = assign_splits(source, usable, families, fraction, config.seed)
+    assigned = assign_splits(source, usable, relations, fraction, config.seed)
     splits, given = dict(assigned), source.splits[usable]
-    left_out = {s: np.setdiff1d(usable[given == SPLITS.index(s)], splits[s]) for s in SPLITS[1:]}
-    warnings += findings.not_scored(source, left_out, usable[given == 0], families)
+    left_out = {s: np.setdiff1d(usable[given == SPLITS.index(s)], assigned[s]) for s in SPLITS[1:]}
+    warnings += findings.not_scored(source, left_out, usable[given == 0], relations.given)
     if data.fraction < 1:
         splits |= {s: share_of(source, splits[s], data.fraction) for s in used}
         notes.append(f"{data.fraction:.0%} of the images train and validate (data.fraction).")
@@ -204,20 +244,60 @@ def load_dataset(
             raise UserError(f"The {split} split has no readable images.")
     folds = np.zeros(count, np.int64)
     if data.folds:
-        first = first_deal(source, data.folds, config.seed)
-        folds = assign_folds(source, splits[TRAIN], families, data.folds, config.seed, first)
-        warnings += findings.classes_in_one_fold(source, folds)
-    elif source.groups:
-        sides = (len(np.unique(source.groups.codes[splits[s]])) for s in (TRAIN, VALIDATION))
-        notes.append("Training has images of {} group(s), and validation of {}.".format(*sides))
-    warnings += findings.absent_classes(source, splits | {VALIDATION: splits[used[-1]]})
-    if checks:
-        warnings += findings.conflicting_labels(source, usable, checks)
-        warnings += findings.lost_signal(source, usable, checks, preprocessing)
-    return Dataset(
-        *(source, splits, assigned, families, left_out, images, preprocessing),
-        *(warnings, notes, is_lazy, checks, folds),
+        folds = assign_folds(source, splits[TRAIN], relations, data.folds, config.seed)
+    dataset = Dataset(
+        source=source,
+        splits=splits,
+        assigned=assigned,
+        relations=relations,
+        inherited=earlier.seen,
+        left_out=left_out,
+        images=images,
+        preprocessing=preprocessing,
+        warnings=warnings,
+        notes=notes,
+        is_lazy=is_lazy,
+        checks=checks,
+        folds=folds,
     )
+    dataset = _on_sides(dataset, earlier.sides) if earlier.sides else dataset
+    _add_findings(dataset, usable)
+    return dataset
+
+
+def _on_sides(dataset: Dataset, sides: Mapping[str, str]) -> Dataset:
+    """With each image in the split or the fold that `sides` gives for its name."""
+    named = np.array([sides.get(dataset.name(index), "") for index in range(len(dataset.source))])
+    folds = np.zeros(len(named), np.int64)
+    for number in range(1, dataset.folds.max() + 1):
+        folds[named == f"{FOLD} {number}"] = number
+    splits = {split: np.flatnonzero(named == split) for split in SPLITS}
+    splits[TRAIN] = np.union1d(splits[TRAIN], np.flatnonzero(folds))
+    is_unused = named == ""
+    left_out = {split: rows[is_unused[rows]] for split, rows in dataset.left_out.items()}
+    return replace(dataset, splits=splits, assigned=splits, left_out=left_out, folds=folds)
+
+
+def _add_findings(dataset: Dataset, usable: np.ndarray) -> None:
+    source, relations, scored = dataset.source, dataset.relations, dataset.scored
+    warnings, notes = dataset.warnings, dataset.notes
+    if dataset.folds.any():
+        warnings += findings.classes_in_one_fold(source, dataset.splits[TRAIN], dataset.folds)
+    elif source.groups:
+        sides = (len(np.unique(source.groups.codes[dataset.splits[s]])) for s in SPLITS[:2])
+        notes.append("Training has images of {} group(s), and validation of {}.".format(*sides))
+    warnings += findings.absent_classes(source, dataset.splits | scored)
+
+    notes += findings.look_alike_families(relations)
+    warnings += findings.alike_classes(source, relations, scored)
+    for split, members in scored.items():
+        across = dataset.look_alikes_across(split)
+        warnings += findings.look_alikes_across(source, relations, split, members, across)
+    notes += findings.kept_for_training(relations, dataset.splits[TRAIN], scored)
+    warnings += findings.learned_before(relations, scored)
+    if checks := dataset.checks:
+        warnings += findings.conflicting_labels(source, usable, checks)
+        warnings += findings.lost_signal(source, usable, checks, dataset.preprocessing)
 
 
 def _sampled_digests(source: Source) -> list[int]:

@@ -28,7 +28,11 @@ _TO_UPRIGHT = {
 # What turning upright does: the axes change places, and then some run backwards.
 SIDEWAYS, MIRRORED_ACROSS, MIRRORED_DOWN = (5, 6, 7, 8), (2, 3, 6, 7), (3, 4, 7, 8)
 _STRIP_PIXELS = 1_000_000
+_WHOLE = -1
 SKETCH_SIDE = 12
+# A JPEG's preview is made from this scale, whatever the model's, so that all runs split alike.
+# Models of the usual sizes decode at the same one.
+_PREVIEW_DRAFT = 448
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class Decoded:
     size: tuple[int, int]  # upright (width, height); a large JPEG's is scaled down
     is_deep: bool  # over 8 bits
     sketch: np.ndarray  # a few grey levels of the whole image
+    preview: np.ndarray | None  # all of it as a small square in RGB, if that was asked for
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,7 @@ class _Loaded:
     size: tuple[int, int]  # upright and in full
     # The planes' part that it fills. A reduced JPEG is rounded up to whole pixels.
     box: tuple[float, float, float, float]
+    is_jpeg: bool = False
 
 
 def decode(content: bytes | Image.Image, preprocessing: Preprocessing) -> np.ndarray:
@@ -59,11 +65,56 @@ def decode(content: bytes | Image.Image, preprocessing: Preprocessing) -> np.nda
         return _fit(loaded, preprocessing)
 
 
-def examine(content: bytes | Image.Image, preprocessing: Preprocessing) -> Decoded:
+def examine(
+    content: bytes | Image.Image, preprocessing: Preprocessing, preview_side: int = 0
+) -> Decoded:
     with _loaded(content, preprocessing) as loaded:
-        sketch = _greys(loaded, (SKETCH_SIDE, SKETCH_SIDE)).mean(0).astype(np.uint8).ravel()
-        pixels, planes = _fit(loaded, preprocessing), loaded.planes
-        return Decoded(pixels, _pixel_digest(planes), planes[0].size, loaded.is_deep, sketch)
+        preview = _preview(loaded, content, preprocessing, preview_side) if preview_side else None
+        return Decoded(
+            pixels=_fit(loaded, preprocessing),
+            digest=_pixel_digest(loaded.planes),
+            size=loaded.planes[0].size,
+            is_deep=loaded.is_deep,
+            sketch=_sketch(loaded),
+            preview=preview,
+        )
+
+
+def decode_with_sketch(
+    content: bytes | Image.Image, preprocessing: Preprocessing
+) -> tuple[np.ndarray, np.ndarray]:
+    with _loaded(content, preprocessing) as loaded:
+        return _fit(loaded, preprocessing), _sketch(loaded)
+
+
+def _sketch(loaded: _Loaded) -> np.ndarray:
+    greys = _greys(loaded, (SKETCH_SIDE, SKETCH_SIDE))
+    return np.asarray(greys.mean(0), np.uint8).ravel()
+
+
+def _preview(
+    loaded: _Loaded, content: bytes | Image.Image, preprocessing: Preprocessing, side: int
+) -> np.ndarray:
+    def squashed(image: _Loaded) -> np.ndarray:
+        planes = [
+            plane.resize((side, side), Image.Resampling.BILINEAR, image.box, reducing_gap=2)
+            for plane in image.planes[:3]
+        ]
+        return np.asarray(_in_colour(planes))
+
+    reduction = round(loaded.size[0] / (loaded.box[2] - loaded.box[0]))
+    wanted = max(
+        scale for scale in (1, 2, 4, 8) if scale <= max(1, min(loaded.size) // _PREVIEW_DRAFT)
+    )
+    if not loaded.is_jpeg or reduction == wanted:
+        return squashed(loaded)
+    with _loaded(content, preprocessing, _PREVIEW_DRAFT) as again:
+        return squashed(again)
+
+
+def _in_colour(planes: list[Image.Image]) -> Image.Image:
+    """The first three bands stand for colours."""
+    return Image.merge("RGB", (planes * 2)[:3]) if planes[1:] else planes[0].convert("RGB")
 
 
 def grey_at(
@@ -81,10 +132,9 @@ def _greys(loaded: _Loaded, size: tuple[int, int]) -> np.ndarray:
 
 
 def upright(content: bytes | Image.Image, preprocessing: Preprocessing) -> Image.Image:
-    """The whole image in 8-bit RGB, at its own size. The first three bands stand for colours."""
-    with _loaded(content, preprocessing, reduced=False) as loaded:
-        planes = loaded.planes
-        return Image.merge("RGB", (planes * 2)[:3]) if planes[1:] else planes[0].convert("RGB")
+    """The whole image in 8-bit RGB, at its own size."""
+    with _loaded(content, preprocessing, _WHOLE) as loaded:
+        return _in_colour(loaded.planes)
 
 
 def size_of(content: bytes | Image.Image, preprocessing: Preprocessing) -> tuple[int, int]:
@@ -100,7 +150,7 @@ def windows_of(
     content: bytes | Image.Image, preprocessing: Preprocessing, resized: tuple[int, int]
 ) -> Iterator[Callable[[tuple[int, int]], np.ndarray]]:
     """Yields what gives the window at a (left, top) of the image at that (width, height)."""
-    with _loaded(content, preprocessing, reduced=False) as loaded:
+    with _loaded(content, preprocessing, _WHOLE) as loaded:
         yield lambda corner: _window(loaded, resized, corner, preprocessing)
 
 
@@ -118,8 +168,9 @@ def digest(content: bytes) -> int:
 
 @contextmanager
 def _loaded(
-    content: bytes | Image.Image, preprocessing: Preprocessing, reduced: bool = True
+    content: bytes | Image.Image, preprocessing: Preprocessing, least: int = 0
 ) -> Iterator[_Loaded]:
+    """`least` is the side that a JPEG may shrink to, by default twice the model's."""
     if preprocessing.bands:
         with decoding():
             found = bands.read_bands(content)
@@ -130,8 +181,8 @@ def _loaded(
     with opened(content) as image:
         is_deep = levels.is_deep_grey(image) or levels.is_deep_colour(image)
         # A large JPEG decodes several times faster at a fraction of its size.
-        size, least = image.size, 2 * max(preprocessing.window_size)
-        drafted = image.draft(None, (least, least)) if reduced else None
+        size, least = image.size, least or 2 * max(preprocessing.window_size)
+        drafted = None if least == _WHOLE else image.draft(None, (least, least))
         picture, orientation = _picture(image, content, preprocessing.band_ranges[0])
         size, filled = (size, drafted[1][2:]) if drafted else (picture.size, picture.size)
         picture = _turned(picture, orientation)
@@ -139,7 +190,8 @@ def _loaded(
             size, filled = size[::-1], filled[::-1]
         left = picture.width - filled[0] if orientation in MIRRORED_ACROSS else 0
         top = picture.height - filled[1] if orientation in MIRRORED_DOWN else 0
-        yield _Loaded([picture], is_deep, size, (left, top, left + filled[0], top + filled[1]))
+        box = left, top, left + filled[0], top + filled[1]
+        yield _Loaded([picture], is_deep, size, box, is_jpeg=bool(drafted))
 
 
 def _picture(

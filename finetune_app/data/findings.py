@@ -1,11 +1,13 @@
 """The data check's warnings about a data set that can train, but may mislead."""
 
+from collections.abc import Iterable
 from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from finetune_app.data.preprocessing import Preprocessing
+from finetune_app.data.relations import Relations
 from finetune_app.data.samples import TRAIN, VALIDATION, Source
 from finetune_app.data.split import Splits
 from finetune_app.data.store import Checks
@@ -13,6 +15,7 @@ from finetune_app.runtime.errors import listing
 
 _MOST_NAMED = 20
 _MUCH_CROPPED = 0.5
+_EARLIER_MODEL = "the model that this run starts from, or its teacher"
 
 
 def absent_classes(source: Source, splits: Splits) -> list[str]:
@@ -23,8 +26,9 @@ def absent_classes(source: Source, splits: Splits) -> list[str]:
     return warnings
 
 
-def classes_in_one_fold(source: Source, folds: np.ndarray) -> list[str]:
+def classes_in_one_fold(source: Source, train: np.ndarray, folds: np.ndarray) -> list[str]:
     spread = sum(source.labels.counts(folds == n + 1) > 0 for n in range(folds.max()))
+    spread += 2 * (source.labels.counts(train[folds[train] == 0]) > 0)  # every fold learns these
     problem = "Classes that lie in one fold are scored by a model that has not learned them"
     return _about_classes(problem, source, spread == 1)
 
@@ -40,12 +44,78 @@ def not_scored(
 ) -> list[str]:
     trained = dict(zip(families[train].tolist(), train.tolist(), strict=True))
     why = "a copy, or of the group," if source.groups else "a copy"
+    warnings = []
+    for split, rows in left_out.items():
+        related = [(i, trained[families[i]]) for i in rows.tolist() if families[i] in trained]
+        if related:
+            warnings.append(
+                f"{len(related)} {split} image(s) are left out of the score, as each is {why} of a "
+                f"training image:{_pairs(source, related)}"
+            )
+        if learned := len(rows) - len(related):
+            warnings.append(
+                f"{learned:,} {split} image(s) are left out of the score, as {_EARLIER_MODEL}, was "
+                "trained on them."
+            )
+    return warnings
+
+
+def _pairs(source: Source, pairs: Iterable[tuple[int, int]]) -> str:
+    return listing(f"{source.name(image)} ({source.name(other)})" for image, other in pairs)
+
+
+def look_alike_families(relations: Relations) -> list[str]:
+    families = relations.joined_by_looks()
+    if not len(families):
+        return []
+    images = np.isin(relations.families, families).sum()
     return [
-        f"{len(rows)} {split} image(s) are left out of the score, as each is {why} of a training "
-        "image:"
-        + listing(f"{source.name(i)} ({source.name(trained[families[i]])})" for i in rows.tolist())
-        for split, rows in left_out.items()
-        if len(rows)
+        f"Found {len(families):,} group(s) of look-alike images, such as shots of one object, with "
+        f"{images:,} images in all. A split or fold that the run makes parts none of them "
+        "(data.group_look_alikes)."
+    ]
+
+
+def alike_classes(source: Source, relations: Relations, scored: Splits) -> list[str]:
+    parted = scored[VALIDATION][relations.is_parted[scored[VALIDATION]]]
+    if not len(parted):
+        return []
+    problem = (
+        "Many images look alike, as under a fixed camera, and lie on both sides of the split. The "
+        "score holds for more images of that same scene, and says little about other objects"
+    )
+    if source.targets.ndim > 1:
+        return [f"{problem}."]
+    return _about_classes(f"{problem}. Classes", source, source.labels.counts(parted) > 0)
+
+
+def look_alikes_across(
+    source: Source, relations: Relations, split: str, members: np.ndarray, across: dict[int, int]
+) -> list[str]:
+    """Those in a class that looks all alike have their own warning."""
+    if relations.is_parted[list(across)].all():
+        return []
+    return [
+        f"{len(across):,} of the {len(members):,} {split} images have a look-alike among the "
+        "training images. If those show the same objects, new ones will score lower:"
+        + _pairs(source, across.items())
+    ]
+
+
+def kept_for_training(relations: Relations, train: np.ndarray, scored: Splits) -> list[str]:
+    count = int(relations.was_learned[train].sum())
+    if not count or relations.was_learned[scored[VALIDATION]].any():
+        return []
+    return [f"{count:,} image(s) never validate, as {_EARLIER_MODEL}, was trained on them."]
+
+
+def learned_before(relations: Relations, scored: Splits) -> list[str]:
+    return [
+        f"{count:,} of the {len(members):,} {split} images are no test of this model, as "
+        f"{_EARLIER_MODEL}, was trained on them, and too few others are left. So the {split} "
+        "scores are too high. Add new images, or train that model with train.refit=false."
+        for split, members in scored.items()
+        if (count := int(relations.was_learned[members].sum()))
     ]
 
 

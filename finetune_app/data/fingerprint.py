@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Iterable
 
 import numpy as np
 
 from finetune_app.data.folds import FOLD
-from finetune_app.data.samples import VALIDATION
+from finetune_app.data.samples import MAX_IMAGES, VALIDATION, Source
+from finetune_app.data.store import content_digest
 
 # Each image's name leads to its split, its label and a digest of its content.
 Fingerprint = dict[str, list[str]]
@@ -34,6 +36,51 @@ def split_digest(fingerprint: Fingerprint, split: str) -> str:
     """
     names = (split, FOLD) if split == VALIDATION else split
     return hexdigest(sorted(own[1:] for own in fingerprint.values() if own[0].startswith(names)))
+
+
+def content_text(digest: int) -> str:
+    return digest.to_bytes(8, signed=True).hex()
+
+
+def listing_of(source: Source) -> dict[str, str]:
+    """Digests that take no reading of images."""
+    count = len(source)
+    sizes = np.zeros(count) if source.sizes is None else source.sizes
+    return {
+        "count": str(count),
+        "labels": hexdigest([source.classes, source.targets]),
+        "sizes": hexdigest([sizes]),
+        "stamp": hexdigest([source.stamp, source.rows]),
+    }
+
+
+def changes_since(before: Fingerprint, listing: dict[str, str], source: Source) -> list[str]:
+    """What has changed in the images, in whichever split. Files are read only if they were touched.
+
+    A fingerprint lists only the images that a run used, so `listing` tells whether any are new.
+    """
+    now = listing_of(source)
+    if now == listing:
+        return []
+    if any(name.startswith(_WHOLE_SPLIT) for name in before):
+        what = {"count": "number", "labels": "labels", "sizes": "contents"}
+        return [
+            f"the {what[key]} of the images"
+            for key in what
+            if listing.get(key, now[key]) != now[key]
+        ][:1]
+    numbers = {source.name(index): index for index in range(len(source))}
+    kept = [index for name, index in numbers.items() if name in before]
+    contents = source.survey(kept, content_digest, os.cpu_count() or 1)
+    present = {
+        name: [before[name][0], source.label(index), content_text(contents.get(index, 0))]
+        for name, index in numbers.items()
+        if name in before
+    }
+    unused = int(listing.get("count", MAX_IMAGES)) - len(before)
+    has_grown = len(source) - len(present) > unused
+    added = {name: [""] * 3 for name in numbers if has_grown and name not in before}
+    return differences(before, present | added)
 
 
 def differences(before: Fingerprint, now: Fingerprint) -> list[str]:

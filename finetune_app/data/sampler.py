@@ -15,6 +15,13 @@ class Sampler:
         self.steps_per_epoch = math.ceil(count / self.batch_size)
         self._epoch, self._order = -1, np.arange(0)
 
+    def drawn_in(self, steps: int) -> np.ndarray:
+        """The positions that the first steps train on, up to an epoch's."""
+        return self._order_of(0)[: steps * self.batch_size]
+
+    def _order_of(self, epoch: int) -> np.ndarray:
+        return np.random.default_rng([self._seed, ORDER, epoch]).permutation(self._count)
+
     def batch(self, step: int) -> np.ndarray:
         """Positions in the training split.
 
@@ -22,7 +29,6 @@ class Sampler:
         """
         epoch, number = divmod(step, self.steps_per_epoch)
         if epoch != self._epoch:
-            random = np.random.default_rng([self._seed, ORDER, epoch])
-            self._epoch, self._order = epoch, random.permutation(self._count)
+            self._epoch, self._order = epoch, self._order_of(epoch)
         start = number * self.batch_size
         return self._order.take(range(start, start + self.batch_size), mode="wrap")

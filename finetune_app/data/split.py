@@ -4,62 +4,112 @@ import numpy as np
 
 from finetune_app.data.copies import joined
 from finetune_app.data.labels.kind import Labels
+from finetune_app.data.relations import Relations
 from finetune_app.data.samples import SPLITS, TEST, TRAIN, VALIDATION, Source
 from finetune_app.runtime.errors import UserError
 
 _MOST_TRIES = 200
 # Tries times the cells of the targets, so that a large set is not split hundreds of times.
 _EFFORT = 3_000_000
+# A score on fewer images than this, and on under a quarter of its split, would be mostly chance.
+_FEWEST_UNSEEN = 8
 
 Splits = dict[str, np.ndarray]
 
 
 def assign_splits(
-    source: Source, usable: np.ndarray, families: np.ndarray, fraction: float, seed: int
+    source: Source, usable: np.ndarray, relations: Relations, fraction: float, seed: int
 ) -> Splits:
-    """Each split's image numbers. Images with one number in `families` stay on one side.
+    """Each split's image numbers.
 
-    A held-out image is left out if its family has an image among those given for training.
+    An image that the user held out is left out if a copy of it, or one of its group, is among those
+    given for training or was learned by an earlier model.
     """
     members = {split: usable[source.splits[usable] == code] for code, split in enumerate(SPLITS)}
-    train = members[TRAIN]
+    train, given = members[TRAIN], relations.given
     for split in (VALIDATION, TEST):
-        members[split] = members[split][~np.isin(families[members[split]], families[train])]
+        held_out = members[split][~np.isin(given[members[split]], given[train])]
+        members[split] = unseen_among(held_out, given, relations.was_learned)
     if len(members[VALIDATION]) or not fraction:
         return members
-    return members | hold_out(source, train, families, fraction, seed)
+    return members | hold_out(source, train, relations, fraction, seed)
+
+
+def unseen_among(images: np.ndarray, families: np.ndarray, was_learned: np.ndarray) -> np.ndarray:
+    """Those of whose family no earlier model learned any, or all if that leaves too few."""
+    unseen = images[~np.isin(families[images], families[was_learned])]
+    return unseen if len(unseen) >= min(_FEWEST_UNSEEN, len(images) / 4) else images
 
 
 def hold_out(
-    source: Source, train: np.ndarray, families: np.ndarray, fraction: float, seed: int
+    source: Source, train: np.ndarray, relations: Relations, fraction: float, seed: int
 ) -> Splits:
-    """Divide these images into a training and a validation split."""
-    labels, families = source.labels.take(train), families[train]
-    if labels.targets.ndim == 1 and not source.groups:
-        held_out = _hold_out_by_class(labels.targets, families, fraction, seed)
-        lack = "No class has two different images"
-    else:
-        held_out = _hold_out_groups(labels, joined(families), fraction, seed)
+    """Divide these images into a training and a validation split, family by family."""
+    held_out = _draw(source, train, relations, fraction, seed)
+    if np.isin(relations.families[held_out], relations.families[relations.was_learned]).any():
+        unseen = _draw_unseen(source, train, relations, fraction, seed)
+        held_out = unseen if len(unseen) >= min(_FEWEST_UNSEEN, len(held_out) / 4) else held_out
+    if not len(held_out):
         lack = f"All training images are {'in one group' if source.groups else 'the same'}"
-    if not held_out.any():
+        if source.targets.ndim == 1 and not source.groups:
+            lack = "No class has two different images"
         raise UserError(f"{lack}, so none is left for validation.")
-    return {TRAIN: train[~held_out], VALIDATION: train[held_out]}
+    return {TRAIN: np.setdiff1d(train, held_out), VALIDATION: held_out}
+
+
+def _draw_unseen(
+    source: Source, train: np.ndarray, relations: Relations, fraction: float, seed: int
+) -> np.ndarray:
+    """First what an earlier model also held out. Of new images, at least half are left to learn."""
+    families, wanted = relations.families, fraction * len(train)
+    unseen = train[~np.isin(families[train], families[relations.was_learned])]
+    is_old = np.isin(families[unseen], families[relations.was_labelled])
+    old, new = unseen[is_old], unseen[~is_old]
+    if len(old) > 2 * wanted:
+        old = _draw(source, old, relations, wanted / len(old), seed)
+    if not len(new):
+        return old
+    share = max(fraction, min(0.5, (wanted - len(old)) / len(new)))
+    return np.union1d(old, _draw(source, new, relations, share, seed))
+
+
+def _draw(
+    source: Source, images: np.ndarray, relations: Relations, fraction: float, seed: int
+) -> np.ndarray:
+    """Whole families, which make up about this fraction of each class."""
+    labels, families = source.labels.take(images), relations.families[images]
+    if labels.targets.ndim > 1 or source.groups:
+        return images[_hold_out_groups(labels, joined(families), fraction, seed)]
+    pictures = np.unique(relations.copies[images], return_index=True)[1]
+    sizes = np.bincount(families[pictures])  # copies do not make a family larger
+    return images[_hold_out_by_class(labels.targets, families, sizes, fraction, seed)]
 
 
 def _hold_out_by_class(
-    labels: np.ndarray, copies: np.ndarray, fraction: float, seed: int
+    labels: np.ndarray, families: np.ndarray, sizes: np.ndarray, fraction: float, seed: int
 ) -> np.ndarray:
-    """Stratified, with copies kept together and at least one image of a class on each side.
+    """Stratified, with at least one family of a class on each side.
 
     scikit-learn's stratified splitters refuse a class of one image.
     """
-    firsts = np.sort(np.unique(copies, return_index=True)[1])
+    firsts = np.sort(np.unique(families, return_index=True)[1])
     firsts = firsts[np.argsort(labels[firsts], kind="stable")]
     random, chosen = np.random.default_rng(seed), []
-    for images in np.split(copies[firsts], np.flatnonzero(np.diff(labels[firsts])) + 1):
-        count = min(max(1, round(fraction * len(images))), len(images) - 1)
-        chosen.append(random.permutation(images)[:count])
-    return np.isin(copies, np.concatenate(chosen))
+    for of_class in np.split(families[firsts], np.flatnonzero(np.diff(labels[firsts])) + 1):
+        shuffled = random.permutation(of_class)
+        wanted = max(1, round(fraction * sizes[shuffled].sum()))
+        chosen.append(shuffled[_filling(sizes[shuffled], wanted)[: len(shuffled) - 1]])
+    return np.isin(families, np.concatenate(chosen))
+
+
+def _filling(sizes: np.ndarray, wanted: int) -> list[int]:
+    """In turn, each place whose size brings the sum nearer to `wanted`. Or else the smallest."""
+    places, missing = [], wanted
+    for place, size in enumerate(sizes.tolist()):
+        if size < 2 * missing:
+            places.append(place)
+            missing -= size
+    return places or [int(sizes.argmin())]
 
 
 def _hold_out_groups(labels: Labels, groups: np.ndarray, fraction: float, seed: int) -> np.ndarray:

@@ -3,7 +3,8 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -24,6 +25,7 @@ _CHECKS, _SKETCH = Column((5,), torch.int64), Column((SKETCH_SIDE**2,), torch.ui
 # A set that is decoded lazily may hold this many bad images, or this share of those met.
 _FEW_BAD_IMAGES, _FEW_BAD_SHARE = 100, 0.05
 _TIMED_BY_A_THREAD = 8
+_READ_AT_ONCE = 8192
 _DAMAGED = "Warning: The cache of decoded images was damaged, so they stream from their files."
 
 
@@ -37,6 +39,17 @@ class Checks:
     heights: np.ndarray
     are_deep: np.ndarray
     sketches: np.ndarray
+
+
+class Embedder(Protocol):
+    """A small network that is the same for every run, and shows which images look alike."""
+
+    key: str  # names what it computes
+    side: int
+    widths: tuple[int, ...]  # of the stages whose features lie side by side
+
+    def __call__(self, previews: np.ndarray) -> torch.Tensor:
+        """From uint8 images (N, side, side, 3) to float16 features."""
 
 
 def content_digest(content: bytes | Image.Image) -> int:
@@ -59,12 +72,19 @@ class ImageStore:
     """A source's decoded images. Stored or streamed, the pixels are the same."""
 
     def __init__(
-        self, source: Source, preprocessing: Preprocessing, config: DataConfig, threads: int
+        self,
+        source: Source,
+        preprocessing: Preprocessing,
+        config: DataConfig,
+        threads: int,
+        embedder: Embedder | None = None,
     ) -> None:
+        self._embedder = embedder
+        self._embeddings: Rows | None = None
         self._source, self._preprocessing, self._config = source, preprocessing, config
         # Pillow releases the interpreter lock, so threads do without worker processes.
-        self._threads = max(1, threads)
-        self._pool = ThreadPoolExecutor(self._threads)
+        self.threads = max(1, threads)
+        self._pool = ThreadPoolExecutor(self.threads)
         self._pixels = Column(preprocessing.decoded_shape, torch.uint8)
         self._stored: Rows | None = None
         self._digests = np.zeros(len(source), np.int64)  # of the images that have been seen
@@ -75,31 +95,57 @@ class ImageStore:
         self.key = key_of(
             source.stamp, digest(source.rows.tobytes()), astuple(preprocessing), extras
         )
-        self._entry = f"images-{self.key}"
+        self._entry = key_of(self.key, embedder and embedder.key)
         self.size = len(source) * self._pixels.row_bytes
         self.streams = True
 
     def plan_storage(self, cache: Cache) -> str:
         """Decide whether the images fit the cache. Returns the entry that `decode_all` opens."""
-        fits = self.size <= cache.budget and cache.has_room(self.size, [self._entry])
+        fits = self.size <= cache.budget and cache.has_room(self.size, [f"images-{self._entry}"])
         self.streams = not fits
-        return self._entry if fits else f"checks-{self.key}"
+        return f"{'images' if fits else 'checks'}-{self._entry}"
 
     def decode_all(self, cache: Cache, entry: str) -> Checks:
-        columns = [_CHECKS, _SKETCH] if self.streams else [_CHECKS, _SKETCH, self._pixels]
+        embedder = self._embedder
+        columns = [_CHECKS, _SKETCH]
+        columns += [] if self.streams else [self._pixels]
+        columns += [Column((sum(embedder.widths),), torch.float16)] if embedder else []
+        examine_one = partial(self._examine, preview_side=embedder.side if embedder else 0)
 
         def fill(indices: np.ndarray) -> list[torch.Tensor]:
-            decoded = zip(*self._pool.map(self._examine, indices.tolist()), strict=True)
-            return [torch.from_numpy(np.stack(column)) for column in decoded][: len(columns)]
+            *decoded, previews = zip(*self._pool.map(examine_one, indices.tolist()), strict=True)
+            kept = decoded[:2] if self.streams else decoded
+            chunk = [torch.from_numpy(np.stack(column)) for column in kept]
+            return [*chunk, embedder(np.stack(previews))] if embedder else chunk
 
         found, sketches, *stored = cache.entry(
             entry, len(self._source), columns, fill, "Decoding images"
         )
+        self._embeddings = stored.pop() if embedder else None
         self._stored = stored[0] if stored else None
         every = np.arange(len(self._source))
         checks = Checks(*(*found.read(every).numpy().T, sketches.read(every).numpy()))
         self._digests = checks.content_digests.copy()
         return checks
+
+    def embeddings(self, indices: np.ndarray) -> list[torch.Tensor]:
+        """The embedder's features, stage by stage. There are none without one."""
+        if not (self._embedder and self._embeddings):
+            return []
+        return list(self._embeddings.read(indices).split(list(self._embedder.widths), 1))
+
+    def marks(self, indices: np.ndarray) -> np.ndarray:
+        """Digests of the files, or 0. Without a full pass, this reads those not met so far."""
+        unknown = indices[self._digests[indices] == 0].tolist()
+        for start in range(0, len(unknown), _READ_AT_ONCE):
+            part = unknown[start : start + _READ_AT_ONCE]
+            digests = self._source.survey(part, content_digest, self.threads)
+            self._digests[list(digests)] = list(digests.values())
+        return np.asarray(self._digests[indices])
+
+    def sketches(self, indices: np.ndarray) -> np.ndarray:
+        """Decodes them, where there was no full pass."""
+        return np.stack(list(self._pool.map(lambda i: self._examine(i)[1], indices.tolist())))
 
     def read(self, indices: np.ndarray, out: torch.Tensor | None = None) -> torch.Tensor:
         """uint8 images (N, H, W, C), in the first rows of `out` if that host tensor is given."""
@@ -122,8 +168,8 @@ class ImageStore:
         """What one image takes on this rank. A stored one costs next to nothing."""
         if not self.streams:
             return 0.0
-        sample = self._source.spread_sample(_TIMED_BY_A_THREAD * self._threads)
-        return decoding_seconds(self._source, sample, self._preprocessing, self._threads)
+        sample = self._source.spread_sample(_TIMED_BY_A_THREAD * self.threads)
+        return decoding_seconds(self._source, sample, self._preprocessing, self.threads)
 
     def readable(self, indices: np.ndarray) -> np.ndarray:
         return indices[
@@ -137,10 +183,12 @@ class ImageStore:
             return str(reason)
         return "could not be read when the cache was made"
 
-    def _examine(self, index: int) -> tuple[np.ndarray, ...]:
+    def _examine(self, index: int, preview_side: int = 0) -> tuple[np.ndarray, ...]:
+        """Its checks, its sketch, its pixels and its preview."""
+        no_preview = np.zeros((preview_side, preview_side, 3), np.uint8)
         try:
             content = self._source.load(index)
-            found = examine(content, self._preprocessing)
+            found = examine(content, self._preprocessing, preview_side)
         except UnreadableImage as reason:
             if isinstance(reason.__context__, MemoryError):  # the same image may fit next time
                 raise self._unavailable(index, reason) from None
@@ -148,9 +196,15 @@ class ImageStore:
                 np.zeros(_CHECKS.shape, np.int64),
                 np.zeros(_SKETCH.shape, np.uint8),
                 self._blank(),
+                no_preview,
             )
         checks = np.array([content_digest(content), found.digest, *found.size, found.is_deep])
-        return checks, found.sketch, found.pixels
+        return (
+            checks,
+            found.sketch,
+            found.pixels,
+            no_preview if found.preview is None else found.preview,
+        )
 
     def _stream(self, index: int) -> np.ndarray:
         try:

@@ -46,13 +46,8 @@ class Lesson:
 
     dataset: Dataset
     loss: Imitation
-    teacher_marks: np.ndarray
     digests: dict[str, str]  # of what the keys of `distill` name, for a resume
     facts: dict[str, Any]
-
-    def trained_marks(self, refitted: bool) -> np.ndarray:
-        """The student also knows what its teacher was trained on."""
-        return np.union1d(self.dataset.trained_marks(refitted), self.teacher_marks)
 
     def summary(self, student: Path) -> dict[str, Any]:
         predictor = Predictor.on_cpu(student, trust_code=True)  # this run has just written it

@@ -35,7 +35,7 @@ class Teacher:
         _refuse_other_outputs(predictor.task, student)
         self._task, self._student, self._cache, self._world = predictor.task, student, cache, world
         self._columns = np.array([self._task.classes.index(name) for name in student.classes])
-        self.marks = predictor.seen.get("marks", np.zeros(0, np.int64))
+        self.knows_its_images = bool(len(predictor.seen_images))
         self.digest = world.on_main(lambda: _digest(folder))
         hardware.tune_allocator(sum(p.numel() for p in predictor.module.parameters()))
         self.figures = world.on_main(lambda: size_and_latency(folder, predictor))

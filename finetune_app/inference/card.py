@@ -86,6 +86,18 @@ def write_card(folder: Path, config: Config, summary: Mapping[str, Any]) -> None
             for split, scores in splits.items()
             if (missed := scores["never_right"])
         ),
+        *(
+            f"The {split} scores are too high: this model learned from another, which was trained "
+            f"on {count:,} of those images."
+            for split, scores in splits.items()
+            if (count := scores["learned_before"])
+        ),
+        *(
+            f"{count:,} of the {split} images look like training images, so new objects may score "
+            "lower."
+            for split, scores in splits.items()
+            if (count := scores["look_alikes"])
+        ),
         "## Use",
         f"```python\n{_OURS.format('image.tif' if preprocessing.bands else 'photo.jpg')}\n```",
     ]

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from finetune_app.config import DataConfig
-from finetune_app.data.dataset import file_marks
 from finetune_app.data.decode import UnreadableImage, read_file
 from finetune_app.data.label_file import NoPhotos
 from finetune_app.data.labels.table import NoSuchColumn
@@ -62,17 +61,17 @@ def predict_labelled(
     for warning in found.warnings:
         terminal.say(f"Warning: {warning}", stderr=True)
     rows, scored, unreadable = _rows_of(found, path, split), 0, list(found.missing)
-    marks = set(() if split == TRAIN else map(int, predictor.seen.get("marks", ())))
     trained = set()
 
     def load(row: int) -> bytes:
-        content = read_file(found.path(row))
-        if not marks.isdisjoint(file_marks(found.name(row), content)):
+        return read_file(found.path(row))
+
+    def note(row: int, is_learned: bool, _: bool) -> None:
+        if is_learned and split != TRAIN:
             trained.add(row)
-        return content
 
     with terminal.progress_bar() as bar:
-        results = predictor.rows(predictor.logits_and_novelty, rows, load)
+        results = predictor.rows(predictor.logits_and_novelty, rows, load, note)
         for row, outputs in bar.track(results, total=len(rows), description="Predicting"):
             if isinstance(outputs, UnreadableImage):
                 unreadable.append(f"{found.name(row)}: {outputs}")

@@ -32,12 +32,13 @@ class Files:
     paths: Iterable[Path]
     count: int
     load: Callable[[Path], bytes] = read_file
+    on_seen: Callable[[Path, bool, bool], None] | None = None  # see `Predictor.rows`
     unreadable: int = 0
 
     def rows(
         self, forward: Callable[[torch.Tensor], torch.Tensor]
     ) -> Iterator[tuple[str, np.ndarray]]:
-        return self.readable(self.predictor.rows(forward, self.paths, self.load))
+        return self.readable(self.predictor.rows(forward, self.paths, self.load, self.on_seen))
 
     def readable(
         self, results: Iterable[tuple[Path, T | UnreadableImage]]

@@ -16,7 +16,9 @@ import torch
 from PIL import Image
 from torch import nn
 
-from finetune_app.data.decode import UnreadableImage, decode
+from finetune_app.data.decode import UnreadableImage, decode, decode_with_sketch
+from finetune_app.data.seen import Seen
+from finetune_app.data.store import content_digest
 from finetune_app.features.pooling import head_inputs
 from finetune_app.heads.attach import design_of
 from finetune_app.heads.head import HEAD
@@ -65,6 +67,10 @@ class Predictor(Classifier):
     @cached_property
     def novelty(self) -> Novelty | None:
         return Novelty.from_arrays(self.seen)
+
+    @cached_property
+    def seen_images(self) -> Seen:
+        return Seen.from_arrays(self.seen)
 
     def logits(self, decoded: torch.Tensor) -> torch.Tensor:
         """For uint8 images (N, H, W, C), in float32 on the CPU."""
@@ -130,12 +136,21 @@ class Predictor(Classifier):
         forward: Callable[[torch.Tensor], torch.Tensor],
         items: Iterable[T],
         load: Callable[[T], bytes | Image.Image],
+        on_seen: Callable[[T, bool, bool], None] | None = None,
     ) -> Iterator[tuple[T, np.ndarray | UnreadableImage]]:
-        """Each item in order, with its row of `forward` or the reason that it cannot be read."""
+        """Each item in order, with its row of `forward` or the reason that it cannot be read.
+
+        Before that, `on_seen` is told whether the model learned the image, and had a label for it.
+        """
 
         def pixels(item: T) -> np.ndarray | UnreadableImage:
             try:
-                return decode(load(item), self.preprocessing)
+                content = load(item)
+                if not on_seen:
+                    return decode(content, self.preprocessing)
+                decoded, sketch = decode_with_sketch(content, self.preprocessing)
+                on_seen(item, *self.seen_images.role(content_digest(content), sketch))
+                return decoded
             except UnreadableImage as reason:
                 return reason
 

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from finetune_app.data.preprocessing import Preprocessing
+from finetune_app.data.seen import Seen
 from finetune_app.models.architecture import Architecture
 from finetune_app.models.libraries.registry import library_named
 from finetune_app.models.lora import merge_adapters
@@ -74,6 +75,16 @@ def write_model(
     for name, content in files.items():
         write_text(folder / name, to_json(content, indent=1) + "\n")
     write_record(folder / CONFIG, config)
+
+
+def read_seen(path: str | Path) -> Seen:
+    """What the model with this folder or file has seen. Nothing is known of others' models."""
+    path = model_path(path)
+    file = (path.parent if path.name == WEIGHTS else path) / SEEN
+    if not file.is_file():
+        return Seen()
+    with as_user_error(f"Cannot read {file}", BadZipFile, ValueError):
+        return Seen.from_arrays(np.load(file))
 
 
 def read_model(path: str | Path, trust_code: bool = False) -> Classifier:

@@ -16,6 +16,7 @@ from finetune_app.review.pictures import THUMBNAIL_SIDE, as_image, thumbnail
 from finetune_app.review.spot_pictures import spot_picture
 
 _IMAGES_SHOWN, _VIEWS_SHOWN = 6, 2
+_FAMILIES_SHOWN, _MEMBERS_SHOWN = 6, 3
 _SPOTTED, _SPOTTED_SIDE = 6, 480  # images of each kind: mistakes and others
 
 
@@ -35,6 +36,27 @@ def training_views(dataset: Dataset, augmenter: Augmenter) -> list[dict[str, Any
         }
         for row, index in enumerate(members[positions])
     ]
+
+
+def look_alike_families(dataset: Dataset) -> dict[str, Any]:
+    """How many were found, and some of them, from the largest to the smallest."""
+    found = dataset.relations.joined_by_looks()
+    found = found[np.argsort(-np.bincount(dataset.families)[found], kind="stable")]
+    places = np.linspace(0, len(found) - 1, min(len(found), _FAMILIES_SHOWN)).astype(int)
+    shown = []
+    for family in found[places]:
+        members = np.flatnonzero(dataset.families == family)
+        # One of each picture, as copies would show nothing.
+        firsts = np.unique(dataset.relations.copies[members], return_index=True)[1]
+        some = members[firsts][:_MEMBERS_SHOWN].tolist()
+        shown.append(
+            {
+                "size": len(members),
+                "names": list(map(dataset.name, some)),
+                "thumbnails": [thumbnail(dataset.original(index)) for index in some],
+            }
+        )
+    return {"family_count": len(found), "families": shown}
 
 
 def heat_of_mistakes(

@@ -10,8 +10,7 @@ import torch
 
 from finetune_app.data.copies import joined
 from finetune_app.data.dataset import Dataset
-from finetune_app.data.samples import TRAIN
-from finetune_app.review.duplicates import find_copies, sketch
+from finetune_app.data.samples import TEST, VALIDATION
 from finetune_app.review.learning_curve import FrozenRows
 from finetune_app.review.pictures import thumbnail
 from finetune_app.runtime.files import write_text
@@ -20,7 +19,6 @@ from finetune_app.tasks.task import Task
 
 _COLUMNS = ("path", "split", "label", "suggested", "score", "duplicate_of")
 _SUSPECTS_SHOWN, _COPIES_SHOWN = 32, 12
-_READ_AT_ONCE = 64
 
 
 def review_labels(
@@ -38,14 +36,16 @@ def review_labels(
     indices = np.concatenate(list(members.values()))
     splits = np.repeat(list(members), [len(part) for part in members.values()])
     targets = dataset.targets[indices]
-    copies = find_copies(_sketches(dataset, indices), features, len(members[TRAIN]))
-    # A copy shares its original's fold, or each would vouch for the other's label.
+    across = dataset.look_alikes_across(VALIDATION) | dataset.look_alikes_across(TEST)
+    row_of = {index: row for row, index in enumerate(indices.tolist())}
+    copies = {row_of[i]: row_of[j] for i, j in across.items() if i in row_of and j in row_of}
+    # A look-alike shares its original's fold, or each would vouch for the other's label.
     groups = np.arange(len(indices))
     groups[list(copies)] = list(copies.values())
     groups = joined(groups, dataset.families[indices])
     logits = task.out_of_fold(features, targets, groups if groups.max() >= 5 else None).numpy()
     frozen = FrozenRows(features, targets, dataset.source.strata[indices], groups, logits)
-    logits = logits if known is None else np.concatenate([known, logits[len(known) :]])
+    logits = logits if known is None else filled_in(known, logits)
     verdicts = task.verdicts(logits, features, targets)
 
     def describe(row: int) -> dict[str, Any]:
@@ -67,7 +67,7 @@ def review_labels(
         "checked": len(indices),
         "suspect_count": min(len(doubted), round(verdicts.wrong_share * len(indices))),
         "suspects": [pictured(row) for row in doubted[:_SUSPECTS_SHOWN]],
-        "duplicate_count": len(copies),
+        "duplicate_count": len(across),
         "duplicates": [
             [pictured(row) for row in pair] for pair in list(copies.items())[:_COPIES_SHOWN]
         ],
@@ -82,8 +82,7 @@ def write_suspects(path: Path, rows: list[dict[str, Any]]) -> None:
     write_text(path, text.getvalue())
 
 
-def _sketches(dataset: Dataset, indices: np.ndarray) -> torch.Tensor:
-    height = dataset.preprocessing.window_size[0]  # the middle window comes first
-    step = dataset.preprocessing.at_once(_READ_AT_ONCE)
-    parts = np.split(indices, range(step, len(indices), step))
-    return torch.cat([sketch(dataset.images.read(part)[:, :height]) for part in parts])
+def filled_in(known: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    """`logits`, with its first rows replaced by those that are `known` and not NaN."""
+    first = np.where(np.isnan(known), logits[: len(known)], known)
+    return np.concatenate([first, logits[len(known) :]])

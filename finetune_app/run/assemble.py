@@ -4,13 +4,16 @@ import copy
 import functools
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from finetune_app.checkpoint.decisions import DecisionLog
 from finetune_app.checkpoint.state import RunState
 from finetune_app.config import Config
 from finetune_app.data.dataset import Dataset
 from finetune_app.data.folds import FOLD
 from finetune_app.data.label_file import images_root
-from finetune_app.data.samples import TRAIN, VALIDATION
+from finetune_app.data.samples import SPLITS, TRAIN, VALIDATION
+from finetune_app.data.seen import Seen
 from finetune_app.engines.engine import Engine
 from finetune_app.engines.shards import Tensors
 from finetune_app.features.costs import gpu_costs
@@ -39,6 +42,7 @@ from finetune_app.thaw.schedule import Schedule
 from finetune_app.tracking.recorder import Recorder
 from finetune_app.training.checkpointer import Checkpointer
 from finetune_app.training.events import TrainingEvents
+from finetune_app.training.head_fit import rows_to_fit
 from finetune_app.training.parts import PhaseParts
 from finetune_app.training.trainer import Trainer
 from finetune_app.training.trials import Trials
@@ -82,7 +86,21 @@ def assemble_trainer(
     plain = schedule.phases[0].solves or bool(config.data.folds)
     views = ImageViews(learned, config.augment, config.seed, world.device, plain)
 
-    marks = functools.cache((job.lesson or dataset).trained_marks)
+    @functools.lru_cache(1)
+    def seen_after(steps: int | None, refitted: bool) -> Seen:
+        rows = learned.splits[TRAIN]
+        if steps is not None:
+            fitted = rows_to_fit(len(rows)) if _fits_head(schedule) or refitted else rows[:0]
+            rows = rows[np.union1d(job.sampler.drawn_in(steps), fitted)]
+        if refitted:
+            rows = np.concatenate([rows, dataset.splits[VALIDATION]])
+        return learned.seen(rows, np.concatenate([dataset.splits[split] for split in SPLITS]))
+
+    def seen_so_far() -> Seen:
+        """A run without a full pass over its images may end before it has met them all."""
+        steps = state.progress.step
+        has_met_all = steps >= job.sampler.steps_per_epoch or backbone.has_patch_head
+        return seen_after(steps if learned.is_lazy and not has_met_all else None, state.refitted)
 
     def publish(weights: Tensors, final: bool) -> None:
         drop_first_model(folder)
@@ -93,7 +111,7 @@ def assemble_trainer(
         elif not final and (folder.model / CONFIG).exists():
             fitted.scale = stored_task(read_origin(folder.model).task, dataset.classes).scale
         exported, record = fitted.export(weights, backbone.output_layers)
-        seen = {"marks": marks(state.refitted), "root": config.data.root or ".", **state.novelty}
+        seen = {**seen_so_far().to_arrays(), "root": config.data.root or ".", **state.novelty}
         seen["absolute_root"] = images_root(config.data)
         architecture, preprocessing = backbone.architecture, dataset.preprocessing
         write_model(
@@ -138,6 +156,10 @@ def assemble_trainer(
         ),
         budget=budget,
     )
+
+
+def _fits_head(schedule: Schedule) -> bool:
+    return any(phase.solves or phase.refits_head for phase in schedule.phases)
 
 
 def _as_cached(dataset: Dataset) -> Dataset:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from finetune_app.config import Config
+from finetune_app.data.folds import pooled
 from finetune_app.data.samples import Source
 from finetune_app.models.backbone import Backbone
 from finetune_app.run import prepare
-from finetune_app.run.fold_search import Outcome, Values, search_both_sides
 from finetune_app.runtime.budget import Budget
 from finetune_app.runtime.hardware import choose_precision
 from finetune_app.runtime.world import World
@@ -15,11 +16,12 @@ from finetune_app.search.candidate import FirstModel
 from finetune_app.search.search import Search
 from finetune_app.thaw.planner import Decision
 
+Values = dict[str, Any]
+
 
 @dataclass(frozen=True)
 class Choices:
     values: Values
-    rival: Values | None = None  # of a second model, which scores some of the folds
     decisions: list[Decision] = field(default_factory=list)
 
 
@@ -41,21 +43,11 @@ def choose(
     def build(candidate: Config, download: bool) -> Backbone:
         return prepare.new_backbone(candidate, source.classes, download)
 
-    def search(images: Source, time: Budget) -> Outcome:
-        # With folds each side has its own search, and neither sees all images.
-        first = None if config.data.folds else keep
-        own = Search(config, images, build, time, precision, world, first)
-        return own.run(), own.values, own.warnings
+    def search() -> tuple[list[Decision], Values, list[str]]:
+        images = pooled(source) if config.data.folds else source
+        found = Search(config, images, build, budget, precision, world, keep)
+        return found.run(), found.values, found.warnings
 
-    def completed(chosen: Values) -> Values:
-        return implied | prepare.patch_values(request.with_values(chosen)) | chosen
-
-    (decisions, values, warnings), rival = world.on_main(
-        lambda: (
-            search_both_sides(config, source, budget, search)
-            if config.data.folds
-            else (search(source, budget), None)
-        )
-    )
+    decisions, values, warnings = world.on_main(search)
     source.warnings.extend(warnings)
-    return Choices(completed(values), rival and completed(rival), decisions)
+    return Choices(implied | prepare.patch_values(request.with_values(values)) | values, decisions)

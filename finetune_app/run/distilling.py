@@ -47,9 +47,11 @@ def with_teacher(job: Job, budget: Budget, world: World, decisions: list[Decisio
     threads = config.data.workers or cores_per_rank(world)
     images = ImageStore(joint, job.dataset.preprocessing, config.data, threads)
     checks = images.decode_all(job.cache, images.plan_storage(job.cache))
-    seen = leaks.seen_by_teacher(job.dataset, checks, teacher.marks)
-    dataset, flattered = leaks.holding_out_unseen(job.dataset, seen, config.seed)
-    if not len(teacher.marks):
+    dataset = job.dataset
+    flattered = [
+        s for s, rows in dataset.scored.items() if dataset.relations.was_learned[rows].any()
+    ]
+    if not teacher.knows_its_images:
         dataset.warnings.append(
             "The teacher's folder does not say which images it was trained on. If any of them are "
             "held out here, the scores flatter both models."
@@ -72,13 +74,12 @@ def with_teacher(job: Job, budget: Budget, world: World, decisions: list[Decisio
     lesson = Lesson(
         _extended(dataset, joint, added, images, checks),
         Imitation(task, targets[train]),
-        teacher.marks,
         {"teacher": teacher.digest, "unlabelled": hexdigest([checks.content_digests[added]])},
         {"teacher": teacher.figures | scores, "unlabelled": len(added), "flattered": flattered},
     )
     sampler = Sampler(len(train) + len(added), config.data.batch_size, config.seed)
     plan = config.with_values({"train.refit": "false"})
-    return replace(job, config=plan, dataset=dataset, sampler=sampler, lesson=lesson)
+    return replace(job, config=plan, sampler=sampler, lesson=lesson)
 
 
 def _how_many(count: int, total: int) -> Decision:
@@ -121,13 +122,12 @@ def _extended(
     dataset: Dataset, joint: Source, added: np.ndarray, images: ImageStore, checks: Checks
 ) -> Dataset:
     splits = dataset.splits | {TRAIN: np.concatenate([dataset.splits[TRAIN], added])}
-    own = dataset.families.max() + 1 + np.arange(len(joint) - len(dataset.source))
     return replace(
         dataset,
         source=joint,
         splits=splits,
         assigned=splits,
-        families=np.concatenate([dataset.families, own]),
+        relations=dataset.relations.with_strangers(len(joint) - len(dataset.source)),
         images=images,
         is_lazy=False,
         checks=checks,

@@ -2,12 +2,11 @@
 
 import shutil
 
-import numpy as np
-
 from finetune_app.config import Config
 from finetune_app.data.label_file import images_root
 from finetune_app.models.model_folder import write_model
 from finetune_app.models.origin import CONFIG
+from finetune_app.run.prepare import seen_before
 from finetune_app.runtime import terminal
 from finetune_app.runtime.files import read_record, write_record
 from finetune_app.runtime.run_folder import RunFolder
@@ -19,7 +18,7 @@ _MARK, _SCRATCH = "is_first_model", ".first_model"
 def write_first_model(folder: RunFolder, request: Config, model: FirstModel) -> None:
     backbone, task, scratch = model.backbone, model.task, folder.path / _SCRATCH
     weights, record = task.export(model.weights, backbone.output_layers)
-    seen = {"marks": np.unique(model.digests), "root": request.data.root or "."}
+    seen = {**(model.seen | seen_before(request)).to_arrays(), "root": request.data.root or "."}
     seen["absolute_root"] = images_root(request.data)
     drop_first_model(folder)
     write_model(
@@ -28,7 +27,7 @@ def write_first_model(folder: RunFolder, request: Config, model: FirstModel) -> 
     write_record(scratch / CONFIG, read_record(scratch / CONFIG) | {_MARK: True})
     scratch.rename(folder.model)  # so that a kill never leaves one without its mark
     terminal.say(
-        f"A first model, from {len(model.digests):,} images, is in {folder.model}. "
+        f"A first model, from {len(model.seen):,} images, is in {folder.model}. "
         "Better ones will replace it."
     )
 

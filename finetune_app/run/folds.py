@@ -1,7 +1,8 @@
 """`data.folds`: train a model for each fold, before the one that learns from them all.
 
-No fold's labels steer the model that scores it. A schedule that follows scores gets a validation
-split from the other folds. Any other runs to its end, and its last weights count.
+The first fold settles the plan: it alone looks at the clock, and if the schedule follows scores,
+at a validation split from the other folds. The other folds and the shipped model repeat its steps,
+so that the score is that of the model that ships.
 """
 
 import shutil
@@ -9,7 +10,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
-from functools import cached_property
 from typing import Any
 
 from finetune_app.checkpoint.contents import load_checkpoint
@@ -22,9 +22,8 @@ from finetune_app.data.samples import TRAIN
 from finetune_app.engines.engine import Engine
 from finetune_app.run import prepare
 from finetune_app.run.assemble import Setup, assemble_trainer
-from finetune_app.run.fold_search import larger_side
 from finetune_app.run.out_of_fold import OutOfFold, predict_fold
-from finetune_app.run.recipe import Committed, Replay, follows_scores, path_to_best
+from finetune_app.run.recipe import Committed, Replay, follows_scores, path_to_best, scaled
 from finetune_app.run.results import best_model
 from finetune_app.runtime import terminal
 from finetune_app.runtime.budget import Budget
@@ -33,84 +32,103 @@ from finetune_app.runtime.files import FORMAT_VERSION, read_record, write_record
 from finetune_app.runtime.run_folder import RunFolder
 from finetune_app.runtime.world import World
 from finetune_app.tasks.registry import create_task
-from finetune_app.thaw.fit_to_time import BudgetPlanner
-from finetune_app.thaw.planner import Decision, FixedPlanner
+from finetune_app.thaw.planner import Decision
 from finetune_app.thaw.progress import TrunkPlan
 from finetune_app.tracking.recorder import Recorder
 from finetune_app.training.trainer import Trainer
 
 # The shipped model comes last, so it would pay for every estimate that was too low.
 _SHIPPED_MARGIN = 1.1
+# Past this share of run.minutes, finishing the plan is worse than starting again on a shorter one.
+_MOST_OVERRUN = 0.25
 _CURVE_POINTS = 8  # validations that steer nothing only draw a curve, and could cost a third
+
+_STARTING_AGAIN = (
+    "The time left is far too short for the first fold's plan. All folds start again on a shorter "
+    "one, which the shipped model will share."
+)
 
 Record = dict[str, Any]
 
 
 class CrossValidation:
-    """All ranks call it. `set_up_rival` is given where the search chose two models."""
+    """All ranks call it."""
 
     def __init__(
         self,
         setup: Setup,
-        set_up_rival: Callable[[], Setup] | None,
         folder: RunFolder,
         open_recorder: Callable[[int], Recorder],
         budget: Budget,
         world: World,
     ) -> None:
-        self._setup, self._set_up_rival, self._folder = setup, set_up_rival, folder
-        self._open_recorder, self._budget, self._world = open_recorder, budget, world
-        count = setup.job.config.data.folds or 0
-        self._numbers = range(1, count + 1)
-        self._rivals = larger_side(count) if set_up_rival else range(0)
+        self._setup, self._folder, self._open_recorder = setup, folder, open_recorder
+        self._budget, self._world = budget, world
+        self._numbers = range(1, (setup.job.config.data.folds or 0) + 1)
         self._steered = follows_scores(setup.schedule)
         self._records: dict[int, Record] = {}
+        self._is_second_try = False
         for number in self._numbers:  # for its checks
-            self._job(setup, number)
+            self._job(number)
 
     def run(self, shipped: Trainer) -> OutOfFold:
         """Train the folds that are not done, and tell `shipped` how to train after them."""
-        for number in self._numbers:
+        has_begun = bool(shipped.progress.phases)
+        while len(self._records) < len(self._numbers):
+            number = len(self._records) + 1
             self._records[number] = record = self._fold(number)
-            if number not in self._rivals:
-                self._setup.filled.extend(TrunkPlan(**plan) for plan in record["trunk_plans"])
-            elif number == self._rivals[-1]:
-                vars(self).pop("_rival", None)  # its memory
+            self._setup.filled.extend(TrunkPlan(**plan) for plan in record["trunk_plans"])
+            if not has_begun and self._world.on_main(self._is_far_too_late):
+                shipped.events.record("warning", message=_STARTING_AGAIN)
+                self._start_again()
 
-        own = [number for number in self._numbers if number not in self._rivals]
-        typical = sorted(own, key=lambda number: self._records[number]["step"])[len(own) // 2]
-        minutes, record = self._budget.minutes, self._records[typical]
-        planner = Committed(BudgetPlanner(shipped.trials, minutes)) if minutes else FixedPlanner()
-        shipped.planner = Replay(self._recipe(typical), planner) if self._steered else planner
-        # A body that has thawed gives other distances than a frozen one.
-        alike = [n for n in own if self._records[n]["is_fitted_head"] == record["is_fitted_head"]]
-        found = OutOfFold.read(self._folder, self._setup.job, self._records, alike, self._world)
+        if not has_begun:
+            shipped.decisions.made.pop(0, None)  # it may be of a plan that was given up
+        _follow(shipped, self._plan("the shipped model", 1.0))
+        found = OutOfFold.read(self._folder, self._setup.job, self._records, self._world)
         shipped.events.record("cross_validation", folds=list(map(_scores, self._records.values())))
         if self._world.is_main:
-            terminal.say(f"The shipped model learns from all {len(found.indices):,} images.")
+            count = len(self._setup.job.dataset.splits[TRAIN])
+            terminal.say(f"The shipped model learns from all {count:,} images.")
         return found
 
-    def _recipe(self, number: int) -> Decision:
-        evidence = [
-            {"fold": n, "steps": record["steps"], "best_step": record["step"]}
-            for n, record in self._records.items()
-        ]
-        reason = "It has no images to validate on, and that fold's best step is the median."
-        phases = [PhaseConfig(**phase) for phase in self._records[number]["recipe"]]
-        question = "How does the shipped model train?"
-        return Decision(question, f"As fold {number} did", reason, evidence, phases)
+    def _plan(self, who: str, share: float) -> Decision | None:
+        """For a model with this share of all images. None if the schedule stands as given."""
+        first = self._records[1]
+        if not (self._steered or first.get("is_shortened")):
+            return None
+        phases = scaled([PhaseConfig(**phase) for phase in first["recipe"]], share)
+        reason = "All folds and the shipped model share one plan, so that the score is its own."
+        evidence = [{"fold": 1, "steps": first["steps"], "best_step": first["step"]}]
+        return Decision(f"How does {who} train?", "As fold 1 did", reason, evidence, phases)
 
-    @cached_property
-    def _rival(self) -> Setup:
-        assert self._set_up_rival
-        rival = self._set_up_rival()
-        for record in self._records.values():
-            rival.filled.extend(TrunkPlan(**plan) for plan in record["trunk_plans"])
-        return rival
+    def _is_far_too_late(self) -> bool:
+        """As after a long stop. Only if the shortest plan would end much sooner than this one."""
+        minutes, last = self._budget.minutes, self._records[len(self._records)]
+        done = sum(self._folder.fold(number).summary.exists() for number in self._numbers)
+        if not minutes or self._is_second_try or done > len(self._records):
+            return False
+        # The first fold's own seconds also hold its trials and the filling of caches.
+        if len(self._records) == 1 or last["is_fitted_head"]:
+            return False
+        needed = (len(self._numbers) - done + 1) * (last["seconds"] + last["unplanned_seconds"])
+        shortest = (len(self._numbers) + 1) * last["unplanned_seconds"]
+        overrun = needed - self._budget.seconds_left()
+        return bool(overrun > _MOST_OVERRUN * 60 * minutes and 2 * shortest < needed)
 
-    def _job(self, setup: Setup, number: int) -> prepare.Job:
+    def _start_again(self) -> None:
+        def forget() -> None:
+            for number in reversed(self._numbers):  # the plan goes last, should a kill come between
+                self._folder.fold(number).forget_training()
+
+        self._world.on_main(forget)
+        self._records.clear()
+        self._is_second_try = True
+
+    def _job(self, number: int) -> prepare.Job:
+        setup = self._setup
         config, seed = setup.job.config, setup.job.config.seed
-        fraction = config.data.validation_fraction if self._steered else 0.0
+        fraction = config.data.validation_fraction if self._steered and number == 1 else 0.0
         dataset = setup.job.dataset.fold(number, fraction, seed)
         sampler = Sampler(len(dataset.splits[TRAIN]), config.data.batch_size, seed)
         job = replace(setup.job, dataset=dataset, sampler=sampler)
@@ -128,9 +146,8 @@ class CrossValidation:
         ended: Record = {"status": "failed", "steps": 0, "seconds": 0.0, "validation": None}
         try:
             if not record:
-                setup = self._rival if number in self._rivals else self._setup
-                with _from_the_start(setup.engine):
-                    record = self._train(setup, number, recorder)
+                with _from_the_start(self._setup.engine):
+                    record = self._train(number, recorder)
                 world.on_main(lambda: write_record(folder.summary, record))
             ended = record
         except Interrupted:
@@ -141,8 +158,13 @@ class CrossValidation:
         world.on_main(lambda: shutil.rmtree(folder.checkpoints, ignore_errors=True))
         return record
 
-    def _train(self, setup: Setup, number: int, recorder: Recorder) -> Record:
-        folder, world, job = self._folder.fold(number), self._world, self._job(setup, number)
+    def _train(self, number: int, recorder: Recorder) -> Record:
+        setup, folder, world = self._setup, self._folder.fold(number), self._world
+        job = self._job(number)
+        growth = len(setup.job.dataset.splits[TRAIN]) / len(job.dataset.splits[TRAIN])
+        plan = self._plan(f"fold {number}", 1 / growth) if number > 1 else None
+        if plan and DecisionLog(folder.decisions, world).made.get(0) != [plan]:
+            world.on_main(folder.forget_training)  # under any other plan
         checkpoint, damaged = world.on_main(CheckpointStore(folder.checkpoints).newest_sound)
         state, optimizer, events = RunState(), None, 0
         if checkpoint:
@@ -155,35 +177,40 @@ class CrossValidation:
             checkpoint_events=events,
             seconds_used=self._budget.seconds_used(),
         )
-        growth = len(setup.job.dataset.splits[TRAIN]) / len(job.dataset.splits[TRAIN])
-        repeats, budget = self._share_of_time(number, growth)
         schedule = prepare.laid_out(setup.schedule, job)
-        if not self._steered:
-            epochs = schedule.spans()[-1].stop / schedule.steps_per_epoch / _CURVE_POINTS
+        if not job.dataset.may_choose:
+            planned = schedule.revised(0, plan.phases) if plan and plan.phases else schedule
+            epochs = planned.spans()[-1].stop / schedule.steps_per_epoch / _CURVE_POINTS
             schedule = replace(schedule, validation_epochs=max(schedule.validation_epochs, epochs))
         trainer = assemble_trainer(
             replace(setup, job=job, schedule=schedule),
-            *(state, folder, recorder, DecisionLog(folder.decisions, world), budget, world),
-            repeats=repeats,
+            state,
+            folder,
+            recorder,
+            DecisionLog(folder.decisions, world),
+            replace(self._budget),
+            world,
+            repeats=len(self._numbers) - number + growth * _SHIPPED_MARGIN,
         )
-        if self._records or self._rivals:
+        if number > 1:
+            _follow(trainer, plan)
+        elif self._is_second_try:
             trainer.planner = Committed(trainer.planner)
         trainer.run(optimizer)
+        return self._score(number, trainer, growth)
 
-        started, progress = time.perf_counter(), trainer.progress
+    def _score(self, number: int, trainer: Trainer, growth: float) -> Record:
+        """`growth` is the shipped model's images for each of this fold's."""
+        setup, folder = self._setup, self._folder.fold(number)
+        started, progress, task = time.perf_counter(), trainer.progress, trainer.evaluator.task
         best = best_model(trainer)
-        assert progress.best
-        solves = trainer.schedule.phases[0].solves
-        if self._steered and best.has_fitted_head:
+        if trainer.evaluator.dataset.may_choose and best.has_fitted_head:
             best.refit()
         # Distances fall as more images are clustered, so all folds take as many as the first.
-        alike = [
-            r for n, r in self._records.items() if (n in self._rivals) == (number in self._rivals)
-        ]
-        clustered = alike[0]["clustered"] if alike else None
+        clustered = self._records[1]["clustered"] if number > 1 else None
         scores, clustered = predict_fold(best, setup, clustered, folder)
-        # The first fit also fills the cache.
-        fitting = progress.phases[0].seconds if solves and alike else 0.0
+        is_revised = list(trainer.schedule.phase_configs) != list(setup.schedule.phase_configs)
+        was_stopped = trainer.time_is_up and trainer.schedule.steps_left(progress) > 0
 
         def describe() -> Record:
             assert progress.best
@@ -192,34 +219,29 @@ class CrossValidation:
                 "status": "finished",
                 "fold": number,
                 "model": setup.backbone.architecture.name,
-                "select": job.task.select,
-                "metrics": list(job.task.metrics),
+                "select": task.select,
+                "metrics": list(task.metrics),
                 "classes": [],
                 "validation": scores,
                 "test": None,
                 "step": progress.best.step,
                 "steps": progress.step,
                 "seconds": sum(phase.seconds for phase in progress.phases),
-                "unplanned_seconds": time.perf_counter() - started + fitting,
+                "unplanned_seconds": time.perf_counter() - started,
                 "is_fitted_head": best.is_fitted_head,
+                "is_shortened": is_revised or was_stopped,
                 "clustered": clustered,
                 "trunk_plans": [asdict(phase.trunk) for phase in progress.phases if phase.trunk],
-                "recipe": list(map(asdict, recipe)),
+                "recipe": list(map(asdict, recipe)),  # for the shipped model
             }
 
-        return world.on_main(describe)
+        return self._world.on_main(describe)
 
-    def _share_of_time(self, number: int, growth: float) -> tuple[float, Budget]:
-        """The trainings that follow this fold's on its backbone, and the budget for all of them."""
-        later = len(self._numbers) - number + growth * _SHIPPED_MARGIN
-        repeats = len(self._rivals) - number if number in self._rivals else later
-        if not self._budget.minutes:
-            return repeats, replace(self._budget)
-        unplanned = self._records[number - 1]["unplanned_seconds"] if self._records else 0.0
-        kept_back = unplanned * (later + 1)
-        left = self._world.on_main(self._budget.seconds_left) - kept_back
-        kept_back += max(0.0, left) * (later - repeats) / (later + 1)
-        return repeats, replace(self._budget, used_before=self._budget.used_before + kept_back)
+
+def _follow(trainer: Trainer, plan: Decision | None) -> None:
+    """To its end, whatever the clock says. A model that stopped early would be another."""
+    trainer.planner = Replay(plan)
+    trainer.budget = replace(trainer.budget, minutes=None)
 
 
 def _scores(record: Record) -> Record:

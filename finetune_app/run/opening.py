@@ -8,16 +8,24 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from finetune_app.checkpoint.migrate import read_configs
+import numpy as np
+
+from finetune_app.checkpoint.migrate import earlier_sides, read_configs, stored_listing
 from finetune_app.checkpoint.store import MANIFEST, CheckpointStore, set_aside
 from finetune_app.config import Config, PhaseConfig
 from finetune_app.config.storing import write_config
 from finetune_app.data.dataset import Dataset
+from finetune_app.data.fingerprint import changes_since, listing_of
+from finetune_app.data.neighbours import Links
+from finetune_app.data.relations import Earlier
+from finetune_app.data.samples import Source
+from finetune_app.data.seen import Seen
 from finetune_app.distill.lesson import Lesson
+from finetune_app.models.model_folder import read_seen
 from finetune_app.run.first_model import has_first_model
 from finetune_app.runtime.budget import seconds_used
 from finetune_app.runtime.errors import UserError, listing
-from finetune_app.runtime.files import FORMAT_VERSION, read_record, write_record
+from finetune_app.runtime.files import FORMAT_VERSION, read_record, replacing, write_record
 from finetune_app.runtime.run_folder import RunFolder
 from finetune_app.tracking.wandb_sink import new_run_id
 
@@ -105,9 +113,31 @@ def claim_folder(
 ) -> None:
     """The first writes of a run that starts from nothing."""
     start_afresh(folder, file_phases)
-    write_record(
-        folder.dataset, {"images": dataset.fingerprint(), "distill": lesson and lesson.digests}
-    )
+    with replacing(folder.relations) as scratch:
+        links = dataset.relations.look_alikes._asdict()
+        np.savez(scratch, **links, **dataset.inherited.to_arrays())  # type: ignore[arg-type]
+    record = {"images": dataset.fingerprint(), "distill": lesson and lesson.digests}
+    write_record(folder.dataset, record | {"listing": listing_of(dataset.source)})
+
+
+def read_earlier(folder: RunFolder, config: Config, source: Source) -> Earlier:
+    """What the split of a run that resumes was made from."""
+    if folder.relations.exists():
+        arrays = np.load(folder.relations)
+        return Earlier(Seen.from_arrays(arrays), Links(arrays["pairs"], arrays["distances"]))
+    teacher = read_seen(config.distill.teacher) if config.distill.teacher else Seen()
+    training = map(source.name, np.flatnonzero(source.splits == 0).tolist())
+    return Earlier(teacher, sides=earlier_sides(folder, training))
+
+
+def refuse_changed_images(folder: RunFolder, source: Source) -> None:
+    """Of a run that has finished."""
+    stored = read_record(folder.dataset)
+    if changes := changes_since(stored["images"], stored_listing(folder), source):
+        raise UserError(
+            f"The run in {folder.path} has finished, and its images have changed since:"
+            f"{listing(changes)}\nSet another run.dir to train on them."
+        )
 
 
 def start_afresh(folder: RunFolder, file_phases: Sequence[PhaseConfig] = ()) -> None:
@@ -115,8 +145,7 @@ def start_afresh(folder: RunFolder, file_phases: Sequence[PhaseConfig] = ()) -> 
     known = read_record(folder.identity) if folder.identity.exists() else {"id": new_run_id()}
     write_record(folder.identity, known | {"schedule_file": list(map(asdict, file_phases))})
     folder.decisions.unlink(missing_ok=True)
-    for failed_start in (*folder.begun_folds(), folder.rival()):
-        shutil.rmtree(failed_start.path, ignore_errors=True)
+    shutil.rmtree(folder.folds, ignore_errors=True)
 
 
 def begin_launch(folder: RunFolder, request: Config, plan: Config, found: FolderState) -> None:

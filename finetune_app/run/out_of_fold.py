@@ -2,15 +2,16 @@
 
 import io
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
+from finetune_app.data.dataset import Dataset
 from finetune_app.data.folds import FOLD
-from finetune_app.data.samples import TEST, TRAIN
+from finetune_app.data.samples import TEST, TRAIN, VALIDATION
 from finetune_app.inference.predict import write_table
 from finetune_app.models.novelty import UNFAMILIAR_ABOVE, Observed
 from finetune_app.run import results
@@ -43,7 +44,7 @@ def predict_fold(
         lambda: results.images_to_cluster(setup.job.config.run, pace)
     )
     count = min(count, len(dataset.splits[TRAIN]))
-    novelty = results.fit_novelty(best, count, members, (logits, features), True, setup.pixels)
+    novelty = results.fit_novelty(best, count, members, (logits, features), setup.pixels)
 
     def store() -> None:
         seen = Observed(logits, features, setup.pixels(members))
@@ -64,14 +65,13 @@ def _scores_of_part(task: Task, logits: np.ndarray, targets: np.ndarray) -> Scor
 
 @dataclass(frozen=True)
 class OutOfFold:
-    """A row for each image that the shipped model learns from, in the order of its split."""
+    """A row for each image that is in a fold, in the order of their numbers."""
 
     indices: np.ndarray
     logits: np.ndarray
     novelty: np.ndarray  # among the images of its own fold
     records: Mapping[int, dict[str, Any]]  # each fold's
-    # From the folds that trained as the shipped model does: what its novelty is ranked among,
-    # and how many images they clustered.
+    # What the shipped model's novelty is ranked among, and how many images each fold clustered.
     signs: np.ndarray
     clustered: int
 
@@ -81,34 +81,33 @@ class OutOfFold:
         folder: RunFolder,
         job: Job,
         records: Mapping[int, dict[str, Any]],
-        alike: Sequence[int],
         world: World,
     ) -> "OutOfFold":
         def load() -> dict[int, dict[str, np.ndarray]]:
             return {n: dict(np.load(folder.fold(n).path / _PREDICTIONS)) for n in records}
 
-        stored, indices = world.on_main(load), job.dataset.splits[TRAIN]
+        stored, indices = world.on_main(load), job.dataset.scored[VALIDATION]
         order = np.argsort(np.argsort(job.dataset.folds[indices], kind="stable"))
         logits, novelty = (
             np.concatenate([own[key] for own in stored.values()])[order]
             for key in ("logits", "novelty")
         )
-        signs = np.concatenate([stored[number]["signs"] for number in alike])
+        signs = np.concatenate([stored[number]["signs"] for number in records])
         signs = np.random.default_rng(0).permutation(signs)[:_MOST_SIGNS]
-        return cls(indices, logits, novelty, records, signs, records[alike[0]]["clustered"])
+        return cls(indices, logits, novelty, records, signs, records[1]["clustered"])
 
     def score(self, best: BestModel, setup: Setup, folder: RunFolder) -> dict[str, Any]:
         """What `score_best_model` does, for a model that has no validation images of its own."""
         dataset, task, world = best.evaluator.dataset, best.evaluator.task, best.evaluator.world
         self._fit_novelty(best, setup)  # before calibration, as in the folds
-        sample = results.sample_of(dataset, TRAIN)
+        sample = results.sample_of(dataset, VALIDATION)
         logits, indices = self.logits[sample], self.indices[sample]
         calibration = results.calibrate(best, logits, indices, folder)
         test = results.score_test(best, "out-of-fold", logits, indices, folder)
         world.on_main(lambda: write_text(folder.out_of_fold, self._as_csv(setup.job)))
 
         targets, folds = dataset.targets[self.indices], dataset.folds[self.indices]
-        pooled = results.split_scores(task.table(self.logits, targets), TRAIN, dataset, task)
+        pooled = results.split_scores(task.table(self.logits, targets), VALIDATION, dataset, task)
         each = [
             {key: record[key] for key in ("fold", "model", "step", "seconds")}
             | _scores_of_part(task, self.logits[folds == number], targets[folds == number])
@@ -126,10 +125,17 @@ class OutOfFold:
             "cross_validation": pooled | {"folds": each},
         }
 
+    def of_training_split(self, dataset: Dataset) -> np.ndarray:
+        """The logits, with a row of NaN for each training image that is in no fold."""
+        train = dataset.splits[TRAIN]
+        logits = np.full((len(train), self.logits.shape[1]), np.nan, self.logits.dtype)
+        logits[dataset.folds[train] > 0] = self.logits
+        return logits
+
     def _fit_novelty(self, best: BestModel, setup: Setup) -> None:
         # Two training images stand in for held-out ones, until the folds' take their place.
-        two, outputs = self.indices[:2], best.outputs(TRAIN, np.arange(2))
-        novelty = results.fit_novelty(best, self.clustered, two, outputs, True, setup.pixels)
+        two, outputs = setup.job.dataset.splits[TRAIN][:2], best.outputs(TRAIN, np.arange(2))
+        novelty = results.fit_novelty(best, self.clustered, two, outputs, setup.pixels)
         novelty.rank_among(torch.from_numpy(self.signs))
         best.state.novelty = novelty.to_arrays()
 

@@ -3,6 +3,7 @@
 import torch
 
 from finetune_app.config import Config
+from finetune_app.data.relations import Earlier
 from finetune_app.engines.strategy import choose_strategy
 from finetune_app.engines.units import choose_units
 from finetune_app.features.costs import gpu_costs
@@ -37,7 +38,9 @@ def show_plan(config: Config, ranks: int | None) -> None:
     backbone = prepare.new_backbone(config, source.classes, download=False)
     config = config.with_values(prepare.backbone_values(config, backbone))
     schedule = prepare.build_schedule(config, backbone, strategy)
-    job = prepare.load_job(config, source, backbone.preprocessing, world, quick=True)
+    weights = prepare.look_alike_weights(config, source, world, download=False)
+    earlier = Earlier(prepare.seen_before(config))
+    job = prepare.load_job(config, source, backbone.preprocessing, world, True, weights, earlier)
     prepare.check_batch(job, backbone, ranks)
     schedule, layout = prepare.laid_out(schedule, job), backbone.layout
 

@@ -1,19 +1,20 @@
 """From a config to a job, with every check that can come before the first step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from finetune_app.config import Config, DataConfig, PhaseConfig, ThawConfig
-from finetune_app.data.dataset import Dataset, load_dataset
+from finetune_app.data.dataset import Dataset, decodes_lazily, load_dataset
 from finetune_app.data.fitting import choose_bands, choose_preprocessing
 from finetune_app.data.preprocessing import Preprocessing
+from finetune_app.data.relations import Earlier
 from finetune_app.data.sampler import Sampler
 from finetune_app.data.samples import TRAIN, VALIDATION, Source
+from finetune_app.data.seen import Seen
 from finetune_app.data.sources import open_source
 from finetune_app.distill.lesson import Lesson
 from finetune_app.engines.batch_share import small_share_warnings
@@ -21,6 +22,14 @@ from finetune_app.engines.strategy import Strategy
 from finetune_app.heads.registry import is_local
 from finetune_app.models.backbone import Backbone
 from finetune_app.models.build import build_backbone, head_kind
+from finetune_app.models.embedder import (
+    NETWORK,
+    SmallEmbedder,
+    Weights,
+    embedder_side,
+    embedder_weights,
+)
+from finetune_app.models.model_folder import read_seen
 from finetune_app.models.modes import updatable_norms
 from finetune_app.models.origin import backbone_of_weights, model_path, read_origin
 from finetune_app.runtime.cache import Cache
@@ -120,23 +129,51 @@ def build_schedule(config: Config, backbone: Backbone, strategy: Strategy) -> Sc
     return schedule
 
 
+def look_alike_weights(
+    config: Config, source: Source, world: World, download: bool = True
+) -> Weights | None:
+    """Those of the embedder, if the run has a use for them."""
+    if not config.data.group_look_alikes or decodes_lazily(source, config):
+        return None
+    weights = world.on_main(lambda: embedder_weights(download))
+    if weights is None:
+        source.warnings.append(
+            f"The weights of timm/{NETWORK} are not at hand, so only mirrored or recoloured copies "
+            "are found as look-alikes. Other shots of one object may lie on both sides of the "
+            f"split. A run downloads them where it can, as does `hf download timm/{NETWORK}`."
+        )
+    return weights
+
+
+def seen_before(config: Config) -> Seen:
+    """By the model that the run starts from, and by its teacher."""
+    seen = Seen()
+    for path in (config.model.weights or config.model.name, config.distill.teacher):
+        seen |= read_seen(path) if path else Seen()
+    return seen
+
+
 def load_job(
     config: Config,
     source: Source,
     given: Preprocessing,
     world: World,
     quick: bool = False,
-    splits: Mapping[str, str] | None = None,
+    weights: Weights | None = None,
+    earlier: Earlier | None = None,
 ) -> Job:
     """Complete the plan with the values that follow from the data.
 
-    `given` is the preprocessing that the weights expect, and `quick` is for `finetune-app plan`.
-    `splits` names the images to use and the split of each, in place of the data set's own.
+    `given` is the preprocessing that the backbone expects, and `quick` is for `finetune-app plan`.
+    `weights` are from `look_alike_weights`.
     """
     cache = Cache(config.cache.dir, config.cache.max_gb, world)
     preprocessing = choose_preprocessing(source, given, config, world)
-    dataset = load_dataset(source, preprocessing, config, cache, world, quick=quick)
-    dataset = _split_as(dataset, splits) if splits else dataset
+    embedder = None
+    if weights:
+        side = world.on_main(lambda: embedder_side(source, preprocessing))
+        embedder = SmallEmbedder(weights, side, world.device)
+    dataset = load_dataset(source, preprocessing, config, cache, world, quick, embedder, earlier)
     task = create_task(config, dataset.classes, dataset.targets[dataset.splits[TRAIN]])
     task.conventions = source.conventions
     if config.thaw.monitor != "select":
@@ -153,17 +190,6 @@ def load_job(
         "train.class_weights": task.class_weights,
     }
     return Job(config.with_values(values), dataset, task, sampler, cache)
-
-
-def _split_as(dataset: Dataset, splits: Mapping[str, str]) -> Dataset:
-    numbers = {dataset.name(index): index for index in range(len(dataset.source))}
-    if not splits.keys() <= numbers.keys():  # a large set is not stored image by image
-        return dataset
-    members = {
-        split: np.array([numbers[name] for name in splits if splits[name] == split], np.int64)
-        for split in dataset.splits
-    }
-    return replace(dataset, splits=members, assigned=members, left_out={})
 
 
 def laid_out(schedule: Schedule, job: Job) -> Schedule:

@@ -38,18 +38,19 @@ def path_to_best(
     return phases[::-1]
 
 
+def scaled(phases: Sequence[PhaseConfig], factor: float) -> list[PhaseConfig]:
+    """The phases of `path_to_best`, for `factor` times as many images."""
+    return [replace(phase, steps=max(1, round((phase.steps or 1) * factor))) for phase in phases]
+
+
 @dataclass(frozen=True)
 class Replay:
-    """Follows the phases of a decision, which `timing` may still shorten."""
+    """Follows one decision, whatever the scores and the clock say."""
 
-    decision: Decision
-    timing: Planner
+    decision: Decision | None
 
     def decide(self, schedule: Schedule, progress: Progress) -> list[Decision]:
-        if progress.phases:
-            return []
-        replayed = schedule.revised(0, self.decision.phases or [])
-        return [self.decision, *self.timing.decide(replayed, progress)]
+        return [self.decision] if self.decision and not progress.phases else []
 
 
 @dataclass(frozen=True)

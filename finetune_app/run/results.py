@@ -56,8 +56,15 @@ def best_model(trainer: Trainer) -> BestModel:
 
 
 def split_scores(table: np.ndarray, split: str, dataset: Dataset, task: Task) -> Scores:
-    targets = dataset.targets[dataset.splits[split]]
-    return task.judged_scores(table, targets) | {"left_out": len(dataset.left_out.get(split, ()))}
+    """`table` has a row for each of the split's `scored` images."""
+    members = dataset.scored[split]
+    families = dataset.families[members]
+    return task.judged_scores(table, dataset.targets[members], families) | {
+        "left_out": len(dataset.left_out.get(split, ())),
+        "groups": len(np.unique(families)),
+        "look_alikes": len(dataset.look_alikes_across(split)),
+        "learned_before": int(dataset.relations.was_learned[members].sum()),
+    }
 
 
 def score_best_model(
@@ -69,6 +76,8 @@ def score_best_model(
     after it.
     """
     dataset, world = best.evaluator.dataset, best.evaluator.world
+    if refit and not best.has_fitted_head:  # what is scored must be of the kind that ships
+        best.replace_head()
     # The pass that calibration needs also gives novelty the features of its first images.
     first, rest = np.split(sample_of(dataset, VALIDATION), [_FEWEST_IMAGES])
     started = time.perf_counter()
@@ -82,9 +91,7 @@ def score_best_model(
     indices = dataset.splits[VALIDATION][np.concatenate([first, rest])]
     calibration = calibrate(best, logits, indices, folder)
     count = world.on_main(lambda: images_to_cluster(limits, pace))
-    # A refit leaves the features alone, but a trained head says nothing about a fitted one's doubt.
-    head_stays, pixels = best.has_fitted_head or not refit, PixelStatistics(dataset)
-    novelty = fit_novelty(best, count, indices[: len(first)], outputs, head_stays, pixels)
+    novelty = fit_novelty(best, count, indices[: len(first)], outputs, PixelStatistics(dataset))
     best.state.novelty = novelty.to_arrays()
     if refit:
         best.refit()
@@ -129,12 +136,9 @@ def score_test(
 
 
 def sample_of(dataset: Dataset, split: str) -> np.ndarray:
-    """Positions in a random order, of as many images as have their logits kept."""
-    return _shuffled(dataset, split)[: max(_FEWEST_IMAGES, _MOST_LOGITS // len(dataset.classes))]
-
-
-def _shuffled(dataset: Dataset, split: str) -> np.ndarray:
-    return np.random.default_rng(0).permutation(len(dataset.splits[split]))
+    """Positions among the `scored` images, in a random order, of those whose logits are kept."""
+    positions = np.random.default_rng(0).permutation(len(dataset.scored[split]))
+    return positions[: max(_FEWEST_IMAGES, _MOST_LOGITS // len(dataset.classes))]
 
 
 def images_to_cluster(limits: RunConfig, pace: float) -> int:
@@ -149,20 +153,18 @@ def fit_novelty(
     count: int,
     held_out: np.ndarray,
     outputs: tuple[torch.Tensor, torch.Tensor],
-    head_stays: bool,
     pixels: PixelStatistics,
 ) -> Novelty:
     """From `count` training images, scaled on the `outputs` of the images `held_out`."""
     dataset, task = best.evaluator.dataset, best.evaluator.task
-    positions = _shuffled(dataset, TRAIN)
+    positions = np.random.default_rng(0).permutation(len(dataset.splits[TRAIN]))
     features = best.outputs(TRAIN, positions[:count])[1]
 
     def fit() -> Novelty:
         sampled = 16 * dataset.preprocessing.at_once(_PIXELS_SAMPLED // 16)
         usual = pixels(dataset.splits[TRAIN][positions[:sampled]])
-        scale = task.softmax_scale if head_stays else 0.0
         seen = Observed(*outputs, pixels(held_out))
-        return Novelty.fit(features.nan_to_num(0, 0, 0), usual, seen, best.head, scale)
+        return Novelty.fit(features.nan_to_num(0, 0, 0), usual, seen, best.head, task.softmax_scale)
 
     return best.evaluator.world.on_main(fit)
 

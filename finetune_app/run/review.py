@@ -18,8 +18,13 @@ from finetune_app.data.dataset import Dataset
 from finetune_app.data.samples import SPLITS, TRAIN
 from finetune_app.heads.attach import design_of
 from finetune_app.inference.predictor import Predictor
-from finetune_app.review.gallery import heat_of_mistakes, spots_found, training_views
-from finetune_app.review.labels import review_labels, write_suspects
+from finetune_app.review.gallery import (
+    heat_of_mistakes,
+    look_alike_families,
+    spots_found,
+    training_views,
+)
+from finetune_app.review.labels import filled_in, review_labels, write_suspects
 from finetune_app.review.learning_curve import learning_curve
 from finetune_app.runtime import terminal
 from finetune_app.runtime.budget import Budget
@@ -79,7 +84,7 @@ def review_run(
         known = None if out_of_fold is None else out_of_fold[positions[TRAIN]]
         if is_local:  # a frozen head on mean features is blind to what this head is for
             own = torch.cat([best.logits(*chosen) for chosen in positions.items()]).numpy()
-            known = own if known is None else np.concatenate([known, own[len(known) :]])
+            known = own if known is None else filled_in(known, own)
         return torch.cat([best.features(*chosen) for chosen in positions.items()]), known
 
     measured = _on_all_ranks(measure, world, f"{world.attempt}/review/{folder.path}")
@@ -100,8 +105,10 @@ def review_run(
             review["notes"].append(f"Labels were checked in a sample of the {total:,} images.")
         terminal.say(
             f"{review['suspect_count']:,} label(s) in doubt by estimate, and "
-            f"{review['duplicate_count']:,} near-duplicate(s) across the split: {folder.suspects}"
+            f"{review['duplicate_count']:,} look-alike(s) across the split: {folder.suspects}"
         )
+    with part("Drawing look-alikes"):
+        review |= look_alike_families(dataset)
     with part("The learning curve"):
         review["learning_curve"] = learning_curve(task, frozen) if frozen and not is_local else None
     with part("Drawing training images"):

@@ -6,19 +6,20 @@ request -> samples -> search -> plan -> training -> model folder -> review, repo
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import asdict, replace
-from functools import cache, partial
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from finetune_app.checkpoint.contents import load_checkpoint
 from finetune_app.checkpoint.decisions import BEFORE_THE_MODEL, DecisionLog
-from finetune_app.checkpoint.migrate import earlier_splits
+from finetune_app.checkpoint.migrate import drop_rival_folds
 from finetune_app.checkpoint.state import RunState
 from finetune_app.config import Config
 from finetune_app.config.storing import write_found_config
 from finetune_app.data.preprocessing import Preprocessing
+from finetune_app.data.relations import Earlier
 from finetune_app.data.samples import Source
 from finetune_app.engines.engine import Engine
 from finetune_app.engines.strategy import Strategy, choose_strategy
@@ -26,7 +27,7 @@ from finetune_app.features.cuts import CutFinder
 from finetune_app.models.backbone import Backbone
 from finetune_app.models.build import download_weights
 from finetune_app.models.start import has_start, load_start, save_start
-from finetune_app.run import fold_search, opening, prepare
+from finetune_app.run import opening, prepare
 from finetune_app.run.assemble import Setup, assemble_trainer
 from finetune_app.run.choosing import choose
 from finetune_app.run.distilling import with_teacher
@@ -58,7 +59,8 @@ from finetune_app.training.trainer import Trainer
 
 _REFITTED = (
     "The shipped head has also learned from the validation images. Their scores and the "
-    "calibration are of the head that had not. Test scores are of the shipped model."
+    "calibration are of a head fitted in the same way without them. Test scores are of the shipped "
+    "model."
 )
 
 
@@ -84,6 +86,7 @@ def run_training(request: Config, world: World, started: float | None = None) ->
         exists = world.on_main(folder.path.exists)
         found = world.on_main(lock_and_inspect) if exists else FolderState()
         if found.finished:
+            _refuse_changed_images(request, folder, world)
             world.on_main(lambda: _say_finished(folder))
             return
         budget.used_before = found.seconds_used
@@ -95,6 +98,14 @@ def run_training(request: Config, world: World, started: float | None = None) ->
         launch.store_start(job, lock_if_new)
         with world.deferring_signals():
             launch.train(job)
+
+
+def _refuse_changed_images(request: Config, folder: RunFolder, world: World) -> None:
+    source = None
+    with suppress(UserError):  # a run stays finished when its images have been put away
+        source = prepare.open_labelled_source(request, world)
+    if source:
+        world.on_main(lambda: opening.refuse_changed_images(folder, source))
 
 
 def _say_finished(folder: RunFolder) -> None:
@@ -124,9 +135,6 @@ class _Launch:
         self._backbone: Backbone | None = None
         self._has_first_model = False
         self._first_decisions: list[Decision] = []
-        self._rival = world.on_main(
-            lambda: fold_search.stored_rival(folder) if found.continues else None
-        )
         self._wandb: WandbSink | None = None
 
     def choose(self, source: Source, before_writing: Callable[[], None]) -> dict[str, Any]:
@@ -140,7 +148,7 @@ class _Launch:
             self._has_first_model = True
 
         choices = choose(request, source, self._budget, self._world, keep)
-        self._rival, self._first_decisions = choices.rival, choices.decisions
+        self._first_decisions = choices.decisions
         return choices.values
 
     def plan(self, config: Config, source: Source) -> Job:
@@ -149,8 +157,13 @@ class _Launch:
         # As for a huge model, until the size is known: the heap would keep gaps as large as it.
         hardware.tune_allocator(sys.maxsize)
         config, given = world.on_main(lambda: self._open_backbone(config, source.classes))
-        splits = world.on_main(lambda: earlier_splits(folder)) if self._found.continues else None
-        job = prepare.load_job(config, source, given, world, splits=splits)
+        with self._budget.paused():
+            weights = prepare.look_alike_weights(config, source, world)
+        if self._found.continues:
+            earlier = world.on_main(lambda: opening.read_earlier(folder, config, source))
+        else:
+            earlier = Earlier(world.on_main(lambda: prepare.seen_before(config)))
+        job = prepare.load_job(config, source, given, world, weights=weights, earlier=earlier)
         return with_teacher(job, self._budget, world, self._first_decisions)
 
     def _open_backbone(
@@ -177,12 +190,11 @@ class _Launch:
             before_writing()
             if self._found.continues:
                 opening.refuse_changed_inputs(folder, job.dataset, from_file, job.lesson)
+                drop_rival_folds(folder)
             else:
                 opening.claim_folder(folder, job.dataset, from_file, job.lesson)
                 if not self._has_first_model:
                     drop_first_model(folder)  # of a failed start, which may have had other data
-            if self._rival:
-                fold_search.store_rival(folder, self._request, self._rival)
             if not self._has_start:
                 prime_patch_head(self._backbone, job.dataset, job.task)
                 save_start(folder.start, self._backbone, job.dataset.classes)
@@ -205,16 +217,6 @@ class _Launch:
         cuts = CutFinder(backbone.module, backbone.layout.stages, backbone.probe)
         return Setup(job, backbone, schedule, engine, precision, cuts, PixelStatistics(job.dataset))
 
-    def _set_up_rival(self, job: Job) -> Setup:
-        """Its own model and decoded images, on the folds of `job`."""
-        found = FolderState(has_folds=self._found.has_folds)
-        launch = _Launch(self._request, self._folder.rival(), found, self._budget, self._world)
-        own = launch.plan(self._request.with_values(self._rival or {}), job.dataset.source)
-        launch.store_start(own, before_writing=lambda: None)
-        images, preprocessing = own.dataset.images, own.dataset.preprocessing
-        dataset = replace(job.dataset, images=images, preprocessing=preprocessing)
-        return launch.set_up(replace(job, config=own.config, dataset=dataset))
-
     def train(self, job: Job) -> None:
         config, folder, found, world = job.config, self._folder, self._found, self._world
         setup, folds = self.set_up(job), None
@@ -225,8 +227,7 @@ class _Launch:
             setup.precision,
         )
         if config.data.folds:
-            rival = partial(self._set_up_rival, job) if self._rival else None
-            folds = CrossValidation(setup, rival, folder, self._fold_recorder, self._budget, world)
+            folds = CrossValidation(setup, folder, self._fold_recorder, self._budget, world)
         state, optimizer, events = RunState(), None, 0
         if found.checkpoint:
             state, optimizer, events = load_checkpoint(found.checkpoint, engine, world)
@@ -280,7 +281,7 @@ class _Launch:
         peak = max(world.gather(hardware.peak_memory_bytes(world.device)))
         if lesson := job.lesson:
             results["distillation"] = world.on_main(lambda: lesson.summary(folder.model))
-        known = held_out.logits if held_out else None
+        known = held_out.of_training_split(job.dataset) if held_out else None
         review_run(best, job.dataset, job.task, job.config, folder, self._budget, world, known)
         return results | {"peak_memory_bytes": peak}
 

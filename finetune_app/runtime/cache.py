@@ -23,7 +23,7 @@ from finetune_app.runtime.world import World
 __all__ = ["Cache", "CacheError", "Column", "Rows", "key_of"]
 
 # Raise when the same inputs come to give other contents.
-_VERSION = 4
+_VERSION = 5
 _IN_USE_SECONDS = 3600
 
 # From row numbers to each column's rows.

@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import shutil
 import time
 import uuid
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ class RunFolder:
         self.request = path / "request.yaml"
         self.config = path / "config.yaml"  # the plan
         self.dataset = path / "dataset.json"
+        self.relations = path / "relations.npz"
         self.start = path / "start"
         self.schedule = path / "schedule.yaml"
         self.events = path / "events.jsonl"
@@ -44,9 +46,11 @@ class RunFolder:
         folds = (self.fold(number) for number in count(1))
         return list(takewhile(lambda fold: fold.events.exists(), folds))
 
-    def rival(self) -> "RunFolder":
-        """For the model that scores some of the folds in place of the shipped one."""
-        return RunFolder(self.folds / "rival")
+    def forget_training(self) -> None:
+        """Of a fold, which then starts anew. Its events stay, as they count the time used."""
+        shutil.rmtree(self.checkpoints, ignore_errors=True)
+        self.decisions.unlink(missing_ok=True)
+        self.summary.unlink(missing_ok=True)
 
     def results(self) -> list[Path]:
         """The files that a launch writes at its end, which the next launch outdates."""

@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 from finetune_app.config import ModelConfig
+from finetune_app.data.seen import Seen
 from finetune_app.features.pooling import head_inputs
 from finetune_app.models.backbone import Backbone
 from finetune_app.runtime.hardware import autocast, scoring_precision, tune_allocator
@@ -31,7 +32,7 @@ class FirstModel(NamedTuple):
     backbone: Backbone
     weights: dict[str, torch.Tensor]
     task: Task
-    digests: list[int]  # of the images that it learned from
+    seen: Seen
 
 
 class Candidate:
@@ -123,7 +124,7 @@ class Candidate:
             f"{layer}.bias": bias,
         }
         backbone = replace(backbone, preprocessing=replace(self._view, image_size=self.size))
-        return FirstModel(backbone, weights, task, self._sample.digests[:count])
+        return FirstModel(backbone, weights, task, self._sample.seen(count))
 
     def _features_of(self, count: int) -> torch.Tensor:
         """Each image passes only once."""

@@ -35,6 +35,7 @@ class Costs:
     validation_share: float  # of those
     test_images: int
     ranks: int
+    trainings: int = 1  # that share the time, as the folds and the shipped model do
     decode_pace: float = 0.0
 
     def seconds(self, pace: Pace, share: float) -> float:
@@ -58,7 +59,7 @@ class Costs:
     def steps(self, pace: Pace, batch_size: int) -> float:
         """Of a thaw in the time that the head leaves."""
         spare = self.seconds_left - self.seconds(pace, 1)
-        return spare * self.ranks / (_STEP_COST * pace.training * batch_size)
+        return spare * self.ranks / (_STEP_COST * pace.training * batch_size * self.trainings)
 
     def can_spare(self, seconds: float, pace: Pace) -> bool:
         """Whether this model would have no use for them, as on a small set."""

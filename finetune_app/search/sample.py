@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from finetune_app.data.decode import decode, examine
+from finetune_app.data.decode import decode_with_sketch, examine
 from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.data.samples import Source
+from finetune_app.data.seen import Seen
 from finetune_app.data.store import content_digest
 from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.hardware import spare_bytes
@@ -29,7 +30,8 @@ class Sample:
         self._waiting = _in_order(source)[: int(most)].tolist()
         self.members: list[int] = []
         self.pixels: list[np.ndarray] = []
-        self.digests: list[int] = []
+        self._sketches: list[np.ndarray] = []
+        self._marks: list[int] = []
         self.pace = 0.0
 
     @property
@@ -41,6 +43,10 @@ class Sample:
         groups, members = self._source.groups, self.members[:count]
         return self._source.targets[members], groups.codes[members] if groups else None
 
+    def seen(self, count: int) -> Seen:
+        """The record of a model that has learned its first images."""
+        return Seen.of(np.array(self._marks[:count]), np.stack(self._sketches[:count]))
+
     def grow_to(self, count: int) -> None:
         if not (taken := self._waiting[: max(0, count - len(self.members))]):
             return
@@ -48,13 +54,14 @@ class Sample:
         for index, found in self._source.survey(taken, self._decode, self._threads).items():
             self.members.append(index)
             self.pixels.append(found[0])
-            self.digests.append(found[1])
+            self._sketches.append(found[1])
+            self._marks.append(found[2])
         self.pace = (time.perf_counter() - started) / len(taken)
         if len(self.members) < 2:
             raise UserError("Fewer than two of the training images can be read.")
 
-    def _decode(self, content: bytes | Image.Image) -> tuple[np.ndarray, int]:
-        return decode(content, self.preprocessing), content_digest(content)
+    def _decode(self, content: bytes | Image.Image) -> tuple[np.ndarray, np.ndarray, int]:
+        return *decode_with_sketch(content, self.preprocessing), content_digest(content)
 
 
 def longest_side(source: Source, preprocessing: Preprocessing) -> int:

@@ -10,10 +10,12 @@ import numpy as np
 import torch
 
 from finetune_app.config import Config, DataConfig, ModelConfig, TrainConfig
+from finetune_app.data.dataset import decodes_lazily
 from finetune_app.data.fitting import choose_preprocessing
 from finetune_app.data.samples import SPLITS, Source
 from finetune_app.models.backbone import Backbone
 from finetune_app.models.build import download_weights
+from finetune_app.models.embedder import embedder_side
 from finetune_app.runtime.budget import Budget
 from finetune_app.runtime.errors import UserError, first_line, listing
 from finetune_app.runtime.hardware import cores_per_rank
@@ -39,6 +41,7 @@ _MOST_IMAGES, _PASSES_TO_THAW = 2 / 3, 1.4  # in passes over the images
 _BROAD, _SIZE_POWER = 0.9, 0.1
 # In fewer steps, a body does not recover from the change to batch statistics.
 _SHORT_THAW = 64
+_EMBEDDER_COST = 0.5  # see `Entry.cost`
 _MIRROR_ERROR = 0.5  # below this, a head tells most images from their mirrors
 
 
@@ -64,7 +67,8 @@ class Search:
         self._deadline, self._keep = budget.seconds_used() + self._seconds, keep
         train, held_out, test = np.bincount(source.splits, minlength=len(SPLITS)).tolist()
         share = held_out / (train + held_out) or config.data.validation_fraction
-        self._costs = Costs(budget, train + held_out, share, test, world.size)
+        trainings = 1 + (config.data.folds or 0)
+        self._costs = Costs(budget, train + held_out, share, test, world.size, trainings)
         self._task = create_task(config, source.classes, source.targets[source.splits == 0])
         self._task.conventions = source.conventions
         self._sizes = [] if config.data.image_size else sorted(config.search.image_sizes)
@@ -209,9 +213,18 @@ class Search:
             at = f" at {size} px" if size else ""
             self.warnings.append(f"The search left out {entry.name}{at}. {first_line(error)}")
             return False
+        if not self._entries and entry.cost:
+            self._costs.decode_pace += self._embedding_seconds(entry)
         self._entries[candidate] = entry
         self._drop_losers()
         return True
+
+    def _embedding_seconds(self, entry: Entry) -> float:
+        """What the search for look-alikes adds to decoding an image, from this entry's pace."""
+        if not self._config.data.group_look_alikes or decodes_lazily(self._source, self._config):
+            return 0.0
+        area = _area(embedder_side(self._source, self._sample.preprocessing))
+        return self._paces[entry].scoring * area * _EMBEDDER_COST / entry.cost
 
     def _with_widest_head(self, config: Config, entry: Entry) -> Backbone:
         # Tokens know their places already, and are too wide to take four times.

@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 
 from finetune_app.config import Config, DataConfig
-from finetune_app.data.dataset import file_marks
-from finetune_app.data.decode import UnreadableImage, read_file, upright
+from finetune_app.data.decode import UnreadableImage, decode_with_sketch, read_file, upright
 from finetune_app.data.fitting import choose_bands, choose_preprocessing
 from finetune_app.data.folder import list_images
 from finetune_app.data.labels.kind import UNLABELLED
 from finetune_app.data.labels.one_class import OneClass
 from finetune_app.data.labels.suggested import reason
 from finetune_app.data.samples import PackedNames, Source
+from finetune_app.data.store import content_digest
 from finetune_app.inference.inputs import find_images
 from finetune_app.inference.predict import Files
 from finetune_app.inference.predictor import Predictor
@@ -71,9 +71,7 @@ def suggest(
     """`model` is the predictor's folder, if it was trained. Returns how many were unreadable."""
     task, preprocessing = predictor.task, predictor.preprocessing
     width, data = predictor.embeddings(predictor.blank).shape[1], known.data_of_run(model)
-    earlier, marks = known.images_of_run(model, data)
-    earlier += known.images_named(labelled, task)
-    marks |= set(map(int, predictor.seen.get("marks", ())))
+    earlier = known.images_of_run(model, data) + known.images_named(labelled, task)
     pictures = known.Pictures(preprocessing, _MOST_LABELLED + count)
 
     done = set(map(os.path.abspath, earlier))
@@ -83,12 +81,11 @@ def suggest(
     for path in map(Path, before.paths):
         pictures.add(path, read_file(path))
 
-    def load(path: Path) -> bytes:
-        if not marks.isdisjoint(file_marks(path.name, content := read_file(path))):
+    def note(path: Path, _: bool, is_labelled: bool) -> None:
+        if is_labelled:
             done.add(os.path.abspath(path))
-        return content
 
-    found, unreadable = _pool(predictor, inputs, width, load)
+    found, unreadable = _pool(predictor, inputs, width, note)
     is_done = np.array([os.path.abspath(path) in done for path in found.paths], bool)
     covering = np.concatenate([before.embeddings, found.embeddings[is_done][:_MOST_LABELLED]])
     rows, picks, unchecked = np.flatnonzero(~is_done), list[Suggestion](), 0
@@ -96,8 +93,10 @@ def suggest(
     for at, images in most_useful(embeddings, found.doubt[rows], covering, count):
         path, picture = Path(os.path.abspath(found.paths[rows[at]])), ""
         try:
-            content = load(path)
-            if str(path) in done or not pictures.add(path, content):
+            content = read_file(path)  # one with a stored embedding has not been checked yet
+            sketch = decode_with_sketch(content, preprocessing)[1]
+            _, is_labelled = predictor.seen_images.role(content_digest(content), sketch)
+            if is_labelled or not pictures.add(path, content):
                 continue
             picture = thumbnail(upright(content, preprocessing), _THUMBNAIL_SIDE)
         except UnreadableImage:  # its stored embedding is all that there is
@@ -141,13 +140,16 @@ def _how_to_train(output: Path, data: DataConfig, has_labels: bool) -> str:
 
 
 def _pool(
-    predictor: Predictor, inputs: Sequence[Path], width: int, load: Callable[[Path], bytes]
+    predictor: Predictor,
+    inputs: Sequence[Path],
+    width: int,
+    on_seen: Callable[[Path, bool, bool], None],
 ) -> tuple[pool.Pool, int]:
     """Also the number of images that cannot be read."""
     stored = [path for path in inputs if path.suffix.lower() == ".npz" and path.is_file()]
     pools = [pool.stored(predictor, path, width) for path in stored]
     images = [path for path in inputs if path not in stored]
-    files = Files(predictor, *find_images(images) if images else ([], 0), load)
+    files = Files(predictor, *find_images(images) if images else ([], 0), on_seen=on_seen)
     pools += [pool.embedded(predictor, files, width)] if images else []
     return pool.joined(pools), files.unreadable
 

@@ -30,17 +30,16 @@ def data_of_run(model: Path | None) -> DataConfig:
     return read_configs(run).plan.data if run and run.config.is_file() else DataConfig()
 
 
-def images_of_run(model: Path | None, data: DataConfig) -> tuple[list[Path], set[int]]:
-    """Of all splits of the run that holds this model folder: the files at hand, and all digests."""
+def images_of_run(model: Path | None, data: DataConfig) -> list[Path]:
+    """The files at hand, of all splits of the run that holds this model folder."""
     if not (run := _run_of(model)) or not run.dataset.is_file():
-        return [], set()
+        return []
     # A large set has an entry for each split, which is longer.
     images = {n: own for n, own in read_record(run.dataset)["images"].items() if len(own) == 3}
-    digests = {int.from_bytes(bytes.fromhex(own[2]), signed=True) for own in images.values()}
     start = Path(read_record(run.identity).get("cwd") or ".")  # of its relative paths
     root = Path(data.root or Path(data.labels or "").parent).expanduser()
     root = start / root if (start / root).is_dir() else root
-    return [root / name for name in images if (root / name).is_file()], digests
+    return [root / name for name in images if (root / name).is_file()]
 
 
 def images_named(places: Sequence[Path], task: Task) -> list[Path]:

@@ -28,10 +28,14 @@ class Grade(SingleLabel):
     def scores(self, table: np.ndarray, targets: np.ndarray) -> Scores:
         return super().scores(table, targets) | {_KAPPA: self._kappa(table, targets)}
 
-    def context(self, table: np.ndarray, targets: np.ndarray) -> Scores:
-        context, kappa = super().context(table, targets), self._kappa(table, targets)
+    def context(
+        self, table: np.ndarray, targets: np.ndarray, groups: np.ndarray | None = None
+    ) -> Scores:
+        context, kappa = super().context(table, targets, groups), self._kappa(table, targets)
         variances = bootstrap_variances(
-            lambda rows: {_KAPPA: self._kappa(table[rows], targets[rows])}, len(targets)
+            lambda rows: {_KAPPA: self._kappa(table[rows], targets[rows])},
+            len(targets),
+            groups=groups,
         )
         reach = Z * variances[_KAPPA] ** 0.5
         interval = [max(kappa - reach, -1.0), min(kappa + reach, 1.0)]

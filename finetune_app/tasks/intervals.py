@@ -25,11 +25,35 @@ def share_interval(share: float, variance: float, most: float) -> list[float]:
     return wilson(share, min(trials, most))
 
 
+def independent_share(groups: np.ndarray | None) -> float:
+    """Groups for each row. Shots of one object are mostly right or wrong together."""
+    return 1.0 if groups is None else len(np.unique(groups)) / len(groups)
+
+
 def bootstrap_variances(
-    measure: Callable[[np.ndarray], Mapping[str, float]], rows: int, columns: int = 1
+    measure: Callable[[np.ndarray], Mapping[str, float]],
+    rows: int,
+    columns: int = 1,
+    groups: np.ndarray | None = None,
 ) -> dict[str, float]:
-    """The variance of each metric that `measure` gives for a list of row numbers."""
+    """The variance of each metric that `measure` gives for a list of row numbers.
+
+    The rows of one of `groups` are drawn together.
+    """
     random = np.random.default_rng(0)
-    size = min(rows, max(_FEWEST_ROWS, _MOST_CELLS // columns))
-    draws = [measure(random.integers(rows, size=size)) for _ in range(_RESAMPLES)]
-    return {name: float(np.var([d[name] for d in draws])) * size / rows for name in draws[0]}
+    if groups is None or independent_share(groups) == 1:
+        groups = np.arange(rows)
+    in_order, sizes = np.argsort(groups, kind="stable"), np.unique(groups, return_counts=True)[1]
+    starts = sizes.cumsum() - sizes
+    share = min(1, max(_FEWEST_ROWS, _MOST_CELLS // columns) / rows)
+    count = max(min(2, len(sizes)), round(share * len(sizes)))
+
+    def resample() -> np.ndarray:
+        drawn = random.integers(len(sizes), size=count)
+        ends = sizes[drawn].cumsum()
+        within = np.arange(ends[-1]) - np.repeat(ends - sizes[drawn], sizes[drawn])
+        return np.asarray(in_order[np.repeat(starts[drawn], sizes[drawn]) + within])
+
+    draws = [measure(resample()) for _ in range(_RESAMPLES)]
+    scale = count / len(sizes)
+    return {name: float(np.var([d[name] for d in draws])) * scale for name in draws[0]}

@@ -12,7 +12,7 @@ from finetune_app.data.labels.flags import Flags
 from finetune_app.runtime.errors import UserError
 from finetune_app.tasks import noise
 from finetune_app.tasks.calibration import calibration_error, sigmoid_scales
-from finetune_app.tasks.intervals import bootstrap_variances, share_interval
+from finetune_app.tasks.intervals import bootstrap_variances, independent_share, share_interval
 from finetune_app.tasks.metrics import Counts, average_precision, best_f1
 from finetune_app.tasks.task import Question, Scores, Task, Verdicts, known_rows, listed_weights
 
@@ -86,7 +86,7 @@ class MultiLabel(Task):
             loss = (np.logaddexp(0, table) - targets * table).mean(dtype=float, where=known)
         return {
             "loss": float(loss),
-            **_metrics(counts, precisions, known),
+            **_metrics(counts, precisions),
             "samples": len(targets),
             "per_class": counts.per_class(
                 self.classes, average_precision=precisions, threshold=self.thresholds
@@ -94,29 +94,29 @@ class MultiLabel(Task):
         }
 
     def scores_of_part(self, table: np.ndarray, targets: np.ndarray) -> Scores:
-        """A label that none of the images has would count as 0 in the means over labels."""
-        present = (targets > 0).any(0)
-        found = self.scores(table, np.where(present, targets, np.nan)) if present.any() else {}
-        means = {key: found.get(key) for key in ("mean_average_precision", "macro_f1")}
-        return super().scores_of_part(table, targets) | means
+        """Where none of the images has any label, a mean over labels says nothing."""
+        means = () if (targets > 0).any() else ("mean_average_precision", "macro_f1")
+        return super().scores_of_part(table, targets) | dict.fromkeys(means)
 
-    def context(self, table: np.ndarray, targets: np.ndarray) -> Scores:
+    def context(
+        self, table: np.ndarray, targets: np.ndarray, groups: np.ndarray | None = None
+    ) -> Scores:
         truth, known, ranking = targets > 0, ~np.isnan(targets), _known_first(table, targets)
         given = (self.values(table) >= self.thresholds) & known
 
         def measure(rows: np.ndarray) -> dict[str, float]:
             counts = Counts.of_labels(truth[rows], given[rows])
-            return _metrics(counts, average_precision(truth[rows], ranking[rows]), known[rows])
+            return _metrics(counts, average_precision(truth[rows], ranking[rows]))
 
-        variances = bootstrap_variances(measure, *truth.shape)
-        trials = max(1, int(truth.sum()))
+        variances = bootstrap_variances(measure, len(truth), truth.shape[1], groups)
+        trials = max(1, independent_share(groups) * int(truth.sum()))
         # The best constant answer is every label for macro F1, and the commonest few for micro F1.
-        always = Counts.of_labels(truth, known)
+        always = Counts.of_labels(truth, known & truth.any(0))
         order = np.argsort(-always.precision)
         hits, claimed = always.correct[order].cumsum(), always.claimed[order].cumsum()
         micro_f1 = float((2 * hits / (claimed + hits[-1]).clip(min=1)).max())
         return {
-            "baseline": _metrics(always, always.precision, known) | {"micro_f1": micro_f1},
+            "baseline": _metrics(always, always.precision) | {"micro_f1": micro_f1},
             "interval": {
                 name: share_interval(value, variances[name], trials)
                 for name, value in measure(np.arange(len(truth))).items()
@@ -143,10 +143,13 @@ class MultiLabel(Task):
         # others, 2014). That is far steadier than the cut that is best on these very images.
         highest = best_f1(truth, _known_first(logits, targets))
         self.thresholds = np.where(truth.any(0), highest / 2, 0.5)
-        return {
-            "error_before": calibration_error(scores.sigmoid().numpy()[known], truth[known]),
-            "error_after": self.calibration_error(logits, targets),
-        }
+        before = calibration_error(scores.sigmoid().numpy()[known], truth[known])
+        after = self.calibration_error(logits, targets)
+        if not after < before:  # the plain probabilities stay, with cuts at the same logits
+            cuts = (np.log(self.thresholds / (1 - self.thresholds)) - self.shift) / self.scale
+            self.scale, self.shift = np.ones(len(cuts)), np.zeros(len(cuts))
+            self.thresholds, after = self.values(cuts[None])[0], before
+        return {"error_before": before, "error_after": after}
 
     def activate(self, rescaled: torch.Tensor) -> torch.Tensor:
         return rescaled.sigmoid()
@@ -178,10 +181,13 @@ def _known_first(logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
     return np.where(np.isnan(targets), -np.inf, logits)
 
 
-def _metrics(counts: Counts, precisions: np.ndarray, known: np.ndarray) -> dict[str, float]:
-    claims, measured = (counts.samples + counts.claimed).sum(), known.any(0)
+def _metrics(counts: Counts, precisions: np.ndarray) -> dict[str, float]:
+    """A label that no image has would count as 0 in a mean, even for a perfect model."""
+    claims = counts.samples + counts.claimed
     return {
-        "mean_average_precision": float(precisions[measured].mean()),
-        "macro_f1": float(counts.f1[measured].mean()),
-        "micro_f1": float(2 * counts.correct.sum() / max(1, claims)),
+        "mean_average_precision": float(
+            precisions.sum(where=counts.samples > 0) / max(1, np.count_nonzero(counts.samples))
+        ),
+        "macro_f1": float(counts.f1.sum(where=claims > 0) / max(1, np.count_nonzero(claims))),
+        "micro_f1": float(2 * counts.correct.sum() / max(1, claims.sum())),
     }

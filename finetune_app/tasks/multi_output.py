@@ -201,13 +201,15 @@ class MultiOutput(Task):
         }
         return self._joined(found, len(targets)) | {"per_class": per_class}
 
-    def context(self, table: np.ndarray, targets: np.ndarray) -> Scores:
+    def context(
+        self, table: np.ndarray, targets: np.ndarray, groups: np.ndarray | None = None
+    ) -> Scores:
         """The mean's interval is the mean of the intervals, which errs on the wide side."""
         found: dict[_Part, Scores] = {}
         for part, own in self._tables(table, targets):
             task = part.task
             found[part] = {"task": task.name, "classes": task.classes, "select": task.select}
-            found[part] |= task.judged_scores(*own)
+            found[part] |= task.judged_scores(*own, _of(groups, part.known(targets)[0]))
             found[part]["calibration_error"] = task.calibration_error(*own)
         return {
             "baseline": self._flat({part: own["baseline"] for part, own in found.items()}),

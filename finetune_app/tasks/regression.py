@@ -110,10 +110,15 @@ class Regression(Task):
             "per_target": by_class(list(compress(self.classes, measured)), **columns),
         }
 
-    def context(self, table: np.ndarray, targets: np.ndarray) -> Scores:
+    def context(
+        self, table: np.ndarray, targets: np.ndarray, groups: np.ndarray | None = None
+    ) -> Scores:
         values = self.values(table)
         variances = bootstrap_variances(
-            lambda rows: _means(_by_column(targets[rows], values[rows])), *targets.shape
+            lambda rows: _means(_by_column(targets[rows], values[rows])),
+            len(targets),
+            targets.shape[1],
+            groups,
         )
         interval = {}
         for name, value in _means(_by_column(targets, values)).items():

@@ -11,7 +11,12 @@ from finetune_app.config import TrainConfig
 from finetune_app.data.labels.one_class import OneClass
 from finetune_app.tasks import noise
 from finetune_app.tasks.calibration import calibration_error, softmax_scale
-from finetune_app.tasks.intervals import bootstrap_variances, share_interval, wilson
+from finetune_app.tasks.intervals import (
+    bootstrap_variances,
+    independent_share,
+    share_interval,
+    wilson,
+)
 from finetune_app.tasks.metrics import Counts, confusion
 from finetune_app.tasks.task import Question, Scores, Task, Verdicts, listed_weights
 
@@ -121,21 +126,25 @@ class SingleLabel(Task):
             **confusion(targets, predicted, len(self.classes)),
         }
 
-    def context(self, table: np.ndarray, targets: np.ndarray) -> Scores:
+    def context(
+        self, table: np.ndarray, targets: np.ndarray, groups: np.ndarray | None = None
+    ) -> Scores:
         predicted, classes = table[:, 0].astype(np.int64), len(self.classes)
         counts = Counts.of_classes(targets, predicted, classes)
         found, commonest = _metrics(counts), np.full_like(targets, counts.samples.argmax())
         variances = bootstrap_variances(
             lambda rows: _metrics(Counts.of_classes(targets[rows], predicted[rows], classes)),
             len(targets),
+            groups=groups,
         )
         # A mean over classes is only as sure as its rare classes allow.
         sizes = counts.samples[counts.samples > 0]
-        trials = float(len(sizes) ** 2 / (1 / sizes).sum())
+        share = independent_share(groups)
+        trials = share * float(len(sizes) ** 2 / (1 / sizes).sum())
         interval = {name: share_interval(found[name], variances[name], trials) for name in found}
         return {
             "baseline": _metrics(Counts.of_classes(targets, commonest, classes)),
-            "interval": interval | {"accuracy": wilson(found["accuracy"], len(targets))},
+            "interval": interval | {"accuracy": wilson(found["accuracy"], share * len(targets))},
             "never_right": counts.never_right(self.classes),
         }
 
@@ -166,13 +175,12 @@ class SingleLabel(Task):
     def calibrate(self, logits: np.ndarray, targets: np.ndarray) -> Scores:
         scores, right = torch.from_numpy(logits), logits.argmax(1) == targets
         scale = softmax_scale(scores, torch.from_numpy(targets))
+        confidences = ((scores * factor).softmax(1).amax(1).numpy() for factor in (1, scale))
+        before, after = (calibration_error(confidence, right) for confidence in confidences)
+        if not after < before:
+            scale, after = 1.0, before
         self.scale = np.full(len(self.classes), scale)
-        before, after = ((scores * s).softmax(1).amax(1).numpy() for s in (1, scale))
-        return {
-            "temperature": 1 / scale,
-            "error_before": calibration_error(before, right),
-            "error_after": calibration_error(after, right),
-        }
+        return {"temperature": 1 / scale, "error_before": before, "error_after": after}
 
     def activate(self, rescaled: torch.Tensor) -> torch.Tensor:
         return rescaled.softmax(1)

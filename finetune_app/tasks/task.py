@@ -209,10 +209,13 @@ class Task(ABC):
         """The plain loss, the number of samples, each of `metrics`, and details."""
 
     @abstractmethod
-    def context(self, table: np.ndarray, targets: np.ndarray) -> Scores:
+    def context(
+        self, table: np.ndarray, targets: np.ndarray, groups: np.ndarray | None = None
+    ) -> Scores:
         """What a reader needs beside the scores: `baseline`, `interval` and `never_right`.
 
-        The baseline is what the best constant answer scores on these targets.
+        The baseline is what the best constant answer scores on these targets. In the intervals,
+        the rows of one of `groups` count as one trial.
         """
 
     def scores_of_part(self, table: np.ndarray, targets: np.ndarray) -> Scores:
@@ -220,9 +223,11 @@ class Task(ABC):
         scores = self.scores(table, targets)
         return {key: scores[key] for key in ("samples", *self.metrics)}
 
-    def judged_scores(self, table: np.ndarray, targets: np.ndarray) -> Scores:
+    def judged_scores(
+        self, table: np.ndarray, targets: np.ndarray, groups: np.ndarray | None = None
+    ) -> Scores:
         """The scores in their context, and whether their whole interval beats the baseline."""
-        context = self.context(table, targets)
+        context = self.context(table, targets, groups)
         metric = self.select if self.select in context["interval"] else self.metrics[0]
         worst = min(self.goodness({metric: end}, metric) for end in context["interval"][metric])
         beats = worst > self.goodness(context["baseline"], metric)

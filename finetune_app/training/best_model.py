@@ -57,11 +57,20 @@ class BestModel:
         phase = self._best_phase()
         return phase is self.state.progress.phases[0] and phase.steps == 1
 
+    def replace_head(self) -> None:
+        """Put a fitted head in place of a trained one, and score the validation images anew."""
+        self._fit_head([TRAIN])
+        self.state.best_table = self.evaluator.table(VALIDATION, *self._best_inputs(VALIDATION))
+
     def refit(self) -> None:
         """Fit the head again, on the validation images too. `table` keeps their honest scores."""
+        self._fit_head([TRAIN, VALIDATION])
+        self.state.refitted = True
+
+    def _fit_head(self, splits: list[str]) -> None:
         evaluator, dataset = self.evaluator, self.evaluator.dataset
         evaluator.engine.load(self.state.best_weights)
-        inputs = [(s, *self._inputs(s, self._best_phase().trunk)) for s in (TRAIN, VALIDATION)]
+        inputs = [(s, *self._inputs(s, self._best_phase().trunk)) for s in splits]
         if isinstance(evaluator.engine.modules[self.head], PatchHead):
             load_fitted_patches(evaluator, inputs)
         else:
@@ -74,7 +83,8 @@ class BestModel:
                 features.append(known)
                 members.append(dataset.splits[split][positions])
             load_fitted_head(evaluator, torch.cat(features), np.concatenate(members), self.head)
-        self.state.best_weights, self.state.refitted = evaluator.engine.snapshot(), True
+            self.state.best_features = features[0]
+        self.state.best_weights = evaluator.engine.snapshot()
 
     def _best_phase(self) -> PhaseRecord:
         progress = self.state.progress

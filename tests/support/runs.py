@@ -121,6 +121,7 @@ class Runs:
             *("data.batch_size=12", "model._target_=support.nets.Net", "precision=fp32"),
             *(THREE_PHASES, "thaw.warmup_steps=2", "thaw.depth_decay=0.5", "run.threads=1"),
             *("train.update_batchnorm=thawed", "train.validate_every_epochs=1", "optim.lr=0.01"),
+            "data.group_look_alikes=false",  # it would download weights
             *("tracker=none", f"cache.dir={self.folder / 'cache'}"),
             *([f"run.dir={self.folder / name}"] if name else []),
         ]

@@ -1,0 +1,70 @@
+"""Find the shots of one specimen, and join them with copies and the user's groups in families."""
+
+import numpy as np
+import torch
+
+from finetune_app.data.copies import joined, linked, share_of_class
+from finetune_app.data.decode import SKETCH_SIDE
+from finetune_app.data.neighbours import Links, close_pairs
+from finetune_app.data.samples import Source
+
+# See `close_pairs`. benchmarks/look_alikes.py measures what these do to the scores.
+_FEATURE_RATIO, _FEATURE_CLUSTER_RATIO = 0.65, 0.35
+_SKETCH_RATIO = 0.1
+# A family with more than this share of its class would leave too little to split. It keeps only
+# its closer links, by these steps.
+_MOST_OF_A_CLASS, _MOST_OF_ALL = 0.75, 0.5
+_TIGHTER = (0.9, 0.75, 0.6, 0.4, 0.0)
+
+
+def find_look_alikes(
+    source: Source, rows: np.ndarray, sketches: np.ndarray, stages: list[torch.Tensor]
+) -> Links:
+    """Among these images, which are no copies of each other. Each stage has a row for each."""
+    links = close_pairs(_either_way_round(sketches[rows]), _SKETCH_RATIO, _SKETCH_RATIO)
+    if stages:
+        features = torch.cat([_standardised(stage) for stage in stages], 1)
+        links = links.extended(close_pairs(features, _FEATURE_RATIO, _FEATURE_CLUSTER_RATIO))
+    links = Links(rows[links.pairs], links.distances)
+    if source.targets.ndim > 1:
+        return links
+    # Knowing an image of another class by heart gains a model nothing.
+    first, second = source.targets[links.pairs.T]
+    return links.where(first == second)
+
+
+def join_look_alikes(
+    source: Source, given: np.ndarray, links: Links, divided: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each image's family, and whether it was parted. `divided` are the images to be split."""
+    by_class = source.targets.ndim == 1 and not source.groups
+    classes = source.targets if by_class else np.zeros(len(source), np.int64)
+    most = _MOST_OF_A_CLASS if by_class else _MOST_OF_ALL
+    is_parted = np.zeros(len(source), bool)
+    for limit in _TIGHTER:
+        families = joined(given, linked(len(source), links.pairs.T))
+        too_large = divided[share_of_class(families[divided], classes[divided]) > most]
+        in_large = np.isin(families, families[too_large])[links.pairs[:, 0]]
+        if not in_large.any():
+            return families, is_parted
+        is_parted[links.pairs[in_large]] = True
+        links = links.where(~in_large | (links.distances < limit))
+    return joined(given, linked(len(source), links.pairs.T)), is_parted
+
+
+def _standardised(stage: torch.Tensor) -> torch.Tensor:
+    """So that each stage counts the same, and a feature that hardly varies adds no noise."""
+    stage = stage.float().nan_to_num(0, 0, 0)
+    spread = stage.std(0, correction=0)
+    scale = (spread + 0.1 * spread.mean() + 1e-12) * stage.shape[1] ** 0.5
+    return (stage - stage.mean(0)) / scale
+
+
+def _either_way_round(sketches: np.ndarray) -> torch.Tensor:
+    """The same for a picture and for a copy that is mirrored, darker or paler."""
+    pictures = torch.from_numpy(sketches).float().view(-1, SKETCH_SIDE, SKETCH_SIDE)
+    pictures = pictures - pictures.mean((1, 2), keepdim=True)
+    pictures = pictures / (pictures.std((1, 2), keepdim=True) + 1e-6)
+    mirrored = pictures.flip(2)
+    halves = torch.cat([pictures + mirrored, (pictures - mirrored).abs()], 1).flatten(1)
+    return halves - halves.mean(0)
