@@ -15,12 +15,14 @@ from support.runs import Runs
 
 from finetune_app import embed, evaluate, load_model, predict
 from finetune_app.data.arrays import as_content
+from finetune_app.data.conventions import Conventions
 from finetune_app.data.decode import decode, upright
-from finetune_app.data.frames import save_frame
+from finetune_app.data.frames import images_of, save_frame
 from finetune_app.data.preprocessing import Preprocessing
 
 COLOUR = np.array(picture(0))
 GREY = COLOUR[..., 0]
+OF_8_BITS = Preprocessing(is_deep=False)
 CLASSES = ["blue", "green", "red"]
 
 
@@ -50,6 +52,11 @@ def _file(folder, pixels):
     return folder / "plain.png"
 
 
+def _png(pixels):
+    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
 FORMS = {
     "channels first": (COLOUR.transpose(2, 0, 1), COLOUR),
     "one channel last": (GREY[..., None], GREY),
@@ -61,6 +68,8 @@ FORMS = {
     "bool": (GREY > 99, (GREY > 99).astype("u1") * 255),
     "from 0 to 1": (COLOUR / 255, COLOUR),
     "a tensor": (torch.tensor(COLOUR).permute(2, 0, 1) / 255, COLOUR),
+    "a file's bytes": (_png(COLOUR), COLOUR),
+    "a cell of Parquet": ({"bytes": _png(COLOUR), "path": "lost.png"}, COLOUR),
     "PIL of 32 bits": (Image.fromarray(GREY).convert("I"), GREY),
 }
 
@@ -75,8 +84,24 @@ def test_an_image_in_any_form_is_the_plain_file(model, tmp_path, form):
         np.testing.assert_array_equal(embed(model, images), embed(model, path))
     assert evaluate(model, frame)["loss"] == evaluate(model, frame.assign(image=[path]))["loss"]
     if form != "int8":
-        [saved] = save_frame(frame, tmp_path / "saved").parent.glob("*.tif")
+        labels = save_frame(frame, tmp_path / "saved")
+        [saved] = set(labels.parent.iterdir()) - {labels}
         np.testing.assert_array_equal(Image.open(saved), plain)
+
+
+@pytest.mark.parametrize("white", [1, 255])
+def test_resized_floats_are_rounded_to_their_levels(white):
+    levels = np.array([[-12, 0.2, 99.7], [254.9, 255.0001, 270]])
+    pixels = np.array(as_content(levels * white / 255, OF_8_BITS))
+    assert pixels.tolist() == [[0, 0, 100], [255, 255, 255]]
+
+
+def test_scaled_floats_are_refused_where_the_range_would_make_them_black():
+    trained = Preprocessing(value_range=(100, 4000), is_deep=True)
+    with pytest.raises(ValueError, match=r"from 0 to 1.* 100 to 4000"):
+        as_content(GREY / 255, trained)
+    shown = upright(as_content(np.full((8, 8), 880.0), trained), trained)
+    assert np.unique(shown).tolist() == [51]
 
 
 def test_a_stack_gives_an_answer_for_each_image_unless_it_could_be_one(model):
@@ -124,7 +149,7 @@ def test_a_dark_image_among_deep_ones_stays_dark(tmp_path, channels):
     dataset = _load_frame(tmp_path, frame, bands=bands)
     chosen = Preprocessing.from_record(dataset.preprocessing.to_record())
     trained = dataset.images.read(np.arange(6)).numpy()
-    predicted = [decode(as_content(a, chosen.is_deep, chosen.band_count), chosen) for a in arrays]
+    predicted = [decode(as_content(a, chosen), chosen) for a in arrays]
     assert sorted(p.tobytes() for p in predicted) == sorted(p.tobytes() for p in trained)
     assert (predicted[0].max(), round(predicted[1].mean(), -2)) == (1, 100)
 
@@ -132,7 +157,7 @@ def test_a_dark_image_among_deep_ones_stays_dark(tmp_path, channels):
 def test_an_opened_tiff_keeps_its_bands(tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", np.stack([GREY] * 5), photometric="minisblack")
     with Image.open(tmp_path / "a.tif") as image:
-        assert as_content(image, False) == (tmp_path / "a.tif").read_bytes()
+        assert as_content(image, OF_8_BITS) == (tmp_path / "a.tif").read_bytes()
 
 
 def _phone_photo():
@@ -171,12 +196,14 @@ def test_training_and_prediction_see_a_pil_image_as_it_is_meant(tmp_path, edit):
     make, expected = EDITS[edit]
     save_frame(pd.DataFrame({"image": [make()], "label": "a"}), tmp_path)
     [saved] = (path for path in tmp_path.iterdir() if path.suffix != ".jsonl")
-    for content in (saved.read_bytes(), as_content(make(), False)):
+    for content in (saved.read_bytes(), as_content(make(), OF_8_BITS)):
         np.testing.assert_array_equal(upright(content, Preprocessing()), expected)
 
 
 INDEXES = {
     "shuffled": lambda frame: frame.set_axis([9, 9, 4, 7]),
+    "reset twice": lambda frame: frame.reset_index().reset_index(),
+    "saved twice": lambda frame: frame.assign(**{"Unnamed: 0": range(4), "Unnamed: 0.1": range(4)}),
     "named numbers": lambda frame: frame.rename_axis("sample"),
     "the files": lambda frame: frame.set_index("file"),
     "the files, unnamed": lambda frame: frame.set_index("file").rename_axis(None),
@@ -199,10 +226,35 @@ def test_an_index_is_never_a_target(shelf, tmp_path, form):
     assert (source.classes, source.targets.ravel().tolist()) == (["kg"], [1.125, 2, 3, 4])
 
 
-def test_classes_in_a_column_vector(shelf, tmp_path):
-    frame = pd.DataFrame({"file": range(4), "label": list(np.array([[7], [3], [3], [7]]))})
+@pytest.mark.parametrize(
+    "labels",
+    [list(np.array([[7], [3], [3], [7]])), [[[7]], [[3]], [[3]], [[7]]], [b"7", b"3", b"3", b"7"]],
+    ids=["a column vector", "nested lists", "bytes"],
+)
+def test_classes_in_other_types(shelf, tmp_path, labels):
+    frame = pd.DataFrame({"file": range(4), "label": labels})
     source = _load_frame(tmp_path, frame, root=str(shelf / "images")).source
     assert [source.label(row) for row in range(4)] == list("7337")
+
+
+@pytest.mark.parametrize("shape", [(3,), (3, 1), (1, 3), "a column vector for each"])
+def test_flags_in_vectors_are_no_pictures(shelf, tmp_path, shape):
+    flags = np.array([[1, 0, 0], [0, 1, 1], [1, 1, 0], [0, 0, 1]])
+    if isinstance(shape, tuple):
+        columns = {"label": [row.reshape(shape) for row in flags]}
+    else:
+        columns = {name: list(flags[:, [at]]) for at, name in enumerate("abc")}
+    frame = pd.DataFrame({"file": range(4), **columns})
+    source = _load_frame(tmp_path, frame, "several", root=str(shelf / "images")).source
+    np.testing.assert_array_equal(source.targets, flags)
+
+
+def test_pictures_beside_the_column_that_training_read(shelf):
+    root, trained = shelf / "images", Conventions(has_header=True, file_column="scan")
+    frame = pd.DataFrame({"scan": ["001.png"], "mask": pd.Series([GREY], dtype=object)})
+    assert images_of(frame, root, None, trained) == [root / "001.png"]
+    [image] = images_of(frame.assign(scan=1), root, None, trained)
+    assert image is GREY
 
 
 def test_a_table_names_its_images_as_in_training(model, shelf, tmp_path, monkeypatch):

@@ -17,8 +17,8 @@ from finetune_app.data.sources import open_source
 from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.world import World
 
-CLEAN = "file,label\npics/001.png,007\npics/b c.png,NA\npics/é.png,café\n"
-EXPECTED = [("pics/001.png", "007"), ("pics/b c.png", "NA"), ("pics/é.png", "café")]
+CLEAN = "file,label\npics/001.png,007\npics/b c.png,None\npics/é.png,café\n"
+EXPECTED = [("pics/001.png", "007"), ("pics/b c.png", "None"), ("pics/é.png", "café")]
 
 
 @pytest.fixture
@@ -73,10 +73,10 @@ FORMS = {
     "aligned by spaces": CLEAN.replace(",", "    "),
     "one space and no header": CLEAN.partition("\n")[2].replace(",", " "),
     "an unusual file header": CLEAN.replace("file", "Bild"),
-    "invisible characters": CLEAN + "001,\u202a007\xa0\nb c,N\u200bA\0\n",
+    "invisible characters": CLEAN + "001,\u202a007\xa0\nb c,No\u200bne\0\n",
     "JSON lines": "".join(json.dumps({"file_name": f, "label": c}) + "\n" for f, c in EXPECTED),
     "a JSON list": json.dumps([{"id": 1, "image": f, "class": c} for f, c in EXPECTED], indent=1),
-    "one-hot": "file,007,NA,café\npics/001.png,1,0,0\npics/b c.png,0,1,0\npics/é.png,0,0,1\n",
+    "one-hot": "file,007,None,café\npics/001.png,1,0,0\npics/b c.png,0,1,0\npics/é.png,0,0,1\n",
     "two files joined": CLEAN + CLEAN,
 }
 
@@ -98,7 +98,11 @@ def test_the_split_column(read, tmp_path):
     ("content", "message", "remedy"),
     [
         (CLEAN.encode("cp1252"), r"data\.encoding", {"encoding": "cp1252"}),
-        (CLEAN.replace(",NA", ",NA\nlost,"), r"data\.empty_labels", {"empty_labels": "unlabelled"}),
+        (
+            CLEAN.replace(",None", ",None\nlost,"),
+            r"data\.empty_labels",
+            {"empty_labels": "unlabelled"},
+        ),
         (
             _with_column("Ort", "a", "b", "c").replace("label", "Art"),
             r"Art, Ort.*data\.label_column",
@@ -110,7 +114,7 @@ def test_the_split_column(read, tmp_path):
             {"label_column": "label"},
         ),
         (_with_column("set", 1, 2, 3), r"line 2 has '1'.*split_column", {"split_column": "none"}),
-        (CLEAN + "lost.png,NA\n", r"lost\.png \(line 5\)", {"skip_unreadable": True}),
+        (CLEAN + "lost.png,None\n", r"lost\.png \(line 5\)", {"skip_unreadable": True}),
     ],
     ids=range(6),
 )
@@ -125,9 +129,9 @@ def test_an_ambiguous_file_names_the_option_that_settles_it(read, content, messa
     [
         ("", "empty"),
         (CLEAN + "001,dog\n", "'007' in train on line 2, 'dog' in train on line 5"),
-        (CLEAN.replace(",NA", ","), "no label, the first on line 3"),
-        (CLEAN.replace(",NA", ",cat, dog"), "line 3 has 3 cells"),
-        (CLEAN.replace("NA", "Café"), "differ only in letter case"),
+        (CLEAN.replace(",None", ","), "no label, the first on line 3"),
+        (CLEAN.replace(",None", ",cat, dog"), "line 3 has 3 cells"),
+        (CLEAN.replace("None", "Café"), "differ only in letter case"),
         (CLEAN.replace("pics/001", "other/001"), r"other/001\.png \(line 2\)"),
         (CLEAN.replace(",007", ',"007'), "(?s)line 2.*quote"),
     ],
@@ -194,12 +198,12 @@ def test_each_split_may_have_its_own_file_and_the_same_names(tmp_path):
         *(("train/0.png", "dog", 0), ("train/1.png", "cat", 0)),
         *(("valid/0.png", "cat", 1), ("valid/1.png", "dog", 1)),
     ]
-    assert source.warnings == ["Left out 1 image(s) that have no label."]
+    assert source.warnings == ["Left out 1 image(s) whose label is empty or unknown."]
 
 
 def test_ignored_labels_and_excluded_files_draw_no_warning(read, tmp_path):
     picture(1).save(tmp_path / "pics/unsure.png")
-    content = CLEAN + "pics/unsure.png,Not sure\npics/lost.png,Skip\npics/old.jpg,NA\n5,NA\n"
+    content = CLEAN + "pics/unsure.png,Not sure\npics/lost.png,Skip\npics/old.jpg,None\n5,None\n"
     picture(2).save(tmp_path / "pics/5.jpg")
     source = read(content, ignore_labels=["Not sure", "Skip"], exclude=["*.jpg"])
     assert (_pairs(source), source.warnings) == (EXPECTED, [])

@@ -48,13 +48,34 @@ def test_an_unknown_or_ignored_cell_among_numbers_is_no_label(write, kind, mark)
 
 
 @pytest.mark.parametrize("kind", ["one", "several", "columns"])
-@pytest.mark.parametrize("mark", ["N/A", "?", "nan"])
+@pytest.mark.parametrize("mark", ["NA", "N/A", "?", "nan"])
 def test_an_unknown_cell_among_names_is_no_class(write, kind, mark):
     written = write("label", f"cat {mark} None - cat None -")
     source = _open(kind, label_column="label", **written)
     assert [name.rpartition("=")[2] for name in source.classes] == ["-", "None", "cat"]
     assert len(source) == 6
     assert len(_open(kind, label_column="label", plain_labels=True, **written)) == 7
+
+
+@pytest.mark.parametrize("kind", ["one", "several", "columns"])
+def test_na_among_codes_is_asked_about(write, kind):
+    options = {"label_column": "region", **write("region", "EU NA APAC EU NA APAC")}
+    with pytest.raises(UserError, match=r"NA beside EU.*plain_labels.*ignore_labels=\[NA\]"):
+        _open(kind, **options)
+    for answer, expected in (
+        ({"plain_labels": True}, ["APAC", "EU", "NA"]),
+        ({"ignore_labels": ["NA"]}, ["APAC", "EU"]),
+    ):
+        source = _open(kind, **options, **answer)
+        assert [name.rpartition("=")[2] for name in source.classes] == expected
+        assert len(source) == 2 * len(expected)
+
+
+def test_an_output_says_how_to_keep_minus_one_as_a_class(write):
+    options = write("mood", "1 0 -1 1 0 -1")
+    assert "+data.column_kinds.mood=class" in " ".join(_open("columns", **options).notes)
+    source = _open("columns", column_kinds={"mood": "class"}, **options)
+    assert source.classes == ["mood=-1", "mood=0", "mood=1"]
 
 
 @pytest.mark.parametrize(

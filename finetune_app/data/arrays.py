@@ -5,6 +5,7 @@ Training saves the result as a file, and prediction decodes it at once, so both 
 
 import io
 import math
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -17,20 +18,32 @@ from PIL import ExifTags, Image, ImageOps
 from finetune_app.data import levels
 from finetune_app.data.decode import SIDEWAYS
 from finetune_app.data.formats import UnreadableImage, decoding, read_file
+from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.runtime.errors import UserError
 
 _MOST_CHANNELS = 4  # of an ordinary picture
 _MOST_BANDS = 16  # past this, a short side could be the height as well
 _STORED_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "CMYK")
 _COLOUR_KEYS = ("icc_profile", "transparency")
+_STARTS = {b"\x89PNG": ".png", b"\xff\xd8": ".jpg"}  # for viewers: decoding goes by content
+_CONTROL_BYTE = re.compile(rb"[\x00-\x08]")  # which no text holds
+_OVERSHOOT = 0.1  # past black and white, as bicubic resizing leaves it
+_MOST_NORMALISED = 16  # standard deviations above the mean
 
 
 def is_picture(cell: Any) -> bool:
-    """A single number in several dimensions is a label."""
-    is_array = isinstance(cell, np.ndarray | torch.Tensor)
-    return isinstance(cell, Image.Image) or (
-        is_array and cell.ndim > 1 and math.prod(cell.shape) > 1
-    )
+    """A single row or column of numbers holds labels."""
+    if isinstance(cell, np.ndarray | torch.Tensor):
+        return sum(side > 1 for side in cell.shape) > 1
+    return isinstance(cell, Image.Image) or _file_content(cell) is not None
+
+
+def _file_content(cell: Any) -> bytes | None:
+    """Parquet keeps an image as its file's bytes, alone or beside its path. Labels are text."""
+    content = cell.get("bytes") if isinstance(cell, dict) else cell
+    if not isinstance(content, bytes):
+        return None
+    return content if _CONTROL_BYTE.search(content) else None
 
 
 def unstacked(array: np.ndarray | torch.Tensor, band_count: int = 0) -> list[Any]:
@@ -56,7 +69,8 @@ def are_deep(pictures: Iterable[Any]) -> bool:
     """Whether these training images need over 8 bits. One dark image would not show it."""
     brightest = []
     for picture in pictures:
-        if isinstance(picture, Image.Image) and not levels.is_deep_grey(picture):
+        is_plain = isinstance(picture, Image.Image) and not levels.is_deep_grey(picture)
+        if is_plain or _file_content(picture):
             continue
         values = _as_array(picture)
         if values.dtype not in (np.uint8, bool):
@@ -67,8 +81,10 @@ def are_deep(pictures: Iterable[Any]) -> bool:
     return max(brightest, default=255) < 128  # rounding would flatten so faint a signal
 
 
-def as_content(picture: Any, is_deep: bool | None, band_count: int = 0) -> bytes | Image.Image:
-    """`is_deep` says whether the training images had over 8 bits, if that is known."""
+def as_content(picture: Any, trained: Preprocessing) -> bytes | Image.Image:
+    """An array has no tags, so it is read by the depth and bands of the training images."""
+    if content := _file_content(picture):
+        return content
     if isinstance(picture, Image.Image):
         if _is_more_than_pillow_loads(picture):
             return read_file(Path(vars(picture)["filename"]))
@@ -79,8 +95,9 @@ def as_content(picture: Any, is_deep: bool | None, band_count: int = 0) -> bytes
             raise UserError(f"Cannot read {picture}: {error}") from None
         if not levels.is_deep_grey(picture):
             return picture if picture.mode in _STORED_MODES else _in_rgb(picture)
-    values = _channels_last(_as_array(picture), band_count)
-    values = _stored(values, is_deep)
+    values = _channels_last(_as_array(picture), trained.band_count)
+    _refuse_rescaled(values, trained)
+    values = _stored(values, trained.is_deep)
     if values.dtype == np.uint8 and values.shape[2] <= _MOST_CHANNELS:
         return Image.fromarray(values[..., 0] if values.shape[2] == 1 else values.copy())
     return _as_tiff(values)
@@ -89,7 +106,8 @@ def as_content(picture: Any, is_deep: bool | None, band_count: int = 0) -> bytes
 def as_file(content: bytes | Image.Image) -> tuple[bytes, str]:
     """The bytes of a file that loses nothing, and its extension."""
     if isinstance(content, bytes):
-        return content, ".png" if content.startswith(b"\x89PNG") else ".tif"
+        suffixes = (suffix for start, suffix in _STARTS.items() if content.startswith(start))
+        return content, next(suffixes, ".tif")
     file = io.BytesIO()
     if content.has_transparency_data:
         content.save(file, "PNG", compress_level=1)
@@ -167,6 +185,18 @@ def _channels_last(values: np.ndarray, band_count: int) -> np.ndarray:
     )
 
 
+def _refuse_rescaled(values: np.ndarray, trained: Preprocessing) -> None:
+    """In a range of many levels, floats from 0 to 1 would all be one shade."""
+    ranges = [ends for ends in trained.band_ranges if not isinstance(ends, str)]
+    is_wide = bool(trained.is_deep and ranges) and all(high - low > 255 for low, high in ranges)
+    if is_wide and values.dtype.kind == "f" and 0 <= values.min() < values.max() <= 1:
+        low, high = ranges[0]
+        raise UserError(
+            f"An image has floats from 0 to 1, and the model learned from values of {low:g} to "
+            f"{high:g}. Give the values as they were measured, without scaling them."
+        )
+
+
 def _stored(values: np.ndarray, is_deep: bool | None) -> np.ndarray:
     """In a type that files have. A wide type alone says nothing: NumPy's default is int64."""
     if values.dtype == np.uint8:
@@ -180,10 +210,12 @@ def _stored(values: np.ndarray, is_deep: bool | None) -> np.ndarray:
         return pixels
     low, high = values.min(), values.max()
     if is_deep is False and not is_16_bit:
+        if (pixels := _rounded_to_8_bits(values)) is not None:
+            return pixels
         raise UserError(
             f"An image of {values.dtype} has values from {low:g} to {high:g}, and the model "
-            "learned from images of 8 bits. Give whole numbers from 0 to 255, or floats from 0 "
-            "to 1, without normalising them."
+            "learned from images of 8 bits. Give values from 0 to 255, or floats from 0 to 1, "
+            "without normalising them."
         )
     if values.dtype.kind == "f":
         return values.astype(np.float32)
@@ -201,6 +233,17 @@ def _in_8_bits(values: np.ndarray) -> np.ndarray | None:
         return np.rint(values.astype(np.float32) * 255).astype(np.uint8)
     pixels = values.astype(np.uint8)
     return pixels if np.array_equal(pixels, values) else None
+
+
+def _rounded_to_8_bits(values: np.ndarray) -> np.ndarray | None:
+    """For floats that were resized or filtered, and so lie between the levels or just past them."""
+    if values.dtype.kind != "f":
+        return None
+    white = 255 if values.max() > _MOST_NORMALISED else 1
+    shades = values.astype(np.float32) / white
+    if not (shades.min() >= -_OVERSHOOT and shades.max() <= 1 + _OVERSHOOT):  # NaN fails both
+        return None
+    return np.rint(shades.clip(0, 1) * 255).astype(np.uint8)
 
 
 def _as_tiff(values: np.ndarray) -> bytes:

@@ -39,7 +39,8 @@ def for_training(source: Source, config: DataConfig) -> Source:
     if config.ignore_labels and labels.ignores_images:
         source.notes.append(f"Left out {np.sum(~usable)} image(s) by data.ignore_labels.")
     elif not usable.all():
-        source.warnings.append(f"Left out {np.sum(~usable)} image(s) that have no label.")
+        count = np.sum(~usable)
+        source.warnings.append(f"Left out {count} image(s) whose label is empty or unknown.")
     learned = labels.present(source.splits == SPLITS.index(TRAIN))
     if not learned:
         raise UserError(f"Found no labelled images to train on.{so_far}")

@@ -19,6 +19,7 @@ from finetune_app.data.conventions import Conventions
 from finetune_app.data.label_file import locate_images
 from finetune_app.data.labels.headers import is_bookkeeping, named, usual
 from finetune_app.data.labels.lists import without_brackets
+from finetune_app.data.labels.locate import is_image_name
 from finetune_app.data.labels.records import read_records
 from finetune_app.data.labels.table import TableError
 from finetune_app.data.preprocessing import Preprocessing
@@ -34,11 +35,9 @@ def save_frame(frame: pd.DataFrame, folder: Path, trained: Preprocessing | None 
     """
     frame = _flat(frame)
     folder.mkdir(parents=True, exist_ok=True)
-    if trained:
-        is_deep = trained.is_deep
-    else:
+    if trained is None:
         columns = (frame[name] for name in frame.columns if frame[name].dtype == object)
-        is_deep = are_deep(filter(is_picture, chain.from_iterable(columns)))
+        trained = Preprocessing(is_deep=are_deep(filter(is_picture, chain.from_iterable(columns))))
 
     def save(content: bytes, suffix: str) -> Path:
         path = folder.absolute() / f"{hashlib.sha256(content).hexdigest()[:16]}{suffix}"
@@ -47,8 +46,7 @@ def save_frame(frame: pd.DataFrame, folder: Path, trained: Preprocessing | None 
         return path
 
     def save_picture(picture: Any) -> str:
-        content = as_content(picture, is_deep, trained.band_count if trained else 0)
-        return str(save(*as_file(content)))
+        return str(save(*as_file(as_content(picture, trained))))
 
     return save(_as_records(frame, save_picture).encode(), ".jsonl")
 
@@ -61,13 +59,16 @@ def images_of(
     header = list(frame.columns)
     if not (file_column and named(header, file_column)):
         file_column = None
-    if pictures := [name for name in header if any(map(is_picture, frame[name]))]:
-        places = named(pictures, str(file_column or conventions.file_column))
-        pictures = [pictures[at] for at in places or usual(pictures, "file")] or pictures
+    pictures = [name for name in header if any(map(is_picture, frame[name]))]
+    as_before = [header[at] for at in named(header, str(file_column or conventions.file_column))]
+    # Pictures beside the paths that training read may be masks. Beside ids, they are the images.
+    firsts = (frame[name].iloc[0] for name in as_before)
+    if file_column or any(is_picture(cell) or is_image_name(str(cell)) for cell in firsts):
+        pictures = [name for name in pictures if name in as_before]
+    if pictures := [pictures[at] for at in usual(pictures, "file")] or pictures:
         if len(pictures) > 1:
             raise UserError(f"Pass the column of images, of {', '.join(pictures)}.")
-        if places or not file_column:
-            return list(frame[pictures[0]])
+        return list(frame[pictures[0]])
     try:
         table = read_records(_as_records(frame, lambda _: ""), DataConfig(file_column=file_column))
         columns = [without_brackets(column, table) for column in table.columns]
@@ -83,12 +84,16 @@ def _as_records(frame: pd.DataFrame, name_picture: Callable[[Any], str]) -> str:
     def plain(cell: Any) -> Any:
         if is_picture(cell):
             return name_picture(cell)
+        if isinstance(cell, bytes):
+            return cell.decode(errors="backslashreplace")
         if isinstance(cell, torch.Tensor):
-            return plain(cell.tolist())
-        if isinstance(cell, np.ndarray) and cell.ndim != 1:
-            return plain(cell.item())
-        if isinstance(cell, np.ndarray | list | tuple | set):
-            return [plain(item) for item in cell]
+            return plain(cell.flatten().tolist() if cell.ndim else cell.item())
+        if isinstance(cell, np.ndarray):
+            return plain(list(cell.flat) if cell.ndim else cell[()])
+        if isinstance(cell, list | tuple | set):
+            items = [plain(item) for item in cell]
+            is_nested = len(items) == 1 and isinstance(items[0], list)
+            return items[0] if is_nested else items
         if isinstance(cell, float | np.floating) and not pd.isna(cell):
             return int(cell) if cell.is_integer() else float(str(cell))
         if pd.isna(cell):

@@ -12,13 +12,14 @@ import numpy as np
 
 from finetune_app.config import DataConfig
 from finetune_app.data.conventions import Conventions
+from finetune_app.data.labels.cells import is_flag
 from finetune_app.data.labels.columns import FROM_FOLDERS, Roles, read_groups, read_splits
 from finetune_app.data.labels.kind import Labels, stacked
 from finetune_app.data.labels.lists import without_brackets
 from finetune_app.data.labels.locate import Locator, split_in
 from finetune_app.data.labels.reading import read_table
 from finetune_app.data.labels.suggested import without_guesses
-from finetune_app.data.labels.table import NoSuchColumn, Table, TableError
+from finetune_app.data.labels.table import Column, NoSuchColumn, Table, TableError
 from finetune_app.data.masks import find_masks, look_like_masks, photo_near
 from finetune_app.data.samples import SPLITS, TEST, TRAIN, Coded, PackedNames, Source, split_codes
 from finetune_app.data.text import spelling
@@ -155,8 +156,11 @@ def _read(
 ) -> tuple[list[_Row], Labels]:
     """Where each split has a label file, `split` and `folder` are this one's."""
     table = _numbered(table)
-    if not kind.are_lists:
-        table = replace(table, columns=[without_brackets(c, table) for c in table.columns])
+    columns = [without_brackets(column, table) for column in table.columns]
+    if kind.are_lists:  # where a list of one is a list, unless it is a flag
+        pairs = zip(table.columns, columns, strict=True)
+        columns = [bare if _are_flags(bare, table) else written for written, bare in pairs]
+    table = replace(table, columns=columns)
     roles = Roles(table)
     file, split_column, chosen = roles.file(locator), roles.split(), roles.labels(kind)
     for column in (file, *roles.group):
@@ -172,15 +176,15 @@ def _read(
     is_loose = not any(fitting.values())
     if is_loose:
         fitting = {cell: locator.loosely(cell) for cell in fitting}
-        pairs = (f"{cell} is taken for {own[0]}" for cell, own in fitting.items() if own)
+        taken = (f"{cell} is taken for {own[0]}" for cell, own in fitting.items() if own)
         said = table.warnings if table.conventions.has_loose_names is False else table.notes
-        said.extend(f"No name is exact. For one, {pair}." for pair in islice(pairs, 1))
+        said.extend(f"No name is exact. For one, {pair}." for pair in islice(taken, 1))
     if table.conventions.has_loose_names is None:
         table.conventions.has_loose_names = is_loose
     rows = []
     unwanted = Globs(table.config.exclude)
-    columns = file.map(), file.lines, splits, labels.labelled, *groups
-    for cell, line, row_split, is_labelled, *group in zip(*columns, strict=True):
+    fields = file.map(), file.lines, splits, labels.labelled, *groups
+    for cell, line, row_split, is_labelled, *group in zip(*fields, strict=True):
         images = fitting[cell]
         if len(images) > 1:  # an addition's are listed without data.exclude
             images = [name for name in images if not unwanted.fit(name)] or images
@@ -191,6 +195,10 @@ def _read(
             missing = cell if is_labelled and not image else ""
             rows.append(_Row(image, line, row_split, missing, False, *group))
     return rows, labels
+
+
+def _are_flags(column: Column, table: Table) -> bool:
+    return all(cell and is_flag(cell) and cell not in table.known for cell in column.cells)
 
 
 def _numbered(table: Table) -> Table:

@@ -27,7 +27,7 @@ from finetune_app.runtime import hardware
 from finetune_app.runtime.errors import UserError
 from finetune_app.tasks.task import Question
 
-Picture = str | Path | Image.Image | np.ndarray | torch.Tensor
+Picture = str | Path | bytes | Image.Image | np.ndarray | torch.Tensor
 Pictures: TypeAlias = Picture | pd.DataFrame | Iterable[Picture]
 
 
@@ -182,7 +182,7 @@ def _prepared(
 ) -> Path | bytes | Image.Image:
     if isinstance(image, str | Path):
         return Path(root or "", image)
-    return as_content(image, preprocessing.is_deep, preprocessing.band_count)
+    return as_content(image, preprocessing)
 
 
 def _content(image: Path | bytes | Image.Image) -> bytes | Image.Image:

@@ -25,7 +25,7 @@ _USUAL = {
 # No labels: an index that pandas wrote, a key, a fold, a model's guess, and what Label
 # Studio notes of its own.
 _BOOKKEEPING = re.compile(
-    r"|#|unnamed\W*\d+|(.*[ _.-])?(id|idx|index|no|nr|row|k?fold)|.*(?-i:[a-z]I[Dd])"
+    r"|#|unnamed\W*[\d.]+|level_\d|(.*[ _.-])?(id|idx|index|no|nr|row|k?fold)|.*(?-i:[a-z]I[Dd])"
     r"|index\..+|guess|annotator|created_at|updated_at|lead_time",
     re.I,
 )

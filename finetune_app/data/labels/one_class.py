@@ -11,7 +11,7 @@ from finetune_app.data.labels.headers import multi_output_command, plain
 from finetune_app.data.labels.kind import UNLABELLED, Labels, Rows
 from finetune_app.data.labels.lists import example_of_a_list
 from finetune_app.data.labels.table import Column, Table, TableError, only
-from finetune_app.data.labels.unknown import are_values, without_unknown
+from finetune_app.data.labels.unknown import without_unknown
 from finetune_app.data.samples import Coded
 from finetune_app.data.text import normalized, spelling
 
@@ -96,12 +96,7 @@ def _refuse_classes_beside(flags: list[Column], table: Table) -> None:
 def _places(column: Column, table: Table) -> np.ndarray:
     """Each row's place among the cells, if it names a class."""
     column.refuse_open_quote()
-    # The name of a country or a continent, as often as R's mark. Among numbers it is no name.
-    is_name = "NA" in column.cells and not are_values([*column.cells, *table.known])
-    if is_name and not (table.known or table.config.plain_labels):
-        table.notes.append("NA is a class. If it means unknown, set 'data.ignore_labels=[NA]'.")
-    classes = ["NA"] if is_name and not table.known else table.known
-    column = without_unknown(column, table, classes)
+    column = without_unknown(column, table, table.known)
     if not (table.known or table.config.plain_labels):
         table.warnings.extend(_check_classes(list(filter(None, column.cells)), len(column.codes)))
     return np.where(column.map(bool, bool), column.codes, UNLABELLED)

@@ -135,6 +135,11 @@ def _settled_flags(columns: dict[str, Column], table: Table) -> dict[str, Column
     flags = flag_values(flag_table, table.config.empty_labels, gaps)
     settled = {}
     for (name, words), values in zip(answers.items(), flags.T.tolist(), strict=True):
+        if -1 in words and not table.conventions.minus_one_is_no:
+            table.notes.append(
+                f"-1 in the column {name} is unknown. If it is a class, set "
+                f"+data.column_kinds.{name}=class."
+            )
         minus_one = words.get(-1) if table.conventions.minus_one_is_no else None
         classes = {0: words.get(0) or minus_one or "0", 1: words[1]}
         coded = Coded.of(classes.get(value, "") for value in values)

@@ -12,7 +12,7 @@ from finetune_app.data.labels.cells import (
     is_unknown_name,
     number_and_unit,
 )
-from finetune_app.data.labels.table import Column, Table
+from finetune_app.data.labels.table import Column, Table, TableError
 from finetune_app.data.text import spelling
 
 
@@ -56,11 +56,21 @@ def unknown_marks(cells: Collection[str], table: Table, classes: Collection[str]
     """The cells that say that nobody knows. Among names, `None` and `-` are names too."""
     if table.config.plain_labels:
         return set()
-    test = is_unknown if are_values([*cells, *classes]) else is_unknown_name
-    return {cell for cell in cells if cell and test(cell) and cell not in classes}
+    are_names = not _are_values([*cells, *classes])
+    test = is_unknown_name if are_names else is_unknown
+    marks = {cell for cell in cells if cell and test(cell) and cell not in classes}
+    may_be_name = are_names and not classes and not Ignored(table.config.ignore_labels).fits("NA")
+    # Beside EU or APAC, it is North America as often as R's mark.
+    codes = (cell for cell in cells if cell.isupper() and len(cell) > 1 and cell not in marks)
+    if may_be_name and "NA" in marks and (code := next(codes, None)):
+        raise TableError(
+            f"NA beside {code} could be a label, or mean unknown. Set data.plain_labels=true if "
+            "it is a label, or else 'data.ignore_labels=[NA]'."
+        )
+    return marks
 
 
-def are_values(cells: Collection[str]) -> bool:
+def _are_values(cells: Collection[str]) -> bool:
     """Whether all that say something are numbers or flags, and no names."""
     known = [cell for cell in cells if not is_unknown(cell)]
     are_numbers = all(map(number_and_unit, known))
