@@ -152,6 +152,19 @@ def test_a_later_file_is_read_as_the_first(write, kind, header, first, later, ex
         np.testing.assert_array_equal(both.targets[len(trained) :], expected)
 
 
+def test_a_class_that_lost_its_zeros_is_scored_unless_two_fit(write):
+    config = DataConfig(**write("label", "12 7"))
+    assert list_labelled(config, KINDS["one"], ["007", "012"]).targets.tolist() == [1, 0]
+    with pytest.raises(UserError, match="no such classes"):
+        list_labelled(config, KINDS["one"], ["007", "07", "12"])
+
+
+@pytest.mark.parametrize("kind", ["several", "columns"])
+def test_empty_flags_that_mean_no_beside_zeros_are_counted(write, kind):
+    source = _open(kind, label_column=["a", "b"], **write("a,b", "1,0 0,1 ?,1 ,0"))
+    assert any(note.startswith("1 empty flag(s) mean no") for note in source.notes)
+
+
 def test_another_unit_in_a_later_file_is_refused(write):
     later = write("mass", "900_g", "later.csv", 10)["labels"]
     with pytest.raises(UserError, match=r"'900 g'.* in kg"):

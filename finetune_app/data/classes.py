@@ -65,7 +65,8 @@ def for_scoring(source: Source, config: DataConfig, classes: Sequence[str]) -> S
     """With a trained model's classes in its order, and the images that have a label."""
     labels = _spelled_once(source, replace(config, label_case="keep"))
     # A model's class stands for any spelling that fits no other.
-    fold = str.casefold if len({name.casefold() for name in classes}) == len(classes) else str
+    spelled, folds = list(map(spelling, classes)), (_loosely, str.casefold)
+    fold = next((own for own in folds if len(set(map(own, spelled))) == len(classes)), str)
     known = {fold(spelling(name)): name for name in classes}
     names = {old: new for old in labels.classes if (new := known.get(fold(spelling(old))))}
     if unknown := [name for name in labels.present() if name not in names]:
@@ -77,6 +78,11 @@ def for_scoring(source: Source, config: DataConfig, classes: Sequence[str]) -> S
         some = listing(compress(classes, lacking))
         source.warnings.append(f"The scores leave out what has no labels here:{some}")
     return replace(source, labels=labels).take(labels.labelled)
+
+
+def _loosely(name: str) -> str:
+    """pandas and spreadsheets turn the class 007 into 7."""
+    return name.lstrip("0") if name.isdecimal() else name.casefold()
 
 
 def _spelled_once(source: Source, config: DataConfig) -> Labels:

@@ -142,6 +142,11 @@ def flag_values(table: Table, empty: str, gaps: np.ndarray) -> np.ndarray:
     has_unknown = bool(np.isnan(flags[table.map(bool, bool)]).any())
     if conventions.empty_flag_is_no is None:
         conventions.empty_flag_is_no = has_unknown or 0 not in flags
+    if conventions.empty_flag_is_no and 0 in flags[~gaps]:
+        table.notes.append(
+            f"{gaps.sum():,} empty flag(s) mean no, as the file has another mark for unknown "
+            "(data.empty_labels)."
+        )
     flags[gaps] = 0 if conventions.empty_flag_is_no else np.nan
     return flags
 
