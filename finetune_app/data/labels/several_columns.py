@@ -141,8 +141,8 @@ def _settled_flags(columns: dict[str, Column], table: Table) -> dict[str, Column
                 f"+data.column_kinds.{name}=class."
             )
         minus_one = words.get(-1) if table.conventions.minus_one_is_no else None
-        classes = {0: words.get(0) or minus_one or "0", 1: words[1]}
-        coded = Coded.of(classes.get(value, "") for value in values)
+        written = {0: words.get(0) or minus_one or "0", 1: words[1]}
+        coded = Coded.of(written.get(value, "") for value in values)
         settled[name] = replace(columns[name], cells=coded.values, codes=coded.codes)
     return settled
 
