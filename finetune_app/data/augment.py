@@ -32,8 +32,16 @@ def uniform_draws(seed: int, view: int, positions: np.ndarray) -> np.ndarray:
 class Augmenter:
     """A random crop, flip and rotation in one resampling, then brightness and contrast."""
 
-    def __init__(self, config: AugmentConfig, preprocessing: Preprocessing, seed: int) -> None:
+    def __init__(
+        self,
+        config: AugmentConfig,
+        preprocessing: Preprocessing,
+        seed: int,
+        strongest: bool = False,
+    ) -> None:
+        """With `strongest`, every view goes to the config's limits, to test what they do."""
         self._config, self._preprocessing, self._seed = config, preprocessing, seed
+        self._strongest = strongest
 
     def view(self, decoded: torch.Tensor, positions: np.ndarray, view: int) -> torch.Tensor:
         """`positions` are the images' places in the training split."""
@@ -75,6 +83,10 @@ class Augmenter:
         area, aspect, x, y, flip, turn, *light, window = uniform_draws(
             self._seed, view, positions
         ).T
+        if self._strongest:  # not the angle: a half turn may change less than a quarter turn
+            area = flip = np.full(len(positions), -1.0)
+            aspect = np.sign(aspect)
+            light = list(np.sign(light))
 
         side = np.sqrt(config.min_area + (1 - config.min_area) * (area + 1) / 2)
         stretch = config.max_aspect ** (aspect / 2)

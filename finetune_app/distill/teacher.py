@@ -1,7 +1,8 @@
 """A trained model whose answers are computed once, and kept in the cache."""
 
 import hashlib
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import astuple, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from finetune_app.config import Config
+from finetune_app.config import AugmentConfig, Config
+from finetune_app.data.augment import Augmenter
 from finetune_app.data.samples import Source
 from finetune_app.inference.predictor import Predictor
 from finetune_app.models.model_folder import WEIGHTS
@@ -22,6 +24,8 @@ from finetune_app.runtime.timing import median_seconds
 from finetune_app.runtime.world import World
 from finetune_app.tasks.task import Scores, Task
 
+Forward = Callable[[torch.Tensor], torch.Tensor]  # from decoded images to logits
+
 _CPU_BATCH = 8  # larger ones leave the processor's cache
 _SECONDS_TO_TIME, _MOST_TIMED = 0.3, 15
 
@@ -33,8 +37,8 @@ class Teacher:
         folder = model_path(str(config.distill.teacher))
         predictor = Predictor.on_cpu(folder, config.distill.trust_code)
         _refuse_other_outputs(predictor.task, student)
-        self._task, self._student, self._cache, self._world = predictor.task, student, cache, world
-        self._columns = np.array([self._task.classes.index(name) for name in student.classes])
+        self.task, self._student, self._cache, self._world = predictor.task, student, cache, world
+        self._columns = np.array([self.task.classes.index(name) for name in student.classes])
         self.marks = predictor.seen.get("marks", np.zeros(0, np.int64))
         self.digest = world.on_main(lambda: _digest(folder))
         hardware.tune_allocator(sum(p.numel() for p in predictor.module.parameters()))
@@ -49,27 +53,60 @@ class Teacher:
 
     def logits(self, images: Source, rows: np.ndarray) -> np.ndarray:
         """For these images. NaN for an image that the teacher cannot read."""
-        predictor, width = self._predictor, len(self._columns)
+        return self._ask(self._key(images, rows), images, rows, lambda _: self._predictor.logits)
+
+    def logits_of_views(
+        self, images: Source, rows: np.ndarray, augment: AugmentConfig
+    ) -> np.ndarray:
+        """For one of the strongest views of each row. A repeated row gets another view."""
+        predictor = self._predictor
+        top, left = predictor.preprocessing.margins
+        height, width = predictor.preprocessing.input_size
+        # Views of the teacher's own crop, so that nothing but `augment` tells them from it.
+        uncropped = replace(predictor.preprocessing, crop_pct=1.0, windows=1)
+        augmenter = Augmenter(augment, uncropped, seed=0, strongest=True)
+
+        def forward_for(places: np.ndarray) -> Forward:
+            remaining = iter(places)
+
+            def forward(decoded: torch.Tensor) -> torch.Tensor:
+                crops = decoded[:, top : top + height, left : left + width].to(self._world.device)
+                positions = np.fromiter(remaining, np.int64, len(decoded))
+                return predictor.forward(augmenter.view(crops, positions, view=0))
+
+            return forward
+
+        key = f"{self._key(images, rows)}-{key_of(astuple(augment))}"
+        return self._ask(key, images, rows, forward_for)
+
+    def _ask(
+        self,
+        key: str,
+        images: Source,
+        rows: np.ndarray,
+        forward_for: Callable[[np.ndarray], Forward],
+    ) -> np.ndarray:
+        width = len(self._columns)
 
         def fill(places: np.ndarray) -> list[torch.Tensor]:
-            found = predictor.rows(predictor.logits, rows[places].tolist(), images.load)
+            found = self._predictor.rows(forward_for(places), rows[places].tolist(), images.load)
             logits = [r if isinstance(r, np.ndarray) else np.full(width, np.nan) for _, r in found]
             return [torch.tensor(np.stack(logits), dtype=torch.float32)]
 
-        key, column = self._key(images, rows), Column((width,), torch.float32)
+        column = Column((width,), torch.float32)
         [stored] = self._cache.entry(key, len(rows), [column], fill, "Asking the teacher")
         return stored.read(np.arange(len(rows))).numpy()
 
     def for_the_student(self, logits: np.ndarray) -> np.ndarray:
         """The student's logits that would give the teacher's calibrated answers."""
-        answers = (logits * self._task.scale + self._task.shift)[:, self._columns]
+        answers = (logits * self.task.scale + self.task.shift)[:, self._columns]
         return ((answers - self._student.shift) / self._student.scale).astype(np.float32)
 
     def scores(self, logits: np.ndarray, targets: np.ndarray) -> Scores:
         """`targets` go by the student's classes."""
         own = self._columns[targets] if targets.ndim == 1 else targets[:, self._columns.argsort()]
-        scores = self._task.scores(self._task.table(logits, own), own)
-        return {key: scores[key] for key in ("samples", *self._task.metrics)}
+        scores = self.task.scores(self.task.table(logits, own), own)
+        return {key: scores[key] for key in ("samples", *self.task.metrics)}
 
     def _key(self, images: Source, rows: np.ndarray) -> str:
         device = self._world.device.type

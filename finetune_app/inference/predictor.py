@@ -40,8 +40,8 @@ class Predictor(Classifier):
     precision: str = "auto"
 
     @classmethod
-    def on_cpu(cls, path: Path, trust_code: bool) -> "Predictor":
-        return cls(**vars(read_model(path, trust_code)))
+    def on_cpu(cls, path: Path, trust_code: bool, mapped: bool = False) -> "Predictor":
+        return cls(**vars(read_model(path, trust_code, mapped)))
 
     @classmethod
     def open(
@@ -68,7 +68,7 @@ class Predictor(Classifier):
 
     def logits(self, decoded: torch.Tensor) -> torch.Tensor:
         """For uint8 images (N, H, W, C), in float32 on the CPU."""
-        return self._forward(self.inputs(decoded))
+        return self.forward(self.inputs(decoded))
 
     def logits_and_novelty(self, decoded: torch.Tensor) -> torch.Tensor:
         """Novelty is the last column, and NaN if the model has none."""
@@ -76,7 +76,7 @@ class Predictor(Classifier):
             return nn.functional.pad(self.logits(decoded), (0, 1), value=torch.nan)
         pixels = pixel_statistics(inputs := self.inputs(decoded))
         with head_inputs(self.module.get_submodule(self.novelty.layer)) as taken:
-            logits = self._forward(inputs)
+            logits = self.forward(inputs)
             seen = Observed(logits, taken().reshape(len(logits), -1).cpu(), pixels.cpu())
         return torch.column_stack([logits, self.novelty(seen)])
 
@@ -84,7 +84,8 @@ class Predictor(Classifier):
         device = next(self.module.parameters()).device
         return self.preprocessing.centre_view(to_device(decoded, device))
 
-    def _forward(self, inputs: torch.Tensor) -> torch.Tensor:
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        """The logits of normalised images on the model's device."""
         device = inputs.device
         # 16 bits hold three digits, which is too few for numbers in the labels' own units.
         in_full = device.type == "cpu" or self.task.numbers.any()

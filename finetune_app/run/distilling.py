@@ -15,6 +15,7 @@ from finetune_app.distill import leaks
 from finetune_app.distill.asking import Asking
 from finetune_app.distill.lesson import Imitation, Lesson, joint_source, towards_labels
 from finetune_app.distill.teacher import Teacher
+from finetune_app.distill.views import check_views
 from finetune_app.run.prepare import Job
 from finetune_app.runtime.budget import Budget
 from finetune_app.runtime.errors import listing
@@ -23,8 +24,13 @@ from finetune_app.runtime.world import World
 from finetune_app.thaw.planner import Decision
 
 
-def with_teacher(job: Job, budget: Budget, world: World, decisions: list[Decision]) -> Job:
-    """Adds to `decisions` what it chose by the clock. A job without a teacher stays as it is."""
+def with_teacher(
+    job: Job, budget: Budget, world: World, decisions: list[Decision], request: Config | None
+) -> Job:
+    """Adds to `decisions` what it measured. A job without a teacher stays as it is.
+
+    A resume gives no `request`, as its plan is settled.
+    """
     config, task, count = job.config, job.task, len(job.dataset.source)
     if not config.distill.teacher:
         return job
@@ -32,6 +38,12 @@ def with_teacher(job: Job, budget: Budget, world: World, decisions: list[Decisio
     teacher = Teacher(config, task, job.cache, world)
     asking, rows = Asking(teacher, budget, world), np.arange(0)
     logits = asking.labelled(job.dataset)
+    if request:
+        augment = request.augment, config.augment
+        views = check_views(teacher, job.dataset, logits, *augment, budget, world)
+        config = config.with_values(views.values)
+        decisions.extend(views.decisions)
+        job.dataset.warnings.extend(views.warnings)
     if unlabelled:
         total, wanted = len(unlabelled), config.distill.images
         rows = np.random.default_rng(0).permutation(total)[:wanted]

@@ -151,7 +151,8 @@ class _Launch:
         config, given = world.on_main(lambda: self._open_backbone(config, source.classes))
         splits = world.on_main(lambda: earlier_splits(folder)) if self._found.continues else None
         job = prepare.load_job(config, source, given, world, splits=splits)
-        return with_teacher(job, self._budget, world, self._first_decisions)
+        request = None if self._found.continues else self._request
+        return with_teacher(job, self._budget, world, self._first_decisions, request)
 
     def _open_backbone(
         self, config: Config, classes: Sequence[str]
