@@ -24,6 +24,7 @@ hf = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
 
 IMAGES = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+PINNED = "b" * 40  # the revision that a repository keeps in pinned/
 
 
 class _Hub(BaseHTTPRequestHandler):
@@ -31,12 +32,14 @@ class _Hub(BaseHTTPRequestHandler):
         self.server.requests.append(self.path)
         repository, _, name = self.path[1:].partition("/resolve/")
         folder = self.server.root / repository
-        file = folder / name.partition("/")[2]
+        revision, _, file_name = name.partition("/")
+        is_pinned = revision == PINNED
+        file = folder / (f"pinned/{file_name}" if is_pinned else file_name)
         content = file.read_bytes() if name and file.is_file() and not self.server.fault else b""
         self.send_response(self.server.fault or (200 if content else 404))
         if not content and not self.server.fault:
             self.send_header("X-Error-Code", "EntryNotFound" if folder.exists() else "RepoNotFound")
-        self.send_header("X-Repo-Commit", "a" * 40)
+        self.send_header("X-Repo-Commit", PINNED if is_pinned else "a" * 40)
         self.send_header("ETag", hashlib.sha256(content).hexdigest())
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()
@@ -207,3 +210,77 @@ def test_an_adapter_of_a_timm_model(tmp_path):
     torch.testing.assert_close(
         features(build(tmp_path, config).module), expected, atol=1e-4, rtol=0
     )
+
+
+@pytest.mark.parametrize("named", ["adapter", "base", "timm base"])
+def test_an_adapter_gets_the_revision_of_its_base_that_it_pins(tmp_path, hub, named):
+    repository, tuned = hub.root / "own/base", tmp_path / "tuned"
+    for folder in (repository, repository / "pinned"):
+        model = _save_timm(folder, "test_vit", img_size=32) if "timm" in named else vit(folder)
+    layers = ["qkv"] if "timm" in named else ["q_proj"]
+    settings = peft.LoraConfig(target_modules=layers, revision=PINNED)
+    expected = adapt(model, tuned, settings, base="own/base")
+    config = {
+        "adapter": ModelConfig("huggingface", str(tuned)),
+        "base": ModelConfig("huggingface", "own/base", weights=str(tuned)),
+        "timm base": ModelConfig("timm", "hf-hub:own/base", weights=str(tuned)),
+    }[named]
+    merged = features(build(tmp_path, config).module)
+    torch.testing.assert_close(merged, expected, atol=1e-4, rtol=0)
+
+
+def _save_timm(folder, name="test_resnet", **args):
+    """Its config.json says apache-2.0, as the architecture's default weights do."""
+    model = timm.create_model(name, **args)
+    timm.models._hub.save_for_hf(model, folder, safe_serialization=True)
+    return model
+
+
+def _state_licence(folder, licence):
+    (folder / "README.md").write_text(f"---\nlicense: {licence}\n---\n")
+
+
+def test_the_licence_is_that_of_the_local_weights_that_were_used(tmp_path):
+    def licence(*keys, weights=None):
+        config = ModelConfig(*map(str, keys), weights=weights and str(weights))
+        return build(tmp_path, config).architecture.licence
+
+    free, restricted, net = tmp_path / "free", tmp_path / "restricted", tmp_path / "net"
+    vit(free)
+    vit(restricted)
+    _save_timm(net)
+    _state_licence(free, "mit")
+    assert licence("huggingface", free) == "mit"
+    assert licence("huggingface", free, weights=restricted) is None
+    for folder in (restricted, net):
+        _state_licence(folder, "cc-by-nc-4.0")
+    for weights in (restricted, restricted / "model.safetensors"):
+        assert licence("huggingface", free, weights=weights) == "cc-by-nc-4.0"
+    stray = shutil.copy(restricted / "model.safetensors", free / "other.safetensors")
+    assert licence("huggingface", free, weights=stray) is None
+    assert licence("timm", f"local-dir:{net}") == "cc-by-nc-4.0"
+    earlier = write(tmp_path / "earlier", build(tmp_path, ModelConfig("timm", str(net))))
+    assert licence("timm", "test_resnet", weights=earlier) == "cc-by-nc-4.0"
+
+
+def test_an_upload_does_not_get_the_licence_of_its_architecture(tmp_path, hub):
+    from huggingface_hub import hf_hub_download
+
+    for name in ("own/net", "own/cached", "own/silent"):
+        _save_timm(hub.root / name)
+    for name in ("own/net", "own/cached"):
+        _state_licence(hub.root / name, "cc-by-nc-4.0")
+    hf_hub_download("own/cached", "model.safetensors")  # as timm does, without the card
+    stored = json.loads((hub.root / "own/silent/config.json").read_text())
+    del stored["pretrained_cfg"]["license"]
+    (hub.root / "own/silent/config.json").write_text(json.dumps(stored))
+    for name, expected in {"own/net": "cc-by-nc-4.0", "own/cached": None, "own/silent": None}.items():
+        assert build(tmp_path, ModelConfig("timm", name)).architecture.licence == expected
+
+
+@pytest.mark.parametrize(("stated", "expected"), [("mit", "mit"), ("cc-by-nc-4.0", None)])
+def test_an_adapter_under_another_licence_than_its_base_leaves_none(tmp_path, hub, stated, expected):
+    adapt(vit(hub.root / "own/vit"), hub.root / "own/tuned", base="own/vit")
+    _state_licence(hub.root / "own/vit", "mit")
+    _state_licence(hub.root / "own/tuned", stated)
+    assert build(tmp_path, ModelConfig("huggingface", "own/tuned")).architecture.licence == expected

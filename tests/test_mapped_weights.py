@@ -2,6 +2,7 @@
 
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from support.backbones import CLASSES, build, write
 from support.runs import assert_same_weights
 from torch import nn
 
+from finetune_app import load_model
 from finetune_app.config import ModelConfig
 from finetune_app.models.mapped import OnDisk
 from finetune_app.models.model_folder import read_model
@@ -65,7 +67,7 @@ def test_weights_stay_in_files_from_start_to_folder(tmp_path, source):
     built = build(tmp_path, config)
     save_start(tmp_path / "start", built, CLASSES)
     loaded = load_start(tmp_path / "start", config)
-    read = read_model(write(tmp_path / "model", loaded))
+    read = read_model(write(tmp_path / "model", loaded), mapped=True)
     for module in (built.module, loaded.module, read.module):
         assert anonymous_share(module.parameters()) < 0.02
         assert_same_weights(module.state_dict(), built.module.state_dict())
@@ -94,3 +96,29 @@ def test_a_damaged_start_is_named(tmp_path):
     (path := tmp_path / "model.safetensors").write_bytes(path.read_bytes()[:-100])
     with pytest.raises(UserError, match="starting weights"):
         load_start(tmp_path, WIDE)
+
+
+def _library_config(library, folder):
+    if library == "timm":
+        return ModelConfig("timm", "test_resnet", pretrained=False)
+    if library == "custom":
+        return WIDE
+    hf = pytest.importorskip("transformers")
+    settings = hf.ResNetConfig(embedding_size=8, hidden_sizes=[64, 128], depths=[1, 1])
+    hf.ResNetForImageClassification(settings).save_pretrained(folder)
+    return ModelConfig("huggingface", str(folder))
+
+
+@pytest.mark.parametrize("library", ["custom", "timm", "huggingface"])
+def test_a_model_stays_as_it_is_when_its_file_is_overwritten(tmp_path, library):
+    config = _library_config(library, tmp_path / "published")
+    first = build(tmp_path, config)
+    folder = write(tmp_path / "model", first)
+    loaded = load_model(folder)
+    starting = build(tmp_path, replace(config, pretrained=True, weights=str(folder))).module
+
+    file = folder / "model.safetensors"
+    for content in (bytes(file.stat().st_size), b""):  # cp first empties the file that it replaces
+        file.write_bytes(content)
+        for module in (loaded, starting):
+            assert_same_weights(module.state_dict(), first.module.state_dict())

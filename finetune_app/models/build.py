@@ -18,11 +18,12 @@ from finetune_app.models.backbone import Backbone, lay_out
 from finetune_app.models.channels import first_convolution
 from finetune_app.models.libraries.library import Blueprint, Library, Size
 from finetune_app.models.libraries.registry import library_for
+from finetune_app.models.licences import local_licence, merged_licence
 from finetune_app.models.lora import add_adapters, choose_adapters
-from finetune_app.models.mapped import OnDisk, Weights
+from finetune_app.models.mapped import OnDisk, Weights, unmapped
 from finetune_app.models.misfits import check_fit, converting
 from finetune_app.models.origin import Origin, keep_known_rows, model_path, read_origin
-from finetune_app.models.peft_adapters import adapter_in, has_base_weights, merge_adapter
+from finetune_app.models.peft_adapters import adapter_in, has_base_weights, merge_adapter, pinned
 from finetune_app.models.probe import probe_model
 from finetune_app.models.recipes import DEPTH_DECAY, choose_rate
 from finetune_app.models.stages import Stage
@@ -82,18 +83,21 @@ def build_backbone(
         blueprint = _for_a_tile(blueprint, describe, config.tile_size)
     blueprint = _for_bands(blueprint, library, bands)
     architecture, size = blueprint.architecture, blueprint.preprocessing.input_shape
-    licence = origin.licence or (
-        library.licence(config) if config.pretrained and download else None
-    )
-    architecture = replace(architecture, licence=licence)
     is_published = config.pretrained and library.publishes_weights and not path
+    if path:
+        licence = local_licence(path)
+    else:
+        licence = library.licence(config) if is_published and download else None
+    if adapter:
+        licence = merged_licence(licence, adapter)
+    architecture = replace(architecture, licence=licence)
     notes, warnings = [], list(blueprint.warnings)
 
     weights: Weights | None = None
     with OnDisk(scratch):
         if path:
             names = library.blank(architecture, len(classes)).state_dict().keys()
-            weights, outside = strip_prefix(read_weights(path), names)
+            weights, outside = strip_prefix(unmapped(read_weights(path)), names)
             if outside:
                 warnings.append(
                     f"These weights lie beside the model's, unused:{listing(outside, 3)}"
@@ -161,7 +165,9 @@ def _without_adapter(config: ModelConfig, library: Library) -> tuple[ModelConfig
     if not config.weights:
         return config, folder
     if folder := adapter_in(model_path(config.weights)):
-        config = replace(config, weights=str(folder) if has_base_weights(folder) else None)
+        if has_base_weights(folder):
+            return replace(config, weights=str(folder)), folder
+        config = replace(config, name=config.name and pinned(config.name, folder), weights=None)
     return config, folder
 
 

@@ -17,8 +17,19 @@ def hub_file(repository: str, names: Sequence[str]) -> Path | None:
     if found := cached_file(repository, names):
         return found
     # The cache also remembers which files the hub did not have.
-    unknown = (name for name in names if _in_cache(repository, name) is None)
+    unknown = (name for name in names if not is_known(repository, name))
     return next(filter(None, (_download(repository, name) for name in unknown)), None)
+
+
+def file_beside(repository: str, name: str, weights: Sequence[str]) -> Path | None:
+    """A file that a model can do without is not asked for once its weights are in the cache."""
+    find = cached_file if cached_file(repository, weights) else hub_file
+    return find(repository, [name])
+
+
+def is_known(repository: str, name: str) -> bool:
+    """Whether the cache has this file, or knows that the hub has not."""
+    return _in_cache(repository, name) is not None
 
 
 def _in_cache(repository: str, name: str) -> object:

@@ -134,6 +134,11 @@ def assign_weights(module: nn.Module, weights: Mapping[str, torch.Tensor]) -> No
     module.load_state_dict(state)
 
 
+def unmapped(weights: Weights) -> Weights:
+    """Copies that stay as they are when their file is overwritten. Make them under `OnDisk`."""
+    return {name: tensor.clone() for name, tensor in weights.items()}
+
+
 def structural_copy(module: nn.Module) -> nn.Module:
     """A copy with modules, buffers and requires_grad flags of its own, on the same weights."""
     shared = {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in module.parameters()}

@@ -76,8 +76,11 @@ def write_model(
     write_record(folder / CONFIG, config)
 
 
-def read_model(path: str | Path, trust_code: bool = False) -> Classifier:
-    """`path` is a model folder, or the run folder that holds one. The weights stay mapped."""
+def read_model(path: str | Path, trust_code: bool = False, mapped: bool = False) -> Classifier:
+    """`path` is a model folder, or the run folder that holds one.
+
+    `mapped` weights cost no memory, but change with their file. That suits only a run's own folder.
+    """
     folder = model_path(path)
     for name in (CONFIG, WEIGHTS):
         if not (folder / name).is_file():
@@ -91,7 +94,8 @@ def read_model(path: str | Path, trust_code: bool = False) -> Classifier:
         if not trust_code:
             library.refuse_code(architecture, folder)
         preprocessing = Preprocessing.from_record(config["preprocessing"])
-        module = library.restore(architecture, len(classes), load_file(folder / WEIGHTS))
+        weights = load_file(folder / WEIGHTS, backend="mmap" if mapped else "pread")
+        module = library.restore(architecture, len(classes), weights)
         seen = dict(np.load(folder / SEEN)) if (folder / SEEN).exists() else {}
     task = stored_task(config.get("task", {}), classes)
     return Classifier(module.eval(), task, preprocessing, seen)

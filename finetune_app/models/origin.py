@@ -37,7 +37,7 @@ class Origin:
     classes: list[str] = field(default_factory=list)  # only in a folder that a run wrote
     preprocessing: Preprocessing | None = None
     task: dict[str, Any] = field(default_factory=dict)
-    licence: str | None = None
+    licence: str | None = None  # by config.json
     head: Head | None = None
 
 
@@ -58,7 +58,9 @@ def read_origin(path: Path) -> Origin:
             kept = config["classes"], preprocessing, config.get("task", {}), config.get("license")
             return Origin(folder, config["architecture"], *kept, stored_head(config.get("head")))
         if "pretrained_cfg" in config:
-            return Origin(folder, config["architecture"], [], from_timm(config["pretrained_cfg"]))
+            published = config["pretrained_cfg"]
+            licence = published.get("license")
+            return Origin(folder, config["architecture"], [], from_timm(published), licence=licence)
     return Origin(folder)
 
 

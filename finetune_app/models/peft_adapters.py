@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from finetune_app.models.mapped import Weights, assign_weights, structural_copy
+from finetune_app.models.mapped import Weights, assign_weights, structural_copy, unmapped
 from finetune_app.models.names import is_within
 from finetune_app.models.weight_files import FILE_NAMES, read_weights
 from finetune_app.runtime.blame import as_user_error
@@ -30,9 +30,8 @@ def has_base_weights(folder: Path) -> bool:
 
 
 def base_of(folder: Path) -> str:
-    """The folder or hub id of the model that was adapted."""
-    with as_user_error(f"Cannot read {folder / SETTINGS}", ValueError, KeyError, TypeError):
-        name = json.loads((folder / SETTINGS).read_bytes())["base_model_name_or_path"] or ""
+    """The folder, or the hub id with any pinned revision, of the model that was adapted."""
+    name, _ = _stated_base(folder)
     if name and not Path(name).exists() and (folder.parent / name).is_dir():
         return str(folder.parent / name)
     if not name or (name.startswith(("/", ".")) and not Path(name).is_dir()):
@@ -40,7 +39,24 @@ def base_of(folder: Path) -> str:
             f"The adapter in {folder} is for a model that is not here ({name or 'unnamed'}). Name "
             f"that with model.name=, and the adapter with model.weights={folder}."
         )
-    return str(name)
+    return pinned(name, folder)
+
+
+def pinned(name: str, folder: Path) -> str:
+    """`name`, at the adapter's revision if it is the hub id of the adapter's base."""
+    base, revision = _stated_base(folder)
+    # timm's names for one repository: hf-hub:timm/NAME, timm/NAME and NAME.
+    hub_id = re.sub(r"^hf[-_]hub:", "", base)
+    is_base = name in (base, hub_id, f"hf-hub:{hub_id}", hub_id.removeprefix("timm/"))
+    if not (revision and is_base) or "@" in name or Path(name).is_dir():
+        return name
+    return f"{hub_id}@{revision}"
+
+
+def _stated_base(folder: Path) -> tuple[str, str | None]:
+    with as_user_error(f"Cannot read {folder / SETTINGS}", ValueError, AttributeError):
+        settings = json.loads((folder / SETTINGS).read_bytes())
+        return settings.get("base_model_name_or_path") or "", settings.get("revision")
 
 
 def merge_adapter(
@@ -59,7 +75,7 @@ def merge_adapter(
     with as_user_error(f"Cannot merge the adapter in {folder}", *misfits):
         settings: Any = PeftConfig.from_pretrained(str(folder))
         mark = f".{PEFT_TYPE_TO_PREFIX_MAPPING[settings.peft_type]}"
-        added, replaced = _by_own_names(read_weights(file), mark, head, own_name)
+        added, replaced = _by_own_names(unmapped(read_weights(file)), mark, head, own_name)
         layers = {name.partition(mark)[0] for name in added}
         own = module.state_dict()
         if lost := sorted({*replaced, *(f"{layer}.weight" for layer in layers)} - own.keys()):

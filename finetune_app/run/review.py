@@ -154,7 +154,8 @@ def _heat_maps(
     trained = max((event.get("seconds", 0) for event in folder.history()), default=0)
     left = budget.seconds_left() + budget.reserve - budget.report_seconds
     # The run has just written this folder. Its weights stay mapped from the file, off the GPU.
-    predictor, pictures = Predictor.on_cpu(folder.model, trust_code=True), list[Any]()
+    predictor = Predictor.on_cpu(folder.model, trust_code=True, mapped=True)
+    pictures = list[Any]()
     draw, fewest = (spots_found, 2) if is_local else (heat_of_mistakes, 1)
     deadline = time.monotonic() + np.clip(min(_HEAT_SHARE * trained, left), *_HEAT_SECONDS)
     for picture in draw(predictor, dataset, mistakes):

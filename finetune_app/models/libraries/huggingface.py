@@ -16,10 +16,11 @@ from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.models import peft_adapters as peft
 from finetune_app.models.architecture import Architecture
 from finetune_app.models.channels import first_convolution, widened
-from finetune_app.models.hub import cached_file, hub_file
+from finetune_app.models.hub import file_beside, hub_file
 from finetune_app.models.libraries import huggingface_config as configs
 from finetune_app.models.libraries import huggingface_images as images
 from finetune_app.models.libraries.library import Blueprint, Library, Size, building
+from finetune_app.models.licences import CARD, card_licence
 from finetune_app.models.mapped import Weights
 from finetune_app.models.origin import CONFIG, Origin, model_path
 from finetune_app.models.weight_files import FILE_NAMES, read_weights, shard_names
@@ -28,7 +29,6 @@ from finetune_app.runtime.errors import UserError
 from finetune_app.tasks.registry import task_class
 
 _POSITIONS = re.compile(r"(?!text_model)(.*\.)?embeddings\.position_embedding(s|\.weight)")
-_CARD = "README.md"
 
 
 class HuggingFace(Library):
@@ -72,10 +72,12 @@ class HuggingFace(Library):
         if local := self.local_folder(config):
             folder = peft.adapter_in(local)
             has_base = peft.has_base_weights(local)
-        elif found := _beside_weights(name, peft.SETTINGS):
+        elif found := file_beside(name, peft.SETTINGS, FILE_NAMES):
             folder = found.parent
             hub_file(name, peft.WEIGHT_FILES)
             hub_file(name, images.FILES)
+            with suppress(UserError):  # a run can do without the licence
+                hub_file(name, [CARD])
             has_base = bool(hub_file(name, FILE_NAMES))
         else:
             return None
@@ -95,12 +97,8 @@ class HuggingFace(Library):
         return next((name for name in names if name in own), lost)
 
     def licence(self, config: ModelConfig) -> str | None:
-        from huggingface_hub import metadata_load
-
-        with suppress(Exception):  # many have no card, or one that cannot be read
-            folder = self.local_folder(config)
-            card = folder / _CARD if folder else _beside_weights(str(config.name), _CARD)
-            return (metadata_load(card) or {}).get("license") if card else None
+        with suppress(UserError):
+            return card_licence(file_beside(str(config.name), CARD, FILE_NAMES))
         return None
 
     def fetch(self, config: ModelConfig) -> Weights:
@@ -163,12 +161,6 @@ class HuggingFace(Library):
         if misfits := fit.missing + fit.other_shape + fit.left_over:
             raise RuntimeError(f"{misfits[0]} does not fit the model.")
         return module
-
-
-def _beside_weights(repository: str, name: str) -> Path | None:
-    """A file that a model can do without is not asked for once its weights are in the cache."""
-    find = cached_file if cached_file(repository, FILE_NAMES) else hub_file
-    return find(repository, [name])
 
 
 def _logits(_module: nn.Module, _inputs: object, output: Any) -> Any:

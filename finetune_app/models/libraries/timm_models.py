@@ -5,7 +5,7 @@ import logging
 import re
 from collections import UserDict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,12 @@ from torch import nn
 from finetune_app.config import ModelConfig
 from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.models.architecture import Architecture
-from finetune_app.models.hub import hub_file
+from finetune_app.models.hub import file_beside, hub_file, is_known
 from finetune_app.models.libraries.library import Blueprint, Library, Size, building
+from finetune_app.models.licences import CARD, card_licence
 from finetune_app.models.mapped import Weights
 from finetune_app.models.origin import CONFIG, TIMM_KEYS, Origin, from_timm, model_path
-from finetune_app.models.weight_files import read_weights
+from finetune_app.models.weight_files import FILE_NAMES, read_weights
 from finetune_app.models.weight_fit import Fit, watching_loads
 from finetune_app.runtime.blame import as_user_error
 from finetune_app.runtime.errors import UserError, suggestion
@@ -63,12 +64,22 @@ class Timm(Library):
         return path if name.startswith("local-dir:") or ("/" in name and path.is_dir()) else None
 
     def licence(self, config: ModelConfig) -> str | None:
-        return None if config.weights else self._look_up(config)[1].get("license")
+        hub_id = _hub_id(config)
+        licence: str | None = self._look_up(config)[1].get("license")
+        if _registered(hub_id.removeprefix("timm/")):
+            return licence
+        with suppress(UserError):
+            card = file_beside(hub_id, CARD, FILE_NAMES)
+            # An upload's config.json may only repeat the licence of the default weights.
+            if is_known(hub_id, CARD):
+                return card_licence(card) or licence
+        return None
 
     def fetch(self, config: ModelConfig) -> Weights:
         """Empty for a format that only timm's own loader reads, from its cache."""
         from timm.models import _hub
 
+        self.licence(config)  # the last time that the hub is asked for it
         _, published, _ = self._look_up(config)
         hub_id, file = published.get("hf_hub_id"), published.get("hf_hub_filename")
         if hub_id:
@@ -108,7 +119,7 @@ class Timm(Library):
     def _look_up(self, config: ModelConfig) -> tuple[str, dict[str, Any], dict[str, Any]]:
         """The registry's name for the architecture, its `pretrained_cfg`, and stored arguments."""
         folder = self.local_folder(config)
-        hub_id = re.sub(r"^hf[-_]hub:", "", str(config.name))
+        hub_id = _hub_id(config)
         name = hub_id.removeprefix("timm/")
         if not folder and (known := _registered(name)):
             return name, known, {}
@@ -124,9 +135,14 @@ class Timm(Library):
                 f"{config.name} is not a model that this timm knows. For a transformers model, "
                 "use model=huggingface."
             )
-        source = {"hf_hub_id": hub_id, "hf_hub_filename": None, "custom_load": False, "tag": None}
+        # These describe the architecture's default weights, and not this upload's.
+        source = {"hf_hub_filename": None, "custom_load": False, "tag": None, "license": None}
         published = known | source | stored.get("pretrained_cfg", stored) | {"hf_hub_id": hub_id}
         return stored["architecture"], published, stored.get("model_args") or {}
+
+
+def _hub_id(config: ModelConfig) -> str:
+    return re.sub(r"^hf[-_]hub:", "", str(config.name))
 
 
 def _registered(name: str) -> dict[str, Any] | None:
