@@ -115,11 +115,14 @@ def test_evaluate_scores_the_familiar_apart_and_hands_over_the_doubtful(trained,
     for key in ("familiar", "unfamiliar"):
         rows = [answer for answer in answers if answer["unfamiliar"] == (key == "unfamiliar")]
         assert [scores[key]["samples"], scores[key]["accuracy"]] == expected(rows)
-    half = scores["hand_over"][-1]
-    kept = [a for a in answers if not a["unfamiliar"] and a["confidence"] >= half["confidence"]]
-    assert (half["share"], len(kept)) == (0.5, 30)
-    assert [half["samples"], half["accuracy"]] == expected(kept)
-    assert scores["hand_over"][0]["accuracy"] == scores["accuracy"]
+    nothing, *rows = scores["hand_over"]
+    assert (nothing["share"], nothing["accuracy"]) == (0, scores["accuracy"])
+    for row in rows:
+        kept = [a for a in answers if not a["unfamiliar"] and a["confidence"] >= row["confidence"]]
+        assert [row["samples"], row["accuracy"]] == expected(kept)
+        assert row["share"] == pytest.approx(1 - len(kept) / 60, abs=1e-6)
+    assert rows[0]["samples"] == scores["familiar"]["samples"] <= 45
+    assert rows[-1]["share"] == 0.5
 
 
 @pytest.mark.parametrize("task", ["multi_label", "regression"])

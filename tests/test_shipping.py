@@ -153,3 +153,46 @@ def test_int8_needs_photos_that_the_model_has_not_learned(trained, photos, tmp_p
     assert "need --check" in command(*asked, status=1).err
     assert "trained on all" in command(*asked, "--check", photos / "train", status=1).err
     assert not list(tmp_path.iterdir())
+
+
+class Strict(Spiky):
+    """Three features, which the head has never seen above 0, rise where `layer` is rounded."""
+
+    def __init__(self, num_classes, layer):
+        super().__init__(num_classes)
+        self.layer = layer
+        self.fc = nn.Linear(6, num_classes)
+
+    def forward(self, x):
+        for number, conv in enumerate(self.convs):
+            exact = x[:, :3] * (1 + number / 10)
+            x = conv(x)
+            if number == self.layer:
+                rounding = ((x[:, :3] - exact).abs() - 1e-4).relu() * 1000
+        return self.fc(torch.cat([x[:, :3], rounding], 1).mean((2, 3)))
+
+
+def _export_strict(runs, unseen, layer):
+    run = _train(runs, "model._target_=test_shipping.Strict", f"+model.layer={layer}")
+    asked = "--output", runs.folder / "m.onnx", "--int8", "--end-to-end", "--check", unseen
+    return run, runs.folder / "m.onnx", command("export", run.path, *asked)
+
+
+def test_int8_keeps_layers_in_float_until_novelty_is_right(runs, unseen):
+    run, file, _ = _export_strict(runs, unseen, layer=0)
+    assert _int8_layers(file) == [False, False, True, True]
+    session, paths = onnxruntime.InferenceSession(file), sorted(unseen.rglob("*.png"))
+    feeds = ({"image": np.asarray(Image.open(path))} for path in paths)
+    novelty = np.array([session.run(["novelty"], feed)[0] for feed in feeds])
+    expected = np.array([answer["novelty"] for answer in predict(load_model(run.path), paths)])
+    assert np.abs(novelty - expected).mean() <= 0.05
+    assert np.mean((novelty > 0.95) != (expected > 0.95)) <= 0.02
+
+
+def test_int8_leaves_out_a_novelty_that_it_would_ruin(runs, unseen):
+    _, file, output = _export_strict(runs, unseen, layer=3)
+    assert "no `novelty` output" in output.err
+    assert "[probabilities] = session.run" in output.out
+    session = onnxruntime.InferenceSession(file)
+    assert [value.name for value in session.get_outputs()] == ["probabilities"]
+    assert _int8_layers(file) == [True] * 4

@@ -35,14 +35,14 @@ _USAGE = """\
 import json, numpy, onnxruntime
 session = onnxruntime.InferenceSession({file!r})
 images = numpy.zeros({shape}, "float32")  # yours, as the metadata's `preprocessing` says
-[{name}] = session.run(None, {{"images": images}})
-print(json.loads(session.get_modelmeta().custom_metadata_map["classes"]), {name})"""
+[{outputs}] = session.run(None, {{"images": images}})
+print(json.loads(session.get_modelmeta().custom_metadata_map["classes"]), {outputs})"""
 _USAGE_END_TO_END = """\
 import json, numpy, onnxruntime, PIL.Image, PIL.ImageOps
 session = onnxruntime.InferenceSession({file!r})
 image = PIL.ImageOps.exif_transpose(PIL.Image.open("photo.jpg")).convert("RGB")
-{name}, novelty = session.run(None, {{"image": numpy.asarray(image)}})
-print(json.loads(session.get_modelmeta().custom_metadata_map["classes"]), {name}, novelty)"""
+[{outputs}] = session.run(None, {{"image": numpy.asarray(image)}})
+print(json.loads(session.get_modelmeta().custom_metadata_map["classes"]), {outputs})"""
 
 
 class _Rescaled(nn.Module):
@@ -115,6 +115,7 @@ def export_onnx(
         found, notes = quantise(file, check) if int8 else (check.run(file), "")
         with _editing(file) as edited:
             _finish(edited, _metadata(task, preprocessing))
+            outputs = ", ".join(value.name for value in edited.graph.output)
         files, latency = sorted(Path(folder).iterdir()), check.latency(file)
         size = sum(path.stat().st_size for path in files)
         for path in files[1:]:
@@ -126,7 +127,7 @@ def export_onnx(
         f"Wrote {' and '.join(str(output.with_name(path.name)) for path in files)}\n"
         f"Size: {decimal(size)}.\n{notes}Latency: {latency}\n"
         f"Agreement with predict: {check.agreement(found)}\n\n"
-        + usage.format(file=str(output), name=name, shape=shape)
+        + usage.format(file=str(output), outputs=outputs, shape=shape)
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import onnxruntime
@@ -32,6 +32,11 @@ def open_session(file: Path) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = hardware.cores_per_rank(World())
     return onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+
+
+class NoveltyErrors(NamedTuple):
+    mean_difference: float
+    other_flags: float  # the share of images whose `unfamiliar` differs
 
 
 @dataclass(frozen=True)
@@ -77,16 +82,26 @@ class Check:
         """Like `outputs`. The file's first output must still be calibrated logits, or values."""
         session, task = open_session(file), self.task
         found = np.full(self.outputs.shape, np.nan)
+        has_novelty = session.get_outputs()[-1].name == "novelty"
         for row, feed in zip(found, self.feeds(), strict=True):
             rescaled, *others = session.run(None, feed)
             row[:-1] = (rescaled.ravel() - task.shift) / task.scale
-            row[-1] = others[-1] if others else np.nan
+            row[-1] = others[-1] if has_novelty else np.nan
         return found
 
     def scores(self, outputs: np.ndarray) -> Scores:
         assert self.targets is not None
         table = self.task.table(outputs[:, :-1].astype(np.float32), self.targets)
         return self.task.scores(table, self.targets)
+
+    def novelty_errors(self, found: np.ndarray) -> NoveltyErrors | None:
+        """Of what `run` found. None where the file gives no novelty."""
+        if np.isnan(found[:, -1]).all():
+            return None
+        in_file = found[:, -1].round(6)
+        in_model = self.outputs[:, -1].astype(float).round(6)
+        other_flags = (in_file > UNFAMILIAR_ABOVE) != (in_model > UNFAMILIAR_ABOVE)
+        return NoveltyErrors(np.abs(in_file - in_model).mean(), other_flags.mean())
 
     def agreement(self, found: np.ndarray) -> str:
         """Of what `run` found."""
@@ -97,9 +112,9 @@ class Check:
         if not task.numbers.any():
             same = [task.describe(a) == task.describe(b) for a, b in zip(ours, theirs, strict=True)]
             parts.insert(0, f"the same answer for {np.mean(same):.1%}")
-        if not np.isnan(found[:, -1]).any():
-            flags = [rows[:, -1].astype(float).round(6) > UNFAMILIAR_ABOVE for rows in both]
-            parts.append(f"the same `unfamiliar` for {np.equal(*flags).mean():.1%}")
+        if errors := self.novelty_errors(found):
+            parts.append(f"novelty differs by {errors.mean_difference:.2g} on average")
+            parts.append(f"the same `unfamiliar` for {1 - errors.other_flags:.1%}")
         if self.targets is None:
             return f"on {len(found)} generated images, {'; '.join(parts)}. --check takes yours."
         metric = task.metrics[0]

@@ -1,4 +1,4 @@
-"""Quantise an ONNX file as far as its score on labelled photos allows."""
+"""Quantise an ONNX file as far as its score and its novelty on labelled photos allow."""
 
 import logging
 import math
@@ -11,12 +11,15 @@ import numpy as np
 import onnx
 from onnxruntime import quantization
 
-from finetune_app.inference.export_check import Check
+from finetune_app.inference.export_check import Check, NoveltyErrors
 from finetune_app.runtime import terminal
 from finetune_app.runtime.errors import UserError, listing
 from finetune_app.tracking.wording import metric_title
 
 _MOST_LOSS = 0.01
+# About 5% of ordinary photos are unfamiliar, so a file that flags none of them is well past this.
+_MOST_OTHER_FLAGS = 0.02
+_MOST_NOVELTY_DIFFERENCE = 0.05
 _CALIBRATION_IMAGES, _ENOUGH_IMAGES = 64, 300
 # The shares of the layers that stay in float, tried in turn. The first layers have the widest
 # ranges and the fewest weights, so keeping them mends most and costs least.
@@ -34,6 +37,7 @@ def quantise(file: Path, check: Check) -> tuple[np.ndarray, str]:
     layers, tried = _layers(file), []
     with TemporaryDirectory(dir=file.parent) as folder:
         trial = Path(folder, "int8.onnx")
+        without_novelty = Path(folder, "without novelty.onnx")  # the smallest that keeps the score
         for kept in sorted({math.ceil(share * len(layers)) for share in _IN_FLOAT} - {len(layers)}):
             _quantise_layers(file, trial, layers[kept:], check)
             loss, metric = _loss(check, found := check.run(trial))
@@ -42,16 +46,50 @@ def quantise(file: Path, check: Check) -> tuple[np.ndarray, str]:
                 f"{which} of {len(layers)} layers below the head: "
                 f"{100 * max(loss, 0):.1f} points of {metric} lost"
             )
-            if round(loss, 9) <= _MOST_LOSS:
-                share = trial.stat().st_size / file.stat().st_size
-                trial.replace(file)
-                return found, f"int8: {share:.0%} of the size in float. Tried:{listing(tried)}\n"
+            if errors := check.novelty_errors(found):
+                tried[-1] += (
+                    f", novelty off by {errors.mean_difference:.2f}, "
+                    f"another `unfamiliar` for {errors.other_flags:.1%}"
+                )
+            if round(loss, 9) > _MOST_LOSS:
+                continue
+            if not errors or _is_close(errors):
+                return found, _replace(file, trial, tried)
+            if not without_novelty.exists():
+                _drop_novelty(trial, without_novelty)
+        if without_novelty.exists():
+            terminal.say(
+                "Warning: int8 changes this model's novelty, so the file has no `novelty` output. "
+                "If you need it, export without --int8.",
+                stderr=True,
+            )
+            return check.run(without_novelty), _replace(file, without_novelty, tried)
     if not tried:
         raise UserError("This model has no convolution or linear layer below its head to quantise.")
     raise UserError(
         f"In int8 this model loses more than a point, so no file was written. Tried:"
         f"{listing(tried)}\nExport it without --int8, or train a ResNet, which takes int8 well."
     )
+
+
+def _is_close(errors: NoveltyErrors) -> bool:
+    has_same_flags = errors.other_flags <= _MOST_OTHER_FLAGS
+    return has_same_flags and errors.mean_difference <= _MOST_NOVELTY_DIFFERENCE
+
+
+def _drop_novelty(file: Path, output: Path) -> None:
+    """With the nodes and weights that only it needs."""
+    model = onnx.load(file, "protobuf")
+    inputs = [value.name for value in model.graph.input]
+    outputs = [value.name for value in model.graph.output if value.name != "novelty"]
+    onnx.save(onnx.utils.Extractor(model).extract_model(inputs, outputs), output, "protobuf")
+
+
+def _replace(file: Path, quantised: Path, tried: list[str]) -> str:
+    """Returns lines for the report."""
+    share = quantised.stat().st_size / file.stat().st_size
+    quantised.replace(file)
+    return f"int8: {share:.0%} of the size in float. Tried:{listing(tried)}\n"
 
 
 def _layers(file: Path) -> list[str]:

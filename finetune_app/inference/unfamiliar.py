@@ -10,7 +10,7 @@ from finetune_app.tasks.task import Question, Scores, Task
 
 # A batch is unusual from three times the usual share, where chance explains it this rarely.
 _FAR_MORE, _CHANCE = 3, 0.001
-_HANDED_OVER = (0.0, 0.05, 0.1, 0.2, 0.3, 0.5)
+_HANDED_OVER = (0.05, 0.1, 0.2, 0.3, 0.5)
 
 
 class Answers:
@@ -60,16 +60,28 @@ def scores_by_familiarity(
     def scores(rows: np.ndarray) -> Scores | None:
         return task.scores_of_part(table[rows], targets[rows]) if len(rows) else None
 
-    # The unfamiliar go to a person first, and then the least confident, or else the most novel.
+    # Once any go to a person, all the unfamiliar do. Then the least confident, or the most novel.
     sign, field = (-1, "confidence") if "confidence" in answers[0] else (1, "novelty")
     flagged, doubt = (np.array([a[key] for a in answers]) for key in ("unfamiliar", field))
-    order, curve = np.lexsort([sign * doubt, flagged]), []
-    for share in _HANDED_OVER:
-        kept = order[: len(order) - int(share * len(order))]
-        limit = sign * float((sign * doubt[kept]).max())
-        curve.append({"share": share, field: limit, **(scores(kept) or {})})
+    doubt = sign * doubt
+    familiar = np.flatnonzero(~flagged)
+    selections = [np.arange(len(answers))]
+    for share in _HANDED_OVER if len(familiar) else ():
+        most_kept = len(answers) - int(share * len(answers))
+        limit = np.sort(doubt[familiar])[:most_kept][-1]
+        kept = familiar[doubt[familiar] <= limit]  # with its ties, as a user's rule would
+        if len(kept) < len(selections[-1]):
+            selections.append(kept)
+    curve = [
+        {
+            "share": round(1 - len(kept) / len(answers), 6),
+            field: sign * float(doubt[kept].max()),
+            **(scores(kept) or {}),
+        }
+        for kept in selections
+    ]
     return {
-        "familiar": scores(np.flatnonzero(~flagged)),
+        "familiar": scores(familiar),
         "unfamiliar": scores(np.flatnonzero(flagged)),
         "hand_over": curve,
     }
