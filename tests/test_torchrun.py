@@ -1,15 +1,20 @@
 """Whole launches under the real torchrun."""
 
+import fcntl
 import os
+import pty
+import select
 import signal
 import subprocess
+import sys
+import termios
 import time
 
 import pytest
 from support.ranks import TIMEOUT, free_port
 from support.reference import reference_weights
 from support.runs import TRAIN_PY, Run, assert_same_weights, torchrun, torchrun_command
-from support.wandb_server import offline_records
+from support.wandb_server import offline_records, offline_rows
 
 EVENTFUL = "model._target_=support.nets.Eventful"
 ARGUMENTS = ("+model.batchnorm=true", "+model.dropout=0.1")
@@ -137,3 +142,56 @@ def test_two_agents_sweep_both_fsdps_on_a_hybrid_mesh(runs):
         assert_same_weights(run.final_weights(), expected, 1e-5)
         [tracked] = run.path.glob("wandb/offline-run-*")
         assert {r.run.run_group for r in offline_records(tracked) if r.HasField("run")} == {"sweep"}
+
+
+def _hang_up_on(command, run):
+    """Starts the command on a terminal, and closes that once it trains. Returns its status."""
+    screen, terminal = pty.openpty()
+
+    def take_terminal():
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
+        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
+    process = subprocess.Popen(
+        command,
+        cwd=run.path.parent,
+        env=os.environ | {"TERM": "xterm"},
+        start_new_session=True,
+        preexec_fn=take_terminal,
+        **streams,
+    )
+    try:
+        events = run.path / "events.jsonl"
+        while not (events.exists() and '"validation"' in events.read_text()):
+            assert process.poll() is None
+            if select.select([screen], [], [], 0.05)[0]:
+                os.read(screen, 1 << 16)
+        os.close(terminal)
+        os.close(screen)
+        return process.wait(TIMEOUT)
+    finally:
+        process.terminate()
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_closed_terminal_saves_the_run(runs, ranks):
+    words = "thaw.phases=[{thaw:[all],steps:1000000}]", "tracker=wandb", "train.log_every_steps=1"
+    launcher = [sys.executable]
+    if ranks > 1:
+        launcher = torchrun_command("--nproc-per-node=2", f"--master-port={free_port()}")
+    run = Run(runs.folder / "run")
+    status = _hang_up_on([*launcher, TRAIN_PY, *runs.overrides("run", *words)], run)
+    assert ranks > 1 or status == 128 + signal.SIGHUP
+    assert run.summary["status"] == "interrupted"
+    assert run.checkpoints()[-1].name == f"step-{run.summary['steps']:09d}"
+    [tracked] = run.path.glob("wandb/offline-run-*")
+    assert offline_rows(tracked)[-1]["step"] == run.summary["steps"]
+
+
+@pytest.mark.slow
+def test_under_nohup_a_closed_terminal_stops_nothing(runs):
+    overrides = runs.overrides("run", "thaw.phases=[{thaw:[all],steps:100}]")
+    run = Run(runs.folder / "run")
+    assert _hang_up_on(["nohup", sys.executable, TRAIN_PY, *overrides], run) == 0
+    assert (run.summary["status"], run.summary["steps"]) == ("finished", 100)

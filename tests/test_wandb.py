@@ -163,3 +163,30 @@ def test_the_other_tasks_and_decisions_have_rows(runs, task, metric, table):
     )
     assert len(row[f"best/{table}"].data) == (31 if task == "regression" else 3)
     assert row["evidence"].get_column("a") == [1, "none"]
+
+
+FOLDS = (*TRACKED, "data.folds=2")
+
+
+def test_a_fold_whose_last_event_has_a_row_still_logs_its_results(runs):
+    ending_in_a_decision = "thaw.planner=auto", "train.validate_every_epochs=100"
+    assert runs.launch("run", *FOLDS, *ending_in_a_decision) == [0]
+    for number in "12":
+        fold = Run(runs.folder / "run/folds" / number)
+        assert event_row(fold.events()[-1])
+        [folder] = fold.path.glob("wandb/offline-run-*")
+        assert offline_rows(folder)[-1]["best/accuracy"] == fold.summary["validation"]["accuracy"]
+
+
+@pytest.mark.slow
+def test_a_fold_that_starts_over_loses_no_rows(runs, server):
+    online = {"WANDB_BASE_URL": server.url, "WANDB_API_KEY": KEY}
+    words = *FOLDS, "model._target_=support.nets.Eventful", "thaw.phases=[{thaw:[all],steps:6}]"
+    assert runs.launch("run", *words, environment=online | {"ACCIDENT": "error:5"}) == [1]
+    [rows] = (rows for name, rows in server.histories.items() if name.endswith("-1"))
+    failed = len(rows)
+    assert runs.launch("run", *words, "optim.lr=0.02", environment=online) == [0]
+    fold = Run(runs.folder / "run/folds/1")
+    assert len(fold.events("start")) == 1
+    assert _losses(rows[failed:]) == _losses(fold.events("train"), "loss")
+    assert rows[-1]["best/accuracy"] == fold.summary["validation"]["accuracy"]

@@ -96,12 +96,15 @@ class World:
 
     @contextmanager
     def deferring_signals(self) -> Iterator[None]:
-        """Note SIGTERM and Ctrl-C in `stop_signal`, so that all ranks can stop at one step."""
+        """Note SIGTERM, Ctrl-C and a hang-up in `stop_signal`, so that ranks stop at one step."""
 
         def note(number: int, _frame: object) -> None:
             self.stop_signal = number
 
-        before = {number: signal.signal(number, note) for number in (signal.SIGTERM, signal.SIGINT)}
+        numbers = [signal.SIGTERM, signal.SIGINT]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup asks to go on
+            numbers.append(signal.SIGHUP)
+        before = {number: signal.signal(number, note) for number in numbers}
         try:
             yield
         finally:

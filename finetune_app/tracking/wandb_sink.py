@@ -49,6 +49,7 @@ class _Run:
         self._name, self._launched = name, False
         self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         self._summary: dict[str, Any] = {}
+        self._earlier_events = folder.read_events()
 
     def show(self, event: Event) -> None:
         if event["event"] in _LAUNCHES:
@@ -98,10 +99,13 @@ class _Run:
         # resume. Event numbers only rise, so they are its step, and `step` is the x axis.
         run.define_metric("*", step_metric="step")
         run.log({}, step=0, commit=False)  # until a first row, a resumed run says that it is at 0
-        first_missing = number = run.step
+        free_step = run.step
+        # W&B may be ahead of the folder, as when a fold starts over. It has none of this launch.
+        first_missing = min(free_step, len(self._earlier_events))
         # It cannot drop rows either, so it keeps those of the steps that a resume does again.
-        sent = {_place(old): old for old in self._folder.read_events()[:first_missing]}
+        sent = {_place(old): old for old in self._earlier_events[:first_missing]}
         resumed = False
+        number = 0
         while event := self._events.get():
             number, twin = event["number"], sent.get(_place(event))
             if event["event"] in _LAUNCHES:
@@ -109,12 +113,14 @@ class _Run:
             # Without a checkpoint, the run may have started over with another config.
             redone = twin and (resumed or twin.get("loss") == event.get("loss"))
             if number >= first_missing and not redone and (row := event_row(event)):
-                run.log(row, step=number, commit=True)
+                free_step = max(free_step, number)
+                run.log(row, step=free_step, commit=True)
+                free_step += 1
         run.summary.update({key: self._summary[key] for key in ("status", "steps", "seconds")})
         if self._summary["validation"]:
             decisions = [event for event in self._folder.history() if event["event"] == "decision"]
             results = results_row(self._summary, decisions) | self._images()
-            run.log(results, step=number, commit=True)
+            run.log(results, step=max(free_step, number), commit=True)
         if seconds := self._model_seconds():
             self._upload_model(run, self._config.timeout + seconds)
 
