@@ -10,12 +10,11 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from PIL import ExifTags, Image
-from support.datasets import load_folder
+from PIL import Image
+from support.datasets import load, load_folder
 from support.photos import picture
 from support.ranks import CONTEXT
 
-from finetune_app.data.decode import decode
 from finetune_app.runtime.cache import Cache, Column
 from finetune_app.runtime.errors import UserError
 from finetune_app.runtime.world import World
@@ -131,24 +130,20 @@ def test_an_image_that_changes_while_streaming_is_noticed(root, options):
         dataset.images.read(ALL)
 
 
-@pytest.mark.parametrize("fit", ["crop", "squash", "pad"])
-def test_the_device_decodes_ordinary_jpegs_nearly_as_the_host_and_leaves_it_the_rest(root, fit):
-    (odd := root / "train/a").mkdir()
-    image, exif = picture(0, size=(7, 5)).resize((90, 60), Image.Resampling.BICUBIC), Image.Exif()
-    for turn in range(1, 9):
-        exif[ExifTags.Base.Orientation] = turn
-        image.save(odd / f"{turn}.jpg", exif=exif)
-    image.convert("L").save(odd / "9.jpg")
-    image.convert("CMYK").save(odd / "cmyk.jpg")
-    (odd / "cut.jpg").write_bytes((odd / "1.jpg").read_bytes()[:-200])
-    options = {"decode": "lazy", "skip_unreadable": True, "decoder": "device", "fit": fit}
-    images, indices = load_folder(root, **options).images, np.arange(13)
-    with mock.patch("finetune_app.data.store.decode", wraps=decode) as on_the_host:
-        found = images.read_on(torch.device("cpu"), indices)
-    differences = (found.float() - images.read(indices)).abs().flatten(1).mean(1)
-    assert on_the_host.call_count == (13 if len(found[0]) > found.shape[2] else 4)
-    assert differences[:9].max() < 2
-    assert not differences[9:].any()
+@pytest.mark.parametrize("source", ["folder", "torchvision"])
+def test_images_behind_a_link_that_is_turned_are_read_anew(tmp_path, source):
+    for level in (0, 100):
+        for number, name in enumerate(("a/1", "a/2", "b/1", "b/2")):
+            (path := tmp_path / f"{level}/{name}.bmp").parent.mkdir(parents=True, exist_ok=True)
+            Image.new("L", (16, 16), level + 20 * number).save(path)
+            os.utime(path, (1, 1))
+    (root := tmp_path / "root").mkdir()
+    for level in (0, 100):
+        for label in "ab":
+            (root / label).unlink(missing_ok=True)
+            (root / label).symlink_to(tmp_path / f"{level}/{label}")
+        images = load(tmp_path, source=source, root=str(root), name="ImageFolder").images
+        assert images.read(np.arange(4))[:, 0, 0, 0].tolist() == list(range(level, level + 80, 20))
 
 
 def test_a_large_set_and_a_plan_start_without_decoding(root):

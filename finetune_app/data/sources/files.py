@@ -10,6 +10,7 @@ import numpy as np
 
 from finetune_app.config import Config, DataConfig
 from finetune_app.data.classes import for_scoring
+from finetune_app.data.conventions import Conventions
 from finetune_app.data.folder import list_class_folders, list_images
 from finetune_app.data.label_file import list_label_files
 from finetune_app.data.labels.kind import Labels
@@ -18,7 +19,7 @@ from finetune_app.data.more_labels import with_more_labels
 from finetune_app.data.samples import MAX_IMAGES, Source, refuse_past
 from finetune_app.data.sources.archive import is_archive, unpacked
 from finetune_app.data.sources.turns import in_turns
-from finetune_app.data.walk import existing_folder
+from finetune_app.data.walk import existing_folder, file_state
 from finetune_app.runtime.errors import UserError, listing
 from finetune_app.runtime.world import World
 
@@ -38,11 +39,16 @@ def find(config: Config, world: World, kind: type[Labels]) -> Source:
     return world.on_main(list_all)
 
 
-def list_labelled(config: DataConfig, kind: type[Labels], classes: Sequence[str]) -> Source:
+def list_labelled(
+    config: DataConfig,
+    kind: type[Labels],
+    classes: Sequence[str],
+    conventions: Conventions | None = None,
+) -> Source:
     """Images to score a model with these classes on."""
     if not config.labels and kind is not OneClass:
         raise UserError("Class folders give one class an image. This model needs a label file.")
-    return for_scoring(_list_files(config, kind, classes), config, classes)
+    return for_scoring(_list_files(config, kind, classes, conventions), config, classes)
 
 
 def find_unlabelled(config: Config, world: World) -> Source:
@@ -59,9 +65,14 @@ def find_unlabelled(config: Config, world: World) -> Source:
     return world.on_main(list_all)
 
 
-def _list_files(config: DataConfig, kind: type[Labels], known: Sequence[str] = ()) -> Source:
+def _list_files(
+    config: DataConfig,
+    kind: type[Labels],
+    known: Sequence[str] = (),
+    conventions: Conventions | None = None,
+) -> Source:
     if config.labels:
-        return list_label_files(config, kind, known)
+        return list_label_files(config, kind, known, conventions)
     return list_class_folders(existing_folder(str(config.root), "data.root"), config)
 
 
@@ -73,8 +84,7 @@ def _stamped(source: Source, config: DataConfig) -> Source:
         source.warnings.append(problem)
     stamp, sizes = hashlib.sha256(bytes(source.root.resolve())), np.zeros(len(source), np.int64)
     for index in range(len(source)):
-        stat = os.stat(os.path.join(source.root, name := source.name(index)))
-        # ctime changes even when a copy keeps the old file's size and modification time.
-        stamp.update(ascii((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)).encode())
-        sizes[index] = stat.st_size
+        state = file_state(os.path.join(source.root, name := source.name(index)))
+        stamp.update(ascii((name, state)).encode())
+        sizes[index] = state[0]
     return replace(source, stamp=stamp.hexdigest(), sizes=sizes, missing=[])

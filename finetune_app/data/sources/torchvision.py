@@ -1,9 +1,11 @@
 """torchvision's data sets, by name."""
 
 import inspect
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from finetune_app.config import Config, DataConfig
@@ -12,6 +14,7 @@ from finetune_app.data.labels.kind import Labels
 from finetune_app.data.labels.one_class import OneClass
 from finetune_app.data.samples import TEST, TRAIN, VALIDATION, NumberedNames, Source, split_codes
 from finetune_app.data.sources.turns import in_turns
+from finetune_app.data.walk import all_files, stamp_of
 from finetune_app.runtime.cache import key_of
 from finetune_app.runtime.errors import UserError, first_line, suggestion
 from finetune_app.runtime.world import World
@@ -41,8 +44,7 @@ def find(config: Config, world: World, kind: type[Labels]) -> Source:
             raise UnreadableImage(first_line(error)) from error
         return image
 
-    files = (path for path in sorted(root.rglob("*")) if path.is_file())
-    stamp = world.on_main(lambda: key_of([(path, path.stat().st_ctime_ns) for path in files]))
+    stamp = world.on_main(lambda: stamp_of(all_files(root)))
     return Source(
         names,
         split_codes(splits),
@@ -100,7 +102,15 @@ def _class_names(dataset: Any) -> list[str]:
 
 
 def _labels(dataset: Any) -> list[int]:
-    for attribute in _LABEL_ATTRIBUTES:
-        if getattr(dataset, attribute, None) is not None:
-            return [int(label) for label in getattr(dataset, attribute)]
-    return [int(label) for _, label in getattr(dataset, "_samples", dataset)]
+    stored = (getattr(dataset, attribute, None) for attribute in _LABEL_ATTRIBUTES)
+    labels = next((labels for labels in stored if labels is not None), None)
+    if labels is None:
+        labels = [label for _, label in getattr(dataset, "_samples", dataset)]
+    array = np.array([np.asarray(label).tolist() for label in labels], dtype=object)
+    name = type(dataset).__name__
+    if name == "QMNIST":  # the class, and then the writer and the like
+        array = array[:, 0]
+    values = array.ravel().tolist()  # they may be a column vector
+    if len(values) != len(dataset) or not all(isinstance(value, Real) for value in values):
+        raise UserError(f"torchvision's {name} does not give one class for each image.")
+    return list(map(int, values))
