@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import ExitStack
 from unittest import mock
 
 import numpy as np
@@ -9,17 +10,23 @@ import pytest
 import torch
 from PIL import Image
 from support.commands import command
+from support.nets import Net
 from support.photos import make_photos
 from support.planted import planted_set
 from support.runs import Runs, assert_same_weights
 
 import finetune_app
 from finetune_app.config import TrainConfig
-from finetune_app.distill.lesson import Imitation, towards_labels
+from finetune_app.data.decode import decode
+from finetune_app.data.formats import UnavailableImage
+from finetune_app.data.sources.files import find_unlabelled
+from finetune_app.distill.lesson import Imitation, joint_source, towards_labels
 from finetune_app.distill.teacher import Teacher
 from finetune_app.inference.predictor import Predictor
+from finetune_app.run.prepare import open_labelled_source
 from finetune_app.runtime.budget import Budget
 from finetune_app.runtime.errors import UserError
+from finetune_app.runtime.world import World
 from finetune_app.tasks.multi_output import MultiOutput
 from finetune_app.tasks.regression import Regression
 from finetune_app.tasks.single_label import SingleLabel
@@ -122,6 +129,55 @@ def test_a_resume_is_exact_and_asks_the_teacher_nothing_twice(runs, teacher, mor
     assert_same_weights(run.final_weights(), whole.final_weights())
 
 
+def test_a_teacher_whose_code_has_changed_is_asked_again(runs, teacher, photos):
+    def accuracy(name):
+        summary = runs.train(name, FITTED, f"distill.teacher={teacher}").summary
+        return summary["distillation"]["teacher"]["validation"]["accuracy"]
+
+    before, forward = accuracy("before"), Net.forward
+    with mock.patch.object(Net, "forward", lambda net, images: forward(net, images.flip(1))):
+        expected = finetune_app.evaluate(finetune_app.load_model(teacher), photos / "val")
+        assert accuracy("after") == expected["accuracy"] != before
+
+
+@pytest.mark.parametrize("fault", ["no extra", "no memory"])
+def test_an_image_that_the_teacher_could_not_read_is_learned_once_it_can(
+    runs, teacher, more, fault
+):
+    asked = FITTED, *_from(teacher, more)
+    with ExitStack() as patches:
+        if fault == "no extra":
+            pytest.importorskip("pillow_heif").from_pillow(Image.new("RGB", (32, 32))).save(
+                more / "heic.jpg"
+            )
+            for module in ("data.formats", "data.store", "distill.teacher"):
+                patches.enter_context(mock.patch(f"finetune_app.{module}.READS_HEIC", False))
+        else:
+            Image.new("RGB", (32, 32)).save(more / "large.png")
+
+            def short_of_memory(content, preprocessing):
+                if content == (more / "large.png").read_bytes():
+                    raise UnavailableImage("too large to decode in the memory that is left")
+                return decode(content, preprocessing)
+
+            patches.enter_context(
+                mock.patch("finetune_app.inference.predictor.decode", short_of_memory)
+            )
+        assert runs.train("before", *asked).summary["distillation"]["unlabelled"] == 30
+    assert runs.train("after", *asked).summary["distillation"]["unlabelled"] == 31
+
+
+def test_the_same_rows_divided_otherwise_between_two_sources_have_another_stamp(runs, more):
+    config = runs.config("run", "distill.teacher=any", f"distill.unlabelled={more}")
+    labelled, unlabelled = open_labelled_source(config, World()), find_unlabelled(config, World())
+    first, second = (
+        joint_source(labelled.take(np.arange(count)), unlabelled, np.arange(count, 6))
+        for count in (2, 3)
+    )
+    assert first.load(2) != second.load(2)
+    assert first.stamp != second.stamp
+
+
 def test_two_ranks_learn_what_one_does(runs, teacher, more, two_ranks):
     asked = *_from(teacher, more), "optim=sgd"
     sharded = runs.train("sharded", *asked, "engine=fsdp2", on=two_ranks)
@@ -211,7 +267,8 @@ def test_the_teacher_gets_its_share_of_the_time_and_a_resume_keeps_that_choice(r
     ):
         time.monotonic.return_value = 0
         run = runs.train("run", *asked, "run.max_steps=2")
-    assert run.events("decision")[0]["choice"] == "128 of 300"
+    choices = {event["question"]: event["choice"] for event in run.events("decision")}
+    assert choices["How many unlabelled images?"] == "128 of 300"
     assert runs.train("run", *asked).summary["distillation"]["unlabelled"] == 128
 
 

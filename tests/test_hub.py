@@ -274,12 +274,18 @@ def test_an_upload_does_not_get_the_licence_of_its_architecture(tmp_path, hub):
     stored = json.loads((hub.root / "own/silent/config.json").read_text())
     del stored["pretrained_cfg"]["license"]
     (hub.root / "own/silent/config.json").write_text(json.dumps(stored))
-    for name, expected in {"own/net": "cc-by-nc-4.0", "own/cached": None, "own/silent": None}.items():
+    for name, expected in {
+        "own/net": "cc-by-nc-4.0",
+        "own/cached": None,
+        "own/silent": None,
+    }.items():
         assert build(tmp_path, ModelConfig("timm", name)).architecture.licence == expected
 
 
 @pytest.mark.parametrize(("stated", "expected"), [("mit", "mit"), ("cc-by-nc-4.0", None)])
-def test_an_adapter_under_another_licence_than_its_base_leaves_none(tmp_path, hub, stated, expected):
+def test_an_adapter_under_another_licence_than_its_base_leaves_none(
+    tmp_path, hub, stated, expected
+):
     adapt(vit(hub.root / "own/vit"), hub.root / "own/tuned", base="own/vit")
     _state_licence(hub.root / "own/vit", "mit")
     _state_licence(hub.root / "own/tuned", stated)

@@ -71,7 +71,9 @@ def joint_source(labelled: Source, unlabelled: Source | None, rows: np.ndarray) 
 
     names = [*map(labelled.name, range(count)), *map(unlabelled.name, rows)]
     splits = np.pad(labelled.splits, (0, len(rows)))
-    stamp = f"{labelled.stamp} {hexdigest([labelled.rows, rows])} {unlabelled.stamp}"
+    # Without the counts, a row could pass from one source to the other unnoticed.
+    taken = hexdigest([count, labelled.rows, len(rows), unlabelled.rows[rows]])
+    stamp = f"{labelled.stamp} {taken} {unlabelled.stamp}"
     return Source(PackedNames(names), splits, labels, load_row=load, stamp=stamp)
 
 

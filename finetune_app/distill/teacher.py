@@ -12,6 +12,9 @@ import torch
 
 from finetune_app.config import AugmentConfig, Config
 from finetune_app.data.augment import Augmenter
+from finetune_app.data.dicom import READS_DICOM
+from finetune_app.data.fingerprint import hexdigest
+from finetune_app.data.formats import READS_HEIC, UnavailableImage
 from finetune_app.data.samples import Source
 from finetune_app.inference.predictor import Predictor
 from finetune_app.models.model_folder import WEIGHTS
@@ -42,6 +45,7 @@ class Teacher:
         self.marks = predictor.seen.get("marks", np.zeros(0, np.int64))
         self.digest = world.on_main(lambda: _digest(folder))
         hardware.tune_allocator(sum(p.numel() for p in predictor.module.parameters()))
+        self._signature = world.on_main(lambda: _signature(predictor))
         self.figures = world.on_main(lambda: size_and_latency(folder, predictor))
         predictor.module.to(world.device)
         batch = _CPU_BATCH if world.device.type == "cpu" else predictor.batch_size
@@ -87,15 +91,22 @@ class Teacher:
         forward_for: Callable[[np.ndarray], Forward],
     ) -> np.ndarray:
         width = len(self._columns)
+        unavailable: list[int] = []
 
         def fill(places: np.ndarray) -> list[torch.Tensor]:
-            found = self._predictor.rows(forward_for(places), rows[places].tolist(), images.load)
+            forward = forward_for(places)
+            found = list(self._predictor.rows(forward, rows[places].tolist(), images.load))
+            unavailable.extend(row for row, r in found if isinstance(r, UnavailableImage))
             logits = [r if isinstance(r, np.ndarray) else np.full(width, np.nan) for _, r in found]
             return [torch.tensor(np.stack(logits), dtype=torch.float32)]
 
         column = Column((width,), torch.float32)
         [stored] = self._cache.entry(key, len(rows), [column], fill, "Asking the teacher")
-        return stored.read(np.arange(len(rows))).numpy()
+        answers = stored.read(np.arange(len(rows))).numpy()
+        if any(self._world.gather(unavailable)):  # the next run may be able to read those
+            self._cache.discard(key)
+            self._world.barrier()
+        return answers
 
     def for_the_student(self, logits: np.ndarray) -> np.ndarray:
         """The student's logits that would give the teacher's calibrated answers."""
@@ -111,7 +122,9 @@ class Teacher:
     def _key(self, images: Source, rows: np.ndarray) -> str:
         device = self._world.device.type
         machine = device, torch.__version__, *[self._predictor.precision] * (device != "cpu")
-        return "answers-" + key_of(self.digest, images.stamp, images.rows[rows].tolist(), machine)
+        # An entry also holds which images cannot be read, and installing an extra changes that.
+        asked = images.stamp, images.rows[rows].tolist(), READS_DICOM, READS_HEIC
+        return "answers-" + key_of(self.digest, self._signature, asked, machine)
 
 
 def size_and_latency(folder: Path, predictor: Predictor) -> dict[str, Any]:
@@ -134,6 +147,18 @@ def _digest(folder: Path) -> str:
         found = hashlib.file_digest(weights, "sha256")
     found.update((folder / CONFIG).read_bytes())
     return found.hexdigest()
+
+
+def _signature(predictor: Predictor) -> str:
+    """Of the logits for a fixed image, so it follows the model's code, which no folder holds."""
+    generator = torch.Generator().manual_seed(0)
+    noise = torch.randint(256, predictor.blank.shape, generator=generator, dtype=torch.uint8)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # or the last bits would depend on the number of ranks
+    try:
+        return hexdigest([predictor.logits(noise).numpy()])
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _refuse_other_outputs(teacher: Task, student: Task) -> None:
