@@ -1,7 +1,9 @@
 """The real wandb client: offline, against a stand-in on loopback, and against a closed port."""
 
+import json
 import shutil
 
+import pandas as pd
 import pytest
 import yaml
 from support.planted import planted_set
@@ -176,6 +178,18 @@ def test_a_fold_whose_last_event_has_a_row_still_logs_its_results(runs):
         assert event_row(fold.events()[-1])
         [folder] = fold.path.glob("wandb/offline-run-*")
         assert offline_rows(folder)[-1]["best/accuracy"] == fold.summary["validation"]["accuracy"]
+
+
+def test_under_a_sweeps_agent_the_trial_has_every_folds_scores(runs):
+    agent = {"WANDB_SWEEP_ID": "sweep1", "WANDB_RUN_ID": "trial1"}
+    assert runs.launch("run", *FOLDS, environment=agent) == [0]
+    [folder] = runs.folder.glob("run/**/offline-run-*")
+    [file] = folder.glob("files/media/table/folds_*.json")
+    table = json.loads(file.read_text())
+    logged = pd.DataFrame(table["data"], columns=table["columns"]).set_index("fold")
+    answers = pd.read_csv(runs.folder / "run/out_of_fold.csv")
+    expected = (answers["truth"] == answers["label"]).groupby(answers["fold"]).mean()
+    assert logged["accuracy"].to_dict() == pytest.approx(expected.to_dict())
 
 
 @pytest.mark.slow

@@ -51,6 +51,10 @@ def results_row(summary: dict[str, Any], decisions: Sequence[Event]) -> dict[str
             for column, own in scores.get("outputs", {}).items():
                 found = _split_results(own, (), own["classes"])
                 row |= {f"{prefix}/{column}/{name}": value for name, value in found.items()}
+    if "cross_validation" in summary:  # under a sweep's agent, the folds have no runs of their own
+        keys = "fold", "samples", *summary["metrics"]
+        folds = summary["cross_validation"]["folds"]
+        row["folds"] = _table([{key: fold[key] for key in keys} for fold in folds])
     if "distillation" in summary:
         columns = ("figure", "teacher", "student")
         row["distillation"] = _table(
