@@ -196,3 +196,24 @@ def test_int8_leaves_out_a_novelty_that_it_would_ruin(runs, unseen):
     session = onnxruntime.InferenceSession(file)
     assert [value.name for value in session.get_outputs()] == ["probabilities"]
     assert _int8_layers(file) == [True] * 4
+
+
+def test_the_lines_for_a_model_of_16_bit_images_name_their_range(runs):
+    random = np.random.default_rng(0)
+    for number in range(20):
+        path = runs.folder / "deep" / str(number % 2) / f"{number}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        levels = random.integers(1000, 2000, (16, 16), np.uint16) + 1000 * (number % 2)
+        Image.fromarray(levels).save(path)
+    run = _train(runs, f"data.root={runs.folder / 'deep'}", "data.value_range=[0,4000]")
+    file = runs.folder / "m.onnx"
+    usage = command("export", run.path, "--output", file, "--end-to-end").out.split("\n\n")[-1]
+    assert "convert" not in usage
+    subprocess.run([sys.executable, "-c", usage], check=True)
+
+    black, white = json.loads(re.search(r"value_range=(.*)", usage)[1])
+    grey = ((levels - black) / (white - black) * 255).round().astype(np.uint8)
+    [found, _] = onnxruntime.InferenceSession(file).run(None, {"image": np.dstack([grey] * 3)})
+    [expected] = predict(load_model(run.path), [path])
+    assert found.max() == pytest.approx(expected["confidence"], abs=0.01)
+    assert str(found.argmax()) == expected["label"]

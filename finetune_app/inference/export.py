@@ -43,6 +43,13 @@ session = onnxruntime.InferenceSession({file!r})
 image = PIL.ImageOps.exif_transpose(PIL.Image.open("photo.jpg")).convert("RGB")
 [{outputs}] = session.run(None, {{"image": numpy.asarray(image)}})
 print(json.loads(session.get_modelmeta().custom_metadata_map["classes"]), {outputs})"""
+# Pillow's `convert` would clip such images to white.
+_USAGE_END_TO_END_DEEP = """\
+import json, numpy, onnxruntime
+session = onnxruntime.InferenceSession({file!r})
+image = numpy.zeros((480, 640, 3), "uint8")  # yours, scaled to 8 bits by value_range={value_range}
+[{outputs}] = session.run(None, {{"image": image}})
+print(json.loads(session.get_modelmeta().custom_metadata_map["classes"]), {outputs})"""
 
 
 class _Rescaled(nn.Module):
@@ -122,12 +129,15 @@ def export_onnx(
             with replacing(output.with_name(path.name)) as beside:
                 path.replace(beside)
         file.replace(scratch)
-    usage = _USAGE_END_TO_END if end_to_end else _USAGE
+    usage = _USAGE
+    if end_to_end:
+        usage = _USAGE_END_TO_END_DEEP if preprocessing.is_deep else _USAGE_END_TO_END
+    value_range = preprocessing.to_record()["value_range"]
     return (
         f"Wrote {' and '.join(str(output.with_name(path.name)) for path in files)}\n"
         f"Size: {decimal(size)}.\n{notes}Latency: {latency}\n"
         f"Agreement with predict: {check.agreement(found)}\n\n"
-        + usage.format(file=str(output), outputs=outputs, shape=shape)
+        + usage.format(file=str(output), outputs=outputs, shape=shape, value_range=value_range)
     )
 
 
