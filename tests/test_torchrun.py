@@ -174,12 +174,17 @@ def _hang_up_on(command, run):
         process.terminate()
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_a_closed_terminal_saves_the_run(runs, ranks):
+@pytest.mark.parametrize(
+    ("ranks", "nohup"),
+    [(1, False), *(pytest.param(2, nohup, marks=pytest.mark.slow) for nohup in (False, True))],
+)
+def test_a_closed_terminal_saves_the_run(runs, ranks, nohup):
+    """torchrun passes a hang-up on to its ranks even under nohup."""
     words = "thaw.phases=[{thaw:[all],steps:1000000}]", "tracker=wandb", "train.log_every_steps=1"
     launcher = [sys.executable]
     if ranks > 1:
-        launcher = torchrun_command("--nproc-per-node=2", f"--master-port={free_port()}")
+        flags = "--nproc-per-node=2", f"--master-port={free_port()}"
+        launcher = ["nohup", *torchrun_command(*flags)] if nohup else torchrun_command(*flags)
     run = Run(runs.folder / "run")
     status = _hang_up_on([*launcher, TRAIN_PY, *runs.overrides("run", *words)], run)
     assert ranks > 1 or status == 128 + signal.SIGHUP
@@ -190,7 +195,7 @@ def test_a_closed_terminal_saves_the_run(runs, ranks):
 
 
 @pytest.mark.slow
-def test_under_nohup_a_closed_terminal_stops_nothing(runs):
+def test_under_nohup_a_closed_terminal_does_not_stop_a_lone_process(runs):
     overrides = runs.overrides("run", "thaw.phases=[{thaw:[all],steps:100}]")
     run = Run(runs.folder / "run")
     assert _hang_up_on(["nohup", sys.executable, TRAIN_PY, *overrides], run) == 0
