@@ -55,7 +55,8 @@ class Lesson:
         return np.union1d(self.dataset.trained_marks(refitted), self.teacher_marks)
 
     def summary(self, student: Path) -> dict[str, Any]:
-        predictor = Predictor.on_cpu(student, trust_code=True)  # this run has just written it
+        # This run has just written the folder.
+        predictor = Predictor.on_cpu(student, trust_code=True, mapped=True)
         return self.facts | {"student": size_and_latency(student, predictor)}
 
 
