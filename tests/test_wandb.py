@@ -1,7 +1,9 @@
 """The real wandb client: offline, against a stand-in on loopback, and against a closed port."""
 
+import json
 import shutil
 
+import pandas as pd
 import pytest
 import yaml
 from support.planted import planted_set
@@ -163,3 +165,42 @@ def test_the_other_tasks_and_decisions_have_rows(runs, task, metric, table):
     )
     assert len(row[f"best/{table}"].data) == (31 if task == "regression" else 3)
     assert row["evidence"].get_column("a") == [1, "none"]
+
+
+FOLDS = (*TRACKED, "data.folds=2")
+
+
+def test_a_fold_whose_last_event_has_a_row_still_logs_its_results(runs):
+    ending_in_a_decision = "thaw.planner=auto", "train.validate_every_epochs=100"
+    assert runs.launch("run", *FOLDS, *ending_in_a_decision) == [0]
+    for number in "12":
+        fold = Run(runs.folder / "run/folds" / number)
+        assert event_row(fold.events()[-1])
+        [folder] = fold.path.glob("wandb/offline-run-*")
+        assert offline_rows(folder)[-1]["best/accuracy"] == fold.summary["validation"]["accuracy"]
+
+
+def test_under_a_sweeps_agent_the_trial_has_every_folds_scores(runs):
+    agent = {"WANDB_SWEEP_ID": "sweep1", "WANDB_RUN_ID": "trial1"}
+    assert runs.launch("run", *FOLDS, environment=agent) == [0]
+    [folder] = runs.folder.glob("run/**/offline-run-*")
+    [file] = folder.glob("files/media/table/folds_*.json")
+    table = json.loads(file.read_text())
+    logged = pd.DataFrame(table["data"], columns=table["columns"]).set_index("fold")
+    answers = pd.read_csv(runs.folder / "run/out_of_fold.csv")
+    expected = (answers["truth"] == answers["label"]).groupby(answers["fold"]).mean()
+    assert logged["accuracy"].to_dict() == pytest.approx(expected.to_dict())
+
+
+@pytest.mark.slow
+def test_a_fold_that_starts_over_loses_no_rows(runs, server):
+    online = {"WANDB_BASE_URL": server.url, "WANDB_API_KEY": KEY}
+    words = *FOLDS, "model._target_=support.nets.Eventful", "thaw.phases=[{thaw:[all],steps:6}]"
+    assert runs.launch("run", *words, environment=online | {"ACCIDENT": "error:5"}) == [1]
+    [rows] = (rows for name, rows in server.histories.items() if name.endswith("-1"))
+    failed = len(rows)
+    assert runs.launch("run", *words, "optim.lr=0.02", environment=online) == [0]
+    fold = Run(runs.folder / "run/folds/1")
+    assert len(fold.events("start")) == 1
+    assert _losses(rows[failed:]) == _losses(fold.events("train"), "loss")
+    assert rows[-1]["best/accuracy"] == fold.summary["validation"]["accuracy"]

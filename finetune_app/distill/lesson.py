@@ -50,7 +50,8 @@ class Lesson:
     facts: dict[str, Any]
 
     def summary(self, student: Path) -> dict[str, Any]:
-        predictor = Predictor.on_cpu(student, trust_code=True)  # this run has just written it
+        # This run has just written the folder.
+        predictor = Predictor.on_cpu(student, trust_code=True, mapped=True)
         return self.facts | {"student": size_and_latency(student, predictor)}
 
 
@@ -66,7 +67,9 @@ def joint_source(labelled: Source, unlabelled: Source | None, rows: np.ndarray) 
 
     names = [*map(labelled.name, range(count)), *map(unlabelled.name, rows)]
     splits = np.pad(labelled.splits, (0, len(rows)))
-    stamp = f"{labelled.stamp} {hexdigest([labelled.rows, rows])} {unlabelled.stamp}"
+    # Without the counts, a row could pass from one source to the other unnoticed.
+    taken = hexdigest([count, labelled.rows, len(rows), unlabelled.rows[rows]])
+    stamp = f"{labelled.stamp} {taken} {unlabelled.stamp}"
     return Source(PackedNames(names), splits, labels, load_row=load, stamp=stamp)
 
 

@@ -35,14 +35,21 @@ _USAGE = """\
 import json, numpy, onnxruntime
 session = onnxruntime.InferenceSession({file!r})
 images = numpy.zeros({shape}, "float32")  # yours, as the metadata's `preprocessing` says
-[{name}] = session.run(None, {{"images": images}})
-print(json.loads(session.get_modelmeta().custom_metadata_map["classes"]), {name})"""
+[{outputs}] = session.run(None, {{"images": images}})
+print(json.loads(session.get_modelmeta().custom_metadata_map["classes"]), {outputs})"""
 _USAGE_END_TO_END = """\
 import json, numpy, onnxruntime, PIL.Image, PIL.ImageOps
 session = onnxruntime.InferenceSession({file!r})
 image = PIL.ImageOps.exif_transpose(PIL.Image.open("photo.jpg")).convert("RGB")
-{name}, novelty = session.run(None, {{"image": numpy.asarray(image)}})
-print(json.loads(session.get_modelmeta().custom_metadata_map["classes"]), {name}, novelty)"""
+[{outputs}] = session.run(None, {{"image": numpy.asarray(image)}})
+print(json.loads(session.get_modelmeta().custom_metadata_map["classes"]), {outputs})"""
+# Pillow's `convert` would clip such images to white.
+_USAGE_END_TO_END_DEEP = """\
+import json, numpy, onnxruntime
+session = onnxruntime.InferenceSession({file!r})
+image = numpy.zeros((480, 640, 3), "uint8")  # yours, scaled to 8 bits by value_range={value_range}
+[{outputs}] = session.run(None, {{"image": image}})
+print(json.loads(session.get_modelmeta().custom_metadata_map["classes"]), {outputs})"""
 
 
 class _Rescaled(nn.Module):
@@ -115,18 +122,22 @@ def export_onnx(
         found, notes = quantise(file, check) if int8 else (check.run(file), "")
         with _editing(file) as edited:
             _finish(edited, _metadata(task, preprocessing))
+            outputs = ", ".join(value.name for value in edited.graph.output)
         files, latency = sorted(Path(folder).iterdir()), check.latency(file)
         size = sum(path.stat().st_size for path in files)
         for path in files[1:]:
             with replacing(output.with_name(path.name)) as beside:
                 path.replace(beside)
         file.replace(scratch)
-    usage = _USAGE_END_TO_END if end_to_end else _USAGE
+    usage = _USAGE
+    if end_to_end:
+        usage = _USAGE_END_TO_END_DEEP if preprocessing.is_deep else _USAGE_END_TO_END
+    value_range = preprocessing.to_record()["value_range"]
     return (
         f"Wrote {' and '.join(str(output.with_name(path.name)) for path in files)}\n"
         f"Size: {decimal(size)}.\n{notes}Latency: {latency}\n"
         f"Agreement with predict: {check.agreement(found)}\n\n"
-        + usage.format(file=str(output), name=name, shape=shape)
+        + usage.format(file=str(output), outputs=outputs, shape=shape, value_range=value_range)
     )
 
 

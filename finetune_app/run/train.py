@@ -164,7 +164,8 @@ class _Launch:
         else:
             earlier = Earlier(world.on_main(lambda: prepare.seen_before(config)))
         job = prepare.load_job(config, source, given, world, weights=weights, earlier=earlier)
-        return with_teacher(job, self._budget, world, self._first_decisions)
+        request = None if self._found.continues else self._request
+        return with_teacher(job, self._budget, world, self._first_decisions, request)
 
     def _open_backbone(
         self, config: Config, classes: Sequence[str]
