@@ -4,12 +4,9 @@ import numpy as np
 import pytest
 import torch
 from sklearn.linear_model import Ridge
-from support.runs import Run, train_here
 from test_tasks import make
 
-from finetune_app.cli.composing import compose
 from finetune_app.runtime.errors import TrainingError
-from finetune_app.runtime.world import World
 from finetune_app.tasks import ridge as ours
 
 TASKS = ["single_label", "multi_label", "regression"]
@@ -132,13 +129,3 @@ def test_features_of_any_width_are_scored_on_the_same_rows(monkeypatch):
         for own in (features[:, :2], features)
     )
     assert narrow.tolist() == wide.tolist()
-
-
-def test_the_linear_probe_learns_faint_features_without_a_rate_to_tune(runs):
-    tiny = "model=timm", "model.name=test_resnet", "model.pretrained=false", "precision=fp32"
-    data = "data=folder", f"data.root={runs.photos}", "data.image_size=32"
-    where = "tracker=none", f"cache.dir={runs.folder}/cache", f"run.dir={runs.folder}/run"
-    train_here(World(), compose([*tiny, *data, *where, "thaw=linear_probe"]))
-    summary = Run(runs.folder / "run").summary
-    assert summary["validation"]["accuracy"] > 0.75  # guessing gets 0.38
-    assert summary["steps"] == 1

@@ -1,4 +1,4 @@
 shape: cosine
 warmup_steps: 20
 phases:
-  - {name: linear probe, thaw: [head], solve: auto, epochs: 8, min_steps: 300, lr_scale: 5}
+  - {name: linear probe, thaw: [head], epochs: 8, min_steps: 300, lr_scale: 5, refit_head: true}
