@@ -9,11 +9,13 @@ from finetune_app.data.neighbours import Links, close_pairs
 from finetune_app.data.samples import Source
 
 # See `close_pairs`. benchmarks/look_alikes.py measures what these do to the scores.
-_FEATURE_RATIO, _FEATURE_CLUSTER_RATIO = 0.65, 0.35
+_FEATURE_RATIO, _FEATURE_CLUSTER_RATIO = 0.8, 0.4
 _SKETCH_RATIO = 0.1
+_SMALL_CLASS_POWER = 0.8
+_LARGE_CLASS, _ACROSS_CLASSES = 30, 0.6
 # A family with more than this share of its class would leave too little to split. It keeps only
 # its closer links, by these steps.
-_MOST_OF_A_CLASS, _MOST_OF_ALL = 0.75, 0.5
+_MOST_OF_A_CLASS, _MOST_OF_ALL = 0.8, 0.5
 _TIGHTER = (0.9, 0.75, 0.6, 0.4, 0.0)
 
 
@@ -28,9 +30,16 @@ def find_look_alikes(
     links = Links(rows[links.pairs], links.distances)
     if source.targets.ndim > 1:
         return links
-    # Knowing an image of another class by heart gains a model nothing.
+    sizes = np.bincount(source.targets[rows], minlength=len(source.classes))
     first, second = source.targets[links.pairs.T]
-    return links.where(first == second)
+    # In a small class the tenth neighbour is of another class, beside which all classmates seem
+    # close. So they must be closer still.
+    distances = links.distances / ((sizes[first].clip(2, 11) - 1) / 10) ** _SMALL_CLASS_POWER
+    # A look-alike under another label would mislead the model about one that is held out, so the
+    # closest join too. But small classes that were joined could not each be split.
+    are_large = np.minimum(sizes[first], sizes[second]) >= _LARGE_CLASS
+    limits = np.where(first == second, 1.0, _ACROSS_CLASSES * are_large)
+    return Links(links.pairs, distances.astype(np.float32)).where(distances < limits)
 
 
 def join_look_alikes(

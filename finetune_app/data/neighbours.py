@@ -33,7 +33,7 @@ class Links(NamedTuple):
 
 
 def close_pairs(vectors: torch.Tensor, ratio: float, cluster_ratio: float) -> Links:
-    """By cosine distance: those under `ratio` times that to a row's tenth neighbour.
+    """By cosine distance: those under `ratio` times that of either row to its tenth neighbour.
 
     In a larger cluster the tenth neighbour is a member too. Such a cluster shows as a gap: its
     members are under `cluster_ratio` times as far away as the rows that come after them.
@@ -42,23 +42,30 @@ def close_pairs(vectors: torch.Tensor, ratio: float, cluster_ratio: float) -> Li
     if count < 3:
         return Links()
     units = functional.normalize(vectors.float())
-    neighbours = np.zeros((count, _REFERENCE), np.int64)
-    distances = np.full((count, _REFERENCE), np.inf, np.float32)
-    # A row near the edge of a leaf misses neighbours, so it takes the leaf that has its nearest.
-    looseness = np.full(count, np.inf)
+    width = min(_REFERENCE, count - 1)
+    neighbours, distances = np.zeros((count, width), np.int64), np.full((count, width), np.inf)
+    # How many neighbours are in a row's cluster, and the last of them, which holds it together.
+    cluster_sizes, farthest = np.zeros(count, np.int64), np.zeros(count, np.int64)
     random = np.random.default_rng(0)
     for _ in range(_TREES if count > _LEAF_ROWS else 1):
         for leaf in _leaves(units, np.arange(count), random):
             for rows, nearest, cosine in _nearest_in(units, leaf):
-                in_leaf = np.log(cosine[:, :_REFERENCE]).mean(1)
-                is_better = in_leaf < looseness[rows]
-                rows = rows[is_better]
-                ranks, relative = _linked_ranks(cosine[is_better], ratio, cluster_ratio)
-                neighbours[rows] = np.take_along_axis(nearest[is_better], ranks, 1)
-                distances[rows] = relative
-                looseness[rows] = in_leaf[is_better]
-    rows, columns = np.nonzero(distances < 1)
-    return Links(np.stack([rows, neighbours[rows, columns]], 1), distances[rows, columns])
+                # At the edge of a leaf a row misses neighbours, so it keeps those of its best leaf.
+                is_better = np.log(cosine[:, :width]).sum(1) < np.log(distances[rows]).sum(1)
+                rows, nearest, cosine = rows[is_better], nearest[is_better], cosine[is_better]
+                neighbours[rows], distances[rows] = nearest[:, :width], cosine[:, :width]
+                cluster_sizes[rows] = _before_a_gap(cosine, cluster_ratio)
+                farthest[rows] = nearest[np.arange(len(rows)), cluster_sizes[rows] - 1]
+
+    usual = distances[:, -1]
+    relative = distances / (ratio * np.minimum(usual[:, None], usual[neighbours]))
+    in_cluster = np.arange(width) < cluster_sizes[:, None]
+    relative[in_cluster] = relative[in_cluster].clip(max=_WEAKEST)
+    neighbours = np.column_stack([neighbours, farthest])
+    relative = np.column_stack([relative, np.where(cluster_sizes > width, _WEAKEST, np.inf)])
+    rows, ranks = np.nonzero(relative < 1)
+    pairs = np.stack([rows, neighbours[rows, ranks]], 1)
+    return Links(pairs, relative[rows, ranks].astype(np.float32))
 
 
 def _leaves(
@@ -86,21 +93,8 @@ def _nearest_in(units: torch.Tensor, leaf: np.ndarray) -> Iterator[tuple[np.ndar
         yield rows, leaf[nearest.indices.numpy()], nearest.values.clamp(min=1e-6).numpy()
 
 
-def _linked_ranks(
-    cosine: np.ndarray, ratio: float, cluster_ratio: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """For each row, the ranks of ten neighbours, and their distances as a share of the limit.
-
-    They are the nine nearest and the farthest of its cluster, which holds a cluster together.
-    """
-    last = cosine.shape[1] - 1
-    near = np.arange(_REFERENCE - 1).clip(max=last)
-    relative = cosine[:, near] / (ratio * cosine[:, [min(_REFERENCE - 1, last)]])
-
-    ranks = np.arange(last + 1)
-    half_as_many_again = np.minimum((ranks + 1) * 3 // 2, last)
-    is_gap = cosine < cluster_ratio * cosine[:, half_as_many_again]
-    farthest = np.where(is_gap, ranks, -1).max(1, keepdims=True)
-    chosen = np.hstack([np.tile(near, (len(cosine), 1)), farthest.clip(min=0)])
-    relative = np.hstack([relative, np.full(farthest.shape, np.inf)])
-    return chosen, np.where(chosen <= farthest, np.minimum(relative, _WEAKEST), relative)
+def _before_a_gap(distances: np.ndarray, ratio: float) -> np.ndarray:
+    """For each row, the most neighbours that are far nearer than half as many more, or 0."""
+    counts = np.arange(1, distances.shape[1] + 1)
+    beyond = np.maximum(counts * 3 // 2, _REFERENCE - 1).clip(max=len(counts) - 1)
+    return np.asarray(np.where(distances < ratio * distances[:, beyond], counts, 0).max(1))
