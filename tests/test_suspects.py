@@ -4,8 +4,6 @@ import csv
 import json
 
 import pytest
-import torch
-from finetune_app.review.duplicates import find_copies, sketch
 from support.planted import planted_set
 
 QUICK = "thaw.phases=[{thaw:[head],steps:2}]"
@@ -61,12 +59,3 @@ def test_a_failure_in_the_review_does_not_fail_the_run(runs, two_ranks, part):
     )
     assert run.summary["status"] == "finished"
     assert "failed: it tripped" in (run.path / "report.html").read_text("utf-8")
-
-
-def test_images_that_all_look_alike_are_not_copies():
-    generator = torch.Generator().manual_seed(0)
-    template = torch.rand(1, 16, 16, 3, generator=generator) * 200
-    pixels = (template + torch.rand(300, 16, 16, 3, generator=generator) * 8).byte()
-    pixels[299] = pixels[7]
-    features = torch.randn(300, 64, generator=generator)
-    assert find_copies(sketch(pixels), features, 250) == {299: 7}

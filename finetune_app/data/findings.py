@@ -113,7 +113,7 @@ def learned_before(relations: Relations, scored: Splits) -> list[str]:
     return [
         f"{count:,} of the {len(members):,} {split} images are no test of this model, as "
         f"{_EARLIER_MODEL}, was trained on them, and too few others are left. So the {split} "
-        "scores are too high. Add new images, or train that model with train.refit=false."
+        "scores are too high. Add images that are new to that model."
         for split, members in scored.items()
         if (count := int(relations.was_learned[members].sum()))
     ]

@@ -6,7 +6,7 @@ from finetune_app.config import Config
 from finetune_app.data.label_file import images_root
 from finetune_app.models.model_folder import write_model
 from finetune_app.models.origin import CONFIG
-from finetune_app.run.prepare import seen_before
+from finetune_app.run.parents import seen_by_parents
 from finetune_app.runtime import terminal
 from finetune_app.runtime.files import read_record, write_record
 from finetune_app.runtime.run_folder import RunFolder
@@ -18,7 +18,7 @@ _MARK, _SCRATCH = "is_first_model", ".first_model"
 def write_first_model(folder: RunFolder, request: Config, model: FirstModel) -> None:
     backbone, task, scratch = model.backbone, model.task, folder.path / _SCRATCH
     weights, record = task.export(model.weights, backbone.output_layers)
-    seen = {**(model.seen | seen_before(request)).to_arrays(), "root": request.data.root or "."}
+    seen = {**(model.seen | seen_by_parents(request)).to_arrays(), "root": request.data.root or "."}
     seen["absolute_root"] = images_root(request.data)
     drop_first_model(folder)
     write_model(

@@ -14,7 +14,6 @@ from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.data.relations import Earlier
 from finetune_app.data.sampler import Sampler
 from finetune_app.data.samples import TRAIN, VALIDATION, Source
-from finetune_app.data.seen import Seen
 from finetune_app.data.sources import open_source
 from finetune_app.distill.lesson import Lesson
 from finetune_app.engines.batch_share import small_share_warnings
@@ -29,7 +28,6 @@ from finetune_app.models.embedder import (
     embedder_side,
     embedder_weights,
 )
-from finetune_app.models.model_folder import read_seen
 from finetune_app.models.modes import updatable_norms
 from finetune_app.models.origin import backbone_of_weights, model_path, read_origin
 from finetune_app.runtime.cache import Cache
@@ -143,14 +141,6 @@ def look_alike_weights(
             f"split. A run downloads them where it can, as does `hf download timm/{NETWORK}`."
         )
     return weights
-
-
-def seen_before(config: Config) -> Seen:
-    """By the model that the run starts from, and by its teacher."""
-    seen = Seen()
-    for path in (config.model.weights or config.model.name, config.distill.teacher):
-        seen |= read_seen(path) if path else Seen()
-    return seen
 
 
 def load_job(

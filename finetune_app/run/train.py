@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ from finetune_app.features.cuts import CutFinder
 from finetune_app.models.backbone import Backbone
 from finetune_app.models.build import download_weights
 from finetune_app.models.start import has_start, load_start, save_start
-from finetune_app.run import opening, prepare
+from finetune_app.run import opening, parents, prepare
 from finetune_app.run.assemble import Setup, assemble_trainer
 from finetune_app.run.choosing import choose
 from finetune_app.run.distilling import with_teacher
@@ -153,19 +153,29 @@ class _Launch:
 
     def plan(self, config: Config, source: Source) -> Job:
         """Resolve the keys that follow from the backbone, and then those from the data."""
-        folder, world = self._folder, self._world
+        world, continues = self._world, self._found.continues
         # As for a huge model, until the size is known: the heap would keep gaps as large as it.
         hardware.tune_allocator(sys.maxsize)
+        job = self._load_job(config, source)
+        if not continues:
+            values = world.on_main(lambda: parents.before_refit(config, job.dataset))
+            if values:
+                job = self._load_job(config.with_values(values), source)
+                job.dataset.notes.extend(map(parents.BEFORE_REFIT.format, values))
+        request = None if continues else self._request
+        return with_teacher(job, self._budget, world, self._first_decisions, request)
+
+    def _load_job(self, config: Config, source: Source) -> Job:
+        folder, world = self._folder, self._world
+        source = replace(source, notes=list(source.notes), warnings=list(source.warnings))
         config, given = world.on_main(lambda: self._open_backbone(config, source.classes))
         with self._budget.paused():
             weights = prepare.look_alike_weights(config, source, world)
         if self._found.continues:
             earlier = world.on_main(lambda: opening.read_earlier(folder, config, source))
         else:
-            earlier = Earlier(world.on_main(lambda: prepare.seen_before(config)))
-        job = prepare.load_job(config, source, given, world, weights=weights, earlier=earlier)
-        request = None if self._found.continues else self._request
-        return with_teacher(job, self._budget, world, self._first_decisions, request)
+            earlier = Earlier(world.on_main(lambda: parents.seen_by_parents(config)))
+        return prepare.load_job(config, source, given, world, weights=weights, earlier=earlier)
 
     def _open_backbone(
         self, config: Config, classes: Sequence[str]
@@ -268,6 +278,9 @@ class _Launch:
     def _finish(self, trainer: Trainer, setup: Setup, held_out: OutOfFold | None) -> dict[str, Any]:
         job, folder, world, best = setup.job, self._folder, self._world, best_model(trainer)
         refit = prepare.wants_refit(job, setup.backbone, best.has_fitted_head)
+        if refit:
+            trainer.checkpointer.publish_best()
+        world.on_main(lambda: parents.keep_before_refit(folder, refit))
         if held_out:
             results = held_out.score(best, setup, folder)
         else:

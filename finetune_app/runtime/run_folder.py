@@ -37,6 +37,7 @@ class RunFolder:
         self.folds = path / "folds"
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
+        self.before_refit = path / "model_before_refit"
         self.report = path / "report.html"
 
     def fold(self, number: int) -> "RunFolder":
