@@ -237,9 +237,10 @@ def test_validation_is_on_what_the_teacher_has_not_seen_or_says_otherwise(runs, 
     assert not run.summary["distillation"]["flattered"]
 
     refitted = runs.train("refitted", root, FITTED, "train.refit=true")
-    run = runs.train("flattered", root, FITTED, *_from(refitted.path, more))
+    alone = shutil.copytree(refitted.path / "model", runs.folder / "model")
+    run = runs.train("flattered", root, FITTED, *_from(alone, more))
     assert run.summary["distillation"]["flattered"] == ["validation"]
-    assert "scores flatter both" in run.events("warning")[0]["message"]
+    assert "scores are too high" in run.events("warning")[0]["message"]
     for learned in (photos / "train", more):  # through the teacher, and without labels
         assert "trained on all" in command("evaluate", run.path, learned, status=1).err
 

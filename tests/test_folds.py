@@ -22,6 +22,7 @@ from finetune_app.config import PhaseConfig, ThawConfig
 from finetune_app.data.folds import deal
 from finetune_app.features.trunk_cache import TrunkCache
 from finetune_app.models.stages import Stage
+from finetune_app.run.folds import CrossValidation
 from finetune_app.run.recipe import path_to_best
 from finetune_app.runtime.errors import UserError
 from finetune_app.thaw.planner import Decision
@@ -167,42 +168,72 @@ def test_a_fold_may_hold_the_only_other_value(runs):
 
 
 class _Search:
-    """Notes which images it may read, and picks a size by whether the first is among them."""
+    """Notes which images it may read."""
 
     def __init__(self, config, source, *_):
-        size = 24 if source.splits[0] else 16
-        self.values, self.warnings = {"data.image_size": size}, []
+        self.values, self.warnings = {"data.image_size": 24}, []
         self.evidence = [{"path": source.name(i)} for i in np.flatnonzero(source.splits == 0)]
 
     def run(self):
-        return [Decision("Which model?", str(self.values["data.image_size"]), "", self.evidence)]
+        return [Decision("Which model?", "24", "", self.evidence)]
 
 
-def _stop_before(fold, original, self, setup, number, recorder):
-    if number == fold:
-        raise KeyboardInterrupt
-    return original(self, setup, number, recorder)
-
-
-def test_a_fold_is_scored_by_the_choice_of_a_search_that_never_saw_it(runs):
-    from finetune_app.run.folds import CrossValidation
-
-    words = FOLDS, HEAD, "data.image_size=null", "search.image_sizes=[16,24]"
+def _stopping_before(fold):
     train = CrossValidation._train
-    stop = "finetune_app.run.folds.CrossValidation._train", lambda *a: _stop_before(2, train, *a)
-    with pytest.raises(KeyboardInterrupt):
-        runs.train("run", *words, patches=[("finetune_app.run.choosing.Search", _Search), stop])
-    run = runs.train("run", *words, patches=[("finetune_app.run.choosing.Search", None)])
 
-    folds = {row["path"]: int(row["fold"]) for row in _rows(run)}
-    for decision, scored in zip(run.events("decision")[:2], ({3}, {1, 2}), strict=True):
-        assert {folds[row["path"]] for row in decision["evidence"]} == {1, 2, 3} - scored
-        size = decision["choice"]
-        alone = runs.train(size, FOLDS, HEAD, f"data.image_size={size}")
-        for fold in (1, 2, 3):
-            assert np.array_equal(_logits(run, fold), _logits(alone, fold)) == (fold in scored)
-        if scored == {3}:
-            assert_same_weights(run.best_weights(), alone.best_weights())
+    def stopping(self, number, recorder):
+        if number == fold:
+            raise KeyboardInterrupt
+        return train(self, number, recorder)
+
+    return "finetune_app.run.folds.CrossValidation._train", stopping
+
+
+def test_one_search_chooses_for_every_fold_and_the_shipped_model(runs):
+    words = FOLDS, HEAD, "data.image_size=null", "search.image_sizes=[16,24]"
+    search = "finetune_app.run.choosing.Search"
+    with pytest.raises(KeyboardInterrupt):
+        runs.train("run", *words, patches=[(search, _Search), _stopping_before(2)])
+    run = runs.train("run", *words, patches=[(search, None)])
+
+    assert len(run.events("decision")[0]["evidence"]) == 61
+    alone = runs.train("alone", FOLDS, HEAD, "data.image_size=24")
+    assert all(np.array_equal(_logits(run, fold), _logits(alone, fold)) for fold in (1, 2, 3))
+    assert_same_weights(run.best_weights(), alone.best_weights())
+
+
+def _epochs(run):
+    """Of the model that counts, for each fold and for the shipped one."""
+    steps = [fold["step"] for fold in run.summary["cross_validation"]["folds"]]
+    return [step / 41 for step in steps] + [run.summary["steps"] / 61]
+
+
+def test_all_models_take_the_steps_that_the_first_fold_had_time_for(runs):
+    endless = "thaw.phases=[{thaw:[all],steps:1000000}]", "train.validate_every_epochs=1000"
+    with pytest.raises(KeyboardInterrupt):
+        runs.train("run", FOLDS, *endless, "run.minutes=0.3", patches=[_stopping_before(2)])
+    run = runs.train("run", FOLDS, *endless, "run.minutes=60")
+    assert _epochs(run) == pytest.approx([_epochs(run)[0]] * 4, rel=0.05)
+    assert 10 < run.summary["steps"] < 1000000
+
+
+def test_all_folds_start_again_on_a_shorter_plan_if_the_time_is_gone(runs):
+    words = FOLDS, "thaw.phases=[{thaw:[head],steps:2},{thaw:[all],steps:400}]"
+    with pytest.raises(KeyboardInterrupt):
+        runs.train("run", *words, "run.minutes=30", patches=[_stopping_before(3)])
+    run = runs.train("run", *words, "run.minutes=0.001")
+    assert any("start again" in event["message"] for event in run.events("warning"))
+    steps = [fold["step"] for fold in run.summary["cross_validation"]["folds"]]
+    assert max(*steps, run.summary["steps"]) <= 3
+    assert (run.summary["steps_left"], len(set(steps))) == (0, 1)
+
+
+def test_later_folds_repeat_what_scores_chose_for_the_first(runs):
+    run = runs.train("run", FOLDS, STEERED)
+    second, third = (Run(run.path / "folds" / number) for number in "23")
+    stages = [[event["stages"] for event in own.events("phase")] for own in (second, third, run)]
+    assert stages[0] == stages[1] == stages[2]
+    assert second.summary["step"] == second.summary["steps"] == third.summary["steps"]
 
 
 def test_the_shipped_model_skips_what_a_fold_undid():

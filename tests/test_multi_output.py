@@ -295,7 +295,8 @@ def test_folds_by_group_on_two_ranks_score_each_column(trained, two_ranks):
         rows = [pair for pair in pairs if pair[0][column] and fold in ("", pair[1]["fold"])]
         truth, answers = ([kind(pair[side][column]) for pair in rows] for side in (0, 1))
         assert scores[name] == pytest.approx(measure(truth, answers), abs=1e-3)
-    assert pooled["outputs"]["colour"]["beats_guessing"]
+    assert pooled["colour/accuracy"] > pooled["baseline"]["colour/accuracy"]
+    assert pooled["groups"] == 12
 
     page = (run.path / "report.html").read_text()
     assert page.count("Confusion matrix of the out-of-fold images") == 2

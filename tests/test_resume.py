@@ -271,7 +271,7 @@ def test_a_lost_report_is_written_by_the_same_command(runs):
 
 def test_a_finished_run_is_found_before_any_image_is_read(runs):
     runs.train("run")
-    runs.train("run", patches=[("finetune_app.run.prepare.open_source", None)])
+    runs.train("run", patches=[("finetune_app.data.samples.Source.load", None)])
 
 
 def test_frozen_weights_are_stored_once_and_the_original_file_is_not_needed(runs):

@@ -1,5 +1,6 @@
 """What a release stored opens in every later one. Never regenerate a fixture: add one."""
 
+import csv
 import json
 import shutil
 from pathlib import Path
@@ -40,6 +41,35 @@ def test_a_stored_run_resumes_with_its_weights_optimizer_and_split(stored):
     assert main(["resume", "run"]) == 0
     assert (run.summary["status"], run.summary["steps"]) == ("finished", 8)
     assert json.loads(Path("run/dataset.json").read_text())["images"] == images
+
+
+@pytest.mark.parametrize("name", ["rival", "steered"])
+def test_stored_folds_keep_their_images_and_end_on_one_plan(tmp_path, monkeypatch, name):
+    """Both runs were stopped in their second fold. A second model had scored the first of one."""
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "v3-folds", tmp_path / "stored"))
+    shutil.copytree(FIXTURES / "v3/photos", "photos")
+    images = json.loads(Path(name, "dataset.json").read_text())["images"]
+    assert main(["resume", name]) == 0
+
+    run = Run(Path(name))
+    with (run.path / "out_of_fold.csv").open(newline="") as file:
+        folds = {row["path"]: f"fold {row['fold']}" for row in csv.DictReader(file)}
+    assert folds == {path: entry[0] for path, entry in images.items()}
+    starts = Run(run.path / "folds/1").events("start")
+    assert len(starts) == (2 if name == "rival" else 1)
+    assert not (run.path / "folds/rival").exists()
+
+
+@pytest.mark.parametrize("stored", [3], indirect=True)
+def test_a_stored_run_notices_a_new_image_before_and_after_it_finishes(stored, capsys):
+    old, new = Path("photos/train/red/0-1-00.png"), Path("photos/train/red/new.png")
+    for _ in ("stopped", "finished"):
+        shutil.copy(old, new)
+        with pytest.raises(SystemExit):
+            main(["resume", "run"])
+        assert "added: train/red/new.png" in capsys.readouterr().err
+        new.unlink()
+        assert main(["resume", "run"]) == 0
 
 
 @pytest.mark.parametrize("decoder", ["host", "device"])

@@ -102,10 +102,9 @@ def test_nothing_labelled_and_no_copy_is_suggested(trained, tmp_path):
 def test_a_model_without_its_run_still_knows_what_it_was_trained_on(trained, tmp_path):
     run, pool = trained
     shutil.copytree(run / "model", tmp_path / "model")
-    suggested(tmp_path / "model", pool / "red", output=tmp_path / "next.csv")
-    assert len(rows_of(tmp_path / "next.csv")) == 1  # the one that was held out
-    said = suggested(run, pool / "red", output=tmp_path / "next.csv", status=1).err
-    assert "has no label yet" in said
+    for model in (run, tmp_path / "model"):
+        said = suggested(model, pool / "red", output=tmp_path / "next.csv", status=1).err
+        assert "has no label yet" in said
 
 
 def test_a_csv_that_was_changed_is_never_replaced(trained, tmp_path):

@@ -75,15 +75,24 @@ def test_multi_label_scores_match_scikit_learn_with_ties_and_absent_labels(seed,
     truth = (random.random((rows, 3)) < [0.5, 0.3, 0.05]).astype(np.float32)
     task, _ = make("multi_label", truth)
     found = task.scores(table_of(task, logits, truth), truth)
+    present, occurring = truth.any(0), truth.any(0) | (logits > 0).any(0)
+
+    def mean(scores, labels):
+        return scores[labels].mean() if labels.any() else 0
+
     expected = {
-        "mean_average_precision": metrics.average_precision_score(truth, logits),
-        "macro_f1": metrics.f1_score(truth, logits > 0, average="macro"),
+        "mean_average_precision": mean(
+            metrics.average_precision_score(truth, logits, average=None), present
+        ),
+        "macro_f1": mean(metrics.f1_score(truth, logits > 0, average=None), occurring),
         "micro_f1": metrics.f1_score(truth, logits > 0, average="micro"),
         "loss": metrics.log_loss(truth.ravel(), expit(logits).ravel(), labels=[0, 1]),
     }
     assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-5)
     baseline = task.context(logits, truth)["baseline"]
-    constant = metrics.average_precision_score(truth, np.zeros_like(truth))
+    constant = mean(
+        metrics.average_precision_score(truth, np.zeros_like(truth), average=None), present
+    )
     assert baseline["mean_average_precision"] == pytest.approx(constant)
     guesses = (np.tile(guess, (rows, 1)) for guess in np.ndindex(2, 2, 2))
     best = max(metrics.f1_score(truth, guess, average="micro") for guess in guesses)

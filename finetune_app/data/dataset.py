@@ -289,9 +289,10 @@ def _add_findings(dataset: Dataset, usable: np.ndarray) -> None:
     warnings += findings.absent_classes(source, dataset.splits | scored)
 
     notes += findings.look_alike_families(relations)
-    warnings += findings.alike_classes(source, relations, scored)
     for split, members in scored.items():
         across = dataset.look_alikes_across(split)
+        if split == VALIDATION:
+            warnings += findings.alike_classes(source, relations, members, across)
         warnings += findings.look_alikes_across(source, relations, split, members, across)
     notes += findings.kept_for_training(relations, dataset.splits[TRAIN], scored)
     warnings += findings.learned_before(relations, scored)

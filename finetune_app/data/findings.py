@@ -76,8 +76,12 @@ def look_alike_families(relations: Relations) -> list[str]:
     ]
 
 
-def alike_classes(source: Source, relations: Relations, scored: Splits) -> list[str]:
-    parted = scored[VALIDATION][relations.is_parted[scored[VALIDATION]]]
+def alike_classes(
+    source: Source, relations: Relations, members: np.ndarray, across: dict[int, int]
+) -> list[str]:
+    """`members` are the validation images, and `across` their look-alikes in training."""
+    images = np.append(members, list(across.values())).astype(np.int64)
+    parted = images[relations.is_parted[images]]
     if not len(parted):
         return []
     problem = (
@@ -93,7 +97,7 @@ def look_alikes_across(
     source: Source, relations: Relations, split: str, members: np.ndarray, across: dict[int, int]
 ) -> list[str]:
     """Those in a class that looks all alike have their own warning."""
-    if relations.is_parted[list(across)].all():
+    if not across or (split == VALIDATION and relations.is_parted[list(across.values())].all()):
         return []
     return [
         f"{len(across):,} of the {len(members):,} {split} images have a look-alike among the "

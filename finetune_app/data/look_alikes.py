@@ -8,14 +8,20 @@ from finetune_app.data.decode import SKETCH_SIDE
 from finetune_app.data.neighbours import Links, close_pairs
 from finetune_app.data.samples import Source
 
-# See `close_pairs`. benchmarks/look_alikes.py measures what these do to the scores.
-_FEATURE_RATIO, _FEATURE_CLUSTER_RATIO = 0.8, 0.4
-_SKETCH_RATIO = 0.1
-_SMALL_CLASS_POWER = 0.8
-_LARGE_CLASS, _ACROSS_CLASSES = 30, 0.6
+# The ratios of `close_pairs`. benchmarks/look_alikes.py measures what they do to the scores.
+_CLUSTER_RATIO, _SKETCH_RATIO = 0.4, 0.1
+# By the size of an image's class. In a small one the tenth neighbour is of another class, beside
+# which all classmates seem close. In a large one, loose links would chain different objects.
+_CLASS_SIZES, _RATIOS = (2, 6, 11, 16, 60), (0.25, 0.46, 0.87, 0.87, 0.76)
+# A look-alike under another label would mislead the model about one that is held out, so it
+# joins too. But small classes that were joined could not each be split.
+_LARGE_CLASS, _RATIO_ACROSS_CLASSES = 30, 0.72
+# Among very many images, loose links chain thousands of different objects. Frames of a video and
+# clusters that stand apart are held by close ones.
+_LONG_CHAIN = 100
 # A family with more than this share of its class would leave too little to split. It keeps only
 # its closer links, by these steps.
-_MOST_OF_A_CLASS, _MOST_OF_ALL = 0.8, 0.5
+_MOST_OF_A_CLASS, _MOST_OF_ALL = 0.9, 0.5
 _TIGHTER = (0.9, 0.75, 0.6, 0.4, 0.0)
 
 
@@ -23,23 +29,30 @@ def find_look_alikes(
     source: Source, rows: np.ndarray, sketches: np.ndarray, stages: list[torch.Tensor]
 ) -> Links:
     """Among these images, which are no copies of each other. Each stage has a row for each."""
+    loosest = max(_RATIOS)
     links = close_pairs(_either_way_round(sketches[rows]), _SKETCH_RATIO, _SKETCH_RATIO)
     if stages:
         features = torch.cat([_standardised(stage) for stage in stages], 1)
-        links = links.extended(close_pairs(features, _FEATURE_RATIO, _FEATURE_CLUSTER_RATIO))
-    links = Links(rows[links.pairs], links.distances)
-    if source.targets.ndim > 1:
-        return links
+        links = links.extended(close_pairs(features, loosest, _CLUSTER_RATIO))
+    pairs = rows[links.pairs]
+    distances = links.distances * loosest / _ratios(source, rows, pairs)
+    links = Links(pairs, distances.astype(np.float32)).where(distances < 1)
+    for limit in _TIGHTER[:3]:
+        chains = linked(len(source), links.pairs.T)
+        is_long = np.bincount(chains)[chains[links.pairs[:, 0]]] > _LONG_CHAIN
+        links = links.where(~is_long | (links.distances < limit))
+    return links
+
+
+def _ratios(source: Source, rows: np.ndarray, pairs: np.ndarray) -> np.ndarray | float:
+    """How close each pair must be."""
+    if source.targets.ndim > 1:  # as if there were ten classes
+        return min(_RATIOS[-1], float(np.interp(len(rows) / 10, _CLASS_SIZES, _RATIOS)))
     sizes = np.bincount(source.targets[rows], minlength=len(source.classes))
-    first, second = source.targets[links.pairs.T]
-    # In a small class the tenth neighbour is of another class, beside which all classmates seem
-    # close. So they must be closer still.
-    distances = links.distances / ((sizes[first].clip(2, 11) - 1) / 10) ** _SMALL_CLASS_POWER
-    # A look-alike under another label would mislead the model about one that is held out, so the
-    # closest join too. But small classes that were joined could not each be split.
+    first, second = source.targets[pairs.T]
     are_large = np.minimum(sizes[first], sizes[second]) >= _LARGE_CLASS
-    limits = np.where(first == second, 1.0, _ACROSS_CLASSES * are_large)
-    return Links(links.pairs, distances.astype(np.float32)).where(distances < limits)
+    across = np.where(are_large, _RATIO_ACROSS_CLASSES, 1e-9)
+    return np.where(first == second, np.interp(sizes[first], _CLASS_SIZES, _RATIOS), across)
 
 
 def join_look_alikes(

@@ -14,9 +14,9 @@ from torch.nn import functional
 _REFERENCE = 10  # the neighbour whose distance is the usual one
 _LARGEST_CLUSTER = 1000
 # Past this many rows, neighbours are sought within the leaves of a few random trees.
-_LEAF_ROWS, _TREES = 4096, 3
-_ROWS_AT_ONCE = 512
-_WEAKEST = 0.99
+_LEAF_ROWS, _TREES = 3072, 3
+_ROWS_AT_ONCE = 256
+_IN_A_CLUSTER = 0.5  # the distance of a link that only a gap shows
 
 
 class Links(NamedTuple):
@@ -44,25 +44,25 @@ def close_pairs(vectors: torch.Tensor, ratio: float, cluster_ratio: float) -> Li
     units = functional.normalize(vectors.float())
     width = min(_REFERENCE, count - 1)
     neighbours, distances = np.zeros((count, width), np.int64), np.full((count, width), np.inf)
-    # How many neighbours are in a row's cluster, and the last of them, which holds it together.
     cluster_sizes, farthest = np.zeros(count, np.int64), np.zeros(count, np.int64)
     random = np.random.default_rng(0)
     for _ in range(_TREES if count > _LEAF_ROWS else 1):
         for leaf in _leaves(units, np.arange(count), random):
-            for rows, nearest, cosine in _nearest_in(units, leaf):
+            for found in _nearest_in(units, leaf, width, cluster_ratio):
                 # At the edge of a leaf a row misses neighbours, so it keeps those of its best leaf.
-                is_better = np.log(cosine[:, :width]).sum(1) < np.log(distances[rows]).sum(1)
-                rows, nearest, cosine = rows[is_better], nearest[is_better], cosine[is_better]
-                neighbours[rows], distances[rows] = nearest[:, :width], cosine[:, :width]
-                cluster_sizes[rows] = _before_a_gap(cosine, cluster_ratio)
-                farthest[rows] = nearest[np.arange(len(rows)), cluster_sizes[rows] - 1]
+                is_better = np.log(found.distances).sum(1) < np.log(distances[found.rows]).sum(1)
+                rows = found.rows[is_better]
+                neighbours[rows] = found.neighbours[is_better]
+                distances[rows] = found.distances[is_better]
+                cluster_sizes[rows] = found.cluster_sizes[is_better]
+                farthest[rows] = found.farthest[is_better]
 
     usual = distances[:, -1]
     relative = distances / (ratio * np.minimum(usual[:, None], usual[neighbours]))
     in_cluster = np.arange(width) < cluster_sizes[:, None]
-    relative[in_cluster] = relative[in_cluster].clip(max=_WEAKEST)
+    relative[in_cluster] = relative[in_cluster].clip(max=_IN_A_CLUSTER)
     neighbours = np.column_stack([neighbours, farthest])
-    relative = np.column_stack([relative, np.where(cluster_sizes > width, _WEAKEST, np.inf)])
+    relative = np.column_stack([relative, np.where(cluster_sizes > width, _IN_A_CLUSTER, np.inf)])
     rows, ranks = np.nonzero(relative < 1)
     pairs = np.stack([rows, neighbours[rows, ranks]], 1)
     return Links(pairs, relative[rows, ranks].astype(np.float32))
@@ -81,20 +81,36 @@ def _leaves(
         yield from _leaves(units, half, random)
 
 
-def _nearest_in(units: torch.Tensor, leaf: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
-    """Some rows at a time, with their neighbours and the distances to those, nearest first."""
+class _Nearest(NamedTuple):
+    rows: np.ndarray
+    neighbours: np.ndarray  # the nearest first
+    distances: np.ndarray
+    cluster_sizes: np.ndarray  # how many neighbours are in a row's cluster
+    farthest: np.ndarray  # of those. The link to it holds a large cluster together
+
+
+def _nearest_in(
+    units: torch.Tensor, leaf: np.ndarray, width: int, cluster_ratio: float
+) -> Iterator[_Nearest]:
+    """Some rows at a time."""
     members = units[leaf]
-    count = min(len(leaf) - 1, _LARGEST_CLUSTER * 3 // 2)
     for start in range(0, len(leaf), _ROWS_AT_ONCE):
-        distances = 1 - members[start : start + _ROWS_AT_ONCE] @ members.T
+        similarities = members[start : start + _ROWS_AT_ONCE] @ members.T
+        distances = similarities.neg_().add_(1).clamp_(min=1e-6)
         distances.diagonal(start).fill_(torch.inf)
-        nearest = distances.topk(count, largest=False)
+        nearest = distances.topk(width, largest=False).indices.numpy()
+        # NumPy sorts values many times faster than their places can be had.
+        in_order = np.sort(distances.numpy())[:, : min(len(leaf) - 1, _LARGEST_CLUSTER * 3 // 2)]
+        sizes = _before_a_gap(in_order, cluster_ratio)
+        radii = in_order[np.arange(len(sizes)), sizes - 1]
+        farthest = (distances.numpy() == radii[:, None]).argmax(1)
         rows = leaf[start : start + _ROWS_AT_ONCE]
-        yield rows, leaf[nearest.indices.numpy()], nearest.values.clamp(min=1e-6).numpy()
+        yield _Nearest(rows, leaf[nearest], in_order[:, :width], sizes, leaf[farthest])
 
 
 def _before_a_gap(distances: np.ndarray, ratio: float) -> np.ndarray:
     """For each row, the most neighbours that are far nearer than half as many more, or 0."""
     counts = np.arange(1, distances.shape[1] + 1)
     beyond = np.maximum(counts * 3 // 2, _REFERENCE - 1).clip(max=len(counts) - 1)
-    return np.asarray(np.where(distances < ratio * distances[:, beyond], counts, 0).max(1))
+    is_gap = distances < ratio * distances.take(beyond, 1)
+    return np.asarray(is_gap.any(1) * (len(counts) - is_gap[:, ::-1].argmax(1)))

@@ -87,19 +87,35 @@ def relate(
     is_readable = checks.content_digests != 0
     links = earlier.look_alikes
     if links is None or links.pairs.max(initial=0) >= len(source):  # or a resume will be refused
-        # Copies would crowd out an image's other neighbours. The first stands for them.
-        firsts = np.unique(copies, return_index=True)[1]
-        rows = firsts[is_readable[firsts]]
-        links = find_look_alikes(source, rows, checks.sketches, images.embeddings(rows))
+        links = _look_alikes(source, images, checks, copies)
     relations = replace(relations, look_alikes=links)
 
     if config.group_look_alikes:
         divided = np.flatnonzero(is_readable & (source.splits == 0))
-        families, is_parted = join_look_alikes(source, relations.given, links, divided)
+        first, second = source.splits[links.pairs.T]
+        within = links.where(first == second)
+        families, is_parted = join_look_alikes(source, relations.given, within, divided)
         if len(np.unique(families[divided])) >= (config.folds or 2):
             relations = replace(relations, families=families, is_parted=is_frame | is_parted)
     was_learned, was_labelled = earlier.seen.roles(checks.content_digests, checks.sketches)
     return replace(relations, was_learned=was_learned, was_labelled=was_labelled)
+
+
+def _look_alikes(source: Source, images: ImageStore, checks: Checks, copies: np.ndarray) -> Links:
+    """The images that the user held out have no say in which training images look alike."""
+
+    def among(rows: np.ndarray) -> Links:
+        return find_look_alikes(source, rows, checks.sketches, images.embeddings(rows))
+
+    # Copies would crowd out an image's other neighbours, so one stands for them.
+    readable = np.flatnonzero(checks.content_digests)
+    training_first = readable[np.argsort(source.splits[readable], kind="stable")]
+    rows = np.sort(training_first[np.unique(copies[training_first], return_index=True)[1]])
+    links = among(rows[source.splits[rows] == 0])
+    if not source.splits[rows].any():
+        return links
+    others = among(rows)
+    return links.extended(others.where(source.splits[others.pairs].any(1)))
 
 
 def relate_files(source: Source, images: ImageStore, earlier: Earlier) -> Relations:

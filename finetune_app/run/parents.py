@@ -44,9 +44,8 @@ def keep_before_refit(folder: RunFolder, will_refit: bool) -> None:
 
 def before_refit(config: Config, dataset: Dataset) -> dict[str, str]:
     """The keys that name the parents as they were before a refit, if that frees enough images."""
-    usual = config.data.validation_fraction * sum(
-        len(dataset.splits[s]) for s in (TRAIN, VALIDATION)
-    )
+    count = len(dataset.splits[TRAIN]) + len(dataset.splits[VALIDATION])
+    usual = config.data.validation_fraction * count
     unseen = np.count_nonzero(~dataset.relations.was_learned[dataset.scored[VALIDATION]])
     if unseen >= usual / 2:
         return {}

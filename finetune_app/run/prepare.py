@@ -42,6 +42,12 @@ from finetune_app.training.head_fit import linear_head
 from finetune_app.training.optimizer_check import check_optimizer
 from finetune_app.training.step import seed_everything
 
+_NO_EMBEDDER = (
+    f"The weights of timm/{NETWORK} are not at hand, so only mirrored or recoloured copies are "
+    "found as look-alikes. Other shots of one object may lie on both sides of the split. A run "
+    f"downloads the weights where it can, as does `hf download timm/{NETWORK}`."
+)
+
 
 @dataclass(frozen=True)
 class Job:
@@ -133,14 +139,7 @@ def look_alike_weights(
     """Those of the embedder, if the run has a use for them."""
     if not config.data.group_look_alikes or decodes_lazily(source, config):
         return None
-    weights = world.on_main(lambda: embedder_weights(download))
-    if weights is None:
-        source.warnings.append(
-            f"The weights of timm/{NETWORK} are not at hand, so only mirrored or recoloured copies "
-            "are found as look-alikes. Other shots of one object may lie on both sides of the "
-            f"split. A run downloads them where it can, as does `hf download timm/{NETWORK}`."
-        )
-    return weights
+    return world.on_main(lambda: embedder_weights(download))
 
 
 def load_job(
@@ -164,6 +163,9 @@ def load_job(
         side = world.on_main(lambda: embedder_side(source, preprocessing))
         embedder = SmallEmbedder(weights, side, world.device)
     dataset = load_dataset(source, preprocessing, config, cache, world, quick, embedder, earlier)
+    is_stored = earlier and earlier.look_alikes is not None
+    if config.data.group_look_alikes and dataset.checks and not (weights or is_stored):
+        dataset.warnings.append(_NO_EMBEDDER)
     task = create_task(config, dataset.classes, dataset.targets[dataset.splits[TRAIN]])
     task.conventions = source.conventions
     if config.thaw.monitor != "select":

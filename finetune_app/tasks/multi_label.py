@@ -143,12 +143,21 @@ class MultiLabel(Task):
         # others, 2014). That is far steadier than the cut that is best on these very images.
         highest = best_f1(truth, _known_first(logits, targets))
         self.thresholds = np.where(truth.any(0), highest / 2, 0.5)
-        before = calibration_error(scores.sigmoid().numpy()[known], truth[known])
-        after = self.calibration_error(logits, targets)
-        if not after < before:  # the plain probabilities stay, with cuts at the same logits
-            cuts = (np.log(self.thresholds / (1 - self.thresholds)) - self.shift) / self.scale
-            self.scale, self.shift = np.ones(len(cuts)), np.zeros(len(cuts))
-            self.thresholds, after = self.values(cuts[None])[0], before
+        plain, calibrated = scores.sigmoid().numpy(), self.values(logits)
+        before = calibration_error(plain[known], truth[known])
+        helps = np.array(
+            [
+                _lowers_error(*column)
+                for column in zip(plain.T, calibrated.T, targets.T, strict=True)
+            ]
+        )
+        if not calibration_error(np.where(helps, calibrated, plain)[known], truth[known]) < before:
+            helps[:] = False
+        # Where the plain probabilities stay, the cuts lie at the same logits.
+        cuts = (np.log(self.thresholds / (1 - self.thresholds)) - self.shift) / self.scale
+        self.scale, self.shift = np.where(helps, self.scale, 1), np.where(helps, self.shift, 0)
+        self.thresholds = np.where(helps, self.thresholds, self.values(cuts[None])[0])
+        after = self.calibration_error(logits, targets) if helps.any() else before
         return {"error_before": before, "error_after": after}
 
     def activate(self, rescaled: torch.Tensor) -> torch.Tensor:
@@ -179,6 +188,14 @@ class MultiLabel(Task):
 def _known_first(logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """Ranked below all others, an unknown cell changes no precision and no best F1."""
     return np.where(np.isnan(targets), -np.inf, logits)
+
+
+def _lowers_error(plain: np.ndarray, calibrated: np.ndarray, flags: np.ndarray) -> bool:
+    known = ~np.isnan(flags)
+    if not known.any():
+        return False
+    before, after = (calibration_error(p[known], flags[known] > 0) for p in (plain, calibrated))
+    return after < before
 
 
 def _metrics(counts: Counts, precisions: np.ndarray) -> dict[str, float]:

@@ -132,3 +132,11 @@ class Eventful(Net):
                 Path(mark).write_text(str(os.getpid()))
             os.kill(os.getpid(), getattr(signal, kind))
         return None
+
+
+class Memoriser(nn.Sequential):
+    """Its random features are enough for a head to learn a few hundred labels by heart."""
+
+    def __init__(self, num_classes):
+        features = nn.Conv2d(3, 48, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(4), nn.Flatten()
+        super().__init__(*features, nn.Linear(48 * 16, num_classes))
