@@ -228,6 +228,16 @@ def test_all_folds_start_again_on_a_shorter_plan_if_the_time_is_gone(runs):
     assert (run.summary["steps_left"], len(set(steps))) == (0, 1)
 
 
+@pytest.mark.parametrize("steps", [5, 6, 7])
+def test_a_cut_phase_gets_its_fitted_head_wherever_it_ends(runs, steps):
+    """An epoch of the shipped model, or of a fold, may end on the very step of the cut."""
+    phases = "thaw.phases=[{thaw:[head],steps:50,lr_scale:0,refit_head:true}]"
+    run = runs.train("run", FOLDS, phases, f"run.max_steps={steps}")
+    fitted = runs.train("fitted", FOLDS, HEAD)
+    assert_same_weights(run.best_weights(), fitted.best_weights(), 1e-3)
+    assert [row["label"] for row in _rows(run)] == [row["label"] for row in _rows(fitted)]
+
+
 def test_later_folds_repeat_what_scores_chose_for_the_first(runs):
     run = runs.train("run", FOLDS, STEERED)
     second, third = (Run(run.path / "folds" / number) for number in "23")

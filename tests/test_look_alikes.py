@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 from scipy.stats import binomtest
+from support.datasets import load_folder
 from support.specimens import save, shot, specimen, specimen_of
 
 from finetune_app.data import neighbours
@@ -151,7 +152,7 @@ def test_a_given_split_is_kept_and_its_look_alikes_are_counted(runs):
 
 
 @pytest.mark.parametrize("parts", [["."], ["train", "val"]])
-@pytest.mark.parametrize("count", [10, 40])
+@pytest.mark.parametrize("count", [3, 10, 40])
 def test_a_fixed_camera_trains_and_says_what_its_score_is_worth(runs, parts, count):
     random, root = np.random.default_rng(0), runs.folder / "photos"
     for part in parts:
@@ -160,7 +161,9 @@ def test_a_fixed_camera_trains_and_says_what_its_score_is_worth(runs, parts, cou
             image = Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
             save(image, root / part / "ab"[number % 2] / f"{number}.png")
     run = runs.train("run", HEAD, GROUPED, f"data.root={root}")
-    assert run.summary["validation"]["samples"] == (2 * count if "val" in parts else 0.4 * count)
+    assert run.summary["validation"]["samples"] == (
+        2 * count if "val" in parts else 2 * max(1, count // 5)
+    )
     assert "as under a fixed camera" in _said(run, "warning")
 
 
@@ -177,6 +180,22 @@ def test_thirty_sizes_of_a_picture_are_one_family(runs):
 def test_hundreds_of_shots_of_a_specimen_are_one_family(runs):
     root = _shots(runs.folder / "photos", [150, 150] + [1] * 160)
     assert _parted(runs.train("run", HEAD, GROUPED, f"data.root={root}")) == []
+
+
+@pytest.mark.parametrize("folds", [None, 4])
+def test_a_lazy_run_keeps_numbered_shots_together(tmp_path, folds):
+    for number in range(4000):
+        image = Image.new("RGB", (4, 4), (number % 250, number // 250, 0))
+        save(image, tmp_path / "photos" / "ab"[number // 2000] / f"{number // 3:04}_{number}.png")
+
+    def parted(**options):
+        dataset = load_folder(tmp_path / "photos", decode="lazy", folds=folds, **options)
+        sides = dataset.folds + np.isin(np.arange(4000), dataset.splits["validation"])
+        assert np.bincount(sides)[1] == pytest.approx(1000 if folds else 800, rel=0.1)
+        return len({(specimen_of(dataset.name(i)), side) for i, side in enumerate(sides)}) - 1334
+
+    assert parted() < 40
+    assert parted(group_look_alikes=False) > 500
 
 
 def test_six_different_images_of_a_class_are_split_as_ever(runs):

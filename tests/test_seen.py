@@ -127,6 +127,36 @@ def test_a_refitted_model_is_taken_from_before_its_refit(runs, key):
     assert "scores are too high" in (third.path / "model/README.md").read_text()
 
 
+@pytest.mark.parametrize("ending", ["train.refit=true", "data.folds=2"])
+def test_a_new_class_is_not_all_that_validates(runs, ending):
+    data = f"data.root={_pictures(runs.folder / 'photos', range(60))}"
+    first = runs.train("first", HEAD, data, ending)
+    for number in range(100, 130):
+        save(specimen(number), runs.folder / "photos/c" / f"{number}_0.png")
+    scores = runs.train("second", HEAD, data, f"model.weights={first.path}").summary["validation"]
+    assert [sum(row) for row in scores["confusion_matrix"]] == [6, 6, 6]
+    assert scores["learned_before"] == (0 if "refit" in ending else 12)
+
+
+def test_a_finished_run_notices_another_split_and_other_files_of_the_same_size(runs):
+    root, labels = _pictures(runs.folder / "photos", range(20), "bmp"), runs.folder / "labels.csv"
+
+    def write(tested):
+        rows = (f"{f},{f.parent.name},{'test' if tested in f.name else 'train'}" for f in files)
+        labels.write_text("\n".join(["file,label,split", *rows]))
+
+    files, words = sorted(root.glob("*/*")), (HEAD, "data=csv", f"data.labels={labels}")
+    write("2_")
+    runs.train("run", *words, "data.decode=lazy")
+    write("3_")
+    with pytest.raises(UserError, match="the splits or groups of the images"):
+        runs.train("run", *words, "data.decode=lazy")
+    write("2_")
+    _pictures(root, range(20), "bmp", ImageOps.flip)
+    with pytest.raises(UserError, match="the contents of the images"):
+        runs.train("run", *words, "data.decode=lazy")
+
+
 def test_a_students_unlabelled_images_are_not_scored_but_are_suggested(runs):
     data = f"data.root={_pictures(runs.folder / 'photos', range(40))}"
     more = _pictures(runs.folder / "more", range(100, 110))
@@ -144,7 +174,7 @@ def test_a_students_unlabelled_images_are_not_scored_but_are_suggested(runs):
 
 
 @pytest.mark.parametrize("decode", ["first", "lazy"])
-@pytest.mark.parametrize("change", ["add", "remove", "replace", "relabel"])
+@pytest.mark.parametrize("change", ["add", "remove", "replace", "relabel", "one class"])
 def test_a_finished_run_refuses_changed_images(runs, change, decode):
     root = _pictures(runs.folder / "photos", range(20))
     words = HEAD, f"data.root={root}", f"data.decode={decode}", "data.fraction=0.9"
@@ -162,6 +192,8 @@ def test_a_finished_run_refuses_changed_images(runs, change, decode):
             ImageOps.flip(specimen(99)).save(file)
         elif change == "relabel":
             file.rename(root / "b" / file.name)
+    if change == "one class":
+        shutil.rmtree(root / "a")
     with pytest.raises(UserError, match="has finished, and its images have changed"):
         runs.train("run", *words)
     shutil.rmtree(root)

@@ -61,7 +61,7 @@ def stored_listing(folder: RunFolder) -> dict[str, str]:
     summary, images = read_record(folder.summary), record["images"].values()
     count = sum(int(entry[3]) if entry[3:] else 1 for entry in images)
     count += sum((summary.get(split) or {}).get("left_out", 0) for split in ("validation", "test"))
-    return {"count": str(count)} if _lists_all(folder) else {}
+    return {"number": str(count)} if _lists_all(folder) else {}
 
 
 def _lists_all(folder: RunFolder) -> bool:

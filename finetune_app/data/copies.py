@@ -22,9 +22,9 @@ NEAR, _LARGEST_DIFFERENCE = 6.0, 32
 _SHARE_OF_SPREAD = 0.3  # of the usual distance between images with that label
 _SHARE_OF_CONTRAST = 0.3
 _FEWEST_FOR_SPREAD = 26
-# Near copies that make up so much of a class, or of all images where those have no one class, are
-# the frames of a fixed camera. Fewer than four may well be one picture.
-_MOST_OF_A_CLASS, _MOST_OF_ALL, _FEWEST_FRAMES = 0.9, 0.5, 4
+# Near copies of one size that make up so much of a class, or of all images where those have no one
+# class, are the frames of a fixed camera. Fewer than four may well be one picture.
+_MOST_OF_A_CLASS, _MOST_OF_ALL, _FEWEST_FRAMES = 0.7, 0.5, 4
 _BLOCK, _WINDOW = 512, 8192
 
 
@@ -47,13 +47,17 @@ def find_copies(
 
 
 def _frames(source: Source, checks: Checks, copies: np.ndarray) -> np.ndarray:
-    """Whether each image is one of so many near copies that nothing else is left of its class."""
+    """Whether each image is one of so many near copies that little else is left of its class."""
     rows = _distinct(checks)
     by_class = source.targets.ndim == 1
     classes = source.targets[rows] if by_class else np.zeros(len(rows), np.int64)
     most = _MOST_OF_A_CLASS if by_class else _MOST_OF_ALL
-    is_large = np.bincount(copies[rows])[copies[rows]] >= _FEWEST_FRAMES
-    is_frame = is_large & (share_of_class(copies[rows], classes) >= most)
+    kinds = np.stack([copies, checks.widths, checks.heights], 1)[rows]
+    frames = np.unique(kinds, axis=0, return_inverse=True)[1].ravel()
+    is_large = np.bincount(frames)[frames] >= _FEWEST_FRAMES
+    is_frame = is_large & (share_of_class(frames, classes) >= most)
+    if (share_of_class(copies[rows], classes) == 1).all():  # nothing else could be held out
+        is_frame = np.bincount(copies[rows])[copies[rows]] > 1
     return np.isin(copies, copies[rows[is_frame]])
 
 

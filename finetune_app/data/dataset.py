@@ -16,16 +16,24 @@ from finetune_app.data.fingerprint import (
     content_text,
     differences,
     hexdigest,
+    sampled_digests,
     whole_split,
 )
 from finetune_app.data.folds import FOLD, POOL, assign_folds, pooled
 from finetune_app.data.formats import UnreadableImage
+from finetune_app.data.look_alikes import in_sequences
 from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.data.relations import Earlier, Relations, relate, relate_files
 from finetune_app.data.samples import SPLITS, TEST, TRAIN, VALIDATION, Source
 from finetune_app.data.seen import Seen
-from finetune_app.data.split import Splits, assign_splits, hold_out, share_of
-from finetune_app.data.store import Checks, Embedder, ImageStore, content_digest
+from finetune_app.data.split import (
+    Splits,
+    as_stored_with_a_teacher,
+    assign_splits,
+    hold_out,
+    share_of,
+)
+from finetune_app.data.store import Checks, Embedder, ImageStore
 from finetune_app.runtime.cache import Cache
 from finetune_app.runtime.errors import UserError, listing
 from finetune_app.runtime.hardware import cores_per_rank
@@ -34,8 +42,6 @@ from finetune_app.runtime.world import World
 # From here on, a set starts without a full pass, and its fingerprint does not list each image.
 _LARGE = 100_000
 _QUICKLY_DECODED = 2_000
-# The images whose content stands for a set that is decoded lazily.
-_SAMPLED = 64
 
 
 @dataclass(frozen=True)
@@ -148,7 +154,7 @@ class Dataset:
                 for split, members in self._by_fold(self.splits).items()
                 for i in members.tolist()
             }
-        sampled = [] if checks else _sampled_digests(source)
+        sampled = [] if checks else sampled_digests(source)
         stand_ins = source.rows if source.sizes is None else source.sizes
         contents, fingerprint = checks.content_digests if checks else stand_ins, Fingerprint()
         for split, members in self._by_fold(self.assigned).items():
@@ -164,7 +170,7 @@ class Dataset:
         if not folds:
             return splits
         always_trained = splits[TRAIN][self.folds[splits[TRAIN]] == 0]
-        if self.relations.was_learned.any():
+        if self.relations.was_learned[always_trained].any():
             folds[TRAIN] = always_trained
         return folds | {TEST: splits[TEST]}
 
@@ -198,11 +204,11 @@ def load_dataset(
     is_lazy = decodes_lazily(source, config)
     entry, checks = "" if is_lazy else images.plan_storage(cache), None
     if is_lazy:
-        _refuse_other_copies(_sampled_digests(source), world)
+        _refuse_other_copies(sampled_digests(source), world)
         notes.append(
-            f"The {count:,} images are decoded when they are met, and only copies of whole files "
-            "are looked for. data.decode=first checks them all beforehand, keeps look-alikes on "
-            "one side of the split, and caches them if they fit."
+            f"The {count:,} images are decoded when they are met, so copies are known only as "
+            "whole files, and shots of one object only by following each other. data.decode=first "
+            "checks all images beforehand, finds look-alikes, and caches them if they fit."
         )
     elif quick and count > _QUICKLY_DECODED and not cache.has(entry):
         notes.append(f"The {count:,} images were not decoded. A run checks each before it starts.")
@@ -225,7 +231,12 @@ def load_dataset(
     else:
         relations = world.on_main(lambda: relate_files(source, images, earlier))
     fraction, used = (0.0, [TRAIN]) if data.folds else (data.validation_fraction, SPLITS[:2])
-    assigned = assign_splits(source, usable, relations, fraction, config.seed)
+    ties = relations
+    if earlier.sides == {}:
+        ties = replace(relations, was_learned=np.zeros(count, bool))
+    if is_lazy and data.group_look_alikes and not source.groups:
+        ties = replace(relations, families=in_sequences(source, relations.families))
+    assigned = assign_splits(source, usable, ties, fraction, config.seed)
     splits, given = dict(assigned), source.splits[usable]
     left_out = {s: np.setdiff1d(usable[given == SPLITS.index(s)], assigned[s]) for s in SPLITS[1:]}
     warnings += findings.not_scored(source, left_out, usable[given == 0], relations.given)
@@ -237,6 +248,8 @@ def load_dataset(
             splits[split] = world.on_main(partial(images.readable, before := splits[split]))
             if lost := len(before) - len(splits[split]):
                 warnings.append(f"{lost} {split} image(s) cannot be read, and are not scored.")
+    if earlier.sides == {} and config.distill.teacher:
+        splits = as_stored_with_a_teacher(source, splits, relations, config.seed)
     if len(source.labels.present(splits[TRAIN])) < source.labels.fewest_classes:
         raise UserError("The training split has readable images of fewer than two classes.")
     for split in used:
@@ -244,7 +257,7 @@ def load_dataset(
             raise UserError(f"The {split} split has no readable images.")
     folds = np.zeros(count, np.int64)
     if data.folds:
-        folds = assign_folds(source, splits[TRAIN], relations, data.folds, config.seed)
+        folds = assign_folds(source, splits[TRAIN], ties, data.folds, config.seed)
     dataset = Dataset(
         source=source,
         splits=splits,
@@ -299,10 +312,6 @@ def _add_findings(dataset: Dataset, usable: np.ndarray) -> None:
     if checks := dataset.checks:
         warnings += findings.conflicting_labels(source, usable, checks)
         warnings += findings.lost_signal(source, usable, checks, dataset.preprocessing)
-
-
-def _sampled_digests(source: Source) -> list[int]:
-    return list(source.survey(source.spread_sample(_SAMPLED), content_digest).values())
 
 
 def _refuse_other_copies(evidence: object, world: World) -> None:

@@ -16,6 +16,8 @@ Fingerprint = dict[str, list[str]]
 
 # A large set has an entry for each split in place of each image, under a name that no file has.
 _WHOLE_SPLIT = "/"
+# The images whose content stands for a set that is decoded lazily.
+_SAMPLED = 64
 
 
 def whole_split(split: str, count: int, labels: str, content: str) -> Fingerprint:
@@ -42,45 +44,52 @@ def content_text(digest: int) -> str:
     return digest.to_bytes(8, signed=True).hex()
 
 
+def sampled_digests(source: Source) -> list[int]:
+    return list(source.survey(source.spread_sample(_SAMPLED), content_digest).values())
+
+
 def listing_of(source: Source) -> dict[str, str]:
-    """Digests that take no reading of images."""
-    count = len(source)
-    sizes = np.zeros(count) if source.sizes is None else source.sizes
+    """Digests of a whole source, with the images that a run leaves unused."""
+    sizes = np.zeros(0) if source.sizes is None else source.sizes
+    return _as_listed(source) | {"contents": hexdigest([sizes, sampled_digests(source)])}
+
+
+def _as_listed(source: Source) -> dict[str, str]:
+    """The part that takes no reading of images."""
+    groups = source.groups.codes if source.groups else None
     return {
-        "count": str(count),
+        "number": str(len(source)),
         "labels": hexdigest([source.classes, source.targets]),
-        "sizes": hexdigest([sizes]),
+        "splits or groups": hexdigest([source.splits, groups]),
         "stamp": hexdigest([source.stamp, source.rows]),
     }
 
 
 def changes_since(before: Fingerprint, listing: dict[str, str], source: Source) -> list[str]:
-    """What has changed in the images, in whichever split. Files are read only if they were touched.
-
-    A fingerprint lists only the images that a run used, so `listing` tells whether any are new.
-    """
-    now = listing_of(source)
-    if now == listing:
+    """What has changed in a finished run's images. Files are read only if they were touched."""
+    if _as_listed(source).items() <= listing.items():
         return []
-    if any(name.startswith(_WHOLE_SPLIT) for name in before):
-        what = {"count": "number", "labels": "labels", "sizes": "contents"}
-        return [
-            f"the {what[key]} of the images"
-            for key in what
-            if listing.get(key, now[key]) != now[key]
-        ][:1]
+    is_large = any(name.startswith(_WHOLE_SPLIT) for name in before)
+    unused = int(listing.get("number", MAX_IMAGES)) - len(before)
+    if not is_large and (changes := _changed_images(before, source, unused)):
+        return changes
+    now = listing_of(source)
+    changed = [key for key in listing if key != "stamp" and listing[key] != now[key]]
+    return [f"the {key} of the images" for key in changed[:1]]
+
+
+def _changed_images(before: Fingerprint, source: Source, unused: int) -> list[str]:
+    """`unused` images were there all along, and are in no fingerprint."""
     numbers = {source.name(index): index for index in range(len(source))}
-    kept = [index for name, index in numbers.items() if name in before]
-    contents = source.survey(kept, content_digest, os.cpu_count() or 1)
-    present = {
+    kept = {name: index for name, index in numbers.items() if name in before}
+    contents = source.survey(list(kept.values()), content_digest, os.cpu_count() or 1)
+    now = {
         name: [before[name][0], source.label(index), content_text(contents.get(index, 0))]
-        for name, index in numbers.items()
-        if name in before
+        for name, index in kept.items()
     }
-    unused = int(listing.get("count", MAX_IMAGES)) - len(before)
-    has_grown = len(source) - len(present) > unused
-    added = {name: [""] * 3 for name in numbers if has_grown and name not in before}
-    return differences(before, present | added)
+    if len(source) - len(kept) > unused:
+        now |= {name: [] for name in numbers if name not in before}
+    return differences(before, now)
 
 
 def differences(before: Fingerprint, now: Fingerprint) -> list[str]:

@@ -7,7 +7,7 @@ import numpy as np
 from finetune_app.data.copies import joined
 from finetune_app.data.relations import Relations
 from finetune_app.data.samples import SPLITS, VALIDATION, Source
-from finetune_app.data.split import unseen_among
+from finetune_app.data.split import scoring_all_classes, unseen_among
 from finetune_app.runtime.errors import UserError
 
 # Two more splits of a fold's data set: the images of that fold, and those of all folds.
@@ -26,7 +26,9 @@ def assign_folds(
 ) -> np.ndarray:
     """From 1 for `members`. It is 0 for the others, and for those that an earlier model learned."""
     families = relations.families
-    unseen = unseen_among(members, families, relations.was_learned)
+    unseen = unseen_among(
+        members, families, scoring_all_classes(source, members, relations).was_learned
+    )
     dealt = unseen if len(np.unique(families[unseen])) >= count else members
     if (found := len(np.unique(families[dealt]))) < count:
         what = "group(s)" if source.groups else "different image(s)"

@@ -6,13 +6,15 @@ import torch
 from finetune_app.data.copies import joined, linked, share_of_class
 from finetune_app.data.decode import SKETCH_SIDE
 from finetune_app.data.neighbours import Links, close_pairs
-from finetune_app.data.samples import Source
+from finetune_app.data.samples import SPLITS, Source
 
 # The ratios of `close_pairs`. benchmarks/look_alikes.py measures what they do to the scores.
 _CLUSTER_RATIO, _SKETCH_RATIO = 0.4, 0.1
 # By the size of an image's class. In a small one the tenth neighbour is of another class, beside
 # which all classmates seem close. In a large one, loose links would chain different objects.
 _CLASS_SIZES, _RATIOS = (2, 6, 11, 16, 60), (0.25, 0.46, 0.87, 0.87, 0.76)
+# At most, by the number of images. Among few, the tenth neighbour is far from any image.
+_SET_SIZES, _SET_RATIOS = (50, 150, 400, 1000), (0.5, 0.58, 0.68, 0.87)
 # A look-alike under another label would mislead the model about one that is held out, so it
 # joins too. But small classes that were joined could not each be split.
 _LARGE_CLASS, _RATIO_ACROSS_CLASSES = 30, 0.72
@@ -23,6 +25,7 @@ _LONG_CHAIN = 100
 # its closer links, by these steps.
 _MOST_OF_A_CLASS, _MOST_OF_ALL = 0.9, 0.5
 _TIGHTER = (0.9, 0.75, 0.6, 0.4, 0.0)
+_FEWEST_SEQUENCES, _LONGEST_SEQUENCE = 25, 200  # in a class
 
 
 def find_look_alikes(
@@ -46,13 +49,15 @@ def find_look_alikes(
 
 def _ratios(source: Source, rows: np.ndarray, pairs: np.ndarray) -> np.ndarray | float:
     """How close each pair must be."""
-    if source.targets.ndim > 1:  # as if there were ten classes
-        return min(_RATIOS[-1], float(np.interp(len(rows) / 10, _CLASS_SIZES, _RATIOS)))
+    most = float(np.interp(len(rows), _SET_SIZES, _SET_RATIOS))
+    if source.targets.ndim > 1:
+        return min(most, _RATIOS[-1])
     sizes = np.bincount(source.targets[rows], minlength=len(source.classes))
     first, second = source.targets[pairs.T]
     are_large = np.minimum(sizes[first], sizes[second]) >= _LARGE_CLASS
     across = np.where(are_large, _RATIO_ACROSS_CLASSES, 1e-9)
-    return np.where(first == second, np.interp(sizes[first], _CLASS_SIZES, _RATIOS), across)
+    within = np.interp(sizes[first], _CLASS_SIZES, _RATIOS)
+    return np.where(first == second, within, across).clip(max=most)
 
 
 def join_look_alikes(
@@ -72,6 +77,23 @@ def join_look_alikes(
         is_parted[links.pairs[in_large]] = True
         links = links.where(~in_large | (links.distances < limit))
     return joined(given, linked(len(source), links.pairs.T)), is_parted
+
+
+def in_sequences(source: Source, families: np.ndarray) -> np.ndarray:
+    """Families of images that follow each other in their class, as the shots of one object do.
+
+    That is all that can be known of images that are not decoded.
+    """
+    _, firsts, family_of = np.unique(families, return_index=True, return_inverse=True)
+    classes = source.targets[firsts] if source.targets.ndim == 1 else np.zeros(len(firsts), int)
+    classes = classes * len(SPLITS) + source.splits[firsts]
+    order = np.lexsort((firsts, classes))
+    class_starts = np.searchsorted(classes[order], classes[order])
+    lengths = (np.bincount(classes) // _FEWEST_SEQUENCES).clip(1, _LONGEST_SEQUENCE)
+    places = np.arange(len(order)) - class_starts
+    sequences = np.empty(len(order), np.int64)
+    sequences[order] = np.cumsum(places % lengths[classes[order]] == 0)
+    return sequences[family_of]
 
 
 def _standardised(stage: torch.Tensor) -> torch.Tensor:

@@ -21,8 +21,9 @@ class Earlier:
 
     seen: Seen = field(default_factory=Seen)  # by the model that it starts from, and its teacher
     look_alikes: Links | None = None
-    # The split or fold of each image by its name, where today's rules might give another.
-    sides: Mapping[str, str] = field(default_factory=dict)
+    # Of a run that was split by other rules: each image's split or fold by its name. A large set
+    # has none, and was drawn without regard to `seen`.
+    sides: Mapping[str, str] | None = None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Keep the source's splits, and make a validation split where it has none."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from finetune_app.data.copies import joined
@@ -13,6 +15,7 @@ _MOST_TRIES = 200
 _EFFORT = 3_000_000
 # A score on fewer images than this, and on under a quarter of its split, would be mostly chance.
 _FEWEST_UNSEEN = 8
+_LEAST_COVERED = 0.75  # the share of the images whose classes can be scored
 
 Splits = dict[str, np.ndarray]
 
@@ -41,11 +44,28 @@ def unseen_among(images: np.ndarray, families: np.ndarray, was_learned: np.ndarr
     return unseen if len(unseen) >= min(_FEWEST_UNSEEN, len(images) / 4) else images
 
 
+def scoring_all_classes(source: Source, train: np.ndarray, relations: Relations) -> Relations:
+    """As if the classes that an earlier model has learned whole were new, if they are many.
+
+    A validation split without them would pick, and calibrate, a model that has forgotten them.
+    """
+    if source.targets.ndim > 1:
+        return relations
+    families, classes = relations.families, source.targets
+    unseen = train[~np.isin(families[train], families[relations.was_learned])]
+    has_unseen = np.isin(classes, classes[unseen])
+    if has_unseen[train].mean() >= _LEAST_COVERED:
+        return relations
+    learned, labelled = relations.was_learned & has_unseen, relations.was_labelled & has_unseen
+    return replace(relations, was_learned=learned, was_labelled=labelled)
+
+
 def hold_out(
     source: Source, train: np.ndarray, relations: Relations, fraction: float, seed: int
 ) -> Splits:
     """Divide these images into a training and a validation split, family by family."""
     held_out = _draw(source, train, relations, fraction, seed)
+    relations = scoring_all_classes(source, train, relations)
     if np.isin(relations.families[held_out], relations.families[relations.was_learned]).any():
         unseen = _draw_unseen(source, train, relations, fraction, seed)
         held_out = unseen if len(unseen) >= min(_FEWEST_UNSEEN, len(held_out) / 4) else held_out
@@ -145,6 +165,28 @@ def _hold_out_groups(labels: Labels, groups: np.ndarray, fraction: float, seed: 
     )
     held_out[min((rows for _, rows in splits), key=flaws)] = True
     return held_out
+
+
+def as_stored_with_a_teacher(
+    source: Source, splits: Splits, relations: Relations, seed: int
+) -> Splits:
+    """The splits of a student whose run, of format 3, stored neither them nor its relations."""
+    splits, families = dict(splits), relations.families
+    is_seen = np.isin(families, families[relations.was_learned])
+    for split in (VALIDATION, TEST):
+        members = splits[split]
+        is_given = source.splits[members].any()
+        pool = members if is_given else np.union1d(members, splits[TRAIN])
+        unseen = pool[~is_seen[pool]]
+        if not is_seen[members].any() or len(unseen) < min(30, len(members) / 4):
+            continue
+        splits[split] = unseen
+        if not is_given:
+            drawn = np.random.default_rng(seed).permutation(np.unique(families[unseen]))
+            drawn = drawn[: max(1, len(drawn) * len(members) // len(unseen))]
+            splits[split] = unseen[np.isin(families[unseen], drawn)]
+            splits[TRAIN] = np.setdiff1d(pool, splits[split])
+    return splits
 
 
 def share_of(source: Source, members: np.ndarray, fraction: float) -> np.ndarray:

@@ -95,7 +95,7 @@ class CrossValidation:
     def _plan(self, who: str, share: float) -> Decision | None:
         """For a model with this share of all images. None if the schedule stands as given."""
         first = self._records[1]
-        if not (self._steered or first.get("is_shortened")):
+        if not (self._steered or first.get("is_shortened", bool(self._budget.minutes))):
             return None
         phases = scaled([PhaseConfig(**phase) for phase in first["recipe"]], share)
         reason = "All folds and the shipped model share one plan, so that the score is its own."

@@ -21,8 +21,8 @@ from finetune_app.data.relations import Earlier
 from finetune_app.data.samples import Source
 from finetune_app.data.seen import Seen
 from finetune_app.distill.lesson import Lesson
-from finetune_app.models.model_folder import read_seen
 from finetune_app.run.first_model import has_first_model
+from finetune_app.run.parents import seen_by_parents
 from finetune_app.runtime.budget import seconds_used
 from finetune_app.runtime.errors import UserError, listing
 from finetune_app.runtime.files import FORMAT_VERSION, read_record, replacing, write_record
@@ -125,9 +125,8 @@ def read_earlier(folder: RunFolder, config: Config, source: Source) -> Earlier:
     if folder.relations.exists():
         arrays = np.load(folder.relations)
         return Earlier(Seen.from_arrays(arrays), Links(arrays["pairs"], arrays["distances"]))
-    teacher = read_seen(config.distill.teacher) if config.distill.teacher else Seen()
     training = map(source.name, np.flatnonzero(source.splits == 0).tolist())
-    return Earlier(teacher, sides=earlier_sides(folder, training))
+    return Earlier(seen_by_parents(config), sides=earlier_sides(folder, training))
 
 
 def refuse_changed_images(folder: RunFolder, source: Source) -> None:

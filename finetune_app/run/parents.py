@@ -46,8 +46,8 @@ def before_refit(config: Config, dataset: Dataset) -> dict[str, str]:
     """The keys that name the parents as they were before a refit, if that frees enough images."""
     count = len(dataset.splits[TRAIN]) + len(dataset.splits[VALIDATION])
     usual = config.data.validation_fraction * count
-    unseen = np.count_nonzero(~dataset.relations.was_learned[dataset.scored[VALIDATION]])
-    if unseen >= usual / 2:
+    scored = dataset.scored[VALIDATION]
+    if len(scored) >= usual / 2 and not dataset.relations.was_learned[scored].any():
         return {}
     values = {}
     for key, path in _named(config).items():

@@ -12,7 +12,7 @@ from finetune_app.features.plan import TrunkPlanner
 from finetune_app.run import prepare
 from finetune_app.run.memory import MemoryEstimate, estimate_memory
 from finetune_app.run.overview import show_data
-from finetune_app.run.parents import seen_by_parents
+from finetune_app.run.parents import before_refit, seen_by_parents
 from finetune_app.runtime import hardware, terminal
 from finetune_app.runtime.world import World
 from finetune_app.search.backbones import entries
@@ -42,6 +42,12 @@ def show_plan(config: Config, ranks: int | None) -> None:
     weights = prepare.look_alike_weights(config, source, world, download=False)
     earlier = Earlier(seen_by_parents(config))
     job = prepare.load_job(config, source, backbone.preprocessing, world, True, weights, earlier)
+    if values := before_refit(config, job.dataset):
+        config = config.with_values(values)
+        earlier = Earlier(seen_by_parents(config))
+        job = prepare.load_job(
+            config, source, backbone.preprocessing, world, True, weights, earlier
+        )
     prepare.check_batch(job, backbone, ranks)
     schedule, layout = prepare.laid_out(schedule, job), backbone.layout
 

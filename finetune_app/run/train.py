@@ -6,7 +6,7 @@ request -> samples -> search -> plan -> training -> model folder -> review, repo
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
@@ -101,11 +101,18 @@ def run_training(request: Config, world: World, started: float | None = None) ->
 
 
 def _refuse_changed_images(request: Config, folder: RunFolder, world: World) -> None:
-    source = None
-    with suppress(UserError):  # a run stays finished when its images have been put away
+    try:
         source = prepare.open_labelled_source(request, world)
-    if source:
-        world.on_main(lambda: opening.refuse_changed_images(folder, source))
+    except UserError as error:
+        places = [
+            Path(place).expanduser() for place in (request.data.root, request.data.labels) if place
+        ]
+        if not (places and world.on_main(lambda: all(map(Path.exists, places)))):
+            return  # a run stays finished when its images have been put away
+        raise UserError(
+            f"The run in {folder.path} has finished, and its images have changed since. {error}"
+        ) from error
+    world.on_main(lambda: opening.refuse_changed_images(folder, source))
 
 
 def _say_finished(folder: RunFolder) -> None:

@@ -142,7 +142,8 @@ class Trainer:
             self.checkpointer.save(self.optimizer.state())
             raise
         self.checkpointer.save(self.optimizer.state())
-        if record.validated_at < record.steps:
+        owes_head = phase.refits_head and record.steps and not schedule.phase_is_over(progress)
+        if record.validated_at < record.steps or owes_head:
             # Cut short. After the checkpoint and unseen by the schedule, this cannot change
             # the course of a longer run.
             self._validate(inputs, phase.refits_head)
