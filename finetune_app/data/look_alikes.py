@@ -12,9 +12,9 @@ from finetune_app.data.samples import SPLITS, Source
 _CLUSTER_RATIO, _SKETCH_RATIO = 0.4, 0.1
 # By the size of an image's class. In a small one the tenth neighbour is of another class, beside
 # which all classmates seem close. In a large one, loose links would chain different objects.
-_CLASS_SIZES, _RATIOS = (2, 6, 11, 16, 60), (0.25, 0.46, 0.87, 0.87, 0.76)
+_CLASS_SIZES, _RATIOS = (2, 6, 11, 16, 60), (0.25, 0.46, 0.9, 0.9, 0.76)
 # At most, by the number of images. Among few, the tenth neighbour is far from any image.
-_SET_SIZES, _SET_RATIOS = (50, 150, 400, 1000), (0.5, 0.58, 0.68, 0.87)
+_SET_SIZES, _SET_RATIOS = (50, 150, 400, 1000), (0.5, 0.58, 0.68, 0.9)
 # A look-alike under another label would mislead the model about one that is held out, so it
 # joins too. But small classes that were joined could not each be split.
 _LARGE_CLASS, _RATIO_ACROSS_CLASSES = 30, 0.72

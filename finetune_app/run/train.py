@@ -104,10 +104,9 @@ def _refuse_changed_images(request: Config, folder: RunFolder, world: World) -> 
     try:
         source = prepare.open_labelled_source(request, world)
     except UserError as error:
-        places = [
-            Path(place).expanduser() for place in (request.data.root, request.data.labels) if place
-        ]
-        if not (places and world.on_main(lambda: all(map(Path.exists, places)))):
+        places = filter(None, (request.data.root, request.data.labels))
+        are_there = world.on_main(lambda: [Path(place).expanduser().exists() for place in places])
+        if not are_there or not all(are_there):
             return  # a run stays finished when its images have been put away
         raise UserError(
             f"The run in {folder.path} has finished, and its images have changed since. {error}"
