@@ -15,6 +15,10 @@ from finetune_app.data.seen import Seen
 from finetune_app.data.store import Checks, ImageStore
 
 
+# A doubtful link costs little in a split that we make. About the user's, it is a false alarm.
+_SURELY_ALIKE = 0.7
+
+
 @dataclass(frozen=True)
 class Earlier:
     """What earlier models, and earlier launches of this run, have settled."""
@@ -116,7 +120,8 @@ def _look_alikes(source: Source, images: ImageStore, checks: Checks, copies: np.
     if not source.splits[rows].any():
         return links
     others = among(rows)
-    return links.extended(others.where(source.splits[others.pairs].any(1)))
+    is_held_out = source.splits[others.pairs].any(1)
+    return links.extended(others.where(is_held_out & (others.distances < _SURELY_ALIKE)))
 
 
 def relate_files(source: Source, images: ImageStore, earlier: Earlier) -> Relations:

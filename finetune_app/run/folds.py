@@ -37,8 +37,8 @@ from finetune_app.thaw.progress import TrunkPlan
 from finetune_app.tracking.recorder import Recorder
 from finetune_app.training.trainer import Trainer
 
-# The shipped model comes last, so it would pay for every estimate that was too low.
-_SHIPPED_MARGIN = 1.1
+# The trainings after the first cannot be shortened, and each is also saved and scored.
+_REPEAT_MARGIN = 1.25
 # Past this share of run.minutes, finishing the plan is worse than starting again on a shorter one.
 _MOST_OVERRUN = 0.25
 _CURVE_POINTS = 8  # validations that steer nothing only draw a curve, and could cost a third
@@ -182,6 +182,8 @@ class CrossValidation:
             planned = schedule.revised(0, plan.phases) if plan and plan.phases else schedule
             epochs = planned.spans()[-1].stop / schedule.steps_per_epoch / _CURVE_POINTS
             schedule = replace(schedule, validation_epochs=max(schedule.validation_epochs, epochs))
+        # The other folds and the shipped model, in shares of all images.
+        later = (len(self._numbers) - 1) ** 2 / len(self._numbers) + 1
         trainer = assemble_trainer(
             replace(setup, job=job, schedule=schedule),
             state,
@@ -190,7 +192,7 @@ class CrossValidation:
             DecisionLog(folder.decisions, world),
             replace(self._budget),
             world,
-            repeats=len(self._numbers) - number + growth * _SHIPPED_MARGIN,
+            repeats=_REPEAT_MARGIN * growth * later,
         )
         if number > 1:
             _follow(trainer, plan)

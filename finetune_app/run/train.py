@@ -175,6 +175,7 @@ class _Launch:
         folder, world = self._folder, self._world
         source = replace(source, notes=list(source.notes), warnings=list(source.warnings))
         config, given = world.on_main(lambda: self._open_backbone(config, source.classes))
+        hardware.tune_allocator(world.on_main(self._count_parameters))
         with self._budget.paused():
             weights = prepare.look_alike_weights(config, source, world)
         if self._found.continues:
@@ -196,6 +197,10 @@ class _Launch:
         config = config.with_values(prepare.backbone_values(config, self._backbone))
         prepare.build_schedule(config, self._backbone, self._strategy)  # for its checks
         return config, self._backbone.preprocessing
+
+    def _count_parameters(self) -> int:
+        assert self._backbone
+        return sum(parameter.numel() for parameter in self._backbone.module.parameters())
 
     def store_start(self, job: Job, before_writing: Callable[[], None]) -> None:
         folder = self._folder
