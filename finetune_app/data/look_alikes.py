@@ -29,16 +29,23 @@ _FEWEST_SEQUENCES, _LONGEST_SEQUENCE = 25, 200  # in a class
 
 
 def find_look_alikes(
-    source: Source, rows: np.ndarray, sketches: np.ndarray, stages: list[torch.Tensor]
+    source: Source,
+    rows: np.ndarray,
+    sketches: np.ndarray,
+    stages: list[torch.Tensor],
+    most: float = 1.0,
 ) -> Links:
-    """Among these images, which are no copies of each other. Each stage has a row for each."""
+    """Among these images, which are no copies of each other. Each stage has a row for each.
+
+    `most` limits the ratio of any link.
+    """
     loosest = max(_RATIOS)
     links = close_pairs(_either_way_round(sketches[rows]), _SKETCH_RATIO, _SKETCH_RATIO)
     if stages:
         features = torch.cat([_standardised(stage) for stage in stages], 1)
         links = links.extended(close_pairs(features, loosest, _CLUSTER_RATIO))
     pairs = rows[links.pairs]
-    distances = links.distances * loosest / _ratios(source, rows, pairs)
+    distances = links.distances * loosest / np.minimum(most, _ratios(source, rows, pairs))
     links = Links(pairs, distances.astype(np.float32)).where(distances < 1)
     for limit in _TIGHTER[:3]:
         chains = linked(len(source), links.pairs.T)

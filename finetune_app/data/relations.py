@@ -16,7 +16,7 @@ from finetune_app.data.store import Checks, ImageStore
 
 
 # A doubtful link costs little in a split that we make. About the user's, it is a false alarm.
-_SURELY_ALIKE = 0.7
+_SURE_RATIO = 0.55
 
 
 @dataclass(frozen=True)
@@ -109,8 +109,8 @@ def relate(
 def _look_alikes(source: Source, images: ImageStore, checks: Checks, copies: np.ndarray) -> Links:
     """The images that the user held out have no say in which training images look alike."""
 
-    def among(rows: np.ndarray) -> Links:
-        return find_look_alikes(source, rows, checks.sketches, images.embeddings(rows))
+    def among(rows: np.ndarray, most: float = 1.0) -> Links:
+        return find_look_alikes(source, rows, checks.sketches, images.embeddings(rows), most)
 
     # Copies would crowd out an image's other neighbours, so one stands for them.
     readable = np.flatnonzero(checks.content_digests)
@@ -119,9 +119,8 @@ def _look_alikes(source: Source, images: ImageStore, checks: Checks, copies: np.
     links = among(rows[source.splits[rows] == 0])
     if not source.splits[rows].any():
         return links
-    others = among(rows)
-    is_held_out = source.splits[others.pairs].any(1)
-    return links.extended(others.where(is_held_out & (others.distances < _SURELY_ALIKE)))
+    others = among(rows, _SURE_RATIO)
+    return links.extended(others.where(source.splits[others.pairs].any(1)))
 
 
 def relate_files(source: Source, images: ImageStore, earlier: Earlier) -> Relations:
