@@ -9,8 +9,8 @@ from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
-from finetune_app.runtime import hardware
-from finetune_app.runtime.world import World
+from finetune_app.core import hardware
+from finetune_app.core.world import World
 
 CLASSES = 10
 

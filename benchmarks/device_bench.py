@@ -20,7 +20,7 @@ from support.photos import make_photos
 from support.runs import Run, Runs
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from finetune_app.runtime.world import World
+from finetune_app.core.world import World
 
 Part = Callable[["Bench"], Mapping[str, Any] | None]  # raises, or gives its figures
 
@@ -95,7 +95,7 @@ class Bench:
 
     def command_on_the_cpu(self, *words: object) -> str:
         cpu = torch.device("cpu")
-        with mock.patch("finetune_app.runtime.hardware.inference_device", return_value=cpu):
+        with mock.patch("finetune_app.core.hardware.inference_device", return_value=cpu):
             return command(*words).out
 
 

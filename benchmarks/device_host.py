@@ -22,18 +22,18 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from support import stand_in
 from support.stand_in import kernels
 
-from finetune_app.cli.composing import compose
-from finetune_app.config import Config
-from finetune_app.data.preprocessing import Preprocessing
+from finetune_app.auto.candidate import Sample
+from finetune_app.auto.search import Search
+from finetune_app.cli.compose import compose
+from finetune_app.core.config import Config
+from finetune_app.core.deadline import Budget
+from finetune_app.core.hardware import peak_memory_bytes
+from finetune_app.core.launch import join_world
+from finetune_app.core.world import World
+from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.run import prepare
 from finetune_app.run.train import run_training
-from finetune_app.runtime.budget import Budget
-from finetune_app.runtime.hardware import peak_memory_bytes
-from finetune_app.runtime.launch import join_world
-from finetune_app.runtime.world import World
-from finetune_app.search.sample import Sample
-from finetune_app.search.search import Search
-from finetune_app.training.step import TrainStep
+from finetune_app.train.step import TrainStep
 
 # Shallow cuts, which have the least to gain.
 THAWED = {"test_resnet": "layer2,layer3,layer4,head", "test_vit": "top:75%"}

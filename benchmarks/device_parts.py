@@ -22,7 +22,7 @@ from support.planted import planted_set
 from support.reference import reference_weights
 from support.runs import REPOSITORY, Run, assert_same_weights
 
-from finetune_app.config import ModelConfig
+from finetune_app.core.config import ModelConfig
 
 MOST_WAITS_A_STEP, MOST_WAITS_A_VALIDATION = 0.1, 4
 CLIPPED = "augment.views=1", "cache.trunk=true", "optim=sgd", "train.clip_norm=0.5"

@@ -19,12 +19,12 @@ from timm.loss import LabelSmoothingCrossEntropy
 from timm.optim import create_optimizer_v2
 from torch import nn
 
-from finetune_app.cli.composing import compose
-from finetune_app.config import Config
+from finetune_app.cli.compose import compose
+from finetune_app.core import hardware
+from finetune_app.core.config import Config
+from finetune_app.core.world import World
 from finetune_app.run.train import run_training
-from finetune_app.runtime import hardware
-from finetune_app.runtime.world import World
-from finetune_app.training.step import TrainStep
+from finetune_app.train.step import TrainStep
 
 Tick = Callable[[], None]
 

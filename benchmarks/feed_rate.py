@@ -26,11 +26,11 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from support import stand_in
 from support.stand_in import kernels, timeline
 
-from finetune_app.cli.composing import compose
+from finetune_app.cli.compose import compose
+from finetune_app.core import hardware
+from finetune_app.core.launch import join_world
 from finetune_app.run.train import run_training
-from finetune_app.runtime import hardware
-from finetune_app.runtime.launch import join_world
-from finetune_app.training.feed import Feed
+from finetune_app.train.step import Feed
 
 BATCH_SIZE, WARM_UP, TIMED = 256, 24, 60
 LARGE = 100_000  # elements; only images are

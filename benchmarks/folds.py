@@ -16,11 +16,11 @@ import numpy as np
 import torch
 from suggest import CACHE, frozen_features
 
-from finetune_app.cli.composing import compose
-from finetune_app.config import TrainConfig
-from finetune_app.data.folds import deal
+from finetune_app.cli.compose import compose
+from finetune_app.core.config import TrainConfig
+from finetune_app.core.world import World
+from finetune_app.data.split import deal
 from finetune_app.run.train import run_training
-from finetune_app.runtime.world import World
 from finetune_app.tasks.single_label import SingleLabel
 
 IMAGES, FOLDS, DRAWS, SEEDS = 200, 5, 40, 10

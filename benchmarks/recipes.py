@@ -16,10 +16,10 @@ from contextlib import redirect_stdout
 from importlib import import_module
 from pathlib import Path
 
-from finetune_app.cli.composing import compose
+from finetune_app.cli.compose import compose
+from finetune_app.core.errors import explain
+from finetune_app.core.world import World
 from finetune_app.run.train import run_training
-from finetune_app.runtime.errors import explain
-from finetune_app.runtime.world import World
 
 
 def link_sample(source: Path, target: Path, count: int) -> None:

@@ -21,11 +21,11 @@ from unittest import mock
 import timm
 from bare_loop import CLASSES, bare_step
 
-from finetune_app.cli.composing import compose
+from finetune_app.cli.compose import compose
+from finetune_app.core.launch import join_world
+from finetune_app.core.world import World
 from finetune_app.run.train import run_training
-from finetune_app.runtime.launch import join_world
-from finetune_app.runtime.world import World
-from finetune_app.training.events import TrainingEvents
+from finetune_app.train.events import TrainingEvents
 
 IMAGE_SIZE, BATCH_SIZE, WARM_UP = 128, 32, 4
 

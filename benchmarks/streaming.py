@@ -15,16 +15,15 @@ import numpy as np
 from measure import measure, product
 from PIL import Image
 
-from finetune_app.cli.composing import compose
-from finetune_app.data.decode import decode
-from finetune_app.data.preprocessing import Preprocessing
+from finetune_app.cli.compose import compose
+from finetune_app.core.hardware import cores_per_rank
+from finetune_app.core.world import World
+from finetune_app.data.images.decode import decode
+from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.data.samples import TRAIN
-from finetune_app.features.inputs import image_inputs
-from finetune_app.features.views import ImageViews
 from finetune_app.run import prepare
-from finetune_app.runtime.hardware import cores_per_rank
-from finetune_app.runtime.world import World
-from finetune_app.training.feed import Feed
+from finetune_app.train.step import Feed
+from finetune_app.train.trunk_cache import ImageViews, image_inputs
 
 IMAGES, SIZE, MINUTES, BATCHES = 600, (1728, 2304), 2, 3
 

@@ -17,10 +17,9 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import torch
 
-from finetune_app.cli.composing import compose
-from finetune_app.data.decode import read_file
-from finetune_app.suggest.command import untrained
-from finetune_app.suggest.coverage import most_useful
+from finetune_app.cli.compose import compose
+from finetune_app.data.images.decode import read_file
+from finetune_app.extras.suggest.command import most_useful, untrained
 from finetune_app.tasks.single_label import SingleLabel
 
 BACKBONE = "timm/mobilenetv3_large_100.ra_in1k"

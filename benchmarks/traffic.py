@@ -16,8 +16,8 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from support.photos import make_photos
 from support.traffic import last_step_bytes
 
-from finetune_app.cli.composing import compose
-from finetune_app.runtime.launch import join_world
+from finetune_app.cli.compose import compose
+from finetune_app.core.launch import join_world
 
 
 def main() -> None:

@@ -14,11 +14,11 @@ from support.photos import picture
 from support.runs import Runs
 
 from finetune_app import embed, evaluate, load_model, predict
-from finetune_app.data.arrays import as_content
-from finetune_app.data.conventions import Conventions
-from finetune_app.data.decode import decode, upright
-from finetune_app.data.frames import images_of, save_frame
-from finetune_app.data.preprocessing import Preprocessing
+from finetune_app.data.images.arrays import as_content
+from finetune_app.data.images.decode import decode, upright
+from finetune_app.data.images.preprocessing import Preprocessing
+from finetune_app.data.labels.frames import images_of, save_frame
+from finetune_app.data.labels.spec import Conventions
 
 COLOUR = np.array(picture(0))
 GREY = COLOUR[..., 0]

@@ -9,10 +9,10 @@ from PIL import Image, ImageEnhance
 from scipy import stats
 from support.photos import picture
 
-from finetune_app.config import AugmentConfig
+from finetune_app.core.config import AugmentConfig
 from finetune_app.data.augment import Augmenter, uniform_draws
-from finetune_app.data.decode import decode
-from finetune_app.data.preprocessing import Preprocessing
+from finetune_app.data.images.decode import decode
+from finetune_app.data.images.preprocessing import Preprocessing
 
 AS_IS = Preprocessing(32, crop_pct=1.0)
 COLOURS = np.array(picture(0, size=(32, 32)))

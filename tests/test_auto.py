@@ -10,26 +10,24 @@ from math import nan
 import pytest
 from support.runs import Run, assert_same_weights
 
-from finetune_app.cli.composing import compose
-from finetune_app.config import PhaseConfig, ThawConfig
-from finetune_app.models.modes import body_uses_batch_statistics
+from finetune_app.auto.planner import AutoPlanner, BudgetPlanner
+from finetune_app.auto.trials import Trials
+from finetune_app.cli.compose import compose
+from finetune_app.core.config import PhaseConfig, ThawConfig
+from finetune_app.core.errors import UserError
+from finetune_app.core.run_folder import RunFolder
+from finetune_app.models.probe import body_uses_batch_statistics
 from finetune_app.models.stages import Stage
 from finetune_app.run.prepare import new_backbone
-from finetune_app.runtime.errors import UserError
-from finetune_app.runtime.run_folder import RunFolder
-from finetune_app.thaw.auto import AutoPlanner
-from finetune_app.thaw.fit_to_time import BudgetPlanner
-from finetune_app.thaw.progress import Progress
-from finetune_app.thaw.schedule import Schedule
-from finetune_app.training.trainer import Trainer
-from finetune_app.training.trials import Trials
+from finetune_app.train.schedule import Progress, Schedule
+from finetune_app.train.trainer import Trainer
 
 NAMES = ["stem", "layer1", "layer2", "layer3", "layer4", "head"]
 STAGES = [Stage(name, (name,), {f"{name}.weight": 1}) for name in NAMES]
 HEAD = PhaseConfig(thaw=["head"], epochs=1, solve="auto")
 OPTIM = {"_target_": "torch.optim.SGD", "lr": 0.1}
 TIMM = "model._target_=null", "model.pretrained=false"
-TRIALS = "finetune_app.training.trials.Trials"
+TRIALS = "finetune_app.auto.trials.Trials"
 
 
 @dataclass

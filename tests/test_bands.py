@@ -17,12 +17,12 @@ from support.nets import Net
 from support.runs import assert_same_weights
 
 from finetune_app import load_model, predict
-from finetune_app.config import ModelConfig
-from finetune_app.data.bands import count_bands
-from finetune_app.data.decode import UnreadableImage, decode
-from finetune_app.data.preprocessing import Preprocessing
-from finetune_app.models.start import load_start, save_start
-from finetune_app.runtime.errors import UserError
+from finetune_app.core.config import ModelConfig
+from finetune_app.core.errors import UserError
+from finetune_app.data.images.decode import UnreadableImage, decode
+from finetune_app.data.images.levels import count_bands
+from finetune_app.data.images.preprocessing import Preprocessing
+from finetune_app.models.backbone import load_start, save_start
 
 LEVELS = np.random.default_rng(0).integers(0, 256, (32, 32, 13), np.uint8)
 PICTURES = Preprocessing(32, crop_pct=1.0)

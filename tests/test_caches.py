@@ -11,9 +11,9 @@ from support.nets import Block
 from support.photos import picture
 from support.runs import assert_same_weights
 
+from finetune_app.core.errors import UserError
 from finetune_app.data import store
-from finetune_app.features.trunk_cache import TrunkCache
-from finetune_app.runtime.errors import UserError
+from finetune_app.train.trunk_cache import TrunkCache
 
 SAME_VIEWS = (
     *("augment.views=2", "+model.batchnorm=true", "+model.dropout=0.2", "optim=sgd"),

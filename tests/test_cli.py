@@ -11,8 +11,8 @@ import pytest
 from support.runs import TRAIN_PY, Run
 
 from finetune_app.cli.commands import main
-from finetune_app.cli.composing import CONF, compose
-from finetune_app.runtime.errors import UserError
+from finetune_app.cli.compose import CONF, compose
+from finetune_app.core.errors import UserError
 
 
 @pytest.mark.parametrize(

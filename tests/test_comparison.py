@@ -9,9 +9,8 @@ import pytest
 from scipy.stats import binomtest, chi2_contingency
 
 from finetune_app.cli.commands import main
-from finetune_app.report.comparison import verdict
-from finetune_app.report.run_view import RunView
-from finetune_app.runtime.run_folder import RunFolder
+from finetune_app.core.run_folder import RunFolder
+from finetune_app.report.runs import RunView, verdict
 
 
 def _run(tmp_path, name, score, interval, metric="accuracy", task="single_label"):

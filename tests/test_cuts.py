@@ -5,10 +5,10 @@ import torch
 from support.nets import Awkward, Bypassed, Net
 from torch import nn
 
-from finetune_app.config import ModelConfig
-from finetune_app.features.cuts import CutFinder
+from finetune_app.core.config import ModelConfig
 from finetune_app.models.build import build_backbone
 from finetune_app.models.network import Cut, Network
+from finetune_app.train.trunk_plan import CutFinder
 
 FAMILIES = [
     ("timm", "resnet10t", {}),

@@ -16,17 +16,17 @@ from support.planted import planted_set
 from support.runs import Runs, assert_same_weights
 
 import finetune_app
-from finetune_app.config import TrainConfig
-from finetune_app.data.decode import decode
-from finetune_app.data.formats import UnavailableImage
+from finetune_app.core.config import TrainConfig
+from finetune_app.core.deadline import Budget
+from finetune_app.core.errors import UserError
+from finetune_app.core.world import World
+from finetune_app.data.images.decode import decode
+from finetune_app.data.images.formats import UnavailableImage
 from finetune_app.data.sources.files import find_unlabelled
-from finetune_app.distill.lesson import Imitation, joint_source, towards_labels
-from finetune_app.distill.teacher import Teacher
+from finetune_app.extras.distill.student import Imitation, joint_source, towards_labels
+from finetune_app.extras.distill.teacher import Teacher
 from finetune_app.inference.predictor import Predictor
 from finetune_app.run.prepare import open_labelled_source
-from finetune_app.runtime.budget import Budget
-from finetune_app.runtime.errors import UserError
-from finetune_app.runtime.world import World
 from finetune_app.tasks.multi_output import MultiOutput
 from finetune_app.tasks.regression import Regression
 from finetune_app.tasks.single_label import SingleLabel
@@ -263,7 +263,9 @@ def test_the_teacher_gets_its_share_of_the_time_and_a_resume_keeps_that_choice(r
 
     with (
         mock.patch.object(Teacher, "logits", slowly),
-        mock.patch("finetune_app.distill.asking.time", perf_counter=lambda: clock[0]) as time,
+        mock.patch(
+            "finetune_app.extras.distill.teacher.time", perf_counter=lambda: clock[0]
+        ) as time,
         mock.patch.object(Budget, "seconds_used", side_effect=lambda: clock[0]),
     ):
         time.monotonic.return_value = 0

@@ -9,12 +9,12 @@ from support.nets import Net
 from support.reference import reference_weights
 from support.runs import assert_same_weights, prepared, train_here
 
+from finetune_app.core.errors import TrainingError, UserError
+from finetune_app.core.world import World
 from finetune_app.engines.engine import Engine
 from finetune_app.engines.shards import local
 from finetune_app.engines.strategy import choose_strategy
-from finetune_app.runtime.errors import TrainingError, UserError
-from finetune_app.runtime.world import World
-from finetune_app.training.optimizer import PhasedOptimizer
+from finetune_app.train.optimizer import PhasedOptimizer
 
 DISTRIBUTED = ["fsdp1", "fsdp2", "ddp"]
 UNCACHED = "cache.trunk=false"
@@ -132,7 +132,7 @@ def _fp16(*_):
 @pytest.mark.parametrize("engine", DISTRIBUTED)
 def test_the_loss_scale_falls_on_all_ranks_until_fp16_gradients_fit(runs, two_ranks, engine):
     overrides = ("optim=sgd", UNCACHED, f"engine={engine}", "train.clip_norm=0.5")
-    patches = [("finetune_app.runtime.hardware.choose_precision", _fp16)]
+    patches = [("finetune_app.core.hardware.choose_precision", _fp16)]
     run = runs.train("run", *overrides, on=two_ranks, patches=patches)
     skipped = [event["step"] for event in run.events("skipped")]
     assert 0 < len(skipped) < 6

@@ -14,8 +14,8 @@ from support.datasets import names_in
 from support.photos import make_photos, picture
 from support.ranks import RankFailure
 
-from finetune_app.inference.inputs import find_images
-from finetune_app.runtime.errors import UserError
+from finetune_app.core.errors import UserError
+from finetune_app.inference.predict import find_images
 
 
 def _contents(dataset):

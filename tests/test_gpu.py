@@ -14,11 +14,9 @@ from support.runs import Run, assert_same_weights, do_nothing, prepared, train_h
 from support.stand_in import timeline
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from finetune_app.features.costs import gpu_costs
-from finetune_app.features.cuts import CutFinder
-from finetune_app.features.plan import TrunkPlanner
-from finetune_app.runtime import transfer
-from finetune_app.runtime.errors import Interrupted
+from finetune_app.core import hardware
+from finetune_app.core.errors import Interrupted
+from finetune_app.train.trunk_plan import CutFinder, TrunkPlanner, gpu_costs
 
 EVENTFUL = "model._target_=support.nets.Eventful"
 BATCHNORM = "+model.batchnorm=true"
@@ -105,7 +103,7 @@ def test_a_skipped_batch_leaves_batchnorm_statistics_alone(runs, devices):
 
 def test_inputs_too_large_for_the_free_memory_are_sent_for_each_batch(runs, devices):
     overrides = (*CACHED, "optim=sgd")
-    patches = [("finetune_app.runtime.hardware.free_bytes", _little_memory)]
+    patches = [("finetune_app.core.hardware.free_bytes", _little_memory)]
     run = _train(runs, devices, "single", *overrides, patches=patches)
     _assert_matches_the_cpu(runs, run, overrides, 1e-5)
 
@@ -168,7 +166,7 @@ def test_inputs_that_fit_the_free_memory_stay_on_the_device(runs, stand_in, trun
     one_batch_of_pixels = 12 * 16 * 16 * 3
     assert stand_in.call(_uploaded_by_two_epochs, config)[0] < one_batch_of_pixels
     config = config.with_values({"run.dir": str(runs.folder / "shared")})
-    taken = [("finetune_app.runtime.hardware.free_bytes", _little_memory)]
+    taken = [("finetune_app.core.hardware.free_bytes", _little_memory)]
     assert stand_in.call(_uploaded_by_two_epochs, config, taken)[0] > 8 * one_batch_of_pixels
 
 
@@ -177,7 +175,7 @@ def _decision(world, config):
     cuts = CutFinder(backbone.module, backbone.layout.stages, backbone.probe)
     plans = []
     for memory in (10**9, 1000):
-        with mock.patch("finetune_app.runtime.hardware.memory_bytes", return_value=memory):
+        with mock.patch("finetune_app.core.hardware.memory_bytes", return_value=memory):
             planner = TrunkPlanner(config, job.dataset, cuts, gpu_costs(backbone.module, world))
         plans.append(planner.plans(schedule)[0])
     return plans
@@ -213,7 +211,7 @@ def _break_the_rules(world):
         waiting()
     assert (timeline.waits.total(), early.tolist()) == (3, [1, 1, 1])
     pinned = torch.ones(3).pin_memory()
-    transfer.to_device(pinned, world.device)
+    hardware.to_device(pinned, world.device)
     pinned.zero_()
     with pytest.raises(RuntimeError, match="overwritten"):
         on_device.cpu()

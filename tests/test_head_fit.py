@@ -6,7 +6,7 @@ import torch
 from sklearn.linear_model import Ridge
 from test_tasks import make
 
-from finetune_app.runtime.errors import TrainingError
+from finetune_app.core.errors import TrainingError
 from finetune_app.tasks import ridge as ours
 
 TASKS = ["single_label", "multi_label", "regression"]

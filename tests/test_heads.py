@@ -8,16 +8,16 @@ from support.backbones import CLASSES, build, write
 from support.runs import assert_same_weights
 from torch import nn
 
-from finetune_app.config import ModelConfig
-from finetune_app.features.cuts import CutFinder
-from finetune_app.features.pooling import head_inputs
-from finetune_app.heads.head import Head
-from finetune_app.heads.registry import HEADS
+from finetune_app.core.config import ModelConfig
+from finetune_app.core.errors import UserError
 from finetune_app.inference.predictor import Predictor
+from finetune_app.models.backbone import load_start, save_start
+from finetune_app.models.heads.head import Head
+from finetune_app.models.heads.kinds import HEADS
 from finetune_app.models.model_folder import read_model
-from finetune_app.models.start import load_start, save_start
-from finetune_app.runtime.errors import UserError
-from finetune_app.training.head_fit import linear_head
+from finetune_app.models.network import head_inputs
+from finetune_app.train.head_fit import linear_head
+from finetune_app.train.trunk_plan import CutFinder
 
 KINDS = ["depths", "grid", "patches"]
 FAMILIES = {

@@ -11,13 +11,12 @@ import torchvision
 from PIL import Image
 from torch.nn import functional
 
-from finetune_app.data.decode import decode
-from finetune_app.data.preprocessing import Preprocessing
+from finetune_app.core.errors import UserError
+from finetune_app.data.images.decode import decode
+from finetune_app.data.images.preprocessing import Preprocessing
+from finetune_app.extras.review.heat import explain_images, relevance
+from finetune_app.extras.review.pictures import over_original
 from finetune_app.inference.predictor import Predictor
-from finetune_app.review.explain import explain_images
-from finetune_app.review.pictures import over_original
-from finetune_app.review.relevance import relevance
-from finetune_app.runtime.errors import UserError
 from finetune_app.tasks.registry import stored_task
 
 CLASSES = ["red", "green", "blue"]

@@ -15,10 +15,10 @@ from safetensors.torch import load_file, save_file
 from support.backbones import build, write
 
 from finetune_app import load_model
-from finetune_app.config import ModelConfig
+from finetune_app.core.config import ModelConfig
+from finetune_app.core.errors import UserError
 from finetune_app.models.build import download_weights
 from finetune_app.models.origin import backbone_of_weights
-from finetune_app.runtime.errors import UserError
 
 hf = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")

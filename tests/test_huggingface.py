@@ -11,9 +11,9 @@ from support.backbones import CLASSES, build, write
 from support.runs import assert_same_weights
 
 from finetune_app import load_model
-from finetune_app.config import ModelConfig
-from finetune_app.models.start import load_start, save_start
-from finetune_app.runtime.errors import UserError
+from finetune_app.core.config import ModelConfig
+from finetune_app.core.errors import UserError
+from finetune_app.models.backbone import load_start, save_start
 
 hf = pytest.importorskip("transformers")
 

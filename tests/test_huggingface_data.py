@@ -13,7 +13,7 @@ from PIL import Image
 from support.datasets import load
 from support.runs import assert_same_weights
 
-from finetune_app.runtime.errors import UserError
+from finetune_app.core.errors import UserError
 
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
 os.environ["HF_DATASETS_OFFLINE"] = "1"  # read when the library is imported

@@ -15,9 +15,9 @@ from support.datasets import load, load_folder
 from support.photos import picture
 from support.ranks import CONTEXT
 
-from finetune_app.runtime.cache import Cache, Column
-from finetune_app.runtime.errors import UserError
-from finetune_app.runtime.world import World
+from finetune_app.core.cache import Cache, Column
+from finetune_app.core.errors import UserError
+from finetune_app.core.world import World
 
 ALL = np.arange(61)
 

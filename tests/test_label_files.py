@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from support.photos import picture
 from support.runs import assert_same_weights
 
-from finetune_app.config import Config, DataConfig
-from finetune_app.data.labels.reading import read_table
+from finetune_app.core.config import Config, DataConfig
+from finetune_app.core.errors import UserError
+from finetune_app.core.world import World
+from finetune_app.data.labels.readers import read_table
 from finetune_app.data.sources import open_source
-from finetune_app.runtime.errors import UserError
-from finetune_app.runtime.world import World
 
 CLEAN = "file,label\npics/001.png,007\npics/b c.png,None\npics/é.png,café\n"
 EXPECTED = [("pics/001.png", "007"), ("pics/b c.png", "None"), ("pics/é.png", "café")]

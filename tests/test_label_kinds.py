@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 from support.datasets import KINDS, load, names_in
 from support.photos import make_photos, picture
 
-from finetune_app.config import Config, DataConfig
+from finetune_app.core.config import Config, DataConfig
+from finetune_app.core.errors import UserError
+from finetune_app.core.world import World
 from finetune_app.data.labels.flags import Flags
 from finetune_app.data.labels.numbers import Numbers
 from finetune_app.data.labels.one_class import OneClass
 from finetune_app.data.sources import open_source
 from finetune_app.data.sources.files import list_labelled
-from finetune_app.runtime.errors import UserError
-from finetune_app.runtime.world import World
 
 FILES = [f"{number:02}.png" for number in range(60)]
 LABELS = ["cat", "dog", "owl"]

@@ -7,11 +7,11 @@ from PIL import Image
 from support.datasets import KINDS
 from support.photos import make_photos, picture
 
-from finetune_app.config import Config, DataConfig
+from finetune_app.core.config import Config, DataConfig
+from finetune_app.core.errors import UserError
+from finetune_app.core.world import World
 from finetune_app.data.sources import open_source
 from finetune_app.data.sources.files import list_labelled
-from finetune_app.runtime.errors import UserError
-from finetune_app.runtime.world import World
 
 NAN = np.nan
 

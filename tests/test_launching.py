@@ -13,8 +13,8 @@ from support.ranks import CONTEXT, TIMEOUT
 from support.runs import Run, assert_same_weights
 
 from finetune_app.cli.commands import main
-from finetune_app.cli.resuming import enter_run, run_named_alone
-from finetune_app.runtime.errors import UserError
+from finetune_app.cli.resume import enter_run, run_named_alone
+from finetune_app.core.errors import UserError
 
 
 def _main(directory, log, arguments):

@@ -8,8 +8,8 @@ import torch
 from sklearn.linear_model import RidgeClassifierCV
 from support.planted import planted_set
 
-from finetune_app.config import TrainConfig
-from finetune_app.review.learning_curve import FrozenRows, learning_curve
+from finetune_app.core.config import TrainConfig
+from finetune_app.extras.review.labels import FrozenRows, learning_curve
 from finetune_app.tasks.single_label import SingleLabel
 
 

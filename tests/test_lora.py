@@ -6,11 +6,11 @@ from support.backbones import CLASSES, build, write
 from support.runs import assert_same_weights
 
 from finetune_app import load_model
-from finetune_app.config import ModelConfig, PhaseConfig
-from finetune_app.config.model import LoraConfig
-from finetune_app.models.start import load_start, save_start
-from finetune_app.runtime.errors import UserError
-from finetune_app.thaw.selectors import describe, names_adapters, select_parameters
+from finetune_app.core.config import ModelConfig, PhaseConfig
+from finetune_app.core.config.schema import LoraConfig
+from finetune_app.core.errors import UserError
+from finetune_app.models.backbone import load_start, save_start
+from finetune_app.train.phases import describe, names_adapters, select_parameters
 
 MODELS = {
     "linear": ModelConfig("timm", "test_vit", pretrained=False, args={"depth": 4}),

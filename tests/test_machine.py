@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 from support.ranks import TIMEOUT, Ranks, free_port
 
-from finetune_app.runtime import hardware, network
-from finetune_app.runtime.errors import UserError
-from finetune_app.runtime.launch import join_world
+from finetune_app.core import hardware, launch
+from finetune_app.core.errors import UserError
+from finetune_app.core.launch import join_world
 
 EXIT_WHILE_POLLING = """
 import time
@@ -102,16 +102,16 @@ def test_gloo_avoids_loopback_across_nodes(own_name, rendezvous, as_others_see_i
         mock.patch(
             "socket.gethostbyname", lambda host: rendezvous if host == "first" else own_name
         ),
-        mock.patch.object(network, "interface_towards", "towards {}".format),
+        mock.patch.object(launch, "interface_towards", "towards {}".format),
     ):
-        network.choose_gloo_interface(store, rank=0, size=2)
+        launch.choose_gloo_interface(store, rank=0, size=2)
         assert os.environ.get("GLOO_SOCKET_IFNAME") == expected
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="asks Linux for its interfaces")
 def test_an_address_leads_to_its_interface(monkeypatch):
     monkeypatch.setenv("MASTER_PORT", str(free_port()))
-    assert network.interface_towards("127.0.0.1") == "lo"
+    assert launch.interface_towards("127.0.0.1") == "lo"
 
 
 @pytest.mark.parametrize("allocate", [torch.empty, np.empty, bytearray])

@@ -12,12 +12,12 @@ from support.runs import assert_same_weights
 from torch import nn
 
 from finetune_app import load_model
-from finetune_app.config import ModelConfig
+from finetune_app.core.config import ModelConfig
+from finetune_app.core.errors import UserError
+from finetune_app.models.backbone import load_start, save_start
 from finetune_app.models.mapped import OnDisk
 from finetune_app.models.model_folder import read_model
 from finetune_app.models.probe import probe_model
-from finetune_app.models.start import load_start, save_start
-from finetune_app.runtime.errors import UserError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

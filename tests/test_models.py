@@ -10,11 +10,11 @@ from support.runs import assert_same_weights
 from torch import nn
 
 from finetune_app import load_model
-from finetune_app.cli.composing import CONF, compose
-from finetune_app.config import ModelConfig
+from finetune_app.cli.compose import CONF, compose
+from finetune_app.core.config import ModelConfig
+from finetune_app.models.backbone import load_start, save_start
 from finetune_app.models.probe import probe_model
-from finetune_app.models.start import load_start, save_start
-from finetune_app.thaw.selectors import describe, select_parameters
+from finetune_app.train.phases import describe, select_parameters
 
 # Library, name and arguments; then the stages that it should have between stem and head.
 FAMILIES = [

@@ -21,13 +21,13 @@ from support.runs import Runs, assert_same_weights
 from torch.nn import functional
 
 from finetune_app import evaluate, load_model, predict
-from finetune_app.cli.composing import compose
-from finetune_app.config import TrainConfig
-from finetune_app.runtime.errors import UserError
+from finetune_app.cli.compose import compose
+from finetune_app.core.config import TrainConfig
+from finetune_app.core.errors import UserError
 from finetune_app.tasks.multi_output import MultiOutput
 from finetune_app.tasks.regression import Regression
 from finetune_app.tasks.single_label import SingleLabel
-from finetune_app.tracking.wandb_rows import results_row
+from finetune_app.tracking.wandb_sink import results_row
 
 NAN = np.nan
 OUTPUTS = [*(f"colour={c}" for c in ("blue", "green", "red")), *(f"level={n}" for n in range(3))]

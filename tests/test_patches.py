@@ -15,15 +15,15 @@ from support.runs import Runs, assert_same_weights, do_nothing
 from torch import nn
 
 import finetune_app
-from finetune_app.config import Config, ModelConfig
-from finetune_app.config.train import TaskConfig
-from finetune_app.heads.patch_fit import Bag, counted
-from finetune_app.heads.tiles import stitched, tile_side
+from finetune_app.core.config import Config, ModelConfig
+from finetune_app.core.config.schema import TaskConfig
+from finetune_app.core.errors import TrainingError, UserError
+from finetune_app.extras.review.pictures import spot_picture
 from finetune_app.inference.predictor import Predictor
 from finetune_app.inference.spots import Scanner
-from finetune_app.review.spot_pictures import spot_picture
+from finetune_app.models.heads.head import stitched, tile_side
+from finetune_app.models.heads.patch_fit import Bag, counted
 from finetune_app.run.prepare import implied_values
-from finetune_app.runtime.errors import TrainingError, UserError
 from finetune_app.tasks.registry import create_task
 
 NET = "model._target_=test_patches.local_net"
@@ -272,7 +272,7 @@ def _trip(*_):
 
 def test_a_failed_pass_in_the_review_leaves_the_report(runs, dots):
     words = FITTED, "data.label_column=state", "data.image_size=[48,64]", "model.head_type=patches"
-    failing = [("finetune_app.training.best_model.BestModel.logits", _trip)]
+    failing = [("finetune_app.train.best_model.BestModel.logits", _trip)]
     run = runs.train("run", *dots, *words, patches=failing, report=True)
     assert run.summary["status"] == "finished"
     assert "failed: it tripped" in (run.path / "report.html").read_text("utf-8")

@@ -11,8 +11,8 @@ from support.photos import make_photos
 from support.planted import planted_set
 
 from finetune_app.cli.commands import main
-from finetune_app.runtime.files import write_record
-from finetune_app.runtime.run_folder import RunFolder
+from finetune_app.core.files import write_record
+from finetune_app.core.run_folder import RunFolder
 from finetune_app.tasks.single_label import SingleLabel
 from finetune_app.tracking.recorder import Recorder
 

@@ -15,10 +15,10 @@ from support.nets import Net
 from support.photos import picture
 from support.runs import Run, assert_same_weights
 
-from finetune_app.checkpoint import sharded_io
-from finetune_app.runtime.errors import UserError
-from finetune_app.runtime.run_folder import RunFolder
-from finetune_app.training import checkpointer
+from finetune_app.core.errors import UserError
+from finetune_app.core.run_folder import RunFolder
+from finetune_app.train import checkpoint as checkpointer
+from finetune_app.train import sharded_io
 
 # Everything that has state: BatchNorm, dropout, augmentation, AdamW, a plateau and a best model.
 STATEFUL = (

@@ -14,10 +14,10 @@ from support.datasets import SMALL, load, load_folder, names_in
 from support.photos import make_photos, picture
 
 from finetune_app import evaluate, load_model
-from finetune_app.data.decode import decode
-from finetune_app.runtime.errors import UserError
+from finetune_app.core.errors import UserError
+from finetune_app.data.images.decode import decode
+from finetune_app.tasks.calibration import threshold_rows
 from finetune_app.tasks.noise import wrong_classes
-from finetune_app.tasks.thresholds import threshold_rows
 
 QUICK = "thaw.phases=[{thaw:[head],steps:2}]"
 

@@ -6,13 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.runs import assert_same_weights
 
-from finetune_app.config import PhaseConfig, ThawConfig
+from finetune_app.core.config import PhaseConfig, ThawConfig
+from finetune_app.core.errors import UserError
 from finetune_app.models.stages import Stage
-from finetune_app.runtime.errors import UserError
-from finetune_app.thaw.phases import phase_configs
-from finetune_app.thaw.progress import Progress
-from finetune_app.thaw.schedule import Schedule
-from finetune_app.thaw.selectors import select_parameters
+from finetune_app.train.phases import phase_configs, select_parameters
+from finetune_app.train.schedule import Progress, Schedule
 
 MODULES = {"stem": "conv1", **{f"layer{n}": f"layer{n}" for n in range(1, 5)}, "head": "fc"}
 STAGES = [

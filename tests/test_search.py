@@ -14,10 +14,10 @@ from support.photos import make_photos
 from support.runs import Run, assert_same_weights
 
 from finetune_app import evaluate, load_model, predict
-from finetune_app.runtime.budget import Budget
-from finetune_app.runtime.errors import UserError
-from finetune_app.search.candidate import Candidate
-from finetune_app.search.costs import Costs, Pace
+from finetune_app.auto.candidate import Candidate
+from finetune_app.auto.costs import Costs, Pace
+from finetune_app.core.deadline import Budget
+from finetune_app.core.errors import UserError
 
 SEARCH = (
     *("model=auto", "model._target_=null", "model.pretrained=false", "data.image_size=null"),
@@ -84,8 +84,8 @@ def test_a_long_thaw_does_without_a_grid_head_that_gains_little(runs, steps, exp
         candidate._errors = {kind: np.full(count, error) for kind, error in errors.items()}
 
     patches = [
-        ("finetune_app.search.candidate.Candidate.measure", measure),
-        ("finetune_app.search.costs.Costs.steps", lambda *_: steps),
+        ("finetune_app.auto.candidate.Candidate.measure", measure),
+        ("finetune_app.auto.costs.Costs.steps", lambda *_: steps),
     ]
     run = runs.train("run", *SEARCH, HEAD, "thaw=auto", "run.max_steps=1", patches=patches)
     assert yaml.safe_load((run.path / "config.yaml").read_text())["model"]["head_type"] == expected
@@ -105,9 +105,9 @@ def test_a_quicker_candidate_is_tried_past_the_deadline_before_a_run_is_refused(
         return 0.001 if candidate.name == "test_vit" else 0.5
 
     patches = [
-        ("finetune_app.search.search.Search._expected", expected),
-        ("finetune_app.search.candidate.Candidate.pace", property(pace)),
-        ("finetune_app.search.search._SEARCH_SHARE", 0),
+        ("finetune_app.auto.search.Search._expected", expected),
+        ("finetune_app.auto.candidate.Candidate.pace", property(pace)),
+        ("finetune_app.auto.search._SEARCH_SHARE", 0),
     ]
     words = *SEARCH[:4], "search.models=[test_vit,test_resnet]", "search.image_sizes=[32]", HEAD
     run = runs.train("run", *words, "run.minutes=5", patches=patches)
@@ -190,7 +190,7 @@ def test_a_thawed_model_learns_from_the_held_out_images_too(runs):
     first = "thaw.phases=[{thaw:[head],solve:auto,steps:1}]"
     words = first, f"data.root={root}", "thaw=auto", "run.max_steps=20"
     # As if every validation were better than those before it.
-    patches = [("finetune_app.thaw.progress.Best.beats", lambda *_: True)]
+    patches = [("finetune_app.train.schedule.Best.beats", lambda *_: True)]
     run = runs.train("run", *words, patches=patches)
     plain = runs.train("plain", *words, "train.refit=false", patches=patches)
     assert (run.summary["refit"], run.summary["validation"]["step"]) == (True, 20)
@@ -224,7 +224,7 @@ def test_a_run_that_stops_in_its_search_leaves_a_first_model_and_goes_on(runs, t
     labels.write_text("path,label\n" + "".join(rows))
     words = *SEARCH, HEAD, "data=csv", f"data.root={root}", f"data.labels={labels}", f"task={task}"
     with pytest.raises(KeyboardInterrupt):
-        runs.train("run", *words, patches=[("finetune_app.search.search.Search._choose", _stop)])
+        runs.train("run", *words, patches=[("finetune_app.auto.search.Search._choose", _stop)])
     folder = runs.folder / "run"
     for truth in (10, 30):
         answers = predict(load_model(folder), new / str(truth))
@@ -244,7 +244,7 @@ def test_a_run_that_stops_in_its_search_leaves_a_first_model_and_goes_on(runs, t
 def test_candidates_are_measured_under_a_typed_normalisation(runs):
     words = *SEARCH, HEAD, "data.mean=[0.1]", "data.std=[0.05]"
     with pytest.raises(KeyboardInterrupt):
-        runs.train("run", *words, patches=[("finetune_app.search.search.Search._choose", _stop)])
+        runs.train("run", *words, patches=[("finetune_app.auto.search.Search._choose", _stop)])
     stored = json.loads((runs.folder / "run/model/config.json").read_text())["preprocessing"]
     assert (stored["mean"], stored["std"]) == ([0.1] * 3, [0.05] * 3)
 
@@ -258,7 +258,7 @@ def test_a_candidate_that_runs_out_of_memory_is_left_out(runs):
         measure(candidate, *arguments)
 
     words = *SEARCH[:4], "search.models=[test_vit,test_resnet]", "search.image_sizes=[32]", HEAD
-    patches = [("finetune_app.search.candidate.Candidate.measure", greedy)]
+    patches = [("finetune_app.auto.candidate.Candidate.measure", greedy)]
     run = runs.train("run", *words, patches=patches)
     assert "left out test_vit at 32 px. CUDA out of" in run.events("warning")[0]["message"]
     assert run.summary["model"] == "test_resnet"
@@ -270,7 +270,7 @@ def test_a_candidate_that_runs_out_of_memory_is_left_out(runs):
 )
 def test_a_short_thaw_gets_half_the_batch_unless_that_was_given(runs, steps, given, expected):
     words = *SEARCH, "thaw=auto", f"data.batch_size={given}", "run.max_steps=1"
-    patches = [("finetune_app.search.costs.Costs.steps", lambda *_: steps)]
+    patches = [("finetune_app.auto.costs.Costs.steps", lambda *_: steps)]
     plan = yaml.safe_load(
         (runs.train("run", *words, patches=patches).path / "config.yaml").read_text()
     )

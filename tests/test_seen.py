@@ -13,9 +13,9 @@ from support.runs import Runs
 from support.specimens import save, shot, specimen, specimen_of
 
 from finetune_app import evaluate, load_model
+from finetune_app.core.errors import UserError
+from finetune_app.extras.suggest.command import suggest
 from finetune_app.inference.predictor import Predictor
-from finetune_app.runtime.errors import UserError
-from finetune_app.suggest.command import suggest
 
 HEAD = "thaw.phases=[{thaw:[head],solve:true,steps:1}]"
 

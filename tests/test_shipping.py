@@ -17,9 +17,9 @@ from support.runs import Runs
 from torch import nn
 
 from finetune_app import load_model, predict
-from finetune_app.data.decode import decode
-from finetune_app.data.preprocessing import Preprocessing
-from finetune_app.inference.onnx_resize import take_raw_pixels
+from finetune_app.data.images.decode import decode
+from finetune_app.data.images.preprocessing import Preprocessing
+from finetune_app.inference.export import take_raw_pixels
 
 HEAD = "thaw.phases=[{thaw:[head],solve:true,steps:1}]"
 

@@ -11,9 +11,9 @@ from support.runs import Run
 
 from finetune_app import load_model, predict
 from finetune_app.cli.commands import main
-from finetune_app.cli.composing import compose
-from finetune_app.runtime.errors import UserError
-from finetune_app.runtime.files import FORMAT_VERSION
+from finetune_app.cli.compose import compose
+from finetune_app.core.errors import UserError
+from finetune_app.core.files import FORMAT_VERSION
 
 FIXTURES = Path(__file__).parent / "stored"
 

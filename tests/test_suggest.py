@@ -18,8 +18,8 @@ from support.photos import make_photos, picture
 from support.runs import Runs
 
 from finetune_app import load_model, predict
-from finetune_app.runtime.errors import UserError
-from finetune_app.suggest.coverage import most_useful
+from finetune_app.core.errors import UserError
+from finetune_app.extras.suggest.command import most_useful
 
 
 def first(count, pool, doubt=None, labelled=None):

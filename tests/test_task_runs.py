@@ -18,7 +18,7 @@ from support.photos import make_photos
 from support.runs import Runs, assert_same_weights
 
 from finetune_app import evaluate, load_model, predict
-from finetune_app.tasks.thresholds import threshold_rows
+from finetune_app.tasks.calibration import threshold_rows
 
 COLOURS = ["blue", "green", "red"]
 LONGER = "thaw.phases=[{thaw:[head],steps:10},{thaw:[all],steps:20}]"

@@ -14,8 +14,8 @@ from sklearn import metrics
 from sklearn.dummy import DummyClassifier, DummyRegressor
 from torch.nn import functional
 
-from finetune_app.config import Config, TaskConfig, TrainConfig
-from finetune_app.runtime.errors import UserError
+from finetune_app.core.config import Config, TaskConfig, TrainConfig
+from finetune_app.core.errors import UserError
 from finetune_app.tasks.registry import create_task, stored_task
 from finetune_app.tasks.task import Question
 

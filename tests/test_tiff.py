@@ -10,9 +10,9 @@ from PIL import Image, ImageCms
 from support.datasets import load_folder
 from support.photos import picture
 
-from finetune_app.data.bands import count_bands, read_bands
-from finetune_app.data.decode import UnreadableImage, decode, size_of, upright
-from finetune_app.data.preprocessing import Preprocessing
+from finetune_app.data.images.decode import UnreadableImage, decode, size_of, upright
+from finetune_app.data.images.levels import count_bands, read_bands
+from finetune_app.data.images.preprocessing import Preprocessing
 
 AS_IS = Preprocessing(32, crop_pct=1.0)
 COLOURS = np.random.default_rng(0).integers(1, 127, (24, 40, 3), np.uint8)

@@ -14,10 +14,10 @@ import torch
 from support.photos import make_photos, picture
 from support.ranks import free_port
 
-from finetune_app.config import Config, DataConfig
+from finetune_app.core.config import Config, DataConfig
+from finetune_app.core.errors import UserError
+from finetune_app.core.world import World
 from finetune_app.data.sources import open_source
-from finetune_app.runtime.errors import UserError
-from finetune_app.runtime.world import World
 
 CIFAR = "torchvision.datasets.CIFAR10"
 

@@ -9,14 +9,12 @@ from support.runs import assert_same_weights
 from support.traffic import bytes_received, last_step_bytes
 from torch import nn
 
-from finetune_app.config import EngineConfig, TrainConfig
-from finetune_app.engines.batch_share import small_share_warnings
-from finetune_app.engines.gathering import Gathering, keeps_frozen
-from finetune_app.engines.half_gather import rounded_by_autocast
-from finetune_app.engines.strategy import Strategy
+from finetune_app.core.config import EngineConfig, TrainConfig
+from finetune_app.core.world import World
+from finetune_app.engines.gathering import Gathering, keeps_frozen, rounded_by_autocast
+from finetune_app.engines.strategy import Strategy, small_share_warnings
 from finetune_app.engines.trainable import named_parameters, set_trainable
 from finetune_app.engines.wrappers import wrap
-from finetune_app.runtime.world import World
 
 FSDP = ["fsdp1", "fsdp2"]
 # Wide enough for its convolutions to dwarf its norms, as in a real model.

@@ -16,11 +16,11 @@ from support.runs import assert_same_weights
 from torch.nn import functional
 
 from finetune_app import evaluate, load_model, predict
-from finetune_app.config import Config, TaskConfig, TrainConfig
-from finetune_app.runtime.errors import UserError
-from finetune_app.tasks.head_fit import held_out_errors, standardised
+from finetune_app.core.config import Config, TaskConfig, TrainConfig
+from finetune_app.core.errors import UserError
+from finetune_app.tasks.calibration import threshold_rows
 from finetune_app.tasks.registry import create_task
-from finetune_app.tasks.thresholds import threshold_rows
+from finetune_app.tasks.ridge import held_out_errors, standardised
 
 TASKS = ("multi_label", "regression")
 

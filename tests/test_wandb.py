@@ -11,7 +11,7 @@ from support.ranks import free_port
 from support.runs import REPOSITORY, Run
 from support.wandb_server import StandIn, as_dict, offline_records, offline_rows
 
-from finetune_app.tracking.wandb_rows import event_row, results_row
+from finetune_app.tracking.wandb_sink import event_row, results_row
 
 KEY = "0123456789abcdef" * 2 + "deadbeef"
 TRACKED = ("tracker=wandb", "train.log_every_steps=1")

@@ -18,9 +18,9 @@ from support.backbones import build, write
 from support.nets import HeadFirst, Net
 from support.runs import assert_same_weights
 
-from finetune_app.config import ModelConfig
+from finetune_app.core.config import ModelConfig
+from finetune_app.core.errors import UserError
 from finetune_app.models.libraries.registry import library_named
-from finetune_app.runtime.errors import UserError
 
 NET = "support.nets.Net"
 VIT = {"depth": 1}

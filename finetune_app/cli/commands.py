@@ -1,21 +1,158 @@
 """The `finetune-app` command."""
 
 import argparse
+import io
 import sys
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
 
-from finetune_app.cli import model_commands
-from finetune_app.cli.model_commands import exit_status, utf8_stdout
-from finetune_app.runtime import terminal
-from finetune_app.runtime.errors import UserError, explain
-from finetune_app.runtime.run_folder import RunFolder
+from finetune_app.core import terminal
+from finetune_app.core.errors import UserError, explain
+from finetune_app.core.files import replacing, require_writable, to_json
+from finetune_app.core.run_folder import RunFolder
+
+# The commands that need only a model folder: predict, evaluate, embed, suggest and export.
+
+
+if TYPE_CHECKING:
+    from finetune_app.core.config import Config
+    from finetune_app.inference.predictor import Predictor
+
+_MOST_SUGGESTED = 10_000
+# A file name that is not UTF-8 comes out as the bytes that it has on disk.
+_TEXT: dict[str, Any] = {"encoding": "utf-8", "errors": "surrogateescape", "newline": ""}
+
+
+def _predictor(options: argparse.Namespace) -> "Predictor":
+    from finetune_app.inference.predictor import Predictor
+
+    return Predictor.open(options.model, options.trust_code, options.batch_size, options.precision)
+
+
+def predict_command(options: argparse.Namespace) -> int:
+    from finetune_app.inference.predict import write_predictions
+    from finetune_app.tasks.task import Question
+
+    thresholds, output = dict(options.threshold), options.output
+    question = Question(
+        options.top_k, options.probabilities, thresholds.pop(None, None), thresholds
+    )
+    by_suffix = output and output.suffix.lower() in (".jsonl", ".json", ".ndjson")
+    as_json = options.format == "jsonl" if options.format else bool(by_suffix)
+    if output:
+        require_writable(output, "list of predictions")
+    asked = _predictor(options), options.images, question
+    detail = options.spots, options.full_resolution
+    if output:
+        with replacing(output) as scratch, scratch.open("w", **_TEXT) as file:
+            return exit_status(write_predictions(*asked, file, as_json, *detail))
+    return exit_status(write_predictions(*asked, utf8_stdout(), as_json, *detail))
+
+
+def utf8_stdout() -> TextIO:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(**_TEXT)
+    return sys.stdout
+
+
+def embed_command(options: argparse.Namespace) -> int:
+    from finetune_app.inference.predict import write_embeddings
+
+    require_writable(options.output, "file of embeddings")
+    unreadable = write_embeddings(_predictor(options), options.images, options.output)
+    terminal.say(f"Wrote {options.output}")
+    return exit_status(unreadable)
+
+
+def suggest_command(options: argparse.Namespace) -> int:
+    if options.count > _MOST_SUGGESTED:
+        raise UserError(f"--count is {options.count:,}, and the limit is {_MOST_SUGGESTED:,}.")
+    from finetune_app.extras.suggest.sheet import require_replaceable
+
+    require_replaceable(options.output)
+    from finetune_app.extras.suggest.command import suggest, untrained
+    from finetune_app.models.origin import model_path
+
+    if config := _backbone_named(options.model):
+        predictor = untrained(config, options.images, options.batch_size, options.precision)
+        model = None
+    else:
+        predictor, model = _predictor(options), model_path(options.model).resolve()
+    asked = options.images, options.labelled, options.count, options.output
+    return exit_status(suggest(predictor, model, *asked))
+
+
+def _backbone_named(model: Path) -> "Config | None":
+    """For an option of `model=`, or a name as in `search.models`. None for a path of ours."""
+    from finetune_app.cli.compose import CONF, compose
+
+    stated = model / "config.json"
+    is_foreign = stated.is_file() and b'"format_version"' not in stated.read_bytes()
+    # A mistyped path must not be looked up on a hub.
+    is_path = model.is_absolute() or len(model.parts) > 2 or Path(*model.parts[:1]).exists()
+    if is_path and not is_foreign:
+        return None
+    if not is_foreign and (CONF / "model" / f"{model}.yaml").is_file():
+        return compose([f"model={model}"])
+    name = str(model.absolute() if is_foreign else model)
+    return compose(["model=auto"]).with_values({"search.models": [name]})
+
+
+def exit_status(unreadable: int) -> int:
+    if unreadable:
+        terminal.say(f"{unreadable} image(s) could not be read; the rest are done.", stderr=True)
+    return int(unreadable > 0)
+
+
+def evaluate_command(options: argparse.Namespace) -> None:
+    from finetune_app.inference.evaluate import score_labelled
+
+    data = _data_keys(options)
+    scores = score_labelled(_predictor(options), options.labelled, options.split, data)
+    print(to_json(scores, indent=1))
+
+
+def _data_keys(options: argparse.Namespace) -> dict[str, Any]:
+    """The keys of `data` that the overrides set, read just as for training."""
+    overrides = options.overrides
+    flags = {"skip_unreadable": True} if options.skip_unreadable else {}
+    if not overrides:
+        return flags
+    from finetune_app.cli.compose import compose
+
+    if other := [word for word in overrides if not word.startswith("data.") or "=" not in word]:
+        raise UserError(f"Give one folder or file, then data.KEY=VALUE, not {other[0]}.")
+    data = compose(["data=csv", "data.labels=unused", *overrides]).data
+    keys = (word.partition("=")[0].split(".")[1] for word in overrides)
+    return {key: getattr(data, key) for key in keys} | flags
+
+
+def export_command(options: argparse.Namespace) -> None:
+    if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
+        raise UserError("ONNX export needs the onnx extra: pip install onnx onnxscript onnxruntime")
+    if not options.check and (options.int8 or options.split or options.overrides):
+        raise UserError(
+            "--int8, --split and data.KEY=VALUE need --check with labelled photos. "
+            "int8 can ruin a model without an error, so it is always measured."
+        )
+    require_writable(options.output, "ONNX export")
+    from finetune_app.inference.export import export_onnx
+    from finetune_app.inference.predictor import Predictor
+
+    predictor = Predictor.on_cpu(options.model, options.trust_code)
+    labelled = (options.check, options.split, _data_keys(options)) if options.check else None
+    terminal.say(export_onnx(predictor, options.output, options.end_to_end, options.int8, labelled))
+
+
+# The `finetune-app` command.
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     if words[:1] == ["train"]:  # Hydra reads all the rest, --help too
-        from finetune_app.cli.training import train
+        from finetune_app.cli.train import train
 
         sys.argv[1:] = words[1:]
         train()
@@ -105,7 +242,7 @@ def _parser() -> argparse.ArgumentParser:
     explain.add_argument("--output", type=_path, default="heat", help="a folder")
     explain.add_argument("--label", help="the class, label or target. Default: the likeliest")
 
-    predict = add("predict", model_commands.predict_command, "label files and folders", batches)
+    predict = add("predict", predict_command, "label files and folders", batches)
     predict.add_argument("images", type=_path, nargs="+")
     predict.add_argument("--output", type=_path, help="default: standard output")
     predict.add_argument("--format", choices=["csv", "jsonl"], help="default: by --output, or csv")
@@ -123,14 +260,14 @@ def _parser() -> argparse.ArgumentParser:
         "--spots", type=_count, default=0, help="list a patch model's strongest spots"
     )
 
-    evaluate = add("evaluate", model_commands.evaluate_command, "score labelled images", batches)
+    evaluate = add("evaluate", evaluate_command, "score labelled images", batches)
     evaluate.add_argument("labelled", type=_path, help="class folders, or a label file")
 
-    embed = add("embed", model_commands.embed_command, "write each image's features", batches)
+    embed = add("embed", embed_command, "write each image's features", batches)
     embed.add_argument("images", type=_path, nargs="+")
     embed.add_argument("--output", type=_path, default="embeddings.npz")
 
-    suggest = add("suggest", model_commands.suggest_command, "choose what to label next", batches)
+    suggest = add("suggest", suggest_command, "choose what to label next", batches)
     suggest.epilog = "With no labels yet, give a backbone's name as the model, such as resnet18."
     suggest.add_argument("images", type=_path, nargs="+", help="or a file of embed")
     suggest.add_argument("--count", type=_count, default=50)
@@ -143,7 +280,7 @@ def _parser() -> argparse.ArgumentParser:
         help="a folder or label file whose images have labels already; may be repeated",
     )
 
-    export = add("export", model_commands.export_command, "write an ONNX file", model)
+    export = add("export", export_command, "write an ONNX file", model)
     export.add_argument("--format", choices=["onnx"], default="onnx")
     export.add_argument("--output", type=_path, default="model.onnx")
     export.add_argument(
@@ -168,16 +305,16 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _plan(options: argparse.Namespace) -> None:
-    from finetune_app.cli.composing import compose
+    from finetune_app.cli.compose import compose
 
     config = compose(options.overrides, options.config_dir)
-    from finetune_app.run.plan import show_plan
+    from finetune_app.run.preview import show_plan
 
     show_plan(config, options.ranks)
 
 
 def _resume(options: argparse.Namespace) -> None:
-    from finetune_app.cli.training import resume
+    from finetune_app.cli.train import resume
 
     resume(options.run, options.overrides, options.trust_code)
 
@@ -192,8 +329,8 @@ def _report(options: argparse.Namespace) -> None:
 
 
 def _explain(options: argparse.Namespace) -> int:
+    from finetune_app.extras.review.heat import explain_images
     from finetune_app.inference.predictor import Predictor
-    from finetune_app.review.explain import explain_images
 
     asked = Predictor.open(options.model, options.trust_code), options.images, options.label
     return exit_status(

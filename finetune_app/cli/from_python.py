@@ -14,10 +14,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from finetune_app.cli.overrides import quoted
-from finetune_app.runtime.errors import UserError
-from finetune_app.runtime.files import read_record
-from finetune_app.runtime.run_folder import RunFolder, fresh_path
+from finetune_app.cli.compose import quoted
+from finetune_app.core.errors import UserError
+from finetune_app.core.files import read_record
+from finetune_app.core.run_folder import RunFolder, fresh_path
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -68,7 +68,7 @@ def _data_keys(data: Any, folder: Path) -> dict[str, str]:
         source, key = ("folder", "data.root") if path.is_dir() else ("csv", "data.labels")
         return {"data": source, key: quoted(str(path))}
 
-    from finetune_app.data.frames import save_frame
+    from finetune_app.data.labels.frames import save_frame
 
     labels = save_frame(data, folder / "frames")
     return {"data": "csv", "data.labels": quoted(str(labels)), "data.root": quoted(os.getcwd())}

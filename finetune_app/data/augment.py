@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from finetune_app.config import AugmentConfig
-from finetune_app.data.preprocessing import Preprocessing
+from finetune_app.core.config import AugmentConfig
+from finetune_app.core.hardware import to_device
+from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.data.sampler import VIEWS
-from finetune_app.runtime.transfer import to_device
 
 _DRAWS = 9
 # A CPU takes a few images at a time through all steps, which is over twice as fast.

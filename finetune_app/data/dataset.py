@@ -8,9 +8,13 @@ from functools import partial
 import numpy as np
 from PIL import Image
 
-from finetune_app.config import Config
+from finetune_app.core.cache import Cache
+from finetune_app.core.config import Config
+from finetune_app.core.errors import UserError, listing
+from finetune_app.core.hardware import cores_per_rank
+from finetune_app.core.world import World
 from finetune_app.data import findings
-from finetune_app.data.decode import upright
+from finetune_app.data.copies import Seen
 from finetune_app.data.fingerprint import (
     Fingerprint,
     content_text,
@@ -19,25 +23,23 @@ from finetune_app.data.fingerprint import (
     sampled_digests,
     whole_split,
 )
-from finetune_app.data.folds import FOLD, POOL, assign_folds, pooled
-from finetune_app.data.formats import UnreadableImage
-from finetune_app.data.look_alikes import in_sequences
-from finetune_app.data.preprocessing import Preprocessing
-from finetune_app.data.relations import Earlier, Relations, relate, relate_files
+from finetune_app.data.images.decode import upright
+from finetune_app.data.images.formats import UnreadableImage
+from finetune_app.data.images.preprocessing import Preprocessing
+from finetune_app.data.look_alikes import Earlier, Relations, in_sequences, relate, relate_files
 from finetune_app.data.samples import SPLITS, TEST, TRAIN, VALIDATION, Source
-from finetune_app.data.seen import Seen
 from finetune_app.data.split import (
+    FOLD,
+    POOL,
     Splits,
     as_stored_with_a_teacher,
+    assign_folds,
     assign_splits,
     hold_out,
+    pooled,
     share_of,
 )
 from finetune_app.data.store import Checks, Embedder, ImageStore
-from finetune_app.runtime.cache import Cache
-from finetune_app.runtime.errors import UserError, listing
-from finetune_app.runtime.hardware import cores_per_rank
-from finetune_app.runtime.world import World
 
 # From here on, a set starts without a full pass, and its fingerprint does not list each image.
 _LARGE = 100_000

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from finetune_app.data.preprocessing import Preprocessing
-from finetune_app.data.relations import Relations
+from finetune_app.core.errors import listing
+from finetune_app.data.images.preprocessing import Preprocessing
+from finetune_app.data.look_alikes import Relations
 from finetune_app.data.samples import TRAIN, VALIDATION, Source
 from finetune_app.data.split import Splits
 from finetune_app.data.store import Checks
-from finetune_app.runtime.errors import listing
 
 _MOST_NAMED = 20
 _MUCH_CROPPED = 0.5

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from finetune_app.data.folds import FOLD
 from finetune_app.data.samples import MAX_IMAGES, VALIDATION, Source
+from finetune_app.data.split import FOLD
 from finetune_app.data.store import content_digest
 
 # Each image's name leads to its split, its label and a digest of its content.

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image
 
-from finetune_app.data.conventions import Conventions
-from finetune_app.data.formats import UnreadableImage, read_file
-from finetune_app.runtime.errors import UserError
+from finetune_app.core.errors import UserError
+from finetune_app.data.images.formats import UnreadableImage, read_file
+from finetune_app.data.labels.spec import Conventions
 
 if TYPE_CHECKING:
     from finetune_app.data.labels.kind import Labels

@@ -10,16 +10,15 @@ import numpy as np
 import torch
 from PIL import Image
 
-from finetune_app.config import DataConfig
-from finetune_app.data.decode import SKETCH_SIDE, decode, digest, examine
-from finetune_app.data.dicom import READS_DICOM
-from finetune_app.data.formats import READS_HEIC, UnavailableImage, UnreadableImage, opened
-from finetune_app.data.preprocessing import Preprocessing
+from finetune_app.core import terminal
+from finetune_app.core.cache import Cache, Column, DamagedCache, Rows, key_of
+from finetune_app.core.config import DataConfig
+from finetune_app.core.errors import UserError
+from finetune_app.data.images.decode import SKETCH_SIDE, decode, digest, examine
+from finetune_app.data.images.dicom import READS_DICOM
+from finetune_app.data.images.formats import READS_HEIC, UnavailableImage, UnreadableImage, opened
+from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.data.samples import Source
-from finetune_app.runtime import terminal
-from finetune_app.runtime.cache import Cache, key_of
-from finetune_app.runtime.errors import UserError
-from finetune_app.runtime.rows import Column, DamagedCache, Rows
 
 _CHECKS, _SKETCH = Column((5,), torch.int64), Column((SKETCH_SIDE**2,), torch.uint8)
 # A set that is decoded lazily may hold this many bad images, or this share of those met.

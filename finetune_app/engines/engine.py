@@ -7,23 +7,17 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from finetune_app.config import Config
+from finetune_app.core.config import Config
+from finetune_app.core.hardware import PRECISIONS, to_host
+from finetune_app.core.world import World
 from finetune_app.engines import torch_private, trainable
-from finetune_app.engines.buffers import Buffers
-from finetune_app.engines.gathering import Gathering
-from finetune_app.engines.half_gather import rounded_by_autocast
-from finetune_app.engines.recompute import recompute_activations
-from finetune_app.engines.shards import Shards, Tensors, checksum, local
-from finetune_app.engines.strategy import Strategy
-from finetune_app.engines.units import choose_units
-from finetune_app.engines.wrappers import wrap
-from finetune_app.models.layout import Layout
+from finetune_app.engines.gathering import Gathering, rounded_by_autocast
+from finetune_app.engines.shards import Buffers, Shards, Tensors, checksum, local
+from finetune_app.engines.strategy import Strategy, choose_units
+from finetune_app.engines.wrappers import recompute_activations, wrap
 from finetune_app.models.mapped import structural_copy
-from finetune_app.models.names import is_within
 from finetune_app.models.network import PREFIX, Cut, Network
-from finetune_app.runtime.hardware import PRECISIONS
-from finetune_app.runtime.transfer import to_host
-from finetune_app.runtime.world import World
+from finetune_app.models.stages import Layout, is_within
 
 
 class Engine:

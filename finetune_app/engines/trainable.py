@@ -7,9 +7,9 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
+from finetune_app.core.errors import UserError
 from finetune_app.engines import torch_private
-from finetune_app.models.names import select
-from finetune_app.runtime.errors import UserError
+from finetune_app.models.stages import select
 
 Model = TypeVar("Model", bound=nn.Module)
 

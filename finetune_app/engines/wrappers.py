@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 
 import torch
@@ -11,12 +11,39 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
-from finetune_app.config import EngineConfig
+from finetune_app.core.config import EngineConfig
+from finetune_app.core.hardware import spare_bytes
+from finetune_app.core.launch import start_process_group
+from finetune_app.core.world import World
 from finetune_app.engines.strategy import Strategy
-from finetune_app.runtime.hardware import spare_bytes
-from finetune_app.runtime.launch import start_process_group
-from finetune_app.runtime.world import World
+
+# Activation checkpointing that is right behind a frozen trunk and around BatchNorm.
+
+
+def recompute_activations(block: nn.Module) -> None:
+    # The reentrant kind trains nothing when the block's input needs no gradient.
+    block.forward = partial(
+        checkpoint,
+        block.forward,
+        use_reentrant=False,
+        context_fn=lambda: (nullcontext(), _keeping_buffers(block)),
+    )
+
+
+@contextmanager
+def _keeping_buffers(block: nn.Module) -> Iterator[None]:
+    """Without this, the second pass would update BatchNorm's statistics again."""
+    before = [(buffer, buffer.clone()) for buffer in block.buffers()]
+    try:
+        yield
+    finally:
+        for buffer, value in before:
+            buffer.data.copy_(value)
+
+
+# Put a network inside FSDP1, FSDP2 or DDP.
 
 
 def wrap(

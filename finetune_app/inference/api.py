@@ -14,17 +14,17 @@ import torch
 from PIL import Image
 from torch import nn
 
-from finetune_app.data.arrays import as_content, unstacked
-from finetune_app.data.decode import UnreadableImage, decode, read_file
-from finetune_app.data.frames import images_of, save_frame
-from finetune_app.data.preprocessing import Preprocessing
+from finetune_app.core import hardware
+from finetune_app.core.errors import UserError
+from finetune_app.data.images.arrays import as_content, unstacked
+from finetune_app.data.images.decode import UnreadableImage, decode, read_file
+from finetune_app.data.images.preprocessing import Preprocessing
+from finetune_app.data.labels.frames import images_of, save_frame
 from finetune_app.inference.evaluate import score_labelled, training_root
-from finetune_app.inference.inputs import find_images
+from finetune_app.inference.predict import find_images
 from finetune_app.inference.predictor import Predictor
 from finetune_app.inference.spots import Reading
 from finetune_app.models.model_folder import read_model
-from finetune_app.runtime import hardware
-from finetune_app.runtime.errors import UserError
 from finetune_app.tasks.task import Question
 
 Picture = str | Path | bytes | Image.Image | np.ndarray | torch.Tensor

@@ -7,12 +7,12 @@ from typing import Any
 
 import yaml
 
-from finetune_app.config import Config, DataConfig, ModelConfig
-from finetune_app.data.preprocessing import Preprocessing
-from finetune_app.heads.registry import stored_head
+from finetune_app.core.config import Config, DataConfig, ModelConfig
+from finetune_app.core.files import read_record, write_text
+from finetune_app.core.terminal import printable
+from finetune_app.data.images.preprocessing import Preprocessing
+from finetune_app.models.heads.kinds import stored_head
 from finetune_app.models.origin import CONFIG
-from finetune_app.runtime.files import read_record, write_text
-from finetune_app.runtime.terminal import printable
 from finetune_app.tasks.registry import task_class
 from finetune_app.tracking.wording import metric_text, metric_title, split_title
 

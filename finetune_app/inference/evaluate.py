@@ -6,16 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from finetune_app.config import DataConfig
-from finetune_app.data.decode import UnreadableImage, read_file
-from finetune_app.data.label_file import NoPhotos
+from finetune_app.core import terminal
+from finetune_app.core.config import DataConfig
+from finetune_app.core.errors import UserError, first_line, listing
+from finetune_app.data.images.decode import UnreadableImage, read_file
 from finetune_app.data.labels.table import NoSuchColumn
 from finetune_app.data.samples import SPLITS, TRAIN, Source
 from finetune_app.data.sources.files import list_labelled
-from finetune_app.inference.predictor import Predictor
-from finetune_app.inference.unfamiliar import Answers, scores_by_familiarity
-from finetune_app.runtime import terminal
-from finetune_app.runtime.errors import UserError, first_line, listing
+from finetune_app.data.sources.label_file import NoPhotos
+from finetune_app.inference.predictor import Answers, Predictor, scores_by_familiarity
 from finetune_app.tasks.task import Question, Scores
 
 # The keys of `data` that say where labels are and how they are read. The model fixes the others.

@@ -10,16 +10,33 @@ from typing import Any, TextIO, TypeVar
 import numpy as np
 import torch
 
-from finetune_app.data.decode import UnreadableImage, read_file
-from finetune_app.inference.inputs import find_images
-from finetune_app.inference.predictor import Predictor
+from finetune_app.core import terminal
+from finetune_app.core.errors import UserError, listing
+from finetune_app.core.files import as_text, replacing
+from finetune_app.data.images.decode import UnreadableImage, read_file
+from finetune_app.data.sources.folders import list_images
+from finetune_app.inference.predictor import Answers, Predictor
 from finetune_app.inference.spots import Reading
-from finetune_app.inference.unfamiliar import Answers
-from finetune_app.runtime import terminal
-from finetune_app.runtime.errors import UserError
-from finetune_app.runtime.files import replacing
-from finetune_app.runtime.spreadsheet import as_text
 from finetune_app.tasks.task import Question
+
+# The image files behind the paths that a command was given.
+
+
+def find_images(inputs: Sequence[Path]) -> tuple[Iterator[Path], int]:
+    """The files and their number. A folder's masks are left out, as in training."""
+    if missing := [str(path) for path in inputs if not path.exists()]:
+        raise UserError(f"These do not exist:{listing(missing)}")
+    found = list(map(list_images, inputs))
+    for source in found:
+        for warning in source.warnings:
+            terminal.say(f"Warning: {warning}", stderr=True)
+    if not (total := sum(map(len, found))):
+        raise UserError(f"Found no images in {', '.join(map(str, inputs))}.")
+    return (source.path(index) for source in found for index in range(len(source))), total
+
+
+# `finetune-app predict` and `embed`: a row for each image file.
+
 
 T = TypeVar("T")
 

@@ -10,15 +10,13 @@ import torch
 from PIL import Image
 from torch.nn import functional
 
-from finetune_app.data.decode import UnreadableImage, decode, size_of, windows_of
-from finetune_app.features.pooling import layer_inputs
-from finetune_app.heads.attach import design_of, head_input
-from finetune_app.heads.patches import PatchHead, patch_head
-from finetune_app.heads.tiles import stitched
-from finetune_app.inference.predictor import Predictor
-from finetune_app.inference.unfamiliar import Answers
-from finetune_app.runtime import terminal
-from finetune_app.runtime.errors import UserError
+from finetune_app.core import terminal
+from finetune_app.core.errors import UserError
+from finetune_app.data.images.decode import UnreadableImage, decode, size_of, windows_of
+from finetune_app.inference.predictor import Answers, Predictor
+from finetune_app.models.heads.head import design_of, head_input, stitched
+from finetune_app.models.heads.patches import PatchHead, patch_head
+from finetune_app.models.network import layer_inputs
 from finetune_app.tasks.task import Question, Task
 
 T = TypeVar("T")

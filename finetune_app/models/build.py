@@ -1,7 +1,9 @@
 """From the `model` keys to a backbone: pretrained weights under a new head."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -9,29 +11,146 @@ import numpy as np
 import torch
 from torch import nn
 
-from finetune_app.config import ModelConfig
-from finetune_app.data.preprocessing import channels_for
-from finetune_app.heads.attach import attach_head
-from finetune_app.heads.registry import POOLED, is_local
-from finetune_app.heads.tiles import tile_side
+from finetune_app.core.config import ModelConfig
+from finetune_app.core.errors import UserError, as_user_error, listing
+from finetune_app.data.images.preprocessing import channels_for
 from finetune_app.models.backbone import Backbone, lay_out
-from finetune_app.models.channels import first_convolution
-from finetune_app.models.libraries.library import Blueprint, Library, Size
+from finetune_app.models.heads.head import Head, Tap, attach_head, tile_side
+from finetune_app.models.heads.kinds import HEADS, POOLED, is_local
+from finetune_app.models.libraries.library import DEPTH_DECAY, Blueprint, Library, Size, choose_rate
 from finetune_app.models.libraries.registry import library_for
-from finetune_app.models.licences import local_licence, merged_licence
 from finetune_app.models.lora import add_adapters, choose_adapters
 from finetune_app.models.mapped import OnDisk, Weights, unmapped
-from finetune_app.models.misfits import check_fit, converting
-from finetune_app.models.origin import Origin, keep_known_rows, model_path, read_origin
+from finetune_app.models.origin import (
+    Origin,
+    keep_known_rows,
+    local_licence,
+    merged_licence,
+    model_path,
+    read_origin,
+)
 from finetune_app.models.peft_adapters import adapter_in, has_base_weights, merge_adapter, pinned
-from finetune_app.models.probe import probe_model
-from finetune_app.models.recipes import DEPTH_DECAY, choose_rate
-from finetune_app.models.stages import Stage
-from finetune_app.models.taps import design_head
-from finetune_app.models.weight_files import read_weights
-from finetune_app.models.weight_fit import Fit, strip_prefix
-from finetune_app.runtime.blame import as_user_error
-from finetune_app.runtime.errors import UserError, listing
+from finetune_app.models.probe import Probe, Shape, head_gives_logits, probe_model
+from finetune_app.models.stages import Layout, Stage
+from finetune_app.models.weights import Fit, first_convolution, read_weights, strip_prefix
+
+# Choose where one of our heads joins a library's model.
+
+
+@dataclass(frozen=True)
+class _End:
+    """A stage's map of features."""
+
+    positions: int
+    tap: Tap | None  # None if no later stage of the body takes it as a map
+    output: Tap
+
+
+def design_head(kind: str, module: nn.Module, probe: Probe, layout: Layout) -> Head:
+    head, ends = HEADS[kind], _stage_ends(probe, layout)
+    if not any(end.tap for end in ends):
+        raise UserError(
+            f"model.head_type={kind} needs a model whose stages hand maps or tokens on to each "
+            "other. Name its stages with model.stages, or use model.head_type=pooled."
+        )
+    taps = _earlier(ends, head.earlier_stages)
+    if not head.takes_pooled:
+        pieces = sorted((m for own in layout.stages for m in own.modules), key=probe.calls.index)
+        return head(kind, taps, pieces[pieces.index(taps[-1].module) :])
+    if not head_gives_logits(module, probe):
+        raise UserError(f"model.head_type={kind} needs a model that ends in a linear layer.")
+    if head.takes_last_map:
+        taps.append([end.output for end in ends if end.positions > 1][-1])
+    width = module.get_parameter(f"{probe.head[-1]}.weight").shape[1]
+    return head(kind, taps, list(probe.head), width)
+
+
+def _earlier(ends: list[_End], most: int) -> list[Tap]:
+    """The ends of so many resolutions before the last, or at one resolution the later half's."""
+    last_at = {end.positions: at for at, end in enumerate(ends) if end.positions > 1}
+    wanted = list(last_at.values())[-most - 1 : -1]
+    if len(last_at) <= 2:
+        wanted = [len(ends) * quarter // 4 for quarter in (2, 3)]
+    free, chosen = {at: end.tap for at, end in enumerate(ends) if end.tap}, {}
+    for place in wanted[::-1][: min(most, len(free))]:
+        nearest = min(free, key=lambda at: abs(at - place))
+        chosen[nearest] = free.pop(nearest)
+    return [chosen[at] for at in sorted(chosen)]
+
+
+def _stage_ends(probe: Probe, layout: Layout) -> list[_End]:
+    body = [sorted(stage.modules, key=probe.calls.index) for stage in layout.stages[:-1]]
+    image, ends = probe.images.shape[2:], []
+    for names, following in zip(body, [*body[1:], None], strict=False):
+        if len(given := probe.shapes[names[-1]][1]) in (3, 4):
+            axis, tap = _channel_axis(given, image), following and _tap(following[0], probe)
+            output = Tap(names[-1], given[axis], axis, is_output=True)
+            ends.append(_End(math.prod(given[1:]) // given[axis], tap or None, output))
+    return ends
+
+
+def _tap(module: str, probe: Probe) -> Tap | None:
+    if len(taken := probe.shapes[module][0]) not in (3, 4):
+        return None
+    axis = _channel_axis(taken, probe.images.shape[2:])
+    return Tap(module, taken[axis], axis)
+
+
+def _channel_axis(shape: Shape, image: Shape) -> int:
+    """Tokens have their channels last. A map's rows and columns have the image's proportions."""
+
+    def distortion(rows: int, columns: int) -> float:
+        return abs(math.log(rows / columns * image[1] / image[0]))
+
+    return -1 if len(shape) == 3 or distortion(*shape[1:3]) < distortion(*shape[2:]) else 1
+
+
+# Tell the user why stored weights do not fit a model.
+
+
+def converting(config: ModelConfig, blueprint: Blueprint) -> AbstractContextManager[None]:
+    """A library's conversion can fail in any way on foreign weights."""
+    problem = f"{config.weights or 'The published file'} does not fit {blueprint.architecture.name}"
+    machine = OSError, MemoryError, torch.OutOfMemoryError
+    return as_user_error(problem, Exception, advice=_size_advice(blueprint), unless=machine)
+
+
+def _size_advice(blueprint: Blueprint) -> str:
+    height, width = blueprint.own_size
+    if blueprint.preprocessing.input_size == (height, width):
+        return ""
+    size = height if height == width else f"[{height},{width}]"
+    return f"Some models take only the size that they were trained at: try data.image_size={size}."
+
+
+def check_fit(fit: Fit, config: ModelConfig, blueprint: Blueprint, origin: Origin) -> list[str]:
+    """Raises, or returns warnings."""
+    problems = []
+    if absent := fit.missing + fit.other_shape:
+        problems.append(
+            "These are missing or have another shape, and would start at random:"
+            + listing(absent, 5)
+        )
+    if fit.left_over:
+        problems.append(
+            f"The model has no place for these weights:{listing(fit.left_over, 5)}\n"
+            "If they may be dropped, name them in model.ignore_weights."
+        )
+    # Arguments that change a named model, such as its depth, ask for the difference. And some
+    # published models leave out a part of their file by design.
+    is_meant = config.args or not (origin.folder or fit.missing)
+    if not problems or (is_meant and not config.weights and not fit.other_shape):
+        return [f"Not all of the pretrained weights fit. {problem}" for problem in problems]
+    name = blueprint.architecture.name
+    if fit.other_shape and (advice := _size_advice(blueprint)):
+        problems.append(advice)
+    if (held := origin.architecture) not in (None, name):
+        problems.append(f"The model folder holds a {held}; name it with model.name=.")
+    raise UserError(f"The weights do not fit {name}. " + "\n".join(problems))
+
+
+# From the `model` keys to a backbone: pretrained weights under a new head.
+
 
 # A tile's longest side, and what its sides are multiples of. 112 suits patches of 14 and of 16.
 _FREE_TILE, _FIXED_TILE = (768, 16), (448, 112)

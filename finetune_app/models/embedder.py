@@ -7,11 +7,11 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from finetune_app.data.decode import size_of
-from finetune_app.data.preprocessing import Preprocessing
+from finetune_app.core.errors import UserError
+from finetune_app.data.images.decode import size_of
+from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.data.samples import Source
-from finetune_app.models.hub import cached_file, hub_file
-from finetune_app.runtime.errors import UserError
+from finetune_app.models.weights import cached_file, hub_file
 
 NETWORK = "mobilenetv3_small_100.lamb_in1k"
 _REPOSITORY, _FILES = f"timm/{NETWORK}", ["model.safetensors"]

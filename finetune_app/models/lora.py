@@ -13,13 +13,12 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from finetune_app.config.model import LoraConfig
-from finetune_app.models.architecture import Adapters
+from finetune_app.core.config.schema import LoraConfig
+from finetune_app.core.errors import UserError
 from finetune_app.models.mapped import Weights
-from finetune_app.models.names import ADAPTER, is_adapter, is_within, select
+from finetune_app.models.origin import Adapters
 from finetune_app.models.probe import Probe
-from finetune_app.models.stages import Stage
-from finetune_app.runtime.errors import UserError
+from finetune_app.models.stages import ADAPTER, Stage, is_adapter, is_within, select
 
 
 class Adapter(nn.Module):

@@ -18,7 +18,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from finetune_app.runtime.files import FORMAT_VERSION, replacing
+from finetune_app.core.files import FORMAT_VERSION, replacing
 
 Weights = dict[str, torch.Tensor]
 

@@ -12,16 +12,14 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import nn
 
-from finetune_app.data.preprocessing import Preprocessing
-from finetune_app.data.seen import Seen
-from finetune_app.models.architecture import Architecture
+from finetune_app.core.errors import UserError, as_user_error
+from finetune_app.core.files import read_record, replacing, to_json, write_record, write_text
+from finetune_app.data.copies import Seen
+from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.models.libraries.registry import library_named
 from finetune_app.models.lora import merge_adapters
 from finetune_app.models.mapped import OnDisk, save_weights
-from finetune_app.models.origin import CONFIG, model_path
-from finetune_app.runtime.blame import as_user_error
-from finetune_app.runtime.errors import UserError
-from finetune_app.runtime.files import read_record, replacing, to_json, write_record, write_text
+from finetune_app.models.origin import CONFIG, Architecture, model_path
 from finetune_app.tasks.registry import stored_task
 from finetune_app.tasks.task import Task
 

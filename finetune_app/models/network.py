@@ -1,6 +1,8 @@
-"""The module that the engines wrap: a backbone that can also start and stop at a cut."""
+"""An image's features: the input of the head's layer."""
 
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,7 +11,10 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from finetune_app.heads.head import HEAD
+from finetune_app.models.heads.head import HEAD
+
+# The module that the engines wrap: a backbone that can also start and stop at a cut.
+
 
 PREFIX = "backbone."
 
@@ -125,3 +130,34 @@ def _calls_from(
         return module(first, *args, **kwargs)
 
     return {name: partial(skip, found) for name, found in skipped.items()} | {start: enter}
+
+
+# An image's features: the input of the head's layer.
+
+
+@contextmanager
+def layer_inputs(layer: nn.Module) -> Iterator[list[torch.Tensor]]:
+    """Yields a list that holds the layer's input in this thread's last pass."""
+    seen: list[torch.Tensor] = []
+    thread = threading.get_ident()
+
+    def keep(_: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+        if threading.get_ident() == thread:  # a server's threads share one model
+            seen[:] = inputs[:1]
+
+    with layer.register_forward_pre_hook(keep):
+        yield seen
+
+
+@contextmanager
+def head_inputs(layer: nn.Module) -> Iterator[Callable[[], torch.Tensor]]:
+    """Yields what gives the last pass's (N, D) features, averaged over any positions or tokens."""
+
+    def taken() -> torch.Tensor:
+        found = seen.pop().float()
+        if isinstance(layer, nn.Linear):  # channels come last
+            found = found.movedim(-1, 1)
+        return found.reshape(*found.shape[:2], -1).mean(2)
+
+    with layer_inputs(layer) as seen:
+        yield taken

@@ -1,26 +1,65 @@
-"""What a model folder says about the weights that a run starts from."""
+"""The licence of stored weights: what lies beside them says it, and never their architecture."""
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from finetune_app.config import ModelConfig
-from finetune_app.data.preprocessing import Preprocessing
-from finetune_app.heads.head import Head
-from finetune_app.heads.registry import stored_head
+from finetune_app.core.config import ModelConfig
+from finetune_app.core.errors import UserError, as_user_error
+from finetune_app.core.files import read_record
+from finetune_app.core.imports import needs_trust
+from finetune_app.core.secrets import hidden, restored
+from finetune_app.data.images.preprocessing import Preprocessing
+from finetune_app.models.heads.head import Head
+from finetune_app.models.heads.kinds import stored_head
 from finetune_app.models.mapped import Weights
 from finetune_app.models.peft_adapters import adapter_in
-from finetune_app.models.weight_files import FILE_NAMES
-from finetune_app.runtime.blame import as_user_error
-from finetune_app.runtime.errors import UserError
-from finetune_app.runtime.files import read_record
-from finetune_app.runtime.imports import needs_trust
+from finetune_app.models.weights import FILE_NAMES
 from finetune_app.tasks.registry import stored_task
+
+# What it takes to build a model again, without its weights.
+
+
+@dataclass(frozen=True)
+class Adapters:
+    """The LoRA adapters that a model has during training."""
+
+    layers: list[str]
+    rank: int
+    scale: float
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A library's name for a network, with its constructor's arguments."""
+
+    library: str
+    name: str
+    args: dict[str, Any]
+    adapters: Adapters | None = None
+    licence: str | None = None  # of the starting weights, in the hub's spelling
+    head: Head | None = None  # None is the library's own
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Architecture":
+        """The reverse of `asdict`, with the secrets that the environment still holds."""
+        adapters = record.get("adapters") and Adapters(**record["adapters"])
+        args, head = restored(record["args"]), stored_head(record.get("head"))
+        return cls(record["library"], record["name"], args, adapters, record.get("licence"), head)
+
+    def without_secrets(self) -> "Architecture":
+        """Only the user's own constructor takes any. A library's `mask_token` is none."""
+        return replace(self, args=hidden(self.args)) if self.library == "custom" else self
+
+
+# What a model folder says about the weights that a run starts from.
+
 
 CONFIG = "config.json"
 TIMM_KEYS = ("input_size", "mean", "std", "interpolation", "crop_pct", "crop_mode")
@@ -127,3 +166,32 @@ def keep_known_rows(
 def _named(classes: Sequence[str]) -> str:
     more = f" and {len(classes) - _MOST_NAMED} more" if len(classes) > _MOST_NAMED else ""
     return (", ".join(classes[:_MOST_NAMED]) or "none") + more
+
+
+# The licence of stored weights: what lies beside them says it, and never their architecture.
+
+
+CARD = "README.md"
+
+
+def card_licence(card: Path | None) -> str | None:
+    from huggingface_hub import metadata_load
+
+    with suppress(Exception):  # many have no card, or one that cannot be read
+        licence = (metadata_load(card) or {}).get("license") if card else None
+        return licence if isinstance(licence, str) else None
+    return None
+
+
+def local_licence(path: Path) -> str | None:
+    """A folder's card is about the folder's own weights, and not any other file in it.
+
+    It comes before config.json, into which timm copies the licence of the default weights.
+    """
+    folder = path.parent if path.name in FILE_NAMES else path
+    return card_licence(folder / CARD) or read_origin(path).licence
+
+
+def merged_licence(base: str | None, adapter: Path) -> str | None:
+    """Weights under two licences have no single one."""
+    return base if card_licence(adapter / CARD) in (None, base) else None

@@ -9,11 +9,10 @@ from typing import Any
 
 from torch import nn
 
+from finetune_app.core.errors import UserError, as_user_error, listing
 from finetune_app.models.mapped import Weights, assign_weights, structural_copy, unmapped
-from finetune_app.models.names import is_within
-from finetune_app.models.weight_files import FILE_NAMES, read_weights
-from finetune_app.runtime.blame import as_user_error
-from finetune_app.runtime.errors import UserError, listing
+from finetune_app.models.stages import is_within
+from finetune_app.models.weights import FILE_NAMES, read_weights
 
 SETTINGS = "adapter_config.json"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")

@@ -1,7 +1,7 @@
-"""Learn how a model runs from one forward pass, since its attributes' order can mislead."""
+"""Frozen modules run in evaluation mode: no dropout, and BatchNorm keeps its statistics."""
 
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,11 +11,13 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from finetune_app.heads.attach import design_of
+from finetune_app.core.errors import UserError, as_user_error
+from finetune_app.models.heads.head import design_of
 from finetune_app.models.mapped import structural_copy
-from finetune_app.models.names import is_adapter
-from finetune_app.runtime.blame import as_user_error
-from finetune_app.runtime.errors import UserError
+from finetune_app.models.stages import Stage, is_adapter, is_within, lineage
+
+# Learn how a model runs from one forward pass, since its attributes' order can mislead.
+
 
 Shape = tuple[int, ...]
 
@@ -173,3 +175,56 @@ def _classifiers(model: nn.Module, logits: torch.Tensor, recorder: _Recorder) ->
         if name in last and any(logits.shape[1] in p.shape[:2] for p in owned[name])
     ]
     return tuple(found or owners[-1:])
+
+
+# Frozen modules run in evaluation mode: no dropout, and BatchNorm keeps its statistics.
+
+
+def evaluating_modules(
+    modules: Iterable[str],
+    stages: Sequence[Stage],
+    probe: Probe,
+    trainable: Collection[str],
+    update_batchnorm: str,
+) -> set[str]:
+    """A module without parameters follows the nearest one around it that has some."""
+    with_parameters = {m for stage in stages for name in stage.parameters for m in lineage(name)}
+    learning = {module for name in trainable for module in lineage(name)}
+    in_stages = {module for stage in stages for module in stage.modules}
+    # What lies loose in these, such as dropout before the head, belongs to no stage and trains.
+    around_stages = {holder for module in in_stages for holder in lineage(module)[:-1]}
+    holding = with_parameters - around_stages
+    frozen, loose = set(), set()
+    for name in modules:
+        holders = [holder for holder in lineage(name) if holder in holding]
+        if not holders:
+            loose.add(name)
+        elif holders[-1] not in learning:
+            frozen.add(name)
+
+    norms = probe.norm_is_new.keys()
+    if update_batchnorm == "all":
+        return frozen - norms
+    # Pretrained statistics describe what comes before them, so they stay while that is frozen.
+    for name in probe.calls:
+        if name in holding and name in learning:
+            break
+        if name in loose and name in norms and not probe.norm_is_new[name]:
+            frozen.add(name)
+    return frozen | (norms - updatable_norms(probe, update_batchnorm))
+
+
+def updatable_norms(probe: Probe, update_batchnorm: str) -> set[str]:
+    """The BatchNorm layers that use batch statistics once they are thawed."""
+    only_new = update_batchnorm == "new"
+    return {name for name, is_new in probe.norm_is_new.items() if is_new or not only_new}
+
+
+def body_uses_batch_statistics(
+    stages: Sequence[Stage], probe: Probe, update_batchnorm: str
+) -> bool:
+    """Whether each stage between the stem and the head does, once it is thawed."""
+    norms, body = updatable_norms(probe, update_batchnorm), stages[1:-1]
+    return bool(body) and all(
+        any(is_within(norm, module) for norm in norms for module in stage.modules) for stage in body
+    )

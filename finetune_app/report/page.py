@@ -6,13 +6,13 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader
 
-from finetune_app.report import charts, classes, comparison
-from finetune_app.report.run_view import RunView
-from finetune_app.runtime.files import write_text
-from finetune_app.runtime.outputs import require_writable
-from finetune_app.runtime.run_folder import RunFolder
-from finetune_app.tracking.distillation import side_by_side
-from finetune_app.tracking.wording import metric_text, metric_title
+from finetune_app.core.files import require_writable, write_text
+from finetune_app.core.run_folder import RunFolder
+from finetune_app.report import charts
+from finetune_app.report import charts as classes
+from finetune_app.report import runs as comparison
+from finetune_app.report.runs import RunView
+from finetune_app.tracking.wording import metric_text, metric_title, side_by_side
 
 
 def _percent(share: float | None) -> str:

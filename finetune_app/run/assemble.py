@@ -6,47 +6,40 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from finetune_app.checkpoint.decisions import DecisionLog
-from finetune_app.checkpoint.state import RunState
-from finetune_app.config import Config
+from finetune_app.auto.planner import AutoPlanner, BudgetPlanner
+from finetune_app.auto.trials import Trials
+from finetune_app.core.config import Config
+from finetune_app.core.deadline import Budget
+from finetune_app.core.hardware import scoring_precision
+from finetune_app.core.run_folder import RunFolder
+from finetune_app.core.world import World
+from finetune_app.data.copies import Seen
 from finetune_app.data.dataset import Dataset
-from finetune_app.data.folds import FOLD
-from finetune_app.data.label_file import images_root
 from finetune_app.data.samples import SPLITS, TRAIN, VALIDATION
-from finetune_app.data.seen import Seen
+from finetune_app.data.sources.label_file import images_root
+from finetune_app.data.split import FOLD
 from finetune_app.engines.engine import Engine
 from finetune_app.engines.shards import Tensors
-from finetune_app.features.costs import gpu_costs
-from finetune_app.features.cuts import CutFinder
-from finetune_app.features.plan import TrunkPlanner
-from finetune_app.features.trunk_cache import TrunkCache
-from finetune_app.features.views import ImageViews
 from finetune_app.models.backbone import Backbone
 from finetune_app.models.model_folder import write_model
-from finetune_app.models.modes import body_uses_batch_statistics
 from finetune_app.models.origin import CONFIG, read_origin
+from finetune_app.models.probe import body_uses_batch_statistics
 from finetune_app.run.first_model import drop_first_model
 from finetune_app.run.prepare import Job
 from finetune_app.run.results import PixelStatistics
-from finetune_app.runtime.budget import Budget
-from finetune_app.runtime.hardware import scoring_precision
-from finetune_app.runtime.run_folder import RunFolder
-from finetune_app.runtime.world import World
 from finetune_app.tasks.registry import stored_task
 from finetune_app.tasks.task import Task
-from finetune_app.thaw.auto import AutoPlanner
-from finetune_app.thaw.fit_to_time import BudgetPlanner
-from finetune_app.thaw.planner import FixedPlanner, Planner
-from finetune_app.thaw.progress import PhaseRecord, TrunkPlan
-from finetune_app.thaw.schedule import Schedule
 from finetune_app.tracking.recorder import Recorder
-from finetune_app.training.checkpointer import Checkpointer
-from finetune_app.training.events import TrainingEvents
-from finetune_app.training.head_fit import rows_to_fit
-from finetune_app.training.parts import PhaseParts
-from finetune_app.training.trainer import Trainer
-from finetune_app.training.trials import Trials
-from finetune_app.training.validation import Evaluator
+from finetune_app.train.checkpoint import Checkpointer, RunState
+from finetune_app.train.evaluator import Evaluator
+from finetune_app.train.events import TrainingEvents
+from finetune_app.train.head_fit import rows_to_fit
+from finetune_app.train.parts import PhaseParts
+from finetune_app.train.planner import DecisionLog, FixedPlanner, Planner
+from finetune_app.train.schedule import PhaseRecord, Schedule, TrunkPlan
+from finetune_app.train.trainer import Trainer
+from finetune_app.train.trunk_cache import ImageViews, TrunkCache
+from finetune_app.train.trunk_plan import CutFinder, TrunkPlanner, gpu_costs
 
 
 @dataclass(frozen=True)

@@ -4,17 +4,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from finetune_app.config import Config
-from finetune_app.data.folds import pooled
+from finetune_app.auto.candidate import FirstModel
+from finetune_app.auto.search import Search
+from finetune_app.core.config import Config
+from finetune_app.core.deadline import Budget
+from finetune_app.core.hardware import choose_precision
+from finetune_app.core.world import World
 from finetune_app.data.samples import Source
+from finetune_app.data.split import pooled
 from finetune_app.models.backbone import Backbone
 from finetune_app.run import prepare
-from finetune_app.runtime.budget import Budget
-from finetune_app.runtime.hardware import choose_precision
-from finetune_app.runtime.world import World
-from finetune_app.search.candidate import FirstModel
-from finetune_app.search.search import Search
-from finetune_app.thaw.planner import Decision
+from finetune_app.train.planner import Decision
 
 Values = dict[str, Any]
 

@@ -4,24 +4,23 @@ from dataclasses import replace
 
 import numpy as np
 
-from finetune_app.config import Config
+from finetune_app.core.config import Config
+from finetune_app.core.deadline import Budget
+from finetune_app.core.errors import listing
+from finetune_app.core.hardware import cores_per_rank
+from finetune_app.core.world import World
 from finetune_app.data.dataset import Dataset
 from finetune_app.data.fingerprint import hexdigest
 from finetune_app.data.sampler import Sampler
 from finetune_app.data.samples import MAX_LABEL_CELLS, TEST, TRAIN, VALIDATION, Source
 from finetune_app.data.sources.files import find_unlabelled
 from finetune_app.data.store import Checks, ImageStore
-from finetune_app.distill import leaks
-from finetune_app.distill.asking import Asking
-from finetune_app.distill.lesson import Imitation, Lesson, joint_source, towards_labels
-from finetune_app.distill.teacher import Teacher
-from finetune_app.distill.views import check_views
+from finetune_app.extras.distill import student
+from finetune_app.extras.distill.student import Imitation, Lesson, joint_source, towards_labels
+from finetune_app.extras.distill.teacher import Asking, Teacher
+from finetune_app.extras.distill.views import check_views
 from finetune_app.run.prepare import Job
-from finetune_app.runtime.budget import Budget
-from finetune_app.runtime.errors import listing
-from finetune_app.runtime.hardware import cores_per_rank
-from finetune_app.runtime.world import World
-from finetune_app.thaw.planner import Decision
+from finetune_app.train.planner import Decision
 
 
 def with_teacher(
@@ -70,7 +69,7 @@ def with_teacher(
         )
     added = np.arange(0)
     if unlabelled:
-        copies = world.on_main(lambda: leaks.copies_of_labelled(dataset, joint, checks, threads))
+        copies = world.on_main(lambda: student.copies_of_labelled(dataset, joint, checks, threads))
         unread = (checks.content_digests == 0) | np.isnan(logits[:, 0])
         added = _learnable(dataset, unlabelled, joint, copies, unread, config)
 
@@ -119,7 +118,7 @@ def _learnable(
     if found := int(copies[kept].sum()):
         dataset.notes.append(f"Left out {found:,} unlabelled image(s) that copy labelled ones.")
     kept = kept[~copies[kept]]
-    related = leaks.in_held_out_groups(dataset, list(map(joint.name, kept)), config.data)
+    related = student.in_held_out_groups(dataset, list(map(joint.name, kept)), config.data)
     if found := int(related.sum()):
         dataset.notes.append(f"Left out {found:,} unlabelled image(s) of held-out groups.")
     if config.data.group_column:

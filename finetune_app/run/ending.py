@@ -4,16 +4,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from finetune_app.core.errors import Interrupted, explain
+from finetune_app.core.files import write_record
+from finetune_app.core.hardware import is_out_of_memory
+from finetune_app.core.run_folder import RunFolder
 from finetune_app.data.samples import TRAIN, VALIDATION
 from finetune_app.inference.card import write_card
 from finetune_app.run.memory import can_recover, out_of_memory_message
 from finetune_app.run.results import split_scores
-from finetune_app.runtime.errors import Interrupted, explain
-from finetune_app.runtime.files import write_record
-from finetune_app.runtime.hardware import is_out_of_memory
-from finetune_app.runtime.run_folder import RunFolder
 from finetune_app.tracking.recorder import Recorder
-from finetune_app.training.trainer import Trainer
+from finetune_app.train.trainer import Trainer
 
 _PHASE_FIELDS = (
     *("name", "stages", "trainable_parameters"),
@@ -62,7 +62,7 @@ def concluding(
 
 
 def write_run_report(folder: RunFolder) -> None:
-    from finetune_app.report.page import write_report  # matplotlib is slow to import
+    from finetune_app.report.page import write_report
 
     write_report([folder], folder.report)
 

@@ -2,15 +2,15 @@
 
 import shutil
 
-from finetune_app.config import Config
-from finetune_app.data.label_file import images_root
+from finetune_app.auto.candidate import FirstModel
+from finetune_app.core import terminal
+from finetune_app.core.config import Config
+from finetune_app.core.files import read_record, write_record
+from finetune_app.core.run_folder import RunFolder
+from finetune_app.data.sources.label_file import images_root
 from finetune_app.models.model_folder import write_model
 from finetune_app.models.origin import CONFIG
 from finetune_app.run.parents import seen_by_parents
-from finetune_app.runtime import terminal
-from finetune_app.runtime.files import read_record, write_record
-from finetune_app.runtime.run_folder import RunFolder
-from finetune_app.search.candidate import FirstModel
 
 _MARK, _SCRATCH = "is_first_model", ".first_model"
 

@@ -5,37 +5,246 @@ at a validation split from the other folds. The other folds and the shipped mode
 so that the score is that of the model that ships.
 """
 
+import io
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from finetune_app.checkpoint.contents import load_checkpoint
-from finetune_app.checkpoint.decisions import DecisionLog
-from finetune_app.checkpoint.state import RunState
-from finetune_app.checkpoint.store import CheckpointStore, set_aside
-from finetune_app.config import PhaseConfig
+import numpy as np
+import torch
+
+from finetune_app.auto.planner import lasting
+from finetune_app.core import terminal
+from finetune_app.core.config import PhaseConfig
+from finetune_app.core.deadline import Budget
+from finetune_app.core.errors import Interrupted, UserError
+from finetune_app.core.files import FORMAT_VERSION, read_record, replacing, write_record, write_text
+from finetune_app.core.run_folder import Event, RunFolder
+from finetune_app.core.world import World
+from finetune_app.data.dataset import Dataset
 from finetune_app.data.sampler import Sampler
-from finetune_app.data.samples import TRAIN
+from finetune_app.data.samples import TEST, TRAIN, VALIDATION
+from finetune_app.data.split import FOLD
 from finetune_app.engines.engine import Engine
-from finetune_app.run import prepare
+from finetune_app.inference.predict import write_table
+from finetune_app.models.novelty import UNFAMILIAR_ABOVE, Observed
+from finetune_app.run import prepare, results
 from finetune_app.run.assemble import Setup, assemble_trainer
-from finetune_app.run.out_of_fold import OutOfFold, predict_fold
-from finetune_app.run.recipe import Committed, Replay, follows_scores, path_to_best, scaled
+from finetune_app.run.prepare import Job
 from finetune_app.run.results import best_model
-from finetune_app.runtime import terminal
-from finetune_app.runtime.budget import Budget
-from finetune_app.runtime.errors import Interrupted, UserError
-from finetune_app.runtime.files import FORMAT_VERSION, read_record, write_record
-from finetune_app.runtime.run_folder import RunFolder
-from finetune_app.runtime.world import World
 from finetune_app.tasks.registry import create_task
-from finetune_app.thaw.planner import Decision
-from finetune_app.thaw.progress import TrunkPlan
+from finetune_app.tasks.task import Question, Scores, Task
 from finetune_app.tracking.recorder import Recorder
-from finetune_app.training.trainer import Trainer
+from finetune_app.train.best_model import BestModel
+from finetune_app.train.checkpoint import CheckpointStore, RunState, load_checkpoint, set_aside
+from finetune_app.train.planner import Decision, DecisionLog, Planner
+from finetune_app.train.schedule import Progress, Schedule, TrunkPlan
+from finetune_app.train.trainer import Trainer
+
+# How the trainings of a run with folds get their schedules.
+
+
+def follows_scores(schedule: Schedule) -> bool:
+    """Whether validation scores steer it, so that it needs images to make its choices on."""
+    steered = any(phase.patience or phase.restore_best for phase in schedule.phase_configs)
+    return steered or schedule.config.planner == "auto"
+
+
+def path_to_best(
+    schedule: Schedule, progress: Progress, history: Sequence[Event], stretch: float
+) -> list[PhaseConfig]:
+    """Phases that need no scores, and that take the steps behind the best model `stretch` times."""
+    assert progress.best
+    starts = [event["from_step"] for event in history if event["event"] == "phase"]
+    step, phases = progress.best.step, list[PhaseConfig]()
+    for index in range(progress.phase_of(step), -1, -1):
+        config = replace(schedule.phase_configs[index], patience=None, restore_best=False)
+        if not phases:  # the shipped model gets the kind of head that was scored
+            config = replace(config, refit_head=progress.best.has_new_head)
+        if (steps := step - progress.phases[index].first_step) <= 0:
+            # A later phase undid this one, but still relies on what it thawed.
+            phases.append(replace(lasting(config, 1, schedule), lr_scale=0.0))
+            continue
+        phases.append(lasting(config, round(steps * stretch), schedule))
+        step = starts[index]
+    return phases[::-1]
+
+
+def scaled(phases: Sequence[PhaseConfig], factor: float) -> list[PhaseConfig]:
+    """The phases of `path_to_best`, for `factor` times as many images."""
+    return [replace(phase, steps=max(1, round((phase.steps or 1) * factor))) for phase in phases]
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Follows one decision, whatever the scores and the clock say."""
+
+    decision: Decision | None
+
+    def decide(self, schedule: Schedule, progress: Progress) -> list[Decision]:
+        return [self.decision] if self.decision and not progress.phases else []
+
+
+@dataclass(frozen=True)
+class Committed:
+    """Never refuses the budget. Once most of it is spent, ending late beats ending with nothing."""
+
+    planner: Planner
+
+    def decide(self, schedule: Schedule, progress: Progress) -> list[Decision]:
+        try:
+            return self.planner.decide(schedule, progress)
+        except UserError:
+            if progress.phases:
+                raise
+            reason = "The time left is too short for more."
+            first = [schedule.phase_configs[0]]
+            return [Decision("How long is the schedule?", "One phase", reason, [], first)]
+
+
+# Each image's prediction by the model that never saw it, and the results that follow from them.
+
+
+_PREDICTIONS = "predictions.npz"
+_MOST_SIGNS = 1000
+
+
+def predict_fold(
+    best: BestModel, setup: Setup, clustered: int | None, folder: RunFolder
+) -> tuple[Scores, int]:
+    """Store the fold's predictions. Returns its scores, and how many images novelty clustered."""
+    dataset, task, world = best.evaluator.dataset, setup.job.task, best.evaluator.world
+    members, started = dataset.splits[FOLD], time.perf_counter()
+    logits, features = best.outputs(FOLD, np.arange(len(members)))
+    # From this fold's scale of a measurement to the shipped model's, on which all folds are pooled.
+    own = best.evaluator.task
+    in_units = logits.numpy() * own.scale + own.shift
+    logits = torch.tensor((in_units - task.shift) / task.scale, dtype=logits.dtype)
+    # Every fold clusters, and so does the shipped model.
+    pace = (time.perf_counter() - started) / len(members) * (1 + dataset.folds.max())
+    count = clustered or world.on_main(
+        lambda: results.images_to_cluster(setup.job.config.run, pace)
+    )
+    count = min(count, len(dataset.splits[TRAIN]))
+    novelty = results.fit_novelty(best, count, members, (logits, features), setup.pixels)
+
+    def store() -> None:
+        seen = Observed(logits, features, setup.pixels(members))
+        shares = torch.cat(
+            [novelty(Observed(*p)) for p in zip(*(t.split(256) for t in seen), strict=True)]
+        )
+        with replacing(folder.path / _PREDICTIONS) as scratch:
+            np.savez(scratch, logits=logits, novelty=shares, signs=novelty.signs(seen))
+
+    world.on_main(store)
+    return _scores_of_part(task, logits.numpy(), dataset.targets[members]), count
+
+
+def _scores_of_part(task: Task, logits: np.ndarray, targets: np.ndarray) -> Scores:
+    table = task.table(logits, targets)
+    return task.scores_of_part(table, targets) | {"loss": task.scores(table, targets)["loss"]}
+
+
+@dataclass(frozen=True)
+class OutOfFold:
+    """A row for each image that is in a fold, in the order of their numbers."""
+
+    indices: np.ndarray
+    logits: np.ndarray
+    novelty: np.ndarray  # among the images of its own fold
+    records: Mapping[int, dict[str, Any]]  # each fold's
+    # What the shipped model's novelty is ranked among, and how many images each fold clustered.
+    signs: np.ndarray
+    clustered: int
+
+    @classmethod
+    def read(
+        cls,
+        folder: RunFolder,
+        job: Job,
+        records: Mapping[int, dict[str, Any]],
+        world: World,
+    ) -> "OutOfFold":
+        def load() -> dict[int, dict[str, np.ndarray]]:
+            return {n: dict(np.load(folder.fold(n).path / _PREDICTIONS)) for n in records}
+
+        stored, indices = world.on_main(load), job.dataset.scored[VALIDATION]
+        order = np.argsort(np.argsort(job.dataset.folds[indices], kind="stable"))
+        logits, novelty = (
+            np.concatenate([own[key] for own in stored.values()])[order]
+            for key in ("logits", "novelty")
+        )
+        signs = np.concatenate([stored[number]["signs"] for number in records])
+        signs = np.random.default_rng(0).permutation(signs)[:_MOST_SIGNS]
+        return cls(indices, logits, novelty, records, signs, records[1]["clustered"])
+
+    def score(self, best: BestModel, setup: Setup, folder: RunFolder) -> dict[str, Any]:
+        """What `score_best_model` does, for a model that has no validation images of its own."""
+        dataset, task, world = best.evaluator.dataset, best.evaluator.task, best.evaluator.world
+        self._fit_novelty(best, setup)  # before calibration, as in the folds
+        sample = results.sample_of(dataset, VALIDATION)
+        logits, indices = self.logits[sample], self.indices[sample]
+        calibration = results.calibrate(best, logits, indices, folder)
+        test = results.score_test(best, "out-of-fold", logits, indices, folder)
+        world.on_main(lambda: write_text(folder.out_of_fold, self._as_csv(setup.job)))
+
+        targets, folds = dataset.targets[self.indices], dataset.folds[self.indices]
+        pooled = results.split_scores(task.table(self.logits, targets), VALIDATION, dataset, task)
+        each = [
+            {key: record[key] for key in ("fold", "model", "step", "seconds")}
+            | _scores_of_part(task, self.logits[folds == number], targets[folds == number])
+            for number, record in self.records.items()
+        ]
+        progress = best.state.progress
+        assert progress.best
+        return {
+            "calibration": calibration,
+            TEST: test,
+            "refit": False,
+            "searched": False,
+            "seconds": sum(p.seconds for p in progress.phases) + sum(f["seconds"] for f in each),
+            "validation": {"step": progress.best.step, **pooled},
+            "cross_validation": pooled | {"folds": each},
+        }
+
+    def of_training_split(self, dataset: Dataset) -> np.ndarray:
+        """The logits, with a row of NaN for each training image that is in no fold."""
+        train = dataset.splits[TRAIN]
+        logits = np.full((len(train), self.logits.shape[1]), np.nan, self.logits.dtype)
+        logits[dataset.folds[train] > 0] = self.logits
+        return logits
+
+    def _fit_novelty(self, best: BestModel, setup: Setup) -> None:
+        # Two training images stand in for held-out ones, until the folds' take their place.
+        two, outputs = setup.job.dataset.splits[TRAIN][:2], best.outputs(TRAIN, np.arange(2))
+        novelty = results.fit_novelty(best, self.clustered, two, outputs, setup.pixels)
+        novelty.rank_among(torch.from_numpy(self.signs))
+        best.state.novelty = novelty.to_arrays()
+
+    def _as_csv(self, job: Job) -> str:
+        dataset, answer = job.dataset, job.task.answerer(Question())
+        shares = self.novelty.astype(float).round(6).tolist()
+        rows = (
+            {"path": dataset.name(index), "fold": int(dataset.folds[index])}
+            | {"truth": dataset.source.label(index), **answer(values)}
+            | {"novelty": share, "unfamiliar": share > UNFAMILIAR_ABOVE}
+            for index, values, share in zip(
+                self.indices.tolist(), job.task.values(self.logits), shares, strict=True
+            )
+        )
+        write_table(rows, text := io.StringIO())
+        return text.getvalue()
+
+
+# `data.folds`: train a model for each fold, before the one that learns from them all.
+#
+# The first fold settles the plan: it alone looks at the clock, and if the schedule follows scores,
+# at a validation split from the other folds. The other folds and the shipped model repeat its steps,
+# so that the score is that of the model that ships.
+
 
 # The trainings after the first cannot be shortened, and each is also saved and scored.
 _REPEAT_MARGIN = 1.25

@@ -7,17 +7,17 @@ from typing import Protocol
 
 import torch
 
-from finetune_app.config import Config
+from finetune_app.core import terminal
+from finetune_app.core.config import Config
+from finetune_app.core.errors import UserError
+from finetune_app.core.hardware import is_out_of_memory
+from finetune_app.core.run_folder import RunFolder
+from finetune_app.core.world import World
 from finetune_app.engines.gathering import keeps_frozen
-from finetune_app.engines.units import choose_units
+from finetune_app.engines.strategy import choose_units
 from finetune_app.models.backbone import Backbone
-from finetune_app.runtime import terminal
-from finetune_app.runtime.errors import UserError
-from finetune_app.runtime.hardware import is_out_of_memory
-from finetune_app.runtime.run_folder import RunFolder
-from finetune_app.runtime.world import World
-from finetune_app.thaw.phases import Phase
-from finetune_app.training.optimizer_check import state_elements
+from finetune_app.train.optimizer import state_elements
+from finetune_app.train.phases import Phase
 
 _BYTES = 4
 

@@ -10,24 +10,23 @@ from typing import Any
 
 import numpy as np
 
-from finetune_app.checkpoint.migrate import earlier_sides, read_configs, stored_listing
-from finetune_app.checkpoint.store import MANIFEST, CheckpointStore, set_aside
-from finetune_app.config import Config, PhaseConfig
-from finetune_app.config.storing import write_config
+from finetune_app.core.config import Config, PhaseConfig
+from finetune_app.core.config.stored import write_config
+from finetune_app.core.deadline import seconds_used
+from finetune_app.core.errors import UserError, listing
+from finetune_app.core.files import FORMAT_VERSION, read_record, replacing, write_record
+from finetune_app.core.migrate import earlier_sides, read_configs, stored_listing
+from finetune_app.core.run_folder import RunFolder
+from finetune_app.data.copies import Seen
 from finetune_app.data.dataset import Dataset
 from finetune_app.data.fingerprint import changes_since, listing_of
-from finetune_app.data.neighbours import Links
-from finetune_app.data.relations import Earlier
+from finetune_app.data.look_alikes import Earlier, Links
 from finetune_app.data.samples import Source
-from finetune_app.data.seen import Seen
-from finetune_app.distill.lesson import Lesson
+from finetune_app.extras.distill.student import Lesson
 from finetune_app.run.first_model import has_first_model
 from finetune_app.run.parents import seen_by_parents
-from finetune_app.runtime.budget import seconds_used
-from finetune_app.runtime.errors import UserError, listing
-from finetune_app.runtime.files import FORMAT_VERSION, read_record, replacing, write_record
-from finetune_app.runtime.run_folder import RunFolder
 from finetune_app.tracking.wandb_sink import new_run_id
+from finetune_app.train.checkpoint import MANIFEST, CheckpointStore, set_aside
 
 _PLACES = ("more_labels", "root", "labels")
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from finetune_app.core import terminal
 from finetune_app.data.dataset import Dataset
 from finetune_app.data.samples import SPLITS
-from finetune_app.runtime import terminal
 
 _MOST_ROWS, _RAREST_SHOWN = 40, 10
 

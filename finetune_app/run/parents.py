@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from finetune_app.config import Config
+from finetune_app.core.config import Config
+from finetune_app.core.run_folder import RunFolder
+from finetune_app.data.copies import Seen
 from finetune_app.data.dataset import Dataset
 from finetune_app.data.samples import TRAIN, VALIDATION
-from finetune_app.data.seen import Seen
 from finetune_app.models.model_folder import read_seen
 from finetune_app.models.origin import model_path
-from finetune_app.runtime.run_folder import RunFolder
 
 BEFORE_REFIT = (
     "The model under {} was refitted on its validation images. This run takes it from before the "

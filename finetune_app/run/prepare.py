@@ -7,18 +7,19 @@ from typing import Any
 
 import torch
 
-from finetune_app.config import Config, DataConfig, PhaseConfig, ThawConfig
+from finetune_app.core.cache import Cache
+from finetune_app.core.config import Config, DataConfig, PhaseConfig, ThawConfig
+from finetune_app.core.errors import UserError
+from finetune_app.core.world import World
 from finetune_app.data.dataset import Dataset, decodes_lazily, load_dataset
-from finetune_app.data.fitting import choose_bands, choose_preprocessing
-from finetune_app.data.preprocessing import Preprocessing
-from finetune_app.data.relations import Earlier
+from finetune_app.data.images.fitting import choose_bands, choose_preprocessing
+from finetune_app.data.images.preprocessing import Preprocessing
+from finetune_app.data.look_alikes import Earlier
 from finetune_app.data.sampler import Sampler
 from finetune_app.data.samples import TRAIN, VALIDATION, Source
 from finetune_app.data.sources import open_source
-from finetune_app.distill.lesson import Lesson
-from finetune_app.engines.batch_share import small_share_warnings
-from finetune_app.engines.strategy import Strategy
-from finetune_app.heads.registry import is_local
+from finetune_app.engines.strategy import Strategy, small_share_warnings
+from finetune_app.extras.distill.student import Lesson
 from finetune_app.models.backbone import Backbone
 from finetune_app.models.build import build_backbone, head_kind
 from finetune_app.models.embedder import (
@@ -28,19 +29,16 @@ from finetune_app.models.embedder import (
     embedder_side,
     embedder_weights,
 )
-from finetune_app.models.modes import updatable_norms
+from finetune_app.models.heads.kinds import is_local
 from finetune_app.models.origin import backbone_of_weights, model_path, read_origin
-from finetune_app.runtime.cache import Cache
-from finetune_app.runtime.errors import UserError
-from finetune_app.runtime.world import World
+from finetune_app.models.probe import updatable_norms
 from finetune_app.tasks.registry import create_task, task_class
 from finetune_app.tasks.task import Task
-from finetune_app.thaw.phases import phase_configs
-from finetune_app.thaw.schedule import Schedule
-from finetune_app.thaw.selectors import names_adapters
-from finetune_app.training.head_fit import linear_head
-from finetune_app.training.optimizer_check import check_optimizer
-from finetune_app.training.step import seed_everything
+from finetune_app.train.head_fit import linear_head
+from finetune_app.train.optimizer import check_optimizer
+from finetune_app.train.phases import names_adapters, phase_configs
+from finetune_app.train.schedule import Schedule
+from finetune_app.train.step import seed_everything
 
 _NO_EMBEDDER = (
     f"The weights of timm/{NETWORK} are not at hand, so only mirrored or recoloured copies are "

@@ -8,20 +8,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from finetune_app.config import RunConfig
+from finetune_app.core.config import RunConfig
+from finetune_app.core.deadline import NOVELTY_SECONDS
+from finetune_app.core.errors import TrainingError
+from finetune_app.core.files import as_text, write_record, write_text
+from finetune_app.core.run_folder import RunFolder
 from finetune_app.data.dataset import Dataset
 from finetune_app.data.samples import TEST, TRAIN, VALIDATION
+from finetune_app.extras.review.pictures import thumbnail
 from finetune_app.models.novelty import Novelty, Observed, pixel_statistics
-from finetune_app.review.pictures import thumbnail
-from finetune_app.runtime.budget import NOVELTY_SECONDS
-from finetune_app.runtime.errors import TrainingError
-from finetune_app.runtime.files import write_record, write_text
-from finetune_app.runtime.run_folder import RunFolder
-from finetune_app.runtime.spreadsheet import as_text
-from finetune_app.tasks import thresholds
+from finetune_app.tasks import calibration as thresholds
 from finetune_app.tasks.task import Scores, Task
-from finetune_app.training.best_model import BestModel
-from finetune_app.training.trainer import Trainer
+from finetune_app.train.best_model import BestModel
+from finetune_app.train.trainer import Trainer
 
 _MISTAKES_KEPT = 24
 # With more classes come more images, so all of their logits would grow with the square.

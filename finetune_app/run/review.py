@@ -12,28 +12,32 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from finetune_app.config import Config
+from finetune_app.core import terminal
+from finetune_app.core.config import Config
+from finetune_app.core.deadline import Budget
+from finetune_app.core.errors import Interrupted, first_line
+from finetune_app.core.files import read_record, write_record
+from finetune_app.core.run_folder import RunFolder
+from finetune_app.core.world import World
 from finetune_app.data.augment import Augmenter
 from finetune_app.data.dataset import Dataset
 from finetune_app.data.samples import SPLITS, TRAIN
-from finetune_app.heads.attach import design_of
-from finetune_app.inference.predictor import Predictor
-from finetune_app.review.gallery import (
+from finetune_app.extras.review.gallery import (
     heat_of_mistakes,
     look_alike_families,
     spots_found,
     training_views,
 )
-from finetune_app.review.labels import filled_in, review_labels, write_suspects
-from finetune_app.review.learning_curve import learning_curve
-from finetune_app.runtime import terminal
-from finetune_app.runtime.budget import Budget
-from finetune_app.runtime.errors import Interrupted, first_line
-from finetune_app.runtime.files import read_record, write_record
-from finetune_app.runtime.run_folder import RunFolder
-from finetune_app.runtime.world import World
+from finetune_app.extras.review.labels import (
+    filled_in,
+    learning_curve,
+    review_labels,
+    write_suspects,
+)
+from finetune_app.inference.predictor import Predictor
+from finetune_app.models.heads.head import design_of
 from finetune_app.tasks.task import Task
-from finetune_app.training.best_model import BestModel
+from finetune_app.train.best_model import BestModel
 
 T = TypeVar("T")
 

@@ -12,50 +12,45 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from finetune_app.checkpoint.contents import load_checkpoint
-from finetune_app.checkpoint.decisions import BEFORE_THE_MODEL, DecisionLog
-from finetune_app.checkpoint.migrate import drop_rival_folds
-from finetune_app.checkpoint.state import RunState
-from finetune_app.config import Config
-from finetune_app.config.storing import write_found_config
-from finetune_app.data.preprocessing import Preprocessing
-from finetune_app.data.relations import Earlier
+from finetune_app.auto.candidate import FirstModel
+from finetune_app.core import hardware, terminal
+from finetune_app.core.config import Config
+from finetune_app.core.config.stored import write_found_config
+from finetune_app.core.deadline import Budget
+from finetune_app.core.errors import TrainingError, UserError
+from finetune_app.core.files import FORMAT_VERSION, read_record
+from finetune_app.core.migrate import drop_rival_folds
+from finetune_app.core.run_folder import RunFolder
+from finetune_app.core.secrets import hidden
+from finetune_app.core.world import World
+from finetune_app.data.images.preprocessing import Preprocessing
+from finetune_app.data.look_alikes import Earlier
 from finetune_app.data.samples import Source
 from finetune_app.engines.engine import Engine
 from finetune_app.engines.strategy import Strategy, choose_strategy
-from finetune_app.features.cuts import CutFinder
-from finetune_app.models.backbone import Backbone
+from finetune_app.models.backbone import Backbone, has_start, load_start, save_start
 from finetune_app.models.build import download_weights
-from finetune_app.models.start import has_start, load_start, save_start
 from finetune_app.run import opening, parents, prepare
 from finetune_app.run.assemble import Setup, assemble_trainer
 from finetune_app.run.choosing import choose
 from finetune_app.run.distilling import with_teacher
 from finetune_app.run.ending import concluding, write_run_report
 from finetune_app.run.first_model import drop_first_model, write_first_model
-from finetune_app.run.folds import CrossValidation
+from finetune_app.run.folds import CrossValidation, OutOfFold
 from finetune_app.run.memory import recovering_from_out_of_memory
 from finetune_app.run.opening import FolderState
-from finetune_app.run.out_of_fold import OutOfFold
 from finetune_app.run.overview import show_data
 from finetune_app.run.prepare import Job
 from finetune_app.run.results import PixelStatistics, best_model, score_best_model
 from finetune_app.run.review import review_run
-from finetune_app.runtime import hardware, terminal
-from finetune_app.runtime.budget import Budget
-from finetune_app.runtime.errors import TrainingError, UserError
-from finetune_app.runtime.files import FORMAT_VERSION, read_record
-from finetune_app.runtime.run_folder import RunFolder
-from finetune_app.runtime.secrets import hidden
-from finetune_app.runtime.world import World
-from finetune_app.search.candidate import FirstModel
-from finetune_app.thaw.planner import Decision
-from finetune_app.tracking.console import ConsoleSink
-from finetune_app.tracking.fold_console import FoldConsoleSink
+from finetune_app.tracking.console import ConsoleSink, FoldConsoleSink
 from finetune_app.tracking.recorder import Recorder, Sink
 from finetune_app.tracking.wandb_sink import WandbSink
-from finetune_app.training.patch_fit import prime_patch_head
-from finetune_app.training.trainer import Trainer
+from finetune_app.train.checkpoint import RunState, load_checkpoint
+from finetune_app.train.head_fit import prime_patch_head
+from finetune_app.train.planner import BEFORE_THE_MODEL, Decision, DecisionLog
+from finetune_app.train.trainer import Trainer
+from finetune_app.train.trunk_plan import CutFinder
 
 _REFITTED = (
     "The shipped head has also learned from the validation images. Their scores and the "

@@ -7,13 +7,19 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from finetune_app.config import TrainConfig
+from finetune_app.core.config import TrainConfig
+from finetune_app.core.errors import UserError
 from finetune_app.data.labels.flags import Flags
-from finetune_app.runtime.errors import UserError
 from finetune_app.tasks import noise
 from finetune_app.tasks.calibration import calibration_error, sigmoid_scales
-from finetune_app.tasks.intervals import bootstrap_variances, independent_share, share_interval
-from finetune_app.tasks.metrics import Counts, average_precision, best_f1
+from finetune_app.tasks.metrics import (
+    Counts,
+    average_precision,
+    best_f1,
+    bootstrap_variances,
+    independent_share,
+    share_interval,
+)
 from finetune_app.tasks.task import Question, Scores, Task, Verdicts, known_rows, listed_weights
 
 

@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from finetune_app.config import TrainConfig
+from finetune_app.core.config import TrainConfig
+from finetune_app.core.errors import UserError
+from finetune_app.data.labels.kind import column_and_label, output_name, spans
 from finetune_app.data.labels.several_columns import Columns, is_ordered
-from finetune_app.data.outputs import column_and_label, output_name, spans
-from finetune_app.runtime.errors import UserError
-from finetune_app.tasks.grade import Grade
 from finetune_app.tasks.regression import Regression
-from finetune_app.tasks.single_label import UNKNOWN, SingleLabel
+from finetune_app.tasks.single_label import UNKNOWN, Grade, SingleLabel
 from finetune_app.tasks.task import Question, Scores, Task, Verdicts
 
 _MEAN = "mean_score"

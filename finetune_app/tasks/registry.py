@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from finetune_app.config import Config, DataConfig
-from finetune_app.runtime.errors import UserError, first_line
+from finetune_app.core.config import Config, DataConfig
+from finetune_app.core.errors import UserError, first_line
 from finetune_app.tasks.multi_label import MultiLabel
 from finetune_app.tasks.multi_output import MultiOutput
 from finetune_app.tasks.regression import Regression

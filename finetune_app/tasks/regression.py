@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from finetune_app.config import TrainConfig
+from finetune_app.core.config import TrainConfig
+from finetune_app.core.errors import UserError
 from finetune_app.data.labels.numbers import Numbers
-from finetune_app.runtime.errors import UserError
 from finetune_app.tasks import noise
-from finetune_app.tasks.intervals import Z, bootstrap_variances
-from finetune_app.tasks.metrics import by_class
+from finetune_app.tasks.metrics import Z, bootstrap_variances, by_class
 from finetune_app.tasks.task import Question, Scores, Task, Verdicts, Weights, known_rows
 
 # The (true, predicted) pairs that are kept to be drawn.

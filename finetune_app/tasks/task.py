@@ -8,12 +8,12 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch
 
-from finetune_app.config import TrainConfig
-from finetune_app.data.conventions import Conventions
+from finetune_app.core.config import TrainConfig
+from finetune_app.core.errors import UserError, suggestion
+from finetune_app.core.hardware import to_device
 from finetune_app.data.labels.kind import Labels
-from finetune_app.runtime.errors import UserError, suggestion
-from finetune_app.runtime.transfer import to_device
-from finetune_app.tasks import head_fit
+from finetune_app.data.labels.spec import Conventions
+from finetune_app.tasks import ridge
 
 Scores = dict[str, Any]
 Weights = Mapping[str, torch.Tensor]
@@ -171,13 +171,13 @@ class Task(ABC):
         self, features: torch.Tensor, targets: np.ndarray, groups: np.ndarray | None = None
     ) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
         """The weight (C, D), the bias, and the regularisation with its held-out scores."""
-        return head_fit.fit_head(self, features, targets, groups)
+        return ridge.fit_head(self, features, targets, groups)
 
     def out_of_fold(
         self, features: torch.Tensor, targets: np.ndarray, groups: np.ndarray | None = None
     ) -> torch.Tensor:
         """Each row's logits from a ridge head that did not see its label."""
-        return head_fit.out_of_fold(self, features, targets, groups)
+        return ridge.out_of_fold(self, features, targets, groups)
 
     def as_outputs(self, targets: np.ndarray) -> torch.Tensor:
         """What a least-squares fit should give for these targets, (N, C)."""

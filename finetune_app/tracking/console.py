@@ -1,4 +1,4 @@
-"""A progress bar on a terminal, plain lines elsewhere, and the closing table."""
+"""A fold on the console: its progress and its score, without what every fold would repeat."""
 
 import math
 import shlex
@@ -6,17 +6,20 @@ import time
 from datetime import timedelta
 from typing import Any
 
-from finetune_app.runtime import terminal
-from finetune_app.runtime.run_folder import Event, RunFolder
-from finetune_app.tracking.distillation import side_by_side
+from finetune_app.core import terminal
+from finetune_app.core.run_folder import Event, RunFolder
 from finetune_app.tracking.wording import (
     metric_text,
     metric_title,
     score_rows,
     score_warnings,
+    side_by_side,
     split_title,
     stages_text,
 )
+
+# A progress bar on a terminal, plain lines elsewhere, and the closing table.
+
 
 _SECONDS_BETWEEN_LINES = 5
 
@@ -113,3 +116,27 @@ class ConsoleSink:
             terminal.say(f"Report: {self._folder.report}")
         model = shlex.quote(str(self._folder.model))
         terminal.say(f"Next: finetune-app predict {model} PHOTOS --output predictions.csv")
+
+
+# A fold on the console: its progress and its score, without what every fold would repeat.
+
+
+class FoldConsoleSink(ConsoleSink):
+    def __init__(self, folder: RunFolder, title: str) -> None:
+        super().__init__(folder)
+        self._title = title
+
+    def show(self, event: Event) -> None:
+        if event["event"] == "start":
+            terminal.say(f"{self._title}.")
+        elif event["event"] == "resume":
+            terminal.say(f"{self._title}, resuming at step {event['step']}.")
+        elif event["event"] not in ("note", "audit", "validation", "decision"):
+            super().show(event)
+
+    def close(self, summary: dict[str, Any]) -> None:
+        self._pause()
+        if scores := summary["validation"]:
+            metric = summary["select"]
+            score = f"{metric_title(metric)} {metric_text(metric, scores[metric])}"
+            terminal.say(f"{self._title}: {score} on its {scores['samples']:,} images.")

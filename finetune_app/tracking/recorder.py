@@ -5,8 +5,8 @@ import time
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from finetune_app.runtime.files import to_json
-from finetune_app.runtime.run_folder import Event, RunFolder
+from finetune_app.core.files import to_json
+from finetune_app.core.run_folder import Event, RunFolder
 
 
 class Sink(Protocol):

@@ -1,7 +1,12 @@
-"""Results in words, the same on the console, in the report and in the model card."""
+"""A teacher and its student side by side, the same on the console, in the report and in W&B."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+
+from rich.filesize import decimal
+
+# Results in words, the same on the console, in the report and in the model card.
+
 
 _TITLES = {"r2": "R²", "mae": "MAE", "rmse": "RMSE", "macro_f1": "macro F1", "micro_f1": "micro F1"}
 _SHARES = ("accuracy", "balanced_accuracy", "macro_f1", "micro_f1", "mean_average_precision")
@@ -56,3 +61,42 @@ def score_warnings(split: str, scores: Mapping[str, Any]) -> list[str]:
         more = f" and {len(missed) - _NAMES_SHOWN:,} more" if len(missed) > _NAMES_SHOWN else ""
         lines.append(f"Warning: on the {split} images the model never gets {names}{more} right.")
     return lines
+
+
+# Read a summary's confusion matrix, which is dense for few classes and sparse for many.
+
+
+def confusion_cells(scores: Mapping[str, Any]) -> list[list[int]]:
+    """The true class's number, the predicted one's and the count, wherever that is above 0."""
+    dense = [
+        [actual, predicted, count]
+        for actual, counts in enumerate(scores.get("confusion_matrix") or [])
+        for predicted, count in enumerate(counts)
+        if count
+    ]
+    return dense or list(scores.get("confusion_pairs") or [])
+
+
+# A teacher and its student side by side, the same on the console, in the report and in W&B.
+
+
+_FIGURES: dict[str, Callable[[Mapping[str, Any]], str]] = {
+    "Model": lambda model: str(model["model"]),
+    "Input": lambda model: "{} x {} px".format(*model["image_size"]),
+    "Parameters": lambda model: f"{model['parameters']:,}",
+    "Size": lambda model: decimal(model["bytes"]),
+    "Latency (PyTorch, CPU)": lambda model: f"{model['latency_ms']:.1f} ms",
+}
+
+
+def side_by_side(summary: Mapping[str, Any]) -> list[list[str]]:
+    """Rows of a title, the teacher's figure and the student's."""
+    found = summary["distillation"]
+    teacher, student = found["teacher"], found["student"]
+    rows = [[title, text(teacher), text(student)] for title, text in _FIGURES.items()]
+    for split in filter(teacher.get, ("validation", "test")):
+        caveat = " (flattered: the teacher was trained on these)" * (split in found["flattered"])
+        for metric in summary["metrics"]:
+            scores = (metric_text(metric, own[split].get(metric)) for own in (teacher, summary))
+            rows.append([f"{split.capitalize()} {metric_title(metric)}{caveat}", *scores])
+    return rows

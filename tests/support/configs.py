@@ -11,8 +11,13 @@ import hydra
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from finetune_app.cli.composing import CONF, explaining_config_errors, to_config
-from finetune_app.cli.overrides import key_of, quote_overrides
+from finetune_app.cli.compose import (
+    CONF,
+    explaining_config_errors,
+    key_of,
+    quote_overrides,
+    to_config,
+)
 
 
 @functools.cache

@@ -1,16 +1,16 @@
 """Open a data set as a run would, without a model."""
 
-from finetune_app.config import Config, DataConfig
+from finetune_app.core.cache import Cache
+from finetune_app.core.config import Config, DataConfig
+from finetune_app.core.world import World
 from finetune_app.data.dataset import load_dataset
-from finetune_app.data.fitting import choose_preprocessing
+from finetune_app.data.images.fitting import choose_preprocessing
+from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.data.labels.flags import Flags
 from finetune_app.data.labels.numbers import Numbers
 from finetune_app.data.labels.one_class import OneClass
 from finetune_app.data.labels.several_columns import Columns
-from finetune_app.data.preprocessing import Preprocessing
 from finetune_app.data.sources import open_source
-from finetune_app.runtime.cache import Cache
-from finetune_app.runtime.world import World
 
 KINDS = {"one": OneClass, "several": Flags, "numbers": Numbers, "columns": Columns}
 SMALL = Preprocessing(16, crop_pct=0.95)

@@ -4,7 +4,7 @@ import gc
 from importlib import import_module
 
 MODULES = (
-    *("finetune_app.cli.commands", "finetune_app.cli.training", "finetune_app.run.train"),
+    *("finetune_app.cli.commands", "finetune_app.cli.train", "finetune_app.run.train"),
     *("finetune_app.report.page", "finetune_app.inference.api"),
     # A run imports these as it goes.
     *("timm", "torch._dynamo", "wandb", "scipy.optimize", "scipy.sparse.csgraph", "scipy.stats"),
@@ -16,7 +16,7 @@ gc.disable()
 for module in MODULES:
     import_module(module)
 # Hydra scans for plugins, and its parser learns its grammar, on first use.
-import_module("finetune_app.cli.composing").compose(
+import_module("finetune_app.cli.compose").compose(
     ["tracker=none", "run.dir=a/b", "optim.lr=0.01", "thaw.phases=[{thaw:[head,stem],steps:4}]"]
 )
 gc.freeze()  # or each child's first full collection would copy all of the server's memory

@@ -15,10 +15,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
+from finetune_app.core.world import World
 from finetune_app.engines.strategy import Strategy
 from finetune_app.run import prepare
 from finetune_app.run.train import run_training
-from finetune_app.runtime.world import World
 from support.configs import quickly_composed
 from support.ranks import CONTEXT, TIMEOUT, rank_environments
 
@@ -95,7 +95,7 @@ def train_here(world, config, environment=(), patches=()):
 
 
 def _run_entry(environment, arguments, log, before):
-    from finetune_app.cli.training import train
+    from finetune_app.cli.train import train
 
     os.environ.update(environment)
     # It read the environment as the fork server imported it.

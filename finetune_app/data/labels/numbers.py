@@ -6,11 +6,9 @@ from typing import Self
 
 import numpy as np
 
-from finetune_app.data.labels.cells import DECIMAL_MARKS, is_unknown, number, number_and_unit
-from finetune_app.data.labels.headers import plain
 from finetune_app.data.labels.kind import Labels
-from finetune_app.data.labels.table import Column, Table, TableError
-from finetune_app.data.labels.unknown import Ignored
+from finetune_app.data.labels.table import Column, Ignored, Table, TableError, plain
+from finetune_app.data.text import DECIMAL_MARKS, is_unknown, number, number_and_unit
 
 _LARGEST = float(np.finfo(np.float32).max)
 

@@ -5,15 +5,19 @@ from typing import Self
 
 import numpy as np
 
-from finetune_app.data.labels.cells import bare_number
-from finetune_app.data.labels.flags import are_flags, first_column, read_flags
-from finetune_app.data.labels.headers import multi_output_command, plain
+from finetune_app.data.labels.flags import are_flags, example_of_a_list, first_column, read_flags
 from finetune_app.data.labels.kind import UNLABELLED, Labels, Rows
-from finetune_app.data.labels.lists import example_of_a_list
-from finetune_app.data.labels.table import Column, Table, TableError, only
-from finetune_app.data.labels.unknown import without_unknown
+from finetune_app.data.labels.table import (
+    Column,
+    Table,
+    TableError,
+    multi_output_command,
+    only,
+    plain,
+    without_unknown,
+)
 from finetune_app.data.samples import Coded
-from finetune_app.data.text import normalized, spelling
+from finetune_app.data.text import bare_number, normalized, spelling
 
 _MANY_NUMBERS = 20
 

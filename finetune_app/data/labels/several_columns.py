@@ -6,18 +6,21 @@ from typing import Any, Self
 
 import numpy as np
 
-from finetune_app.config import DataConfig
-from finetune_app.data.labels.cells import bare_number, flag, is_unknown
-from finetune_app.data.labels.flags import flag_values
-from finetune_app.data.labels.headers import is_bookkeeping, named, usual
-from finetune_app.data.labels.kind import Labels
-from finetune_app.data.labels.lists import example_of_a_list
+from finetune_app.core.config import DataConfig
+from finetune_app.data.labels.flags import example_of_a_list, flag_values
+from finetune_app.data.labels.kind import Labels, by_column, column_and_label, output_name, spans
 from finetune_app.data.labels.numbers import read_numbers
-from finetune_app.data.labels.table import Column, Table, TableError
-from finetune_app.data.labels.unknown import without_unknown
-from finetune_app.data.outputs import by_column, column_and_label, output_name, spans
+from finetune_app.data.labels.table import (
+    Column,
+    Table,
+    TableError,
+    is_bookkeeping,
+    named,
+    usual,
+    without_unknown,
+)
 from finetune_app.data.samples import MAX_CLASSES, MAX_LABEL_CELLS, Coded, refuse_past
-from finetune_app.data.text import spelling
+from finetune_app.data.text import bare_number, flag, is_unknown, spelling
 
 _MOST_GRADES = 11  # as from 0 to 10
 

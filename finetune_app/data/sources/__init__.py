@@ -2,13 +2,13 @@
 
 from importlib import import_module
 
-from finetune_app.config import Config
-from finetune_app.data.classes import for_training
+from finetune_app.core.config import Config
+from finetune_app.core.errors import UserError
+from finetune_app.core.world import World
+from finetune_app.data.labels.classes import for_training
 from finetune_app.data.labels.kind import Labels
 from finetune_app.data.labels.one_class import OneClass
 from finetune_app.data.samples import Source
-from finetune_app.runtime.errors import UserError
-from finetune_app.runtime.world import World
 
 # By name, so that a source's libraries are imported only when it is used.
 _SOURCES = {

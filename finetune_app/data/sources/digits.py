@@ -4,11 +4,11 @@ import numpy as np
 from PIL import Image
 from sklearn.datasets import load_digits
 
-from finetune_app.config import Config
+from finetune_app.core.config import Config
+from finetune_app.core.world import World
 from finetune_app.data.labels.kind import Labels
 from finetune_app.data.labels.one_class import OneClass
 from finetune_app.data.samples import TRAIN, Source, split_codes
-from finetune_app.runtime.world import World
 
 
 def find(config: Config, world: World, kind: type[Labels]) -> Source:

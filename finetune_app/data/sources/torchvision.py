@@ -8,16 +8,15 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from finetune_app.config import Config, DataConfig
-from finetune_app.data.formats import UnreadableImage
+from finetune_app.core.cache import key_of
+from finetune_app.core.config import Config, DataConfig
+from finetune_app.core.errors import UserError, first_line, suggestion
+from finetune_app.core.world import World, in_turns
+from finetune_app.data.images.formats import UnreadableImage
 from finetune_app.data.labels.kind import Labels
 from finetune_app.data.labels.one_class import OneClass
 from finetune_app.data.samples import TEST, TRAIN, VALIDATION, NumberedNames, Source, split_codes
-from finetune_app.data.sources.turns import in_turns
-from finetune_app.data.walk import all_files, stamp_of
-from finetune_app.runtime.cache import key_of
-from finetune_app.runtime.errors import UserError, first_line, suggestion
-from finetune_app.runtime.world import World
+from finetune_app.data.sources.walk import all_files, stamp_of
 
 # torchvision's data sets agree on no attribute for their labels.
 _LABEL_ATTRIBUTES = ("targets", "labels", "_labels", "y")

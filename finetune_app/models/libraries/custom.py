@@ -5,16 +5,14 @@ from pathlib import Path
 
 from torch import nn
 
-from finetune_app.config import ModelConfig
-from finetune_app.data.preprocessing import Preprocessing
-from finetune_app.models.architecture import Architecture
-from finetune_app.models.channels import with_channels
+from finetune_app.core.config import ModelConfig
+from finetune_app.core.errors import UserError, as_user_error
+from finetune_app.core.imports import import_target, needs_trust
+from finetune_app.core.run_folder import RunFolder
+from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.models.libraries.library import CHANNELS, Blueprint, Library, Size
-from finetune_app.models.origin import Origin
-from finetune_app.runtime.blame import as_user_error
-from finetune_app.runtime.errors import UserError
-from finetune_app.runtime.imports import import_target, needs_trust
-from finetune_app.runtime.run_folder import RunFolder
+from finetune_app.models.origin import Architecture, Origin
+from finetune_app.models.weights import with_channels
 
 
 class Custom(Library):

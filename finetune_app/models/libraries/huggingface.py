@@ -11,21 +11,25 @@ from typing import Any
 import torch
 from torch import nn
 
-from finetune_app.config import ModelConfig
-from finetune_app.data.preprocessing import Preprocessing
+from finetune_app.core.config import ModelConfig
+from finetune_app.core.errors import UserError
+from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.models import peft_adapters as peft
-from finetune_app.models.architecture import Architecture
-from finetune_app.models.channels import first_convolution, widened
-from finetune_app.models.hub import file_beside, hub_file
 from finetune_app.models.libraries import huggingface_config as configs
-from finetune_app.models.libraries import huggingface_images as images
+from finetune_app.models.libraries import huggingface_config as images
 from finetune_app.models.libraries.library import Blueprint, Library, Size, building
-from finetune_app.models.licences import CARD, card_licence
 from finetune_app.models.mapped import Weights
-from finetune_app.models.origin import CONFIG, Origin, model_path
-from finetune_app.models.weight_files import FILE_NAMES, read_weights, shard_names
-from finetune_app.models.weight_fit import Fit
-from finetune_app.runtime.errors import UserError
+from finetune_app.models.origin import CARD, CONFIG, Architecture, Origin, card_licence, model_path
+from finetune_app.models.weights import (
+    FILE_NAMES,
+    Fit,
+    file_beside,
+    first_convolution,
+    hub_file,
+    read_weights,
+    shard_names,
+    widened,
+)
 from finetune_app.tasks.registry import task_class
 
 _POSITIONS = re.compile(r"(?!text_model)(.*\.)?embeddings\.position_embedding(s|\.weight)")

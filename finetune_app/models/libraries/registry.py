@@ -1,12 +1,12 @@
 """The libraries, by the names that configs and model folders give them."""
 
-from finetune_app.config import ModelConfig
+from finetune_app.core.config import ModelConfig
+from finetune_app.core.errors import UserError
 from finetune_app.models.libraries.custom import Custom
 from finetune_app.models.libraries.huggingface import HuggingFace
 from finetune_app.models.libraries.library import Library
 from finetune_app.models.libraries.timm_models import Timm
 from finetune_app.models.libraries.torchvision_models import Torchvision
-from finetune_app.runtime.errors import UserError
 
 _LIBRARIES: dict[str, Library] = {
     "timm": Timm(),

@@ -12,18 +12,30 @@ from typing import Any
 
 from torch import nn
 
-from finetune_app.config import ModelConfig
-from finetune_app.data.preprocessing import Preprocessing
-from finetune_app.models.architecture import Architecture
-from finetune_app.models.hub import file_beside, hub_file, is_known
+from finetune_app.core.config import ModelConfig
+from finetune_app.core.errors import UserError, as_user_error, suggestion
+from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.models.libraries.library import Blueprint, Library, Size, building
-from finetune_app.models.licences import CARD, card_licence
 from finetune_app.models.mapped import Weights
-from finetune_app.models.origin import CONFIG, TIMM_KEYS, Origin, from_timm, model_path
-from finetune_app.models.weight_files import FILE_NAMES, read_weights
-from finetune_app.models.weight_fit import Fit, watching_loads
-from finetune_app.runtime.blame import as_user_error
-from finetune_app.runtime.errors import UserError, suggestion
+from finetune_app.models.origin import (
+    CARD,
+    CONFIG,
+    TIMM_KEYS,
+    Architecture,
+    Origin,
+    card_licence,
+    from_timm,
+    model_path,
+)
+from finetune_app.models.weights import (
+    FILE_NAMES,
+    Fit,
+    file_beside,
+    hub_file,
+    is_known,
+    read_weights,
+    watching_loads,
+)
 
 
 class _Uncopied(UserDict[str, Any]):

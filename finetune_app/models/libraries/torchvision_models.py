@@ -6,14 +6,13 @@ from typing import Any
 
 from torch import nn
 
-from finetune_app.config import ModelConfig
-from finetune_app.data.preprocessing import Preprocessing
-from finetune_app.models.architecture import Architecture
-from finetune_app.models.channels import with_channels
+from finetune_app.core.config import ModelConfig
+from finetune_app.core.errors import UserError, suggestion
+from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.models.libraries.library import CHANNELS, Blueprint, Library, Size, building
 from finetune_app.models.mapped import Weights
-from finetune_app.models.origin import Origin
-from finetune_app.runtime.errors import UserError, suggestion
+from finetune_app.models.origin import Architecture, Origin
+from finetune_app.models.weights import with_channels
 
 # The published DenseNets say `norm.1` for `norm1`, which torchvision mends only in its download.
 _DENSENET_NUMBER = re.compile(r"(denselayer\d+\.(?:norm|conv))\.(?=[12]\.)")

@@ -52,7 +52,7 @@ def install():
     torch.ops.load_library(build())
     torch.utils.rename_privateuse1_backend(NAME)
 
-    from finetune_app.runtime import hardware, launch
+    from finetune_app.core import hardware, launch
     from support.stand_in import group, kernels, timeline
 
     torch._register_device_module(NAME, timeline.DeviceModule)

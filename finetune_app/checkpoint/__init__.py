@@ -1,1 +1,0 @@
-"""Save, load and keep the checkpoints of a run."""

@@ -1,0 +1,189 @@
+"""The `data` and `augment` keys."""
+
+import re
+from collections.abc import Callable
+from dataclasses import field
+from functools import partial
+from typing import Any
+
+from finetune_app.core.config.fields import (
+    NOT_NEGATIVE,
+    POSITIVE,
+    Limit,
+    auto_or,
+    between,
+    is_number,
+    one_of,
+    section,
+    setting,
+)
+from finetune_app.core.errors import UserError
+
+
+def _numbers(value: Any, *lengths: int) -> bool:
+    return isinstance(value, list | tuple) and len(value) in lengths and all(map(is_number, value))
+
+
+def _all(holds: Callable[[Any], bool], value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and all(map(holds, value))
+
+
+def _is_range(value: Any) -> bool:
+    return _numbers(value, 2) and value[0] < value[1]
+
+
+def _is_side(value: Any) -> bool:
+    return isinstance(value, int) and 8 <= value <= 8192
+
+
+_IMAGE_SIZE = Limit(
+    lambda value: all(map(_is_side, value)) if _numbers(value, 2) else _is_side(value),
+    "from 8 to 8192, or [height,width] in that range",
+)
+_VALUE_RANGE = Limit(
+    lambda value: value in ("auto", "depth", "full") or _is_range(value) or _all(_is_range, value),
+    "[black,white] with black below white, a list of those, or one of auto, depth, full",
+)
+_MEAN = Limit(partial(_all, between(0, 1).holds), "a list of numbers from 0 to 1")
+_STD = Limit(partial(_all, between(1e-9, 1).holds), "a list of numbers above 0, up to 1")
+_COLUMN_KINDS = Limit(
+    lambda kinds: all(k in ("class", "number") or isinstance(k, list) for k in kinds.values()),
+    "class, number or a list of grades for each column",
+)
+_BANDS = Limit(partial(_all, POSITIVE.holds), "a list of band numbers, counted from 1")
+
+
+@section
+class DataConfig:
+    """Where the images and their labels are, and how they are read."""
+
+    # One of the names in finetune_app/data/sources/__init__.py, set by the data group.
+    source: str = "digits"
+    # The folder of images. Default for a label file: its own folder.
+    root: str | None = None
+    # A library's name for the data set, and arguments for its loader.
+    name: str | None = None
+    args: dict[str, Any] = field(default_factory=dict)
+    # The label file, and one for each other split where that has its own.
+    labels: str | None = None
+    validation_labels: str | None = None
+    test_labels: str | None = None
+    # Label files to train on as well, such as those of `suggest`: a path or a list of paths.
+    more_labels: Any = None
+    # Columns whose headers are not usual ones. label_column takes a name or a list of names.
+    file_column: str | None = None
+    label_column: Any = None
+    # Under multi_output, what a column holds: class, number, or its grades in order. Default: text
+    # is a class, a few whole numbers are grades, and other numbers are a measurement.
+    column_kinds: dict[str, Any] = setting({}, _COLUMN_KINDS)
+    # Also none, or folders for the split folder in each image's path.
+    split_column: str | None = None
+    # What must stay on one side of the split: a column, or a regular expression on the path.
+    group_column: str | None = None
+    group_pattern: str | None = None
+    # Also keep images that look alike on one side, such as several shots of one object.
+    group_look_alikes: bool = True
+    # Whether the label file may have a header row, and its Python codec.
+    header: bool = True
+    encoding: str = "utf-8"
+    # What sets the labels in a cell apart, or none. Default: found from the cells.
+    label_separator: str | None = None
+    # Whether an empty row or flag says no under multi_label, or is not labelled yet.
+    empty_labels: str = setting("auto", one_of("auto", "none", "unlabelled"))
+    # The decimal mark of measurements.
+    decimal: str = setting("auto", one_of("auto", "point", "comma"))
+    # Take labels as class names even where they look like lists or measurements.
+    plain_labels: bool = False
+    # Labels that differ only in letter case are refused, kept apart or merged.
+    label_case: str = setting("check", one_of("check", "keep", "merge"))
+    # Labels to do without, and globs for files and folders to leave out.
+    ignore_labels: list[str] = field(default_factory=list)
+    exclude: list[str] = field(default_factory=list)
+    # The side of the model's input, or [height, width]. Default: the weights' own.
+    image_size: Any = setting(None, _IMAGE_SIZE)
+    # How an image gets that shape. auto shows all of it.
+    fit: str = setting("auto", one_of("auto", "crop", "squash", "pad"))
+    # The bands or pages of a TIFF to use, counted from 1. Default: all.
+    bands: list[int] | None = setting(None, _BANDS)
+    # The values that are black and white in images of over 8 bits, or a pair for each band. depth
+    # goes by what a file states, and full by all 16 bits. auto measures the training images.
+    value_range: Any = setting("auto", _VALUE_RANGE)
+    # For normalisation, on a scale from 0 to 1. Default: the weights' own.
+    mean: list[float] | None = setting(None, _MEAN)
+    std: list[float] | None = setting(None, _STD)
+    # Images in a step, over all ranks and accumulation steps.
+    batch_size: int = setting(32, POSITIVE)
+    # Held out when the data has no validation split.
+    validation_fraction: float = setting(0.2, between(0.001, 0.9))
+    # Cross-validate on this many folds of the training and validation images, then learn from all.
+    folds: int | None = setting(None, between(2, 100))
+    # Use only this share of the training and validation images. A search may lower it.
+    fraction: float = setting(1.0, between(0.00001, 1))
+    # Decode and check all images before the first step, or each when it is met. auto is lazy
+    # from 100,000 images on.
+    decode: str = setting("auto", one_of("auto", "first", "lazy"))
+    # Train without the images that cannot be read, in place of stopping.
+    skip_unreadable: bool = False
+    # Decoding threads for each rank. Default: the cores, shared out.
+    workers: int | None = setting(None, NOT_NEGATIVE)
+
+    def __post_init__(self) -> None:
+        # These fields take several types, so nothing has converted their values.
+        names, size = self.label_column, self.image_size
+        if names is not None:
+            names = list(map(str, names)) if isinstance(names, list) else str(names)
+        size = int(size) if isinstance(size, str) and size.isdecimal() else size
+        given = self.column_kinds.items()
+        kinds = {str(name): list(map(str, k)) if isinstance(k, list) else k for name, k in given}
+        vars(self).update(label_column=names, image_size=size, column_kinds=kinds)
+
+    @property
+    def label_columns(self) -> list[str]:
+        names = self.label_column or []
+        return [names] if isinstance(names, str) else names
+
+    @property
+    def more_label_files(self) -> list[str]:
+        paths = self.more_labels or []
+        return list(map(str, paths if isinstance(paths, list) else [paths]))
+
+    def check(self) -> None:
+        if self.source == "folder" and not self.root:
+            raise UserError("Name the folder of photos with data.root=.")
+        if self.source == "csv" and not self.labels:
+            raise UserError("Name the label file with data.labels=.")
+        if self.source == "torchvision" and not self.name:
+            raise UserError("Name the torchvision data set with data.name=.")
+        for key in ("labels", "validation_labels", "test_labels"):
+            if getattr(self, key) and self.source != "csv":
+                raise UserError(f"data.{key} is read only with data=csv.")
+        for key in ("exclude", "more_labels"):
+            if getattr(self, key) and self.source not in ("folder", "csv"):
+                raise UserError(f"data.{key} is for files, as with data=folder or data=csv.")
+        if self.group_column and self.group_pattern:
+            raise UserError("Set data.group_column or data.group_pattern, not both.")
+        try:
+            re.compile(self.group_pattern or "")
+        except (re.error, RecursionError, OverflowError) as error:
+            raise UserError(f"data.group_pattern is not a regular expression: {error}.") from None
+        if self.root and self.source == "digits":
+            raise UserError(
+                "data.root would be ignored: add +experiment=folder or data=folder to train on it."
+            )
+
+
+@section
+class AugmentConfig:
+    """The random changes to a training image. `auto` is what leaves the task's labels true."""
+
+    # The least share of the image that a crop keeps, and its largest change of shape.
+    min_area: Any = setting("auto", auto_or(between(0.01, 1)))
+    max_aspect: Any = setting("auto", auto_or(between(1, 4)))
+    # Mirror half of the images.
+    flip: Any = setting("auto", auto_or(Limit(lambda v: isinstance(v, bool), "true or false")))
+    # The largest rotation, in degrees.
+    rotate: float = setting(0.0, between(0, 180))
+    # The largest change of brightness and contrast.
+    jitter: Any = setting("auto", auto_or(between(0, 1)))
+    # Cycle through this many fixed views in uncached phases too.
+    views: int | None = setting(None, POSITIVE)

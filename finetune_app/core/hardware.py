@@ -1,0 +1,250 @@
+"""Move tensors to and from a GPU, with the host waiting for it as seldom as it can.
+
+torch keeps freed pinned memory, and hands a block out again once its last copy has ended. So the
+same few buffers go round, and nobody has to wait for one.
+"""
+
+import ctypes
+import errno
+import math
+import os
+import platform
+import resource
+import shutil
+import sys
+import sysconfig
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import joblib
+import torch
+
+from finetune_app.core.errors import UserError, first_line
+from finetune_app.core.world import World
+
+# Settings that follow from the machine: precision, threads and memory.
+
+
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+# ResNet-50, ConvNeXt-T and ViT-S lie below, and their memory is rarely what runs out.
+_MOST_PARAMETERS_OF_A_SMALL_MODEL = 30_000_000
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_ALLOCATION_FAILURES = (
+    *("out of memory", "can't allocate memory", "cannot allocate memory", "not enough memory"),
+    *("bad_alloc", "status_alloc_failed"),
+)
+
+
+def usable_gpus() -> int:
+    """GPUs that are visible but do not work are an error: the CPU would be far too slow."""
+    with warnings.catch_warnings(record=True, action="always") as reasons:
+        works, visible = torch.cuda.is_available(), torch.cuda.device_count()
+    if visible and not works:
+        reason = f" {first_line(Warning(reasons[0].message))}" if reasons else ""
+        raise UserError(
+            f"{visible} GPU(s) are visible, but torch cannot use them.{reason}\n"
+            f"Update the NVIDIA driver to one for CUDA {torch.version.cuda}, install a torch that "
+            "is built for your driver, or set CUDA_VISIBLE_DEVICES= to run on the CPU."
+        )
+    return visible
+
+
+def choose_precision(wanted: str, world: World, side: float = math.inf) -> str:
+    """`side` is the shorter one of the images that are trained on, where it is known."""
+    on_gpu = world.device.type != "cpu"
+    if wanted == "fp16" and not on_gpu:
+        raise UserError("precision=fp16 needs a GPU. On a CPU use bf16 or fp32.")
+    if wanted != "auto":
+        return wanted
+    if side <= 32 and not on_gpu:
+        return "fp32"  # oneDNN's bf16 convolutions can give wrong gradients on a map of one pixel
+    if all(world.gather(_has_fast_bf16(world.device))):
+        return "bf16"
+    return "fp16" if on_gpu else "fp32"
+
+
+def scoring_precision(precision: str, device: torch.device) -> str:
+    """fp32 scores the model exactly as it ships, but is several times slower on a GPU."""
+    return "fp32" if device.type == "cpu" else precision
+
+
+def _has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    enabled = precision != "fp32"
+    return torch.autocast(device.type, PRECISIONS[precision] if enabled else None, enabled)
+
+
+def cores_per_rank(world: World) -> int:
+    """A container sees all of the machine's cores, but joblib also reads its CPU quota."""
+    return max(1, int(joblib.cpu_count()) // world.local_size)
+
+
+def tune(world: World, threads: int | None) -> None:
+    # torchrun sets one thread a rank, which leaves most cores of a CPU job idle.
+    own, cores = torch.get_num_threads(), cores_per_rank(world)
+    torch.set_num_threads(
+        threads or (cores if world.local_size > 1 and own == 1 else min(own, cores))
+    )
+    if world.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(world.device)  # of a sweep's earlier jobs
+        tune_gpu()
+
+
+def inference_device() -> torch.device:
+    """A GPU that is set up, if there is one."""
+    if not usable_gpus():
+        return torch.device("cpu")
+    tune_gpu()
+    return torch.device("cuda")
+
+
+def tune_gpu() -> None:
+    torch.backends.cudnn.benchmark = True  # all batches but a split's last have one shape
+    # Mixed precision has no use for TF32, and whatever runs in fp32 needs all of its digits.
+    torch.backends.cudnn.allow_tf32 = False
+    # torch 2.14 sends some shapes of bmm to Triton, which builds a C extension on first use.
+    native = getattr(torch.backends, "python_native", None)
+    if native and not _can_build_extensions():
+        native.triton.enabled = False
+
+
+def _can_build_extensions() -> bool:
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    return bool(compiler) and Path(sysconfig.get_path("include"), "Python.h").exists()
+
+
+def tune_allocator(parameters: int) -> None:
+    """Trade memory for speed with a small model, and speed for memory with a large one."""
+    if platform.libc_ver()[0] != "glibc":
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    if parameters <= _MOST_PARAMETERS_OF_A_SMALL_MODEL:
+        # By default glibc unmaps each large tensor, and every step faults the pages in again.
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+    else:
+        # By default it also learns to keep blocks of up to 32 MB, and shards then pin the gaps.
+        mallopt(_M_MMAP_MAX, 1 << 16)
+        mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 1 << 24)
+
+
+def memory_bytes(device: torch.device) -> int:
+    """All of a GPU's memory, or this rank's share of its node's or container's."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    for limit in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # no such file, or "max"
+            total = min(total, int(Path(limit).read_text()))
+    return total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def spare_bytes(device: torch.device) -> float:
+    """What one thing may take for speed alone. The model's activations need most of the rest."""
+    return memory_bytes(device) / 8
+
+
+def cache_bytes(device: torch.device) -> float:
+    """What a cache may take now, beside the model and other programs. Ranks may differ in it."""
+    return min(spare_bytes(device), free_bytes(device) / 4)
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return memory_bytes(device)
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + unused
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only torch's CUDA allocator has an error type for it; other sources just say so."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
+    message = str(error).lower() if isinstance(error, RuntimeError) else ""
+    if any(words in message for words in _ALLOCATION_FAILURES):
+        return True
+    return error.__cause__ is not None and is_out_of_memory(error.__cause__)
+
+
+def peak_memory_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+# Move tensors to and from a GPU, with the host waiting for it as seldom as it can.
+#
+# torch keeps freed pinned memory, and hands a block out again once its last copy has ended. So the
+# same few buffers go round, and nobody has to wait for one.
+
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Never waits. Do not change a pinned tensor afterwards: its copy may still be under way."""
+    if not tensor.is_cpu or device.type == "cpu":
+        return tensor.to(device)
+    return tensor.pin_memory().to(device, non_blocking=True)
+
+
+def to_device_early(pinned: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """As `to_device`, but the copy starts at once, beside the work that is already queued."""
+    module, copying = torch.get_device_module(device), _copy_stream(device)
+    with module.stream(copying):
+        copy = pinned.to(device, non_blocking=True)
+    computing = module.current_stream(device)
+    computing.wait_stream(copying)
+    copy.record_stream(computing)  # or its memory could be handed out while still in use
+    return copy
+
+
+@cache
+def _copy_stream(device: torch.device) -> Any:
+    return torch.get_device_module(device).Stream(device)
+
+
+def to_host(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Copies in host memory, for one wait however many there are."""
+    copies = {
+        name: tensor.to("cpu", non_blocking=True, copy=True) for name, tensor in tensors.items()
+    }
+    for device in {tensor.device for tensor in tensors.values() if not tensor.is_cpu}:
+        torch.get_device_module(device).current_stream(device).synchronize()
+    return copies
+
+
+def prefetched(make: Callable[[T], U], items: Iterable[T], device: torch.device) -> Iterator[U]:
+    """As `map`, with a thread that makes the next result while the caller uses this one."""
+
+    def enter_device() -> None:
+        # A new thread starts on GPU 0, where pinning memory would open a context for each rank.
+        if device.type != "cpu":
+            torch.get_device_module(device).set_device(device)
+
+    with ThreadPoolExecutor(1, initializer=enter_device) as thread:
+        ready = None
+        for item in items:
+            coming = thread.submit(make, item)
+            if ready:
+                yield ready.result()
+            ready = coming
+        if ready:
+            yield ready.result()

@@ -1,0 +1,1 @@
+"""From an image file or array to the model's input."""

@@ -1,1 +1,0 @@
-"""A student learns from a trained teacher: its answers, and which images they may be for."""

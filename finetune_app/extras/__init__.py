@@ -1,0 +1,1 @@
+"""Features that use a trained model: distillation, the review of a run, and suggestions."""

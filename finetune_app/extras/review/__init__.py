@@ -1,0 +1,1 @@
+"""Review a run: suspect labels, the learning curve and heat maps."""

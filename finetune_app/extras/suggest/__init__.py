@@ -1,0 +1,1 @@
+"""Choose the images to label next."""

@@ -1,1 +1,0 @@
-"""Our own heads, which take the place of a library's classifier. A file for each kind."""

@@ -1,0 +1,1 @@
+"""Our own heads, which take the place of a library's classifier."""

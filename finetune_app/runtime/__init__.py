@@ -1,1 +1,0 @@
-"""What every part stands on: ranks, hardware, files, the terminal and errors."""

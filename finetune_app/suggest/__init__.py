@@ -1,1 +1,0 @@
-"""`finetune-app suggest`: the images that are most worth labelling."""

@@ -1,0 +1,1 @@
+"""Training one model: the schedule, the step, the loop, the trunk cache and checkpoints."""
