@@ -25,8 +25,7 @@ from support.stand_in import kernels
 from finetune_app.auto.candidate import Sample
 from finetune_app.auto.search import Search
 from finetune_app.cli.compose import compose
-from finetune_app.core.config import Config
-from finetune_app.core.deadline import Budget
+from finetune_app.core.deadline import Deadline
 from finetune_app.core.hardware import peak_memory_bytes
 from finetune_app.core.launch import join_world
 from finetune_app.core.world import World
@@ -95,11 +94,8 @@ def search(data: list[str], world: World) -> None:
     source = prepare.open_labelled_source(config, world)
     (whole := Sample(source, Preprocessing(448), 1)).grow_to(len(source))
 
-    def build(own: Config, download: bool) -> Any:
-        return prepare.new_backbone(own, source.classes, download)
-
     with mock.patch.multiple(Search, _may_win=lambda *_: True, _settle_doubt=lambda _: False):
-        [choice] = Search(config, source, build, Budget(None, time.time()), "fp32", world).run()
+        [choice] = Search(config, source, Deadline(None, time.time()), "fp32", world).run()
     peak = peak_memory_bytes(torch.device("cpu")) / 1e9
     print(f"{len(choice.evidence)} candidates and {len(whole.pixels):,} images: {peak:.2f} GB")
 

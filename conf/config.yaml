@@ -1,4 +1,4 @@
-# The keys and their defaults are in finetune_app/config/.
+# The keys and their defaults are in finetune_app/core/config/.
 defaults:
   - schema
   - task: single_label

@@ -16,9 +16,9 @@ from finetune_app.cli.compose import compose
 from finetune_app.core.config import PhaseConfig, ThawConfig
 from finetune_app.core.errors import UserError
 from finetune_app.core.run_folder import RunFolder
+from finetune_app.models.build import new_backbone
 from finetune_app.models.probe import body_uses_batch_statistics
 from finetune_app.models.stages import Stage
-from finetune_app.run.prepare import new_backbone
 from finetune_app.train.schedule import Progress, Schedule
 from finetune_app.train.trainer import Trainer
 

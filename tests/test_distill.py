@@ -17,7 +17,7 @@ from support.runs import Runs, assert_same_weights
 
 import finetune_app
 from finetune_app.core.config import TrainConfig
-from finetune_app.core.deadline import Budget
+from finetune_app.core.deadline import Deadline
 from finetune_app.core.errors import UserError
 from finetune_app.core.world import World
 from finetune_app.data.images.decode import decode
@@ -266,7 +266,7 @@ def test_the_teacher_gets_its_share_of_the_time_and_a_resume_keeps_that_choice(r
         mock.patch(
             "finetune_app.extras.distill.teacher.time", perf_counter=lambda: clock[0]
         ) as time,
-        mock.patch.object(Budget, "seconds_used", side_effect=lambda: clock[0]),
+        mock.patch.object(Deadline, "seconds_used", side_effect=lambda: clock[0]),
     ):
         time.monotonic.return_value = 0
         run = runs.train("run", *asked, "run.max_steps=2")

@@ -165,15 +165,10 @@ def test_a_fold_may_hold_the_only_other_value(runs):
     assert run.summary["cross_validation"]["samples"] == 61
 
 
-class _Search:
+def _search(config, source, *_):
     """Notes which images it may read."""
-
-    def __init__(self, config, source, *_):
-        self.values, self.warnings = {"data.image_size": 24}, []
-        self.evidence = [{"path": source.name(i)} for i in np.flatnonzero(source.splits == 0)]
-
-    def run(self):
-        return [Decision("Which model?", "24", "", self.evidence)]
+    evidence = [{"path": source.name(i)} for i in np.flatnonzero(source.splits == 0)]
+    return {"data.image_size": 24}, [Decision("Which model?", "24", "", evidence)], []
 
 
 def _stopping_before(fold):
@@ -189,9 +184,9 @@ def _stopping_before(fold):
 
 def test_one_search_chooses_for_every_fold_and_the_shipped_model(runs):
     words = FOLDS, HEAD, "data.image_size=null", "search.image_sizes=[16,24]"
-    search = "finetune_app.run.choosing.Search"
+    search = "finetune_app.run.plan.search_model"
     with pytest.raises(KeyboardInterrupt):
-        runs.train("run", *words, patches=[(search, _Search), _stopping_before(2)])
+        runs.train("run", *words, patches=[(search, _search), _stopping_before(2)])
     run = runs.train("run", *words, patches=[(search, None)])
 
     assert len(run.events("decision")[0]["evidence"]) == 61

@@ -6,11 +6,11 @@ from support.backbones import CLASSES, build, write
 from support.runs import assert_same_weights
 
 from finetune_app import load_model
-from finetune_app.core.config import ModelConfig, PhaseConfig
+from finetune_app.core.config import ModelConfig, PhaseConfig, ThawConfig
 from finetune_app.core.config.schema import LoraConfig
 from finetune_app.core.errors import UserError
 from finetune_app.models.backbone import load_start, save_start
-from finetune_app.train.phases import describe, names_adapters, select_parameters
+from finetune_app.train.phases import describe, select_parameters
 
 MODELS = {
     "linear": ModelConfig("timm", "test_vit", pretrained=False, args={"depth": 4}),
@@ -78,7 +78,7 @@ def test_adapters_compute_what_peft_s_do(tmp_path, kind):
 )
 def test_selectors_choose_adapters_by_stage(tmp_path, selectors, described):
     stages = build(tmp_path, MODELS["linear"], adapters=True).layout.stages
-    assert names_adapters([PhaseConfig(thaw=selectors)])
+    assert ThawConfig([PhaseConfig(thaw=selectors)]).uses_adapters
     assert describe(select_parameters(selectors, stages), stages) == described
 
 
@@ -87,7 +87,7 @@ def test_other_selectors_mean_base_weights(tmp_path):
     backbone = build(tmp_path, config, adapters=True)
     assert backbone.architecture.adapters.layers == [f"blocks.{n}.attn.qkv" for n in range(6)]
     selectors, stages = ["all", "top:50%", "blocks.*", "blocks.1.attn.qkv"], backbone.layout.stages
-    assert not names_adapters([PhaseConfig(thaw=selectors)])
+    assert not ThawConfig([PhaseConfig(thaw=selectors)]).uses_adapters
     plain = build(tmp_path, config).module
     assert select_parameters(selectors, stages) == dict(plain.named_parameters()).keys()
     with pytest.raises(UserError, match="'lora:head' names no adapter"):

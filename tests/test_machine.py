@@ -18,7 +18,7 @@ from finetune_app.core.launch import join_world
 
 EXIT_WHILE_POLLING = """
 import time
-from finetune_app.runtime import launch, world
+from finetune_app.core import launch, world
 
 launch._POLL_SECONDS = 0
 for _ in range(8):

@@ -24,6 +24,7 @@ from finetune_app import evaluate, load_model, predict
 from finetune_app.cli.compose import compose
 from finetune_app.core.config import TrainConfig
 from finetune_app.core.errors import UserError
+from finetune_app.data.labels.spec import LabelSpec
 from finetune_app.tasks.multi_output import MultiOutput
 from finetune_app.tasks.regression import Regression
 from finetune_app.tasks.single_label import SingleLabel
@@ -78,7 +79,9 @@ def test_column_kinds_overrule_the_guess(tmp_path):
     source = read(tmp_path, text, column_kinds=kinds)
     assert source.classes[:5] == ["count", "state=none", "state=mild", "state=bad", "breed=0"]
     reading = {"column_kinds": kinds}
-    task = MultiOutput.for_training(TrainConfig(), source.classes, source.targets, reading)
+    task = MultiOutput.for_training(
+        TrainConfig(), source.classes, source.targets, LabelSpec(reading)
+    )
     assert task.key_metrics[2:] == ("count/r2", "state/quadratic_kappa", "breed/accuracy")
     with pytest.raises(UserError, match="line 3 has 'bad'"):
         read(tmp_path, text, column_kinds=kinds | {"state": ["none", "mild"]})

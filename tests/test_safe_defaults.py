@@ -17,7 +17,6 @@ from finetune_app import evaluate, load_model
 from finetune_app.core.errors import UserError
 from finetune_app.data.images.decode import decode
 from finetune_app.tasks.calibration import threshold_rows
-from finetune_app.tasks.noise import wrong_classes
 
 QUICK = "thaw.phases=[{thaw:[head],steps:2}]"
 
@@ -187,14 +186,3 @@ def test_tiny_images_train_with_the_gradients_of_fp32(runs):
     exact = runs.train("exact", *words, "precision=fp32").stored("model.")
     chosen = runs.train("chosen", *words, "precision=auto").stored("model.")
     assert all(chosen[name].equal(weight) for name, weight in exact.items())
-
-
-@pytest.mark.parametrize("share", [0, 0.05, 0.2])
-def test_the_estimate_of_wrong_labels_tells_them_from_hard_images(share):
-    rng, count, classes = np.random.default_rng(0), 4000, 10
-    logits = 5 * rng.normal(size=(count, classes))
-    labels = (logits + rng.gumbel(size=logits.shape)).argmax(1)  # drawn from the softmax
-    assert (labels != logits.argmax(1)).mean() > 0.15
-    wrong = rng.random(count) < share
-    labels[wrong] = (labels[wrong] + rng.integers(1, classes, wrong.sum())) % classes
-    assert wrong_classes(logits, labels) == pytest.approx(share, rel=0.25, abs=0.003)

@@ -16,7 +16,7 @@ from support.runs import Run, assert_same_weights
 from finetune_app import evaluate, load_model, predict
 from finetune_app.auto.candidate import Candidate
 from finetune_app.auto.costs import Costs, Pace
-from finetune_app.core.deadline import Budget
+from finetune_app.core.deadline import Deadline
 from finetune_app.core.errors import UserError
 
 SEARCH = (
@@ -38,7 +38,7 @@ def test_a_search_leaves_out_what_cannot_be_had_and_is_not_run_twice(runs):
     assert "left out no_such_net" in run.events("warning")[0]["message"]
     size = yaml.safe_load((run.path / "config.yaml").read_text())["data"]["image_size"]
     assert decision["choice"].startswith(f"test_resnet at {size} px")
-    runs.train("run", *words, patches=[("finetune_app.run.choosing.Search", None)])
+    runs.train("run", *words, patches=[("finetune_app.run.plan.search_model", None)])
     assert run.summary["steps"] == 3
 
 
@@ -118,7 +118,7 @@ def test_more_time_never_raises_the_expected_error():
     random = np.random.default_rng(0)
     for error, gain, seconds in random.uniform(0.001, 1, (50, 3)):
         pace = Pace(seconds / 10, seconds / 5)
-        budgets = (Budget(minutes, time.time(), startup_seconds=5) for minutes in (1, 3, 10, 100))
+        budgets = (Deadline(minutes, time.time(), startup_seconds=5) for minutes in (1, 3, 10, 100))
         errors = [Costs(own, 900, 0.2, 100, 1).expected_error(error, gain, pace) for own in budgets]
         assert errors == sorted(errors, reverse=True)
 

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -105,15 +105,6 @@ _CPU_BATCH, _GPU_BATCH = 8, 32
 _GPU_PIXELS = _GPU_BATCH * 224**2  # in a batch, so that larger images need no more memory
 
 
-class FirstModel(NamedTuple):
-    """What a run ships until training has a model."""
-
-    backbone: Backbone
-    weights: dict[str, torch.Tensor]
-    task: Task
-    seen: Seen
-
-
 class Candidate:
     """Its backbone has the widest head that it can, whose features end in those of the others."""
 
@@ -187,23 +178,6 @@ class Candidate:
             for first in set(self._first_feature.values())
         }
         self._errors = {kind: errors[first] for kind, first in self._first_feature.items()}
-
-    def fitted(self, task: Task, count: int) -> FirstModel | None:
-        """With its head fitted to the first images of the sample, if that is one linear layer."""
-        assert self.backbone
-        backbone, labels = self.backbone, self._sample.labels(count)
-        layer, weights = backbone.probe.head[-1], backbone.module.state_dict()
-        if backbone.output_layers != (layer,) or f"{layer}.bias" not in weights:
-            return None
-        first = self._first_feature.get(self.head_type, 0)
-        weight, bias, _ = task.fit_head(self._features_of(count)[:, first:], *labels)
-        weight = functional.pad(weight, (first, 0))
-        weights |= {
-            f"{layer}.weight": weight.view_as(weights[f"{layer}.weight"]),
-            f"{layer}.bias": bias,
-        }
-        backbone = replace(backbone, preprocessing=replace(self._view, image_size=self.size))
-        return FirstModel(backbone, weights, task, self._sample.seen(count))
 
     def _features_of(self, count: int) -> torch.Tensor:
         """Each image passes only once."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from finetune_app.core.deadline import Budget
+from finetune_app.core.deadline import Deadline
 
 _SPARE = 0.95  # of the time is planned, as paces vary
 _FIXED_IMAGES = 70  # what timing, checks and the report send through a model
@@ -30,7 +30,7 @@ class Pace(NamedTuple):
 class Costs:
     """The one model of a run's time and error before its backbone is chosen."""
 
-    budget: Budget
+    budget: Deadline
     images: int  # for training and validation
     validation_share: float  # of those
     test_images: int

@@ -12,7 +12,7 @@ import torch
 
 from finetune_app.auto.candidate import Candidate, Sample, patch_side
 from finetune_app.auto.costs import Costs
-from finetune_app.core.config import Config, TrainConfig
+from finetune_app.core.config import Config
 from finetune_app.core.errors import UserError
 from finetune_app.core.hardware import autocast, cores_per_rank
 from finetune_app.core.world import World
@@ -118,7 +118,7 @@ class Detail:
         if self.costs.budget.minutes and share < config.data.fraction:
             values["data.fraction"] = round(share, 3)
             choice += f", on {share:.0%} of the images"
-        if config.train.update_batchnorm == TrainConfig().update_batchnorm:
+        if config.train.update_batchnorm is None:
             values["train.update_batchnorm"] = "new"  # a few large images are no sample
         rounded = [row | {"error": round(row["error"], 3)} for row in evidence]
         return Decision("Which model?", choice, reason, rounded), values

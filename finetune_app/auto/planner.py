@@ -5,9 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from finetune_app.core.config import PhaseConfig
+from finetune_app.auto.trials import Trials
+from finetune_app.core.config import Config, PhaseConfig
 from finetune_app.core.errors import UserError
-from finetune_app.train.planner import Decision, Measurements
+from finetune_app.models.network import Cut
+from finetune_app.models.probe import body_uses_batch_statistics
+from finetune_app.train.phases import Phase
+from finetune_app.train.planner import Decision, FixedPlanner, Measurements, Planner
 from finetune_app.train.schedule import PhaseRecord, Progress, Schedule
 
 # Shorten a fixed schedule until it fits `run.minutes`.
@@ -22,6 +26,9 @@ class BudgetPlanner:
 
     measure: Measurements
     minutes: float
+
+    def reserve_time(self, phase: Phase, cut: Cut | None) -> None:
+        self.measure.reserve_time_to_close(phase, cut)
 
     def decide(self, schedule: Schedule, progress: Progress) -> list[Decision]:
         if progress.phases:
@@ -112,6 +119,9 @@ class AutoPlanner:
     uses_batch_statistics: bool = False  # in every stage of the body, once it thaws
     was_searched: bool = False  # the model was then chosen to fit the time
     may_refit: bool = True  # the head, to the thawed features
+
+    def reserve_time(self, phase: Phase, cut: Cut | None) -> None:
+        self.measure.reserve_time_to_close(phase, cut)
 
     def decide(self, schedule: Schedule, progress: Progress) -> list[Decision]:
         begun = len(progress.phases)
@@ -250,3 +260,18 @@ class _Options:
 
     def stop(self, reason: str) -> Decision:
         return Decision("What trains next?", "Nothing", reason, list(self._evidence.values()), [])
+
+
+def choose_planner(config: Config, trials: Trials) -> Planner:
+    backbone, task = trials.parts.backbone, trials.parts.evaluator.task
+
+    def goodness(record: PhaseRecord) -> float:
+        return task.goodness({task.select: record.score}, task.select)
+
+    if config.thaw.planner == "auto":
+        stages, update = backbone.layout.stages, config.train.update_batchnorm
+        batch_statistics = body_uses_batch_statistics(stages, backbone.probe, update)
+        searched = bool(config.search.image_sizes)
+        refits = not backbone.has_patch_head  # whose fit takes as long as a thaw
+        return AutoPlanner(trials, config.run.minutes, goodness, batch_statistics, searched, refits)
+    return BudgetPlanner(trials, config.run.minutes) if config.run.minutes else FixedPlanner()

@@ -1,7 +1,6 @@
 """Compare frozen candidates on a sample that grows while the best of them are in doubt."""
 
 import math
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -10,9 +9,7 @@ import numpy as np
 import torch
 
 from finetune_app.auto.candidate import (
-    OF_A_CLASS,
     Candidate,
-    FirstModel,
     Sample,
     is_behind,
     longest_side,
@@ -21,8 +18,8 @@ from finetune_app.auto.candidate import (
 from finetune_app.auto.costs import UNLIMITED_SECONDS, Costs, Pace
 from finetune_app.auto.patch_trial import Detail
 from finetune_app.auto.planner import refuse_short_budget
-from finetune_app.core.config import Config, DataConfig, ModelConfig, TrainConfig
-from finetune_app.core.deadline import Budget
+from finetune_app.core.config import DEFAULT_BATCH_SIZE, Config, ModelConfig
+from finetune_app.core.deadline import Deadline
 from finetune_app.core.errors import UserError, first_line, listing
 from finetune_app.core.hardware import cores_per_rank
 from finetune_app.core.world import World
@@ -30,7 +27,7 @@ from finetune_app.data.dataset import decodes_lazily
 from finetune_app.data.images.fitting import choose_preprocessing
 from finetune_app.data.samples import SPLITS, Source
 from finetune_app.models.backbone import Backbone
-from finetune_app.models.build import download_weights
+from finetune_app.models.build import download_weights, new_backbone
 from finetune_app.models.embedder import embedder_side
 from finetune_app.tasks.registry import create_task
 from finetune_app.train.planner import Decision
@@ -80,7 +77,6 @@ def _named(base: ModelConfig, name: str) -> ModelConfig:
 
 
 _SEARCH_SHARE = 0.2  # of the run's time, at most
-_FIRST_MODEL_SHARE = 0.2  # of that
 _FIRST_IMAGES = 96
 _USUAL_SIZE = 224  # that the backbones were trained at
 # The most that a candidate may bring, as a share of the leader's error: if its pretraining is of
@@ -95,32 +91,43 @@ _EMBEDDER_COST = 0.5  # see `Entry.cost`
 _MIRROR_ERROR = 0.5  # below this, a head tells most images from their mirrors
 
 
-class Search:
-    """For rank 0 alone. `build` makes a config's backbone, with or without fetching its weights.
+class SearchResult(NamedTuple):
+    values: dict[str, Any]  # for the plan, by their dotted keys
+    decisions: list[Decision]
+    warnings: list[str]
 
-    `keep` is handed a model as soon as there is one.
-    """
+
+def search_model(
+    config: Config, source: Source, deadline: Deadline, precision: str, world: World
+) -> SearchResult:
+    """Choose the model and the image size. For rank 0 alone."""
+    search = Search(config, source, deadline, precision, world)
+    decisions = search.run()
+    return SearchResult(search.values, decisions, search.warnings)
+
+
+class Search:
+    """For rank 0 alone."""
 
     def __init__(
         self,
         config: Config,
         source: Source,
-        build: Callable[[Config, bool], Backbone],
-        budget: Budget,
+        budget: Deadline,
         precision: str,
         world: World,
-        keep: Callable[[FirstModel], None] | None = None,
     ) -> None:
-        self._config, self._source, self._build = config, source, build
+        self._config, self._source = config, source
         self._budget, self._precision, self._world = budget, precision, world
         self._seconds = _SEARCH_SHARE * (60 * (budget.minutes or 0) or UNLIMITED_SECONDS)
-        self._deadline, self._keep = budget.seconds_used() + self._seconds, keep
+        self._deadline = budget.seconds_used() + self._seconds
         train, held_out, test = np.bincount(source.splits, minlength=len(SPLITS)).tolist()
         share = held_out / (train + held_out) or config.data.validation_fraction
         trainings = 1 + (config.data.folds or 0)
         self._costs = Costs(budget, train + held_out, share, test, world.size, trainings)
-        self._task = create_task(config, source.classes, source.targets[source.splits == 0])
-        self._task.conventions = source.conventions
+        self._task = create_task(
+            config, source.classes, source.targets[source.splits == 0], source.conventions
+        )
         self._sizes = [] if config.data.image_size else sorted(config.search.image_sizes)
         self._entries: dict[Candidate, Entry] = {}
         self._paces: dict[Entry, Pace] = {}  # for a pixel, also of those that proved too slow
@@ -137,7 +144,6 @@ class Search:
             if not relatives or any(own.backbone for own in relatives):
                 is_first = not self._entries
                 if self._enter(model, entry, self._first_size(entry)) and is_first:
-                    self._fit_first_model()
                     if found := self._detail().choose():
                         decision, self.values = found
                         return [decision]
@@ -146,7 +152,7 @@ class Search:
         while self._try_another_size() or self._settle_doubt():
             pass
         winner = self._running()[0]
-        steps = self._costs.steps(winner.pace, DataConfig().batch_size)
+        steps = self._costs.steps(winner.pace, DEFAULT_BATCH_SIZE)
         if self._config.thaw.planner == "auto" and steps > _SHORT_THAW:
             winner.forgo_places()  # with time to learn them, a body ends as well without
         decisions = [self._choose(winner)]
@@ -156,16 +162,8 @@ class Search:
                 decisions.append(self._mirroring(winner))
         return decisions
 
-    def _fit_first_model(self) -> None:
-        """On all images that its time allows. Some of each class may take up to half the search."""
-        if not self._keep:
-            return
-        first, sample = self._running()[0], self._sample
-        in_time = self._seconds / (first.pace.training + sample.pace)
-        every_class = min(OF_A_CLASS * len(self._source.classes), in_time / 2)
-        sample.grow_to(round(max(_FIRST_MODEL_SHARE * in_time, every_class)))
-        if model := first.fitted(self._task, len(sample.members)):
-            self._keep(model)
+    def _build(self, config: Config, download: bool) -> Backbone:
+        return new_backbone(config, self._source.classes, download)
 
     def _detail(self) -> Detail:
         return Detail(
@@ -369,10 +367,10 @@ class Search:
         return Decision("Which model?", choice, reason, evidence)
 
     def _for_a_short_thaw(self, steps: float) -> list[Decision]:
-        config, usual = self._config, DataConfig().batch_size
+        config, usual = self._config, DEFAULT_BATCH_SIZE
         half = usual // 2
-        is_open = config.thaw.planner == "auto" and config.data.batch_size == usual
-        is_open &= config.train.update_batchnorm == TrainConfig().update_batchnorm
+        is_open = config.thaw.planner == "auto" and config.data.batch_size is None
+        is_open &= config.train.update_batchnorm is None
         if steps > _SHORT_THAW or not is_open or half < self._world.size * config.train.accumulate:
             return []
         self.values |= {"data.batch_size": half, "train.update_batchnorm": "new"}

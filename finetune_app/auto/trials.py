@@ -1,7 +1,7 @@
 """Measure what phases would cost and bring, from where the model stands, leaving no trace."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,18 +9,16 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from finetune_app.core.deadline import NOVELTY_SECONDS, Budget, median_seconds
+from finetune_app.core.deadline import NOVELTY_SECONDS, Deadline, median_seconds
 from finetune_app.core.errors import Interrupted
 from finetune_app.core.hardware import autocast
 from finetune_app.data.samples import TEST, TRAIN, VALIDATION
 from finetune_app.models.network import Cut
-from finetune_app.train.evaluator import Evaluator
 from finetune_app.train.head_fit import MOST_ROWS
 from finetune_app.train.parts import PhaseParts
 from finetune_app.train.phases import Phase
 from finetune_app.train.schedule import Progress, Schedule, TrunkPlan
-from finetune_app.train.trunk_cache import PhaseInputs, Reader, TrunkCache, phase_inputs
-from finetune_app.train.trunk_plan import TrunkPlanner
+from finetune_app.train.trunk_cache import PhaseInputs, Reader, phase_inputs
 
 _SECONDS_TO_TIME, _MOST_REPEATS = 0.2, 8
 _STEPS_TIMED = 2  # at least, as the length of a whole phase follows from them
@@ -32,18 +30,22 @@ _CLOSING_READS = 400  # as much decoding as novelty and a report's pictures take
 
 
 @dataclass
+class TrialHistory:
+    """What the earlier trainings of a run, such as its folds, have timed and cached."""
+
+    timings: dict[object, float] = field(default_factory=dict)
+    cached: list[TrunkPlan] = field(default_factory=list)
+
+
+@dataclass
 class Trials:
     """All ranks call it together, and all get rank 0's timings."""
 
     parts: PhaseParts
     progress: Progress
-    trunk_planner: TrunkPlanner
-    trunk: TrunkCache
-    evaluator: Evaluator
-    budget: Budget
-    _paces: dict[object, float] = field(default_factory=dict)
-    # Under data.folds: what earlier trainings have cached, and how many like this one will follow.
-    filled: Sequence[TrunkPlan] = ()
+    budget: Deadline
+    history: TrialHistory = field(default_factory=TrialHistory)
+    # Under data.folds: how many trainings like this one the time must also cover.
     repeats: float = 0.0
 
     def seconds_left(self) -> float:
@@ -52,8 +54,8 @@ class Trials:
     def seconds_for(self, schedule: Schedule) -> float:
         """For the phases that have not begun, their caches, and closing the run after them."""
         begun = len(self.progress.phases)
-        plans = self.trunk_planner.plans(schedule, self.progress.phases)
-        cuts = list(map(self.trunk_planner.cut, plans))
+        plans = self.parts.trunk_planner.plans(schedule, self.progress.phases)
+        cuts = list(map(self.parts.trunk_planner.cut, plans))
         seconds, step = 0.0, self.progress.step
         for phase, plan, cut in zip(schedule.phases, plans, cuts, strict=True):
             if not (times := self.repeats + (phase.index >= begun)):
@@ -63,7 +65,7 @@ class Trials:
             else:
                 step += (length := schedule.length(phase, step))
                 if cut and (
-                    rows := self._rows_to_fill(plan, [*self.filled, *plans[: phase.index]])
+                    rows := self._rows_to_fill(plan, [*self.history.cached, *plans[: phase.index]])
                 ):
                     seconds += rows * max(0.0, self._forward_pace(None) - self._forward_pace(cut))
             if not phase.solves:
@@ -86,7 +88,9 @@ class Trials:
         tested = len(self.parts.dataset.splits[TEST])
         whole = (tested * self._scoring_cost + _CLOSING_IMAGES) * self._forward_pace(None)
         duplicates = tested * self._forward_pace(cut)  # the search for them
-        sizes = {split: len(members) for split, members in self.evaluator.dataset.splits.items()}
+        sizes = {
+            split: len(members) for split, members in self.parts.evaluator.dataset.splits.items()
+        }
         reading = (_CLOSING_READS + sizes[VALIDATION]) * self._reading_pace
         reading += min(sum(sizes.values()) * self._reading_pace, self.budget.review_seconds)
         fixed = self.budget.report_seconds + reading
@@ -109,15 +113,18 @@ class Trials:
     @cached_property
     def _scoring_cost(self) -> float:
         """Of an image that is scored, against one in the training precision."""
-        if self.evaluator.precision == self.parts.precision:
+        if self.parts.evaluator.precision == self.parts.precision:
             return 1.0
-        return self._time_forward(None, self.evaluator.precision) / self._forward_pace(None)
+        return self._time_forward(None, self.parts.evaluator.precision) / self._forward_pace(None)
 
     def loss_after(self, schedule: Schedule) -> float:
         """The loss on part of the validation split after the schedule's next phase."""
         begun, count = len(self.progress.phases), len(self.parts.dataset.splits[VALIDATION])
-        plans = self.trunk_planner.plans(schedule, self.progress.phases)[begun:]
-        phase, inputs = schedule.phases[begun], phase_inputs(plans, self.trunk_planner, self.trunk)
+        plans = self.parts.trunk_planner.plans(schedule, self.progress.phases)[begun:]
+        phase, inputs = (
+            schedule.phases[begun],
+            phase_inputs(plans, self.parts.trunk_planner, self.parts.trunk),
+        )
         record = schedule.open_record(phase, self.progress.step)
         progress = replace(self.progress, phases=[*self.progress.phases, record])
         with self._trying(phase, inputs, progress) as take_step:
@@ -127,13 +134,13 @@ class Trials:
                 take_step(schedule.rates(progress))
                 record.steps += 1
             positions = np.sort(np.random.default_rng(0).permutation(count)[:_IMAGES_SCORED])
-            table = self.evaluator.table(VALIDATION, inputs.validation, inputs.cut, positions)
-        loss: float = self.evaluator.scores(VALIDATION, table, positions)["loss"]
+            table = self.parts.evaluator.table(VALIDATION, inputs.validation, inputs.cut, positions)
+        loss: float = self.parts.evaluator.scores(VALIDATION, table, positions)["loss"]
         return loss
 
     def _rows_to_fill(self, plan: TrunkPlan, earlier: list[TrunkPlan]) -> float:
         """An earlier phase with a deeper cut fills this one on its way."""
-        splits, deeper = self.trunk_planner.dataset.splits, plan.cached_stages
+        splits, deeper = self.parts.trunk_planner.dataset.splits, plan.cached_stages
         done = max((p.views or 0 for p in earlier if p.cached_stages >= deeper), default=0)
         views = max(0, (plan.views or 0) - done)
         scored = 0 if done else len(splits[VALIDATION]) * self._scoring_cost
@@ -141,9 +148,9 @@ class Trials:
 
     def _forward_pace(self, cut: Cut | None) -> float:
         """Seconds for each image from the cut on, without gradients and with all ranks at work."""
-        if cut not in self._paces:
-            self._paces[cut] = self._time_forward(cut, self.parts.precision)
-        return self._paces[cut]
+        if cut not in self.history.timings:
+            self.history.timings[cut] = self._time_forward(cut, self.parts.precision)
+        return self.history.timings[cut]
 
     def _time_forward(self, cut: Cut | None, precision: str) -> float:
         engine, world = self.parts.engine, self.parts.world
@@ -155,13 +162,13 @@ class Trials:
 
     def _step_pace(self, phase: Phase, cut: Cut | None) -> float:
         key = cut, frozenset(phase.trainable)
-        if key not in self._paces:
-            read = self._repeating(cut) if cut else self.trunk.views.reader(TRAIN, 1)
+        if key not in self.history.timings:
+            read = self._repeating(cut) if cut else self.parts.trunk.views.reader(TRAIN, 1)
             inputs = PhaseInputs(cut, lambda _: read, read, None)
             with self._trying(phase, inputs, Progress()) as take_step:
                 rates = [0.0] * len(phase.groups)
-                self._paces[key] = self._time(lambda: take_step(rates), _STEPS_TIMED)
-        return self._paces[key]
+                self.history.timings[key] = self._time(lambda: take_step(rates), _STEPS_TIMED)
+        return self.history.timings[key]
 
     def _repeating(self, cut: Cut) -> Reader:
         batch = self._one_batch(cut)
@@ -171,8 +178,10 @@ class Trials:
         """As much as one rank takes in one pass."""
         passes = self.parts.world.size * self.parts.config.accumulate
         size = math.ceil(self.parts.sampler.batch_size / passes)
-        images = self.trunk.views.reader(TRAIN)(np.arange(size)[:most])
-        return self.trunk.activations(images, None, cut, self.parts.precision) if cut else images
+        images = self.parts.trunk.views.reader(TRAIN)(np.arange(size)[:most])
+        return (
+            self.parts.trunk.activations(images, None, cut, self.parts.precision) if cut else images
+        )
 
     def _time(self, work: Callable[[], object], repeats: int = 1) -> float:
         """The first call warms up. Quick work is repeated, and its median counts."""

@@ -18,7 +18,7 @@ NOVELTY_SECONDS = 2.0  # for the training images that novelty learns from
 
 
 @dataclass
-class Budget:
+class Deadline:
     """Counts from the start of the process, on top of what earlier launches have used."""
 
     minutes: float | None

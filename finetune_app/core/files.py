@@ -16,7 +16,7 @@ from finetune_app.core.errors import UserError
 # Files that a kill or a full disk never leaves half-written.
 
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 def flush_to_disk(path: Path) -> None:

@@ -9,6 +9,7 @@ import errno
 import math
 import os
 import platform
+import random
 import resource
 import shutil
 import sys
@@ -22,6 +23,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import joblib
+import numpy as np
 import torch
 
 from finetune_app.core.errors import UserError, first_line
@@ -248,3 +250,11 @@ def prefetched(make: Callable[[T], U], items: Iterable[T], device: torch.device)
             ready = coming
         if ready:
             yield ready.result()
+
+
+def seed_everything(seed: int, device: torch.device) -> None:
+    random.seed(seed)
+    np.random.seed(seed)  # noqa: NPY002 - a user's module may draw from the global generator
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)

@@ -29,7 +29,9 @@ _ADDED_AFTER: dict[int, dict[str, Any]] = {
         "data.value_range": "full",
     },
     2: {"data.empty_labels": "none", "data.plain_labels": True},
+    3: {},
 }
+_FIT_OF_CROP_MODE = {"center": "crop", "squash": "squash", "border": "pad"}
 
 
 def read_configs(folder: RunFolder) -> StoredConfigs:
@@ -81,6 +83,20 @@ def drop_rival_folds(folder: RunFolder) -> None:
     shutil.rmtree(rival.path)
 
 
+def has_first_model(folder: RunFolder) -> bool:
+    """Format 3 shipped a head from the search's sample, until training had a model."""
+    config = folder.model / "config.json"
+    return config.exists() and "is_first_model" in read_record(config)
+
+
+def drop_first_model(folder: RunFolder) -> None:
+    """The next model may be of another library, so none of this one's files may stay."""
+    scratch = folder.path / ".first_model"
+    shutil.rmtree(scratch, ignore_errors=True)
+    if has_first_model(folder):
+        shutil.rmtree(folder.model.rename(scratch))
+
+
 def upgraded(record: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint's record. Format 1 knew accuracy alone, and stored frozen tensors too."""
     if record["format_version"] == 1:
@@ -118,11 +134,9 @@ def _preprocessing(folder: RunFolder) -> dict[str, Any]:
     """Format 1 had no keys for this, and stored it with the model alone."""
     if not (path := folder.model / "config.json").exists():
         return {"data.fit": "crop"}
-    from finetune_app.data.images.preprocessing import FITS
-
     stored = read_record(path)["preprocessing"]
     return {
         "data.image_size": stored["input_size"][-1],
-        "data.fit": FITS[stored["crop_mode"]],
+        "data.fit": _FIT_OF_CROP_MODE[stored["crop_mode"]],
         **{f"data.{key}": stored[key] for key in ("mean", "std")},
     }

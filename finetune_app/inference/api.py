@@ -137,7 +137,10 @@ def _predictor(model: nn.Module, batch_size: int) -> Iterator[Predictor]:
 
 def _as_in_training(frame: pd.DataFrame, predictor: Predictor) -> pd.DataFrame:
     """pandas counts the columns of a file without a header from 0, and training did from 1."""
-    if predictor.task.conventions.has_header is False and frame.columns.dtype.kind == "i":
+    if (
+        predictor.task.label_spec.conventions.has_header is False
+        and frame.columns.dtype.kind == "i"
+    ):
         return frame.rename(columns=lambda number: number + 1)
     return frame
 
@@ -164,7 +167,9 @@ def _rows(
     if isinstance(images, pd.DataFrame):
         frame = _as_in_training(images, predictor)
         root = Path(root or _root_of(frame, predictor)).expanduser().absolute()
-        images = images_of(frame, root, task.reading.get("file_column"), task.conventions)
+        images = images_of(
+            frame, root, task.label_spec.keys.get("file_column"), task.label_spec.conventions
+        )
     elif isinstance(images, np.ndarray | torch.Tensor):
         images = unstacked(images, preprocessing.band_count)
     elif isinstance(images, str | Path) and is_folder:

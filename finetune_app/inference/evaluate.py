@@ -121,7 +121,7 @@ def _find_labelled(predictor: Predictor, path: Path, data: Mapping[str, Any]) ->
     if "ignore_labels" in given:
         given["ignore_labels"] = list(map(str, given["ignore_labels"]))
     task, root = predictor.task, training_root(predictor)
-    settings: dict[str, Any] = {**task.reading, **given}
+    settings: dict[str, Any] = {**task.label_spec.keys, **given}
     # This file may have other headers. One column of numbers could be taken for another.
     optional = {"file_column", "split_column"}
     if not task.numbers.all():
@@ -130,7 +130,9 @@ def _find_labelled(predictor: Predictor, path: Path, data: Mapping[str, Any]) ->
     while True:
         try:
             config = DataConfig(**settings)
-            source = list_labelled(config, task.label_kind, task.classes, task.conventions)
+            source = list_labelled(
+                config, task.label_kind, task.classes, task.label_spec.conventions
+            )
         except NoPhotos:
             if "root" in settings or not root:
                 raise

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from finetune_app.core.config import ModelConfig
+from finetune_app.core.config import Config, ModelConfig
 from finetune_app.core.errors import UserError, as_user_error, listing
+from finetune_app.core.hardware import seed_everything
 from finetune_app.data.images.preprocessing import channels_for
 from finetune_app.models.backbone import Backbone, lay_out
 from finetune_app.models.heads.head import Head, Tap, attach_head, tile_side
@@ -172,6 +173,20 @@ def head_kind(config: ModelConfig) -> str:
     path = _local_weights(config, library_for(config))
     head = read_origin(path).head if path else None
     return head.kind if head else POOLED
+
+
+def new_backbone(config: Config, classes: Sequence[str], download: bool = True) -> Backbone:
+    """The backbone that a run with this config starts from."""
+    seed_everything(config.seed, torch.device("cpu"))  # for the new head
+    return build_backbone(
+        config.model,
+        classes,
+        config.data.image_size,
+        Path(config.cache.dir).expanduser(),
+        bands=config.data.bands or (),
+        adapters=config.thaw.uses_adapters,
+        download=download,
+    )
 
 
 def build_backbone(

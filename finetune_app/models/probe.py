@@ -185,7 +185,7 @@ def evaluating_modules(
     stages: Sequence[Stage],
     probe: Probe,
     trainable: Collection[str],
-    update_batchnorm: str,
+    update_batchnorm: str | None,
 ) -> set[str]:
     """A module without parameters follows the nearest one around it that has some."""
     with_parameters = {m for stage in stages for name in stage.parameters for m in lineage(name)}
@@ -214,14 +214,14 @@ def evaluating_modules(
     return frozen | (norms - updatable_norms(probe, update_batchnorm))
 
 
-def updatable_norms(probe: Probe, update_batchnorm: str) -> set[str]:
+def updatable_norms(probe: Probe, update_batchnorm: str | None) -> set[str]:
     """The BatchNorm layers that use batch statistics once they are thawed."""
     only_new = update_batchnorm == "new"
     return {name for name, is_new in probe.norm_is_new.items() if is_new or not only_new}
 
 
 def body_uses_batch_statistics(
-    stages: Sequence[Stage], probe: Probe, update_batchnorm: str
+    stages: Sequence[Stage], probe: Probe, update_batchnorm: str | None
 ) -> bool:
     """Whether each stage between the stem and the head does, once it is thawed."""
     norms, body = updatable_norms(probe, update_batchnorm), stages[1:-1]

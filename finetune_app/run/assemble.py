@@ -6,10 +6,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from finetune_app.auto.planner import AutoPlanner, BudgetPlanner
-from finetune_app.auto.trials import Trials
-from finetune_app.core.config import Config
-from finetune_app.core.deadline import Budget
+from finetune_app.auto.planner import choose_planner
+from finetune_app.auto.trials import TrialHistory, Trials
+from finetune_app.core.deadline import Deadline
 from finetune_app.core.hardware import scoring_precision
 from finetune_app.core.run_folder import RunFolder
 from finetune_app.core.world import World
@@ -23,20 +22,17 @@ from finetune_app.engines.shards import Tensors
 from finetune_app.models.backbone import Backbone
 from finetune_app.models.model_folder import write_model
 from finetune_app.models.origin import CONFIG, read_origin
-from finetune_app.models.probe import body_uses_batch_statistics
-from finetune_app.run.first_model import drop_first_model
 from finetune_app.run.prepare import Job
 from finetune_app.run.results import PixelStatistics
 from finetune_app.tasks.registry import stored_task
-from finetune_app.tasks.task import Task
 from finetune_app.tracking.recorder import Recorder
 from finetune_app.train.checkpoint import Checkpointer, RunState
 from finetune_app.train.evaluator import Evaluator
 from finetune_app.train.events import TrainingEvents
 from finetune_app.train.head_fit import rows_to_fit
 from finetune_app.train.parts import PhaseParts
-from finetune_app.train.planner import DecisionLog, FixedPlanner, Planner
-from finetune_app.train.schedule import PhaseRecord, Schedule, TrunkPlan
+from finetune_app.train.planner import DecisionLog
+from finetune_app.train.schedule import Schedule
 from finetune_app.train.trainer import Trainer
 from finetune_app.train.trunk_cache import ImageViews, TrunkCache
 from finetune_app.train.trunk_plan import CutFinder, TrunkPlanner, gpu_costs
@@ -53,8 +49,7 @@ class Setup:
     precision: str
     cuts: CutFinder
     pixels: PixelStatistics
-    paces: dict[object, float] = field(default_factory=dict)  # what trials have timed
-    filled: list[TrunkPlan] = field(default_factory=list)  # what earlier folds have cached
+    history: TrialHistory = field(default_factory=TrialHistory)
 
 
 def assemble_trainer(
@@ -63,7 +58,7 @@ def assemble_trainer(
     folder: RunFolder,
     recorder: Recorder,
     decisions: DecisionLog,
-    budget: Budget,
+    budget: Deadline,
     world: World,
     repeats: float = 0.0,
 ) -> Trainer:
@@ -96,7 +91,6 @@ def assemble_trainer(
         return seen_after(steps if learned.is_lazy and not has_met_all else None, state.refitted)
 
     def publish(weights: Tensors, final: bool) -> None:
-        drop_first_model(folder)
         # A run may stop at any time, so every model is calibrated as well as is known by then.
         fitted = task if final else copy.copy(task)
         if not final and task.keeps_logits and state.best_table is not None:
@@ -111,9 +105,6 @@ def assemble_trainer(
             folder.model, exported, architecture, preprocessing, dataset.classes, record, seen
         )
 
-    parts = PhaseParts(
-        engine, backbone, learned, job.sampler, loss, config.train, precision, config.seed, world
-    )
     trunk_planner = TrunkPlanner(
         config, _as_cached(learned), cuts, gpu_costs(backbone.module, world)
     )
@@ -121,24 +112,27 @@ def assemble_trainer(
     evaluator = Evaluator(
         engine, dataset, task, batch_size // config.train.accumulate, scoring, precision, world
     )
-    trials = Trials(
-        parts,
-        state.progress,
+    parts = PhaseParts(
+        engine,
+        backbone,
+        learned,
+        job.sampler,
+        loss,
+        config.train,
+        precision,
+        config.seed,
+        world,
         trunk_planner,
         trunk,
         evaluator,
-        budget,
-        setup.paces,
-        setup.filled,
-        repeats,
     )
+    trials = Trials(parts, state.progress, budget, setup.history, repeats)
     return Trainer(
         config=config,
         parts=parts,
         state=state,
         schedule=schedule,
-        planner=_choose_planner(config, backbone, task, trials),
-        trials=trials,
+        planner=choose_planner(config, trials),
         decisions=decisions,
         trunk_planner=trunk_planner,
         trunk=trunk,
@@ -161,16 +155,3 @@ def _as_cached(dataset: Dataset) -> Dataset:
         return dataset
     pool = dataset.splits[dataset.stored_with(TRAIN)[0]]
     return replace(dataset, splits=dataset.splits | {TRAIN: pool, VALIDATION: pool[:0]})
-
-
-def _choose_planner(config: Config, backbone: Backbone, task: Task, trials: Trials) -> Planner:
-    def goodness(record: PhaseRecord) -> float:
-        return task.goodness({task.select: record.score}, task.select)
-
-    if config.thaw.planner == "auto":
-        stages, update = backbone.layout.stages, config.train.update_batchnorm
-        batch_statistics = body_uses_batch_statistics(stages, backbone.probe, update)
-        searched = bool(config.search.image_sizes)
-        refits = not backbone.has_patch_head  # whose fit takes as long as a thaw
-        return AutoPlanner(trials, config.run.minutes, goodness, batch_statistics, searched, refits)
-    return BudgetPlanner(trials, config.run.minutes) if config.run.minutes else FixedPlanner()

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from finetune_app.core.config import Config
-from finetune_app.core.deadline import Budget
+from finetune_app.core.deadline import Deadline
 from finetune_app.core.errors import listing
 from finetune_app.core.hardware import cores_per_rank
 from finetune_app.core.world import World
@@ -24,7 +24,7 @@ from finetune_app.train.planner import Decision
 
 
 def with_teacher(
-    job: Job, budget: Budget, world: World, decisions: list[Decision], request: Config | None
+    job: Job, budget: Deadline, world: World, decisions: list[Decision], request: Config | None
 ) -> Job:
     """Adds to `decisions` what it measured. A job without a teacher stays as it is.
 
@@ -88,7 +88,7 @@ def with_teacher(
         {"teacher": teacher.digest, "unlabelled": hexdigest([checks.content_digests[added]])},
         {"teacher": teacher.figures | scores, "unlabelled": len(added), "flattered": flattered},
     )
-    sampler = Sampler(len(train) + len(added), config.data.batch_size, config.seed)
+    sampler = Sampler(len(train) + len(added), job.sampler.batch_size, config.seed)
     plan = config.with_values({"train.refit": "false"})
     return replace(job, config=plan, sampler=sampler, lesson=lesson)
 

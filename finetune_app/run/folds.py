@@ -19,7 +19,7 @@ import torch
 from finetune_app.auto.planner import lasting
 from finetune_app.core import terminal
 from finetune_app.core.config import PhaseConfig
-from finetune_app.core.deadline import Budget
+from finetune_app.core.deadline import Deadline
 from finetune_app.core.errors import Interrupted, UserError
 from finetune_app.core.files import FORMAT_VERSION, read_record, replacing, write_record, write_text
 from finetune_app.core.run_folder import Event, RunFolder
@@ -30,6 +30,7 @@ from finetune_app.data.samples import TEST, TRAIN, VALIDATION
 from finetune_app.data.split import FOLD
 from finetune_app.engines.engine import Engine
 from finetune_app.inference.predict import write_table
+from finetune_app.models.network import Cut
 from finetune_app.models.novelty import UNFAMILIAR_ABOVE, Observed
 from finetune_app.run import prepare, results
 from finetune_app.run.assemble import Setup, assemble_trainer
@@ -40,6 +41,7 @@ from finetune_app.tasks.task import Question, Scores, Task
 from finetune_app.tracking.recorder import Recorder
 from finetune_app.train.best_model import BestModel
 from finetune_app.train.checkpoint import CheckpointStore, RunState, load_checkpoint, set_aside
+from finetune_app.train.phases import Phase
 from finetune_app.train.planner import Decision, DecisionLog, Planner
 from finetune_app.train.schedule import Progress, Schedule, TrunkPlan
 from finetune_app.train.trainer import Trainer
@@ -87,12 +89,18 @@ class Replay:
     def decide(self, schedule: Schedule, progress: Progress) -> list[Decision]:
         return [self.decision] if self.decision and not progress.phases else []
 
+    def reserve_time(self, phase: Phase, cut: Cut | None) -> None:
+        pass
+
 
 @dataclass(frozen=True)
 class Committed:
     """Never refuses the budget. Once most of it is spent, ending late beats ending with nothing."""
 
     planner: Planner
+
+    def reserve_time(self, phase: Phase, cut: Cut | None) -> None:
+        self.planner.reserve_time(phase, cut)
 
     def decide(self, schedule: Schedule, progress: Progress) -> list[Decision]:
         try:
@@ -268,7 +276,7 @@ class CrossValidation:
         setup: Setup,
         folder: RunFolder,
         open_recorder: Callable[[int], Recorder],
-        budget: Budget,
+        budget: Deadline,
         world: World,
     ) -> None:
         self._setup, self._folder, self._open_recorder = setup, folder, open_recorder
@@ -286,7 +294,7 @@ class CrossValidation:
         while len(self._records) < len(self._numbers):
             number = len(self._records) + 1
             self._records[number] = record = self._fold(number)
-            self._setup.filled.extend(TrunkPlan(**plan) for plan in record["trunk_plans"])
+            self._setup.history.cached.extend(TrunkPlan(**plan) for plan in record["trunk_plans"])
             if not has_begun and self._world.on_main(self._is_far_too_late):
                 shipped.events.record("warning", message=_STARTING_AGAIN)
                 self._start_again()
@@ -339,7 +347,7 @@ class CrossValidation:
         config, seed = setup.job.config, setup.job.config.seed
         fraction = config.data.validation_fraction if self._steered and number == 1 else 0.0
         dataset = setup.job.dataset.fold(number, fraction, seed)
-        sampler = Sampler(len(dataset.splits[TRAIN]), config.data.batch_size, seed)
+        sampler = Sampler(len(dataset.splits[TRAIN]), setup.job.sampler.batch_size, seed)
         job = replace(setup.job, dataset=dataset, sampler=sampler)
         # Class weights and a measurement's scale must not come from the labels that it holds out.
         with suppress(UserError):  # unless a column has just one value without them

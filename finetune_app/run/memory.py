@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 
 from finetune_app.core import terminal
-from finetune_app.core.config import Config
+from finetune_app.core.config import DEFAULT_BATCH_SIZE, Config
 from finetune_app.core.errors import UserError
 from finetune_app.core.hardware import is_out_of_memory
 from finetune_app.core.run_folder import RunFolder
@@ -108,7 +108,7 @@ def can_recover(config: Config, world: World) -> bool:
 
 def _can_split(config: Config, ranks: int) -> bool:
     """BatchNorm needs two images in a pass."""
-    return config.data.batch_size >= 4 * config.train.accumulate * ranks
+    return (config.data.batch_size or DEFAULT_BATCH_SIZE) >= 4 * config.train.accumulate * ranks
 
 
 def out_of_memory_message(config: Config, ranks: int) -> str:

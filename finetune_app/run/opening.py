@@ -15,7 +15,7 @@ from finetune_app.core.config.stored import write_config
 from finetune_app.core.deadline import seconds_used
 from finetune_app.core.errors import UserError, listing
 from finetune_app.core.files import FORMAT_VERSION, read_record, replacing, write_record
-from finetune_app.core.migrate import earlier_sides, read_configs, stored_listing
+from finetune_app.core.migrate import earlier_sides, has_first_model, read_configs, stored_listing
 from finetune_app.core.run_folder import RunFolder
 from finetune_app.data.copies import Seen
 from finetune_app.data.dataset import Dataset
@@ -23,7 +23,6 @@ from finetune_app.data.fingerprint import changes_since, listing_of
 from finetune_app.data.look_alikes import Earlier, Links
 from finetune_app.data.samples import Source
 from finetune_app.extras.distill.student import Lesson
-from finetune_app.run.first_model import has_first_model
 from finetune_app.run.parents import seen_by_parents
 from finetune_app.tracking.wandb_sink import new_run_id
 from finetune_app.train.checkpoint import MANIFEST, CheckpointStore, set_aside

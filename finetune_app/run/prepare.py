@@ -2,13 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
-import torch
-
 from finetune_app.core.cache import Cache
-from finetune_app.core.config import Config, DataConfig, PhaseConfig, ThawConfig
+from finetune_app.core.config import DEFAULT_BATCH_SIZE, Config, PhaseConfig, ThawConfig
 from finetune_app.core.errors import UserError
 from finetune_app.core.world import World
 from finetune_app.data.dataset import Dataset, decodes_lazily, load_dataset
@@ -21,7 +18,7 @@ from finetune_app.data.sources import open_source
 from finetune_app.engines.strategy import Strategy, small_share_warnings
 from finetune_app.extras.distill.student import Lesson
 from finetune_app.models.backbone import Backbone
-from finetune_app.models.build import build_backbone, head_kind
+from finetune_app.models.build import head_kind
 from finetune_app.models.embedder import (
     NETWORK,
     SmallEmbedder,
@@ -36,9 +33,8 @@ from finetune_app.tasks.registry import create_task, task_class
 from finetune_app.tasks.task import Task
 from finetune_app.train.head_fit import linear_head
 from finetune_app.train.optimizer import check_optimizer
-from finetune_app.train.phases import names_adapters, phase_configs
+from finetune_app.train.phases import phase_configs
 from finetune_app.train.schedule import Schedule
-from finetune_app.train.step import seed_everything
 
 _NO_EMBEDDER = (
     f"The weights of timm/{NETWORK} are not at hand, so only mirrored or recoloured copies are "
@@ -92,19 +88,6 @@ def band_values(config: Config, source: Source, world: World) -> dict[str, Any]:
     # A band's level is a measurement, which a change of brightness would drown.
     steady = bands and config.augment.jitter == "auto"
     return {"data.bands": bands} | ({"augment.jitter": 0.0} if steady else {})
-
-
-def new_backbone(config: Config, classes: Sequence[str], download: bool = True) -> Backbone:
-    seed_everything(config.seed, torch.device("cpu"))  # for the new head
-    return build_backbone(
-        config.model,
-        classes,
-        config.data.image_size,
-        Path(config.cache.dir).expanduser(),
-        bands=config.data.bands or (),
-        adapters=names_adapters(config.thaw.phases),
-        download=download,
-    )
 
 
 def backbone_values(config: Config, backbone: Backbone) -> dict[str, Any]:
@@ -164,16 +147,18 @@ def load_job(
     is_stored = earlier and earlier.look_alikes is not None
     if config.data.group_look_alikes and dataset.checks and not (weights or is_stored):
         dataset.warnings.append(_NO_EMBEDDER)
-    task = create_task(config, dataset.classes, dataset.targets[dataset.splits[TRAIN]])
-    task.conventions = source.conventions
+    task = create_task(
+        config, dataset.classes, dataset.targets[dataset.splits[TRAIN]], source.conventions
+    )
     if config.thaw.monitor != "select":
         task.check_metric("thaw.monitor", config.thaw.monitor)
-    batch_size = config.data.batch_size
-    if batch_size == DataConfig().batch_size and is_local(head_kind(config.model)):
+    batch_size = config.data.batch_size or DEFAULT_BATCH_SIZE
+    if not config.data.batch_size and is_local(head_kind(config.model)):
         batch_size = min(batch_size, world.size * max(2, preprocessing.at_once(batch_size) // 4))
     sampler = Sampler(len(dataset.splits[TRAIN]), batch_size, config.seed)
     values = {
         "data.batch_size": batch_size,
+        "train.update_batchnorm": config.train.update_batchnorm or "thawed",
         "data.fit": preprocessing.fit,
         "data.value_range": preprocessing.to_record()["value_range"],
         "train.select": task.select,

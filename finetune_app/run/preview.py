@@ -8,6 +8,7 @@ from finetune_app.core.config import Config
 from finetune_app.core.world import World
 from finetune_app.data.look_alikes import Earlier
 from finetune_app.engines.strategy import choose_strategy, choose_units
+from finetune_app.models.build import new_backbone
 from finetune_app.run import prepare
 from finetune_app.run.memory import MemoryEstimate, estimate_memory
 from finetune_app.run.overview import show_data
@@ -33,7 +34,7 @@ def show_plan(config: Config, ranks: int | None) -> None:
     implied |= prepare.band_values(config, source, world)
     config = config.with_values(implied)
     config = config.with_values({"model": entries(config)[0][0]})
-    backbone = prepare.new_backbone(config, source.classes, download=False)
+    backbone = new_backbone(config, source.classes, download=False)
     config = config.with_values(prepare.backbone_values(config, backbone))
     schedule = prepare.build_schedule(config, backbone, strategy)
     weights = prepare.look_alike_weights(config, source, world, download=False)

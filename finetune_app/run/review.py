@@ -14,7 +14,7 @@ import torch
 
 from finetune_app.core import terminal
 from finetune_app.core.config import Config
-from finetune_app.core.deadline import Budget
+from finetune_app.core.deadline import Deadline
 from finetune_app.core.errors import Interrupted, first_line
 from finetune_app.core.files import read_record, write_record
 from finetune_app.core.run_folder import RunFolder
@@ -59,7 +59,7 @@ def review_run(
     task: Task,
     config: Config,
     folder: RunFolder,
-    budget: Budget,
+    budget: Deadline,
     world: World,
     out_of_fold: np.ndarray | None = None,
 ) -> None:
@@ -154,7 +154,7 @@ def _on_all_ranks(work: Callable[[], T], world: World, key: str) -> T | Exceptio
 
 
 def _heat_maps(
-    is_local: bool, dataset: Dataset, folder: RunFolder, budget: Budget, notes: list[str]
+    is_local: bool, dataset: Dataset, folder: RunFolder, budget: Deadline, notes: list[str]
 ) -> list[Any]:
     """As many as the time allows, and at least one, or two of a local head's cheaper maps."""
     if not (mistakes := read_record(folder.mistakes)["mistakes"]) and not is_local:

@@ -12,14 +12,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from finetune_app.auto.candidate import FirstModel
 from finetune_app.core import hardware, terminal
 from finetune_app.core.config import Config
 from finetune_app.core.config.stored import write_found_config
-from finetune_app.core.deadline import Budget
+from finetune_app.core.deadline import Deadline
 from finetune_app.core.errors import TrainingError, UserError
 from finetune_app.core.files import FORMAT_VERSION, read_record
-from finetune_app.core.migrate import drop_rival_folds
+from finetune_app.core.migrate import drop_first_model, drop_rival_folds
 from finetune_app.core.run_folder import RunFolder
 from finetune_app.core.secrets import hidden
 from finetune_app.core.world import World
@@ -29,17 +28,16 @@ from finetune_app.data.samples import Source
 from finetune_app.engines.engine import Engine
 from finetune_app.engines.strategy import Strategy, choose_strategy
 from finetune_app.models.backbone import Backbone, has_start, load_start, save_start
-from finetune_app.models.build import download_weights
+from finetune_app.models.build import download_weights, new_backbone
 from finetune_app.run import opening, parents, prepare
 from finetune_app.run.assemble import Setup, assemble_trainer
-from finetune_app.run.choosing import choose
 from finetune_app.run.distilling import with_teacher
 from finetune_app.run.ending import concluding, write_run_report
-from finetune_app.run.first_model import drop_first_model, write_first_model
 from finetune_app.run.folds import CrossValidation, OutOfFold
 from finetune_app.run.memory import recovering_from_out_of_memory
 from finetune_app.run.opening import FolderState
 from finetune_app.run.overview import show_data
+from finetune_app.run.plan import choose
 from finetune_app.run.prepare import Job
 from finetune_app.run.results import PixelStatistics, best_model, score_best_model
 from finetune_app.run.review import review_run
@@ -62,7 +60,7 @@ _REFITTED = (
 @recovering_from_out_of_memory
 def run_training(request: Config, world: World, started: float | None = None) -> None:
     """`request.run.dir` must name the same folder on every rank. `started` is a Unix time."""
-    budget = Budget(request.run.minutes, started or time.time())
+    budget = Deadline(request.run.minutes, started or time.time())
     budget.startup_seconds = world.on_main(time.process_time)  # all ranks must plan alike
     folder = RunFolder(Path(str(request.run.dir)).expanduser())
     with ExitStack() as stack:
@@ -125,7 +123,7 @@ class _Launch:
     """Rank 0 alone builds the model and stores its starting weights. All ranks then map those."""
 
     def __init__(
-        self, request: Config, folder: RunFolder, found: FolderState, budget: Budget, world: World
+        self, request: Config, folder: RunFolder, found: FolderState, budget: Deadline, world: World
     ) -> None:
         self._request, self._folder, self._found = request, folder, found
         self._budget, self._world = budget, world
@@ -134,21 +132,11 @@ class _Launch:
         has_trained = bool(found.checkpoint or found.has_folds)
         self._has_start = world.on_main(lambda: has_trained and has_start(folder.start))
         self._backbone: Backbone | None = None
-        self._has_first_model = False
         self._first_decisions: list[Decision] = []
         self._wandb: WandbSink | None = None
 
     def choose(self, source: Source, before_writing: Callable[[], None]) -> dict[str, Any]:
-        request, folder = self._request, self._folder
-
-        def keep(model: FirstModel) -> None:
-            before_writing()
-            opening.start_afresh(folder)
-            opening.begin_launch(folder, request, request, self._found)
-            write_first_model(folder, request, model)
-            self._has_first_model = True
-
-        choices = choose(request, source, self._budget, self._world, keep)
+        choices = choose(self._request, source, self._budget, self._world)
         self._first_decisions = choices.decisions
         return choices.values
 
@@ -188,7 +176,7 @@ class _Launch:
             if self._budget.minutes:
                 with self._budget.paused():
                     download_weights(config.model)
-            self._backbone = prepare.new_backbone(config, classes)
+            self._backbone = new_backbone(config, classes)
         config = config.with_values(prepare.backbone_values(config, self._backbone))
         prepare.build_schedule(config, self._backbone, self._strategy)  # for its checks
         return config, self._backbone.preprocessing
@@ -210,8 +198,7 @@ class _Launch:
                 drop_rival_folds(folder)
             else:
                 opening.claim_folder(folder, job.dataset, from_file, job.lesson)
-                if not self._has_first_model:
-                    drop_first_model(folder)  # of a failed start, which may have had other data
+            drop_first_model(folder)
             if not self._has_start:
                 prime_patch_head(self._backbone, job.dataset, job.task)
                 save_start(folder.start, self._backbone, job.dataset.classes)

@@ -10,7 +10,6 @@ from torch.nn import functional
 from finetune_app.core.config import TrainConfig
 from finetune_app.core.errors import UserError
 from finetune_app.data.labels.flags import Flags
-from finetune_app.tasks import noise
 from finetune_app.tasks.calibration import calibration_error, sigmoid_scales
 from finetune_app.tasks.metrics import (
     Counts,
@@ -140,7 +139,7 @@ class MultiLabel(Task):
     def verdicts(self, logits: np.ndarray, features: torch.Tensor, targets: np.ndarray) -> Verdicts:
         against = np.nanmax(logits * (1 - 2 * targets), 1).astype(float)
         scores = (1 + np.tanh(against / 2)) / 2
-        return Verdicts(against > 0, scores, logits > 0, noise.wrong_flags(logits, targets))
+        return Verdicts(against > 0, scores, logits > 0)
 
     def calibrate(self, logits: np.ndarray, targets: np.ndarray) -> Scores:
         truth, known, scores = targets > 0, ~np.isnan(targets), torch.from_numpy(logits)

@@ -72,7 +72,7 @@ class MultiOutput(Task):
 
     def _empty_parts(self) -> Iterator[_Part]:
         for name, span in spans(self.classes).items():
-            kind = Grade if is_ordered(name, span.classes, self.reading) else SingleLabel
+            kind = Grade if is_ordered(name, span.classes, self.label_spec.keys) else SingleLabel
             task = kind(span.classes) if span.classes else Regression([name])
             yield _Part(name, span.outputs, task)
 
@@ -244,7 +244,7 @@ class MultiOutput(Task):
 
     def verdicts(self, logits: np.ndarray, features: torch.Tensor, targets: np.ndarray) -> Verdicts:
         doubted, scores = np.zeros(len(targets), bool), np.zeros(len(targets))
-        suggested, right = targets.copy(), 1.0
+        suggested = targets.copy()
         for part, rows, own in self._with_known(targets, 2):
             found = part.task.verdicts(logits[rows, part.outputs], features[rows], own)
             doubted[rows] |= found.doubted
@@ -252,8 +252,7 @@ class MultiOutput(Task):
             cells = found.suggested[found.doubted]
             cells = cells if part.is_number else part.task.as_outputs(cells).numpy()
             suggested[rows[found.doubted], part.outputs] = cells
-            right *= 1 - found.wrong_share * len(rows) / len(targets)
-        return Verdicts(doubted, scores, suggested, 1 - right)
+        return Verdicts(doubted, scores, suggested)
 
     # Prediction
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from finetune_app.core.config import Config, DataConfig
+from finetune_app.core.config import Config
 from finetune_app.core.errors import UserError, first_line
+from finetune_app.data.labels.spec import Conventions, LabelSpec
 from finetune_app.tasks.multi_label import MultiLabel
 from finetune_app.tasks.multi_output import MultiOutput
 from finetune_app.tasks.regression import Regression
@@ -14,12 +15,6 @@ from finetune_app.tasks.single_label import SingleLabel
 from finetune_app.tasks.task import Task
 
 _TASKS: tuple[type[Task], ...] = (SingleLabel, MultiLabel, Regression, MultiOutput)
-# The keys of `data` that `evaluate` takes over from training.
-_REMEMBERED = (
-    *("file_column", "label_column", "split_column", "column_kinds"),
-    *("label_separator", "plain_labels", "ignore_labels", "empty_labels"),
-    *("header", "encoding", "decimal"),
-)
 
 
 def task_class(name: str) -> type[Task]:
@@ -29,9 +24,16 @@ def task_class(name: str) -> type[Task]:
     raise UserError(f"The task must be one of {', '.join(t.name for t in _TASKS)}, not {name}.")
 
 
-def create_task(config: Config, classes: Sequence[str], train_targets: np.ndarray) -> Task:
-    kind, reading = task_class(config.task.name), _reading(vars(config.data))
-    return kind.for_training(config.train, classes, train_targets, reading)
+def create_task(
+    config: Config,
+    classes: Sequence[str],
+    train_targets: np.ndarray,
+    conventions: Conventions | None = None,
+) -> Task:
+    """`conventions` are those of the label file, if there is one."""
+    label_spec = LabelSpec.of(config.data, conventions)
+    kind = task_class(config.task.name)
+    return kind.for_training(config.train, classes, train_targets, label_spec)
 
 
 def stored_task(record: Mapping[str, Any], classes: Sequence[str]) -> Task:
@@ -39,12 +41,6 @@ def stored_task(record: Mapping[str, Any], classes: Sequence[str]) -> Task:
     kind = task_class(record.get("name", SingleLabel.name))
     try:
         task = kind.from_record(record, classes)
-        task.reading = _reading(task.reading)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"The model's `task` record is damaged: {first_line(error)}") from error
     return task
-
-
-def _reading(data: Mapping[str, Any]) -> dict[str, Any]:
-    usual = vars(DataConfig())
-    return {key: data[key] for key in _REMEMBERED if data.get(key, usual[key]) != usual[key]}

@@ -10,7 +10,6 @@ import torch
 from finetune_app.core.config import TrainConfig
 from finetune_app.core.errors import UserError
 from finetune_app.data.labels.numbers import Numbers
-from finetune_app.tasks import noise
 from finetune_app.tasks.metrics import Z, bootstrap_variances, by_class
 from finetune_app.tasks.task import Question, Scores, Task, Verdicts, Weights, known_rows
 
@@ -141,8 +140,8 @@ class Regression(Task):
         errors = np.abs(values - targets)[:, ~np.isnan(targets).all(0)]
         # Wrong labels inflate a standard deviation. Two thirds of normal errors lie within one.
         spreads = np.nanmax(errors / np.nanquantile(errors, 0.68, axis=0).clip(min=1e-12), 1)
-        scores, wrong = spreads / (spreads + _FAR_OFF), noise.wrong_numbers(values, targets)
-        return Verdicts(spreads > _FAR_OFF, scores, values, wrong)
+        scores = spreads / (spreads + _FAR_OFF)
+        return Verdicts(spreads > _FAR_OFF, scores, values)
 
     def label_text(self, target: np.ndarray) -> str:
         return self.describe(target) if len(self.classes) == 1 else super().label_text(target)

@@ -10,7 +10,6 @@ from torch.nn import functional
 from finetune_app.core.config import TrainConfig
 from finetune_app.data.labels.one_class import OneClass
 from finetune_app.data.text import bare_number
-from finetune_app.tasks import noise
 from finetune_app.tasks.calibration import calibration_error, softmax_scale
 from finetune_app.tasks.metrics import (
     Counts,
@@ -175,8 +174,7 @@ class SingleLabel(Task):
         can_be_learned = np.bincount(targets)[targets] >= _FEWEST_JUDGED
         doubted = (logits.argmax(1) != targets) & can_be_learned
         given[doubted] *= _neighbours_agreeing(features, targets, np.flatnonzero(doubted))
-        wrong = noise.wrong_classes(logits[can_be_learned], targets[can_be_learned])
-        return Verdicts(doubted, (1 - given) * can_be_learned, logits.argmax(1), wrong)
+        return Verdicts(doubted, (1 - given) * can_be_learned, logits.argmax(1))
 
     def calibrate(self, logits: np.ndarray, targets: np.ndarray) -> Scores:
         scores, right = torch.from_numpy(logits), logits.argmax(1) == targets

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -12,7 +12,7 @@ from finetune_app.core.config import TrainConfig
 from finetune_app.core.errors import UserError, suggestion
 from finetune_app.core.hardware import to_device
 from finetune_app.data.labels.kind import Labels
-from finetune_app.data.labels.spec import Conventions
+from finetune_app.data.labels.spec import LabelSpec
 from finetune_app.tasks import ridge
 
 Scores = dict[str, Any]
@@ -43,7 +43,6 @@ class Verdicts:
     doubted: np.ndarray  # whether they disagree with it
     scores: np.ndarray  # from 0 to 1, and higher where the label is likelier to be wrong
     suggested: np.ndarray  # in the form of the targets
-    wrong_share: float  # an estimate: most labels that are doubted are just hard
 
 
 class Task(ABC):
@@ -68,8 +67,7 @@ class Task(ABC):
         self.select = self.metrics[0]
         self.class_weights: Any = None  # what train.class_weights came to
         self.notes: list[str] = []
-        self.reading: dict[str, Any] = {}  # the `data` keys by which training read its labels
-        self.conventions = Conventions()  # and what its label file settled by itself
+        self.label_spec = LabelSpec()  # how training read its labels
         # `logits * scale + shift` is calibrated, or in the labels' own units.
         self.scale, self.shift = np.ones(len(classes)), np.zeros(len(classes))
         self.numbers = self.label_kind.numbers_among(classes)  # which outputs are measurements
@@ -94,10 +92,10 @@ class Task(ABC):
         config: TrainConfig,
         classes: Sequence[str],
         targets: np.ndarray,
-        reading: Mapping[str, Any] | None = None,
+        label_spec: LabelSpec | None = None,
     ) -> Self:
         task = cls(classes)
-        task.reading = dict(reading or {})
+        task.label_spec = label_spec or LabelSpec()
         task._settle(config, targets)
         if config.select != "auto":
             task.check_metric("train.select", config.select)
@@ -107,8 +105,8 @@ class Task(ABC):
     @classmethod
     def from_record(cls, record: Mapping[str, Any], classes: Sequence[str]) -> Self:
         task = cls(classes)
-        task.select, task.reading = record.get("select", task.select), dict(record.get("data", {}))
-        task.conventions = Conventions(**record.get("conventions", {}))
+        task.select = record.get("select", task.select)
+        task.label_spec = LabelSpec.from_record(record)
         task._restore(record)
         return task
 
@@ -121,10 +119,7 @@ class Task(ABC):
         """Take back what `to_record` stored."""
 
     def to_record(self) -> dict[str, Any]:
-        record = {"name": self.name, "select": self.select, "data": self.reading}
-        if self.conventions != Conventions():
-            record["conventions"] = asdict(self.conventions)
-        return record
+        return {"name": self.name, "select": self.select, **self.label_spec.to_record()}
 
     def export(self, weights: Weights, layers: Sequence[str]) -> tuple[Weights, dict[str, Any]]:
         """The weights and the record for a model folder.

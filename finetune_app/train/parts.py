@@ -13,12 +13,14 @@ from finetune_app.models.network import Cut
 from finetune_app.models.probe import evaluating_modules
 from finetune_app.tasks.task import Task
 from finetune_app.train.audit import Audit
+from finetune_app.train.evaluator import Evaluator
 from finetune_app.train.head_fit import soften_head
 from finetune_app.train.optimizer import PhasedOptimizer
 from finetune_app.train.phases import Phase
 from finetune_app.train.schedule import Progress
 from finetune_app.train.step import Feed, TrainStep
-from finetune_app.train.trunk_cache import PhaseInputs
+from finetune_app.train.trunk_cache import PhaseInputs, TrunkCache
+from finetune_app.train.trunk_plan import TrunkPlanner
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,9 @@ class PhaseParts:
     precision: str
     seed: int
     world: World
+    trunk_planner: TrunkPlanner
+    trunk: TrunkCache
+    evaluator: Evaluator
 
     def optimizer(self) -> PhasedOptimizer:
         return PhasedOptimizer(self.engine, self.backbone.no_decay)

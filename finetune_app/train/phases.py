@@ -21,11 +21,6 @@ _SHARE = re.compile(r"(top|bottom):(\d+(?:\.\d+)?)%")
 _LORA = re.compile(r"lora(?::(.+))?")
 
 
-def names_adapters(phases: Iterable[PhaseConfig]) -> bool:
-    """Whether a schedule thaws LoRA adapters, so that the model needs them."""
-    return any(_LORA.fullmatch(selector) for phase in phases for selector in phase.thaw)
-
-
 def select_parameters(selectors: Iterable[str], stages: Sequence[Stage]) -> set[str]:
     """A selector is `all`, a stage, a share of the body such as `top:25%`, or a name pattern.
 

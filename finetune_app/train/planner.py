@@ -8,6 +8,8 @@ from typing import Any, Protocol
 from finetune_app.core.config import PhaseConfig
 from finetune_app.core.files import read_record, write_record
 from finetune_app.core.world import World
+from finetune_app.models.network import Cut
+from finetune_app.train.phases import Phase
 from finetune_app.train.schedule import Progress, Schedule
 
 # A planner says which phases come next. A fixed list is the simplest one.
@@ -39,6 +41,9 @@ class Planner(Protocol):
 
     def decide(self, schedule: Schedule, progress: Progress) -> list[Decision]: ...
 
+    def reserve_time(self, phase: Phase, cut: Cut | None) -> None:
+        """As a phase starts from this cut: keep back the time that closing the run will take."""
+
 
 class Measurements(Protocol):
     """What a planner can find out about the phases of a schedule that have not begun."""
@@ -51,12 +56,17 @@ class Measurements(Protocol):
     def loss_after(self, schedule: Schedule) -> float:
         """The validation loss after a trial of the next one."""
 
+    def reserve_time_to_close(self, phase: Phase, cut: Cut | None) -> None: ...
+
 
 class FixedPlanner:
     """Follows the configured phases."""
 
     def decide(self, schedule: Schedule, progress: Progress) -> list[Decision]:
         return []
+
+    def reserve_time(self, phase: Phase, cut: Cut | None) -> None:
+        pass  # it does not look at the clock
 
 
 def ending_early(schedule: Schedule, progress: Progress) -> Decision | None:

@@ -5,7 +5,6 @@ the host reads what happened some steps later.
 """
 
 import math
-import random
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ import numpy as np
 import torch
 
 from finetune_app.core.config import TrainConfig
-from finetune_app.core.hardware import autocast, prefetched, to_device
+from finetune_app.core.hardware import autocast, prefetched, seed_everything, to_device
 from finetune_app.core.world import World
 from finetune_app.data.sampler import DROPOUT, MIXUP, Sampler
 from finetune_app.engines.engine import Engine
@@ -170,14 +169,6 @@ class Signals:
     stop: bool = False
     save: bool = False
     time_is_up: bool = False
-
-
-def seed_everything(seed: int, device: torch.device) -> None:
-    random.seed(seed)
-    np.random.seed(seed)  # noqa: NPY002 - a user's module may draw from the global generator
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.manual_seed(seed)
 
 
 @dataclass

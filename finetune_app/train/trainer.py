@@ -8,9 +8,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from finetune_app.auto.trials import Trials
 from finetune_app.core.config import Config
-from finetune_app.core.deadline import Budget
+from finetune_app.core.deadline import Deadline
 from finetune_app.core.errors import Interrupted, TrainingError
 from finetune_app.data.samples import VALIDATION
 from finetune_app.train.audit import Drift
@@ -36,14 +35,13 @@ class Trainer:
     state: RunState
     schedule: Schedule
     planner: Planner
-    trials: Trials
     decisions: DecisionLog
     trunk_planner: TrunkPlanner
     trunk: TrunkCache
     evaluator: Evaluator
     events: TrainingEvents
     checkpointer: Checkpointer
-    budget: Budget
+    budget: Deadline
 
     def __post_init__(self) -> None:
         self.engine, self.progress = self.parts.engine, self.state.progress
@@ -148,7 +146,7 @@ class Trainer:
         plan = self.progress.phases[-1].trunk = plans[0]
         inputs = phase_inputs(plans, self.trunk_planner, self.trunk)
         self.events.trunk(plan, used=inputs.cut is not None)
-        self.trials.reserve_time_to_close(phase, inputs.cut)
+        self.planner.reserve_time(phase, inputs.cut)
         return inputs
 
     def _step(self, phase: Phase, step: TrainStep, batches: Iterator[Batch]) -> Signals:

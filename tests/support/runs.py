@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 
 from finetune_app.core.world import World
 from finetune_app.engines.strategy import Strategy
+from finetune_app.models.build import new_backbone
 from finetune_app.run import prepare
 from finetune_app.run.train import run_training
 from support.configs import quickly_composed
@@ -78,7 +79,7 @@ def prepared(config, world=None):
     world = world or World()
     source = prepare.open_labelled_source(config, world)
     config = config.with_values(prepare.implied_values(config))
-    backbone = prepare.new_backbone(config, source.classes)
+    backbone = new_backbone(config, source.classes)
     config = config.with_values(prepare.backbone_values(config, backbone))
     schedule = prepare.build_schedule(config, backbone, Strategy("single", 1))
     job = prepare.load_job(config, source, backbone.preprocessing, world)

@@ -2,7 +2,7 @@
 
 # ruff: noqa: F401
 
-from finetune_app.core.config.data import AugmentConfig, DataConfig
+from finetune_app.core.config.data import DEFAULT_BATCH_SIZE, AugmentConfig, DataConfig
 from finetune_app.core.config.fields import flatten
 from finetune_app.core.config.schema import (
     CheckpointConfig,

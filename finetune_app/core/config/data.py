@@ -53,6 +53,9 @@ _COLUMN_KINDS = Limit(
 _BANDS = Limit(partial(_all, POSITIVE.holds), "a list of band numbers, counted from 1")
 
 
+DEFAULT_BATCH_SIZE = 32
+
+
 @section
 class DataConfig:
     """Where the images and their labels are, and how they are read."""
@@ -111,8 +114,9 @@ class DataConfig:
     # For normalisation, on a scale from 0 to 1. Default: the weights' own.
     mean: list[float] | None = setting(None, _MEAN)
     std: list[float] | None = setting(None, _STD)
-    # Images in a step, over all ranks and accumulation steps.
-    batch_size: int = setting(32, POSITIVE)
+    # Images in a step, over all ranks and accumulation steps. Default: 32, or fewer for a patch
+    # head on large images and for a short thaw.
+    batch_size: int | None = setting(None, POSITIVE)
     # Held out when the data has no validation split.
     validation_fraction: float = setting(0.2, between(0.001, 0.9))
     # Cross-validate on this many folds of the training and validation images, then learn from all.

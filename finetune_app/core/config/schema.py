@@ -178,6 +178,12 @@ class ThawConfig:
     # Check each thaw on its first step.
     audit: bool = True
 
+    @property
+    def uses_adapters(self) -> bool:
+        """Whether it thaws LoRA adapters, so that the model needs them."""
+        selectors = [selector for phase in self.phases for selector in phase.thaw]
+        return any(selector.partition(":")[0] == "lora" for selector in selectors)
+
     def check(self) -> None:
         if self.file and self.phases:
             raise UserError("thaw.file needs thaw=file, so that no preset's phases apply.")
@@ -229,8 +235,8 @@ class TrainConfig:
     # Mixup's alpha. Turns the trunk cache off.
     mixup: float = setting(0.0, NOT_NEGATIVE)
     # Which BatchNorm layers use batch statistics: the trainable ones, those of them that have no
-    # pretrained statistics, or frozen ones too.
-    update_batchnorm: str = setting("thawed", one_of("thawed", "new", "all"))
+    # pretrained statistics, or frozen ones too. Default: thawed, unless a search chooses new.
+    update_batchnorm: str | None = setting(None, one_of("thawed", "new", "all"))
     # Batch statistics over all ranks. Needs GPUs.
     sync_batchnorm: bool = False
     # Stop after this many non-finite batches in a row.
@@ -403,9 +409,10 @@ def check_config(config: Config) -> None:
 
 
 def _check_section(section: Any, prefix: str) -> None:
-    for field in fields(section):
-        key, value = prefix + field.name, getattr(section, field.name)
-        _check_value(key, value, field.metadata.get("limit"))
+    for each in fields(section):
+        key = prefix + each.name
+        value = getattr(section, each.name)
+        _check_value(key, value, each.metadata.get("limit"))
         if is_dataclass(value):
             _check_section(value, f"{key}.")
         elif isinstance(value, list):

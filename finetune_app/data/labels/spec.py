@@ -1,6 +1,25 @@
-"""What the first label file showed of its author's habits."""
+"""How training read its labels, so that every later table is read in the same way."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from finetune_app.core.config import DataConfig
+
+# The keys of `data` that say how a table is read.
+_READING_KEYS = (
+    "file_column",
+    "label_column",
+    "split_column",
+    "column_kinds",
+    "label_separator",
+    "plain_labels",
+    "ignore_labels",
+    "empty_labels",
+    "header",
+    "encoding",
+    "decimal",
+)
 
 
 @dataclass
@@ -19,3 +38,32 @@ class Conventions:
     units: dict[str, str] = field(default_factory=dict)  # by column
     minus_one_is_no: bool | None = None  # or else unknown
     empty_flag_is_no: bool | None = None
+
+
+@dataclass(frozen=True)
+class LabelSpec:
+    """A model folder stores it with its task."""
+
+    keys: Mapping[str, Any] = field(default_factory=dict)  # of `data`, other than at their defaults
+    conventions: Conventions = field(default_factory=Conventions)
+
+    @classmethod
+    def of(cls, config: DataConfig, conventions: Conventions | None = None) -> "LabelSpec":
+        return cls(_reading_keys(vars(config)), conventions or Conventions())
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> "LabelSpec":
+        conventions = Conventions(**record.get("conventions", {}))
+        return cls(_reading_keys(record.get("data", {})), conventions)
+
+    def to_record(self) -> dict[str, Any]:
+        record: dict[str, Any] = {"data": dict(self.keys)}
+        if self.conventions != Conventions():
+            record["conventions"] = asdict(self.conventions)
+        return record
+
+
+def _reading_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = vars(DataConfig())
+    keys = [key for key in _READING_KEYS if key in settings]
+    return {key: settings[key] for key in keys if settings[key] != defaults[key]}

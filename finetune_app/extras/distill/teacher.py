@@ -16,7 +16,7 @@ from finetune_app.auto.planner import refuse_short_budget
 from finetune_app.core import hardware, terminal
 from finetune_app.core.cache import Cache, Column, key_of
 from finetune_app.core.config import AugmentConfig, Config
-from finetune_app.core.deadline import Budget, median_seconds
+from finetune_app.core.deadline import Deadline, median_seconds
 from finetune_app.core.errors import UserError, listing
 from finetune_app.core.files import read_record
 from finetune_app.core.hardware import cores_per_rank
@@ -192,7 +192,7 @@ _SECONDS_BETWEEN_LINES = 10
 class Asking:
     """Gives the teacher's logits. All ranks call it together, and go by rank 0's clock."""
 
-    def __init__(self, teacher: Teacher, budget: Budget, world: World) -> None:
+    def __init__(self, teacher: Teacher, budget: Deadline, world: World) -> None:
         self._teacher, self._budget, self._world = teacher, budget, world
         self._left_for_the_student = (1 - _SHARE) * budget.seconds_left()
         self._pace = 0.0  # seconds for an image, once known

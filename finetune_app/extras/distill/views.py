@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from finetune_app.core.config import AugmentConfig
-from finetune_app.core.deadline import Budget
+from finetune_app.core.deadline import Deadline
 from finetune_app.core.world import World
 from finetune_app.data.dataset import Dataset
 from finetune_app.data.samples import TRAIN
@@ -48,7 +48,7 @@ def check_views(
     logits: np.ndarray,
     requested: AugmentConfig,
     planned: AugmentConfig,
-    budget: Budget,
+    budget: Deadline,
     world: World,
 ) -> ViewCheck:
     """All ranks call it, and get rank 0's result. `logits` are the teacher's for `dataset`."""

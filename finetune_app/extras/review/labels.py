@@ -24,6 +24,16 @@ _COLUMNS = ("path", "split", "label", "suggested", "score", "duplicate_of")
 _SUSPECTS_SHOWN, _COPIES_SHOWN = 32, 12
 
 
+class FrozenRows(NamedTuple):
+    """A row for each labelled image."""
+
+    features: torch.Tensor
+    targets: np.ndarray
+    strata: np.ndarray
+    groups: np.ndarray
+    logits: np.ndarray  # from a head on all rows outside its group
+
+
 def review_labels(
     dataset: Dataset,
     task: Task,
@@ -68,7 +78,7 @@ def review_labels(
     doubted = [row for row in ranked if verdicts.doubted[row]]
     return {
         "checked": len(indices),
-        "suspect_count": min(len(doubted), round(verdicts.wrong_share * len(indices))),
+        "suspect_count": len(doubted),
         "suspects": [pictured(row) for row in doubted[:_SUSPECTS_SHOWN]],
         "duplicate_count": len(across),
         "duplicates": [
@@ -98,16 +108,6 @@ _PARTS, _FITS = (8, 4, 2), 2  # a head learns from one part, and is scored on th
 _FEWEST_FITTED, _MOST_DEALT = 8, 1600
 _LEAST_GAIN = 0.01  # of a score up to 1, or as a share of an error in the labels' units
 _CLASSES_NAMED = 5
-
-
-class FrozenRows(NamedTuple):
-    """A row for each labelled image."""
-
-    features: torch.Tensor
-    targets: np.ndarray
-    strata: np.ndarray
-    groups: np.ndarray
-    logits: np.ndarray  # from a head on all rows outside its group
 
 
 def learning_curve(task: Task, rows: FrozenRows) -> dict[str, Any] | None:

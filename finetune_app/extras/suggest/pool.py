@@ -124,7 +124,7 @@ def images_named(places: Sequence[Path], task: Task) -> list[Path]:
         if not place.is_file() or is_image_name(place.name):
             found += find_images([place])[0]
             continue
-        config = DataConfig("csv", labels=str(place), **task.reading)
+        config = DataConfig("csv", labels=str(place), **task.label_spec.keys)
         config = replace(config, empty_labels="unlabelled")
         listed = list_label_files(config, task.label_kind)
         found += map(listed.path, np.flatnonzero(listed.labels.labelled).tolist())
