@@ -26,7 +26,7 @@ from finetune_app.data.sources.files import find_unlabelled
 from finetune_app.extras.distill.student import Imitation, joint_source, towards_labels
 from finetune_app.extras.distill.teacher import Teacher
 from finetune_app.inference.predictor import Predictor
-from finetune_app.run.prepare import open_labelled_source
+from finetune_app.run.plan import open_labelled_source
 from finetune_app.tasks.multi_output import MultiOutput
 from finetune_app.tasks.regression import Regression
 from finetune_app.tasks.single_label import SingleLabel

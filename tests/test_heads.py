@@ -16,7 +16,7 @@ from finetune_app.models.heads.head import Head
 from finetune_app.models.heads.kinds import HEADS
 from finetune_app.models.model_folder import read_model
 from finetune_app.models.network import head_inputs
-from finetune_app.train.head_fit import linear_head
+from finetune_app.train.head_fit import fittable_parameters
 from finetune_app.train.trunk_plan import CutFinder
 
 KINDS = ["depths", "grid", "patches"]
@@ -138,7 +138,7 @@ def test_a_new_kind_of_head_needs_only_its_class_and_its_name(tmp_path, monkeypa
     if family == "resnet":  # timm leaves a ViT's class token out of these
         torch.testing.assert_close(embeddings, maps[-1 if kind is LastPeaks else -2].amax((2, 3)))
     assert len(backbone.architecture.head.taps) == 1
-    assert not linear_head(backbone)  # a direct fit would leave its first layer random
+    assert not fittable_parameters(backbone)  # a direct fit would leave its first layer random
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -114,7 +114,7 @@ def _no_weights(download):
     return None
 
 
-OFFLINE = [("finetune_app.run.prepare.embedder_weights", _no_weights)]
+OFFLINE = [("finetune_app.run.plan.embedder_weights", _no_weights)]
 
 
 def test_a_resume_keeps_its_split_without_the_weights_that_found_it(runs, shots):

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from support.backbones import build, write
 from support.commands import command
-from support.runs import Runs, assert_same_weights, do_nothing
+from support.runs import Runs, assert_same_weights, do_nothing, prepared
 from torch import nn
 
 import finetune_app
@@ -23,7 +23,6 @@ from finetune_app.inference.predictor import Predictor
 from finetune_app.inference.spots import Scanner
 from finetune_app.models.heads.head import stitched, tile_side
 from finetune_app.models.heads.patch_fit import Bag, counted
-from finetune_app.run.prepare import implied_values
 from finetune_app.tasks.registry import create_task
 
 NET = "model._target_=test_patches.local_net"
@@ -281,8 +280,9 @@ def test_a_failed_pass_in_the_review_leaves_the_report(runs, dots):
 def test_a_patch_model_given_as_model_name_is_not_cropped(runs, tmp_path):
     config = ModelConfig(name="resnet10t", pretrained=False, head_type="patches")
     folder = write(tmp_path / "model", build(tmp_path, config))
-    values = implied_values(runs.config("run", "model._target_=null", f"model.name={folder}"))
-    assert values["augment.min_area"] == 1
+    config = runs.config("run", "model._target_=null", f"model.name={folder}", "data.image_size=32")
+    plan, _, _ = prepared(config)
+    assert plan.config.augment.min_area == 1
 
 
 def test_years_and_fractions_are_no_counts():

@@ -136,7 +136,9 @@ def test_a_longer_run_that_cannot_start_leaves_the_finished_one_as_it_was(runs):
     run = runs.train("run")
     before, no_memory = run.snapshot(), mock.Mock(side_effect=MemoryError)
     with pytest.raises(UserError, match=r"Out of memory.*train\.accumulate=2"):
-        runs.train("run", "thaw.stretch=2", patches=[("finetune_app.run.train.Engine", no_memory)])
+        runs.train(
+            "run", "thaw.stretch=2", patches=[("finetune_app.run.assemble.Engine", no_memory)]
+        )
     assert run.snapshot() == before
 
 

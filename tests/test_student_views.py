@@ -92,6 +92,6 @@ def test_a_resume_on_other_ranks_keeps_the_choice(runs, two_ranks):
     words = *_taught(runs, "side", "balance"), "optim=sgd"
     plain = runs.train("plain", *words, "augment.flip=false", f"cache.dir={runs.folder / 'other'}")
     runs.train("run", *words, "run.max_steps=5", on=two_ranks)
-    with mock.patch("finetune_app.run.distilling.check_views", side_effect=AssertionError):
+    with mock.patch("finetune_app.extras.distill.student.check_views", side_effect=AssertionError):
         run = runs.train("run", *words)
     assert_same_weights(run.final_weights(), plain.final_weights(), 1e-4)

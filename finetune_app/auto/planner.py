@@ -272,6 +272,6 @@ def choose_planner(config: Config, trials: Trials) -> Planner:
         stages, update = backbone.layout.stages, config.train.update_batchnorm
         batch_statistics = body_uses_batch_statistics(stages, backbone.probe, update)
         searched = bool(config.search.image_sizes)
-        refits = not backbone.has_patch_head  # whose fit takes as long as a thaw
+        refits = not backbone.head_has_own_fit  # whose fit takes as long as a thaw
         return AutoPlanner(trials, config.run.minutes, goodness, batch_statistics, searched, refits)
     return BudgetPlanner(trials, config.run.minutes) if config.run.minutes else FixedPlanner()

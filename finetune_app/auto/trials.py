@@ -14,7 +14,9 @@ from finetune_app.core.errors import Interrupted
 from finetune_app.core.hardware import autocast
 from finetune_app.data.samples import TEST, TRAIN, VALIDATION
 from finetune_app.models.network import Cut
-from finetune_app.train.head_fit import MOST_ROWS
+from finetune_app.tasks.predictions import scores
+from finetune_app.train.evaluator import SplitInputs
+from finetune_app.train.head_fit import MAX_FIT_IMAGES
 from finetune_app.train.parts import PhaseParts
 from finetune_app.train.phases import Phase
 from finetune_app.train.schedule import Progress, Schedule, TrunkPlan
@@ -108,7 +110,7 @@ class Trials:
         return images * self._scoring_cost * self._forward_pace(cut)
 
     def _fitting_seconds(self, cut: Cut | None) -> float:
-        return min(MOST_ROWS, len(self.parts.dataset.splits[TRAIN])) * self._forward_pace(cut)
+        return min(MAX_FIT_IMAGES, len(self.parts.dataset.splits[TRAIN])) * self._forward_pace(cut)
 
     @cached_property
     def _scoring_cost(self) -> float:
@@ -134,8 +136,10 @@ class Trials:
                 take_step(schedule.rates(progress))
                 record.steps += 1
             positions = np.sort(np.random.default_rng(0).permutation(count)[:_IMAGES_SCORED])
-            table = self.parts.evaluator.table(VALIDATION, inputs.validation, inputs.cut, positions)
-        loss: float = self.parts.evaluator.scores(VALIDATION, table, positions)["loss"]
+            rows = self.parts.evaluator.reduced(
+                SplitInputs(VALIDATION, inputs.validation, inputs.cut), positions
+            )
+        loss: float = scores(self.parts.evaluator.task, rows)["loss"]
         return loss
 
     def _rows_to_fill(self, plan: TrunkPlan, earlier: list[TrunkPlan]) -> float:

@@ -1,4 +1,7 @@
-"""A run's starting weights: written once, and mapped by every rank and on every resume."""
+"""A model that is ready to train, and a run's `start/` folder that holds its starting weights.
+
+Rank 0 writes that folder once. Every rank maps it, at the start and on every resume.
+"""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -15,14 +18,16 @@ from finetune_app.core.errors import as_user_error
 from finetune_app.core.files import read_record, write_record
 from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.models.heads.head import HEAD, design_of
-from finetune_app.models.heads.patches import patch_head
 from finetune_app.models.libraries.registry import library_named
 from finetune_app.models.mapped import assign_weights, save_weights
 from finetune_app.models.origin import Architecture
 from finetune_app.models.probe import Probe, head_gives_logits, probe_model
 from finetune_app.models.stages import Layout, find_layout, lineage
 
-# A model that is ready to train, with all that a run needs to know about it.
+WEIGHTS = "model.safetensors"
+RECORD = "start.json"
+# The fields of a backbone that its record holds as they are.
+_PLAIN_FIELDS = ("learning_rate", "depth_decay", "notes", "warnings")
 
 
 @dataclass(frozen=True)
@@ -46,8 +51,10 @@ class Backbone:
         return self.probe.head if head_gives_logits(self.module, self.probe) else ()
 
     @property
-    def has_patch_head(self) -> bool:
-        return patch_head(self.module) is not None
+    def head_has_own_fit(self) -> bool:
+        """Such a fit takes about as long as a thaw, where a linear head's is nearly free."""
+        head = self.architecture.head
+        return bool(head and head.max_fit_images)
 
     @property
     def feature_widths(self) -> tuple[int, ...]:
@@ -58,33 +65,26 @@ class Backbone:
 
 
 def lay_out(module: nn.Module, probe: Probe, config: ModelConfig) -> Layout:
-    fixed = [
-        name
-        for name, parameter in module.named_parameters()
-        if not (parameter.is_floating_point() if config.thaw_fixed else parameter.requires_grad)
-    ]
-    given = _with_our_head(config.stages, module) if config.stages else {}
-    return find_layout(module, probe.calls, given, probe.head, fixed)
+    fixed = []
+    for name, parameter in module.named_parameters():
+        can_thaw = parameter.is_floating_point() if config.thaw_fixed else parameter.requires_grad
+        if not can_thaw:
+            fixed.append(name)
+    stages = config.stages
+    if stages and design_of(module):
+        stages = _stages_under_our_head(stages, module)
+    return find_layout(module, probe.calls, stages, probe.head, fixed)
 
 
-def _with_our_head(given: dict[str, list[str]], module: nn.Module) -> dict[str, list[str]]:
+def _stages_under_our_head(stages: dict[str, list[str]], module: nn.Module) -> dict[str, list[str]]:
     """The user's stages are those of the library's model, of which a head drops a part."""
-    if not design_of(module):
-        return given
-    left = {holder for name, _ in module.named_parameters() for holder in lineage(name)} - {HEAD}
-    *body, (head, rest) = (
-        (stage, [n for n in names if n in left]) for stage, names in given.items()
-    )
-    stages = {stage: names for stage, names in body if names}
-    stages[list(stages)[-1]] += rest
-    return stages | {head: [HEAD]}
-
-
-# A run's starting weights: written once, and mapped by every rank and on every resume.
-
-
-WEIGHTS, RECORD = "model.safetensors", "start.json"
-_COPIED = ("learning_rate", "depth_decay", "notes", "warnings")
+    remaining = {holder for name, _ in module.named_parameters() for holder in lineage(name)}
+    remaining.discard(HEAD)
+    kept = {stage: [name for name in names if name in remaining] for stage, names in stages.items()}
+    head_stage, rest_of_old_head = kept.popitem()
+    body = {stage: names for stage, names in kept.items() if names}
+    body[list(body)[-1]] += rest_of_old_head
+    return body | {head_stage: [HEAD]}
 
 
 def has_start(folder: Path) -> bool:
@@ -102,20 +102,22 @@ def save_start(folder: Path, backbone: Backbone, classes: Sequence[str]) -> None
         "seed": torch.initial_seed(),
     }
     # Written last, so it marks a complete folder.
-    write_record(folder / RECORD, record | {key: getattr(backbone, key) for key in _COPIED})
+    write_record(folder / RECORD, record | {key: getattr(backbone, key) for key in _PLAIN_FIELDS})
 
 
 def load_start(folder: Path, config: ModelConfig) -> Backbone:
     record = read_record(folder / RECORD)
-    architecture, classes = Architecture.from_record(record["architecture"]), len(record["classes"])
+    architecture = Architecture.from_record(record["architecture"])
+    classes = len(record["classes"])
     library = library_named(architecture.library)
     module = library.blank(architecture, classes, record["seed"])
     problem = f"Cannot load the run's starting weights, {folder / WEIGHTS}"
     advice = "The file is damaged, or the model's code has changed."
     with as_user_error(problem, OSError, RuntimeError, SafetensorError, advice=advice):
-        weights, saved = load_file(folder / WEIGHTS), module.state_dict().keys()
+        weights = load_file(folder / WEIGHTS)
+        in_state_dict = module.state_dict().keys()
         for name, buffer in module.named_buffers():
-            if name not in saved and name in weights:
+            if name not in in_state_dict and name in weights:
                 buffer.data = weights.pop(name).clone()
         assign_weights(module, weights)
     preprocessing = Preprocessing.from_record(record["preprocessing"])
@@ -127,5 +129,5 @@ def load_start(folder: Path, config: ModelConfig) -> Backbone:
         probe=probe,
         layout=lay_out(module, probe, config),
         no_decay=library.no_decay(module),
-        **{key: record[key] for key in _COPIED},
+        **{key: record[key] for key in _PLAIN_FIELDS},
     )

@@ -4,20 +4,28 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from finetune_app.core.config import DEFAULT_BATCH_SIZE, Config
 from finetune_app.core.errors import Interrupted, explain
 from finetune_app.core.files import write_record
 from finetune_app.core.hardware import is_out_of_memory
 from finetune_app.core.run_folder import RunFolder
+from finetune_app.core.world import World
 from finetune_app.data.samples import TRAIN, VALIDATION
 from finetune_app.inference.card import write_card
-from finetune_app.run.memory import can_recover, out_of_memory_message
 from finetune_app.run.results import split_scores
+from finetune_app.tasks.predictions import Predictions
 from finetune_app.tracking.recorder import Recorder
 from finetune_app.train.trainer import Trainer
 
 _PHASE_FIELDS = (
-    *("name", "stages", "trainable_parameters"),
-    *("first_step", "steps", "seconds", "accuracy", "score"),
+    "name",
+    "stages",
+    "trainable_parameters",
+    "first_step",
+    "steps",
+    "seconds",
+    "accuracy",
+    "score",
 )
 
 
@@ -48,12 +56,14 @@ def concluding(
         conclude("interrupted")
         raise
     except Exception as error:
-        out_of_memory = is_out_of_memory(error)
-        if out_of_memory and can_recover(trainer.config, world):
+        if not is_out_of_memory(error):
+            message = explain(error)
+        elif can_recover(trainer.config, world):
             conclude("interrupted")
             raise
-        why = out_of_memory_message(trainer.config, world.size) if out_of_memory else explain(error)
-        results["error"] = world.announce_failure(why)
+        else:
+            message = out_of_memory_message(trainer.config, world.size)
+        results["error"] = world.announce_failure(message)
         with suppress(OSError):  # a full disk may be the very reason
             conclude("failed")
         raise
@@ -62,17 +72,49 @@ def concluding(
 
 
 def write_run_report(folder: RunFolder) -> None:
-    from finetune_app.report.page import write_report
+    from finetune_app.report.page import write_report  # slow to import
 
     write_report([folder], folder.report)
 
 
+def can_recover(config: Config, world: World) -> bool:
+    """From running out of memory. Other ranks would be left in a collective, and a CPU's memory
+    runs out by a kill."""
+    return world.size == 1 and world.device.type != "cpu" and _can_halve_passes(config, world.size)
+
+
+def out_of_memory_message(config: Config, ranks: int) -> str:
+    cures = []
+    if _can_halve_passes(config, ranks):
+        cures.append(f"train.accumulate={2 * config.train.accumulate}")
+    if not config.engine.activation_checkpointing:
+        cures.append("engine.activation_checkpointing=true")
+    cures.append(f"engine=fsdp2 wrap=blocks engine.keep_frozen=false on over {ranks} rank(s)")
+    if not config.engine.cpu_offload:
+        cures.append("on a GPU, engine=fsdp2 engine.cpu_offload=true")
+    return (
+        f"Out of memory. The run resumes with any of these: {'; '.join(cures)}. A new run can "
+        "also use thaw=lora, a smaller data.image_size or a smaller model. `finetune-app plan` "
+        "estimates each phase's memory."
+    )
+
+
+def _can_halve_passes(config: Config, ranks: int) -> bool:
+    """BatchNorm needs two images in a pass."""
+    batch_size = config.data.batch_size or DEFAULT_BATCH_SIZE
+    return batch_size >= 4 * config.train.accumulate * ranks
+
+
 def _summarize(trainer: Trainer, engine_name: str) -> dict[str, Any]:
-    parts, progress, table = trainer.parts, trainer.progress, trainer.state.best_table
-    dataset, task, validation = trainer.evaluator.dataset, trainer.evaluator.task, None
-    if progress.best and table is not None:
-        scores = split_scores(table.numpy(), VALIDATION, dataset, task)
-        validation = {"step": progress.best.step, **scores}
+    parts = trainer.parts
+    progress = trainer.progress
+    dataset = parts.evaluator.dataset
+    task = parts.evaluator.task
+    reduced = trainer.state.best_validation
+    validation = None
+    if progress.best and reduced is not None:
+        scored = Predictions.of(dataset, dataset.splits[VALIDATION], reduced=reduced)
+        validation = {"step": progress.best.step, **split_scores(task, scored, dataset, VALIDATION)}
     return {
         "model": parts.backbone.architecture.name,
         "task": task.name,
@@ -83,11 +125,11 @@ def _summarize(trainer: Trainer, engine_name: str) -> dict[str, Any]:
         "precision": parts.precision,
         "steps": progress.step,
         "steps_left": trainer.schedule.steps_left(progress),
-        "seconds": sum(record.seconds for record in progress.phases),
+        "seconds": sum(phase.seconds for phase in progress.phases),
         "out_of_time": trainer.time_is_up,
         "searched": trainer.config.thaw.planner == "auto",
         "classes": list(dataset.classes),
         "train_samples": len(dataset.splits[TRAIN]),
-        "phases": [{key: vars(record)[key] for key in _PHASE_FIELDS} for record in progress.phases],
+        "phases": [{key: vars(phase)[key] for key in _PHASE_FIELDS} for phase in progress.phases],
         "validation": validation,
     }

@@ -1,47 +1,48 @@
-"""Rank 0 opens the run folder: for a new run, to resume one, or to find it finished."""
+"""Open the run folder: for a new run, to resume one, or to find it finished.
+
+Rank 0 does this alone, apart from `report_finished`.
+"""
 
 import os
 import shlex
 import shutil
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from finetune_app.core import migrate, terminal
 from finetune_app.core.config import Config, PhaseConfig
 from finetune_app.core.config.stored import write_config
 from finetune_app.core.deadline import seconds_used
 from finetune_app.core.errors import UserError, listing
 from finetune_app.core.files import FORMAT_VERSION, read_record, replacing, write_record
-from finetune_app.core.migrate import earlier_sides, has_first_model, read_configs, stored_listing
 from finetune_app.core.run_folder import RunFolder
-from finetune_app.data.copies import Seen
-from finetune_app.data.dataset import Dataset
+from finetune_app.core.world import World
 from finetune_app.data.fingerprint import changes_since, listing_of
-from finetune_app.data.look_alikes import Earlier, Links
 from finetune_app.data.samples import Source
-from finetune_app.extras.distill.student import Lesson
-from finetune_app.run.parents import seen_by_parents
+from finetune_app.models.backbone import Backbone, has_start, save_start
+from finetune_app.run.ending import write_run_report
+from finetune_app.run.plan import Plan, StoredPlan, open_labelled_source
 from finetune_app.tracking.wandb_sink import new_run_id
 from finetune_app.train.checkpoint import MANIFEST, CheckpointStore, set_aside
+from finetune_app.train.phases import phase_configs
 
-_PLACES = ("more_labels", "root", "labels")
+_DATA_PATH_KEYS = ("more_labels", "root", "labels")
 
 
 @dataclass(frozen=True)
 class FolderState:
-    """What a launch finds in its run folder."""
+    """What a launch finds in its run folder. The defaults are those of a new run."""
 
     finished: bool = False
-    # The stored plan and decisions hold, even if there is no checkpoint yet.
-    continues: bool = False
-    resolved: dict[str, Any] = field(default_factory=dict)  # the plan's values
+    stored: StoredPlan | None = None  # it holds even if there is no checkpoint yet
     checkpoint: Path | None = None
-    damaged: dict[Path, str] = field(default_factory=dict)
+    damaged: dict[Path, str] = field(default_factory=dict)  # newer checkpoints, and their faults
     seconds_used: float = 0.0
-    has_folds: bool = False  # a fold has finished, or has a checkpoint
 
     def warnings(self) -> list[str]:
         return [
@@ -50,102 +51,71 @@ class FolderState:
         ]
 
 
-def inspect_folder(folder: RunFolder, request: Config) -> FolderState:
-    """Changes nothing, and reads no image."""
+def open_folder(folder: RunFolder, request: Config, lock: ExitStack) -> FolderState:
+    """Lock it for as long as `lock` is open. Changes nothing else, and reads no image."""
+    lock.enter_context(folder.locked())
     folder.refuse_foreign_files()
-    summary = read_record(folder.summary) if folder.summary.exists() else {}
-    if summary.get("status") == "finished":
-        stored = read_configs(folder)
-        differences, longer = stored.compare(request, len(summary["phases"]))
-        _refuse(folder, differences)
-        if not ((longer or summary["steps_left"]) and _allows_more(request, stored.plan, summary)):
-            if any(getattr(request.data, k) != getattr(stored.request.data, k) for k in _PLACES):
-                raise UserError(
-                    f"The run in {folder.path} has finished, with another data.root or "
-                    "data.labels. Set another run.dir for this data."
-                )
-            return FolderState(finished=True)
+    summary = migrate.read_summary(folder) if folder.summary.exists() else {}
+    has_finished = summary.get("status") == "finished"
+    if has_finished and not _asks_for_more(folder, request, summary):
+        return FolderState(finished=True)
 
     folds = folder.begun_folds()
-    used = max(seconds_used(own.read_events()) for own in (folder, *folds))
-    has_folds = any(f.summary.exists() or CheckpointStore(f.checkpoints).published() for f in folds)
+    used = max(seconds_used(training.read_events()) for training in (folder, *folds))
     checkpoint, damaged = CheckpointStore(folder.checkpoints).newest_sound()
     if checkpoint:
-        stored = read_configs(folder)
-        begun = len(read_record(checkpoint / MANIFEST)["progress"]["phases"])
-        _refuse(folder, stored.compare(request, begun)[0])
-        return FolderState(False, True, stored.resolved(), checkpoint, damaged, used, has_folds)
-    may_go = has_first_model(folder) and not _starts_from(folder, request)
-    if (folder.model.exists() and not may_go) or summary.get("status") == "finished":
+        configs = migrate.read_configs(folder, request)
+        phases_begun = len(read_record(checkpoint / MANIFEST)["progress"]["phases"])
+        _refuse(folder, configs.compare(request, phases_begun).differences)
+        stored = StoredPlan(folder, configs.resolved(), has_start(folder.start))
+        return FolderState(False, stored, checkpoint, damaged, used)
+
+    if has_finished or _would_replace_model(folder, request):
         raise UserError(
             f"{folder.path} has no checkpoints to go on from, and a new start would replace its "
             "model. Set another run.dir. To train that model further, add "
             f"{shlex.quote(f'model.weights={folder.model}')}."
         )
+
+    has_folds = any(_has_trained(fold) for fold in folds)
     if has_folds or (folder.decisions.exists() and folder.config.exists()):
-        stored = read_configs(folder)
-        if not (differences := stored.compare(request, 0)[0]):
-            return FolderState(False, True, stored.resolved(), None, {}, used, has_folds)
+        configs = migrate.read_configs(folder, request)
+        differences = configs.compare(request, 0).differences
+        if not differences:
+            stored = StoredPlan(folder, configs.resolved(), has_folds and has_start(folder.start))
+            return FolderState(stored=stored, seconds_used=used)
         if has_folds:
             _refuse(folder, differences)
     # Nothing can be lost yet, so a failed start may be retried with any request.
     return FolderState()
 
 
-def refuse_changed_inputs(
-    folder: RunFolder, dataset: Dataset, file_phases: Sequence[PhaseConfig], lesson: Lesson | None
+def create_folder(folder: RunFolder, request: Config, lock: ExitStack) -> None:
+    state = open_folder(folder, request, lock)
+    if state.finished or state.stored:
+        raise UserError(f"Another job has just used {folder.path}. Set another run.dir.")
+
+
+def store_start(
+    folder: RunFolder, state: FolderState, plan: Plan, backbone: Backbone | None
 ) -> None:
-    """The contents behind the paths that a resume may change."""
-    differences = dataset.differences(read_record(folder.dataset)["images"])
-    stored = [PhaseConfig(**phase) for phase in read_record(folder.identity)["schedule_file"]]
-    if stored != list(file_phases):
-        differences.insert(0, "the contents of thaw.file")
-    for key, digest in lesson.digests.items() if lesson else ():
-        if read_record(folder.dataset)["distill"][key] != digest:
-            differences.append(f"the contents of distill.{key}")
-    _refuse(folder, differences)
+    """Write what the run starts from, or for a resume compare it with what was written."""
+    assert backbone
+    thaw = plan.config.thaw
+    file_phases = phase_configs(thaw, backbone.layout.stages) if thaw.file else []
+    if state.stored:
+        _refuse(folder, _changed_inputs(folder, plan, file_phases))
+    else:
+        _claim(folder, plan, file_phases)
+    migrate.drop_outdated_files(folder)
+
+    if not (state.stored and state.stored.has_start):
+        if head := backbone.architecture.head:
+            head.prepare(backbone.module, plan.dataset, plan.task)
+        save_start(folder.start, backbone, plan.dataset.classes)
 
 
-def claim_folder(
-    folder: RunFolder, dataset: Dataset, file_phases: Sequence[PhaseConfig], lesson: Lesson | None
-) -> None:
-    """The first writes of a run that starts from nothing."""
-    start_afresh(folder, file_phases)
-    with replacing(folder.relations) as scratch:
-        links = dataset.relations.look_alikes._asdict()
-        np.savez(scratch, **links, **dataset.inherited.to_arrays())  # type: ignore[arg-type]
-    record = {"images": dataset.fingerprint(), "distill": lesson and lesson.digests}
-    write_record(folder.dataset, record | {"listing": listing_of(dataset.source)})
-
-
-def read_earlier(folder: RunFolder, config: Config, source: Source) -> Earlier:
-    """What the split of a run that resumes was made from."""
-    if folder.relations.exists():
-        arrays = np.load(folder.relations)
-        return Earlier(Seen.from_arrays(arrays), Links(arrays["pairs"], arrays["distances"]))
-    training = map(source.name, np.flatnonzero(source.splits == 0).tolist())
-    return Earlier(seen_by_parents(config), sides=earlier_sides(folder, training))
-
-
-def refuse_changed_images(folder: RunFolder, source: Source) -> None:
-    """Of a run that has finished."""
-    stored = read_record(folder.dataset)
-    if changes := changes_since(stored["images"], stored_listing(folder), source):
-        raise UserError(
-            f"The run in {folder.path} has finished, and its images have changed since:"
-            f"{listing(changes)}\nSet another run.dir to train on them."
-        )
-
-
-def start_afresh(folder: RunFolder, file_phases: Sequence[PhaseConfig] = ()) -> None:
-    """Mark the folder as a run's, and clear what a failed start has left."""
-    known = read_record(folder.identity) if folder.identity.exists() else {"id": new_run_id()}
-    write_record(folder.identity, known | {"schedule_file": list(map(asdict, file_phases))})
-    folder.decisions.unlink(missing_ok=True)
-    shutil.rmtree(folder.folds, ignore_errors=True)
-
-
-def begin_launch(folder: RunFolder, request: Config, plan: Config, found: FolderState) -> None:
+def begin_launch(folder: RunFolder, request: Config, plan: Config, state: FolderState) -> None:
     """Once the model and any checkpoint have loaded, so that a failed launch changes nothing."""
     launch = {"format_version": FORMAT_VERSION, "cwd": os.getcwd()}
     write_record(folder.identity, read_record(folder.identity) | launch)
@@ -153,23 +123,123 @@ def begin_launch(folder: RunFolder, request: Config, plan: Config, found: Folder
     write_config(folder.config, plan)
     for outdated in folder.results():
         outdated.unlink(missing_ok=True)
-    for path in found.damaged:
+    for path in state.damaged:
         set_aside(path)
 
 
-def _starts_from(folder: RunFolder, request: Config) -> bool:
-    named = filter(None, (request.model.name, request.model.weights, request.distill.teacher))
-    paths = (Path(name).expanduser().resolve() for name in named)
-    return any(
-        path == folder.path.resolve() or path.is_relative_to(folder.model.resolve())
-        for path in paths
-    )
+def report_finished(folder: RunFolder, request: Config, world: World) -> None:
+    """Say that there is nothing to do, or refuse if the images have changed. All ranks call it."""
+    try:
+        source = open_labelled_source(request, world)
+    except UserError as error:
+        # A run stays finished when its images have been put away.
+        if world.on_main(lambda: _data_paths_exist(request)):
+            raise UserError(
+                f"The run in {folder.path} has finished, and its images have changed since. {error}"
+            ) from error
+    else:
+        world.on_main(lambda: _refuse_changed_images(folder, source))
+    world.on_main(lambda: _say_finished(folder))
 
 
-def _allows_more(config: Config, stored: Config, summary: dict[str, Any]) -> bool:
-    steps, minutes = config.run.max_steps, config.run.minutes
-    has_time = not (summary.get("out_of_time") and minutes and minutes <= (stored.run.minutes or 0))
-    return has_time and (steps is None or steps > summary["steps"])
+def _asks_for_more(folder: RunFolder, request: Config, summary: dict[str, Any]) -> bool:
+    """Whether the request takes a finished run further. Any other change is refused."""
+    configs = migrate.read_configs(folder, request)
+    differences, is_longer = configs.compare(request, len(summary["phases"]))
+    _refuse(folder, differences)
+
+    minutes = request.run.minutes
+    has_no_more_time = bool(minutes and minutes <= (configs.plan.run.minutes or 0))
+    is_out_of_time = summary["out_of_time"] and has_no_more_time
+    max_steps = request.run.max_steps
+    is_out_of_steps = max_steps is not None and max_steps <= summary["steps"]
+    if (is_longer or summary["steps_left"]) and not (is_out_of_time or is_out_of_steps):
+        return True
+
+    for key in _DATA_PATH_KEYS:
+        if getattr(request.data, key) != getattr(configs.request.data, key):
+            raise UserError(
+                f"The run in {folder.path} has finished, with another data.root or "
+                "data.labels. Set another run.dir for this data."
+            )
+    return False
+
+
+def _has_trained(fold: RunFolder) -> bool:
+    return fold.summary.exists() or bool(CheckpointStore(fold.checkpoints).published())
+
+
+def _would_replace_model(folder: RunFolder, request: Config) -> bool:
+    if not migrate.has_first_model(folder):
+        return folder.model.exists()
+    # That one may go, unless the request starts from it.
+    for name in filter(None, (request.model.name, request.model.weights, request.distill.teacher)):
+        path = Path(name).expanduser().resolve()
+        if path == folder.path.resolve() or path.is_relative_to(folder.model.resolve()):
+            return True
+    return False
+
+
+def _claim(folder: RunFolder, plan: Plan, file_phases: Sequence[PhaseConfig]) -> None:
+    """Mark the folder as a run's, clear what a failed start has left, and record the inputs."""
+    identity = read_record(folder.identity) if folder.identity.exists() else {"id": new_run_id()}
+    write_record(folder.identity, identity | {"schedule_file": list(map(asdict, file_phases))})
+    folder.decisions.unlink(missing_ok=True)
+    shutil.rmtree(folder.folds, ignore_errors=True)
+
+    dataset = plan.dataset
+    with replacing(folder.relations) as scratch:
+        links = dataset.relations.look_alikes._asdict()
+        np.savez(scratch, **links, **dataset.inherited.to_arrays())  # type: ignore[arg-type]
+    record = {
+        "images": dataset.fingerprint(),
+        "distill": plan.distillation.digests if plan.distillation else None,
+        "listing": listing_of(dataset.source),
+    }
+    write_record(folder.dataset, record)
+
+
+def _changed_inputs(folder: RunFolder, plan: Plan, file_phases: Sequence[PhaseConfig]) -> list[str]:
+    """A resume may change paths, so the contents behind them are compared."""
+    changes = []
+    stored_phases = read_record(folder.identity)["schedule_file"]
+    if [PhaseConfig(**phase) for phase in stored_phases] != list(file_phases):
+        changes.append("the contents of thaw.file")
+    record = read_record(folder.dataset)
+    changes += plan.dataset.differences(record["images"])
+    if plan.distillation:
+        for key, digest in plan.distillation.digests.items():
+            if record["distill"][key] != digest:
+                changes.append(f"the contents of distill.{key}")
+    return changes
+
+
+def _data_paths_exist(request: Config) -> bool:
+    paths = [path for path in (request.data.root, request.data.labels) if path]
+    return bool(paths) and all(Path(path).expanduser().exists() for path in paths)
+
+
+def _refuse_changed_images(folder: RunFolder, source: Source) -> None:
+    fingerprint = read_record(folder.dataset)["images"]
+    changes = changes_since(fingerprint, migrate.stored_listing(folder), source)
+    if changes:
+        raise UserError(
+            f"The run in {folder.path} has finished, and its images have changed since:"
+            f"{listing(changes)}\nSet another run.dir to train on them."
+        )
+
+
+def _say_finished(folder: RunFolder) -> None:
+    message = "Nothing was changed."
+    if not folder.report.exists():  # a kill or a full disk came between the summary and the report
+        write_run_report(folder)
+        message = f"Wrote its missing report: {folder.report}"
+    summary = migrate.read_summary(folder)
+    if summary["steps_left"] and summary["out_of_time"]:
+        message += " To go on with its schedule, add run.minutes=null."
+    elif summary["steps_left"] and "cross_validation" not in summary:
+        message += " To go on with its schedule, add run.max_steps=null."
+    terminal.say(f"The run in {folder.path} has already finished. {message}")
 
 
 def _refuse(folder: RunFolder, differences: Sequence[str]) -> None:

@@ -1,4 +1,7 @@
-"""The earlier models that a run learns from: the one that it starts from, and its teacher."""
+"""The earlier models that a run learns from: the one that it starts from, and its teacher.
+
+No image that they have learned may be scored, so the split depends on what they have seen.
+"""
 
 import shutil
 from pathlib import Path
@@ -6,10 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from finetune_app.core.config import Config
+from finetune_app.core.migrate import earlier_sides
 from finetune_app.core.run_folder import RunFolder
 from finetune_app.data.copies import Seen
 from finetune_app.data.dataset import Dataset
-from finetune_app.data.samples import TRAIN, VALIDATION
+from finetune_app.data.look_alikes import Earlier, Links
+from finetune_app.data.samples import TRAIN, VALIDATION, Source
 from finetune_app.models.model_folder import read_seen
 from finetune_app.models.origin import model_path
 
@@ -19,18 +24,20 @@ BEFORE_REFIT = (
 )
 
 
-def _named(config: Config) -> dict[str, str]:
-    start = "model.weights" if config.model.weights else "model.name"
-    paths = {start: config.model.weights or config.model.name}
-    paths["distill.teacher"] = config.distill.teacher
-    return {key: path for key, path in paths.items() if path}
-
-
 def seen_by_parents(config: Config) -> Seen:
     seen = Seen()
-    for path in _named(config).values():
+    for path in _parent_paths(config).values():
         seen |= read_seen(path)
     return seen
+
+
+def read_earlier(folder: RunFolder, config: Config, source: Source) -> Earlier:
+    """What the split of a run that resumes was made from. Its parents may have changed since."""
+    if folder.relations.exists():
+        arrays = np.load(folder.relations)
+        return Earlier(Seen.from_arrays(arrays), Links(arrays["pairs"], arrays["distances"]))
+    training_names = map(source.name, np.flatnonzero(source.splits == 0).tolist())
+    return Earlier(seen_by_parents(config), sides=earlier_sides(folder, training_names))
 
 
 def keep_before_refit(folder: RunFolder, will_refit: bool) -> None:
@@ -43,22 +50,35 @@ def keep_before_refit(folder: RunFolder, will_refit: bool) -> None:
 
 
 def before_refit(config: Config, dataset: Dataset) -> dict[str, str]:
-    """The keys that name the parents as they were before a refit, if that frees enough images."""
-    count = len(dataset.splits[TRAIN]) + len(dataset.splits[VALIDATION])
-    usual = config.data.validation_fraction * count
+    """Keys that name the parents as they were before a refit, if too few images can be scored."""
+    images = len(dataset.splits[TRAIN]) + len(dataset.splits[VALIDATION])
     scored = dataset.scored[VALIDATION]
-    if len(scored) >= usual / 2 and not dataset.relations.was_learned[scored].any():
+    are_enough = len(scored) >= config.data.validation_fraction * images / 2
+    if are_enough and not dataset.relations.was_learned[scored].any():
         return {}
     values = {}
-    for key, path in _named(config).items():
+    for key, path in _parent_paths(config).items():
         model = model_path(path)
         run = RunFolder(model.parent)
-        if model == run.model and run.before_refit.is_dir() and _frees(run.before_refit, dataset):
+        was_refitted = model == run.model and run.before_refit.is_dir()
+        if was_refitted and _frees_images(run.before_refit, dataset):
             values[key] = str(run.before_refit)
     return values
 
 
-def _frees(model: Path, dataset: Dataset) -> bool:
+def _parent_paths(config: Config) -> dict[str, str]:
+    """By their keys. A name that is no model folder has seen nothing that we know of."""
+    paths = {}
+    if config.model.weights:
+        paths["model.weights"] = config.model.weights
+    elif config.model.name:
+        paths["model.name"] = config.model.name
+    if config.distill.teacher:
+        paths["distill.teacher"] = config.distill.teacher
+    return paths
+
+
+def _frees_images(model: Path, dataset: Dataset) -> bool:
     """Whether this model has not learned some of the images that its refit did."""
     rows = np.flatnonzero(dataset.relations.was_learned)
     sketches = dataset.checks.sketches[rows] if dataset.checks else None

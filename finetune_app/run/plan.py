@@ -1,44 +1,332 @@
-"""The plan's values that follow from the request and the images, or that a search measures."""
+"""From a request to a plan, with every check that can come before the first step.
 
-from dataclasses import dataclass, field
-from typing import Any
+A key that the user left open is None or `auto` in the request, and `resolve` fills it in. A value
+that the user typed is never changed.
+"""
 
-from finetune_app.auto.search import search_model
-from finetune_app.core.config import Config
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from finetune_app.auto.search import entries, search_model
+from finetune_app.core import hardware
+from finetune_app.core.cache import Cache
+from finetune_app.core.config import DEFAULT_BATCH_SIZE, Config
 from finetune_app.core.deadline import Deadline
-from finetune_app.core.hardware import choose_precision
+from finetune_app.core.errors import UserError
+from finetune_app.core.run_folder import RunFolder
 from finetune_app.core.world import World
-from finetune_app.data.samples import Source
+from finetune_app.data.dataset import Dataset, decodes_lazily, load_dataset
+from finetune_app.data.images.fitting import choose_bands, choose_preprocessing
+from finetune_app.data.images.preprocessing import Preprocessing
+from finetune_app.data.look_alikes import Earlier
+from finetune_app.data.sampler import Sampler
+from finetune_app.data.samples import TRAIN, Source
+from finetune_app.data.sources import open_source
 from finetune_app.data.split import pooled
-from finetune_app.run import prepare
+from finetune_app.engines.strategy import Strategy
+from finetune_app.extras.distill.student import Distillation, prepare_distillation
+from finetune_app.models.backbone import Backbone, load_start
+from finetune_app.models.build import download_weights, head_kind, new_backbone
+from finetune_app.models.embedder import NETWORK, SmallEmbedder, embedder_side, embedder_weights
+from finetune_app.models.heads.kinds import head_class
+from finetune_app.models.origin import backbone_of_weights, model_path, read_origin
+from finetune_app.models.probe import updatable_norms
+from finetune_app.run import parents
+from finetune_app.tasks.registry import create_task, task_class
+from finetune_app.tasks.task import Task
+from finetune_app.train.head_fit import fittable_parameters
+from finetune_app.train.optimizer import check_optimizer
+from finetune_app.train.phases import phase_configs
 from finetune_app.train.planner import Decision
+from finetune_app.train.schedule import Schedule
 
-Values = dict[str, Any]
+Values = dict[str, Any]  # by their dotted keys
+
+_NO_EMBEDDER = (
+    f"The weights of timm/{NETWORK} are not at hand, so only mirrored or recoloured copies are "
+    "found as look-alikes. Other shots of one object may lie on both sides of the split. A run "
+    f"downloads the weights where it can, as does `hf download timm/{NETWORK}`."
+)
 
 
 @dataclass(frozen=True)
-class Choices:
+class Plan:
+    """What a run trains, and on what. It is the same on all ranks."""
+
+    config: Config  # the request, with no key left open
+    dataset: Dataset
+    task: Task
+    cache: Cache
+    distillation: Distillation | None = None
+    decisions: list[Decision] = field(default_factory=list)  # that this launch has measured
+
+    @property
+    def learned_dataset(self) -> Dataset:
+        """What the steps learn: the labels, or a teacher's soft targets."""
+        return self.distillation.dataset if self.distillation else self.dataset
+
+    @property
+    def sampler(self) -> Sampler:
+        assert self.config.data.batch_size
+        count = len(self.learned_dataset.splits[TRAIN])
+        return Sampler(count, self.config.data.batch_size, self.config.seed)
+
+
+class StoredPlan(NamedTuple):
+    """What an earlier launch has settled, for a run that resumes."""
+
+    folder: RunFolder
     values: Values
-    decisions: list[Decision] = field(default_factory=list)
+    has_start: bool  # whether its starting weights are in use
 
 
-def choose(
-    request: Config,
-    source: Source,
-    budget: Deadline,
-    world: World,
-) -> Choices:
-    """All ranks call it. `keep` is called on rank 0 alone."""
-    precision = choose_precision(request.precision, world)
-    implied = prepare.implied_values(request, source.classes)
-    implied |= prepare.band_values(request, source, world)
-    config = request.with_values(implied)
+@dataclass(frozen=True)
+class Launch:
+    """The circumstances under which a request is resolved."""
+
+    world: World
+    ranks: int  # that will train. A preview runs in one process, and plans for more
+    strategy: Strategy
+    deadline: Deadline
+    stored: StoredPlan | None = None
+    is_preview: bool = False  # nothing is downloaded or measured, and few images are decoded
+
+
+def open_labelled_source(request: Config, world: World) -> Source:
+    try:
+        return open_source(request, world, task_class(request.task.name).label_kind)
+    except MemoryError as error:
+        place = request.data.labels or request.data.name or request.data.root
+        raise UserError(
+            f"The labels in {place} are too large for this machine's memory."
+        ) from error
+
+
+def resolve(request: Config, source: Source, launch: Launch) -> tuple[Plan, Backbone | None]:
+    """All ranks call it and get the plan. Rank 0 alone builds the backbone, and gets it."""
+    world = launch.world
+    decisions: list[Decision] = []
+    if launch.stored:
+        config = request.with_values(launch.stored.values)
+    else:
+        config, decisions = _choose_model(request, source, launch)
+
+    # As for a huge model, until the size is known: the heap would keep gaps as large as it.
+    hardware.tune_allocator(sys.maxsize)
+    plan, backbone = _plan_for_model(config, source, launch)
+    if not launch.stored:
+        earlier_parents = world.on_main(lambda: parents.before_refit(config, plan.dataset))
+        if earlier_parents:
+            plan, backbone = _plan_for_model(config.with_values(earlier_parents), source, launch)
+            plan.dataset.notes.extend(map(parents.BEFORE_REFIT.format, earlier_parents))
+    plan = replace(plan, decisions=decisions)
+
+    if config.distill.teacher and not launch.is_preview:
+        plan = _add_teacher(plan, request, launch)
+
+    def check_on_main() -> None:
+        assert backbone
+        check_batch_size(plan, backbone, launch.ranks)
+
+    world.on_main(check_on_main)
+    return plan, backbone
+
+
+def build_schedule(config: Config, backbone: Backbone, strategy: Strategy) -> Schedule:
+    """Needs no data, so that a typo shows at once. `laid_out` then gives it its epochs."""
+    thaw = config.thaw
+    if config.data.folds:
+        thaw = replace(thaw, least_gain=None)  # a fold's own labels must not steer its training
+    stages = backbone.layout.stages
+    phases = phase_configs(thaw, stages)
+    fits_head = thaw.planner == "auto" or any(
+        phase.solve.lower() != "false" or phase.refit_head for phase in phases
+    )
+    # A BatchNorm that keeps updating would move the features from under a fitted head.
+    can_fit = config.train.update_batchnorm != "all"
+    head = fittable_parameters(backbone) if fits_head and can_fit else ()
+    schedule = Schedule(thaw, phases, config.optim, stages, head)
+    for phase in schedule.phases:
+        check_optimizer(phase.optim, sharded=strategy.shards_parameters)
+    return schedule
+
+
+def laid_out(schedule: Schedule, plan: Plan) -> Schedule:
+    return replace(
+        schedule,
+        steps_per_epoch=plan.sampler.steps_per_epoch,
+        validation_epochs=plan.config.train.validate_every_epochs,
+    )
+
+
+def check_batch_size(plan: Plan, backbone: Backbone, ranks: int) -> None:
+    batch_size = plan.sampler.batch_size
+    train = plan.config.train
+    parts = ranks * train.accumulate
+    minimum = 2 if updatable_norms(backbone.probe, train.update_batchnorm) else 1
+    if batch_size < minimum * parts:
+        raise UserError(
+            f"A batch of {batch_size} image(s) is too small: this model needs {minimum} in each of "
+            f"{parts} part(s), one for every rank and train.accumulate step. data.batch_size "
+            "counts all ranks, and cannot exceed the training split."
+        )
+
+
+# First the model and the image size, from the request or from a search.
+
+
+def _choose_model(request: Config, source: Source, launch: Launch) -> tuple[Config, list[Decision]]:
+    world = launch.world
+    precision = hardware.choose_precision(request.precision, world)
+    task_augmentation = task_class(request.task.name).augmentation_for(source.classes)
+    config = request.with_values(
+        _open_augment_keys(request, task_augmentation)
+        | _head_augmentation(request)
+        | backbone_of_weights(request.model)
+        | _band_values(request, source, world)
+    )
     if not config.needs_search:
-        return Choices(implied | {"search.image_sizes": []})  # so the plan shows that none ran
+        return config.with_values({"search.image_sizes": []}), []  # so the plan shows none ran
+    if launch.is_preview:
+        first_candidate = entries(config)[0][0]
+        return config.with_values({"model": first_candidate}), []
 
     images = pooled(source) if config.data.folds else source
     values, decisions, warnings = world.on_main(
-        lambda: search_model(config, images, budget, precision, world)
+        lambda: search_model(config, images, launch.deadline, precision, world)
     )
     source.warnings.extend(warnings)
-    return Choices(implied | prepare.patch_values(request.with_values(values)) | values, decisions)
+    return config.with_values(_head_augmentation(request.with_values(values)) | values), decisions
+
+
+def _open_augment_keys(request: Config, values: Mapping[str, Any]) -> Values:
+    return {
+        f"augment.{key}": value
+        for key, value in values.items()
+        if getattr(request.augment, key) == "auto"
+    }
+
+
+def _head_augmentation(request: Config) -> Values:
+    return _open_augment_keys(request, head_class(head_kind(request.model)).augmentation)
+
+
+def _band_values(request: Config, source: Source, world: World) -> Values:
+    """The bands of the images that the backbone is built for."""
+    weights = request.model.weights
+    of_weights = None
+    if weights:
+        of_weights = world.on_main(lambda: read_origin(model_path(weights)).preprocessing)
+    bands = choose_bands(source, request, world, of_weights)
+    values: Values = {"data.bands": bands}
+    if bands:  # a band's level is a measurement, which a change of brightness would drown
+        values |= _open_augment_keys(request, {"jitter": 0.0})
+    return values
+
+
+# Then what follows from that model, and from the images as it takes them.
+
+
+def _plan_for_model(config: Config, source: Source, launch: Launch) -> tuple[Plan, Backbone | None]:
+    world = launch.world
+    backbone = None
+
+    def build_on_main() -> tuple[Config, Preprocessing, int]:
+        nonlocal backbone  # it is too large to send to the other ranks
+        backbone = _open_backbone(config, source, launch)
+        resolved = config.with_values(_backbone_values(config, backbone))
+        build_schedule(resolved, backbone, launch.strategy)  # for its checks
+        size = sum(parameter.numel() for parameter in backbone.module.parameters())
+        return resolved, backbone.preprocessing, size
+
+    config, expected, parameter_count = world.on_main(build_on_main)
+    hardware.tune_allocator(parameter_count)
+
+    cache = Cache(config.cache.dir, config.cache.max_gb, world)
+    dataset = _load_dataset(config, source, expected, cache, launch)
+    train_targets = dataset.targets[dataset.splits[TRAIN]]
+    task = create_task(config, dataset.classes, train_targets, source.conventions)
+    if config.thaw.monitor != "select":
+        task.check_metric("thaw.monitor", config.thaw.monitor)
+
+    preprocessing = dataset.preprocessing
+    head = head_class(head_kind(config.model))
+    default_batch_size = head.batch_size(DEFAULT_BATCH_SIZE, preprocessing, launch.ranks)
+    values = {
+        "data.batch_size": config.data.batch_size or default_batch_size,
+        "data.fit": preprocessing.fit,
+        "data.value_range": preprocessing.to_record()["value_range"],
+        "train.update_batchnorm": config.train.update_batchnorm or "thawed",
+        "train.select": task.select,
+        "train.class_weights": task.class_weights,
+    }
+    return Plan(config.with_values(values), dataset, task, cache), backbone
+
+
+def _open_backbone(config: Config, source: Source, launch: Launch) -> Backbone:
+    if launch.stored and launch.stored.has_start:
+        return load_start(launch.stored.folder.start, config.model)
+    if launch.deadline.minutes:
+        with launch.deadline.paused():
+            download_weights(config.model)
+    return new_backbone(config, source.classes, download=not launch.is_preview)
+
+
+def _backbone_values(config: Config, backbone: Backbone) -> Values:
+    values = {}
+    if config.optim.get("lr") == "auto":
+        values["optim.lr"] = backbone.learning_rate
+    if config.thaw.depth_decay == "auto":
+        values["thaw.depth_decay"] = backbone.depth_decay
+    return values
+
+
+def _load_dataset(
+    config: Config, source: Source, expected: Preprocessing, cache: Cache, launch: Launch
+) -> Dataset:
+    """`expected` is the preprocessing that the backbone was trained with."""
+    world = launch.world
+    stored = launch.stored
+    # A copy, as this may run twice and adds to its notes.
+    source = replace(source, notes=list(source.notes), warnings=list(source.warnings))
+    weights = None
+    if config.data.group_look_alikes and not decodes_lazily(source, config):
+        with launch.deadline.paused():
+            weights = world.on_main(lambda: embedder_weights(not launch.is_preview))
+    if stored:
+        earlier = world.on_main(lambda: parents.read_earlier(stored.folder, config, source))
+    else:
+        earlier = Earlier(world.on_main(lambda: parents.seen_by_parents(config)))
+
+    preprocessing = choose_preprocessing(source, expected, config, world)
+    embedder = None
+    if weights:
+        side = world.on_main(lambda: embedder_side(source, preprocessing))
+        embedder = SmallEmbedder(weights, side, world.device)
+    dataset = load_dataset(
+        source, preprocessing, config, cache, world, launch.is_preview, embedder, earlier
+    )
+    has_look_alikes = embedder is not None or earlier.look_alikes is not None
+    if config.data.group_look_alikes and dataset.checks and not has_look_alikes:
+        dataset.warnings.append(_NO_EMBEDDER)
+    return dataset
+
+
+def _add_teacher(plan: Plan, request: Config, launch: Launch) -> Plan:
+    distillation = prepare_distillation(
+        plan.config,
+        plan.dataset,
+        plan.task,
+        plan.cache,
+        launch.deadline,
+        launch.world,
+        requested_augment=None if launch.stored else request.augment,
+    )
+    return replace(
+        plan,
+        config=plan.config.with_values(distillation.values | {"train.refit": "false"}),
+        distillation=distillation,
+        decisions=plan.decisions + distillation.decisions,
+    )

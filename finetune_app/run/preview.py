@@ -1,116 +1,252 @@
-"""`finetune-app plan`: what a run would do, without training."""
+"""What a run says about its plan: as it starts, and in full under `finetune-app plan`."""
 
+import time
+from dataclasses import astuple, dataclass
+
+import numpy as np
 import torch
 
-from finetune_app.auto.search import entries
 from finetune_app.core import hardware, terminal
 from finetune_app.core.config import Config
+from finetune_app.core.deadline import Deadline
 from finetune_app.core.world import World
-from finetune_app.data.look_alikes import Earlier
-from finetune_app.engines.strategy import choose_strategy, choose_units
-from finetune_app.models.build import new_backbone
-from finetune_app.run import prepare
-from finetune_app.run.memory import MemoryEstimate, estimate_memory
-from finetune_app.run.overview import show_data
-from finetune_app.run.parents import before_refit, seen_by_parents
+from finetune_app.data.dataset import Dataset
+from finetune_app.data.samples import SPLITS
+from finetune_app.engines.gathering import keeps_frozen
+from finetune_app.engines.strategy import choose_strategy, choose_units, small_share_warnings
+from finetune_app.models.backbone import Backbone
+from finetune_app.models.probe import updatable_norms
+from finetune_app.run.plan import (
+    Launch,
+    Plan,
+    build_schedule,
+    laid_out,
+    open_labelled_source,
+    resolve,
+)
+from finetune_app.train.optimizer import state_elements
 from finetune_app.train.phases import Phase
 from finetune_app.train.schedule import Schedule
 from finetune_app.train.trunk_plan import CutFinder, TrunkPlanner, gpu_costs
 
+_MAX_CLASS_ROWS = 40  # a longer table would scroll everything else away
+_RAREST_SHOWN = 10
+_BYTES_PER_ELEMENT = 4
 
-def show_plan(config: Config, ranks: int | None) -> None:
+
+@dataclass(frozen=True)
+class _Memory:
+    """Bytes on one rank's device during a step."""
+
+    parameters: float
+    gradients: float
+    optimizer: float
+    gathered: float  # the FSDP units that are whole at one time, with a gradient
+    activations: float
+
+
+def show_plan(request: Config, ranks: int | None) -> None:
+    """What a run on so many ranks would do, without training."""
     gpus = torch.cuda.device_count()
     ranks = ranks or max(1, gpus)
     world = World(device=torch.device("cuda" if gpus else "cpu"))
-    planned = World(size=ranks, local_size=ranks, device=world.device)
-    strategy = choose_strategy(config, planned)
-    hardware.tune(world, config.run.threads)
-    source = prepare.open_labelled_source(config, world)
-    open_choices = ["the model and the image size"] * config.needs_search
-    open_choices += ["the phases after the first"] * (config.thaw.planner == "auto")
-    open_choices += ["how many unlabelled images to add"] * bool(config.distill.unlabelled)
-    open_choices += ["the number of steps"] * bool(config.run.minutes)
-    implied = prepare.implied_values(config, source.classes)
-    implied |= prepare.band_values(config, source, world)
-    config = config.with_values(implied)
-    config = config.with_values({"model": entries(config)[0][0]})
-    backbone = new_backbone(config, source.classes, download=False)
-    config = config.with_values(prepare.backbone_values(config, backbone))
-    schedule = prepare.build_schedule(config, backbone, strategy)
-    weights = prepare.look_alike_weights(config, source, world, download=False)
-    earlier = Earlier(seen_by_parents(config))
-    job = prepare.load_job(config, source, backbone.preprocessing, world, True, weights, earlier)
-    if values := before_refit(config, job.dataset):
-        config = config.with_values(values)
-        earlier = Earlier(seen_by_parents(config))
-        job = prepare.load_job(
-            config, source, backbone.preprocessing, world, True, weights, earlier
-        )
-    prepare.check_batch(job, backbone, ranks)
-    schedule, layout = prepare.laid_out(schedule, job), backbone.layout
+    planned_world = World(size=ranks, local_size=ranks, device=world.device)
+    strategy = choose_strategy(request, planned_world)
+    hardware.tune(world, request.run.threads)
+    launch = Launch(world, ranks, strategy, Deadline(None, time.time()), is_preview=True)
+    plan, backbone = resolve(request, open_labelled_source(request, world), launch)
+    assert backbone
+    schedule = laid_out(build_schedule(plan.config, backbone, strategy), plan)
 
-    show_data(job.dataset)
-    height, width = job.dataset.preprocessing.input_size
-    precision = hardware.choose_precision(config.precision, world, min(height, width))
+    show_data(plan.dataset)
+    height, width = plan.dataset.preprocessing.input_size
+    precision = hardware.choose_precision(plan.config.precision, world, min(height, width))
     size = height if height == width else f"{height} x {width}"
     terminal.say(
         f"{backbone.architecture.name} at {size} px "
-        f"on {ranks} rank(s) with {strategy.name} in {precision}; {job.sampler.steps_per_epoch} "
-        f"steps of {job.sampler.batch_size} images an epoch."
+        f"on {ranks} rank(s) with {strategy.name} in {precision}; {plan.sampler.steps_per_epoch} "
+        f"steps of {plan.sampler.batch_size} images an epoch."
     )
-    sizes = {stage.name: sum(stage.parameters.values()) for stage in layout.stages}
-    terminal.show_table(
-        ["Stage", "Parameters", "Modules"],
-        [[s.name, f"{sizes[s.name]:,}", ", ".join(s.modules)] for s in layout.stages],
-    )
-    cuts = CutFinder(backbone.module, layout.stages, backbone.probe)
-    planner = TrunkPlanner(config, job.dataset, cuts, gpu_costs(backbone.module, world))
-    plans = planner.plans(schedule)
-    images = job.sampler.batch_size / ranks / config.train.accumulate
-    for phase, span, plan in zip(schedule.phases, schedule.spans(), plans, strict=True):
-        frozen = schedule.frozen_stages(phase)
-        memory = estimate_memory(
-            config, backbone, phase, frozen, strategy.shard_size, images, precision, world.device
-        )
-        cut = planner.cut(plan)
-        disk = f"; {planner.size(cut, plan.views or 0) / 1e6:,.0f} MB on disk" if cut else ""
-        _show_phase(schedule, phase, span, memory, plan.why + disk)
-    if never := schedule.never_thawed():
-        terminal.say(f"Never thawed: {', '.join(never)}.")
-
+    _show_stages(backbone)
+    _show_phases(plan, backbone, schedule, launch, precision)
     if strategy.shards_parameters:
-        units = choose_units(backbone.module, layout.stages, layout.blocks, config.wrap)
-        units["(root)"] = sum(sizes.values()) - sum(units.values())
-        terminal.say(f"FSDP units under wrap={config.wrap.policy}:")
-        terminal.show_table(["Unit", "Parameters"], [[name, f"{n:,}"] for name, n in units.items()])
-    if open_choices:
-        terminal.say(
-            f"This is a first guess. A run measures, and chooses {'; '.join(open_choices)}."
-        )
+        _show_units(plan.config, backbone)
+    if choices := _open_choices(request):
+        terminal.say(f"This is a first guess. A run measures, and chooses {'; '.join(choices)}.")
     # Last, where they are seen.
-    for note in prepare.notes_for(job, backbone):
+    for note in notes_for(plan, backbone):
         terminal.say(note)
-    for warning in prepare.warnings_for(job, backbone, schedule, planned):
+    for warning in warnings_for(plan, backbone, schedule, planned_world):
         terminal.say(f"Warning: {warning}")
 
 
-def _show_phase(
-    schedule: Schedule, phase: Phase, span: range, memory: MemoryEstimate, trunk: str
+def notes_for(plan: Plan, backbone: Backbone) -> list[str]:
+    notes = [*plan.dataset.notes, *backbone.notes, *plan.task.notes]
+    if folds := plan.config.data.folds:
+        notes.append(
+            f"{folds} models are trained, each without one fold, and then the shipped one on all."
+        )
+    return notes
+
+
+def warnings_for(plan: Plan, backbone: Backbone, schedule: Schedule, world: World) -> list[str]:
+    train = plan.config.train
+    norms_update = bool(updatable_norms(backbone.probe, train.update_batchnorm))
+    return [
+        *plan.dataset.warnings,
+        *backbone.warnings,
+        *schedule.warnings(plan.config.run.max_steps),
+        *small_share_warnings(plan.sampler.batch_size, train, norms_update, world),
+    ]
+
+
+def show_data(dataset: Dataset) -> None:
+    """A table of each class's images, or each number's range, in each split."""
+    splits = [split for split in SPLITS if len(dataset.splits[split])]
+    targets = [dataset.targets[dataset.splits[split]] for split in splits]
+    counts = [dataset.counts(split) for split in splits]
+    is_number = dataset.source.labels.numbers
+    class_count = len(dataset.classes)
+
+    heading = "Target" if is_number.any() else "Class"
+    shown = np.arange(class_count)[:_MAX_CLASS_ROWS]
+    if class_count > _MAX_CLASS_ROWS and not is_number.all():
+        heading = "Rarest classes"
+        shown = np.argsort(counts[0], kind="stable")[:_RAREST_SHOWN]
+
+    rows = []
+    for output in shown.tolist():
+        if is_number[output]:
+            cells = [_range_text(of_split[:, output]) for of_split in targets]
+        else:
+            cells = [str(int(of_split[output])) for of_split in counts]
+        rows.append([dataset.classes[output], *cells])
+    total = "images" if is_number.any() else f"all {class_count} classes"
+    rows.append([total, *(str(len(of_split)) for of_split in targets)])
+    terminal.show_table([heading, *(split.capitalize() for split in splits)], rows)
+    if dataset.images.streams:
+        terminal.say("The decoded images do not fit the cache, so they stream from their files.")
+
+
+def _range_text(values: np.ndarray) -> str:
+    values = values[~np.isnan(values)]
+    return f"{values.min():.4g} to {values.max():.4g}" if len(values) else "unknown"
+
+
+def _open_choices(request: Config) -> list[str]:
+    choices = []
+    if request.needs_search:
+        choices.append("the model and the image size")
+    if request.thaw.planner == "auto":
+        choices.append("the phases after the first")
+    if request.distill.unlabelled:
+        choices.append("how many unlabelled images to add")
+    if request.run.minutes:
+        choices.append("the number of steps")
+    return choices
+
+
+def _parameter_counts(backbone: Backbone) -> dict[str, int]:
+    stages = backbone.layout.stages
+    return {name: count for stage in stages for name, count in stage.parameters.items()}
+
+
+def _show_stages(backbone: Backbone) -> None:
+    rows = [
+        [stage.name, f"{sum(stage.parameters.values()):,}", ", ".join(stage.modules)]
+        for stage in backbone.layout.stages
+    ]
+    terminal.show_table(["Stage", "Parameters", "Modules"], rows)
+
+
+def _show_units(config: Config, backbone: Backbone) -> None:
+    layout = backbone.layout
+    units = choose_units(backbone.module, layout.stages, layout.blocks, config.wrap)
+    units["(root)"] = sum(_parameter_counts(backbone).values()) - sum(units.values())
+    terminal.say(f"FSDP units under wrap={config.wrap.policy}:")
+    terminal.show_table(["Unit", "Parameters"], [[name, f"{n:,}"] for name, n in units.items()])
+
+
+def _show_phases(
+    plan: Plan, backbone: Backbone, schedule: Schedule, launch: Launch, precision: str
 ) -> None:
-    record = schedule.open_record(phase, span.start)
-    length = f"{len(span)} steps ({len(span) / schedule.steps_per_epoch:.3g} epochs)"
-    if phase.config.patience:
-        length = f"until {phase.config.patience} validation(s) bring no gain, at most {length}"
-    rates = ", ".join(f"{group.stage} {group.peak_lr:.2g}" for group in phase.groups)
-    if phase.solves:
-        length, rates = "fitted directly, in one step", "none"
-    total = sum(sum(stage.parameters.values()) for stage in schedule.stages)
-    parts = ", ".join(f"{size / 1e6:.1f} MB {name}" for name, size in vars(memory).items() if size)
-    terminal.say(
-        f"Phase {phase.index}, {phase.name}: {length}\n"
-        f"  trains {', '.join(record.stages)}: {record.trainable_parameters:,} of {total:,} "
-        "parameters\n"
-        f"  peak learning rates: {rates}\n"
-        f"  peak memory per rank, about {memory.peak / 1e6:,.0f} MB: {parts}\n"
-        f"  trunk cache {trunk}\n"
+    cuts = CutFinder(backbone.module, backbone.layout.stages, backbone.probe)
+    gpu = gpu_costs(backbone.module, launch.world)
+    trunk_planner = TrunkPlanner(plan.config, plan.dataset, cuts, gpu)
+    trunk_plans = trunk_planner.plans(schedule)
+    images_per_pass = plan.sampler.batch_size / launch.ranks / plan.config.train.accumulate
+    total = sum(_parameter_counts(backbone).values())
+
+    for phase, span, trunk in zip(schedule.phases, schedule.spans(), trunk_plans, strict=True):
+        length = f"{len(span)} steps ({len(span) / schedule.steps_per_epoch:.3g} epochs)"
+        rates = ", ".join(f"{group.stage} {group.peak_lr:.2g}" for group in phase.groups)
+        if phase.solves:
+            length = "fitted directly, in one step"
+            rates = "none"
+        elif phase.config.patience:
+            length = f"until {phase.config.patience} validation(s) bring no gain, at most {length}"
+
+        per_image = _activation_bytes(plan.config, backbone, schedule.frozen_stages(phase))
+        share = 1 if precision == "fp32" else 0.6  # norms keep fp32
+        memory = _memory(plan.config, backbone, phase, launch, per_image * images_per_pass * share)
+        shares = [f"{size / 1e6:.1f} MB {name}" for name, size in vars(memory).items() if size]
+        cache = trunk.why
+        if cut := trunk_planner.cut(trunk):
+            cache += f"; {trunk_planner.size(cut, trunk.views or 0) / 1e6:,.0f} MB on disk"
+
+        record = schedule.open_record(phase, span.start)
+        terminal.say(
+            f"Phase {phase.index}, {phase.name}: {length}\n"
+            f"  trains {', '.join(record.stages)}: {record.trainable_parameters:,} of {total:,} "
+            "parameters\n"
+            f"  peak learning rates: {rates}\n"
+            f"  peak memory per rank, about {sum(astuple(memory)) / 1e6:,.0f} MB: "
+            f"{', '.join(shares)}\n"
+            f"  trunk cache {cache}\n"
+        )
+    if never_thawed := schedule.never_thawed():
+        terminal.say(f"Never thawed: {', '.join(never_thawed)}.")
+
+
+def _activation_bytes(config: Config, backbone: Backbone, frozen_stages: int) -> float:
+    """What one image holds for the backward pass, in fp32."""
+    layout = backbone.layout
+    saved = backbone.probe.activation_bytes
+    by_stage = [sum(saved.get(module, 0) for module in stage.modules) for stage in layout.stages]
+    total = float(sum(by_stage[frozen_stages:]))
+    if config.engine.activation_checkpointing:
+        # One block in full, and the input of each, which is about a tenth of what it saves.
+        largest_block = max((saved.get(block, 0) for block in layout.blocks), default=0)
+        total = min(total, largest_block + total / 10)
+    return max(total, max(by_stage) / 4)  # frozen stages need room to run, too
+
+
+def _memory(
+    config: Config, backbone: Backbone, phase: Phase, launch: Launch, activations: float
+) -> _Memory:
+    counts = _parameter_counts(backbone)
+    total = sum(counts.values())
+    trainable = sum(counts[name] for name in phase.trainable)
+    frozen = total - trainable
+    shard_size = launch.strategy.shard_size
+
+    gathered = 0
+    if shard_size > 1:
+        layout = backbone.layout
+        units = choose_units(backbone.module, layout.stages, layout.blocks, config.wrap).values()
+        largest_unit = max(units, default=0)
+        # The root, one unit and its gradient, and the next unit on its way.
+        gathered = total - sum(units) + 3 * largest_unit
+        if config.engine.sharding == "grad_op":
+            gathered = total
+        if keeps_frozen(config.engine, _BYTES_PER_ELEMENT * frozen, launch.world.device):
+            gathered = min(total + largest_unit, gathered + frozen)
+
+    bytes_on_device = 0 if config.engine.cpu_offload else _BYTES_PER_ELEMENT / shard_size
+    return _Memory(
+        parameters=total * bytes_on_device,
+        gradients=trainable * bytes_on_device,
+        optimizer=trainable * state_elements(phase.optim) * bytes_on_device,
+        gathered=gathered * _BYTES_PER_ELEMENT,
+        activations=activations,
     )

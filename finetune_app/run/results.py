@@ -1,8 +1,13 @@
-"""What a run leaves about its best model: scores, calibration, thresholds and worst mistakes."""
+"""What a run leaves about its best model: scores, calibration, thresholds, novelty and mistakes.
 
-import csv
+Each follows from `Predictions` of held-out images: the validation split's, or those of all folds.
+All ranks call these functions.
+"""
+
 import io
 import time
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,190 +15,238 @@ import torch
 
 from finetune_app.core.config import RunConfig
 from finetune_app.core.deadline import NOVELTY_SECONDS
-from finetune_app.core.errors import TrainingError
-from finetune_app.core.files import as_text, write_record, write_text
+from finetune_app.core.files import write_record, write_text
 from finetune_app.core.run_folder import RunFolder
 from finetune_app.data.dataset import Dataset
 from finetune_app.data.samples import TEST, TRAIN, VALIDATION
 from finetune_app.extras.review.pictures import thumbnail
-from finetune_app.models.novelty import Novelty, Observed, pixel_statistics
-from finetune_app.tasks import calibration as thresholds
-from finetune_app.tasks.task import Scores, Task
+from finetune_app.inference.predict import write_table
+from finetune_app.models.novelty import UNFAMILIAR_ABOVE, Novelty, Observed, pixel_statistics
+from finetune_app.run.assemble import Setup
+from finetune_app.tasks import predictions
+from finetune_app.tasks.predictions import Predictions
+from finetune_app.tasks.task import Question, Scores, Task
 from finetune_app.train.best_model import BestModel
-from finetune_app.train.trainer import Trainer
+from finetune_app.train.head_fit import fittable_parameters
 
 _MISTAKES_KEPT = 24
 # With more classes come more images, so all of their logits would grow with the square.
-_MOST_LOGITS, _FEWEST_IMAGES = 10_000_000, 1000
-_FEWEST_CLUSTERED, _MOST_CLUSTERED = 64, 2048  # training images that novelty learns from
-_PIXELS_SAMPLED = 256
+_MAX_LOGITS = 10_000_000
+_ALWAYS_KEPT_IMAGES = 1000  # these also set the scale of novelty
+# Novelty clusters the features of so many training images, and reads the pixels of fewer.
+_MIN_CLUSTERED = 64
+_MAX_CLUSTERED = 2048
+_PIXEL_BATCHES = 16
+_PIXEL_BATCH_SIZE = 16
+
+Summary = dict[str, Any]
 
 
-class PixelStatistics:
-    """What novelty reads from the pixels of the images with these numbers, computed once each."""
+@dataclass(frozen=True)
+class OutOfFold:
+    """Each image's prediction by the model that never saw it, in the order of their numbers."""
 
-    def __init__(self, dataset: Dataset) -> None:
-        self._dataset, self._known = dataset, dict[int, torch.Tensor]()
-
-    def __call__(self, indices: np.ndarray) -> torch.Tensor:
-        images, view = self._dataset.images, self._dataset.preprocessing.centre_view
-        new = np.setdiff1d(indices, list(self._known))
-        step = self._dataset.preprocessing.at_once(16)
-        for part in (new[start : start + step] for start in range(0, len(new), step)):
-            rows = pixel_statistics(view(images.read(part)))
-            self._known.update(zip(part.tolist(), rows, strict=True))
-        return torch.stack([self._known[index] for index in indices.tolist()])
+    predictions: Predictions
+    novelty: np.ndarray  # among the images of its own fold
+    signs: np.ndarray  # what the shipped model's novelty is ranked among
+    summaries: Mapping[int, Summary]  # each fold's, by its number
 
 
-def best_model(trainer: Trainer) -> BestModel:
-    if not trainer.progress.best:
-        raise TrainingError("No validation had a finite loss, so there is no model to keep.")
-    cuts, head = trainer.trunk_planner.cuts, trainer.parts.backbone.probe.head[-1]
-    phase = trainer.schedule.phases[trainer.progress.phase_of(trainer.progress.best.step)]
-    is_fitted = phase.solves or trainer.progress.best.has_new_head
-    return BestModel(trainer.state, trainer.evaluator, trainer.trunk, cuts, head, is_fitted)
+def wants_refit(setup: Setup, best: BestModel) -> bool:
+    """Whether the shipped head is fitted on the validation images too."""
+    dataset = setup.plan.dataset
+    config = setup.plan.config
+    is_users_split = dataset.source.splits[dataset.splits[VALIDATION]].any()
+    if is_users_split or dataset.folds.any():
+        return False
+    if config.train.refit.lower() == "auto":
+        wanted = best.has_fitted_head and config.thaw.planner == "auto"
+    else:
+        wanted = config.train.refit.lower() == "true"
+    return wanted and bool(fittable_parameters(setup.backbone))
 
 
-def split_scores(table: np.ndarray, split: str, dataset: Dataset, task: Task) -> Scores:
-    """`table` has a row for each of the split's `scored` images."""
-    members = dataset.scored[split]
-    families = dataset.families[members]
-    return task.judged_scores(table, dataset.targets[members], families) | {
+def score_with_validation(
+    best: BestModel, refit: bool, setup: Setup, folder: RunFolder
+) -> tuple[Summary, Novelty]:
+    """This calibrates the task, so the final model folder and validation scores come after it."""
+    if refit and not best.has_fitted_head:  # what is scored must be of the kind that ships
+        best.replace_head()
+
+    # The pass that calibration needs also gives novelty the features of its first images.
+    first, rest = np.split(_sample(best.dataset, VALIDATION), [_ALWAYS_KEPT_IMAGES])
+    started = time.perf_counter()
+    with_features = best.logits_and_features(VALIDATION, first)
+    seconds_per_image = (time.perf_counter() - started) / len(first)
+    held_out = with_features
+    if len(rest):
+        held_out = predictions.concatenate([with_features, _validation_logits(best, rest)])
+
+    calibration = _calibrate(best, held_out, folder)
+    limits = setup.plan.config.run
+    count = best.world.on_main(lambda: images_to_cluster(limits, seconds_per_image))
+    novelty = fit_novelty(best, count, with_features, setup)
+    if refit:
+        best.refit()
+    test = _score_test(best, held_out, VALIDATION, folder)
+    return {"calibration": calibration, "test": test, "refit": refit}, novelty
+
+
+def score_with_folds(
+    best: BestModel, out_of_fold: OutOfFold, setup: Setup, folder: RunFolder
+) -> tuple[Summary, Novelty]:
+    """For a model that has no validation images of its own. `seconds` are those of the folds."""
+    dataset = best.dataset
+    task = best.task
+    everything = out_of_fold.predictions
+
+    # Before calibration, as in the folds. Two training images stand in for held-out ones, until
+    # the folds' take their place.
+    stand_ins = best.logits_and_features(TRAIN, np.arange(2))
+    novelty = fit_novelty(best, out_of_fold.summaries[1]["clustered"], stand_ins, setup)
+    novelty.rank_among(torch.from_numpy(out_of_fold.signs))
+
+    held_out = everything.take(_sample(dataset, VALIDATION))
+    calibration = _calibrate(best, held_out, folder)
+    test = _score_test(best, held_out, "out-of-fold", folder)
+    best.world.on_main(lambda: write_text(folder.out_of_fold, _as_csv(out_of_fold, dataset, task)))
+
+    pooled = split_scores(task, everything, dataset, VALIDATION)
+    folds = []
+    for number, fold_summary in out_of_fold.summaries.items():
+        rows = everything.take(dataset.folds[everything.indices] == number)
+        facts = {key: fold_summary[key] for key in ("fold", "model", "step", "seconds")}
+        folds.append(facts | predictions.scores_of_part(task, rows))
+    summary = {
+        "calibration": calibration,
+        "test": test,
+        "refit": False,
+        "searched": False,  # no score has steered this model's training
+        "seconds": sum(fold["seconds"] for fold in folds),
+        "validation": {"step": best.step, **pooled},
+        "cross_validation": pooled | {"folds": folds},
+    }
+    return summary, novelty
+
+
+def split_scores(task: Task, scored: Predictions, dataset: Dataset, split: str) -> Scores:
+    """The scores of a whole split, and what a reader needs to know to trust them."""
+    return predictions.judged_scores(task, scored) | {
         "left_out": len(dataset.left_out.get(split, ())),
-        "groups": len(np.unique(families)),
+        "groups": len(np.unique(scored.groups)),
         "look_alikes": len(dataset.look_alikes_across(split)),
-        "learned_before": int(dataset.relations.was_learned[members].sum()),
+        "learned_before": int(dataset.relations.was_learned[scored.indices].sum()),
     }
 
 
-def score_best_model(
-    best: BestModel, limits: RunConfig, folder: RunFolder, refit: bool
-) -> dict[str, Any]:
-    """Fields for the summary. All ranks call it.
-
-    It calibrates the task and fits novelty, so the model folder and the validation scores come
-    after it.
-    """
-    dataset, world = best.evaluator.dataset, best.evaluator.world
-    if refit and not best.has_fitted_head:  # what is scored must be of the kind that ships
-        best.replace_head()
-    # The pass that calibration needs also gives novelty the features of its first images.
-    first, rest = np.split(sample_of(dataset, VALIDATION), [_FEWEST_IMAGES])
-    started = time.perf_counter()
-    outputs = best.outputs(VALIDATION, first)
-    pace = (time.perf_counter() - started) / len(first)
-    logits = outputs[0].numpy()
-    if len(rest):
-        keeps = best.evaluator.task.keeps_logits
-        more = best.table(VALIDATION)[rest] if keeps else best.logits(VALIDATION, rest)
-        logits = np.concatenate([logits, more.numpy()])
-    indices = dataset.splits[VALIDATION][np.concatenate([first, rest])]
-    calibration = calibrate(best, logits, indices, folder)
-    count = world.on_main(lambda: images_to_cluster(limits, pace))
-    novelty = fit_novelty(best, count, indices[: len(first)], outputs, PixelStatistics(dataset))
-    best.state.novelty = novelty.to_arrays()
-    if refit:
-        best.refit()
-    test = score_test(best, VALIDATION, logits, indices, folder)
-    return {"calibration": calibration, "test": test, "refit": refit}
-
-
-def calibrate(
-    best: BestModel, logits: np.ndarray, indices: np.ndarray, folder: RunFolder
-) -> Scores | None:
-    """On the logits of held-out images, from which the thresholds also come."""
-    task, world = best.evaluator.task, best.evaluator.world
-    targets = best.evaluator.dataset.targets[indices]
-    calibration = task.calibrate(logits, targets)
-    if not task.numbers.all():
-        table = _threshold_table(task.values(logits), targets, task)
-        world.on_main(lambda: write_text(folder.thresholds, table))
-    return calibration and calibration | {"samples": len(indices)}
-
-
-def score_test(
-    best: BestModel, shown: str, logits: np.ndarray, indices: np.ndarray, folder: RunFolder
-) -> Scores | None:
-    """Writes the test split's worst mistakes, or without one those of these held-out images."""
-    dataset, task, world = best.evaluator.dataset, best.evaluator.task, best.evaluator.world
-    test = None
-    if len(dataset.splits[TEST]):
-        shown, sample = TEST, np.sort(sample_of(dataset, TEST))
-        logits, indices = best.logits(TEST, sample).numpy(), dataset.splits[TEST][sample]
-        is_whole = len(sample) == len(dataset.splits[TEST])
-        rows = (
-            task.table(logits, dataset.targets[indices]) if is_whole else best.table(TEST).numpy()
-        )
-        test = split_scores(rows, TEST, dataset, task)
-
-    def write_mistakes() -> None:
-        mistakes = _mistakes(task.values(logits), indices, dataset, task)
-        write_record(folder.mistakes, {"split": shown, "mistakes": mistakes})
-
-    world.on_main(write_mistakes)
-    return test
-
-
-def sample_of(dataset: Dataset, split: str) -> np.ndarray:
-    """Positions among the `scored` images, in a random order, of those whose logits are kept."""
-    positions = np.random.default_rng(0).permutation(len(dataset.scored[split]))
-    return positions[: max(_FEWEST_IMAGES, _MOST_LOGITS // len(dataset.classes))]
-
-
-def images_to_cluster(limits: RunConfig, pace: float) -> int:
-    """`pace` is the seconds for one. They are nearly free where the trunk is cached."""
+def images_to_cluster(limits: RunConfig, seconds_per_image: float) -> int:
+    """They are nearly free where the trunk is cached."""
     if limits.minutes:
-        return int(np.clip(NOVELTY_SECONDS / pace, _FEWEST_CLUSTERED, _MOST_CLUSTERED))
-    return _MOST_CLUSTERED // 8 if limits.max_steps else _MOST_CLUSTERED
+        return int(np.clip(NOVELTY_SECONDS / seconds_per_image, _MIN_CLUSTERED, _MAX_CLUSTERED))
+    return _MAX_CLUSTERED // 8 if limits.max_steps else _MAX_CLUSTERED
 
 
-def fit_novelty(
-    best: BestModel,
-    count: int,
-    held_out: np.ndarray,
-    outputs: tuple[torch.Tensor, torch.Tensor],
-    pixels: PixelStatistics,
-) -> Novelty:
-    """From `count` training images, scaled on the `outputs` of the images `held_out`."""
-    dataset, task = best.evaluator.dataset, best.evaluator.task
-    positions = np.random.default_rng(0).permutation(len(dataset.splits[TRAIN]))
-    features = best.outputs(TRAIN, positions[:count])[1]
+def fit_novelty(best: BestModel, count: int, held_out: Predictions, setup: Setup) -> Novelty:
+    """From `count` training images, and scaled on the held-out ones, which have features."""
+    train = best.dataset.splits[TRAIN]
+    positions = np.random.default_rng(0).permutation(len(train))
+    features = best.logits_and_features(TRAIN, positions[:count]).features.nan_to_num(0, 0, 0)
 
     def fit() -> Novelty:
-        sampled = 16 * dataset.preprocessing.at_once(_PIXELS_SAMPLED // 16)
-        usual = pixels(dataset.splits[TRAIN][positions[:sampled]])
-        seen = Observed(*outputs, pixels(held_out))
-        return Novelty.fit(features.nan_to_num(0, 0, 0), usual, seen, best.head, task.softmax_scale)
+        pixel_count = _PIXEL_BATCHES * best.dataset.preprocessing.at_once(_PIXEL_BATCH_SIZE)
+        pixels = _pixel_statistics(train[positions[:pixel_count]], setup)
+        scale = best.task.softmax_scale
+        return Novelty.fit(features, pixels, observed(held_out, setup), best.feature_layer, scale)
 
-    return best.evaluator.world.on_main(fit)
+    return best.world.on_main(fit)
 
 
-def _threshold_table(probabilities: np.ndarray, targets: np.ndarray, task: Task) -> str:
-    table = csv.writer(text := io.StringIO())
-    table.writerow(thresholds.COLUMNS)
-    names = [as_text(name) for name in task.classes]
-    targets = np.where(task.numbers, np.nan, targets) if task.numbers.any() else targets
-    table.writerows(thresholds.threshold_rows(probabilities, targets, names))
+def observed(held_out: Predictions, setup: Setup) -> Observed:
+    """All that novelty looks at."""
+    pixels = _pixel_statistics(held_out.indices, setup)
+    return Observed(torch.from_numpy(held_out.logits), held_out.features, pixels)
+
+
+def _pixel_statistics(indices: np.ndarray, setup: Setup) -> torch.Tensor:
+    dataset = setup.plan.dataset
+    computed = setup.pixel_statistics
+    missing = np.setdiff1d(indices, list(computed))
+    batch_size = dataset.preprocessing.at_once(_PIXEL_BATCH_SIZE)
+    for start in range(0, len(missing), batch_size):
+        batch = missing[start : start + batch_size]
+        rows = pixel_statistics(dataset.preprocessing.centre_view(dataset.images.read(batch)))
+        computed.update(zip(batch.tolist(), rows, strict=True))
+    return torch.stack([computed[index] for index in indices.tolist()])
+
+
+def _sample(dataset: Dataset, split: str) -> np.ndarray:
+    """Positions among the `scored` images, in a random order, of those whose logits are kept."""
+    positions = np.random.default_rng(0).permutation(len(dataset.scored[split]))
+    return positions[: max(_ALWAYS_KEPT_IMAGES, _MAX_LOGITS // len(dataset.classes))]
+
+
+def _validation_logits(best: BestModel, positions: np.ndarray) -> Predictions:
+    if not best.task.keeps_logits:
+        return best.logits(VALIDATION, positions)
+    stored = best.reduced(VALIDATION).take(positions)  # which saves a pass
+    return Predictions.of(best.dataset, stored.indices, logits=stored.reduced)
+
+
+def _calibrate(best: BestModel, held_out: Predictions, folder: RunFolder) -> Scores | None:
+    calibration = predictions.calibrate(best.task, held_out)
+    if not best.task.numbers.all():
+        table = predictions.thresholds_csv(best.task, held_out)
+        best.world.on_main(lambda: write_text(folder.thresholds, table))
+    return calibration
+
+
+def _score_test(
+    best: BestModel, held_out: Predictions, held_out_name: str, folder: RunFolder
+) -> Scores | None:
+    """Also writes the test split's worst mistakes, or without one those of the held-out images."""
+    dataset = best.dataset
+    if not len(dataset.splits[TEST]):
+        best.world.on_main(lambda: _write_mistakes(best, held_out, held_out_name, folder))
+        return None
+    sample = best.logits(TEST, np.sort(_sample(dataset, TEST)))
+    whole = sample if len(sample) == len(dataset.splits[TEST]) else best.reduced(TEST)
+    best.world.on_main(lambda: _write_mistakes(best, sample, TEST, folder))
+    return split_scores(best.task, whole, dataset, TEST)
+
+
+def _write_mistakes(best: BestModel, scored: Predictions, split: str, folder: RunFolder) -> None:
+    dataset = best.dataset
+    mistakes = [
+        {
+            "name": dataset.name(mistake.image),
+            "index": mistake.image,
+            "output": mistake.output,
+            "label": dataset.source.label(mistake.image),
+            "predicted": mistake.predicted,
+            "confidence": mistake.confidence,
+            "thumbnail": thumbnail(dataset.original(mistake.image)),
+        }
+        for mistake in predictions.worst_mistakes(best.task, scored, _MISTAKES_KEPT)
+    ]
+    write_record(folder.mistakes, {"split": split, "mistakes": mistakes})
+
+
+def _as_csv(out_of_fold: OutOfFold, dataset: Dataset, task: Task) -> str:
+    answer = task.answerer(Question())
+    indices = out_of_fold.predictions.indices.tolist()
+    values = task.values(out_of_fold.predictions.logits)
+    novelties = out_of_fold.novelty.astype(float).round(6).tolist()
+    rows = (
+        {
+            "path": dataset.name(index),
+            "fold": int(dataset.folds[index]),
+            "truth": dataset.source.label(index),
+            **answer(row),
+            "novelty": novelty,
+            "unfamiliar": novelty > UNFAMILIAR_ABOVE,
+        }
+        for index, row, novelty in zip(indices, values, novelties, strict=True)
+    )
+    text = io.StringIO()
+    write_table(rows, text)
     return text.getvalue()
-
-
-def _mistakes(
-    values: np.ndarray, indices: np.ndarray, dataset: Dataset, task: Task
-) -> list[dict[str, Any]]:
-    errors = task.errors(values, dataset.targets[indices])
-    worst = np.argsort(-errors.max(1), kind="stable")[:_MISTAKES_KEPT]
-    mistakes = []
-    for row in worst[errors[worst].max(1) > 0]:
-        index, output = int(indices[row]), int(errors[row].argmax())
-        mistakes.append(
-            {
-                "name": dataset.name(index),
-                "index": index,
-                "output": output,
-                "label": dataset.source.label(index),
-                "predicted": task.describe(values[row]),
-                "confidence": None if task.numbers[output] else float(errors[row, output]),
-                "thumbnail": thumbnail(dataset.original(index)),
-            }
-        )
-    return mistakes

@@ -4,16 +4,16 @@ The model is already safe when this starts, so a part that fails becomes a note 
 """
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 
 from finetune_app.core import terminal
-from finetune_app.core.config import Config
 from finetune_app.core.deadline import Deadline
 from finetune_app.core.errors import Interrupted, first_line
 from finetune_app.core.files import read_record, write_record
@@ -22,155 +22,184 @@ from finetune_app.core.world import World
 from finetune_app.data.augment import Augmenter
 from finetune_app.data.dataset import Dataset
 from finetune_app.data.samples import SPLITS, TRAIN
-from finetune_app.extras.review.gallery import (
-    heat_of_mistakes,
-    look_alike_families,
-    spots_found,
-    training_views,
-)
-from finetune_app.extras.review.labels import (
-    filled_in,
-    learning_curve,
-    review_labels,
-    write_suspects,
-)
+from finetune_app.extras.review import gallery, labels
 from finetune_app.inference.predictor import Predictor
-from finetune_app.models.heads.head import design_of
-from finetune_app.tasks.task import Task
+from finetune_app.run.assemble import Setup
+from finetune_app.tasks.predictions import Predictions, concatenate
 from finetune_app.train.best_model import BestModel
 
-T = TypeVar("T")
+# Past these, the labels of a sample are checked.
+_MAX_TRAINING_IMAGES = 50_000
+_MAX_HELD_OUT_IMAGES = 5_000
+_MAX_LOGITS = 50_000_000
+_SHORT_RUN_SHARE = 0.1  # of those, for a run that may have seen only a small part of its images
+_MIN_IMAGES = 100  # however short the time
 
-# Past these, a sample of the images is checked.
-_MOST_TRAINING, _MOST_HELD_OUT, _MOST_PREDICTIONS = 50_000, 5_000, 50_000_000
-# The share of those for a run that may have seen only a small part of its images.
-_SHORT_RUN, _FEWEST = 0.1, 100
 # Heat maps run on the CPU, and may take this share of the training time, within these seconds.
-_HEAT_SHARE, _HEAT_SECONDS, _HEAT_MOST_BYTES = 0.04, (1, 30), 1.5e9
+_HEAT_SHARE = 0.04
+_HEAT_SECONDS = (1, 30)
+_HEAT_MAX_MODEL_BYTES = 1.5e9
+
 _JUDGED_BY_ITSELF = (
     "The labels were judged by the trained model, which believes most of those that it learned "
     "from. With data.folds, each is judged by a model that never saw it."
 )
 
+Review = dict[str, Any]
+
 
 def review_run(
-    best: BestModel,
-    dataset: Dataset,
-    task: Task,
-    config: Config,
-    folder: RunFolder,
-    budget: Deadline,
-    world: World,
-    out_of_fold: np.ndarray | None = None,
+    best: BestModel, setup: Setup, folder: RunFolder, out_of_fold: Predictions | None
 ) -> None:
-    """Writes suspects.csv and review.json. All ranks call it, once model/ is written.
-
-    `out_of_fold` has the logits of the training split, from a run with folds.
-    """
-    review: dict[str, Any] = {"notes": []}
-
-    @contextmanager
-    def part(name: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            review["notes"].append(note := f"{name} failed: {first_line(error)}")
-            terminal.say(f"Warning: {note}")
-
-    first = best.state.progress.phases[0].trunk
-    pace = 0.0 if first and first.cached_stages else dataset.images.reading_seconds
-    affordable = world.on_main(lambda: budget.review_seconds * world.size / max(pace, 1e-9))
-    positions = _sample(dataset, config, max(affordable, _FEWEST))
-    head = design_of(best.evaluator.engine.modules[""])
+    """Writes suspects.csv and review.json. All ranks call it, once model/ is written."""
+    dataset = best.dataset
+    config = setup.plan.config
+    head = setup.backbone.architecture.head
     is_local = bool(head and head.is_local)
 
-    def measure() -> tuple[torch.Tensor, np.ndarray | None]:
-        known = None if out_of_fold is None else out_of_fold[positions[TRAIN]]
-        if is_local:  # a frozen head on mean features is blind to what this head is for
-            own = torch.cat([best.logits(*chosen) for chosen in positions.items()]).numpy()
-            known = own if known is None else filled_in(known, own)
-        return torch.cat([best.features(*chosen) for chosen in positions.items()]), known
-
-    measured = _on_all_ranks(measure, world, f"{world.attempt}/review/{folder.path}")
-    if not world.is_main:
-        return
-    frozen = None
-    with part("The search for wrong labels"):
-        write_suspects(folder.suspects, [])
-        if isinstance(measured, Exception):
-            raise measured
-        features, known = measured
-        if is_local and out_of_fold is None:
-            review["notes"].append(_JUDGED_BY_ITSELF)
-        members = {split: dataset.splits[split][chosen] for split, chosen in positions.items()}
-        found, frozen = review_labels(dataset, task, members, features, known, folder.suspects)
-        review |= found
-        if len(features) < (total := sum(map(len, dataset.splits.values()))):
-            review["notes"].append(f"Labels were checked in a sample of the {total:,} images.")
-        terminal.say(
-            f"{review['suspect_count']:,} label(s) in doubt by estimate, and "
-            f"{review['duplicate_count']:,} look-alike(s) across the split: {folder.suspects}"
-        )
-    with part("Drawing look-alikes"):
-        review |= look_alike_families(dataset)
-    with part("The learning curve"):
-        review["learning_curve"] = learning_curve(task, frozen) if frozen and not is_local else None
-    with part("Drawing training images"):
-        augmenter = Augmenter(config.augment, dataset.preprocessing, config.seed)
-        review["training_views"] = training_views(dataset, augmenter)
-    with part("Drawing heat maps"):
-        key = "spots" if is_local else "heat_maps"
-        review[key] = _heat_maps(is_local, dataset, folder, budget, review["notes"])
-    with part(f"Writing {folder.review}"):
-        write_record(folder.review, review)
-
-
-def _sample(dataset: Dataset, config: Config, affordable: float) -> dict[str, np.ndarray]:
-    """The positions within each split whose labels are checked."""
-    share = _SHORT_RUN if dataset.checks is None or config.run.max_steps else 1
-    share = min(share, _MOST_PREDICTIONS / (_MOST_TRAINING * len(dataset.classes)))
-    random, positions = np.random.default_rng(config.seed), {}
-    for split in SPLITS:
-        if size := len(dataset.splits[split]):
-            most = int(share * (_MOST_TRAINING if split == TRAIN else _MOST_HELD_OUT))
-            most = int(min(most, 1 + affordable * size / sum(map(len, dataset.splits.values()))))
-            positions[split] = np.sort(random.choice(size, min(size, most), replace=False))
-    return positions
-
-
-def _on_all_ranks(work: Callable[[], T], world: World, key: str) -> T | Exception:
+    positions = _sample(best, setup)
+    rows: Predictions | Exception
     try:
-        return work()
+        rows = _predict(best, positions, is_local)
     except Interrupted:
         raise
     except Exception as error:
-        # The run can go on only if no rank is left in a collective, which a timeout here shows.
-        world.store.set(f"{key}/{world.rank}", "failed")
-        try:
-            world.store.wait([f"{key}/{rank}" for rank in range(world.size)], timedelta(minutes=1))
-        except torch.distributed.DistError:
-            raise error from None
-        return error
+        _wait_for_all_to_fail(error, best.world, folder)
+        rows = error
+    if not best.world.is_main:
+        return
+
+    review: Review = {"notes": []}
+    frozen = None
+    with _optional(review, "The search for wrong labels"):
+        labels.write_suspects(folder.suspects, [])
+        if isinstance(rows, Exception):
+            raise rows
+        frozen = labels.with_frozen_logits(best.task, dataset, rows)
+        judged = rows if is_local else frozen
+        if out_of_fold:
+            judged = _with_logits_of(judged, out_of_fold)
+        elif is_local:
+            review["notes"].append(_JUDGED_BY_ITSELF)
+        _review_labels(review, best, judged, folder)
+    with _optional(review, "Drawing look-alikes"):
+        review |= gallery.look_alike_families(dataset)
+    with _optional(review, "The learning curve"):
+        review["learning_curve"] = None
+        if frozen and not is_local:
+            strata = dataset.source.strata[frozen.indices]
+            review["learning_curve"] = labels.learning_curve(best.task, frozen, strata)
+    with _optional(review, "Drawing training images"):
+        augmenter = Augmenter(config.augment, dataset.preprocessing, config.seed)
+        review["training_views"] = gallery.training_views(dataset, augmenter)
+    with _optional(review, "Drawing heat maps"):
+        pictures = _heat_maps(review, dataset, folder, setup.launch.deadline, is_local)
+        review["spots" if is_local else "heat_maps"] = pictures
+    with _optional(review, f"Writing {folder.review}"):
+        write_record(folder.review, review)
+
+
+@contextmanager
+def _optional(review: Review, part: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        note = f"{part} failed: {first_line(error)}"
+        review["notes"].append(note)
+        terminal.say(f"Warning: {note}")
+
+
+def _sample(best: BestModel, setup: Setup) -> dict[str, np.ndarray]:
+    """The positions within each split whose labels are checked."""
+    dataset = best.dataset
+    config = setup.plan.config
+    trunk = best.first_phase.trunk
+    is_cached = trunk is not None and trunk.cached_stages > 0
+    seconds_per_image = 0.0 if is_cached else dataset.images.reading_seconds
+    seconds = setup.launch.deadline.review_seconds * best.world.size
+    affordable = best.world.on_main(lambda: seconds / max(seconds_per_image, 1e-9))
+    affordable = max(affordable, _MIN_IMAGES)
+
+    share = _SHORT_RUN_SHARE if dataset.checks is None or config.run.max_steps else 1
+    share = min(share, _MAX_LOGITS / (_MAX_TRAINING_IMAGES * len(dataset.classes)))
+    total = sum(map(len, dataset.splits.values()))
+    random = np.random.default_rng(config.seed)
+    positions = {}
+    for split in SPLITS:
+        size = len(dataset.splits[split])
+        if not size:
+            continue
+        limit = share * (_MAX_TRAINING_IMAGES if split == TRAIN else _MAX_HELD_OUT_IMAGES)
+        count = int(min(size, limit, 1 + affordable * size / total))
+        positions[split] = np.sort(random.choice(size, count, replace=False))
+    return positions
+
+
+def _predict(best: BestModel, positions: dict[str, np.ndarray], is_local: bool) -> Predictions:
+    """Features that have seen no label, and under a local head the trained model's logits.
+
+    A frozen head on mean features is blind to what a local head is for.
+    """
+    logits = np.empty(0)
+    if is_local:
+        logits = concatenate([best.logits(*sample) for sample in positions.items()]).logits
+    rows = concatenate([best.pretrained_features(*sample) for sample in positions.items()])
+    return replace(rows, logits=logits)
+
+
+def _wait_for_all_to_fail(error: Exception, world: World, folder: RunFolder) -> None:
+    """The run can go on only if no rank is left in a collective, which a timeout here shows."""
+    keys = [f"{world.attempt}/review/{folder.path}/{rank}" for rank in range(world.size)]
+    world.store.set(keys[world.rank], "failed")
+    try:
+        world.store.wait(keys, timedelta(minutes=1))
+    except torch.distributed.DistError:
+        raise error from None
+
+
+def _with_logits_of(rows: Predictions, out_of_fold: Predictions) -> Predictions:
+    """An image that is in no fold keeps its logits."""
+    _, here, there = np.intersect1d(rows.indices, out_of_fold.indices, return_indices=True)
+    logits = rows.logits.copy()
+    logits[here] = out_of_fold.logits[there]
+    return replace(rows, logits=logits)
+
+
+def _review_labels(review: Review, best: BestModel, judged: Predictions, folder: RunFolder) -> None:
+    review |= labels.find_suspects(best.task, best.dataset, judged, folder.suspects)
+    total = sum(map(len, best.dataset.splits.values()))
+    if len(judged) < total:
+        review["notes"].append(f"Labels were checked in a sample of the {total:,} images.")
+    terminal.say(
+        f"Labels to check, the most doubtful first, and {review['duplicate_count']:,} "
+        f"look-alike(s) across the split: {folder.suspects}"
+    )
 
 
 def _heat_maps(
-    is_local: bool, dataset: Dataset, folder: RunFolder, budget: Deadline, notes: list[str]
+    review: Review, dataset: Dataset, folder: RunFolder, deadline: Deadline, is_local: bool
 ) -> list[Any]:
     """As many as the time allows, and at least one, or two of a local head's cheaper maps."""
-    if not (mistakes := read_record(folder.mistakes)["mistakes"]) and not is_local:
+    mistakes = read_record(folder.mistakes)["mistakes"]
+    if not (mistakes or is_local):
         return []
-    if sum(file.stat().st_size for file in folder.model.glob("*.safetensors")) > _HEAT_MOST_BYTES:
-        notes.append("This model is too large for heat maps here. Use `finetune-app explain`.")
+    model_bytes = sum(file.stat().st_size for file in folder.model.glob("*.safetensors"))
+    if model_bytes > _HEAT_MAX_MODEL_BYTES:
+        note = "This model is too large for heat maps here. Use `finetune-app explain`."
+        review["notes"].append(note)
         return []
-    trained = max((event.get("seconds", 0) for event in folder.history()), default=0)
-    left = budget.seconds_left() + budget.reserve - budget.report_seconds
+
+    training_seconds = max((event.get("seconds", 0) for event in folder.history()), default=0)
+    seconds_left = deadline.seconds_left() + deadline.reserve - deadline.report_seconds
+    seconds = np.clip(min(_HEAT_SHARE * training_seconds, seconds_left), *_HEAT_SECONDS)
     # The run has just written this folder. Its weights stay mapped from the file, off the GPU.
     predictor = Predictor.on_cpu(folder.model, trust_code=True, mapped=True)
-    pictures = list[Any]()
-    draw, fewest = (spots_found, 2) if is_local else (heat_of_mistakes, 1)
-    deadline = time.monotonic() + np.clip(min(_HEAT_SHARE * trained, left), *_HEAT_SECONDS)
+    draw = gallery.spots_found if is_local else gallery.heat_of_mistakes
+    minimum = 2 if is_local else 1
+    end = time.monotonic() + seconds
+    pictures: list[Any] = []
     for picture in draw(predictor, dataset, mistakes):
         pictures.append(picture)
-        if len(pictures) >= fewest and time.monotonic() > deadline:
+        if len(pictures) >= minimum and time.monotonic() > end:
             break
     return pictures

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from finetune_app.core.files import as_text
+from finetune_app.data.dataset import Dataset
 from finetune_app.tasks import calibration
 from finetune_app.tasks.task import Scores, Task
 
@@ -25,6 +26,10 @@ class Predictions:
     features: torch.Tensor = field(default_factory=lambda: torch.empty(0))  # the head's inputs
     # `Task.reduce` of the logits. With thousands of classes, it is far smaller than they are.
     reduced: np.ndarray = field(default_factory=lambda: np.empty(0))
+
+    @classmethod
+    def of(cls, dataset: Dataset, indices: np.ndarray, **arrays: Any) -> "Predictions":
+        return cls(indices, dataset.targets[indices], dataset.families[indices], **arrays)
 
     def __len__(self) -> int:
         return len(self.indices)

@@ -1,105 +1,98 @@
-"""The best model of a run that has ended, for the results and the review of its labels."""
+"""The best model of a training that has ended: its predictions, and a last fit of its head."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import numpy as np
-import torch
 
+from finetune_app.core.errors import TrainingError
 from finetune_app.data.samples import TEST, TRAIN, VALIDATION
-from finetune_app.models.heads.patches import PatchHead
 from finetune_app.models.network import Cut
-from finetune_app.train.checkpoint import RunState
-from finetune_app.train.evaluator import Evaluator
-from finetune_app.train.head_fit import load_fitted_head, load_fitted_patches, rows_to_fit
-from finetune_app.train.schedule import PhaseRecord, TrunkPlan
-from finetune_app.train.trunk_cache import Reader, TrunkCache
-from finetune_app.train.trunk_plan import CutFinder
+from finetune_app.tasks.predictions import Predictions
+from finetune_app.train.evaluator import SplitInputs
+from finetune_app.train.head_fit import fit_head
+from finetune_app.train.schedule import PhaseRecord
+from finetune_app.train.trainer import Trainer
 
-_ALWAYS_CACHED = 2000  # images
+_ALWAYS_CACHED_IMAGES = 2000
 
 
-@dataclass(frozen=True)
 class BestModel:
-    """Replaces the live weights, so it comes after the last checkpoint. All ranks call it."""
+    """It replaces the live weights, so it comes after the last checkpoint. All ranks call it.
 
-    state: RunState
-    evaluator: Evaluator
-    trunk: TrunkCache
-    cuts: CutFinder
-    head: str  # the layer whose inputs are the features
-    has_fitted_head: bool  # and not one that steps have trained
+    `positions` count within a split.
+    """
 
-    def table(self, split: str) -> torch.Tensor:
-        """The task's row for each image."""
-        if split == VALIDATION and self.state.best_table is not None:
-            return self.state.best_table
-        return self.evaluator.table(split, *self._best_inputs(split))
+    def __init__(self, trainer: Trainer) -> None:
+        progress = trainer.progress
+        if not progress.best:
+            raise TrainingError("No validation had a finite loss, so there is no model to keep.")
+        self._parts = trainer.parts
+        self._state = trainer.state
+        self._evaluator = trainer.parts.evaluator
+        self.dataset = self._evaluator.dataset
+        self.task = self._evaluator.task
+        self.world = self._evaluator.world
+        self.step = progress.best.step
+        self.feature_layer = trainer.parts.backbone.probe.head[-1]  # its inputs are the features
 
-    def logits(self, split: str, positions: np.ndarray | None = None) -> torch.Tensor:
-        return self.evaluator.logits(split, *self._best_inputs(split), positions)
+        phase_index = progress.phase_of(self.step)
+        self._phase = progress.phases[phase_index]
+        self.first_phase = progress.phases[0]
+        is_solved = trainer.schedule.phases[phase_index].solves
+        self.has_fitted_head = is_solved or progress.best.has_new_head  # not one trained by steps
+        self.is_only_a_fitted_head = phase_index == 0 and self._phase.steps == 1
 
-    def outputs(self, split: str, positions: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
-        """The logits, and the head's inputs."""
-        return self.evaluator.outputs(split, *self._best_inputs(split), self.head, positions)
+    def reduced(self, split: str) -> Predictions:
+        """Enough to score the whole split."""
+        stored = self._state.best_validation
+        if split == VALIDATION and stored is not None:
+            return Predictions.of(self.dataset, self.dataset.splits[split], reduced=stored)
+        return self._evaluator.reduced(self._load(split))
 
-    def features(self, split: str, positions: np.ndarray | None = None) -> torch.Tensor:
-        """The head's inputs under the starting weights, which have seen no label."""
-        self.evaluator.engine.load({})
-        # Scoring has left the test images at the best phase's cut.
-        phase = self._best_phase() if split == TEST else self.state.progress.phases[0]
-        inputs = self._inputs(split, phase.trunk)
-        return self.evaluator.features(split, *inputs, self.head, positions)
+    def logits(self, split: str, positions: np.ndarray) -> Predictions:
+        return self._evaluator.logits(self._load(split), positions)
 
-    @property
-    def is_fitted_head(self) -> bool:
-        phase = self._best_phase()
-        return phase is self.state.progress.phases[0] and phase.steps == 1
+    def logits_and_features(self, split: str, positions: np.ndarray) -> Predictions:
+        return self._evaluator.logits_and_features(self._load(split), positions, self.feature_layer)
+
+    def pretrained_features(self, split: str, positions: np.ndarray) -> Predictions:
+        """Under the starting weights, which have seen no label."""
+        self._parts.engine.load({})
+        # Scoring has left the test images in the cache at the best phase's cut.
+        phase = self._phase if split == TEST else self.first_phase
+        return self._evaluator.features(self._inputs(split, phase), positions, self.feature_layer)
 
     def replace_head(self) -> None:
         """Put a fitted head in place of a trained one, and score the validation images anew."""
         self._fit_head([TRAIN])
-        self.state.best_table = self.evaluator.table(VALIDATION, *self._best_inputs(VALIDATION))
+        self._state.best_validation = self._evaluator.reduced(self._load(VALIDATION)).reduced
 
     def refit(self) -> None:
-        """Fit the head again, on the validation images too. `table` keeps their honest scores."""
+        """Fit the head on the validation images too. `reduced` keeps their held-out scores."""
         self._fit_head([TRAIN, VALIDATION])
-        self.state.refitted = True
 
-    def _fit_head(self, splits: list[str]) -> None:
-        evaluator, dataset = self.evaluator, self.evaluator.dataset
-        evaluator.engine.load(self.state.best_weights)
-        inputs = [(s, *self._inputs(s, self._best_phase().trunk)) for s in splits]
-        if isinstance(evaluator.engine.modules[self.head], PatchHead):
-            load_fitted_patches(evaluator, inputs)
-        else:
-            features, members = [], []
-            for split, read, cut in inputs:
-                positions = rows_to_fit(len(dataset.splits[split]))
-                known = self.state.best_features if split == TRAIN else None
-                if known is None:
-                    known = evaluator.features(split, read, cut, self.head, positions)
-                features.append(known)
-                members.append(dataset.splits[split][positions])
-            load_fitted_head(evaluator, torch.cat(features), np.concatenate(members), self.head)
-            self.state.best_features = features[0]
-        self.state.best_weights = evaluator.engine.snapshot()
+    def _fit_head(self, splits: Sequence[str]) -> None:
+        engine = self._parts.engine
+        engine.load(self._state.best_weights)
+        inputs = [self._inputs(split, self._phase) for split in splits]
+        fitted = fit_head(self._evaluator, self._parts.backbone, inputs, self._state.best_features)
+        self._state.best_features = fitted.features
+        self._state.best_weights = engine.snapshot()
 
-    def _best_phase(self) -> PhaseRecord:
-        progress = self.state.progress
-        assert progress.best
-        return progress.phases[progress.phase_of(progress.best.step)]
+    def _load(self, split: str) -> SplitInputs:
+        self._parts.engine.load(self._state.best_weights)
+        return self._inputs(split, self._phase)
 
-    def _best_inputs(self, split: str) -> tuple[Reader, Cut | None]:
-        self.evaluator.engine.load(self.state.best_weights)
-        return self._inputs(split, self._best_phase().trunk)
-
-    def _inputs(self, split: str, plan: TrunkPlan | None) -> tuple[Reader, Cut | None]:
-        """What a phase with that plan has cached, or else the plain images."""
-        sizes = {name: len(members) for name, members in self.evaluator.dataset.assigned.items()}
+    def _inputs(self, split: str, phase: PhaseRecord) -> SplitInputs:
+        """What that phase has cached, or else the plain images."""
+        sizes = {name: len(members) for name, members in self.dataset.assigned.items()}
         # No plan counts the test split. With few labels it may be the largest, and still small.
-        has_room = sizes[split] <= max(sizes[TRAIN], sizes[VALIDATION], _ALWAYS_CACHED)
-        cut = self.cuts.deepest(plan.cached_stages if plan and has_room else 0)
-        view = 0 if split == TRAIN else None
-        if isinstance(cut, Cut) and (read := self.trunk.reader(cut, split, view)):
-            return read, cut
-        return self.trunk.views.reader(split), None
+        has_room = sizes[split] <= max(sizes[TRAIN], sizes[VALIDATION], _ALWAYS_CACHED_IMAGES)
+        cached_stages = phase.trunk.cached_stages if phase.trunk and has_room else 0
+        cut = self._parts.trunk_planner.cuts.deepest(cached_stages)
+        trunk = self._parts.trunk
+        if isinstance(cut, Cut):
+            read = trunk.reader(cut, split, view=0 if split == TRAIN else None)
+            if read:
+                return SplitInputs(split, read, cut)
+        return SplitInputs(split, trunk.views.reader(split), None)

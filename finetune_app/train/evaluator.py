@@ -1,8 +1,8 @@
 """Run the model over a split with each image counted once, on any number of ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,16 +14,28 @@ from finetune_app.data.dataset import Dataset
 from finetune_app.data.samples import TRAIN
 from finetune_app.engines.engine import Engine
 from finetune_app.models.network import Cut, head_inputs
+from finetune_app.tasks.predictions import Predictions
 from finetune_app.tasks.task import Task
 from finetune_app.train.trunk_cache import Reader
 
 # From a batch's logits and its positions in the split to a row for each image.
-Rows = Callable[[torch.Tensor, np.ndarray], torch.Tensor]
+_RowMaker = Callable[[torch.Tensor, np.ndarray], torch.Tensor]
+
+
+class SplitInputs(NamedTuple):
+    """A split as the model's input at `cut`, or as images if that is None."""
+
+    split: str
+    read: Reader
+    cut: Cut | None
 
 
 @dataclass(frozen=True)
 class Evaluator:
-    """All ranks call it together, and all get the whole result. `read` gives inputs at `cut`."""
+    """All ranks call it together, and all get the whole result.
+
+    `positions` count within the split. `layer` is the one whose inputs are the features.
+    """
 
     engine: Engine
     dataset: Dataset
@@ -33,80 +45,81 @@ class Evaluator:
     training_precision: str  # for features, and for what is cached of the training split
     world: World
 
-    def table(
-        self, split: str, read: Reader, cut: Cut | None, positions: np.ndarray | None = None
-    ) -> torch.Tensor:
-        """The task's row for each image."""
-        targets = self.dataset.targets[self.dataset.splits[split]]
+    def reduced(self, inputs: SplitInputs, positions: np.ndarray | None = None) -> Predictions:
+        """Only what scores need, for the whole split unless `positions` are given."""
+        members = self.dataset.splits[inputs.split]
+        if positions is None:
+            positions = np.arange(len(members))
 
-        def rows(logits: torch.Tensor, at: np.ndarray) -> torch.Tensor:
-            return self.task.reduce(logits, to_device(torch.from_numpy(targets[at]), logits.device))
+        def reduce(logits: torch.Tensor, batch: np.ndarray) -> torch.Tensor:
+            targets = torch.from_numpy(self.dataset.targets[members[batch]])
+            return self.task.reduce(logits, to_device(targets, logits.device))
 
-        return self._collect(self._all(split, positions), read, cut, rows, self._scoring(split))
+        rows = self._collect(inputs, positions, reduce, self._scoring_precision(inputs))
+        return Predictions.of(self.dataset, members[positions], reduced=rows.numpy())
 
-    def scores(
-        self, split: str, table: torch.Tensor, positions: np.ndarray | None = None
-    ) -> dict[str, Any]:
-        members = self.dataset.splits[split][self._all(split, positions)]
-        return self.task.scores(table.numpy(), self.dataset.targets[members])
+    def logits(self, inputs: SplitInputs, positions: np.ndarray) -> Predictions:
+        precision = self._scoring_precision(inputs)
+        logits = self._collect(inputs, positions, lambda logits, _: logits, precision)
+        indices = self.dataset.splits[inputs.split][positions]
+        return Predictions.of(self.dataset, indices, logits=logits.numpy())
 
-    def logits(
-        self, split: str, read: Reader, cut: Cut | None, positions: np.ndarray | None = None
-    ) -> torch.Tensor:
-        positions, precision = self._all(split, positions), self._scoring(split)
-        return self._collect(positions, read, cut, lambda logits, _: logits, precision)
+    def features(self, inputs: SplitInputs, positions: np.ndarray, layer: str) -> Predictions:
+        with head_inputs(self.engine.modules[layer]) as take:
+            features = self._collect(inputs, positions, lambda *_: take(), self.training_precision)
+        indices = self.dataset.splits[inputs.split][positions]
+        return Predictions.of(self.dataset, indices, features=features)
 
-    def features(
-        self,
-        split: str,
-        read: Reader,
-        cut: Cut | None,
-        layer: str,
-        positions: np.ndarray | None = None,
-    ) -> torch.Tensor:
-        positions = self._all(split, positions)
-        with head_inputs(self.engine.modules[layer]) as taken:
-            return self._collect(positions, read, cut, lambda *_: taken(), self.training_precision)
+    def logits_and_features(
+        self, inputs: SplitInputs, positions: np.ndarray, layer: str
+    ) -> Predictions:
+        """From one pass."""
+        with head_inputs(self.engine.modules[layer]) as take:
 
-    def outputs(
-        self, split: str, read: Reader, cut: Cut | None, layer: str, positions: np.ndarray
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The logits and the features, from one pass."""
-        with head_inputs(self.engine.modules[layer]) as taken:
+            def join(logits: torch.Tensor, _: np.ndarray) -> torch.Tensor:
+                return torch.cat([logits, take().reshape(len(logits), -1)], 1)
 
-            def rows(logits: torch.Tensor, _: np.ndarray) -> torch.Tensor:
-                return torch.cat([logits, taken().reshape(len(logits), -1)], 1)
+            rows = self._collect(inputs, positions, join, self._scoring_precision(inputs))
+        logits, features = rows.tensor_split([len(self.task.classes)], dim=1)
+        indices = self.dataset.splits[inputs.split][positions]
+        return Predictions.of(self.dataset, indices, logits=logits.numpy(), features=features)
 
-            both = self._collect(positions, read, cut, rows, self._scoring(split))
-        return both[:, : len(self.task.classes)], both[:, len(self.task.classes) :]
-
-    def _scoring(self, split: str) -> str:
-        return self.training_precision if split == TRAIN else self.precision
-
-    def _all(self, split: str, positions: np.ndarray | None) -> np.ndarray:
-        return np.arange(len(self.dataset.splits[split])) if positions is None else positions
+    def _scoring_precision(self, inputs: SplitInputs) -> str:
+        return self.training_precision if inputs.split == TRAIN else self.precision
 
     @torch.no_grad()  # a first forward pass under inference_mode breaks FSDP for training
     def _collect(
-        self, positions: np.ndarray, read: Reader, cut: Cut | None, rows: Rows, precision: str
+        self, inputs: SplitInputs, positions: np.ndarray, make_rows: _RowMaker, precision: str
     ) -> torch.Tensor:
-        engine, world, size = self.engine, self.world, max(self.world.size, self.batch_size)
-        everyone = np.split(np.arange(len(positions)), range(size, len(positions), size))
-        slots = [batch[world.rank :: world.size] for batch in everyone]
+        engine = self.engine
+        world = self.world
+        batch_size = max(world.size, self.batch_size)
+        boundaries = range(batch_size, len(positions), batch_size)
+        global_batches = np.split(np.arange(len(positions)), boundaries)
+        shares = [batch[world.rank :: world.size] for batch in global_batches]
         # A rank with nothing left runs a filler, or the others would wait for its shards.
-        batches = [positions[own] if len(own) else positions[:1] for own in slots]
-        on_cpu = world.device.type == "cpu"
-        inputs = map(read, batches) if on_cpu else prefetched(read, batches, world.device)
-        found = []
-        engine.prepare(cut, training=False)
+        batches = [positions[share] if len(share) else positions[:1] for share in shares]
+        tensors: Iterable[torch.Tensor] = map(inputs.read, batches)
+        if world.device.type != "cpu":
+            tensors = prefetched(inputs.read, batches, world.device)
+
+        parts = []
+        engine.prepare(inputs.cut, training=False)
         with engine.buffers.shared():
-            for own, batch, images in zip(slots, batches, inputs, strict=True):
-                if world.sum(torch.tensor(world.stop_signal)):
-                    raise Interrupted  # the rest could outlast the grace period
+            for share, batch, tensor in zip(shares, batches, tensors, strict=True):
+                raise_if_stopped(world)  # the rest could outlast the grace period
                 with autocast(world.device, precision):
-                    logits = engine.model(images)
-                found.append(rows(logits.float(), batch)[: len(own)])
-        own_rows = torch.cat(found).cpu()
-        table = own_rows.new_zeros(len(positions), own_rows.shape[1])
-        table[np.concatenate(slots)] = own_rows
-        return world.sum(table)
+                    logits = engine.model(tensor)
+                parts.append(make_rows(logits.float(), batch)[: len(share)])
+
+        # Each rank fills in its rows, so the sum over the ranks has them all.
+        local_rows = torch.cat(parts).cpu()
+        rows = local_rows.new_zeros(len(positions), local_rows.shape[1])
+        rows[np.concatenate(shares)] = local_rows
+        return world.sum(rows)
+
+
+def raise_if_stopped(world: World) -> None:
+    """On all ranks together, if any has been told to stop."""
+    if world.sum(torch.tensor(world.stop_signal)):
+        raise Interrupted

@@ -1,6 +1,8 @@
-"""Build the step, the feed and the audit of a phase."""
+"""What all phases of one training share, and the step, the feed and the audit built from it."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 from finetune_app.core.config import TrainConfig
 from finetune_app.core.world import World
@@ -8,13 +10,14 @@ from finetune_app.data.dataset import Dataset
 from finetune_app.data.sampler import Sampler
 from finetune_app.data.samples import TRAIN
 from finetune_app.engines.engine import Engine
+from finetune_app.engines.shards import Tensors
 from finetune_app.models.backbone import Backbone
 from finetune_app.models.network import Cut
 from finetune_app.models.probe import evaluating_modules
 from finetune_app.tasks.task import Task
 from finetune_app.train.audit import Audit
-from finetune_app.train.evaluator import Evaluator
-from finetune_app.train.head_fit import soften_head
+from finetune_app.train.evaluator import Evaluator, SplitInputs
+from finetune_app.train.head_fit import FittedHead, fit_head, soften_head
 from finetune_app.train.optimizer import PhasedOptimizer
 from finetune_app.train.phases import Phase
 from finetune_app.train.schedule import Progress
@@ -25,24 +28,21 @@ from finetune_app.train.trunk_plan import TrunkPlanner
 
 @dataclass(frozen=True)
 class PhaseParts:
-    """Holds what all phases share, so that a real phase and a trial are built alike.
-
-    The steps learn `dataset` under `task`. With a teacher these are its answers, so scores come
-    from the evaluator's.
-    """
+    """A real phase and a planner's trial are both built from these, and so are alike."""
 
     engine: Engine
     backbone: Backbone
+    # What the steps learn. The evaluator has the labels and the task that scores come from.
     dataset: Dataset
     sampler: Sampler
     task: Task
+    evaluator: Evaluator
+    trunk: TrunkCache
+    trunk_planner: TrunkPlanner
     config: TrainConfig
     precision: str
     seed: int
     world: World
-    trunk_planner: TrunkPlanner
-    trunk: TrunkCache
-    evaluator: Evaluator
 
     def optimizer(self) -> PhasedOptimizer:
         return PhasedOptimizer(self.engine, self.backbone.no_decay)
@@ -50,9 +50,12 @@ class PhaseParts:
     def step(
         self, phase: Phase, cut: Cut | None, optimizer: PhasedOptimizer, progress: Progress
     ) -> TrainStep:
-        stages, probe = self.backbone.layout.stages, self.backbone.probe
         evaluating = evaluating_modules(
-            self.engine.modules, stages, probe, phase.trainable, self.config.update_batchnorm
+            self.engine.modules,
+            self.backbone.layout.stages,
+            self.backbone.probe,
+            phase.trainable,
+            self.config.update_batchnorm,
         )
         return TrainStep(
             engine=self.engine,
@@ -68,12 +71,6 @@ class PhaseParts:
             world=self.world,
         )
 
-    def leave_fitted_head(self, phase: Phase) -> None:
-        """Before a phase that starts from a fitted head, and trains it on with the body."""
-        layer = self.backbone.probe.head[-1]
-        if not (self.task.numbers.all() or phase.solves) and f"{layer}.weight" in phase.trainable:
-            soften_head(self.engine, layer, ~self.task.numbers)
-
     def feed(self, inputs: PhaseInputs, first_step: int) -> Feed:
         targets = self.dataset.targets[self.dataset.splits[TRAIN]]
         return Feed(inputs, targets, self.sampler, first_step, self.config, self.seed, self.world)
@@ -81,3 +78,31 @@ class PhaseParts:
     def audit(self, phase: Phase) -> Audit:
         frozen_norms_update = self.config.update_batchnorm == "all"
         return Audit(self.engine, self.backbone.probe, phase, frozen_norms_update, self.world)
+
+    def fit_head(self, inputs: PhaseInputs) -> FittedHead:
+        """To what the steps would learn, and without augmentation where that is at hand."""
+        evaluator = replace(self.evaluator, dataset=self.dataset, task=self.task)
+        train = SplitInputs(TRAIN, inputs.plain or inputs.training(0), inputs.cut)
+        return fit_head(evaluator, self.backbone, [train])
+
+    def leave_fitted_head(self, phase: Phase) -> None:
+        """Before a phase that starts from a fitted head, and trains it on with the body."""
+        layer = self.backbone.probe.head[-1]
+        is_class = ~self.task.numbers
+        if is_class.any() and not phase.solves and f"{layer}.weight" in phase.trainable:
+            soften_head(self.engine, layer, is_class)
+
+
+@contextmanager
+def restoring_weights(engine: Engine) -> Iterator[None]:
+    """Whatever the block loads or trains, the engine then holds what it held before."""
+    trained = engine.trained.copy()
+    weights = live_weights(engine)
+    yield
+    engine.load(weights)
+    engine.trained = trained
+
+
+def live_weights(engine: Engine) -> Tensors:
+    """As `Engine.snapshot`, but with this rank's own buffers in place of their average."""
+    return engine.snapshot() | engine.buffers.unpack(engine.buffers.packed())

@@ -6,29 +6,30 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 
-import torch
-
 from finetune_app.core.config import Config
 from finetune_app.core.deadline import Deadline
 from finetune_app.core.errors import Interrupted, TrainingError
 from finetune_app.data.samples import VALIDATION
+from finetune_app.tasks import predictions
 from finetune_app.train.audit import Drift
 from finetune_app.train.checkpoint import Checkpointer, OptimizerState, RunState
-from finetune_app.train.evaluator import Evaluator
+from finetune_app.train.evaluator import SplitInputs
 from finetune_app.train.events import TrainingEvents
-from finetune_app.train.head_fit import FittedHead, NotFinite, fit_head
-from finetune_app.train.parts import PhaseParts
+from finetune_app.train.head_fit import FittedHead, NotFinite
+from finetune_app.train.parts import PhaseParts, live_weights
 from finetune_app.train.phases import Phase
 from finetune_app.train.planner import Decision, DecisionLog, Planner, ending_early
-from finetune_app.train.schedule import Best, Schedule
+from finetune_app.train.schedule import Best, PhaseRecord, Schedule
 from finetune_app.train.step import Batch, Signals, StepResult, TrainStep
-from finetune_app.train.trunk_cache import PhaseInputs, TrunkCache, phase_inputs
-from finetune_app.train.trunk_plan import TrunkPlanner
+from finetune_app.train.trunk_cache import PhaseInputs, phase_inputs
 
 
 @dataclass
 class Trainer:
-    """Trains from where `state` stands to the end of the schedule, the steps or the time."""
+    """Trains from where `state` stands to the end of the schedule, the steps or the time.
+
+    All ranks run it together, and take the same branches.
+    """
 
     config: Config
     parts: PhaseParts
@@ -36,77 +37,87 @@ class Trainer:
     schedule: Schedule
     planner: Planner
     decisions: DecisionLog
-    trunk_planner: TrunkPlanner
-    trunk: TrunkCache
-    evaluator: Evaluator
     events: TrainingEvents
     checkpointer: Checkpointer
-    budget: Deadline
+    deadline: Deadline
 
     def __post_init__(self) -> None:
-        self.engine, self.progress = self.parts.engine, self.state.progress
+        self.engine = self.parts.engine
+        self.progress = self.state.progress
         self.schedule = self.decisions.applied_to(self.schedule, len(self.progress.phases) - 1)
         self.optimizer = self.parts.optimizer()
         self.time_is_up = False
         self._drift = Drift(self.engine, self.schedule.stages)
 
-    def run(self, resumed: OptimizerState | None = None) -> None:
+    def train(self, resumed: OptimizerState | None = None) -> Iterator[None]:
+        """Yields after each checkpoint, where the caller may write out the best model so far."""
         if resumed:
             phase = self.schedule.phases[len(self.progress.phases) - 1]
             self.optimizer.enter(phase)
             self.optimizer.load(resumed)
             if not self.schedule.phase_is_over(self.progress):
-                self._look_at_the_clock()
-                self._train(phase)
+                self._check_deadline()
+                yield from self._train_phase(phase)
+
         while upcoming := self._next_phase():
-            self._begin(upcoming)
-            self._train(upcoming)
-        if self.time_is_up and (left := self.schedule.steps_left(self.progress)):
-            reason = f"run.minutes is used up, with {left} of the planned steps to go."
-            self.events.record("decision", **Decision("Go on?", "No", reason).event_fields())
+            self._begin_phase(upcoming)
+            yield from self._train_phase(upcoming)
+
+        steps_left = self.schedule.steps_left(self.progress)
+        if self.time_is_up and steps_left:
+            reason = f"run.minutes is used up, with {steps_left} of the planned steps to go."
+            self._announce(Decision("Go on?", "No", reason))
+
+    @property
+    def _record(self) -> PhaseRecord:
+        """That of the current phase."""
+        return self.progress.phases[-1]
 
     def _next_phase(self) -> Phase | None:
-        progress, begun = self.progress, len(self.progress.phases)
-        if self._must_end() or (begun and not self.schedule.phase_is_over(progress)):
+        begun = len(self.progress.phases)
+        if self._must_end() or (begun and not self.schedule.phase_is_over(self.progress)):
             return None
+
+        # A resumed run finds the decision stored, and does not measure again.
         if begun not in self.decisions.made:
-            self.decisions.add(begun, self.planner.decide(self.schedule, progress))
+            self.decisions.add(begun, self.planner.decide(self.schedule, self.progress))
         for decision in self.decisions.made.get(begun, []):
-            self.events.record("decision", **decision.event_fields())
+            self._announce(decision)
         self.schedule = self.decisions.applied_to(self.schedule, begun)
-        # A fold's own labels must not steer its training.
-        if not self.config.data.folds and (early := ending_early(self.schedule, progress)):
-            self.events.record("decision", **early.event_fields())
+        if early_end := ending_early(self.schedule, self.progress):
+            self._announce(early_end)
             self.schedule = self.schedule.revised(begun, [])
+
         if begun == len(self.schedule.phases):
             return None
-        self._look_at_the_clock()
+        self._check_deadline()
         return None if self.time_is_up else self.schedule.phases[begun]
 
-    def _must_end(self) -> bool:
-        limit = self.config.run.max_steps
-        return self.time_is_up or (limit is not None and self.progress.step >= limit)
-
-    def _look_at_the_clock(self) -> None:
-        left = self.parts.world.on_main(self.budget.seconds_left)
-        self.time_is_up = left <= 0 and self.progress.step > 0
-
-    def _begin(self, phase: Phase) -> None:
+    def _begin_phase(self, phase: Phase) -> None:
         """What happens once in a phase, and not again when a run resumes inside it."""
-        engine, progress = self.engine, self.progress
-        step, has_new_head = progress.step, False
+        progress = self.progress
+        from_step = progress.step
+        head_is_fitted = False
         if phase.config.restore_best and progress.best:
-            engine.load(self.state.best_weights)
-            step, has_new_head = progress.best.step, progress.best.has_new_head
-        if has_new_head or (step and self.schedule.phases[progress.phase_of(step)].solves):
+            self.engine.load(self.state.best_weights)
+            from_step = progress.best.step
+            head_is_fitted = progress.best.has_new_head
+        if from_step and self.schedule.phases[progress.phase_of(from_step)].solves:
+            head_is_fitted = True
+        if head_is_fitted:
             self.parts.leave_fitted_head(phase)
-        engine.buffers.load(engine.buffers.averaged())  # a refrozen stage is then the same on all
-        progress.phases.append(self.schedule.open_record(phase, progress.step))
-        self.events.phase(phase, step)
 
-    def _train(self, phase: Phase) -> None:
-        schedule, progress, record = self.schedule, self.progress, self.progress.phases[-1]
-        clock = time.perf_counter() - record.seconds
+        # A stage that freezes again must have the same statistics on all ranks.
+        self.engine.buffers.load(self.engine.buffers.averaged())
+        progress.phases.append(self.schedule.open_record(phase, progress.step))
+        self.events.phase(phase, from_step)
+
+    def _train_phase(self, phase: Phase) -> Iterator[None]:
+        schedule = self.schedule
+        progress = self.progress
+        record = self._record
+        started = time.perf_counter() - record.seconds
+
         self.engine.set_trainable(phase.trainable)
         self.optimizer.enter(phase)
         inputs = self._inputs(phase)
@@ -123,56 +134,68 @@ class Trainer:
                         self._solve(phase, inputs)
                     else:
                         signals = self._step(phase, step, batches)
-                record.seconds = time.perf_counter() - clock
+                record.seconds = time.perf_counter() - started
                 if signals.stop:
                     raise Interrupted
                 if schedule.validation_is_due(progress):
-                    refits = phase.refits_head and schedule.is_at_last_step(progress)
-                    schedule.observe(record, self._validate(inputs, refits))
+                    refit_head = phase.refits_head and schedule.is_at_last_step(progress)
+                    schedule.observe(record, self._validate(inputs, refit_head))
                 if signals.save or self.checkpointer.is_due_at(progress.step):
-                    self.checkpointer.save(self.optimizer.state())
+                    yield from self._save()
         except Interrupted:
-            self.checkpointer.save(self.optimizer.state())
+            yield from self._save()
             raise
-        self.checkpointer.save(self.optimizer.state())
+        yield from self._save()
+
+        # A phase that was cut short is validated after its checkpoint and unseen by the schedule,
+        # so that this cannot change the course of a run that is later resumed.
         owes_head = phase.refits_head and record.steps and not schedule.phase_is_over(progress)
         if record.validated_at < record.steps or owes_head:
-            # Cut short. After the checkpoint and unseen by the schedule, this cannot change
-            # the course of a longer run.
             self._validate(inputs, phase.refits_head)
 
     def _inputs(self, phase: Phase) -> PhaseInputs:
-        plans = self.trunk_planner.plans(self.schedule, self.progress.phases)[phase.index :]
-        plan = self.progress.phases[-1].trunk = plans[0]
-        inputs = phase_inputs(plans, self.trunk_planner, self.trunk)
-        self.events.trunk(plan, used=inputs.cut is not None)
+        """Images, or the frozen trunk's cached activations."""
+        trunk_planner = self.parts.trunk_planner
+        plans = trunk_planner.plans(self.schedule, self.progress.phases)[phase.index :]
+        self._record.trunk = plans[0]
+        inputs = phase_inputs(plans, trunk_planner, self.parts.trunk)
+        self.events.trunk(plans[0], used=inputs.cut is not None)
         self.planner.reserve_time(phase, inputs.cut)
         return inputs
 
     def _step(self, phase: Phase, step: TrainStep, batches: Iterator[Batch]) -> Signals:
-        progress, record = self.progress, self.progress.phases[-1]
+        """One optimizer step. The first of a phase is audited."""
+        progress = self.progress
         rates = self.schedule.rates(progress)
-        audit = self.parts.audit(phase) if self.config.thaw.audit and not record.audited else None
+        audit = None
+        if self.config.thaw.audit and not self._record.audited:
+            audit = self.parts.audit(phase)
         with audit.watching() if audit else nullcontext():
-            save, late = self.checkpointer.is_overdue(), self.budget.seconds_left() <= 0
-            signals = step.run(next(batches), rates, save, late)
+            wants_save = self.checkpointer.is_overdue()
+            is_late = self.deadline.seconds_left() <= 0
+            signals = step.run(next(batches), rates, wants_save, is_late)
         progress.step += 1
-        record.steps += 1
+        self._record.steps += 1
         self.time_is_up = signals.time_is_up
-        # A device may run ahead of its results, until something other than a step comes next.
-        due = self.schedule.validation_is_due(progress) or self.checkpointer.is_due_at(
-            progress.step
+
+        # A GPU may run ahead of its results, until something other than a step comes next.
+        must_wait = (
+            audit is not None
+            or signals != Signals()
+            or self.schedule.validation_is_due(progress)
+            or self.checkpointer.is_due_at(progress.step)
+            or self._must_end()
         )
-        results = step.results(wait=bool(audit or due or signals != Signals() or self._must_end()))
+        results = step.results(wait=must_wait)
         if audit and not results[-1].skipped:
             self.events.audit(phase, audit.faults(rates))
-            record.audited = True
+            self._record.audited = True
         self.optimizer.zero_grad()
-        self._take_in(phase, results)
+        self.events.steps(phase, results, self.schedule.steps_left(progress))
+        self._refuse_divergence(results)
         return signals
 
-    def _take_in(self, phase: Phase, results: Sequence[StepResult]) -> None:
-        self.events.steps(phase, results, self.schedule.steps_left(self.progress))
+    def _refuse_divergence(self, results: Sequence[StepResult]) -> None:
         for result in results:
             if result.skipped_in_a_row >= self.config.train.max_skipped:
                 raise TrainingError(
@@ -182,57 +205,77 @@ class Trainer:
                 )
 
     def _solve(self, phase: Phase, inputs: PhaseInputs) -> None:
-        progress, record = self.progress, self.progress.phases[-1]
-        evidence, took_effect, _ = self._fit_head(inputs)
-        progress.step += 1
-        record.steps += 1
-        self.events.head_fit(phase, evidence)
-        self.events.audit(phase, [] if took_effect else ["the model ignores its fitted head"])
-        record.audited = True
+        """Fit the head directly, which counts as one step."""
+        fitted = self.parts.fit_head(inputs)
+        self.progress.step += 1
+        self._record.steps += 1
+        self.events.head_fit(phase, fitted.evidence)
+        faults = [] if fitted.took_effect else ["the model ignores its fitted head"]
+        self.events.audit(phase, faults)
+        self._record.audited = True
 
-    def _fit_head(self, inputs: PhaseInputs) -> FittedHead:
-        evaluator = replace(self.evaluator, dataset=self.parts.dataset, task=self.parts.task)
-        return fit_head(evaluator, inputs, self.parts.backbone.probe.head[-1])
-
-    def _validate(self, inputs: PhaseInputs, refits_head: bool) -> float:
+    def _validate(self, inputs: PhaseInputs, refit_head: bool) -> float:
         """Keep the model if it is the best so far. Returns the goodness of `thaw.monitor`."""
-        if not refits_head:
+        if not refit_head:
             return self._score(inputs, None)
-        live = self.engine.snapshot() | self.engine.buffers.unpack(self.engine.buffers.packed())
+        trained_weights = live_weights(self.engine)
         try:
-            features = None
+            new_head = None
             with suppress(NotFinite):  # a body that has diverged is scored as it is
-                features = self._fit_head(inputs).features
-            return self._score(inputs, features)
+                new_head = self.parts.fit_head(inputs)
+            return self._score(inputs, new_head)
         finally:  # also before the checkpoint of a run that is told to stop
-            self.engine.load(live)
+            self.engine.load(trained_weights)
 
-    def _score(self, inputs: PhaseInputs, features: torch.Tensor | None) -> float:
-        """`features` are those that a new head was fitted to."""
-        is_new = features is not None
-        task, progress, record = self.evaluator.task, self.progress, self.progress.phases[-1]
-        if not len(self.evaluator.dataset.splits[VALIDATION]):  # it learns from all folds
-            progress.best, self.state.best_weights = (
-                Best(progress.step, 0, 0, is_new),
-                self.engine.snapshot(),
-            )
+    def _score(self, inputs: PhaseInputs, new_head: FittedHead | None) -> float:
+        evaluator = self.parts.evaluator
+        task = evaluator.task
+        progress = self.progress
+        has_new_head = new_head is not None
+        if not len(evaluator.dataset.splits[VALIDATION]):  # then the latest model is the best
+            progress.best = Best(progress.step, 0, 0, has_new_head)
+            self.state.best_weights = self.engine.snapshot()
             self.events.record("drift", phase=len(progress.phases) - 1, moved=self._drift.measure())
             return 0.0
-        table = self.evaluator.table(VALIDATION, inputs.validation, inputs.cut)
-        scores = self.evaluator.scores(VALIDATION, table)
-        record.note_scores(scores, task.select)
-        found = Best(progress.step, task.goodness(scores, task.select), scores["loss"], is_new)
-        if math.isfinite(found.loss) and (progress.top is None or found.goodness > progress.top):
-            progress.top = found.goodness
-        to_beat = progress.best if self.evaluator.dataset.may_choose else None
-        if is_new and to_beat and to_beat.step > record.first_step:
-            # It has annealed, so it wins a tie with its own phase, whose heads are merely surer.
-            to_beat = replace(to_beat, loss=math.inf)
-        if found.beats(to_beat, self.config.train.tie_margin, scores["samples"], progress.top):
-            progress.best, self.state.best_features = found, features
-            self.state.best_weights, self.state.best_table = self.engine.snapshot(), table
+
+        validation = evaluator.reduced(SplitInputs(VALIDATION, inputs.validation, inputs.cut))
+        scores = predictions.scores(task, validation)
+        self._record.note_scores(scores, task.select)
+        goodness = task.goodness(scores, task.select)
+        candidate = Best(progress.step, goodness, scores["loss"], has_new_head)
+        if math.isfinite(candidate.loss) and (progress.top is None or goodness > progress.top):
+            progress.top = goodness
+        if self._is_best(candidate, len(validation)):
+            progress.best = candidate
+            self.state.best_weights = self.engine.snapshot()
+            self.state.best_validation = validation.reduced
+            self.state.best_features = new_head.features if new_head else None
+
         figures = {key: scores[key] for key in (*task.metrics, "loss", "samples")}
         epoch = progress.step / self.schedule.steps_per_epoch
         self.events.validation(figures | {"select": task.select}, epoch, self._drift.measure())
         monitor = self.config.thaw.monitor
         return task.goodness(scores, task.select if monitor == "select" else monitor)
+
+    def _is_best(self, candidate: Best, images: int) -> bool:
+        # Where validation scores must not choose, the latest model wins.
+        rival = self.progress.best if self.parts.evaluator.dataset.may_choose else None
+        if rival and candidate.has_new_head and rival.step > self._record.first_step:
+            # It has annealed, so it wins a tie with its own phase, whose heads are only more sure.
+            rival = replace(rival, loss=math.inf)
+        return candidate.beats(rival, self.config.train.tie_margin, images, self.progress.top)
+
+    def _save(self) -> Iterator[None]:
+        self.checkpointer.save(self.optimizer.state())
+        yield
+
+    def _announce(self, decision: Decision) -> None:
+        self.events.record("decision", **decision.event_fields())
+
+    def _must_end(self) -> bool:
+        max_steps = self.config.run.max_steps
+        return self.time_is_up or (max_steps is not None and self.progress.step >= max_steps)
+
+    def _check_deadline(self) -> None:
+        seconds_left = self.parts.world.on_main(self.deadline.seconds_left)
+        self.time_is_up = seconds_left <= 0 and self.progress.step > 0

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
 from dataclasses import dataclass
 from multiprocessing.connection import wait
@@ -15,10 +16,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
+from finetune_app.core.deadline import Deadline
 from finetune_app.core.world import World
 from finetune_app.engines.strategy import Strategy
-from finetune_app.models.build import new_backbone
-from finetune_app.run import prepare
+from finetune_app.run.plan import Launch, build_schedule, laid_out, open_labelled_source, resolve
 from finetune_app.run.train import run_training
 from support.configs import quickly_composed
 from support.ranks import CONTEXT, TIMEOUT, rank_environments
@@ -75,15 +76,11 @@ def assert_same_weights(first, second, tolerance=0.0):
 
 
 def prepared(config, world=None):
-    """The job, the backbone and the schedule of a run that is not started."""
+    """The plan, the backbone and the schedule of a run that is not started."""
     world = world or World()
-    source = prepare.open_labelled_source(config, world)
-    config = config.with_values(prepare.implied_values(config))
-    backbone = new_backbone(config, source.classes)
-    config = config.with_values(prepare.backbone_values(config, backbone))
-    schedule = prepare.build_schedule(config, backbone, Strategy("single", 1))
-    job = prepare.load_job(config, source, backbone.preprocessing, world)
-    return job, backbone, prepare.laid_out(schedule, job)
+    launch = Launch(world, world.size, Strategy("single", 1), Deadline(None, time.time()))
+    plan, backbone = resolve(config, open_labelled_source(config, world), launch)
+    return plan, backbone, laid_out(build_schedule(plan.config, backbone, launch.strategy), plan)
 
 
 def train_here(world, config, environment=(), patches=()):

@@ -39,8 +39,9 @@ def with_value(tree: Any, key: str, value: Any) -> Any:
     if isinstance(tree, dict):
         return tree | {name: with_value(tree.get(name, {}), rest, value)}
     if isinstance(tree, list):
-        at = int(name)
-        return [*tree[:at], with_value(tree[at], rest, value), *tree[at + 1 :]]
+        items = list(tree)
+        items[int(name)] = with_value(tree[int(name)], rest, value)
+        return items
     return replace(tree, **{name: with_value(getattr(tree, name), rest, value)})
 
 

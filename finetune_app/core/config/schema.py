@@ -1,4 +1,4 @@
-"""Hold a config to the limits beside its fields, and to each section's own `check`."""
+"""The keys of a run's config, other than `data` and `augment`, and the check of their limits."""
 
 from collections.abc import Mapping
 from dataclasses import field, fields, is_dataclass
@@ -18,8 +18,6 @@ from finetune_app.core.config.fields import (
     with_value,
 )
 from finetune_app.core.errors import UserError
-
-# The `model` keys.
 
 
 @section
@@ -54,7 +52,7 @@ class ModelConfig:
     # pooled is the library's own head, depths one head on several pooled stages, grid the same with
     # an image's quarters apart, and patches a head on every position. auto is pooled, unless a
     # search or the folder in `weights` differs.
-    head_type: str = setting("auto", one_of("auto", "pooled", "depths", "grid", "patches"))
+    head_type: str = "auto"
     # Under patches, larger images go through in tiles. Default: 768, or 448 for a transformer.
     tile_size: int | None = setting(None, between(16, 4096))
     # Your own division into stages: each stage's modules, from the stem to the head.
@@ -72,9 +70,6 @@ class ModelConfig:
             )
         if self.weights and not self.pretrained:
             raise UserError("model.weights would be ignored, because model.pretrained is false.")
-
-
-# The `engine` and `wrap` keys.
 
 
 @section
@@ -107,9 +102,6 @@ class EngineConfig:
     activation_checkpointing: bool = False
     # Compile each block with torch.compile.
     compile: bool = False
-
-
-# The `thaw` keys.
 
 
 @section
@@ -191,9 +183,6 @@ class ThawConfig:
             raise UserError("The schedule is empty: set thaw.phases or thaw.file.")
 
 
-# The `task` and `train` keys.
-
-
 _CLASS_WEIGHTS = Limit(
     lambda value: (
         value in ("auto", "balanced", "per_image")
@@ -246,9 +235,6 @@ class TrainConfig:
     log_every_steps: int = setting(10, POSITIVE)
 
 
-# The `tracker` keys.
-
-
 @section
 class TrackerConfig:
     """What goes to Weights & Biases, and where."""
@@ -268,9 +254,6 @@ class TrackerConfig:
     # Upload model/ as an artifact, and thumbnails of the most confident mistakes.
     upload_model: bool = False
     upload_images: bool = False
-
-
-# The whole config of a run, and the keys that say where it keeps things.
 
 
 @section
@@ -400,19 +383,17 @@ class Config:
             raise UserError("train.mixup blends pixels, so it cannot go with cache.trunk=true.")
 
 
-# Hold a config to the limits beside its fields, and to each section's own `check`.
-
-
 def check_config(config: Config) -> None:
+    """Hold it to the limits beside its fields, and to each section's own `check`."""
     _check_value("optim.lr", config.optim.get("lr"), auto_or(NOT_NEGATIVE))
     _check_section(config, "")
 
 
 def _check_section(section: Any, prefix: str) -> None:
-    for each in fields(section):
-        key = prefix + each.name
-        value = getattr(section, each.name)
-        _check_value(key, value, each.metadata.get("limit"))
+    for member in fields(section):
+        key = prefix + member.name
+        value = getattr(section, member.name)
+        _check_value(key, value, member.metadata.get("limit"))
         if is_dataclass(value):
             _check_section(value, f"{key}.")
         elif isinstance(value, list):
@@ -425,5 +406,5 @@ def _check_section(section: Any, prefix: str) -> None:
 
 def _check_value(key: str, value: Any, limit: Limit | None) -> None:
     if limit and value is not None and not limit.holds(value):
-        found = f"the text {value!r}" if isinstance(value, str) else value
-        raise UserError(f"{key} must be {limit.wanted}, not {found}.")
+        shown = f"the text {value!r}" if isinstance(value, str) else value
+        raise UserError(f"{key} must be {limit.wanted}, not {shown}.")

@@ -1,4 +1,8 @@
-"""Put a head on a library's model in place, so that every other module keeps its name."""
+"""What a kind of head provides, and how one is put on a library's model.
+
+A head reads the ends of some stages through hooks, so every other module keeps its name.
+`kinds.py` has the heads themselves.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -7,17 +11,22 @@ from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-# What a kind of head answers, and what it takes to build one again.
-
+from finetune_app.data.dataset import Dataset
+from finetune_app.data.images.preprocessing import Preprocessing
+from finetune_app.tasks.task import Task
 
 HEAD = "new_head"  # the attribute under which a model holds it
+_TILE_OVERLAP = 48  # pixels, so that what lies on a seam is whole in one tile
+
+# What each tap has seen in this forward pass. A server's threads share one model.
+_tapped: ContextVar[dict[int, torch.Tensor]] = ContextVar("tapped")
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,16 @@ class Tap:
     is_output: bool = False
 
 
+class HeadFit(Protocol):
+    """One fit of a head to a frozen body, for a head that least squares cannot fit."""
+
+    def add(self, inputs: torch.Tensor) -> None:
+        """Take in what `Head.join` gave for the next batch of images."""
+
+    def finish(self, targets: np.ndarray) -> tuple[nn.Module, dict[str, Any]]:
+        """The fitted head on the CPU, and how it was fitted."""
+
+
 @dataclass(frozen=True)
 class Head(ABC):
     """A head, and where it joins the library's model. Each kind is a subclass."""
@@ -38,9 +57,14 @@ class Head(ABC):
     # Whether it also takes what the library's classifier would. If not, the last tap ends the pass.
     takes_pooled: ClassVar[bool]
     takes_last_map: ClassVar[bool] = False  # as one more tap, beside the pooled features
-    # Whether it scores every position, as a `PatchHead` does. Then no image is cropped, a large one
-    # goes in tiles, and the head's own map explains its answers.
+    # Whether it scores every position. Then a large image goes in tiles, and the head's own map
+    # explains its answers.
     is_local: ClassVar[bool] = False
+    # What `auto` stands for under `augment`, where that differs from the task's choice.
+    augmentation: ClassVar[Mapping[str, Any]] = {}
+    # How many images `start_fit` takes. With 0, one linear layer is fitted by ridge regression,
+    # and any other head is trained by steps.
+    max_fit_images: ClassVar[int] = 0
     about: ClassVar[str] = ""  # for the model card
 
     kind: str
@@ -53,165 +77,188 @@ class Head(ABC):
 
     @property
     def widths(self) -> tuple[int, ...]:
-        return tuple(filter(None, [*(tap.width for tap in self.taps), self.pooled_width]))
+        """Of the blocks of features in the head's input."""
+        widths = [tap.width for tap in self.taps]
+        if self.pooled_width:
+            widths.append(self.pooled_width)
+        return tuple(widths)
 
     @abstractmethod
     def create(self, classes: int) -> nn.Module:
         """The module from `join`'s result to the logits."""
 
     @abstractmethod
-    def join(self, found: Sequence[torch.Tensor], images: torch.Tensor) -> torch.Tensor:
+    def join(self, tapped: Sequence[torch.Tensor], images: torch.Tensor) -> torch.Tensor:
         """One tensor from the taps, with their channels first, and the pooled features if taken.
 
         It has no parameters, so the trunk's cache can hold what it gives.
         """
 
+    @classmethod
+    def batch_size(cls, default: int, preprocessing: Preprocessing, ranks: int) -> int:
+        """For a request that leaves `data.batch_size` unset."""
+        return default
+
     def inherit(self, module: nn.Module, weights: Mapping[str, torch.Tensor]) -> None:  # noqa: B027
         """Give the model what an earlier head of this kind learned for all classes alike."""
 
+    def prepare(self, module: nn.Module, dataset: Dataset, task: Task) -> None:  # noqa: B027
+        """Adapt a new head to the training data, before the starting weights are stored."""
 
-# Cut an image into overlapping tiles of one size, and join their maps.
-
-
-_OVERLAP = 48  # pixels, so that what lies on a seam is whole in one tile
-
-
-def tile_side(side: int, most: int, step: int) -> int:
-    """The least multiple of `step` that takes no more tiles than `most` does."""
-    if side <= most:
-        return side
-    count = _count(side, most)
-    return min(most, math.ceil((side + (count - 1) * _overlap(most)) / count / step) * step)
-
-
-def stitched(
-    map_at: Callable[[int, int], torch.Tensor], size: Sequence[int], tile: Sequence[int]
-) -> torch.Tensor:
-    """`map_at(top, left)` gives (N, C, rows, columns) for the tile with that corner."""
-    first = map_at(0, 0)
-    if tuple(size) == tuple(tile):
-        return first
-    rows, columns = map(_spans, size, tile, first.shape[2:])
-
-    def part(top: int, down: slice, left: int, across: slice) -> torch.Tensor:
-        return (map_at(top, left) if top or left else first)[..., down, across]
-
-    return torch.cat([torch.cat([part(*row, *own) for own in columns], 3) for row in rows], 2)
-
-
-def _overlap(tile: int) -> int:
-    return min(_OVERLAP, tile // 4)
-
-
-def _count(side: int, tile: int) -> int:
-    return math.ceil((side - _overlap(tile)) / (tile - _overlap(tile)))
-
-
-def _spans(side: int, tile: int, cells: int) -> list[tuple[int, slice]]:
-    """Each tile's first pixel, and the cells that it gives. All lie on the whole image's grid."""
-    stride = tile / cells
-    total = round(side / stride)
-    starts = np.unique(np.linspace(0, total - cells, _count(side, tile)).round()).astype(int)
-    seams = [0, *((starts[:-1] + cells + starts[1:]) // 2).tolist(), total]
-    return [
-        (min(round(start * stride), side - tile), slice(seams[at] - start, seams[at + 1] - start))
-        for at, start in enumerate(starts.tolist())
-    ]
-
-
-# Put a head on a library's model in place, so that every other module keeps its name.
-
-
-# What the taps have seen in this pass. A server's threads share one model.
-_tapped: ContextVar[dict[int, torch.Tensor]] = ContextVar("tapped")
-
-
-class _Enough(Exception):
-    """Ends the library's forward pass where the head needs no more of it."""
-
-
-class _Stop(nn.Module):
-    def forward(self, *_: Any, **__: Any) -> None:
-        raise _Enough
-
-
-class _Headed(nn.Module):
-    """Runs the library's forward pass, and then the head on what the taps saw."""
-
-    head_design: Head
-
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
-        size, tile = images.shape[2:], self.head_design.tile or images.shape[2:]
-
-        def joined_at(top: int, left: int) -> torch.Tensor:
-            part = images[..., top : top + tile[0], left : left + tile[1]]
-            if part.shape == images.shape or not (self.training and torch.is_grad_enabled()):
-                return self.joined(part)
-            # Computed again for the backward pass, so only one tile's activations are held.
-            found: torch.Tensor = checkpoint(self.joined, part, use_reentrant=False)
-            return found
-
-        logits: torch.Tensor = getattr(self, HEAD)(stitched(joined_at, size, tile))
-        return logits
-
-    def joined(self, images: torch.Tensor) -> torch.Tensor:
-        design, seen, outputs = self.head_design, dict[int, torch.Tensor](), []
-        token = _tapped.set(seen)
-        try:
-            with suppress(_Enough):
-                output = super().forward(images)
-                outputs.append(getattr(output, "logits", output))
-        finally:
-            _tapped.reset(token)
-        # A pass that starts at a cut skips the taps below it.
-        found = [seen[at].movedim(design.taps[at].channel_axis, 1) for at in sorted(seen)]
-        return design.join(found + outputs, images)
+    def start_fit(self, weights: Mapping[str, torch.Tensor], task: Task, images: int) -> HeadFit:
+        """For a head with `max_fit_images`. `weights` are the whole model's starting weights."""
+        raise NotImplementedError
 
 
 def attach_head(module: nn.Module, design: Head, classes: int) -> None:
+    """Change the library's model in place."""
     for name in design.dropped:
         module.set_submodule(name, nn.Identity() if design.takes_pooled else _Stop())
-    for at, tap in enumerate(design.taps):
-        own = module.get_submodule(tap.module)
-        register = own.register_forward_hook if tap.is_output else own.register_forward_pre_hook
-        register(partial(_keep, at))
+    for index, tap in enumerate(design.taps):
+        layer = module.get_submodule(tap.module)
+        if tap.is_output:
+            layer.register_forward_hook(partial(_record_tap, index))
+        else:
+            layer.register_forward_pre_hook(partial(_record_tap, index))
     module.add_module(HEAD, design.create(classes))
-    module.__class__ = _headed(module.__class__)  # type: ignore[arg-type]
+    module.__class__ = _class_with_head(module.__class__)  # type: ignore[arg-type]
     module.head_design = design  # type: ignore[assignment]
 
 
 def design_of(module: nn.Module) -> Head | None:
     """None for a model with its library's own head."""
-    return module.head_design if isinstance(module, _Headed) else None
+    return module.head_design if isinstance(module, _WithHead) else None
 
 
 def head_input(module: nn.Module, tiles: torch.Tensor) -> torch.Tensor:
-    assert isinstance(module, _Headed)
+    assert isinstance(module, _WithHead)
     return module.joined(tiles)
 
 
 def allow_tracing(module: nn.Module) -> None:
-    """Hide the modules that `_Enough` leaves from torch's tracer, which would lose count."""
-    if (design := design_of(module)) and not design.takes_pooled:
-        parts = design.taps[-1].module.split(".")
-        for depth in range(len(parts)):
-            own = module.get_submodule(".".join(parts[: depth + 1]))
-            members = {"__call__": nn.Module._call_impl}
-            own.__class__ = type(type(own).__name__, (type(own),), members)
+    """Hide the modules that `_StopForward` leaves from torch's tracer, which would lose count."""
+    design = design_of(module)
+    if design is None or design.takes_pooled:
+        return
+    path = design.taps[-1].module.split(".")
+    for depth in range(len(path)):
+        layer = module.get_submodule(".".join(path[: depth + 1]))
+        members = {"__call__": nn.Module._call_impl}
+        layer.__class__ = type(type(layer).__name__, (type(layer),), members)
 
 
-def _keep(at: int, _module: nn.Module, inputs: Any, output: Any = None) -> None:
-    found = inputs if output is None else output
-    _tapped.get({}).setdefault(at, found[0] if isinstance(found, tuple) else found)
+class _WithHead(nn.Module):
+    """Runs the library's forward pass, and then the head on what the taps saw."""
+
+    head_design: Head
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        size = images.shape[2:]
+        tile = self.head_design.tile or size
+
+        def joined_at(top: int, left: int) -> torch.Tensor:
+            part = images[..., top : top + tile[0], left : left + tile[1]]
+            is_training = self.training and torch.is_grad_enabled()
+            if part.shape == images.shape or not is_training:
+                return self.joined(part)
+            # Computed again for the backward pass, so only one tile's activations are held.
+            joined: torch.Tensor = checkpoint(self.joined, part, use_reentrant=False)
+            return joined
+
+        logits: torch.Tensor = getattr(self, HEAD)(stitched(joined_at, size, tile))
+        return logits
+
+    def joined(self, images: torch.Tensor) -> torch.Tensor:
+        design = self.head_design
+        tapped: dict[int, torch.Tensor] = {}
+        pooled = []
+        token = _tapped.set(tapped)
+        try:
+            with suppress(_StopForward):
+                output = super().forward(images)
+                pooled.append(getattr(output, "logits", output))
+        finally:
+            _tapped.reset(token)
+        # A pass that starts at a cut skips the taps below it.
+        maps = [tapped[i].movedim(design.taps[i].channel_axis, 1) for i in sorted(tapped)]
+        return design.join(maps + pooled, images)
+
+
+class _StopForward(Exception):
+    """Ends the library's forward pass where the head needs no more of it."""
+
+
+class _Stop(nn.Module):
+    def forward(self, *_: Any, **__: Any) -> None:
+        raise _StopForward
+
+
+def _record_tap(index: int, _module: nn.Module, inputs: Any, output: Any = None) -> None:
+    value = inputs if output is None else output
+    if isinstance(value, tuple):
+        value = value[0]
+    _tapped.get({}).setdefault(index, value)
 
 
 @cache
-def _headed(base: type[nn.Module]) -> type[nn.Module]:
+def _class_with_head(base: type[nn.Module]) -> type[nn.Module]:
     members: dict[str, Any] = {"__module__": base.__module__}
     if issubclass(base, nn.Sequential):  # it would run the head as its last layer
-        members["__iter__"] = _without_head
-    return type(base.__name__, (_Headed, base), members)
+        members["__iter__"] = _children_without_head
+    return type(base.__name__, (_WithHead, base), members)
 
 
-def _without_head(module: nn.Module) -> Iterator[nn.Module | None]:
+def _children_without_head(module: nn.Module) -> Iterator[nn.Module | None]:
     return (child for name, child in module._modules.items() if name != HEAD)
+
+
+# Tiles: a large image goes through the body in overlapping parts of one size.
+
+
+def tile_side(side: int, max_side: int, step: int) -> int:
+    """The least multiple of `step` that takes no more tiles than `max_side` does."""
+    if side <= max_side:
+        return side
+    count = _tile_count(side, max_side)
+    covered = side + (count - 1) * _overlap(max_side)
+    return min(max_side, math.ceil(covered / count / step) * step)
+
+
+def stitched(
+    map_at: Callable[[int, int], torch.Tensor], size: Sequence[int], tile: Sequence[int]
+) -> torch.Tensor:
+    """The whole image's map. `map_at(top, left)` gives (N, C, rows, columns) for one tile."""
+    first = map_at(0, 0)
+    if tuple(size) == tuple(tile):
+        return first
+    strips = []
+    for top, rows in _tile_spans(size[0], tile[0], first.shape[2]):
+        parts = []
+        for left, columns in _tile_spans(size[1], tile[1], first.shape[3]):
+            tile_map = map_at(top, left) if top or left else first
+            parts.append(tile_map[..., rows, columns])
+        strips.append(torch.cat(parts, 3))
+    return torch.cat(strips, 2)
+
+
+def _overlap(tile: int) -> int:
+    return min(_TILE_OVERLAP, tile // 4)
+
+
+def _tile_count(side: int, tile: int) -> int:
+    return math.ceil((side - _overlap(tile)) / (tile - _overlap(tile)))
+
+
+def _tile_spans(side: int, tile: int, cells: int) -> list[tuple[int, slice]]:
+    """Each tile's first pixel, and the cells that it gives. All lie on the whole image's grid."""
+    stride = tile / cells
+    total_cells = round(side / stride)
+    starts = np.linspace(0, total_cells - cells, _tile_count(side, tile))
+    starts = np.unique(starts.round()).astype(int)
+    middles_of_overlaps = (starts[:-1] + cells + starts[1:]) // 2
+    seams = [0, *middles_of_overlaps.tolist(), total_cells]
+    spans = []
+    for index, start in enumerate(starts.tolist()):
+        first_pixel = min(round(start * stride), side - tile)
+        spans.append((first_pixel, slice(seams[index] - start, seams[index + 1] - start)))
+    return spans

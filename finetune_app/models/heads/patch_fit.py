@@ -5,39 +5,62 @@ sample of the others in their place.
 """
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
 
-from finetune_app.models.heads.head import design_of, head_input
+from finetune_app.data.dataset import Dataset
+from finetune_app.data.samples import TRAIN
+from finetune_app.models.heads.head import HEAD, design_of, head_input
 from finetune_app.models.heads.patches import PatchHead, patch_head
 from finetune_app.tasks.task import Task
 
+# Priming
 PRIMING_IMAGES = 16
-_WHITENED_ROWS, _WHITENING_FLOOR = 20_000, 0.5
-_BLUNT = 4.0  # the gain that a measurement starts with
+_IMAGES_FOR_ZOOM = 5
+_WHITENED_ROWS = 20_000
+_WHITENING_FLOOR = 0.5  # added to each variance, so that noise is not blown up
+_MEASUREMENT_GAIN = 4.0  # a high gain makes the soft maximum blunt
 # A position counts up to half an object, or this many times the mean where they are crowded.
-_MOST_COUNTED, _MOST_DENSITIES = 0.5, 8
-_MOST_SPREADS = 20  # standard deviations from 0 to the mean of a count
+_MAX_COUNT = 0.5
+_MAX_DENSITIES = 8
+_MAX_DEVIATIONS = 20  # from 0 to the mean of a count
+
+# The fit
 _KEPT_BYTES = 6e8  # for the positions that a fit holds
-# Positions of an image in a step. A sum of few would be mostly the noise of their sampling.
-_BAG, _BAG_FOR_COUNTS = 64, 1024
-_ROUNDS, _RATE, _DECAY, _NOISE = 4, 0.01, 0.3, 0.6
-# So many positions of so many images are tried as seeds, on so many positions of so many images.
-_GIVEN, _GIVERS, _SEARCHED, _JUDGES = 16, 96, 96, 256
+_BAG_SIZE = 64  # positions of an image in a step
+_BAG_SIZE_FOR_COUNTS = 1024  # a sum of few would be mostly the noise of their sampling
+_ROUNDS = 4  # each draws the positions anew, by the head as it then is
+_LEARNING_RATE = 0.01
+_WEIGHT_DECAY = 0.3
+_NOISE = 0.6
+_MAX_ERROR = 0.5  # in standard deviations: a number that is further off pulls no harder
+
+# Seeding: so many positions of so many images are tried, on so many positions of so many images.
+_SEED_POSITIONS = 16
+_SEED_IMAGES = 96
+_TEST_POSITIONS = 96
+_TEST_IMAGES = 256
 _SEED_SLOPE = 3.0
-_MOST_MISS = 0.5  # in standard deviations: a number that is further off pulls no harder
 
 
-def counted(task: Task, targets: np.ndarray) -> np.ndarray:
-    """Which outputs are counts: whole numbers from 0 up, and not far from it as years are."""
-    known = np.nan_to_num(targets.reshape(len(targets), -1))
-    is_near_zero = task.shift <= _MOST_SPREADS * task.scale
-    return np.asarray(task.numbers & is_near_zero & ((known >= 0) & (known % 1 == 0)).all(0))
+def prime_on(module: nn.Module, dataset: Dataset, task: Task) -> None:
+    """`prime` from a sample of the training split, and note how much its images are resized."""
+    head = patch_head(module)
+    assert head
+    train = dataset.splits[TRAIN]
+    preprocessing = dataset.preprocessing
+    sample = np.random.default_rng(0).permutation(train)[:PRIMING_IMAGES]
+    images = (preprocessing.centre_view(dataset.images.read(one)) for one in sample[:, None])
+    prime(module, images, task, dataset.targets[train])
+
+    sizes = [dataset.original(index).size for index in sample[:_IMAGES_FOR_ZOOM]]
+    zooms = [np.divide(preprocessing.placement(*size)[0], size) for size in sizes]
+    head.zoom.copy_(torch.tensor(np.median(zooms, 0)).flip(0))
 
 
 @torch.no_grad()
@@ -48,36 +71,57 @@ def prime(
 
     A head that comes from a model folder keeps what it has learned.
     """
-    head, design = patch_head(module), design_of(module)
+    head = patch_head(module)
+    design = design_of(module)
     if not (head and design and design.size and design.tile):
         raise TypeError("the model has no patch head")
-    counts = torch.from_numpy(counted(task, targets))
-    scale, shift = torch.tensor(task.scale).float(), torch.tensor(task.shift).float()
-    head.unit.copy_(counts / scale)
-    head.zero.copy_(-shift / scale)
-    random, (height, width), rows = np.random.default_rng(0), design.tile, []
+
+    random = np.random.default_rng(0)
+    height, width = design.tile
+    rows = []
     for image in images:
         top, left = random.integers(np.subtract(design.size, design.tile) + 1)
         tile = image[..., top : top + height, left : left + width]
         rows.append(_rows(head_input(module.eval(), tile)[0]).cpu())
-    positions = len(rows[0]) * math.prod(design.size) / (height * width)
-    density = counts * shift / positions
-    head.most.copy_((_MOST_DENSITIES * density).clamp(min=_MOST_COUNTED))
-    is_new = head.offset == 0
-    head.offset[counts & is_new] = (density / head.most)[counts & is_new].logit(1e-9)
-    head.log_gain[torch.from_numpy(task.numbers) & ~counts & is_new] = math.log(_BLUNT)
-    if head.hidden.mean.any():
-        return
 
-    sample = torch.cat(rows)
-    sample = sample[random.permutation(len(sample))[:_WHITENED_ROWS]].double()
-    spread = sample.std(0, correction=0)
-    spread += 0.1 * spread.mean() + 1e-6
-    variances, axes = torch.linalg.eigh((sample / spread).T.cov(correction=0))
+    positions = len(rows[0]) * math.prod(design.size) / (height * width)
+    _choose_pooling(head, task, targets, positions)
+    if not head.hidden.mean.any():
+        sample = torch.cat(rows)
+        _whiten(head, sample[random.permutation(len(sample))[:_WHITENED_ROWS]].double())
+
+
+def counted(task: Task, targets: np.ndarray) -> np.ndarray:
+    """Which outputs are counts: whole numbers from 0 up, and not far from it as years are."""
+    values = np.nan_to_num(targets.reshape(len(targets), -1))
+    is_whole = ((values >= 0) & (values % 1 == 0)).all(0)
+    is_near_zero = task.shift <= _MAX_DEVIATIONS * task.scale
+    return np.asarray(task.numbers & is_near_zero & is_whole)
+
+
+def _choose_pooling(head: PatchHead, task: Task, targets: np.ndarray, positions: float) -> None:
+    is_count = torch.from_numpy(counted(task, targets))
+    std = torch.tensor(task.scale).float()
+    mean = torch.tensor(task.shift).float()
+    head.unit.copy_(is_count / std)
+    head.zero.copy_(-mean / std)
+    density = is_count * mean / positions
+    head.most.copy_((_MAX_DENSITIES * density).clamp(min=_MAX_COUNT))
+
+    is_new = head.offset == 0
+    new_counts = is_count & is_new
+    head.offset[new_counts] = (density / head.most)[new_counts].logit(1e-9)
+    new_measurements = torch.from_numpy(task.numbers) & ~is_count & is_new
+    head.log_gain[new_measurements] = math.log(_MEASUREMENT_GAIN)
+
+
+def _whiten(head: PatchHead, sample: torch.Tensor) -> None:
+    std = sample.std(0, correction=0)
+    std += 0.1 * std.mean() + 1e-6
+    variances, axes = torch.linalg.eigh((sample / std).T.cov(correction=0))
+    whitening = axes * (variances + _WHITENING_FLOOR).rsqrt() @ axes.T / std[:, None]
     head.hidden.mean.copy_(sample.mean(0))
-    head.hidden.whitening.copy_(
-        axes * (variances + _WHITENING_FLOOR).rsqrt() @ axes.T / spread[:, None]
-    )
+    head.hidden.whitening.copy_(whitening)
 
 
 class Bag(NamedTuple):
@@ -87,6 +131,7 @@ class Bag(NamedTuple):
     weights: torch.Tensor
 
     def thinned(self, interest: torch.Tensor, count: int, random: torch.Generator) -> "Bag":
+        """Half are the positions of most interest, and half are drawn from the rest."""
         if len(self.rows) <= count:
             return self
         top = interest.topk(count // 2).indices
@@ -96,15 +141,34 @@ class Bag(NamedTuple):
         return Bag(self.rows[torch.cat([top, drawn])], weights)
 
 
+class PatchFit:
+    """The `HeadFit` of a patch head. It starts from the primed head every time."""
+
+    def __init__(self, weights: Mapping[str, torch.Tensor], task: Task, images: int) -> None:
+        self._task = task
+        self._images = images
+        self._bags: list[Bag] = []
+        self._head = PatchHead(len(weights[f"{HEAD}.hidden.mean"]), len(task.classes))
+        names = self._head.state_dict()
+        self._head.load_state_dict({name: weights[f"{HEAD}.{name}"] for name in names})
+
+    def add(self, inputs: torch.Tensor) -> None:
+        self._bags.extend(bag_of(self._head, features, self._images) for features in inputs)
+
+    def finish(self, targets: np.ndarray) -> tuple[nn.Module, dict[str, Any]]:
+        steps = fit_patches(self._head, self._task, self._bags, targets)
+        return self._head.requires_grad_(False), {"method": "patches", "steps": steps}
+
+
 @torch.no_grad()
 def bag_of(head: PatchHead, features: torch.Tensor, images: int) -> Bag:
     """For one map (D, rows, columns) of that many. Unusual positions are kept first."""
     rows = (_rows(features).cpu() - head.hidden.mean) @ head.hidden.whitening
-    room = max(_BAG, int(_KEPT_BYTES / images / rows.shape[1] / torch.float16.itemsize))
-    rim = functional.pad(torch.zeros(features.shape[1:])[1:-1, 1:-1], (1, 1, 1, 1), value=0.5)
-    rim = rim[: features.shape[1], : features.shape[2]].flatten()
-    # Padding makes the rim unusual in every image.
-    rarity, order = (rows.square().sum(1) * (1 - rim)).sort(descending=True)
+    room = max(_BAG_SIZE, int(_KEPT_BYTES / images / rows.shape[1] / torch.float16.itemsize))
+    # Padding makes the rim unusual in every image, so it counts half.
+    importance = torch.full(features.shape[1:], 0.5)
+    importance[1:-1, 1:-1] = 1
+    rarity, order = (rows.square().sum(1) * importance.flatten()).sort(descending=True)
     whole = Bag(rows[order].clamp(-1e4, 1e4).half(), torch.ones(len(rows)))
     return whole.thinned(rarity, room, torch.Generator().manual_seed(0))
 
@@ -113,89 +177,111 @@ def fit_patches(
     head: PatchHead, task: Task, bags: Sequence[Bag], targets: np.ndarray, effort: float = 1.0
 ) -> int:
     """Trains `head`, which is on the CPU. Returns the number of steps."""
-    has_counts, random = bool(head.unit.any()), torch.Generator().manual_seed(0)
-    size, batch = (_BAG_FOR_COUNTS, 8) if has_counts else (_BAG, 16)
-    each = math.ceil(effort * np.clip(20 * len(bags) / batch, 400, 1600) / _ROUNDS)
-    matrices, others = ([p for p in head.parameters() if p.ndim == n] for n in (2, 1))
-    groups = [{"params": matrices, "weight_decay": _DECAY}, {"params": others, "weight_decay": 0}]
-    optimizer = torch.optim.AdamW(groups, _RATE, fused=True)
-    rates = torch.optim.lr_scheduler.OneCycleLR(optimizer, _RATE, total_steps=each * _ROUNDS)
-    # Drawing new noise would take longer than the step, so each takes another slice of this.
-    shape = batch, min(size, len(bags[0].rows)), bags[0].rows.shape[1]
-    noise = _NOISE * torch.randn(2 * math.prod(shape), generator=random)
-    labels, numbers = torch.from_numpy(targets), torch.from_numpy(task.numbers)
-    wanted = task.as_outputs(targets)
-    is_seeded = _seed(head, bags, wanted)
+    has_counts = bool(head.unit.any())
+    bag_size = _BAG_SIZE_FOR_COUNTS if has_counts else _BAG_SIZE
+    batch_size = 8 if has_counts else 16
+    steps_for_20_epochs = np.clip(20 * len(bags) / batch_size, 400, 1600)
+    steps_per_round = math.ceil(effort * steps_for_20_epochs / _ROUNDS)
+    total_steps = steps_per_round * _ROUNDS
+    optimizer = _optimizer(head)
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, _LEARNING_RATE, total_steps)
 
-    for turn in range(_ROUNDS):
-        chosen = [b.thinned(_interest(head, b, is_seeded or turn > 0), size, random) for b in bags]
+    # Drawing new noise would take longer than the step, so each takes another slice of this.
+    random = torch.Generator().manual_seed(0)
+    shape = (batch_size, min(bag_size, len(bags[0].rows)), bags[0].rows.shape[1])
+    noise = _NOISE * torch.randn(2 * math.prod(shape), generator=random)
+    labels = torch.from_numpy(targets)
+    is_number = torch.from_numpy(task.numbers)
+    ideal_logits = task.as_outputs(targets)
+    is_seeded = _seed_units(head, bags, ideal_logits)
+
+    for round_index in range(_ROUNDS):
+        by_score = is_seeded or round_index > 0
+        thinned = [bag.thinned(_interest(head, bag, by_score), bag_size, random) for bag in bags]
         # Noise raises a sum, so numbers end without it.
-        strength = float(turn < _ROUNDS - 1 or not numbers.any())
-        for _ in range(each):
-            at = torch.randint(len(bags), [batch], generator=random)
-            rows, weights = map(torch.stack, zip(*(chosen[n] for n in at.tolist()), strict=True))
-            first = int(torch.randint(rows.numel(), [], generator=random))
-            rows = rows.float().add_(
-                noise[first : first + rows.numel()].view(shape), alpha=strength
-            )
+        is_last_round = round_index == _ROUNDS - 1
+        strength = 0.0 if is_last_round and is_number.any() else 1.0
+        for _ in range(steps_per_round):
+            batch = torch.randint(len(bags), [batch_size], generator=random)
+            rows = torch.stack([thinned[index].rows for index in batch.tolist()]).float()
+            weights = torch.stack([thinned[index].weights for index in batch.tolist()])
+            offset = int(torch.randint(rows.numel(), [], generator=random))
+            rows.add_(noise[offset : offset + rows.numel()].view(shape), alpha=strength)
             logits = head.pool(_scores(head, rows), weights[:, None])
-            if numbers.any():
-                miss = (logits.detach() - wanted[at]).nan_to_num() * numbers
-                logits = logits - miss + miss.clamp(-_MOST_MISS, _MOST_MISS)
+            if is_number.any():
+                error = (logits.detach() - ideal_logits[batch]).nan_to_num() * is_number
+                logits = logits - error + error.clamp(-_MAX_ERROR, _MAX_ERROR)
             optimizer.zero_grad()
-            torch.autograd.backward(task.loss_sum(logits, labels[at]) / batch)
+            torch.autograd.backward(task.loss_sum(logits, labels[batch]) / batch_size)
             optimizer.step()
-            rates.step()
-    return each * _ROUNDS
+            scheduler.step()
+    return total_steps
 
 
 @torch.no_grad()
 def logits_of(head: PatchHead, bags: Sequence[Bag]) -> torch.Tensor:
-    scores = (_scores(head, bag.rows.float()[None]) for bag in bags)
-    return torch.cat(
-        [head.pool(s, b.weights[None, None]) for s, b in zip(scores, bags, strict=True)]
-    )
+    logits = []
+    for bag in bags:
+        scores = _scores(head, bag.rows.float()[None])
+        logits.append(head.pool(scores, bag.weights[None, None]))
+    return torch.cat(logits)
+
+
+def _optimizer(head: PatchHead) -> torch.optim.Optimizer:
+    matrices = [parameter for parameter in head.parameters() if parameter.ndim == 2]
+    vectors = [parameter for parameter in head.parameters() if parameter.ndim == 1]
+    groups = [
+        {"params": matrices, "weight_decay": _WEIGHT_DECAY},
+        {"params": vectors, "weight_decay": 0},
+    ]
+    return torch.optim.AdamW(groups, _LEARNING_RATE, fused=True)
 
 
 @torch.no_grad()
-def _seed(head: PatchHead, bags: Sequence[Bag], wanted: torch.Tensor) -> bool:
+def _seed_units(head: PatchHead, bags: Sequence[Bag], ideal_logits: torch.Tensor) -> bool:
     """Point units at rare positions whose like in other images goes with a label, if there are any.
 
     From a random start, steps learn a few images by heart before they find one flaw among
     thousands of positions.
     """
-    wanted = (wanted - wanted.nanmean(0)).nan_to_num()
+    labels = (ideal_logits - ideal_logits.nanmean(0)).nan_to_num()
     order = torch.randperm(len(bags), generator=torch.Generator().manual_seed(0))
-    rarity = functional.normalize(wanted, dim=0).amax(1)[order]
-    givers = order[rarity.argsort(descending=True, stable=True)[:_GIVERS]].tolist()
-    judges = list(dict.fromkeys(givers + order.tolist()))[:_JUDGES]
-    directions = torch.stack([bags[at].rows[:_GIVEN].float() for at in givers])
+    label_rarity = functional.normalize(labels, dim=0).amax(1)[order]
+    seed_images = order[label_rarity.argsort(descending=True, stable=True)[:_SEED_IMAGES]].tolist()
+    test_images = list(dict.fromkeys(seed_images + order.tolist()))[:_TEST_IMAGES]
+
+    # How strongly each test image responds to each candidate direction.
+    directions = torch.stack([bags[i].rows[:_SEED_POSITIONS].float() for i in seed_images])
     directions = functional.normalize(directions, dim=2)
     responses = torch.stack(
-        [(directions @ bags[at].rows[:_SEARCHED].float().T).amax(2) for at in judges]
+        [(directions @ bags[i].rows[:_TEST_POSITIONS].float().T).amax(2) for i in test_images]
     )
-    own = torch.arange(len(givers))
-    responses[own, own] = torch.nan  # every position is like itself
-    responses, directions = responses.flatten(1), directions.flatten(0, 1)
-    usual = responses.nanmean(0)
-    responses = (responses - usual).nan_to_num()
-    spread, units = responses.std(0) + 1e-3, functional.normalize(responses, dim=0)
-    chance = math.sqrt(2 * math.log(len(directions)) / len(judges))
+    diagonal = torch.arange(len(seed_images))
+    responses[diagonal, diagonal] = torch.nan  # every position is like itself
+    responses = responses.flatten(1)
+    directions = directions.flatten(0, 1)
+    mean = responses.nanmean(0)
+    responses = (responses - mean).nan_to_num()
+    std = responses.std(0) + 1e-3
+    responses = functional.normalize(responses, dim=0)
 
-    left = wanted[judges] - wanted[judges].mean(0)
-    left = functional.normalize(left, dim=0) * (head.unit == 0)  # a seed would blow a sum up
+    # Matching pursuit: each unit takes the direction that best explains what is left of a label.
+    chance = math.sqrt(2 * math.log(len(directions)) / len(test_images))
+    residual = labels[test_images] - labels[test_images].mean(0)
+    residual = functional.normalize(residual, dim=0) * (
+        head.unit == 0
+    )  # a seed would blow a sum up
     for unit in range(len(head.hidden.weight) // 2):
-        matches = units.T @ left
-        best, output = divmod(int(matches.argmax()), left.shape[1])
-        if not matches[best, output] > chance:
+        correlations = responses.T @ residual
+        best, output = divmod(int(correlations.argmax()), residual.shape[1])
+        correlation = correlations[best, output]
+        if not correlation > chance:
             return unit > 0
-        left[:, output] -= matches[best, output] * units[:, best]
-        head.hidden.weight[unit] = _SEED_SLOPE * directions[best] / spread[best]
-        head.hidden.bias[unit] = -_SEED_SLOPE * usual[best] / spread[best]
+        residual[:, output] -= correlation * responses[:, best]
+        head.hidden.weight[unit] = _SEED_SLOPE * directions[best] / std[best]
+        head.hidden.bias[unit] = -_SEED_SLOPE * mean[best] / std[best]
         head.readout[:, unit] = 0
-        head.readout[output, unit] = (
-            _SEED_SLOPE * matches[best, output] / head.log_gain[output].exp()
-        )
+        head.readout[output, unit] = _SEED_SLOPE * correlation / head.log_gain[output].exp()
     return True
 
 
@@ -212,4 +298,5 @@ def _scores(head: PatchHead, whitened: torch.Tensor) -> torch.Tensor:
 
 
 def _rows(features: torch.Tensor) -> torch.Tensor:
+    """From a map (D, rows, columns) to a row for each position."""
     return features.flatten(1).T.float()

@@ -5,14 +5,12 @@ takes a blunt soft maximum, which is a mean that leans towards the higher scores
 """
 
 import itertools
-import math
-from collections.abc import Mapping, Sequence
 
 import torch
 from torch import nn
 from torch.nn import functional
 
-from finetune_app.models.heads.head import HEAD, Head
+from finetune_app.models.heads.head import HEAD
 
 _UNITS = 64
 
@@ -41,8 +39,9 @@ class PatchHead(nn.Module):
         self.log_gain = nn.Parameter(torch.zeros(classes))
         self.bias = nn.Parameter(torch.zeros(classes))
         # For a count, its logit is `zero + unit * count`. The unit of any other output is 0.
-        self.unit, self.zero = nn.Buffer(torch.zeros(classes)), nn.Buffer(torch.zeros(classes))
-        self.most = nn.Buffer(torch.ones(classes))  # that one position can count
+        self.unit = nn.Buffer(torch.zeros(classes))
+        self.zero = nn.Buffer(torch.zeros(classes))
+        self.most = nn.Buffer(torch.ones(classes))  # the highest count of one position
         self.zoom = nn.Buffer(torch.ones(2))  # from a usual training image to the input, (y, x)
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
@@ -78,37 +77,13 @@ def patch_head(module: nn.Module) -> PatchHead | None:
     return head if isinstance(head, PatchHead) else None
 
 
-class Patches(Head):
-    earlier_stages, takes_pooled, is_local = 4, False, True
-    about = (
-        "Its head scores every position of an image. `predict(..., spots=5)` lists the "
-        "strongest, and `full_resolution=True` takes a larger area at the scale of training."
-    )
-
-    def create(self, classes: int) -> nn.Module:
-        return PatchHead(sum(self.widths) + sum(self.widths[:-2]), classes)
-
-    def inherit(self, module: nn.Module, weights: Mapping[str, torch.Tensor]) -> None:
-        hidden = module.get_submodule(name := f"{HEAD}.hidden")
-        hidden.load_state_dict({key: weights[f"{name}.{key}"] for key in hidden.state_dict()})
-
-    def join(self, found: Sequence[torch.Tensor], images: torch.Tensor) -> torch.Tensor:
-        *finer, last = (as_map(own, *images.shape[2:]) for own in found)
-        parts = []
-        # In the finest maps a flaw is a few positions among many, and may stand out either way.
-        for own in (*(-own for own in finer[:-1]), *finer):
-            window = [math.ceil(a / b) for a, b in zip(own.shape[2:], last.shape[2:], strict=True)]
-            own = functional.max_pool2d(own, window, ceil_mode=True)
-            if own.shape[2:] != last.shape[2:]:  # unpadded convolutions lose a rim
-                own = functional.interpolate(own, last.shape[2:])
-            parts.append(own)
-        return torch.cat([own.float().movedim(1, -1) for own in (*parts, last)], 3).movedim(-1, 1)
-
-
 def as_map(values: torch.Tensor, height: int, width: int) -> torch.Tensor:
     """Tokens (N, D, T) are laid out as their patches were. Class tokens come before those."""
     if values.ndim == 4:
         return values
-    grids = ((height // side, width // side) for side in itertools.count(1))
-    rows, columns = next(grid for grid in grids if math.prod(grid) <= values.shape[2])
+    for patch_side in itertools.count(1):
+        rows = height // patch_side
+        columns = width // patch_side
+        if rows * columns <= values.shape[2]:
+            break
     return values[..., -rows * columns :].unflatten(2, (rows, columns))
