@@ -10,7 +10,7 @@ from support.planted import planted_set
 
 from finetune_app.core.config import TrainConfig
 from finetune_app.extras.review.labels import FrozenRows, learning_curve
-from finetune_app.tasks.single_label import SingleLabel
+from finetune_app.tasks.registry import new_task
 
 
 def _draw(count, spreads, seed=0):
@@ -21,18 +21,19 @@ def _draw(count, spreads, seed=0):
 
 
 def _curve(features, labels, groups=None):
-    task = SingleLabel.for_training(TrainConfig(), list("abcdef"[: labels.max() + 1]), labels)
-    features, groups = (
-        torch.tensor(features).float(),
-        np.arange(len(labels)) if groups is None else groups,
-    )
+    task = new_task("single_label", "abcdef"[: labels.max() + 1])
+    task.prepare(TrainConfig(), labels)
+    features = torch.tensor(features).float()
+    if groups is None:
+        groups = np.arange(len(labels))
     logits = task.out_of_fold(features, labels, groups).numpy()
     return learning_curve(task, FrozenRows(features, labels, labels, groups, logits))
 
 
 def test_the_curve_and_its_end_are_near_what_new_images_give():
     spreads = [0.25] * 4
-    curve, new = _curve(*_draw(400, spreads)), _draw(4000, spreads, seed=1)
+    curve = _curve(*_draw(400, spreads))
+    new = _draw(4000, spreads, seed=1)
     assert [size for size, _ in curve["points"]] == [50, 100, 200, 400]
     for size, score in (*curve["points"], (800, curve["doubled"])):
         head = RidgeClassifierCV(np.logspace(0, 4, 5)).fit(*_draw(size, spreads))

@@ -1,5 +1,6 @@
 """Several columns in one model, each held to a model of its own and to scikit-learn."""
 
+import copy
 import csv
 import io
 import json
@@ -25,15 +26,18 @@ from finetune_app.cli.compose import compose
 from finetune_app.core.config import TrainConfig
 from finetune_app.core.errors import UserError
 from finetune_app.data.labels.spec import LabelSpec
-from finetune_app.tasks.multi_output import MultiOutput
-from finetune_app.tasks.regression import Regression
-from finetune_app.tasks.single_label import SingleLabel
+from finetune_app.tasks.registry import new_task, stored_task
 from finetune_app.tracking.wandb_sink import results_row
 
 NAN = np.nan
-OUTPUTS = [*(f"colour={c}" for c in ("blue", "green", "red")), *(f"level={n}" for n in range(3))]
-OUTPUTS += ["grams"]
+OUTPUTS = ["colour=blue", "colour=green", "colour=red", "level=0", "level=1", "level=2", "grams"]
 PHASES = "thaw.phases=[{thaw:[head],solve:true,steps:1},{thaw:[all],steps:6}]"
+
+
+def prepared(name, classes, targets, label_spec=None):
+    task = new_task(name, classes, label_spec)
+    task.prepare(TrainConfig(), targets)
+    return task
 
 
 def read(folder, text, kind="columns", **options):
@@ -79,9 +83,7 @@ def test_column_kinds_overrule_the_guess(tmp_path):
     source = read(tmp_path, text, column_kinds=kinds)
     assert source.classes[:5] == ["count", "state=none", "state=mild", "state=bad", "breed=0"]
     reading = {"column_kinds": kinds}
-    task = MultiOutput.for_training(
-        TrainConfig(), source.classes, source.targets, LabelSpec(reading)
-    )
+    task = prepared("multi_output", source.classes, source.targets, LabelSpec(reading))
     assert task.key_metrics[2:] == ("count/r2", "state/quadratic_kappa", "breed/accuracy")
     with pytest.raises(UserError, match="line 3 has 'bad'"):
         read(tmp_path, text, column_kinds=kinds | {"state": ["none", "mild"]})
@@ -96,7 +98,8 @@ def test_a_validation_file_may_lack_a_class_or_add_one(tmp_path):
 
 
 def test_a_later_file_cannot_turn_grades_into_classes(tmp_path):
-    text, later = "file,grade,kg\n0.png,0,1.5\n1.png,1,2.5\n2.png,2,1\n", tmp_path / "more.csv"
+    text = "file,grade,kg\n0.png,0,1.5\n1.png,1,2.5\n2.png,2,1\n"
+    later = tmp_path / "more.csv"
     later.write_text("file,grade,kg\n3.png,1,2\n4.png,about 2,1\n")
     with pytest.raises(UserError, match=r"line 3 has 'about 2'.*no grade"):
         read(tmp_path, text, more_labels=str(later))
@@ -116,12 +119,15 @@ def test_several_likely_columns_lead_to_a_command_that_works(tmp_path, header):
 @pytest.fixture(scope="module")
 def cells():
     random = np.random.default_rng(0)
-    colour, level = random.choice(3, 90, p=[0.7, 0.2, 0.1]), random.integers(0, 3, 90)
+    colour = random.choice(3, 90, p=[0.7, 0.2, 0.1])
+    level = random.integers(0, 3, 90)
     grams = 500 + 20 * random.normal(size=(90, 1))
     targets = np.hstack([np.eye(3)[colour], np.eye(3)[level], grams]).astype(np.float32)
     features = torch.tensor(targets @ random.normal(size=(7, 12)) + random.normal(size=(90, 12)))
-    targets[:9, :3], targets[5:20, 3:6], targets[30:35, 6] = NAN, NAN, NAN
-    task = MultiOutput.for_training(TrainConfig(), OUTPUTS, targets)
+    targets[:9, :3] = NAN
+    targets[5:20, 3:6] = NAN
+    targets[30:35, 6] = NAN
+    task = prepared("multi_output", OUTPUTS, targets)
     return task, features.float(), targets, colour, level
 
 
@@ -133,7 +139,8 @@ def test_an_empty_cell_costs_only_that_cell(cells):
     np.testing.assert_array_equal(logits.grad == 0, np.isnan(targets))
 
     weights = torch.tensor(81 / 3 / np.bincount(colour[9:])).float()
-    rows, grams = np.r_[:5, 20:90], targets[:, 6]
+    rows = np.r_[:5, 20:90]
+    grams = targets[:, 6]
     expected = (
         functional.cross_entropy(logits[9:, :3], torch.tensor(colour[9:]), weights, reduction="sum")
         + functional.cross_entropy(logits[rows, 3:6], torch.tensor(level[rows]), reduction="sum")
@@ -148,19 +155,35 @@ def test_an_empty_cell_costs_only_that_cell(cells):
 def test_each_head_is_that_of_a_model_of_its_own(cells):
     task, features, targets, colour, _ = cells
     weight, bias, _ = task.fit_head(features, targets)
-    alone = SingleLabel.for_training(TrainConfig(), list("abc"), colour[9:])
+    alone = prepared("single_label", "abc", colour[9:])
     torch.testing.assert_close((weight[:3], bias[:3]), alone.fit_head(features[9:], colour[9:])[:2])
     rows = np.r_[:30, 35:90]
-    alone = Regression.for_training(TrainConfig(), ["grams"], grams := targets[rows, 6:])
+    grams = targets[rows, 6:]
+    alone = prepared("regression", ["grams"], grams)
     torch.testing.assert_close((weight[6:], bias[6:]), alone.fit_head(features[rows], grams)[:2])
+
+
+def test_a_copy_is_calibrated_without_the_original(cells):
+    task, features, targets, *_ = cells
+    before = task.to_record()
+    calibrated = copy.copy(task)
+    calibrated.calibrate(5 * task.out_of_fold(features, targets).numpy(), targets)
+    assert task.to_record() == before != calibrated.to_record()
+
+
+def test_a_scale_that_is_taken_over_survives_storing(cells):
+    task = copy.copy(cells[0])
+    task.scale = task.scale * [2, 2, 2, 4, 4, 4, 1]
+    assert stored_task(task.to_record(), OUTPUTS).scale.tolist() == task.scale.tolist()
 
 
 def test_a_wrong_cell_is_the_first_suspect():
     level = np.arange(60) % 3
     targets = np.hstack([np.eye(3)[np.arange(60) // 20], np.eye(3)[level]]).astype(np.float32)
     features = torch.tensor(targets + np.random.default_rng(0).normal(0, 0.1, (60, 6))).float()
-    targets[7, 3:], targets[8, :3] = [0, 0, 1], NAN
-    task = MultiOutput.for_training(TrainConfig(), OUTPUTS[:6], targets)
+    targets[7, 3:] = [0, 0, 1]
+    targets[8, :3] = NAN
+    task = prepared("multi_output", OUTPUTS[:6], targets)
     verdicts = task.verdicts(task.out_of_fold(features, targets).numpy(), features, targets)
     assert np.flatnonzero(verdicts.doubted).tolist() == [7] == [verdicts.scores.argmax()]
     assert task.label_text(verdicts.suggested[7]) == "colour=blue, level=1"
@@ -175,7 +198,8 @@ def test_a_column_without_known_cells_has_no_score(cells):
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    folder, random = tmp_path_factory.mktemp("outputs"), np.random.default_rng(0)
+    folder = tmp_path_factory.mktemp("outputs")
+    random = np.random.default_rng(0)
     rows = []
     for number in range(120):
         tint, level = random.integers(0, 3, 2)
@@ -247,7 +271,8 @@ def test_predict_and_explain_name_each_column(trained, tmp_path):
 def test_the_end_to_end_file_gives_each_columns_answer(trained, tmp_path):
     runs, _, run, _ = trained
     command("export", run.path, "--trust-code", "--end-to-end", "--output", tmp_path / "m.onnx")
-    session, photo = onnxruntime.InferenceSession(tmp_path / "m.onnx"), runs.photos / "081.png"
+    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    photo = runs.photos / "081.png"
     [values] = session.run(["values"], {"image": np.asarray(Image.open(photo))})
     [answer] = predict(load_model(run.path, trust_code=True), [photo], probabilities=True)
     columns = json.loads(session.get_modelmeta().custom_metadata_map["task"])["columns"]
@@ -294,7 +319,8 @@ def test_folds_by_group_on_two_ranks_score_each_column(trained, two_ranks):
     measures = {"colour/accuracy": (metrics.accuracy_score, str)}
     measures["grams/r2"] = metrics.r2_score, float
     for scores, (name, (measure, kind)) in product((pooled, *pooled["folds"]), measures.items()):
-        column, fold = name.partition("/")[0], str(scores.get("fold", ""))
+        column = name.partition("/")[0]
+        fold = str(scores.get("fold", ""))
         rows = [pair for pair in pairs if pair[0][column] and fold in ("", pair[1]["fold"])]
         truth, answers = ([kind(pair[side][column]) for pair in rows] for side in (0, 1))
         assert scores[name] == pytest.approx(measure(truth, answers), abs=1e-3)

@@ -9,8 +9,7 @@ from support.photos import make_photos
 
 from finetune_app import evaluate, load_model
 from finetune_app.tasks.calibration import calibration_error
-from finetune_app.tasks.multi_label import MultiLabel
-from finetune_app.tasks.single_label import SingleLabel
+from finetune_app.tasks.registry import new_task
 
 
 def test_a_head_that_replaces_a_trained_one_is_scored_and_calibrated_as_itself(runs):
@@ -34,13 +33,14 @@ def test_a_calibration_never_raises_the_error(seed, rows, sharpness):
     flags = np.eye(3, dtype=np.float32)[truth]
     logits = (sharpness * (2 * flags - 1 + random.normal(0, 0.7, flags.shape))).astype(np.float32)
 
-    task = SingleLabel(list("abc"))
-    reported, right = task.calibrate(logits, truth), logits.argmax(1) == truth
+    task = new_task("single_label", "abc")
+    reported = task.calibrate(logits, truth)
+    right = logits.argmax(1) == truth
     error = calibration_error(task.values(logits).max(1), right)
     assert error == pytest.approx(reported["error_after"], abs=1e-5)
     assert error <= calibration_error(softmax(logits, 1).max(1), right) + 1e-5
 
-    task = MultiLabel(list("abc"))
+    task = new_task("multi_label", "abc")
     reported = task.calibrate(logits, flags)
     error = calibration_error(task.values(logits), flags > 0)
     assert error == pytest.approx(reported["error_after"], abs=1e-5)
@@ -49,7 +49,8 @@ def test_a_calibration_never_raises_the_error(seed, rows, sharpness):
 
 def test_labels_that_stay_uncalibrated_are_still_told_apart():
     flags = np.eye(2, dtype=np.float32)[np.arange(20) % 2]
-    logits, task = 12 * (2 * flags - 1), MultiLabel(["a", "b"])
+    logits = 12 * (2 * flags - 1)
+    task = new_task("multi_label", "ab")
     task.calibrate(logits, flags)
     assert task.scale.tolist() == [1, 1]
-    assert ((task.values(logits) >= task.thresholds) == flags).all()
+    assert ((task.values(logits) >= task.to_record()["thresholds"]) == flags).all()

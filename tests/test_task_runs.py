@@ -34,7 +34,8 @@ class Bounded(torch.nn.Module):
 
     def __init__(self, num_classes):
         super().__init__()
-        self.conv, self.fc = torch.nn.Conv2d(3, 4, 3), torch.nn.Linear(4, num_classes)
+        self.conv = torch.nn.Conv2d(3, 4, 3)
+        self.fc = torch.nn.Linear(4, num_classes)
 
     def forward(self, x):
         return 3 * self.fc(self.conv(x).mean((2, 3))).tanh()
@@ -44,7 +45,9 @@ class Wide:
     """Wide images with a stripe for each colour that they have, and two numbers that follow."""
 
     def __init__(self, folder):
-        random, self.folder, self.file = np.random.default_rng(0), folder, folder / "labels.csv"
+        random = np.random.default_rng(0)
+        self.folder = folder
+        self.file = folder / "labels.csv"
         has = random.random((100, 3)) < 0.4
         has[~has.any(1), 0] = True
         numbers = np.stack([90_000 + 4_000 * has[:, 0], 0.002 * has[:, 1] + 0.001 * has[:, 2]], 1)
@@ -98,7 +101,8 @@ def by_scikit_learn(task, truth, answers):
 
 
 def test_the_summary_and_evaluate_match_scikit_learn_on_the_predictions(trained, wide):
-    task, scores = trained.summary["task"], trained.summary["validation"]
+    task = trained.summary["task"]
+    scores = trained.summary["validation"]
     asked = "predict", trained.path, *wide.held_out, *["--probabilities"] * (task != "regression")
     answers = [json.loads(line) for line in command(*asked, "--format=jsonl").out.splitlines()]
     expected = by_scikit_learn(task, wide.truth[task], answers)
@@ -131,7 +135,8 @@ def test_evaluate_says_when_a_file_lacks_the_columns_of_training(trained, wide, 
 
 def test_onnx_gives_what_predict_gives(trained, wide, tmp_path):
     command("export", trained.path, "--output", tmp_path / "m.onnx")
-    session, model = onnxruntime.InferenceSession(tmp_path / "m.onnx"), load_model(trained.path)
+    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    model = load_model(trained.path)
     metadata = {k: json.loads(v) for k, v in session.get_modelmeta().custom_metadata_map.items()}
     assert metadata["preprocessing"]["fit"] == metadata["preprocessing"]["crop_mode"] == "squash"
     inputs = torch.stack([model.preprocess(path) for path in wide.held_out])
@@ -197,7 +202,8 @@ def test_an_unbalanced_run_says_what_it_chose_and_its_thresholds_hold_in_predict
     make_photos(root / "val", {"good": 20, "=bad": 10}, seed=1)
     make_photos(root / "val", {"good": 0, "=bad": 0, "[odd](x)": 1}, seed=1)
     run = runs.train("run", f"data.root={root}", "train.class_weights=null", LONGER)
-    said, scores = capsys.readouterr().out, run.summary["validation"]
+    said = capsys.readouterr().out
+    scores = run.summary["validation"]
     assert "balanced accuracy picks the best model" in said
     assert any(" accuracy" in line and f"{20 / 31:.2%}" in line for line in said.splitlines())
     assert "never gets [odd](x) right" in said
@@ -206,7 +212,8 @@ def test_an_unbalanced_run_says_what_it_chose_and_its_thresholds_hold_in_predict
         e["balanced_accuracy"] for e in run.events("validation")
     )
 
-    model, paths = load_model(run.path), sorted(root.glob("val/*/*"))
+    model = load_model(run.path)
+    paths = sorted(root.glob("val/*/*"))
     truth = [path.parent.name == "=bad" for path in paths]
     table = csv.DictReader(io.StringIO((run.path / "thresholds.csv").read_text()))
     rows = [row for row in table if row["class"] == "'=bad"]

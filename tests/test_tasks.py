@@ -16,8 +16,10 @@ from torch.nn import functional
 
 from finetune_app.core.config import Config, TaskConfig, TrainConfig
 from finetune_app.core.errors import UserError
+from finetune_app.tasks import registry
+from finetune_app.tasks.output import Question
 from finetune_app.tasks.registry import create_task, stored_task
-from finetune_app.tasks.task import Question
+from finetune_app.tasks.regression import Regression
 
 pytestmark = pytest.mark.filterwarnings("ignore:::sklearn")
 SEEDS = st.integers(0, 10**6)
@@ -41,9 +43,11 @@ def draw_classes(random, probabilities):
 @given(SEEDS, st.integers(1, 30))
 def test_single_label_scores_match_scikit_learn(seed, rows):
     random = np.random.default_rng(seed)
-    logits, truth = random.normal(size=(rows, 4)), random.integers(4, size=rows)
+    logits = random.normal(size=(rows, 4))
+    truth = random.integers(4, size=rows)
     task, _ = make("single_label", truth, "abcd")
-    table, predicted = table_of(task, logits, truth), logits.argmax(1)
+    table = table_of(task, logits, truth)
+    predicted = logits.argmax(1)
     found = task.scores(table, truth)
     expected = {
         "accuracy": metrics.accuracy_score(truth, predicted),
@@ -75,7 +79,8 @@ def test_multi_label_scores_match_scikit_learn_with_ties_and_absent_labels(seed,
     truth = (random.random((rows, 3)) < [0.5, 0.3, 0.05]).astype(np.float32)
     task, _ = make("multi_label", truth)
     found = task.scores(table_of(task, logits, truth), truth)
-    present, occurring = truth.any(0), truth.any(0) | (logits > 0).any(0)
+    present = truth.any(0)
+    occurring = truth.any(0) | (logits > 0).any(0)
 
     def mean(scores, labels):
         return scores[labels].mean() if labels.any() else 0
@@ -104,7 +109,8 @@ def test_multi_label_scores_match_scikit_learn_with_ties_and_absent_labels(seed,
 def test_regression_scores_are_in_the_labels_units(seed, rows):
     random = np.random.default_rng(seed)
     train = (random.normal(size=(50, 3)) * [1e-3, 1, 1e4] + [0, -5, 1e5]).astype(np.float32)
-    truth, logits = train[:rows].astype(float), random.normal(size=(rows, 3))
+    truth = train[:rows].astype(float)
+    logits = random.normal(size=(rows, 3))
     truth[:, 1] = 2  # R² is undefined here
     task, _ = make("regression", train)
     found = task.scores(table_of(task, logits, truth), truth)
@@ -155,7 +161,8 @@ def test_intervals_cover_the_score_on_the_whole_population(name):
     ],
 )
 def test_only_clearly_unbalanced_classes_change_the_defaults(counts, unbalanced):
-    targets, classes = np.repeat(range(len(counts)), counts), list(map(str, range(len(counts))))
+    targets = np.repeat(range(len(counts)), counts)
+    classes = list(map(str, range(len(counts))))
     task, _ = make("single_label", targets, classes)
     expected = ("per_image", "balanced_accuracy") if unbalanced else (None, "accuracy")
     assert (task.class_weights, task.select) == expected
@@ -178,7 +185,9 @@ def test_default_weights_do_not_smooth_every_image_towards_the_rare_class():
 
 def test_listed_weights_are_pytorchs():
     torch.manual_seed(0)
-    logits, labels, weights = torch.randn(9, 3), torch.arange(9) % 3, torch.tensor([1.0, 2, 5])
+    logits = torch.randn(9, 3)
+    labels = torch.arange(9) % 3
+    weights = torch.tensor([1.0, 2, 5])
     task, _ = make("single_label", labels.numpy(), class_weights=[1, 2, 5], label_smoothing=0.1)
     found = task.loss_sum(logits, labels) / task.loss_weight(labels.numpy())
     expected = functional.cross_entropy(logits, labels, weights, label_smoothing=0.1)
@@ -215,17 +224,20 @@ def test_a_diverged_model_is_the_worst(name):
 
 
 def test_high_accuracy_on_unbalanced_classes_does_not_beat_guessing():
-    truth, always = np.repeat([0, 1], [90, 10]), np.tile([1.0, 0.0], (100, 1))
+    truth = np.repeat([0, 1], [90, 10])
+    always = np.tile([1.0, 0.0], (100, 1))
     task, _ = make("single_label", truth, "ab")
     assert not task.judged_scores(table_of(task, always, truth), truth)["beats_guessing"]
     assert task.judged_scores(table_of(task, np.eye(2)[truth], truth), truth)["beats_guessing"]
-    task, _ = make("regression", numbers := np.arange(100.0)[:, None], "a", select="mae")
+    numbers = np.arange(100.0)[:, None]
+    task, _ = make("regression", numbers, "a", select="mae")
     assert not task.judged_scores(np.ones((100, 1)), numbers)["beats_guessing"]
     assert task.judged_scores((numbers - 49) / 29, numbers)["beats_guessing"]
 
 
 def test_above_a_thousand_classes_the_confusion_matrix_is_sparse():
-    truth, predicted = np.array([0, 0, 1000, 1000, 7]), np.array([0, 3, 2, 2, 1000])
+    truth = np.array([0, 0, 1000, 1000, 7])
+    predicted = np.array([0, 3, 2, 2, 1000])
     task, _ = make("single_label", truth, list(map(str, range(1001))))
     scores = task.scores(table_of(task, np.eye(1001)[predicted], truth), truth)
     assert "confusion_matrix" not in scores
@@ -250,7 +262,8 @@ def test_calibration_finds_the_temperature_that_distorted_the_logits(temperature
 
 
 def test_a_few_flawless_images_do_not_earn_certainty():
-    truth, logits = np.arange(8) % 2, np.tile(np.eye(2, dtype=np.float32), (4, 1))
+    truth = np.arange(8) % 2
+    logits = np.tile(np.eye(2, dtype=np.float32), (4, 1))
     task, _ = make("single_label", truth, "ab")
     task.calibrate(logits, truth)
     assert task.values(logits).max() == pytest.approx(9 / 10, abs=1e-3)
@@ -289,7 +302,8 @@ def test_a_class_is_answered_just_when_it_reaches_its_threshold(question, label,
 
 def test_a_folded_head_gives_the_labels_units_and_can_be_unfolded():
     torch.manual_seed(0)
-    head, inputs = torch.nn.Conv2d(4, 2, 1), torch.randn(5, 4, 1, 1)
+    head = torch.nn.Conv2d(4, 2, 1)
+    inputs = torch.randn(5, 4, 1, 1)
     task, _ = make("regression", np.array([[10.0, -1], [30, 0]]), "ab")
     weights = {f"head.{key}": value.clone() for key, value in head.state_dict().items()}
     expected = head(inputs).flatten(1).detach().numpy() * [10, 0.5] + [20, -0.5]
@@ -309,3 +323,23 @@ def test_a_perfect_model_is_perfect_on_images_that_lack_some_labels():
     assert scores == {"samples": 2} | dict.fromkeys(task.metrics, 1.0)
     none = task.scores_of_part(targets[:1] - 4, 0 * targets[:1])
     assert none["mean_average_precision"] is none["macro_f1"] is None
+
+
+class Count(Regression):
+    kind = "count"
+
+    @classmethod
+    def suits(cls, column, classes, label_spec):
+        return column == "seeds"
+
+    def activate(self, rescaled):
+        return rescaled.round()
+
+
+def test_a_registered_kind_serves_as_a_task_and_as_a_column(monkeypatch):
+    monkeypatch.setattr(registry, "_TASK_KINDS", (Count, *registry._TASK_KINDS))
+    monkeypatch.setattr(registry, "_COLUMN_KINDS", (Count, *registry._COLUMN_KINDS))
+    targets = np.array([[1, 1], [3, 3]], np.float32)
+    for name, expected in (("count", [2, 2]), ("multi_output", [2, 2.25])):
+        task, _ = make(name, targets, ["seeds", "grams"])
+        assert reloaded(task).values(np.full((1, 2), 0.25)).tolist() == [expected]

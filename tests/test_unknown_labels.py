@@ -49,8 +49,10 @@ def columns_of(values, targets):
 @pytest.mark.parametrize("name", TASKS)
 def test_the_loss_is_the_mean_over_known_cells_and_no_other_has_a_gradient(name):
     _, logits, targets = problem(name)
-    task, known = make(name, targets), torch.tensor(~np.isnan(targets))
-    outputs, truth = torch.tensor(logits, requires_grad=True), torch.tensor(targets)
+    task = make(name, targets)
+    known = torch.tensor(~np.isnan(targets))
+    outputs = torch.tensor(logits, requires_grad=True)
+    truth = torch.tensor(targets)
     loss = task.loss_sum(outputs, truth) / task.loss_weight(targets)
     if name == "multi_label":
         expected = functional.binary_cross_entropy_with_logits(outputs[known], truth[known])
@@ -107,7 +109,7 @@ def test_calibration_and_thresholds_are_those_of_each_label_alone():
         alone = make("multi_label", truth[:, None])
         alone.calibrate(own[:, None], truth[:, None])
         for key in ("scale", "shift", "thresholds"):
-            assert getattr(task, key)[at] == pytest.approx(getattr(alone, key)[0])
+            assert task.to_record()[key][at] == pytest.approx(alone.to_record()[key][0])
         for _, threshold, precision, *_ in (row for row in rows if row[0] == "abc"[at]):
             expected = metrics.precision_score(truth, expit(own) >= threshold)
             assert precision == pytest.approx(expected, abs=1e-5)
@@ -115,7 +117,8 @@ def test_calibration_and_thresholds_are_those_of_each_label_alone():
 
 def test_each_output_of_the_head_is_ridge_on_its_known_rows():
     features, _, targets = problem("regression")
-    task, inputs = make("regression", targets), standardised(features)[0].numpy()
+    task = make("regression", targets)
+    inputs = standardised(features)[0].numpy()
     weight, bias, _ = task.fit_head(features, targets)
     found = task.values((features @ weight.T + bias).numpy())
     held_out = task.values(task.out_of_fold(features, targets).numpy())
@@ -137,7 +140,8 @@ def test_the_search_and_the_review_see_through_the_gaps(name):
     errors = [held_out_errors(task, own, targets, None) for own in features.split(3, 1)]
     assert (len(errors[0]), errors[0].mean() < 0.5, errors[1].mean() > 0.9) == (120, True, True)
     alone = targets.copy()
-    alone[0], alone[1:, 2] = [np.nan, np.nan, 1], np.nan
+    alone[0] = [np.nan, np.nan, 1]
+    alone[1:, 2] = np.nan
     found = held_out_errors(task, features, alone, None)
     assert (len(found), found[0]) == (120, 1)
     row = features[:, 0].argmax()
@@ -147,7 +151,8 @@ def test_the_search_and_the_review_see_through_the_gaps(name):
 
 
 def test_near_copies_stay_on_one_side_and_a_sparse_column_reaches_both(tmp_path):
-    random, rows = np.random.default_rng(0), []
+    random = np.random.default_rng(0)
+    rows = []
     for number in range(20):
         image = _picture(random, [120] * 3)
         for name in (f"{number}.png", f"{number}.jpg"):
@@ -175,7 +180,8 @@ def _write(folder, name, unknown):
 
 @pytest.mark.parametrize(("name", "unknown"), [("multi_label", -1), ("regression", "")])
 def test_a_run_reports_the_scores_of_the_known_cells(runs, name, unknown):
-    truth, labels = _write(runs.folder, name, unknown), runs.folder / "labels.csv"
+    truth = _write(runs.folder, name, unknown)
+    labels = runs.folder / "labels.csv"
     data = "data=csv", f"data.root={runs.folder}", f"data.labels={labels}", f"task={name}"
     phases = "thaw.phases=[{thaw:[head],steps:1,solve:true},{thaw:[all],steps:2}]"
     run = runs.train("run", *data, phases, report=True)
@@ -199,5 +205,6 @@ def test_two_ranks_with_unequal_numbers_of_known_cells_train_as_one(runs, two_ra
     _write(runs.folder, "multi_label", "NA")
     data = f"data.root={runs.folder}", f"data.labels={runs.folder / 'labels.csv'}"
     words = "data=csv", *data, "task=multi_label", "optim=sgd", "train.update_batchnorm=new"
-    one, two = runs.train("one", *words), runs.train("two", *words, on=two_ranks)
+    one = runs.train("one", *words)
+    two = runs.train("two", *words, on=two_ranks)
     assert_same_weights(one.final_weights(), two.final_weights(), 1e-5)

@@ -1,16 +1,18 @@
-"""Precision and recall against the threshold, for each class or label."""
+"""Make probabilities mean what they say, and list what each threshold on them would give."""
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
-from scipy.special import betaincinv
+from scipy.special import betaincinv, expit
 
-# Make probabilities mean what they say, by rescaling logits on held-out images.
-
+# Those of `threshold_rows`.
+COLUMNS = ("class", "threshold", "precision", "recall", "flagged", "sure_recall")
 
 _BINS = 15
-_SMALLEST_SCALE, _LARGEST_SCALE = 0.02, 50.0
+_MIN_SCALE = 0.02
+_MAX_SCALE = 50.0
+_BISECTIONS = 24  # enough for six digits of a scale in that range
 
 
 def calibration_error(confidences: np.ndarray, right: np.ndarray) -> float:
@@ -24,71 +26,94 @@ def softmax_scale(logits: torch.Tensor, labels: torch.Tensor) -> float:
     """The factor on the logits with the least cross-entropy: one over the temperature."""
     # As in Platt's method, N images earn no more certainty than (N + 1) / (N + 2). Without that
     # a model that makes no mistake on them would be scaled without end.
-    doubt = 1 / (len(labels) + 2)
-    own = logits.gather(1, labels[:, None])[:, 0]
-    others = (logits.sum(1) - own) / (logits.shape[1] - 1)
-    wanted = ((1 - doubt) * own + doubt * others).double().mean()
-    low, high = _SMALLEST_SCALE, _LARGEST_SCALE
-    for _ in range(24):  # the loss is convex, so bisect on the sign of its slope
+    smoothing = 1 / (len(labels) + 2)
+    of_label = logits.gather(1, labels[:, None])[:, 0]
+    of_others = (logits.sum(1) - of_label) / (logits.shape[1] - 1)
+    target_logit = ((1 - smoothing) * of_label + smoothing * of_others).double().mean()
+
+    # The loss is convex, and its slope is the expected logit minus the target's.
+    low = _MIN_SCALE
+    high = _MAX_SCALE
+    for _ in range(_BISECTIONS):
         scale = (low * high) ** 0.5
-        expected = ((logits * scale).softmax(1) * logits).sum(1).double().mean()
-        low, high = (low, scale) if expected > wanted else (scale, high)
+        expected_logit = ((logits * scale).softmax(1) * logits).sum(1).double().mean()
+        if expected_logit > target_logit:
+            high = scale
+        else:
+            low = scale
     return float(scale)
 
 
-def sigmoid_scales(logits: torch.Tensor, present: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
+def sigmoid_scales(logits: torch.Tensor, targets: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
     """Platt's method: a scale and a shift for each label. The scale keeps the order of images."""
-    from scipy.optimize import minimize
-    from scipy.special import expit
+    from scipy.optimize import minimize  # slow to import, and prediction does not need it
 
-    def loss(line: np.ndarray, scores: np.ndarray, wanted: np.ndarray) -> tuple[float, np.ndarray]:
-        moved = line[0] * scores + line[1]
-        error = expit(moved) - wanted
-        value = (np.logaddexp(0, moved) - wanted * moved).mean()
-        return value, np.array([(error * scores).mean(), error.mean()])
+    scales = np.ones(logits.shape[1])
+    shifts = np.zeros(logits.shape[1])
+    for label, flags in enumerate(targets.T):
+        is_known = ~flags.isnan()
+        is_positive = flags[is_known].numpy() > 0
+        positives = is_positive.sum()
+        negatives = (~is_positive).sum()
+        if not (positives and negatives):
+            continue
+        soft_targets = np.where(is_positive, (positives + 1) / (positives + 2), 1 / (negatives + 2))
+        result = minimize(
+            _platt_loss,
+            x0=np.array([1.0, 0.0]),
+            args=(logits[is_known, label].double().numpy(), soft_targets),
+            jac=True,
+            bounds=[(_MIN_SCALE, _MAX_SCALE), (None, None)],
+        )
+        scales[label], shifts[label] = result.x
+    return scales, shifts
 
-    lines = np.tile([1.0, 0.0], (logits.shape[1], 1))
-    bounds = [(_SMALLEST_SCALE, _LARGEST_SCALE), (None, None)]
-    for label, (scores, flags) in enumerate(zip(logits.T, present.T, strict=True)):
-        scores, has = scores[~flags.isnan()], flags[~flags.isnan()].numpy() > 0
-        yes, no = has.sum(), (~has).sum()
-        if yes and no:
-            data = scores.double().numpy(), np.where(has, (yes + 1) / (yes + 2), 1 / (no + 2))
-            lines[label] = minimize(loss, lines[label], data, jac=True, bounds=bounds).x
-    return lines[:, 0], lines[:, 1]
 
-
-# Precision and recall against the threshold, for each class or label.
-
-
-COLUMNS = ("class", "threshold", "precision", "recall", "flagged", "sure_recall")
+def _platt_loss(
+    line: np.ndarray, logits: np.ndarray, soft_targets: np.ndarray
+) -> tuple[float, np.ndarray]:
+    """The binary cross-entropy under a scale and a shift, and its gradient."""
+    scale, shift = line
+    rescaled = scale * logits + shift
+    loss = (np.logaddexp(0, rescaled) - soft_targets * rescaled).mean()
+    residuals = expit(rescaled) - soft_targets
+    return loss, np.array([(residuals * logits).mean(), residuals.mean()])
 
 
 def threshold_rows(
     probabilities: np.ndarray, targets: np.ndarray, classes: Sequence[str]
 ) -> Iterator[tuple[str | float, ...]]:
-    """For each whole percent of recall, about the highest threshold that reaches it.
+    """For each class and each whole percent of recall, about the highest threshold that reaches it.
 
     `sure_recall` is the least that new images will show, with 95% confidence (Clopper-Pearson).
     """
-    for number, (name, scores) in enumerate(zip(classes, probabilities.T, strict=True)):
-        flags = targets == number if targets.ndim == 1 else targets[:, number]
-        own, scores = np.sort(scores[flags > 0]), scores[~np.isnan(flags)]
-        if not len(own):
+    for index, (name, column) in enumerate(zip(classes, probabilities.T, strict=True)):
+        flags = targets == index if targets.ndim == 1 else targets[:, index]
+        positives = np.sort(column[flags > 0])
+        if not len(positives):
             continue
-        needed = -(-np.arange(1, 101) * len(own) // 100)
-        thresholds = np.unique(_rounded_down(np.unique(own[-needed])))[::-1]
-        hits = len(own) - np.searchsorted(own, thresholds)
-        flagged = len(scores) - np.searchsorted(np.sort(scores), thresholds)
-        sure = betaincinv(hits, len(own) - hits + 1, 0.05)
-        shares = np.round([hits / flagged, hits / len(own), flagged / len(scores), sure], 6)
-        for threshold, *figures in zip(thresholds, *shares.tolist(), strict=True):
-            yield name, float(threshold), *figures
+        labelled = np.sort(column[~np.isnan(flags)])
+        hits_needed = np.ceil(np.arange(1, 101) * len(positives) / 100).astype(int)
+        lowest_hits = np.unique(positives[-hits_needed])
+        thresholds = np.unique(_rounded_down(lowest_hits))[::-1]
+
+        hits = len(positives) - np.searchsorted(positives, thresholds)
+        flagged = len(labelled) - np.searchsorted(labelled, thresholds)
+        precision = hits / flagged
+        recall = hits / len(positives)
+        sure_recall = betaincinv(hits, len(positives) - hits + 1, 0.05)
+        figures = np.round([precision, recall, flagged / len(labelled), sure_recall], 6)
+        for threshold, row in zip(thresholds, figures.T.tolist(), strict=True):
+            yield name, float(threshold), *row
 
 
-def _rounded_down(probabilities: np.ndarray) -> list[float]:
-    """To three digits of the distance from 0 or 1, and far enough below for a prediction in
-    another batch, whose last bits differ, to reach it too."""
+def _rounded_down(probabilities: np.ndarray) -> np.ndarray:
+    """To three digits of the distance from 0 or 1.
+
+    The result is far enough below for a prediction in another batch, whose last bits differ, to
+    reach it too.
+    """
     distances = np.minimum(probabilities, 1 - probabilities).clip(min=1e-9)
     powers = 10.0 ** (2 - np.floor(np.log10(distances)))
-    return list(np.floor((probabilities - 1e-3 * distances).clip(min=0) * powers) / powers)
+    lowered = (probabilities - 1e-3 * distances).clip(min=0)
+    return np.asarray(np.floor(lowered * powers) / powers)

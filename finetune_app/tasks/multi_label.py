@@ -1,6 +1,6 @@
-"""Any number of labels for each image."""
+"""The kind of output that gives any number of labels for each image."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,76 +19,85 @@ from finetune_app.tasks.metrics import (
     independent_share,
     share_interval,
 )
-from finetune_app.tasks.task import Question, Scores, Task, Verdicts, known_rows, listed_weights
+from finetune_app.tasks.output import (
+    Answerer,
+    DeviceArray,
+    Output,
+    Question,
+    Scores,
+    Verdicts,
+    listed_weights,
+    named_values,
+    stored_row,
+)
 
 
-class MultiLabel(Task):
-    """A sigmoid, a binary cross-entropy and a threshold for each label."""
+class MultiLabel(Output):
+    """A sigmoid, a binary cross-entropy and a threshold for each label. A target is 0 or 1."""
 
-    name = "multi_label"
+    kind = "multi_label"
     label_kind = Flags
-    problem_type = "multi_label_classification"
     metrics = ("mean_average_precision", "macro_f1", "micro_f1")
+    problem_type = "multi_label_classification"
     about_outputs = (
         "It gives one logit for each label. With `task` from `config.json`, a label is present "
         "where `sigmoid(logits * scale + shift) >= thresholds`."
     )
 
-    def __init__(self, classes: Sequence[str]) -> None:
-        super().__init__(classes)
+    def __init__(self, classes: Sequence[str], name: str = "", span: slice | None = None) -> None:
+        super().__init__(classes, name, span)
         self.thresholds = np.full(len(classes), 0.5)
-        self._weights, self._smoothing = np.ones(len(classes)), 0.0
+        self._weights = DeviceArray(np.ones(len(classes)))  # of the images that have the label
+        self._smoothing = 0.0
 
-    def _settle(self, config: TrainConfig, targets: np.ndarray) -> None:
+    # Training
+
+    def prepare(self, config: TrainConfig, targets: np.ndarray) -> list[str]:
         self._smoothing = config.label_smoothing
         # With auto, each label's threshold makes up for its rarity.
         self.class_weights = None if config.class_weights == "auto" else config.class_weights
         if isinstance(self.class_weights, str):
-            self._weights = (targets == 0).sum(0).clip(min=1) / (targets > 0).sum(0).clip(min=1)
+            negatives = (targets == 0).sum(0).clip(min=1)
+            positives = (targets > 0).sum(0).clip(min=1)
+            self._weights = DeviceArray(negatives / positives)
         elif self.class_weights is not None:
-            self._weights = listed_weights(self.class_weights, self.classes)
-
-    def _restore(self, record: Mapping[str, Any]) -> None:
-        self.scale, self.shift, self.thresholds = (
-            self._stored_row(record, key) for key in ("scale", "shift", "thresholds")
-        )
-
-    def to_record(self) -> dict[str, Any]:
-        rows = {"scale": self.scale, "shift": self.shift, "thresholds": self.thresholds}
-        return super().to_record() | {key: row.tolist() for key, row in rows.items()}
+            self._weights = DeviceArray(listed_weights(self.class_weights, self.classes))
+        return []
 
     def loss_sum(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        known, targets = ~targets.isnan(), targets.nan_to_num()
+        is_known = ~targets.isnan()
+        targets = targets.nan_to_num()
         # The weight goes by the true label, or it would inflate an absent label's smoothed share.
-        weights = 1 + targets * (self._constant("_weights", logits.device) - 1)
+        weights = 1 + targets * (self._weights.on(logits.device) - 1)
         smoothed = targets * (1 - self._smoothing) + self._smoothing / 2
         losses = functional.binary_cross_entropy_with_logits(
             logits.float(), smoothed, reduction="none"
         )
-        return (losses * weights * known).mean(1).sum()
-
-    def loss_weight(self, targets: np.ndarray) -> float:
-        return known_rows(targets)
+        return (losses * weights * is_known).mean(1).sum()
 
     def link(
         self, fitted: torch.Tensor, targets: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        present, count = (targets > 0).sum(0), (~targets.isnan()).sum(0)
         spread = fitted.std(0).clamp(min=1e-3)
-        scale, shift = (
-            torch.tensor(row).float() for row in sigmoid_scales(fitted / spread, targets)
-        )
+        scales, shifts = sigmoid_scales(fitted / spread, targets)
+        scale = torch.tensor(scales).float() / spread
+        shift = torch.tensor(shifts).float()
         # Where all of these rows agree on a label, only its frequency is known.
-        known = (present > 0) & (present < count)
-        frequency = ((present + 1) / (count + 2)).logit()
-        return scale / spread * known, shift.where(known, frequency)
+        positives = (targets > 0).sum(0)
+        labelled = (~targets.isnan()).sum(0)
+        varies = (positives > 0) & (positives < labelled)
+        prior_logit = ((positives + 1) / (labelled + 2)).logit()
+        return scale * varies, shift.where(varies, prior_logit)
+
+    # Scoring. The table is the logits.
 
     def scores(self, table: np.ndarray, targets: np.ndarray) -> Scores:
-        truth, known = targets > 0, ~np.isnan(targets)
-        counts = Counts.of_labels(truth, (self.values(table) >= self.thresholds) & known)
-        precisions = average_precision(truth, _known_first(table, targets))
+        truth = targets > 0
+        counts = Counts.of_labels(truth, self._predicted(table, targets))
+        precisions = average_precision(truth, _unknown_last(table, targets))
         with np.errstate(invalid="ignore"):
-            loss = (np.logaddexp(0, table) - targets * table).mean(dtype=float, where=known)
+            losses = np.logaddexp(0, table) - targets * table
+            loss = losses.mean(dtype=float, where=~np.isnan(targets))
         return {
             "loss": float(loss),
             **_metrics(counts, precisions),
@@ -98,118 +107,159 @@ class MultiLabel(Task):
             ),
         }
 
-    def scores_of_part(self, table: np.ndarray, targets: np.ndarray) -> Scores:
-        """Where none of the images has any label, a mean over labels says nothing."""
-        means = () if (targets > 0).any() else ("mean_average_precision", "macro_f1")
-        return super().scores_of_part(table, targets) | dict.fromkeys(means)
-
-    def context(
-        self, table: np.ndarray, targets: np.ndarray, groups: np.ndarray | None = None
-    ) -> Scores:
-        truth, known, ranking = targets > 0, ~np.isnan(targets), _known_first(table, targets)
-        given = (self.values(table) >= self.thresholds) & known
+    def context(self, table: np.ndarray, targets: np.ndarray, groups: np.ndarray | None) -> Scores:
+        truth = targets > 0
+        predicted = self._predicted(table, targets)
+        ranking = _unknown_last(table, targets)
 
         def measure(rows: np.ndarray) -> dict[str, float]:
-            counts = Counts.of_labels(truth[rows], given[rows])
+            counts = Counts.of_labels(truth[rows], predicted[rows])
             return _metrics(counts, average_precision(truth[rows], ranking[rows]))
 
         variances = bootstrap_variances(measure, len(truth), truth.shape[1], groups)
-        trials = max(1, independent_share(groups) * int(truth.sum()))
-        # The best constant answer is every label for macro F1, and the commonest few for micro F1.
-        always = Counts.of_labels(truth, known & truth.any(0))
-        order = np.argsort(-always.precision)
-        hits, claimed = always.correct[order].cumsum(), always.claimed[order].cumsum()
-        micro_f1 = float((2 * hits / (claimed + hits[-1]).clip(min=1)).max())
+        max_trials = max(1, independent_share(groups) * int(truth.sum()))
+        interval = {}
+        for metric, score in measure(np.arange(len(truth))).items():
+            interval[metric] = share_interval(score, variances[metric], max_trials)
         return {
-            "baseline": _metrics(always, always.precision) | {"micro_f1": micro_f1},
-            "interval": {
-                name: share_interval(value, variances[name], trials)
-                for name, value in measure(np.arange(len(truth))).items()
-            },
-            "never_right": Counts.of_labels(truth, given).never_right(self.classes),
+            "baseline": _baseline(targets),
+            "interval": interval,
+            "never_right": Counts.of_labels(truth, predicted).never_right(self.classes),
         }
 
-    def errors(self, values: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        return np.where((values < self.thresholds) == targets, np.abs(values - targets), 0)
+    def _predicted(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """The labels that reach their thresholds, among the known cells."""
+        return np.asarray((self.values(logits) >= self.thresholds) & ~np.isnan(targets))
 
-    def calibration_error(self, table: np.ndarray, targets: np.ndarray) -> float:
-        known = ~np.isnan(targets)
-        return calibration_error(self.values(table)[known], targets[known] > 0)
+    def undefined_metrics(self, targets: np.ndarray) -> tuple[str, ...]:
+        """Where none of the images has any label, a mean over labels says nothing."""
+        return () if (targets > 0).any() else ("mean_average_precision", "macro_f1")
+
+    def errors(self, values: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        is_wrong = (values < self.thresholds) == targets  # never for an unknown cell
+        return np.where(is_wrong, np.abs(values - targets), 0)
 
     def verdicts(self, logits: np.ndarray, features: torch.Tensor, targets: np.ndarray) -> Verdicts:
+        # An image is judged by the logit that contradicts its label most.
         against = np.nanmax(logits * (1 - 2 * targets), 1).astype(float)
-        scores = (1 + np.tanh(against / 2)) / 2
+        scores = (1 + np.tanh(against / 2)) / 2  # the sigmoid, without an overflow
         return Verdicts(against > 0, scores, logits > 0)
 
-    def calibrate(self, logits: np.ndarray, targets: np.ndarray) -> Scores:
-        truth, known, scores = targets > 0, ~np.isnan(targets), torch.from_numpy(logits)
-        self.scale, self.shift = sigmoid_scales(scores, torch.from_numpy(targets))
-        # With calibrated probabilities, F1 is highest at half its own highest value (Lipton and
-        # others, 2014). That is far steadier than the cut that is best on these very images.
-        highest = best_f1(truth, _known_first(logits, targets))
-        self.thresholds = np.where(truth.any(0), highest / 2, 0.5)
-        plain, calibrated = scores.sigmoid().numpy(), self.values(logits)
-        before = calibration_error(plain[known], truth[known])
-        helps = np.array(
-            [
-                _lowers_error(*column)
-                for column in zip(plain.T, calibrated.T, targets.T, strict=True)
-            ]
-        )
-        if not calibration_error(np.where(helps, calibrated, plain)[known], truth[known]) < before:
-            helps[:] = False
-        # Where the plain probabilities stay, the cuts lie at the same logits.
-        cuts = (np.log(self.thresholds / (1 - self.thresholds)) - self.shift) / self.scale
-        self.scale, self.shift = np.where(helps, self.scale, 1), np.where(helps, self.shift, 0)
-        self.thresholds = np.where(helps, self.thresholds, self.values(cuts[None])[0])
-        after = self.calibration_error(logits, targets) if helps.any() else before
-        return {"error_before": before, "error_after": after}
+    # Probabilities
 
     def activate(self, rescaled: torch.Tensor) -> torch.Tensor:
         return rescaled.sigmoid()
 
+    def calibrate(self, logits: np.ndarray, targets: np.ndarray) -> Scores:
+        tensor = torch.from_numpy(logits)
+        self.scale, self.shift = sigmoid_scales(tensor, torch.from_numpy(targets))
+        # With calibrated probabilities, F1 is highest at half its own highest value (Lipton and
+        # others, 2014). That is far steadier than the cut that is best on these very images.
+        truth = targets > 0
+        highest_f1 = best_f1(truth, _unknown_last(logits, targets))
+        thresholds = np.where(truth.any(0), highest_f1 / 2, 0.5)
+
+        # A label that calibration does not help keeps its plain probabilities, and its threshold
+        # moves to stay at the same logit.
+        plain = tensor.sigmoid().numpy()
+        helps = _where_calibration_helps(plain, self.values(logits), targets)
+        threshold_logits = (np.log(thresholds / (1 - thresholds)) - self.shift) / self.scale
+        self.scale = np.where(helps, self.scale, 1)
+        self.shift = np.where(helps, self.shift, 0)
+        self.thresholds = np.where(helps, thresholds, self.values(threshold_logits[None])[0])
+
+        before = _error_on_known_cells(plain, targets)
+        after = self.calibration_error(logits, targets) if helps.any() else before
+        return {"error_before": before, "error_after": after}
+
+    def calibration_error(self, table: np.ndarray, targets: np.ndarray) -> float:
+        return _error_on_known_cells(self.values(table), targets)
+
     def doubt(self, values: np.ndarray) -> np.ndarray:
         return np.asarray(1 - np.abs(2 * values - 1).min(1))
 
-    def describe(self, row: np.ndarray) -> str:
-        return self.label_text(row >= self.thresholds)
+    # Answers
 
-    def answerer(self, question: Question) -> Callable[[np.ndarray], dict[str, Any]]:
+    def answerer(self, question: Question) -> Answerer:
         if question.top_k > 1:
             raise UserError(
                 "A multi-label model gives every label that reaches its threshold, so --top-k "
                 "does not apply. Use --probabilities or --threshold."
             )
-        thresholds = self._thresholds(question, self.thresholds)
+        thresholds = question.thresholds_for(self.classes, self.thresholds)
 
         def answer(row: np.ndarray) -> dict[str, Any]:
-            given = sorted(np.flatnonzero(row >= thresholds), key=lambda number: -row[number])
-            fields = {"labels": [self.classes[number] for number in given]}
-            return fields | self._probabilities(row, question)
+            present = sorted(np.flatnonzero(row >= thresholds), key=lambda index: -row[index])
+            fields: dict[str, Any] = {"labels": [self.classes[index] for index in present]}
+            if question.probabilities:
+                fields["probabilities"] = named_values(self.classes, row)
+            return fields
 
         return answer
 
+    def describe(self, row: np.ndarray) -> str:
+        return self.label_text(row >= self.thresholds)
 
-def _known_first(logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    # The stored record
+
+    def to_record(self) -> dict[str, Any]:
+        return {
+            "scale": self.scale.tolist(),
+            "shift": self.shift.tolist(),
+            "thresholds": self.thresholds.tolist(),
+        }
+
+    def restore(self, record: Mapping[str, Any]) -> None:
+        self.scale = stored_row(record["scale"], self.classes)
+        self.shift = stored_row(record["shift"], self.classes)
+        self.thresholds = stored_row(record["thresholds"], self.classes)
+
+
+def _metrics(counts: Counts, precisions: np.ndarray) -> dict[str, float]:
+    """The means leave out a label that does not occur. It would count as 0 for a perfect model."""
+    occurrences = counts.samples + counts.predicted
+    return {
+        "mean_average_precision": _mean_where(precisions, counts.samples > 0),
+        "macro_f1": _mean_where(counts.f1, occurrences > 0),
+        "micro_f1": float(2 * counts.correct.sum() / max(1, occurrences.sum())),
+    }
+
+
+def _mean_where(scores: np.ndarray, included: np.ndarray) -> float:
+    return float(scores.sum(where=included) / max(1, np.count_nonzero(included)))
+
+
+def _baseline(targets: np.ndarray) -> dict[str, float]:
+    """The best constant answer is every label for macro F1, and the commonest few for micro F1."""
+    truth = targets > 0
+    always = Counts.of_labels(truth, ~np.isnan(targets) & truth.any(0))
+    commonest_first = np.argsort(-always.precision)
+    hits = always.correct[commonest_first].cumsum()
+    predicted = always.predicted[commonest_first].cumsum()
+    micro_f1 = float((2 * hits / (predicted + hits[-1]).clip(min=1)).max())
+    return _metrics(always, always.precision) | {"micro_f1": micro_f1}
+
+
+def _unknown_last(logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """Ranked below all others, an unknown cell changes no precision and no best F1."""
     return np.where(np.isnan(targets), -np.inf, logits)
 
 
-def _lowers_error(plain: np.ndarray, calibrated: np.ndarray, flags: np.ndarray) -> bool:
-    known = ~np.isnan(flags)
-    if not known.any():
-        return False
-    before, after = (calibration_error(p[known], flags[known] > 0) for p in (plain, calibrated))
-    return after < before
+def _error_on_known_cells(probabilities: np.ndarray, targets: np.ndarray) -> float:
+    is_known = ~np.isnan(targets)
+    return calibration_error(probabilities[is_known], targets[is_known] > 0)
 
 
-def _metrics(counts: Counts, precisions: np.ndarray) -> dict[str, float]:
-    """A label that no image has would count as 0 in a mean, even for a perfect model."""
-    claims = counts.samples + counts.claimed
-    return {
-        "mean_average_precision": float(
-            precisions.sum(where=counts.samples > 0) / max(1, np.count_nonzero(counts.samples))
-        ),
-        "macro_f1": float(counts.f1.sum(where=claims > 0) / max(1, np.count_nonzero(claims))),
-        "micro_f1": float(2 * counts.correct.sum() / max(1, claims.sum())),
-    }
+def _where_calibration_helps(
+    plain: np.ndarray, calibrated: np.ndarray, targets: np.ndarray
+) -> np.ndarray:
+    """The labels whose error it lowers, provided that it also lowers the error of all together."""
+    helps = np.zeros(targets.shape[1], bool)
+    for label, flags in enumerate(targets.T):
+        if not np.isnan(flags).all():
+            before = _error_on_known_cells(plain[:, label], flags)
+            helps[label] = _error_on_known_cells(calibrated[:, label], flags) < before
+    mixed = np.where(helps, calibrated, plain)
+    if _error_on_known_cells(mixed, targets) < _error_on_known_cells(plain, targets):
+        return helps
+    return np.zeros_like(helps)

@@ -1,27 +1,29 @@
-"""The tasks by name."""
+"""The kinds of output, and how a task is made of them by name."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from finetune_app.core.config import Config
 from finetune_app.core.errors import UserError, first_line
+from finetune_app.data.labels.kind import Labels, spans
+from finetune_app.data.labels.several_columns import Columns
 from finetune_app.data.labels.spec import Conventions, LabelSpec
+from finetune_app.tasks import multi_output
+from finetune_app.tasks.grade import Grade
+from finetune_app.tasks.metrics import is_error
 from finetune_app.tasks.multi_label import MultiLabel
-from finetune_app.tasks.multi_output import MultiOutput
+from finetune_app.tasks.output import Output
 from finetune_app.tasks.regression import Regression
 from finetune_app.tasks.single_label import SingleLabel
 from finetune_app.tasks.task import Task
 
-_TASKS: tuple[type[Task], ...] = (SingleLabel, MultiLabel, Regression, MultiOutput)
-
-
-def task_class(name: str) -> type[Task]:
-    for task in _TASKS:
-        if task.name == name:
-            return task
-    raise UserError(f"The task must be one of {', '.join(t.name for t in _TASKS)}, not {name}.")
+# Each of these is a task of one output, under the name of its kind.
+_TASK_KINDS: tuple[type[Output], ...] = (SingleLabel, MultiLabel, Regression)
+# A column of `multi_output` is of the first of these kinds that suits it.
+_COLUMN_KINDS: tuple[type[Output], ...] = (Grade, SingleLabel, Regression)
 
 
 def create_task(
@@ -30,17 +32,85 @@ def create_task(
     train_targets: np.ndarray,
     conventions: Conventions | None = None,
 ) -> Task:
-    """`conventions` are those of the label file, if there is one."""
-    label_spec = LabelSpec.of(config.data, conventions)
-    kind = task_class(config.task.name)
-    return kind.for_training(config.train, classes, train_targets, label_spec)
+    """The task of a run. `conventions` are those of the label file, if there is one."""
+    task = new_task(config.task.name, classes, LabelSpec.of(config.data, conventions))
+    task.prepare(config.train, train_targets)
+    return task
 
 
 def stored_task(record: Mapping[str, Any], classes: Sequence[str]) -> Task:
     """The task of a model folder. Format 1 has an empty record, and single labels."""
-    kind = task_class(record.get("name", SingleLabel.name))
+    name = task_class(record.get("name", SingleLabel.kind)).name
     try:
-        task = kind.from_record(record, classes)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        task = new_task(name, classes, LabelSpec.from_record(record))
+        task.restore(record)
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"The model's `task` record is damaged: {first_line(error)}") from error
     return task
+
+
+def new_task(name: str, classes: Sequence[str], label_spec: LabelSpec | None = None) -> Task:
+    """A task without class weights, calibration or units, until it is prepared or restored."""
+    label_spec = label_spec or LabelSpec()
+    output_class = task_class(name).output_class
+    outputs = [output_class(classes)] if output_class else _columns(classes, label_spec)
+    return Task(classes, outputs, label_spec)
+
+
+def _columns(classes: Sequence[str], label_spec: LabelSpec) -> list[Output]:
+    outputs = []
+    for name, span in spans(classes).items():
+        kind = next(kind for kind in _COLUMN_KINDS if kind.suits(name, span.classes, label_spec))
+        outputs.append(kind(span.classes or [name], name, span.outputs))
+    return outputs
+
+
+@dataclass(frozen=True)
+class TaskType:
+    """What a task's name says before its classes are known. `Output` describes the fields."""
+
+    name: str
+    output_class: type[Output] | None  # of its only output. None if it has columns
+    label_kind: type[Labels]
+    metrics: tuple[str, ...]
+    lower_is_better: tuple[str, ...]
+    about_outputs: str
+    problem_type: str
+
+    def is_error(self, metric: str) -> bool:
+        return is_error(metric, self.lower_is_better)
+
+    def augmentation_for(self, classes: Sequence[str]) -> Mapping[str, Any]:
+        """What `auto` stands for under `augment`."""
+        if self.label_kind.numbers_among(classes).any():  # a size or a shade changes with the image
+            return {"min_area": 1.0, "max_aspect": 1.0, "flip": False, "jitter": 0.0}
+        return {"min_area": 0.6, "max_aspect": 1.33, "flip": True, "jitter": 0.2}
+
+
+def task_class(name: str) -> TaskType:
+    for output_class in _TASK_KINDS:
+        if output_class.kind == name:
+            return TaskType(
+                name=name,
+                output_class=output_class,
+                label_kind=output_class.label_kind,
+                metrics=output_class.metrics,
+                lower_is_better=output_class.lower_is_better,
+                about_outputs=output_class.about_outputs,
+                problem_type=output_class.problem_type,
+            )
+    if name != multi_output.NAME:
+        names = [output_class.kind for output_class in _TASK_KINDS] + [multi_output.NAME]
+        raise UserError(f"The task must be one of {', '.join(names)}, not {name}.")
+    lower_is_better: tuple[str, ...] = ()
+    for output_class in _COLUMN_KINDS:
+        lower_is_better += output_class.lower_is_better
+    return TaskType(
+        name=name,
+        output_class=None,
+        label_kind=Columns,
+        metrics=(multi_output.MEAN_SCORE,),
+        lower_is_better=lower_is_better,
+        about_outputs=multi_output.ABOUT_OUTPUTS,
+        problem_type=Output.problem_type,
+    )

@@ -1,7 +1,7 @@
-"""One of several ordered classes, such as a severity from 0 to 4. A column of `multi_output`."""
+"""The kind of output that gives one class for each image."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -9,234 +9,317 @@ from torch.nn import functional
 
 from finetune_app.core.config import TrainConfig
 from finetune_app.data.labels.one_class import OneClass
-from finetune_app.data.text import bare_number
+from finetune_app.data.labels.spec import LabelSpec
 from finetune_app.tasks.calibration import calibration_error, softmax_scale
 from finetune_app.tasks.metrics import (
     Counts,
-    Z,
     bootstrap_variances,
     confusion,
     independent_share,
     share_interval,
     wilson,
 )
-from finetune_app.tasks.task import Question, Scores, Task, Verdicts, listed_weights
+from finetune_app.tasks.output import (
+    Answerer,
+    DeviceArray,
+    Output,
+    Question,
+    Scores,
+    Verdicts,
+    listed_weights,
+    named_values,
+)
 
-# One class for each image.
+# The columns of the table that `reduce` gives.
+_PREDICTED = 0
+_CONFIDENCE = 1
+_LOSS = 2
 
-
-UNKNOWN = -100  # a class number that `loss_sum` passes over, as PyTorch does
-_STRAY = 5  # a class with fewer training images does not by itself make the data unbalanced
+_IGNORE_INDEX = -100  # the class number that PyTorch's cross-entropy passes over
+_UNBALANCED_RATIO = 1.8  # of the largest class to the smallest
+_MIN_CLASS_SIZE = 5  # a class with fewer training images does not by itself unbalance the data
 # With fewer in its class, a head that has not seen an image disagrees whatever its label.
-_FEWEST_JUDGED = 3
-_NEIGHBOURS, _ROWS_AT_ONCE = 20, 256
+_MIN_JUDGED_CLASS_SIZE = 3
+_NEIGHBOURS = 20
+_ROWS_AT_ONCE = 256  # bounds the memory of the search for neighbours
 
 
-class SingleLabel(Task):
-    """Softmax and cross-entropy. A table's row is the class, its probability and the loss."""
+class SingleLabel(Output):
+    """Softmax and cross-entropy. A target is a class number."""
 
-    name = "single_label"
+    kind = "single_label"
     label_kind = OneClass
+    metrics: ClassVar[tuple[str, ...]] = ("accuracy", "balanced_accuracy", "macro_f1")
     problem_type = "single_label_classification"
-    metrics: tuple[str, ...] = ("accuracy", "balanced_accuracy", "macro_f1")
     keeps_logits = False
     about_outputs = (
         "It gives one logit for each class. Divide them by `task.temperature` in `config.json` "
         "before the softmax for calibrated probabilities."
     )
+    class_noun = "classes"
 
-    def __init__(self, classes: Sequence[str]) -> None:
-        super().__init__(classes)
-        self._weights, self._per_image, self._smoothing = np.ones(len(classes)), False, 0.0
+    def __init__(self, classes: Sequence[str], name: str = "", span: slice | None = None) -> None:
+        super().__init__(classes, name, span)
+        self._weights = DeviceArray(np.ones(len(classes)))
+        self._smoothing = 0.0
 
-    def _settle(self, config: TrainConfig, targets: np.ndarray) -> None:
+    # Training
+
+    def prepare(self, config: TrainConfig, targets: np.ndarray) -> list[str]:
         counts = np.bincount(targets, minlength=len(self.classes))
-        unbalanced, chosen = _clearly_unbalanced(counts), []
-        self.class_weights = config.class_weights
-        if self.class_weights == "auto":
-            self.class_weights = "per_image" if unbalanced else None
-            chosen.append("all classes weigh the same in the loss (train.class_weights=per_image)")
-        if unbalanced and config.select == "auto":
-            self.select = "balanced_accuracy"
-            chosen.append("balanced accuracy picks the best model (train.select)")
-        if unbalanced and chosen:
-            self.notes.append(
-                f"The classes are unbalanced, from {counts[counts > 0].min():,} to "
-                f"{counts.max():,} training images, so {' and '.join(chosen)}."
-            )
-
+        notes = self._resolve_auto(config, counts)
         self._smoothing = config.label_smoothing
-        self._per_image = self.class_weights == "per_image"
         if isinstance(self.class_weights, str):
-            self._weights = counts.sum() / (len(counts) * counts.clip(min=1))
+            self._weights = DeviceArray(counts.sum() / (len(counts) * counts.clip(min=1)))
         elif self.class_weights is not None:
-            self._weights = listed_weights(self.class_weights, self.classes)
-        spread = self._smoothing / len(counts) * self._weights.max() / self._weights.min()
-        if not self._per_image and spread > (1 - self._smoothing) / 2 > self._smoothing:
-            self.notes.append(
+            self._weights = DeviceArray(listed_weights(self.class_weights, self.classes))
+        return notes + self._smoothing_warnings()
+
+    def _resolve_auto(self, config: TrainConfig, counts: np.ndarray) -> list[str]:
+        """Unbalanced classes change what `auto` means for the class weights and for `select`."""
+        self.class_weights = None if config.class_weights == "auto" else config.class_weights
+        if not _is_unbalanced(counts):
+            return []
+        changes = []
+        if config.class_weights == "auto":
+            self.class_weights = "per_image"
+            changes.append("all classes weigh the same in the loss (train.class_weights=per_image)")
+        if config.select == "auto":
+            self.select = "balanced_accuracy"
+            changes.append("balanced accuracy picks the best model (train.select)")
+        if not changes:
+            return []
+        return [
+            f"The classes are unbalanced, from {counts[counts > 0].min():,} to "
+            f"{counts.max():,} training images, so {' and '.join(changes)}."
+        ]
+
+    def _smoothing_warnings(self) -> list[str]:
+        """Warns where the heaviest class's smoothed share outweighs half of a true label's."""
+        weights = self._weights.array
+        pull = self._smoothing / len(weights) * weights.max() / weights.min()
+        if self.class_weights != "per_image" and pull > (1 - self._smoothing) / 2 > self._smoothing:
+            return [
                 "With these class weights, label smoothing pulls every image towards "
-                f"'{self.classes[self._weights.argmax()]}'. Set train.class_weights=per_image or "
+                f"'{self.classes[weights.argmax()]}'. Set train.class_weights=per_image or "
                 "train.label_smoothing=0."
-            )
-
-    def _restore(self, record: Mapping[str, Any]) -> None:
-        if not 0 < (temperature := record.get("temperature", 1.0)) < np.inf:
-            raise ValueError(f"the temperature is {temperature}")
-        self.scale = np.full(len(self.classes), 1 / temperature)
-
-    def to_record(self) -> dict[str, Any]:
-        return {**super().to_record(), "temperature": float(1 / self.scale[0])}
+            ]
+        return []
 
     def loss_sum(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        weights, smoothing = self._constant("_weights", logits.device), self._smoothing
-        if not self._per_image:
+        weights = self._weights.on(logits.device)
+        if self.class_weights != "per_image":
             return functional.cross_entropy(
-                logits.float(), targets, weights, reduction="sum", label_smoothing=smoothing
+                logits.float(), targets, weights, reduction="sum", label_smoothing=self._smoothing
             )
         # PyTorch also weighs the smoothed share of each class: with 5% defects and a smoothing of
         # 0.1, the target of every good part would be half defect.
         losses = functional.cross_entropy(
-            logits.float(), targets, reduction="none", label_smoothing=smoothing
+            logits.float(), targets, reduction="none", label_smoothing=self._smoothing
         )
         return (losses * weights[targets.clamp(min=0)]).sum()
 
     def row_weights(self, targets: np.ndarray) -> np.ndarray:
-        return np.asarray(self._weights[targets])
+        return np.asarray(self._weights.array[targets])
+
+    def loss_weight(self, targets: np.ndarray) -> float:
+        return float(self.row_weights(targets).sum())
 
     def as_outputs(self, targets: np.ndarray) -> torch.Tensor:
-        ones = torch.zeros(len(targets), len(self.classes))
-        return ones.scatter_(1, torch.tensor(targets)[:, None], 1.0)
+        one_hot = torch.zeros(len(targets), len(self.classes))
+        return one_hot.scatter_(1, torch.tensor(targets)[:, None], 1.0)
 
     def link(
         self, fitted: torch.Tensor, targets: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         spread = float(fitted.std().clamp(min=1e-6))
-        scale, shift = super().link(fitted, targets)
-        return scale * softmax_scale(fitted / spread, targets) / spread, shift
+        scale = torch.ones(len(self.classes)) * softmax_scale(fitted / spread, targets) / spread
+        return scale, torch.zeros(len(self.classes))
+
+    # Scoring
 
     def reduce(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         logits = logits.float()
-        confidence = (logits * float(self.scale[0])).softmax(1).amax(1)
+        confidence = (logits * self.softmax_scale()).softmax(1).amax(1)
         loss = functional.cross_entropy(logits, targets, reduction="none")
         return torch.stack([logits.argmax(1).float(), confidence, loss], dim=1)
 
     def scores(self, table: np.ndarray, targets: np.ndarray) -> Scores:
-        predicted = table[:, 0].astype(np.int64)
+        predicted = predicted_classes(table)
         counts = Counts.of_classes(targets, predicted, len(self.classes))
         return {
-            "loss": float(table[:, 2].mean(dtype=float)),
+            "loss": float(table[:, _LOSS].mean(dtype=float)),
             **_metrics(counts),
             "samples": len(targets),
             "per_class": counts.per_class(self.classes),
             **confusion(targets, predicted, len(self.classes)),
         }
 
-    def context(
-        self, table: np.ndarray, targets: np.ndarray, groups: np.ndarray | None = None
-    ) -> Scores:
-        predicted, classes = table[:, 0].astype(np.int64), len(self.classes)
-        counts = Counts.of_classes(targets, predicted, classes)
-        found, commonest = _metrics(counts), np.full_like(targets, counts.samples.argmax())
-        variances = bootstrap_variances(
-            lambda rows: _metrics(Counts.of_classes(targets[rows], predicted[rows], classes)),
-            len(targets),
-            groups=groups,
-        )
-        # A mean over classes is only as sure as its rare classes allow.
+    def context(self, table: np.ndarray, targets: np.ndarray, groups: np.ndarray | None) -> Scores:
+        predicted = predicted_classes(table)
+        counts = Counts.of_classes(targets, predicted, len(self.classes))
+        scores = _metrics(counts)
+
+        def measure(rows: np.ndarray) -> dict[str, float]:
+            return _metrics(Counts.of_classes(targets[rows], predicted[rows], len(self.classes)))
+
+        variances = bootstrap_variances(measure, len(targets), groups=groups)
+        # A mean over classes is only as certain as its rare classes allow.
         sizes = counts.samples[counts.samples > 0]
-        share = independent_share(groups)
-        trials = share * float(len(sizes) ** 2 / (1 / sizes).sum())
-        interval = {name: share_interval(found[name], variances[name], trials) for name in found}
+        independent = independent_share(groups)
+        max_trials = independent * float(len(sizes) ** 2 / (1 / sizes).sum())
+        interval = {"accuracy": wilson(scores["accuracy"], independent * len(targets))}
+        for metric in ("balanced_accuracy", "macro_f1"):
+            interval[metric] = share_interval(scores[metric], variances[metric], max_trials)
+
+        commonest = np.full_like(targets, counts.samples.argmax())
         return {
-            "baseline": _metrics(Counts.of_classes(targets, commonest, classes)),
-            "interval": interval | {"accuracy": wilson(found["accuracy"], share * len(targets))},
+            "baseline": _metrics(Counts.of_classes(targets, commonest, len(self.classes))),
+            "interval": interval,
             "never_right": counts.never_right(self.classes),
         }
 
     def errors(self, values: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        errors, predicted = np.zeros_like(values), values.argmax(1)
+        predicted = values.argmax(1)
         wrong = np.flatnonzero(predicted != targets)
+        errors = np.zeros_like(values)
         errors[wrong, predicted[wrong]] = values[wrong, predicted[wrong]]
         return errors
 
-    def calibration_error(self, table: np.ndarray, targets: np.ndarray) -> float:
-        return calibration_error(table[:, 1], table[:, 0] == targets)
-
     def expected_losses(self, before: np.ndarray, after: np.ndarray) -> dict[str, float]:
         # Changed answers can be right by luck. Calibrated probabilities say what they would cost.
-        chances = self.values(before)
-        given = chances[np.arange(len(after)), after.argmax(1)]
-        return {"expected accuracy": float((chances.max(1) - given).mean())}
+        probabilities = self.values(before)
+        of_new_answer = probabilities[np.arange(len(after)), after.argmax(1)]
+        return {"expected accuracy": float((probabilities.max(1) - of_new_answer).mean())}
 
     def verdicts(self, logits: np.ndarray, features: torch.Tensor, targets: np.ndarray) -> Verdicts:
         odds = np.exp(logits - logits.max(1, keepdims=True))
-        given = odds[np.arange(len(odds)), targets] / odds.sum(1, dtype=float)
-        can_be_learned = np.bincount(targets)[targets] >= _FEWEST_JUDGED
+        trust = odds[np.arange(len(odds)), targets] / odds.sum(1, dtype=float)
+        can_be_learned = np.bincount(targets)[targets] >= _MIN_JUDGED_CLASS_SIZE
         doubted = (logits.argmax(1) != targets) & can_be_learned
-        given[doubted] *= _neighbours_agreeing(features, targets, np.flatnonzero(doubted))
-        return Verdicts(doubted, (1 - given) * can_be_learned, logits.argmax(1))
+        trust[doubted] *= _neighbours_agreeing(features, targets, np.flatnonzero(doubted))
+        return Verdicts(doubted, (1 - trust) * can_be_learned, logits.argmax(1))
 
-    def calibrate(self, logits: np.ndarray, targets: np.ndarray) -> Scores:
-        scores, right = torch.from_numpy(logits), logits.argmax(1) == targets
-        scale = softmax_scale(scores, torch.from_numpy(targets))
-        confidences = ((scores * factor).softmax(1).amax(1).numpy() for factor in (1, scale))
-        before, after = (calibration_error(confidence, right) for confidence in confidences)
-        if not after < before:
-            scale, after = 1.0, before
-        self.scale = np.full(len(self.classes), scale)
-        return {"temperature": 1 / scale, "error_before": before, "error_after": after}
+    def label_text(self, target: np.ndarray) -> str:
+        return self.classes[int(target)]
+
+    # Probabilities
 
     def activate(self, rescaled: torch.Tensor) -> torch.Tensor:
         return rescaled.softmax(1)
 
-    @property
-    def softmax_scale(self) -> float:
-        return float(self.scale[0])
+    def calibrate(self, logits: np.ndarray, targets: np.ndarray) -> Scores:
+        tensor = torch.from_numpy(logits)
+        is_right = logits.argmax(1) == targets
+        scale = softmax_scale(tensor, torch.from_numpy(targets))
+        before = calibration_error(tensor.softmax(1).amax(1).numpy(), is_right)
+        after = calibration_error((tensor * scale).softmax(1).amax(1).numpy(), is_right)
+        if not after < before:  # also where either is NaN
+            scale = 1.0
+            after = before
+        self.scale = np.full(len(self.classes), scale)
+        return {"temperature": 1 / scale, "error_before": before, "error_after": after}
+
+    def calibration_error(self, table: np.ndarray, targets: np.ndarray) -> float:
+        return calibration_error(table[:, _CONFIDENCE], table[:, _PREDICTED] == targets)
 
     def doubt(self, values: np.ndarray) -> np.ndarray:
         second, first = np.partition(values, -2, 1)[:, -2:].T
         return np.asarray(1 - first + second)
 
-    def evidence(self, logits: torch.Tensor, output: int) -> torch.Tensor:
-        return logits[:, output] - logits.mean(1)  # adding to all logits changes no probability
+    def evidence(self, logits: torch.Tensor, index: int) -> torch.Tensor:
+        return logits[:, index] - logits.mean(1)  # adding to all logits changes no probability
 
-    def describe(self, row: np.ndarray) -> str:
-        return self.classes[row.argmax()]
+    def softmax_scale(self) -> float:
+        return float(self.scale[0])
 
-    def label_text(self, target: np.ndarray) -> str:
-        return self.classes[int(target)]
+    # Answers
 
-    def answerer(self, question: Question) -> Callable[[np.ndarray], dict[str, Any]]:
-        thresholds = self._thresholds(question, np.zeros(len(self.classes)))
-        named = np.array([name in question.thresholds for name in self.classes])
+    def answerer(self, question: Question) -> Answerer:
+        thresholds = question.thresholds_for(self.classes, np.zeros(len(self.classes)))
+        is_named = np.array([name in question.thresholds for name in self.classes])
         unsure = "unsure"
         while unsure in self.classes:
             unsure += "?"
 
         def answer(row: np.ndarray) -> dict[str, Any]:
-            # A class with a threshold of its own is the answer just when it reaches it.
             reached = row >= thresholds
-            allowed = reached & named if (reached & named).any() else reached
-            first = int(np.where(allowed, row + 1, row).argmax())
-            rest = np.argsort(-row, kind="stable")[: question.top_k] if question.top_k > 1 else ()
+            # A class with a threshold of its own is the answer just when it reaches it.
+            preferred = reached & is_named
+            if not preferred.any():
+                preferred = reached
             fields: dict[str, Any] = {}
-            for place, number in enumerate([first, *(n for n in rest if n != first)], 1):
-                if place <= question.top_k:
-                    suffix = f"_{place}" if place > 1 else ""
-                    fields[f"label{suffix}"] = self.classes[number]
-                    fields[f"confidence{suffix}"] = round(float(row[number]), 6)
+            for rank, index in enumerate(_top_classes(row, preferred, question.top_k), 1):
+                suffix = f"_{rank}" if rank > 1 else ""
+                fields[f"label{suffix}"] = self.classes[index]
+                fields[f"confidence{suffix}"] = round(float(row[index]), 6)
             if not reached.any():
                 fields["label"] = unsure
-            return fields | self._probabilities(row, question)
+            if question.probabilities:
+                fields["probabilities"] = named_values(self.classes, row)
+            return fields
 
         return answer
 
+    def describe(self, row: np.ndarray) -> str:
+        return self.classes[row.argmax()]
 
-def _clearly_unbalanced(counts: np.ndarray) -> bool:
-    """One class is about twice as large as another, which holds more than strays."""
+    # The stored record
+
+    def to_record(self) -> dict[str, Any]:
+        return {"temperature": float(1 / self.scale[0])}
+
+    def restore(self, record: Mapping[str, Any]) -> None:
+        temperature = record.get("temperature", 1.0)  # format 1 has none
+        if not 0 < temperature < np.inf:
+            raise ValueError(f"the temperature is {temperature}")
+        self.scale = np.full(len(self.classes), 1 / temperature)
+
+    # As a column
+
+    @classmethod
+    def suits(cls, column: str, classes: Sequence[str], label_spec: LabelSpec) -> bool:
+        return bool(classes)
+
+    def from_cells(self, cells: torch.Tensor) -> torch.Tensor:
+        return cells.argmax(1).masked_fill(cells[:, 0].isnan(), _IGNORE_INDEX)
+
+    def in_words(self) -> str:
+        words = f"{len(self.classes)} {self.class_noun}"
+        if isinstance(self.class_weights, str):
+            words += ", which weigh the same"
+        return words
+
+
+def predicted_classes(table: np.ndarray) -> np.ndarray:
+    return table[:, _PREDICTED].astype(np.int64)
+
+
+def _metrics(counts: Counts) -> dict[str, float]:
+    return {
+        "accuracy": float(counts.correct.sum() / counts.samples.sum()),
+        "balanced_accuracy": float(counts.recall[counts.samples > 0].mean()),
+        "macro_f1": float(counts.f1[counts.samples + counts.predicted > 0].mean()),
+    }
+
+
+def _is_unbalanced(counts: np.ndarray) -> bool:
+    """Tiny classes count only where fewer than two classes are larger."""
+    sizes = counts[counts >= _MIN_CLASS_SIZE]
+    if len(sizes) < 2:
+        sizes = counts[counts > 0]
     largest = counts.max()
-    strays = _STRAY if np.count_nonzero(counts >= _STRAY) > 1 else 1
-    return bool(largest >= 1.8 * counts[counts >= strays].min(initial=largest))
+    return bool(largest >= _UNBALANCED_RATIO * sizes.min(initial=largest))
+
+
+def _top_classes(probabilities: np.ndarray, preferred: np.ndarray, count: int) -> list[int]:
+    """The likeliest of the preferred classes, if there are any, and then the likeliest others."""
+    first = int(np.where(preferred, probabilities + 1, probabilities).argmax())
+    if count == 1:
+        return [first]
+    likeliest = np.argsort(-probabilities, kind="stable")[:count].tolist()
+    others = [index for index in likeliest if index != first]
+    return [first, *others][:count]
 
 
 def _neighbours_agreeing(
@@ -246,61 +329,11 @@ def _neighbours_agreeing(
 
     An unusual image that is rightly labelled often has such neighbours, and a wrong label seldom.
     """
-    units, count = functional.normalize(features - features.mean(0)), _NEIGHBOURS + 1
-    parts = units[rows].split(_ROWS_AT_ONCE)
-    nearest = torch.cat([(p @ units.T).topk(min(count, len(units))).indices for p in parts]).numpy()
-    same = (targets[nearest] == targets[rows, None]).sum(1)  # the row itself is among them
-    return np.asarray(same / np.bincount(targets)[targets[rows]].clip(max=count))
-
-
-def _metrics(counts: Counts) -> dict[str, float]:
-    return {
-        "accuracy": float(counts.correct.sum() / counts.samples.sum()),
-        "balanced_accuracy": float(counts.recall[counts.samples > 0].mean()),
-        "macro_f1": float(counts.f1[counts.samples + counts.claimed > 0].mean()),
-    }
-
-
-# One of several ordered classes, such as a severity from 0 to 4. A column of `multi_output`.
-
-
-_KAPPA = "quadratic_kappa"
-
-
-class Grade(SingleLabel):
-    """Learned as a class, and scored by how far off it is."""
-
-    name = "grade"
-    metrics = (_KAPPA, *SingleLabel.metrics)
-
-    def __init__(self, classes: Sequence[str]) -> None:
-        super().__init__(classes)
-        values = np.array(list(map(bare_number, classes)), float)
-        self._ranks = np.arange(len(classes))
-        if not np.isnan(values).any():  # a later label file may have added one in between
-            self._ranks = values.argsort().argsort()
-
-    def scores(self, table: np.ndarray, targets: np.ndarray) -> Scores:
-        return super().scores(table, targets) | {_KAPPA: self._kappa(table, targets)}
-
-    def context(
-        self, table: np.ndarray, targets: np.ndarray, groups: np.ndarray | None = None
-    ) -> Scores:
-        context, kappa = super().context(table, targets, groups), self._kappa(table, targets)
-        variances = bootstrap_variances(
-            lambda rows: {_KAPPA: self._kappa(table[rows], targets[rows])},
-            len(targets),
-            groups=groups,
-        )
-        reach = Z * variances[_KAPPA] ** 0.5
-        interval = [max(kappa - reach, -1.0), min(kappa + reach, 1.0)]
-        return context | {
-            "baseline": {_KAPPA: 0.0, **context["baseline"]},
-            "interval": {_KAPPA: interval, **context["interval"]},
-        }
-
-    def _kappa(self, table: np.ndarray, targets: np.ndarray) -> float:
-        """Cohen's, with quadratic weights: the squared error against that of shuffled answers."""
-        given, truth = self._ranks[table[:, 0].astype(np.int64)], self._ranks[targets]
-        by_chance = given.var() + truth.var() + (given.mean() - truth.mean()) ** 2
-        return float(1 - np.square(given - truth).mean() / by_chance) if by_chance else 0.0
+    directions = functional.normalize(features - features.mean(0))
+    count = min(_NEIGHBOURS + 1, len(directions))  # the row itself is among them
+    nearest = []
+    for chunk in directions[rows].split(_ROWS_AT_ONCE):
+        nearest.append((chunk @ directions.T).topk(count).indices)
+    agreeing = (targets[torch.cat(nearest).numpy()] == targets[rows, None]).sum(1)
+    class_sizes = np.bincount(targets)[targets[rows]]
+    return np.asarray(agreeing / class_sizes.clip(max=count))

@@ -1,349 +1,441 @@
-"""What training and prediction need to know about a kind of label."""
+"""A task is a list of outputs, side by side on one matrix of logits. One label is a list of one.
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+`Task` has no rule for any kind of output. It hands each output its slice of the logits and its
+known targets, and joins the results. One label's results keep their form, and `multi_output.py`
+gives those of columns their names.
+"""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
 
 import numpy as np
 import torch
 
 from finetune_app.core.config import TrainConfig
-from finetune_app.core.errors import UserError, suggestion
-from finetune_app.core.hardware import to_device
+from finetune_app.core.errors import UserError
 from finetune_app.data.labels.kind import Labels
+from finetune_app.data.labels.several_columns import Columns
 from finetune_app.data.labels.spec import LabelSpec
-from finetune_app.tasks import ridge
-
-Scores = dict[str, Any]
-Weights = Mapping[str, torch.Tensor]
-
-
-@dataclass(frozen=True)
-class Question:
-    """What the user asks of `predict`."""
-
-    top_k: int = 1
-    probabilities: bool = False
-    threshold: float | None = None  # for every class that `thresholds` does not name
-    thresholds: Mapping[str, float] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        if self.top_k < 1:
-            raise UserError(f"top_k must be above 0, not {self.top_k}.")
-        for threshold in (self.threshold or 0, *self.thresholds.values()):
-            if not 0 <= threshold <= 1:
-                raise UserError(f"A threshold is a probability from 0 to 1, not {threshold}.")
+from finetune_app.tasks import multi_output, ridge
+from finetune_app.tasks.metrics import beats_guessing, goodness, is_error
+from finetune_app.tasks.output import (
+    Answerer,
+    Output,
+    Question,
+    Scores,
+    Units,
+    Verdicts,
+    Weights,
+    cells_text,
+)
 
 
 @dataclass(frozen=True)
-class Verdicts:
-    """What held-out predictions say of each image's label."""
+class _Labelled:
+    """The rows that have a label for one output, and their targets as it takes them."""
 
-    doubted: np.ndarray  # whether they disagree with it
-    scores: np.ndarray  # from 0 to 1, and higher where the label is likelier to be wrong
-    suggested: np.ndarray  # in the form of the targets
+    output: Output
+    rows: np.ndarray | slice
+    targets: np.ndarray
+
+    def cells(self, matrix: np.ndarray) -> np.ndarray:
+        return matrix[self.rows, self.output.span]
+
+    def table(self, table: np.ndarray) -> np.ndarray:
+        """The output's table, from the task's. That of a task with columns is the logits."""
+        if not self.output.is_column:
+            return table
+        logits = torch.from_numpy(self.cells(table))
+        return self.output.reduce(logits, torch.tensor(self.targets)).numpy()
+
+    def groups(self, groups: np.ndarray | None) -> np.ndarray | None:
+        return None if groups is None else groups[self.rows]
 
 
-class Task(ABC):
-    """The loss, the metrics and the answers for one kind of label.
+class Task:
+    """The loss, the metrics and the answers of a model.
 
-    `logits` are always the module's own outputs, (N, C). `targets` are as `label_kind` holds them.
-    A NaN among those is a cell that nobody knows, which counts in no loss, fit or score.
+    `logits` are always the module's outputs, (N, C), and `targets` are as `label_kind` holds them.
+    A method that `Output` also has is described there.
     """
 
-    name: ClassVar[str]
-    label_kind: ClassVar[type[Labels]]  # how its labels are read, held and counted
-    metrics: tuple[str, ...]  # the usual one first
-    about_outputs: ClassVar[str]  # for the model card
-    # transformers' name for it. Under "regression" a pipeline gives the outputs as they are.
-    problem_type: ClassVar[str] = "regression"
-    lower_is_better: ClassVar[tuple[str, ...]] = ("loss",)
-    is_scale_free: ClassVar[bool] = True  # whether `link` rescales a least-squares fit
-    keeps_logits: ClassVar[bool] = True  # whether `reduce` gives the logits as they are
-
-    def __init__(self, classes: Sequence[str]) -> None:
-        self.classes = list(classes)
-        self.select = self.metrics[0]
+    def __init__(
+        self, classes: Sequence[str], outputs: Sequence[Output], label_spec: LabelSpec | None = None
+    ) -> None:
+        self.classes = list(classes)  # a name for each logit
+        self.outputs = list(outputs)
+        self.label_spec = label_spec or LabelSpec()  # how training read its labels
+        first = self.outputs[0]
+        self.label_kind: type[Labels]
+        self.has_columns = first.is_column
+        if self.has_columns:
+            self.name = multi_output.NAME
+            self.label_kind = Columns
+            self.metrics = multi_output.metric_names(self.outputs)
+        else:
+            self.name = first.kind
+            self.label_kind = first.label_kind
+            self.metrics = first.metrics
+        self.keeps_logits = self.has_columns or first.keeps_logits
+        self.numbers = self.label_kind.numbers_among(classes)  # which logits are measurements
+        self.columns = {output.name: output.span for output in self.outputs}
+        self.select = self.metrics[0]  # the metric that picks the best model
         self.class_weights: Any = None  # what train.class_weights came to
         self.notes: list[str] = []
-        self.label_spec = LabelSpec()  # how training read its labels
-        # `logits * scale + shift` is calibrated, or in the labels' own units.
-        self.scale, self.shift = np.ones(len(classes)), np.zeros(len(classes))
-        self.numbers = self.label_kind.numbers_among(classes)  # which outputs are measurements
-        self.columns = {"": slice(0, len(classes))}  # the outputs that give one answer together
-        self._constants: dict[tuple[str, torch.device], torch.Tensor] = {}
+        self._hooked_units: Units | None = None
 
-    @classmethod
-    def augmentation_for(cls, classes: Sequence[str]) -> Mapping[str, Any]:
-        """What `auto` stands for under `augment`."""
-        if cls.label_kind.numbers_among(classes).any():  # a size or a shade changes with the image
-            return {"min_area": 1.0, "max_aspect": 1.0, "flip": False, "jitter": 0.0}
-        return {"min_area": 0.6, "max_aspect": 1.33, "flip": True, "jitter": 0.2}
-
-    @classmethod
-    def is_error(cls, metric: str) -> bool:
-        """Whether lower is better. A column's name may come before the metric's."""
-        return metric.rpartition("/")[2] in cls.lower_is_better
-
-    @classmethod
-    def for_training(
-        cls,
-        config: TrainConfig,
-        classes: Sequence[str],
-        targets: np.ndarray,
-        label_spec: LabelSpec | None = None,
-    ) -> Self:
-        task = cls(classes)
-        task.label_spec = label_spec or LabelSpec()
-        task._settle(config, targets)
-        if config.select != "auto":
-            task.check_metric("train.select", config.select)
-            task.select = config.select
+    def __copy__(self) -> "Task":
+        """A copy can be calibrated while training goes on with the original."""
+        task = object.__new__(type(self))
+        vars(task).update(vars(self))
+        task.outputs = [copy.copy(output) for output in self.outputs]
         return task
 
-    @classmethod
-    def from_record(cls, record: Mapping[str, Any], classes: Sequence[str]) -> Self:
-        task = cls(classes)
-        task.select = record.get("select", task.select)
-        task.label_spec = LabelSpec.from_record(record)
-        task._restore(record)
-        return task
-
-    @abstractmethod
-    def _settle(self, config: TrainConfig, targets: np.ndarray) -> None:
-        """Prepare the loss for these training targets, and set `class_weights`."""
-
-    @abstractmethod
-    def _restore(self, record: Mapping[str, Any]) -> None:
-        """Take back what `to_record` stored."""
-
-    def to_record(self) -> dict[str, Any]:
-        return {"name": self.name, "select": self.select, **self.label_spec.to_record()}
-
-    def export(self, weights: Weights, layers: Sequence[str]) -> tuple[Weights, dict[str, Any]]:
-        """The weights and the record for a model folder.
-
-        `layers` names the linear layers whose mean output is the logits, if there are such.
-        """
-        return weights, self.to_record()
-
-    def undo_export(self, weights: Weights, layers: Sequence[str]) -> Weights:
-        """A model folder's weights as training had them."""
-        return weights
-
-    def finish_module(self, module: torch.nn.Module) -> None:  # noqa: B027
-        """Add to a loaded module whatever `export` could not put into its weights."""
-
-    def finished(self, logits: torch.Tensor) -> torch.Tensor:
-        """What `finish_module` has added, for logits that did not pass through the module."""
-        return logits
+    def _labelled(self, targets: np.ndarray, min_rows: int = 1) -> Iterator[_Labelled]:
+        """Leaves out a column with too few known cells."""
+        for output in self.outputs:
+            if not output.is_column:
+                yield _Labelled(output, slice(None), targets)
+                continue
+            cells = targets[:, output.span]
+            rows = np.flatnonzero(~np.isnan(cells[:, 0]))
+            if len(rows) >= min_rows:
+                column_targets = output.from_cells(torch.from_numpy(cells[rows]))
+                yield _Labelled(output, rows, column_targets.numpy())
 
     # Training
 
-    @abstractmethod
-    def loss_sum(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        """The training loss, summed over the rows."""
+    def prepare(self, config: TrainConfig, targets: np.ndarray) -> None:
+        """Set up the loss for these training targets, and choose `select`."""
+        if self.has_columns:
+            by_output = {part.output: part.targets for part in self._labelled(targets, min_rows=0)}
+            self.notes = multi_output.prepare(config, by_output)
+            self.class_weights = config.class_weights
+        else:
+            [output] = self.outputs
+            self.notes = output.prepare(config, targets)
+            self.class_weights = output.class_weights
+            self.select = output.select
+        if config.select != "auto":
+            self.check_metric("train.select", config.select)
+            self.select = config.select
 
-    def row_weights(self, targets: np.ndarray) -> np.ndarray:
-        """How much each row counts in `loss_sum`."""
-        return np.ones(len(targets))
+    def loss_sum(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        """Every output counts the same."""
+        if not self.has_columns:
+            return self.outputs[0].loss_sum(logits, targets)
+        losses = []
+        for output in self.outputs:
+            # Unknown cells stay in, because picking the known rows would make a GPU wait.
+            column_targets = output.from_cells(targets[:, output.span])
+            losses.append(output.loss_sum(logits[:, output.span], column_targets))
+        return torch.stack(losses).mean()
 
     def loss_weight(self, targets: np.ndarray) -> float:
-        """What the sum over a global batch is divided by."""
-        return float(self.row_weights(targets).sum())
+        total = sum(part.output.loss_weight(part.targets) for part in self._labelled(targets))
+        return total / len(self.outputs)
 
-    def _constant(self, name: str, device: torch.device) -> torch.Tensor:
-        """The array attribute `name`, copied to the device once so that no step waits for it."""
-        if (name, device) not in self._constants:
-            values = torch.tensor(getattr(self, name), dtype=torch.float32)
-            self._constants[name, device] = to_device(values, device)
-        return self._constants[name, device]
-
-    # Fitting a head on features (N, D). Rows of one group are held out together.
+    # Fitting a head on features (N, D). Rows of one group are held out together, and each output
+    # has its own penalty and class weights, just as in a model of its own.
 
     def fit_head(
         self, features: torch.Tensor, targets: np.ndarray, groups: np.ndarray | None = None
     ) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
         """The weight (C, D), the bias, and the regularisation with its held-out scores."""
-        return ridge.fit_head(self, features, targets, groups)
+        weight = torch.zeros(len(self.classes), features.shape[1])
+        bias = torch.zeros(len(self.classes))
+        penalty = 0.0
+        scores = {}
+        for part in self._labelled(targets, min_rows=2):
+            head = ridge.fit(part.output, features[part.rows], part.targets, part.groups(groups))
+            weight[part.output.span] = head.weight
+            bias[part.output.span] = head.bias
+            penalty = max(penalty, head.penalty)
+            scores[part.output] = head.held_out_scores
+        held_out = self._joined_scores(scores, len(targets))
+        return weight, bias, {"method": "ridge", "regularisation": penalty, "held_out": held_out}
 
     def out_of_fold(
         self, features: torch.Tensor, targets: np.ndarray, groups: np.ndarray | None = None
     ) -> torch.Tensor:
-        """Each row's logits from a ridge head that did not see its label."""
-        return ridge.out_of_fold(self, features, targets, groups)
+        """Each row's logits from a head that did not see its label, or 0 in an empty cell."""
+        logits = torch.zeros(len(targets), len(self.classes))
+        for part in self._labelled(targets, min_rows=2):
+            logits[part.rows, part.output.span] = ridge.out_of_fold(
+                part.output, features[part.rows], part.targets, part.groups(groups)
+            )
+        return logits
 
     def as_outputs(self, targets: np.ndarray) -> torch.Tensor:
-        """What a least-squares fit should give for these targets, (N, C)."""
-        return torch.tensor(targets, dtype=torch.float32)
+        desired = torch.full((len(targets), len(self.classes)), torch.nan)
+        for part in self._labelled(targets):
+            desired[part.rows, part.output.span] = part.output.as_outputs(part.targets)
+        return desired
 
-    def link(
-        self, fitted: torch.Tensor, targets: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The scale and the shift that make logits of a least-squares fit's held-out outputs."""
-        return torch.ones(len(self.classes)), torch.zeros(len(self.classes))
+    def row_weights(self, targets: np.ndarray) -> np.ndarray:
+        weights = np.zeros(len(targets))
+        for part in self._labelled(targets):
+            weights[part.rows] += part.output.row_weights(part.targets)
+        return weights / len(self.outputs)
+
+    @property
+    def is_number(self) -> bool:
+        """Whether the task is one output of measurements."""
+        return not self.has_columns and self.outputs[0].is_number
 
     # Scoring
 
-    @property
-    def key_metrics(self) -> tuple[str, ...]:
-        """Those that an export must not lose."""
-        return self.metrics[0], self.select
-
     def reduce(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        """The row for each image that `scores` needs."""
-        return logits.float()
+        if self.has_columns:
+            return logits.float()
+        return self.outputs[0].reduce(logits, targets)
 
     def table(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """`reduce`, for arrays."""
         return self.reduce(torch.from_numpy(logits), torch.tensor(targets)).numpy()
 
-    @abstractmethod
     def scores(self, table: np.ndarray, targets: np.ndarray) -> Scores:
-        """The plain loss, the number of samples, each of `metrics`, and details."""
+        by_output = {}
+        for part in self._labelled(targets):
+            by_output[part.output] = part.output.scores(part.table(table), part.targets)
+        scores = self._joined_scores(by_output, len(targets))
+        if self.has_columns:
+            scores["per_class"] = multi_output.per_class(by_output)
+        return scores
 
-    @abstractmethod
-    def context(
-        self, table: np.ndarray, targets: np.ndarray, groups: np.ndarray | None = None
-    ) -> Scores:
-        """What a reader needs beside the scores: `baseline`, `interval` and `never_right`.
-
-        The baseline is what the best constant answer scores on these targets. In the intervals,
-        the rows of one of `groups` count as one trial.
-        """
+    def _joined_scores(self, by_output: Mapping[Output, Scores], samples: int) -> Scores:
+        if self.has_columns:
+            return multi_output.joined_scores(self.metrics, by_output, samples)
+        return by_output[self.outputs[0]]
 
     def scores_of_part(self, table: np.ndarray, targets: np.ndarray) -> Scores:
         """The metrics of some of a split's images, which may lack some of its labels."""
         scores = self.scores(table, targets)
+        for part in self._labelled(targets):
+            for metric in part.output.undefined_metrics(part.targets):
+                scores[multi_output.metric_name(part.output, metric)] = None
         return {key: scores[key] for key in ("samples", *self.metrics)}
+
+    def context(
+        self, table: np.ndarray, targets: np.ndarray, groups: np.ndarray | None = None
+    ) -> Scores:
+        if not self.has_columns:
+            return self.outputs[0].context(table, targets, groups)
+        reports = {}
+        for part in self._labelled(targets):
+            reports[part.output] = multi_output.column_report(
+                part.output, part.table(table), part.targets, part.groups(groups)
+            )
+        return multi_output.joined_context(reports)
 
     def judged_scores(
         self, table: np.ndarray, targets: np.ndarray, groups: np.ndarray | None = None
     ) -> Scores:
         """The scores in their context, and whether their whole interval beats the baseline."""
         context = self.context(table, targets, groups)
-        metric = self.select if self.select in context["interval"] else self.metrics[0]
-        worst = min(self.goodness({metric: end}, metric) for end in context["interval"][metric])
-        beats = worst > self.goodness(context["baseline"], metric)
+        beats = beats_guessing(context, self.select, self._lower_is_better())
         return self.scores(table, targets) | context | {"beats_guessing": beats}
 
-    @abstractmethod
-    def errors(self, values: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        """How far each output is wrong, (N, C); 0 where it is not.
-
-        For classes and labels, it is the confidence in the wrong answer.
-        """
-
     def calibration_error(self, table: np.ndarray, targets: np.ndarray) -> float | None:
-        """The expected calibration error, if the task gives probabilities."""
-        return None
+        """The mean over the outputs that give probabilities, if there are any."""
+        errors = []
+        for part in self._labelled(targets):
+            error = part.output.calibration_error(part.table(table), part.targets)
+            if error is not None:
+                errors.append(error)
+        return fmean(errors) if errors else None
+
+    def errors(self, values: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        errors = np.zeros_like(values)
+        for part in self._labelled(targets):
+            output_errors = part.output.errors(part.cells(values), part.targets)
+            if self.has_columns and part.output.is_number:
+                # From 0 to 1 like a confidence, or numbers would always be the worst mistakes.
+                output_errors = np.tanh(output_errors / 2)
+            errors[part.rows, part.output.span] = output_errors
+        return errors
 
     def expected_losses(self, before: np.ndarray, after: np.ndarray) -> dict[str, float]:
-        """What the logits `after` should lose against those `before`, whatever the labels."""
-        return {}
+        losses: dict[str, float] = {}
+        for output in self.outputs:
+            prefix = f"{output.name} " if output.is_column else ""
+            by_name = output.expected_losses(before[:, output.span], after[:, output.span])
+            losses |= {prefix + name: loss for name, loss in by_name.items()}
+        return losses
 
-    @abstractmethod
     def verdicts(self, logits: np.ndarray, features: torch.Tensor, targets: np.ndarray) -> Verdicts:
-        """Judge the labels by logits from models that never saw them."""
+        """Among columns, an image has its worst score, and only a doubted cell is changed."""
+        if not self.has_columns:
+            return self.outputs[0].verdicts(logits, features, targets)
+        doubted = np.zeros(len(targets), bool)
+        scores = np.zeros(len(targets))
+        suggested = targets.copy()
+        for part in self._labelled(targets, min_rows=2):
+            column = part.output.verdicts(part.cells(logits), features[part.rows], part.targets)
+            doubted[part.rows] |= column.doubted
+            scores[part.rows] = np.maximum(scores[part.rows], column.scores)
+            cells = column.suggested[column.doubted]
+            if not part.output.is_number:
+                cells = part.output.as_outputs(cells).numpy()
+            doubted_rows = np.arange(len(targets))[part.rows][column.doubted]
+            suggested[doubted_rows, part.output.span] = cells
+        return Verdicts(doubted, scores, suggested)
+
+    # Metrics by name
+
+    @property
+    def key_metrics(self) -> tuple[str, ...]:
+        """Those that an export must not lose."""
+        if self.has_columns:
+            return self.metrics[0], self.select, *multi_output.leading_metrics(self.outputs)
+        return self.metrics[0], self.select
+
+    def _lower_is_better(self) -> list[str]:
+        return [metric for output in self.outputs for metric in output.lower_is_better]
+
+    def is_error(self, metric: str) -> bool:
+        return is_error(metric, self._lower_is_better())
 
     def goodness(self, scores: Scores, metric: str) -> float:
         """Higher is better, and a score that is no number is the worst."""
-        value = scores[metric]
-        if value is None or not np.isfinite(value):
-            return -np.inf
-        return float(-value if self.is_error(metric) else value)
+        return goodness(scores[metric], self.is_error(metric))
 
     def check_metric(self, key: str, metric: str) -> None:
-        if metric not in (known := (*self.metrics, "loss")):
+        allowed = (*self.metrics, "loss")
+        if metric not in allowed:
             raise UserError(
-                f"With task={self.name}, {key} must be one of {', '.join(known)}, not {metric}."
+                f"With task={self.name}, {key} must be one of {', '.join(allowed)}, not {metric}."
             )
 
-    # Prediction
+    # Prediction. `logits * scale + shift` is calibrated, or in the labels' units.
 
-    def calibrate(self, logits: np.ndarray, targets: np.ndarray) -> Scores | None:
-        """Fit what turns logits into answers on held-out images, and say what that changed."""
-        return None
+    @property
+    def scale(self) -> np.ndarray:
+        return _side_by_side([output.scale for output in self.outputs])
 
-    def values(self, logits: np.ndarray) -> np.ndarray:
-        """Probabilities, or numbers in the labels' own units."""
-        return self.activate(torch.from_numpy(logits * self.scale + self.shift)).numpy()
+    @scale.setter
+    def scale(self, scale: np.ndarray) -> None:
+        for output in self.outputs:
+            output.scale = scale[output.span]
 
-    def activate(self, rescaled: torch.Tensor) -> torch.Tensor:
-        """From `logits * scale + shift` to `values`. It exports to ONNX."""
-        return rescaled
+    @property
+    def shift(self) -> np.ndarray:
+        return _side_by_side([output.shift for output in self.outputs])
 
     @property
     def softmax_scale(self) -> float:
-        """The calibration's factor if all outputs are rivals in one softmax, and else 0."""
-        return 0.0
+        """The calibration's factor if all logits compete in one softmax, and else 0."""
+        return 0.0 if self.has_columns else self.outputs[0].softmax_scale()
+
+    def calibrate(self, logits: np.ndarray, targets: np.ndarray) -> Scores | None:
+        """Says what that changed, or None if no output gives probabilities."""
+        outcomes = {}
+        for part in self._labelled(targets):
+            outcome = part.output.calibrate(part.cells(logits), part.targets)
+            if outcome is not None:
+                outcomes[part.output] = outcome
+        if outcomes and self.has_columns:
+            return multi_output.joined_calibration(outcomes)
+        return outcomes.get(self.outputs[0])
+
+    def values(self, logits: np.ndarray) -> np.ndarray:
+        return self.activate(torch.from_numpy(logits * self.scale + self.shift)).numpy()
+
+    def activate(self, rescaled: torch.Tensor) -> torch.Tensor:
+        if not self.has_columns:
+            return self.outputs[0].activate(rescaled)
+        return torch.cat([output.activate(rescaled[:, output.span]) for output in self.outputs], 1)
 
     def doubt(self, values: np.ndarray) -> np.ndarray:
-        """For each row, from 0 for a sure answer to 1 for a toss-up. A number shows none."""
-        return np.zeros(len(values))
+        """The mean over the outputs. A number shows no doubt, and so takes no part."""
+        outputs = [output for output in self.outputs if not output.is_number] or self.outputs
+        doubts = [output.doubt(values[:, output.span]) for output in outputs]
+        return np.asarray(np.mean(doubts, 0))
 
     def likeliest(self, logits: np.ndarray, among: slice = slice(None)) -> int:
-        """Of these outputs for one image, the likeliest class, or else the first number."""
-        chances = self.values(logits[None])[0] * ~self.numbers
-        return int(np.arange(len(chances))[among][chances[among].argmax()])
+        """Among these logits of one image, the likeliest class, or else the first number."""
+        probabilities = self.values(logits[None])[0] * ~self.numbers
+        indices = np.arange(len(probabilities))[among]
+        return int(indices[probabilities[among].argmax()])
 
-    def evidence(self, logits: torch.Tensor, output: int) -> torch.Tensor:
-        """What speaks for this output in each row, for a heat map."""
-        return logits[:, output]
+    def evidence(self, logits: torch.Tensor, index: int) -> torch.Tensor:
+        output = next(output for output in self.outputs if index < output.span.stop)
+        return output.evidence(logits[:, output.span], index - output.span.start)
 
-    @abstractmethod
-    def answerer(self, question: Question) -> Callable[[np.ndarray], dict[str, Any]]:
-        """What gives the fields of an image's prediction from its row of `values`."""
+    def answerer(self, question: Question) -> Answerer:
+        if self.has_columns:
+            question.check_names(self.classes)
+            return multi_output.answerer(self.outputs, question)
+        return self.outputs[0].answerer(question)
 
-    @abstractmethod
     def describe(self, row: np.ndarray) -> str:
-        """The usual answer for a row of `values`, as text."""
+        texts = []
+        for output in self.outputs:
+            prefix = f"{output.name}=" if output.is_column else ""
+            texts.append(prefix + output.describe(row[output.span]))
+        return ", ".join(texts)
 
     def label_text(self, target: np.ndarray) -> str:
-        """An image's target as text."""
-        shown = np.where(self.numbers, ~np.isnan(target), target > 0.5)
-        return ", ".join(
-            f"{self.classes[at]}={target[at]:.6g}" if self.numbers[at] else self.classes[at]
-            for at in np.flatnonzero(shown).tolist()
-        )
+        if self.has_columns:
+            return cells_text(self.classes, self.numbers, target)
+        return self.outputs[0].label_text(target)
 
     @property
     def headers(self) -> list[str]:
         """Those of the label columns in a new label file."""
-        usual = "labels" if self.label_kind.are_lists else "label"
-        return self.label_kind.headers(self.classes) or [usual]
+        default = "labels" if self.label_kind.are_lists else "label"
+        return self.label_kind.headers(self.classes) or [default]
 
-    def _thresholds(self, question: Question, usual: np.ndarray) -> np.ndarray:
-        """Each class's threshold: the one that the user gave, or else the usual one."""
-        chosen = usual.copy()
-        if question.threshold is not None:
-            chosen[:] = question.threshold
-        for name, threshold in question.thresholds.items():
-            if name not in self.classes:
-                raise UserError(f"The model has no '{name}'. {suggestion(name, self.classes)}")
-            chosen[self.classes.index(name)] = threshold
-        return chosen
+    # The model folder. `layers` names the linear layers whose mean output is the logits, if any.
 
-    def _by_class(self, row: np.ndarray) -> dict[str, float]:
-        return {name: float(f"{value:.9g}") for name, value in zip(self.classes, row, strict=True)}
+    def to_record(self) -> dict[str, Any]:
+        record = {"name": self.name, "select": self.select, **self.label_spec.to_record()}
+        if self.has_columns:
+            return record | multi_output.to_record(self.outputs)
+        return record | self.outputs[0].to_record()
 
-    def _probabilities(self, row: np.ndarray, question: Question) -> dict[str, Any]:
-        return {"probabilities": self._by_class(row)} if question.probabilities else {}
+    def restore(self, record: Mapping[str, Any]) -> None:
+        self.select = record.get("select", self.select)
+        if self.has_columns:
+            multi_output.restore(self.outputs, record)
+        else:
+            self.outputs[0].restore(record)
 
-    def _stored_row(self, record: Mapping[str, Any], key: str) -> np.ndarray:
-        """A finite number for each class."""
-        return np.asarray_chkfinite(record[key], dtype=float).reshape(len(self.classes))
+    @property
+    def _units(self) -> Units | None:
+        """Those that the module itself should give. Columns keep theirs in `scale` and `shift`."""
+        return None if self.has_columns else self.outputs[0].units
+
+    def export(self, weights: Weights, layers: Sequence[str]) -> tuple[Weights, dict[str, Any]]:
+        """The weights and the record. With units in its head, the plain library gives them too."""
+        can_fold = layers and all(f"{layer}.bias" in weights for layer in layers)
+        if self._units and can_fold:
+            return self._units.fold(weights, layers), self.to_record() | {"folded": True}
+        return weights, self.to_record()
+
+    def undo_export(self, weights: Weights, layers: Sequence[str]) -> Weights:
+        """A model folder's weights as training had them."""
+        if self._units and self._units.is_folded:
+            return self._units.unfold(weights, layers)
+        return weights
+
+    def finish_module(self, module: torch.nn.Module) -> None:
+        """Add to a loaded module the units that `export` could not fold into its weights."""
+        if self._units and not self._units.is_folded:
+            module.register_forward_hook(self._units.forward_hook)
+            self._hooked_units = self._units
+            [output] = self.outputs
+            output.scale = np.ones_like(output.scale)
+            output.shift = np.zeros_like(output.shift)
+
+    def finished(self, logits: torch.Tensor) -> torch.Tensor:
+        """What `finish_module` has added, for logits that did not pass through the module."""
+        return self._hooked_units.apply(logits) if self._hooked_units else logits
 
 
-def known_rows(targets: np.ndarray) -> float:
-    """As many whole rows as the known cells fill, so that a loss is their mean."""
-    return float(np.count_nonzero(~np.isnan(targets)) / targets.shape[1])
-
-
-def listed_weights(weights: Sequence[float], classes: Sequence[str]) -> np.ndarray:
-    if len(weights) != len(classes):
-        raise UserError(
-            f"train.class_weights has {len(weights)} values for {len(classes)} classes."
-        )
-    return np.array(weights, dtype=float)
+def _side_by_side(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """One output's array is not copied, since this runs for every image that is predicted."""
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
