@@ -14,7 +14,10 @@ from support.datasets import names_in
 from support.photos import make_photos, picture
 from support.ranks import RankFailure
 
+from finetune_app.core.config import Config, DataConfig
 from finetune_app.core.errors import UserError
+from finetune_app.core.world import World
+from finetune_app.data.sources import open_source
 from finetune_app.inference.predict import find_images
 
 
@@ -321,3 +324,20 @@ def test_a_made_split_is_the_one_that_format_1_made(tmp_path):
 def test_a_class_with_one_spelling_keeps_it(tmp_path):
     root = make_photos(tmp_path / "photos", {"a  b": 2, "c\x1b[31m": 2})
     assert _load(root).classes == ["a  b", "c\x1b[31m"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"source": "photos"}, "must be one of digits, folder"),
+        ({"source": "folder"}, "Name the folder of photos"),
+        ({"source": "csv"}, "Name the label file"),
+        ({"source": "torchvision"}, "Name the torchvision data set"),
+        ({"source": "folder", "root": "photos", "labels": "a.csv"}, "read only with data=csv"),
+        ({"source": "digits", "exclude": ["*.png"]}, "data.exclude is for files"),
+        ({"source": "digits", "root": "photos"}, "data.root would be ignored"),
+    ],
+)
+def test_a_source_names_the_key_that_it_lacks_or_would_ignore(keys, message):
+    with pytest.raises(UserError, match=message):
+        open_source(Config(data=DataConfig(**keys)), World())

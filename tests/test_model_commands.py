@@ -196,7 +196,7 @@ def test_the_onnx_file_takes_any_batch_size(trained, by_plain_timm, tmp_path):
 
 def test_large_weights_go_into_a_file_beside_the_onnx_model(runs, monkeypatch):
     run = runs.train("run", "+model.width=16", "run.max_steps=1")
-    monkeypatch.setattr("finetune_app.inference.export._ONE_FILE_UP_TO", 0)
+    monkeypatch.setattr("finetune_app.inference.export._MAX_ONE_FILE_BYTES", 0)
     command("export", run.path, "--output", runs.folder / "out/m.onnx")
     moved = (runs.folder / "out").rename(runs.folder / "moved")
     assert sorted(path.name for path in moved.iterdir()) == ["m.onnx", "m.onnx.data"]

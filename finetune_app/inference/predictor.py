@@ -1,4 +1,4 @@
-"""Run a model over images a batch at a time, decoding ahead of it."""
+"""Run a trained model over images a batch at a time, and turn its outputs into answers."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -18,7 +18,6 @@ from torch import nn
 
 from finetune_app.core import hardware, terminal
 from finetune_app.core.errors import UserError
-from finetune_app.core.hardware import to_device
 from finetune_app.core.world import World
 from finetune_app.data.copies import Seen
 from finetune_app.data.images.decode import UnreadableImage, decode, decode_with_sketch
@@ -29,99 +28,24 @@ from finetune_app.models.network import head_inputs
 from finetune_app.models.novelty import UNFAMILIAR_ABOVE, Novelty, Observed, pixel_statistics
 from finetune_app.tasks.task import Question, Scores, Task
 
-# An image's answer with its novelty, and what is said of those that a model finds unfamiliar.
-
-
-# A batch is unusual from three times the usual share, where chance explains it this rarely.
-_FAR_MORE, _CHANCE = 3, 0.001
-_HANDED_OVER = (0.05, 0.1, 0.2, 0.3, 0.5)
-
-
-class Answers:
-    """Gives each image's fields, and counts the unfamiliar ones of a batch."""
-
-    def __init__(self, task: Task, novelty: Novelty | None, question: Question) -> None:
-        self._task, self._answer, self.novelty = task, task.answerer(question), novelty
-        self.images = self.unfamiliar = 0
-
-    def of(self, row: np.ndarray) -> dict[str, Any]:
-        """For a row of `Predictor.logits_and_novelty`."""
-        fields = self._answer(self._task.values(row[None, :-1])[0])
-        if not self.novelty:
-            return fields | {"novelty": None, "unfamiliar": None}
-        share = round(float(row[-1]), 6)
-        self.images += 1
-        self.unfamiliar += share > UNFAMILIAR_ABOVE
-        return fields | {"novelty": share, "unfamiliar": share > UNFAMILIAR_ABOVE}
-
-    def warn_if_unusual(self) -> None:
-        if not self.novelty:
-            return
-        # An ordinary image is equally likely to take each rank among the held-out ones.
-        held_out = len(self.novelty.held_out)
-        ranks = int((np.arange(held_out + 1) / held_out > UNFAMILIAR_ABOVE).sum())
-        usual = ranks / (held_out + 1)
-        if self.unfamiliar <= _FAR_MORE * usual * self.images:
-            return
-        from scipy.stats import betabinom  # slow to import
-
-        if betabinom.sf(self.unfamiliar - 1, self.images, ranks, held_out + 1 - ranks) < _CHANCE:
-            terminal.say(
-                f"Warning: {self.unfamiliar:,} of {self.images:,} images "
-                f"({self.unfamiliar / self.images:.0%}) are unfamiliar to the model, where about "
-                f"{usual:.0%} is usual. Its scores and confidence may not hold for them.",
-                stderr=True,
-            )
-
-
-def scores_by_familiarity(
-    task: Task, table: np.ndarray, targets: np.ndarray, answers: list[dict[str, Any]]
-) -> Scores:
-    """`answers` has each image's `novelty`, `unfamiliar` and, for a class, `confidence`."""
-    if answers[0]["novelty"] is None:
-        return dict.fromkeys(("familiar", "unfamiliar", "hand_over"))
-
-    def scores(rows: np.ndarray) -> Scores | None:
-        return task.scores_of_part(table[rows], targets[rows]) if len(rows) else None
-
-    # Once any go to a person, all the unfamiliar do. Then the least confident, or the most novel.
-    sign, field = (-1, "confidence") if "confidence" in answers[0] else (1, "novelty")
-    flagged, doubt = (np.array([a[key] for a in answers]) for key in ("unfamiliar", field))
-    doubt = sign * doubt
-    familiar = np.flatnonzero(~flagged)
-    selections = [np.arange(len(answers))]
-    for share in _HANDED_OVER if len(familiar) else ():
-        most_kept = len(answers) - int(share * len(answers))
-        limit = np.sort(doubt[familiar])[:most_kept][-1]
-        kept = familiar[doubt[familiar] <= limit]  # with its ties, as a user's rule would
-        if len(kept) < len(selections[-1]):
-            selections.append(kept)
-    curve = [
-        {
-            "share": round(1 - len(kept) / len(answers), 6),
-            field: sign * float(doubt[kept].max()),
-            **(scores(kept) or {}),
-        }
-        for kept in selections
-    ]
-    return {
-        "familiar": scores(familiar),
-        "unfamiliar": scores(np.flatnonzero(flagged)),
-        "hand_over": curve,
-    }
-
-
-# Run a model over images a batch at a time, decoding ahead of it.
-
-
 T = TypeVar("T")
+Forward = Callable[[torch.Tensor], torch.Tensor]
 
+# Threads decode this many batches while the model works on one.
 _BATCHES_AHEAD = 2
+# A warning needs this many times the expected share of unfamiliar images, and this p-value.
+_UNFAMILIAR_WARNING_FACTOR = 3
+_UNFAMILIAR_WARNING_P_VALUE = 0.001
+# The shares of the images that go to a person, at the points of `evaluate`'s `hand_over` curve.
+_HAND_OVER_SHARES = (0.05, 0.1, 0.2, 0.3, 0.5)
 
 
 @dataclass(frozen=True)
 class Predictor(Classifier):
-    """A trained model that takes images, on the device where its module is."""
+    """A trained model that takes images, on the device where its module is.
+
+    `decoded` is always a batch of uint8 images (N, H, W, C). Results are float32, on the CPU.
+    """
 
     batch_size: int = 32
     precision: str = "auto"
@@ -134,15 +58,16 @@ class Predictor(Classifier):
     def open(
         cls, path: Path, trust_code: bool, batch_size: int = 32, precision: str = "auto"
     ) -> "Predictor":
-        """A model folder's, on a GPU if there is one."""
-        found = cls.on_cpu(path, trust_code)
-        found.module.to(hardware.inference_device())
-        return replace(found, batch_size=batch_size, precision=precision)
+        """Load a model folder, onto a GPU if there is one."""
+        predictor = cls.on_cpu(path, trust_code)
+        predictor.module.to(hardware.inference_device())
+        return replace(predictor, batch_size=batch_size, precision=precision)
 
     @property
     def is_local(self) -> bool:
         """Whether its head scores every position."""
-        return bool((head := design_of(self.module)) and head.is_local)
+        design = design_of(self.module)
+        return bool(design and design.is_local)
 
     @property
     def blank(self) -> torch.Tensor:
@@ -157,31 +82,41 @@ class Predictor(Classifier):
     def seen_images(self) -> Seen:
         return Seen.from_arrays(self.seen)
 
-    def logits(self, decoded: torch.Tensor) -> torch.Tensor:
-        """For uint8 images (N, H, W, C), in float32 on the CPU."""
-        return self.forward(self.inputs(decoded))
+    @cached_property
+    def last_layer(self) -> nn.Module:
+        """One of our heads, or else the last layer to run that has a row for each output."""
+        if design_of(self.module):
+            return self.module.get_submodule(HEAD)
+        thread = get_ident()
+        layers_run: list[nn.Module] = []
 
-    def logits_and_novelty(self, decoded: torch.Tensor) -> torch.Tensor:
-        """Novelty is the last column, and NaN if the model has none."""
-        if not self.novelty:
-            return nn.functional.pad(self.logits(decoded), (0, 1), value=torch.nan)
-        pixels = pixel_statistics(inputs := self.inputs(decoded))
-        with head_inputs(self.module.get_submodule(self.novelty.layer)) as taken:
-            logits = self.forward(inputs)
-            seen = Observed(logits, taken().reshape(len(logits), -1).cpu(), pixels.cpu())
-        return torch.column_stack([logits, self.novelty(seen)])
+        def record(layer: nn.Module, _inputs: object) -> None:
+            if get_ident() == thread:  # a server's threads share one model
+                layers_run.append(layer)
+
+        output_count = len(self.task.classes)
+        with ExitStack() as hooks:
+            for layer in self.module.modules():
+                if isinstance(layer, nn.Linear | nn.Conv2d) and len(layer.weight) == output_count:
+                    hooks.enter_context(layer.register_forward_pre_hook(record))
+            self.logits(self.blank)
+        if not layers_run:
+            raise UserError("This model ends in no linear layer, whose input is the embedding.")
+        return layers_run[-1]
 
     def inputs(self, decoded: torch.Tensor) -> torch.Tensor:
+        """The normalised images, on the model's device."""
         device = next(self.module.parameters()).device
-        return self.preprocessing.centre_view(to_device(decoded, device))
+        return self.preprocessing.centre_view(hardware.to_device(decoded, device))
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        """The logits of normalised images on the model's device."""
+        """The logits of normalised images that are on the model's device."""
         device = inputs.device
+        requested = self.precision
         # 16 bits hold three digits, which is too few for numbers in the labels' own units.
-        in_full = device.type == "cpu" or self.task.numbers.any()
-        wanted = "fp32" if self.precision == "auto" and in_full else self.precision
-        precision = hardware.choose_precision(wanted, World(device=device))
+        if requested == "auto" and (device.type == "cpu" or self.task.numbers.any()):
+            requested = "fp32"
+        precision = hardware.choose_precision(requested, World(device=device))
         with torch.no_grad(), hardware.autocast(device, precision):
             logits: torch.Tensor = self.module(inputs).float().cpu()
         if not logits.isfinite().all():
@@ -189,37 +124,32 @@ class Predictor(Classifier):
             raise UserError(f"In {precision} the model gives outputs that are no numbers.{advice}")
         return logits
 
-    @cached_property
-    def last_layer(self) -> nn.Module:
-        """One of our heads, or else the last layer to run that has a row for each output."""
-        if design_of(self.module):
-            return self.module.get_submodule(HEAD)
-        last: dict[int, nn.Module] = {}  # for each thread, as a server's threads share one model
+    def logits(self, decoded: torch.Tensor) -> torch.Tensor:
+        return self.forward(self.inputs(decoded))
 
-        def note(layer: nn.Module, _inputs: object) -> None:
-            last[get_ident()] = layer
-
-        outputs = len(self.task.classes)
-        with ExitStack() as hooks:
-            for layer in self.module.modules():
-                if isinstance(layer, nn.Linear | nn.Conv2d) and len(layer.weight) == outputs:
-                    hooks.enter_context(layer.register_forward_pre_hook(note))
-            self.logits(self.blank)
-        if get_ident() not in last:
-            raise UserError("This model ends in no linear layer, whose input is the embedding.")
-        return last[get_ident()]
+    def logits_and_novelty(self, decoded: torch.Tensor) -> torch.Tensor:
+        """Novelty is the last column, and NaN if the model has none."""
+        if not self.novelty:
+            return nn.functional.pad(self.logits(decoded), (0, 1), value=torch.nan)
+        inputs = self.inputs(decoded)
+        pixels = pixel_statistics(inputs)
+        with head_inputs(self.module.get_submodule(self.novelty.layer)) as features:
+            logits = self.forward(inputs)
+            observed = Observed(logits, features().reshape(len(logits), -1).cpu(), pixels.cpu())
+        return torch.column_stack([logits, self.novelty(observed)])
 
     def logits_and_embeddings(self, decoded: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """An embedding is what the last layer takes, averaged over any positions or tokens."""
-        with head_inputs(self.last_layer) as taken:
-            return self.logits(decoded), taken().cpu()
+        with head_inputs(self.last_layer) as features:
+            logits = self.logits(decoded)
+            return logits, features().cpu()
 
     def embeddings(self, decoded: torch.Tensor) -> torch.Tensor:
         return self.logits_and_embeddings(decoded)[1]
 
     def rows(
         self,
-        forward: Callable[[torch.Tensor], torch.Tensor],
+        forward: Forward,
         items: Iterable[T],
         load: Callable[[T], bytes | Image.Image],
         on_seen: Callable[[T, bool, bool], None] | None = None,
@@ -229,30 +159,136 @@ class Predictor(Classifier):
         Before that, `on_seen` is told whether the model learned the image, and had a label for it.
         """
 
-        def pixels(item: T) -> np.ndarray | UnreadableImage:
+        def read_pixels(item: T) -> np.ndarray | UnreadableImage:
             try:
                 content = load(item)
                 if not on_seen:
                     return decode(content, self.preprocessing)
-                decoded, sketch = decode_with_sketch(content, self.preprocessing)
-                on_seen(item, *self.seen_images.role(content_digest(content), sketch))
-                return decoded
+                pixels, sketch = decode_with_sketch(content, self.preprocessing)
+                is_learned, is_labelled = self.seen_images.role(content_digest(content), sketch)
+                on_seen(item, is_learned, is_labelled)
+                return pixels
             except UnreadableImage as reason:
                 return reason
 
-        remaining, size = iter(items), self.preprocessing.at_once(self.batch_size)
-        ahead: deque[tuple[T, Future[np.ndarray | UnreadableImage]]] = deque()
-        with ThreadPoolExecutor(hardware.cores_per_rank(World())) as pool:
+        batch_size = self.preprocessing.at_once(self.batch_size)
+        max_pending = (_BATCHES_AHEAD + 1) * batch_size
+        remaining = iter(items)
+        pending: deque[tuple[T, Future[np.ndarray | UnreadableImage]]] = deque()
+        with ThreadPoolExecutor(hardware.cores_per_rank(World())) as threads:
             while True:
-                more = islice(remaining, (_BATCHES_AHEAD + 1) * size - len(ahead))
-                ahead.extend((item, pool.submit(pixels, item)) for item in more)
-                if not ahead:
+                for item in islice(remaining, max_pending - len(pending)):
+                    pending.append((item, threads.submit(read_pixels, item)))
+                if not pending:
                     return
-                taken = (ahead.popleft() for _ in range(min(size, len(ahead))))
-                batch = [(item, future.result()) for item, future in taken]
-                readable = [found for _, found in batch if isinstance(found, np.ndarray)]
-                rows = iter(
-                    forward(torch.from_numpy(np.stack(readable))).numpy() if readable else ()
-                )
-                for item, found in batch:
-                    yield item, found if isinstance(found, UnreadableImage) else next(rows)
+                batch: list[tuple[T, np.ndarray | UnreadableImage]] = []
+                while pending and len(batch) < batch_size:
+                    item, future = pending.popleft()
+                    batch.append((item, future.result()))
+                yield from _run_batch(forward, batch)
+
+
+def _run_batch(
+    forward: Forward, batch: list[tuple[T, np.ndarray | UnreadableImage]]
+) -> Iterator[tuple[T, np.ndarray | UnreadableImage]]:
+    """The batch, with a row of `forward` in place of each readable image's pixels."""
+    readable = [pixels for _, pixels in batch if isinstance(pixels, np.ndarray)]
+    if not readable:
+        yield from batch
+        return
+    rows = iter(forward(torch.from_numpy(np.stack(readable))).numpy())
+    for item, pixels in batch:
+        if isinstance(pixels, UnreadableImage):
+            yield item, pixels
+        else:
+            yield item, next(rows)
+
+
+class Answers:
+    """Gives the fields of each image's prediction, and counts the unfamiliar images."""
+
+    def __init__(self, task: Task, novelty: Novelty | None, question: Question) -> None:
+        self._task = task
+        self._novelty = novelty
+        self._answer = task.answerer(question)
+        self._image_count = 0
+        self._unfamiliar_count = 0
+
+    def of(self, row: np.ndarray) -> dict[str, Any]:
+        """For a row of `Predictor.logits_and_novelty`."""
+        fields = self._answer(self._task.values(row[None, :-1])[0])
+        if not self._novelty:
+            return fields | {"novelty": None, "unfamiliar": None}
+        novelty = round(float(row[-1]), 6)
+        is_unfamiliar = novelty > UNFAMILIAR_ABOVE
+        self._image_count += 1
+        if is_unfamiliar:
+            self._unfamiliar_count += 1
+        return fields | {"novelty": novelty, "unfamiliar": is_unfamiliar}
+
+    def warn_if_unusual(self) -> None:
+        """Warn if far more of the images so far were unfamiliar than chance explains."""
+        if not self._novelty:
+            return
+        images = self._image_count
+        unfamiliar = self._unfamiliar_count
+        # An ordinary image is equally likely to take each rank among the held-out ones.
+        held_out = len(self._novelty.held_out)
+        ranks = held_out + 1
+        unfamiliar_ranks = int((np.arange(ranks) / held_out > UNFAMILIAR_ABOVE).sum())
+        expected_share = unfamiliar_ranks / ranks
+        if unfamiliar <= _UNFAMILIAR_WARNING_FACTOR * expected_share * images:
+            return
+        from scipy.stats import betabinom  # slow to import
+
+        p_value = betabinom.sf(unfamiliar - 1, images, unfamiliar_ranks, ranks - unfamiliar_ranks)
+        if p_value < _UNFAMILIAR_WARNING_P_VALUE:
+            terminal.say(
+                f"Warning: {unfamiliar:,} of {images:,} images ({unfamiliar / images:.0%}) are "
+                f"unfamiliar to the model, where about {expected_share:.0%} is usual. Its scores "
+                "and confidence may not hold for them.",
+                stderr=True,
+            )
+
+
+def scores_by_familiarity(
+    task: Task, table: np.ndarray, targets: np.ndarray, answers: list[dict[str, Any]]
+) -> Scores:
+    """Scores on the familiar images, the unfamiliar ones, and those left as more go to a person.
+
+    `answers` has each image's `novelty`, `unfamiliar` and, for a class, `confidence`.
+    """
+    if answers[0]["novelty"] is None:
+        return {"familiar": None, "unfamiliar": None, "hand_over": None}
+
+    def scores_of(rows: np.ndarray) -> Scores | None:
+        return task.scores_of_part(table[rows], targets[rows]) if len(rows) else None
+
+    is_unfamiliar = np.array([answer["unfamiliar"] for answer in answers])
+    familiar = np.flatnonzero(~is_unfamiliar)
+    # Once any go to a person, all the unfamiliar do. Then the least confident, or the most novel.
+    field = "confidence" if "confidence" in answers[0] else "novelty"
+    sign = -1 if field == "confidence" else 1
+    uncertainty = sign * np.array([answer[field] for answer in answers])
+
+    selections = [np.arange(len(answers))]
+    if len(familiar):
+        for share in _HAND_OVER_SHARES:
+            max_kept = len(answers) - int(share * len(answers))
+            limit = np.sort(uncertainty[familiar])[:max_kept][-1]
+            kept = familiar[uncertainty[familiar] <= limit]  # with its ties, as a user's rule would
+            if len(kept) < len(selections[-1]):
+                selections.append(kept)
+    curve = [
+        {
+            "share": round(1 - len(kept) / len(answers), 6),
+            field: sign * float(uncertainty[kept].max()),
+            **(scores_of(kept) or {}),
+        }
+        for kept in selections
+    ]
+    return {
+        "familiar": scores_of(familiar),
+        "unfamiliar": scores_of(np.flatnonzero(is_unfamiliar)),
+        "hand_over": curve,
+    }

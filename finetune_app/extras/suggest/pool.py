@@ -1,7 +1,8 @@
-"""The images that need no label: those that have one, and copies of them."""
+"""What `suggest` chooses from: the images' embeddings, and which images need no label."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 from zipfile import BadZipFile
 
@@ -20,139 +21,184 @@ from finetune_app.data.images.decode import SKETCH_SIDE, examine, read_file
 from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.data.labels.columns import is_image_name
 from finetune_app.data.sources.label_file import list_label_files
-from finetune_app.inference.predict import Files, find_images
+from finetune_app.inference.predict import find_images, skip_unreadable
 from finetune_app.inference.predictor import Predictor
 from finetune_app.tasks.task import Task
 
-# The embeddings to choose from, computed from image files or read from a file of `embed`.
-
+OnSeen = Callable[[Path, bool, bool], None]  # see `Predictor.rows`
 
 _ROWS_AT_ONCE = 4096
+# An image is compared in full with only this many others, those with the nearest sketches.
+_MAX_COMPARISONS = 3
 
 
 @dataclass(frozen=True)
 class Pool:
     paths: list[str]
     embeddings: np.ndarray
-    doubt: np.ndarray
+    uncertainty: np.ndarray  # from 0 for a certain answer to 1 for a toss-up
+
+    def without(self, is_dropped: np.ndarray) -> "Pool":
+        if not is_dropped.any():  # a copy of the embeddings may take gigabytes
+            return self
+        is_kept = ~is_dropped
+        paths = list(compress(self.paths, is_kept))
+        return Pool(paths, self.embeddings[is_kept], self.uncertainty[is_kept])
 
 
-def embedded(predictor: Predictor, files: Files, width: int) -> Pool:
-    """The doubt comes from the same pass as the embeddings."""
+def read_pool(
+    predictor: Predictor, inputs: Sequence[Path], width: int, on_seen: OnSeen
+) -> tuple[Pool, int]:
+    """From images, folders and files of `embed`. Also the number of images that cannot be read."""
+    files = [path for path in inputs if path.suffix.lower() == ".npz" and path.is_file()]
+    images = [path for path in inputs if path not in files]
+    pools = [_read_embeddings(predictor, file, width) for file in files]
+    unreadable = 0
+    if images:
+        paths, total = find_images(images)
+        embedded = embed_images(predictor, paths, total, width, on_seen)
+        pools.append(embedded)
+        unreadable = total - len(embedded.paths)
+    if len(pools) == 1:
+        return pools[0], unreadable
+    joined = Pool(
+        [path for pool in pools for path in pool.paths],
+        np.concatenate([pool.embeddings for pool in pools]),
+        np.concatenate([pool.uncertainty for pool in pools]),
+    )
+    return joined, unreadable
+
+
+def embed_images(
+    predictor: Predictor,
+    paths: Iterable[Path],
+    total: int,
+    width: int,
+    on_seen: OnSeen | None = None,
+) -> Pool:
+    """The readable ones of `total` images. One pass gives both embedding and uncertainty."""
 
     def forward(decoded: torch.Tensor) -> torch.Tensor:
         logits, embeddings = predictor.logits_and_embeddings(decoded)
-        return torch.column_stack([embeddings, torch.from_numpy(_doubt(predictor, logits)).float()])
+        uncertainty = torch.from_numpy(_uncertainty(predictor.task, logits)).float()
+        return torch.column_stack([embeddings, uncertainty])
 
-    paths, rows = [], np.zeros((files.count, width + 1), np.float32)
-    for at, (path, row) in enumerate(files.rows(forward)):
-        paths.append(path)
-        rows[at] = row
-    return Pool(paths, rows[: len(paths), :-1], rows[: len(paths), -1])
+    names: list[str] = []
+    rows = np.zeros((total, width + 1), np.float32)
+    for path, row in skip_unreadable(predictor.rows(forward, paths, read_file, on_seen), total):
+        rows[len(names)] = row
+        names.append(str(path))
+    rows = rows[: len(names)]
+    return Pool(names, rows[:, :-1], rows[:, -1])
 
 
-def stored(predictor: Predictor, file: Path, width: int) -> Pool:
-    damage = BadZipFile, EOFError, KeyError, TypeError, ValueError
+def _read_embeddings(predictor: Predictor, file: Path, width: int) -> Pool:
+    damage = (BadZipFile, EOFError, KeyError, TypeError, ValueError)
     with as_user_error(f"{file} is no file of `embed`", *damage), np.load(file) as arrays:
-        paths, embeddings = arrays["paths"], arrays["embeddings"].astype(np.float32, copy=False)
+        paths = arrays["paths"]
+        embeddings = arrays["embeddings"].astype(np.float32, copy=False)
     if embeddings.shape != (paths.size, width) or not np.isfinite(embeddings).all():
         raise UserError(
             f"{file} does not hold this model's embeddings, which are {width} finite numbers for "
             "each image. Write it again with `finetune-app embed`."
         )
-    return Pool(list(map(str, paths.ravel())), embeddings, _stored_doubt(predictor, embeddings))
+    names = [str(path) for path in paths.ravel()]
+    return Pool(names, embeddings, _uncertainty_of_embeddings(predictor, embeddings))
 
 
-def joined(pools: Sequence[Pool]) -> Pool:
-    if len(pools) == 1:
-        return pools[0]
-    paths = [path for pool in pools for path in pool.paths]
-    arrays = zip(*((pool.embeddings, pool.doubt) for pool in pools), strict=True)
-    return Pool(paths, *map(np.concatenate, arrays))
+def _uncertainty(task: Task, logits: torch.Tensor) -> np.ndarray:
+    return task.doubt(task.values(logits.numpy()))
 
 
-def _doubt(predictor: Predictor, logits: torch.Tensor) -> np.ndarray:
-    return predictor.task.doubt(predictor.task.values(logits.numpy()))
-
-
-def _stored_doubt(predictor: Predictor, embeddings: np.ndarray) -> np.ndarray:
-    """Only a linear layer gives its logits from the mean of its inputs."""
-    if not isinstance(last := predictor.last_layer, nn.Linear | nn.Conv2d):
+def _uncertainty_of_embeddings(predictor: Predictor, embeddings: np.ndarray) -> np.ndarray:
+    """An embedding is a mean over positions, from which only a linear layer gives its logits."""
+    layer = predictor.last_layer
+    if not isinstance(layer, nn.Linear | nn.Conv2d):
         terminal.say(
             "Warning: this model's doubt cannot be told from stored embeddings, so they are "
             "picked for variety alone. Name the images to let doubt count.",
             stderr=True,
         )
         return np.zeros(len(embeddings))
-    weight = last.weight.detach().reshape(*last.weight.shape[:2], -1).sum(2).float().cpu()
-    bias = None if last.bias is None else last.bias.detach().float().cpu()
-    parts = torch.from_numpy(embeddings).split(_ROWS_AT_ONCE)
-    return np.concatenate([_doubt(predictor, nn.functional.linear(p, weight, bias)) for p in parts])
+    weight = layer.weight.detach().reshape(*layer.weight.shape[:2], -1).sum(2).float().cpu()
+    bias = None if layer.bias is None else layer.bias.detach().float().cpu()
+    parts = [
+        _uncertainty(predictor.task, nn.functional.linear(batch, weight, bias))
+        for batch in torch.from_numpy(embeddings).split(_ROWS_AT_ONCE)
+    ]
+    return np.concatenate(parts)
 
 
-# The images that need no label: those that have one, and copies of them.
-
-
-_NEAREST_TRIED = 3
-
-
-def _run_of(model: Path | None) -> RunFolder | None:
-    return run if model and model == (run := RunFolder(model.parent)).model else None
-
-
-def data_of_run(model: Path | None) -> DataConfig:
+def run_data_config(model: Path | None) -> DataConfig:
+    """The `data` keys of the run that holds this model folder, or else the defaults."""
     run = _run_of(model)
-    return read_configs(run).plan.data if run and run.config.is_file() else DataConfig()
+    if run and run.config.is_file():
+        return read_configs(run).plan.data
+    return DataConfig()
 
 
 def images_of_run(model: Path | None, data: DataConfig) -> list[Path]:
     """The files at hand, of all splits of the run that holds this model folder."""
-    if not (run := _run_of(model)) or not run.dataset.is_file():
+    run = _run_of(model)
+    if not run or not run.dataset.is_file():
         return []
-    # A large set has an entry for each split, which is longer.
-    images = {n: own for n, own in read_record(run.dataset)["images"].items() if len(own) == 3}
-    start = Path(read_record(run.identity).get("cwd") or ".")  # of its relative paths
+    # An image's entry has three items. A large set has a longer entry for each split instead.
+    entries = read_record(run.dataset)["images"]
+    names = [name for name, entry in entries.items() if len(entry) == 3]
     root = Path(data.root or Path(data.labels or "").parent).expanduser()
-    root = start / root if (start / root).is_dir() else root
-    return [root / name for name in images if (root / name).is_file()]
+    working_folder = Path(read_record(run.identity).get("cwd") or ".")
+    if (working_folder / root).is_dir():
+        root = working_folder / root
+    return [root / name for name in names if (root / name).is_file()]
 
 
-def images_named(places: Sequence[Path], task: Task) -> list[Path]:
-    """Images, folders of them, and the rows of label files that have a label."""
-    found: list[Path] = []
-    for place in places:
-        if not place.is_file() or is_image_name(place.name):
-            found += find_images([place])[0]
-            continue
-        config = DataConfig("csv", labels=str(place), **task.label_spec.keys)
-        config = replace(config, empty_labels="unlabelled")
-        listed = list_label_files(config, task.label_kind)
-        found += map(listed.path, np.flatnonzero(listed.labels.labelled).tolist())
-    return found
+def _run_of(model: Path | None) -> RunFolder | None:
+    if model is None:
+        return None
+    run = RunFolder(model.parent)
+    return run if run.model == model else None
 
 
-class Pictures:
-    """Knows a picture again after it was saved anew or resized, by the data check's rule."""
+def labelled_images(paths: Sequence[Path], task: Task) -> list[Path]:
+    """What `--labelled` names: images, folders, and the rows of label files that have a label."""
+    images: list[Path] = []
+    for path in paths:
+        if path.is_file() and not is_image_name(path.name):
+            config = DataConfig("csv", labels=str(path), **task.label_spec.keys)
+            source = list_label_files(replace(config, empty_labels="unlabelled"), task.label_kind)
+            indices = np.flatnonzero(source.labels.labelled).tolist()
+            images += [source.path(index) for index in indices]
+        else:
+            files, _ = find_images([path])
+            images += files
+    return images
 
-    def __init__(self, preprocessing: Preprocessing, most: int) -> None:
+
+class DistinctImages:
+    """A set that knows an image again after it was resized or saved anew, like the data check."""
+
+    def __init__(self, preprocessing: Preprocessing, capacity: int) -> None:
         self._preprocessing = replace(preprocessing, image_size=64, windows=1)
-        self._sketches = np.zeros((most, SKETCH_SIDE**2), np.float32)
-        self._files: list[tuple[Path, tuple[int, int]]] = []
+        self._sketches = np.zeros((capacity, SKETCH_SIDE**2), np.float32)
+        self._files: list[tuple[Path, tuple[int, int]]] = []  # each with its image's size
         self._digests: set[int] = set()
 
     def add(self, path: Path, content: bytes) -> bool:
-        """Returns whether it is new."""
-        own = examine(content, self._preprocessing)
-        distances = np.square(self._sketches[: len(self._files)] - own.sketch).mean(1) ** 0.5
-        near = (
-            self._files[at] for at in distances.argsort()[:_NEAREST_TRIED] if distances[at] < NEAR
-        )
-        if own.digest in self._digests or any(
-            are_one_picture(map(read_file, (path, other)), (own.size, size), self._preprocessing)
-            for other, size in near
-        ):
+        """Returns whether the image is new."""
+        image = examine(content, self._preprocessing)
+        if image.digest in self._digests:
             return False
-        self._sketches[len(self._files)] = own.sketch
-        self._files.append((path, own.size))
-        self._digests.add(own.digest)
+        count = len(self._files)
+        distances = np.square(self._sketches[:count] - image.sketch).mean(1) ** 0.5
+        for index in distances.argsort()[:_MAX_COMPARISONS]:
+            if distances[index] >= NEAR:
+                break
+            other_path, other_size = self._files[index]
+            # Read lazily, so that a file that cannot be read counts as another image.
+            contents = map(read_file, (path, other_path))
+            if are_one_picture(contents, (image.size, other_size), self._preprocessing):
+                return False
+        self._sketches[count] = image.sketch
+        self._files.append((path, image.size))
+        self._digests.add(image.digest)
         return True
