@@ -21,7 +21,8 @@ from finetune_app.core.config import TrainConfig
 from finetune_app.core.world import World
 from finetune_app.data.split import deal
 from finetune_app.run.train import run_training
-from finetune_app.tasks.single_label import SingleLabel
+from finetune_app.tasks.registry import new_task
+from finetune_app.tasks.task import Task
 
 IMAGES, FOLDS, DRAWS, SEEDS = 200, 5, 40, 10
 
@@ -33,13 +34,14 @@ def draws(data: Path, cache: Path) -> None:
     labels, truth = stored["train_labels"], stored["test_labels"]
     classes, gaps = list(map(str, range(labels.max() + 1))), []
 
-    def answers(task: SingleLabel, rows: np.ndarray, asked: torch.Tensor) -> np.ndarray:
+    def answers(task: Task, rows: np.ndarray, asked: torch.Tensor) -> np.ndarray:
         weight, bias, _ = task.fit_head(features[rows], labels[rows])
         return (asked @ weight.T + bias).argmax(1).numpy()
 
     for seed in range(DRAWS):
         rows = np.random.default_rng(seed).choice(len(labels), IMAGES, replace=False)
-        task = SingleLabel.for_training(TrainConfig(), classes, labels[rows])
+        task = new_task("single_label", classes)
+        task.prepare(TrainConfig(), labels[rows])
         folds, right = deal(labels[rows], rows, FOLDS, seed), np.zeros(IMAGES, bool)
         for own in (folds == fold for fold in range(FOLDS)):
             right[own] = answers(task, rows[~own], features[rows[own]]) == labels[rows[own]]

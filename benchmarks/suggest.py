@@ -20,7 +20,7 @@ import torch
 from finetune_app.cli.compose import compose
 from finetune_app.data.images.decode import read_file
 from finetune_app.extras.suggest.command import most_useful, untrained
-from finetune_app.tasks.single_label import SingleLabel
+from finetune_app.tasks.registry import new_task
 
 BACKBONE = "timm/mobilenetv3_large_100.ra_in1k"
 CACHE = Path("runs/frozen-features")
@@ -55,7 +55,7 @@ def simulate(data: dict[str, np.ndarray], seed: int) -> list[tuple[float, float]
 
     def learn(rows: np.ndarray) -> tuple[float, np.ndarray]:
         known, targets = np.unique(labels[rows], return_inverse=True)
-        task = SingleLabel(list(map(str, known)))
+        task = new_task("single_label", list(map(str, known)))
         weight, bias, _ = task.fit_head(torch.from_numpy(pool[rows]), targets)
         test, own = (x @ weight.numpy().T + bias.numpy() for x in (data["test"], pool))
         return np.mean(known[test.argmax(1)] == data["test_labels"]), task.doubt(task.values(own))

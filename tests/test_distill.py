@@ -23,13 +23,11 @@ from finetune_app.core.world import World
 from finetune_app.data.images.decode import decode
 from finetune_app.data.images.formats import UnavailableImage
 from finetune_app.data.sources.files import find_unlabelled
-from finetune_app.extras.distill.student import Imitation, joint_source, towards_labels
+from finetune_app.extras.distill.student import imitation_task, joint_source, towards_labels
 from finetune_app.extras.distill.teacher import Teacher
 from finetune_app.inference.predictor import Predictor
 from finetune_app.run.plan import open_labelled_source
-from finetune_app.tasks.multi_output import MultiOutput
-from finetune_app.tasks.regression import Regression
-from finetune_app.tasks.single_label import SingleLabel
+from finetune_app.tasks.registry import new_task
 
 FITTED = "thaw.phases=[{thaw:[head],solve:true,steps:1}]"
 WIDE = "+model.width=24"
@@ -95,9 +93,10 @@ def test_a_teacher_on_several_depths_teaches_columns_that_come_in_another_order(
 
 def test_a_column_of_wide_logits_counts_no_more_than_a_number():
     targets = np.array([[1, 0, 5], [0, 1, 7]], np.float32)
-    task = MultiOutput.for_training(TrainConfig(), ["a=x", "a=y", "b"], targets)
+    task = new_task("multi_output", ["a=x", "a=y", "b"])
+    task.prepare(TrainConfig(), targets)
     taught = torch.tensor([[9.0, -9, -1], [-9, 9, 1]])
-    loss = Imitation(task, taught.numpy())
+    loss = imitation_task(task, taught.numpy())
     for forgotten in ([0, 0, 1], [1, 1, 0]):
         assert loss.loss_sum(taught * torch.tensor(forgotten), taught) == pytest.approx(1)
 
@@ -105,10 +104,10 @@ def test_a_column_of_wide_logits_counts_no_more_than_a_number():
 def test_a_label_counts_as_much_as_its_weight_says():
     logits = np.array([[2.0, 0.0], [0.0, 1.0]], np.float32)
     labels = np.array([[0.0, np.nan], [4.0, 1.0]], np.float32)
-    moved = towards_labels(logits, labels, Regression(["a", "b"]), 3.0)
+    moved = towards_labels(logits, labels, new_task("regression", ["a", "b"]), 3.0)
     np.testing.assert_allclose(moved, [[0.5, 0], [3, 1]], atol=1e-3)
     logits = np.array([[4.0, 0, 0], [2, 0, 0], [0, 0, 4]], np.float32)
-    moved = towards_labels(logits, np.array([0, 1, 2]), SingleLabel(list("abc")), 1.0)
+    moved = towards_labels(logits, np.array([0, 1, 2]), new_task("single_label", list("abc")), 1.0)
     assert moved.argmax(1).tolist() == [0, 1, 2]
     assert np.abs(moved - logits)[0].max() < 0.3
 
@@ -150,7 +149,7 @@ def test_an_image_that_the_teacher_could_not_read_is_learned_once_it_can(
             pytest.importorskip("pillow_heif").from_pillow(Image.new("RGB", (32, 32))).save(
                 more / "heic.jpg"
             )
-            for module in ("data.formats", "data.store", "distill.teacher"):
+            for module in ("data.images.formats", "data.store", "extras.distill.teacher"):
                 patches.enter_context(mock.patch(f"finetune_app.{module}.READS_HEIC", False))
         else:
             Image.new("RGB", (32, 32)).save(more / "large.png")

@@ -9,7 +9,8 @@ from sklearn.linear_model import RidgeClassifierCV
 from support.planted import planted_set
 
 from finetune_app.core.config import TrainConfig
-from finetune_app.extras.review.labels import FrozenRows, learning_curve
+from finetune_app.extras.review.labels import learning_curve
+from finetune_app.tasks.predictions import Predictions
 from finetune_app.tasks.registry import new_task
 
 
@@ -27,7 +28,8 @@ def _curve(features, labels, groups=None):
     if groups is None:
         groups = np.arange(len(labels))
     logits = task.out_of_fold(features, labels, groups).numpy()
-    return learning_curve(task, FrozenRows(features, labels, labels, groups, logits))
+    frozen = Predictions(np.arange(len(labels)), labels, groups, logits, features)
+    return learning_curve(task, frozen, labels)
 
 
 def test_the_curve_and_its_end_are_near_what_new_images_give():

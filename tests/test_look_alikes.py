@@ -16,8 +16,7 @@ from support.specimens import save, shot, specimen, specimen_of
 
 from finetune_app.data import look_alikes
 from finetune_app.data.copies import linked
-from finetune_app.tasks.regression import Regression
-from finetune_app.tasks.single_label import SingleLabel
+from finetune_app.tasks.registry import new_task
 
 HEAD = "thaw.phases=[{thaw:[head],solve:true,steps:1}]"
 GROUPED = "data.group_look_alikes=true"
@@ -216,7 +215,7 @@ def test_a_test_split_does_not_change_which_images_validate(runs, shots):
 def test_repeating_each_image_in_its_group_does_not_narrow_an_interval():
     random = np.random.default_rng(0)
     truth, rows = random.integers(2, size=60), np.repeat(np.arange(60), 5)
-    task = SingleLabel(["a", "b"])
+    task = new_task("single_label", ["a", "b"])
     logits = (np.eye(2)[truth] + random.normal(size=(60, 2))).astype(np.float32)
     found = task.judged_scores(task.table(logits[rows], truth[rows]), truth[rows], rows)
     right = int((logits.argmax(1) == truth).sum())
@@ -224,7 +223,10 @@ def test_repeating_each_image_in_its_group_does_not_narrow_an_interval():
     assert found["interval"]["accuracy"] == pytest.approx(list(expected))
 
     numbers = random.normal(size=(60, 1)).astype(np.float32)
-    guesses, task = numbers + random.normal(size=(60, 1)).astype(np.float32), Regression(["kg"])
+    guesses, task = (
+        numbers + random.normal(size=(60, 1)).astype(np.float32),
+        new_task("regression", ["kg"]),
+    )
     once = task.context(guesses, numbers)["interval"]["mae"]
     assert task.context(guesses[rows], numbers[rows], rows)["interval"]["mae"] == pytest.approx(
         once

@@ -13,7 +13,7 @@ from support.planted import planted_set
 from finetune_app.cli.commands import main
 from finetune_app.core.files import write_record
 from finetune_app.core.run_folder import RunFolder
-from finetune_app.tasks.single_label import SingleLabel
+from finetune_app.tasks.registry import new_task
 from finetune_app.tracking.recorder import Recorder
 
 HOSTILE = ["<script>alert(1)<script>", '"><img src=x onerror=1>', "[bold]$x^{$\x1b[31m", "{{7*7}}"]
@@ -135,7 +135,7 @@ def test_a_comparison_shows_what_differs_and_when_it_is_unfair(runs):
 
 def _made_up_run(path, classes, **extra):
     """A finished run whose model takes every other class for the next."""
-    folder, task = RunFolder(path), SingleLabel([f"class {n}" for n in range(classes)])
+    folder, task = RunFolder(path), new_task("single_label", [f"class {n}" for n in range(classes)])
     targets = np.arange(classes)
     table = np.stack([targets | 1, np.ones(classes), np.ones(classes)], 1)
     summary = {"status": "finished", "seconds": 1, "classes": task.classes, "test": None, **extra}

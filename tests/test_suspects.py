@@ -51,7 +51,8 @@ def _trip(*_):
 
 
 @pytest.mark.parametrize(
-    "part", ["training.best_model.BestModel.features", "run.review.heat_of_mistakes"]
+    "part",
+    ["train.best_model.BestModel.pretrained_features", "extras.review.gallery.heat_of_mistakes"],
 )
 def test_a_failure_in_the_review_does_not_fail_the_run(runs, two_ranks, part):
     run = runs.train(

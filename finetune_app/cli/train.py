@@ -34,9 +34,9 @@ from finetune_app.tracking.wording import metric_text, metric_title
 
 def check_direction(direction: str, config: Config) -> None:
     """Optuna minimises unless it is told otherwise, and would search for the worst accuracy."""
-    from finetune_app.tasks.registry import task_class
+    from finetune_app.tasks.registry import task_type
 
-    is_error = task_class(config.task.name).is_error(config.train.select)
+    is_error = task_type(config.task.name).is_error(config.train.select)
     wanted = "minimize" if is_error else "maximize"
     if direction != wanted:
         raise UserError(

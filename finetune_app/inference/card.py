@@ -16,7 +16,7 @@ from finetune_app.core.terminal import printable
 from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.models.heads.kinds import stored_head
 from finetune_app.models.origin import CONFIG
-from finetune_app.tasks.registry import task_class
+from finetune_app.tasks.registry import task_type
 from finetune_app.tracking.wording import metric_text, metric_title, split_title
 
 Record = Mapping[str, Any]
@@ -190,7 +190,7 @@ def _use_section(summary: Record, stored: Record, preprocessing: Preprocessing) 
         paragraphs += [
             f"With {_HUB_LIBRARY_NAMES[library]} alone:",
             f"```python\n{_LIBRARY_USAGE[library]}\n```",
-            task_class(summary["task"]).about_outputs + _LIBRARY_USAGE_LIMITS,
+            task_type(summary["task"]).about_outputs + _LIBRARY_USAGE_LIMITS,
         ]
     return paragraphs
 

@@ -12,7 +12,7 @@ from finetune_app.core.migrate import read_configs
 from finetune_app.core.run_folder import Event, RunFolder
 from finetune_app.data.fingerprint import split_digest
 from finetune_app.data.samples import TEST, VALIDATION
-from finetune_app.tasks.registry import task_class
+from finetune_app.tasks.registry import task_type
 from finetune_app.tasks.task import Scores
 from finetune_app.tracking.wording import metric_text, metric_title, split_title
 
@@ -180,7 +180,7 @@ def verdict(runs: Sequence[RunView]) -> str:
     if len(scored) < 2 or len({run.task for run in scored}) > 1:
         return ""
     # Runs that chose by different metrics still share the task's first.
-    task = task_class(scored[0].task)
+    task = task_type(scored[0].task)
     metric = scored[0].select if len({run.select for run in scored}) == 1 else task.metrics[0]
     sign = -1 if task.is_error(metric) else 1
     scored = [run for run in scored if isinstance(run.summary[VALIDATION].get(metric), int | float)]

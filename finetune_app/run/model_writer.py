@@ -73,7 +73,8 @@ class ModelWriter:
         logits = self._state.best_validation
         if task.keeps_logits and logits is not None:
             calibrate(task, Predictions.of(dataset, dataset.splits[VALIDATION], logits=logits))
-        elif (self._folder.model / CONFIG).exists():
+        elif not task.keeps_logits and (self._folder.model / CONFIG).exists():
+            # The temperature of a run that had finished, and now goes on.
             task.scale = stored_task(read_origin(self._folder.model).task, dataset.classes).scale
         return task
 

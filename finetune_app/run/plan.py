@@ -34,7 +34,7 @@ from finetune_app.models.heads.kinds import head_class
 from finetune_app.models.origin import backbone_of_weights, model_path, read_origin
 from finetune_app.models.probe import updatable_norms
 from finetune_app.run import parents
-from finetune_app.tasks.registry import create_task, task_class
+from finetune_app.tasks.registry import create_task, task_type
 from finetune_app.tasks.task import Task
 from finetune_app.train.head_fit import fittable_parameters
 from finetune_app.train.optimizer import check_optimizer
@@ -96,7 +96,7 @@ class Launch:
 
 def open_labelled_source(request: Config, world: World) -> Source:
     try:
-        return open_source(request, world, task_class(request.task.name).label_kind)
+        return open_source(request, world, task_type(request.task.name).label_kind)
     except MemoryError as error:
         place = request.data.labels or request.data.name or request.data.root
         raise UserError(
@@ -180,7 +180,7 @@ def check_batch_size(plan: Plan, backbone: Backbone, ranks: int) -> None:
 def _choose_model(request: Config, source: Source, launch: Launch) -> tuple[Config, list[Decision]]:
     world = launch.world
     precision = hardware.choose_precision(request.precision, world)
-    task_augmentation = task_class(request.task.name).augmentation_for(source.classes)
+    task_augmentation = task_type(request.task.name).augmentation_for(source.classes)
     config = request.with_values(
         _open_augment_keys(request, task_augmentation)
         | _head_augmentation(request)

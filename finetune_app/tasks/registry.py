@@ -40,7 +40,7 @@ def create_task(
 
 def stored_task(record: Mapping[str, Any], classes: Sequence[str]) -> Task:
     """The task of a model folder. Format 1 has an empty record, and single labels."""
-    name = task_class(record.get("name", SingleLabel.kind)).name
+    name = task_type(record.get("name", SingleLabel.kind)).name
     try:
         task = new_task(name, classes, LabelSpec.from_record(record))
         task.restore(record)
@@ -52,7 +52,7 @@ def stored_task(record: Mapping[str, Any], classes: Sequence[str]) -> Task:
 def new_task(name: str, classes: Sequence[str], label_spec: LabelSpec | None = None) -> Task:
     """A task without class weights, calibration or units, until it is prepared or restored."""
     label_spec = label_spec or LabelSpec()
-    output_class = task_class(name).output_class
+    output_class = task_type(name).output_class
     outputs = [output_class(classes)] if output_class else _columns(classes, label_spec)
     return Task(classes, outputs, label_spec)
 
@@ -87,7 +87,7 @@ class TaskType:
         return {"min_area": 0.6, "max_aspect": 1.33, "flip": True, "jitter": 0.2}
 
 
-def task_class(name: str) -> TaskType:
+def task_type(name: str) -> TaskType:
     for output_class in _TASK_KINDS:
         if output_class.kind == name:
             return TaskType(

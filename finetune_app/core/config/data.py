@@ -152,28 +152,12 @@ class DataConfig:
         return list(map(str, paths if isinstance(paths, list) else [paths]))
 
     def check(self) -> None:
-        if self.source == "folder" and not self.root:
-            raise UserError("Name the folder of photos with data.root=.")
-        if self.source == "csv" and not self.labels:
-            raise UserError("Name the label file with data.labels=.")
-        if self.source == "torchvision" and not self.name:
-            raise UserError("Name the torchvision data set with data.name=.")
-        for key in ("labels", "validation_labels", "test_labels"):
-            if getattr(self, key) and self.source != "csv":
-                raise UserError(f"data.{key} is read only with data=csv.")
-        for key in ("exclude", "more_labels"):
-            if getattr(self, key) and self.source not in ("folder", "csv"):
-                raise UserError(f"data.{key} is for files, as with data=folder or data=csv.")
         if self.group_column and self.group_pattern:
             raise UserError("Set data.group_column or data.group_pattern, not both.")
         try:
             re.compile(self.group_pattern or "")
         except (re.error, RecursionError, OverflowError) as error:
             raise UserError(f"data.group_pattern is not a regular expression: {error}.") from None
-        if self.root and self.source == "digits":
-            raise UserError(
-                "data.root would be ignored: add +experiment=folder or data=folder to train on it."
-            )
 
 
 @section

@@ -27,6 +27,7 @@ from finetune_app.data.store import Checks, ImageStore
 from finetune_app.extras.distill.teacher import Asking, Teacher, size_and_latency
 from finetune_app.extras.distill.views import check_views
 from finetune_app.inference.predictor import Predictor
+from finetune_app.tasks.output import DeviceArray
 from finetune_app.tasks.regression import Regression
 from finetune_app.tasks.task import Task
 from finetune_app.train.planner import Decision
@@ -34,7 +35,7 @@ from finetune_app.train.planner import Decision
 _LABEL_STEPS = 60  # of the search for each image's soft target
 
 
-class Imitation(Regression):
+class _Imitation(Regression):
     """The squared error against a teacher's logits. As in `task`, each column counts the same.
 
     A column's error is a share of its variance, or a class's wide logits would drown a number.
@@ -43,14 +44,19 @@ class Imitation(Regression):
     def __init__(self, task: Task, logits: np.ndarray) -> None:
         super().__init__(task.classes)
         variances = logits.var(0)
-        self._weights = np.ones(len(task.classes))
+        weights = np.ones(len(task.classes))
         for outputs in task.columns.values():
             column = variances[outputs]
-            self._weights[outputs] /= len(task.columns) * max(column.sum(), len(column))
+            weights[outputs] /= len(task.columns) * max(column.sum(), len(column))
+        self._weights = DeviceArray(weights)
 
     def loss_sum(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         errors = (logits.float() - targets).square()
-        return (errors * self._constant("_weights", logits.device)).sum()
+        return (errors * self._weights.on(logits.device)).sum()
+
+
+def imitation_task(task: Task, logits: np.ndarray) -> Task:
+    return Task(task.classes, [_Imitation(task, logits)])
 
 
 @dataclass(frozen=True)
@@ -143,7 +149,7 @@ def prepare_distillation(
     )
     return Distillation(
         dataset=student_dataset,
-        loss=Imitation(task, targets[train]),
+        loss=imitation_task(task, targets[train]),
         digests={
             "teacher": teacher.digest,
             "unlabelled": hexdigest([checks.content_digests[added]]),
@@ -179,7 +185,7 @@ def towards_labels(logits: np.ndarray, labels: np.ndarray, task: Task, weight: f
     """
     teacher_logits = torch.from_numpy(logits)
     targets = torch.from_numpy(labels)
-    imitation = Imitation(task, logits)
+    imitation = imitation_task(task, logits)
     soft_targets = teacher_logits.clone().requires_grad_()
     optimizer = torch.optim.Rprop([soft_targets], lr=0.1)  # goes by signs, and so needs no scale
     for _ in range(_LABEL_STEPS):

@@ -39,7 +39,7 @@ from finetune_app.extras.suggest.pool import (
 from finetune_app.extras.suggest.sheet import Suggestion, sheet_of, write_suggestions
 from finetune_app.inference.predictor import Predictor
 from finetune_app.models.build import build_backbone
-from finetune_app.tasks.single_label import SingleLabel
+from finetune_app.tasks.registry import new_task
 
 # Of more labelled images than this, a sample is embedded.
 _MAX_LABELLED = 5000
@@ -130,7 +130,7 @@ def untrained(config: Config, inputs: Sequence[Path], batch_size: int, precision
 
     Its bands and its range of values are those that training would choose for the inputs.
     """
-    task = SingleLabel(["0", "1"])
+    task = new_task("single_label", ["0", "1"])
     task.scale[:] = 0
     sources = [list_images(path) for path in inputs if path.suffix.lower() != ".npz"]
     images = unlabelled_source(

@@ -30,7 +30,7 @@ from finetune_app.models.weights import (
     shard_names,
     widened,
 )
-from finetune_app.tasks.registry import task_class
+from finetune_app.tasks.registry import task_type
 
 _POSITIONS = re.compile(r"(?!text_model)(.*\.)?embeddings\.position_embedding(s|\.weight)")
 
@@ -154,7 +154,7 @@ class HuggingFace(Library):
         labels = {
             "id2label": dict(enumerate(classes)),
             "label2id": {name: index for index, name in enumerate(classes)},
-            "problem_type": task_class(task or "single_label").problem_type,
+            "problem_type": task_type(task or "single_label").problem_type,
         }
         return {CONFIG: architecture.args | labels, images.FILE: images.to_record(preprocessing)}
 
