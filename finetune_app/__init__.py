@@ -13,14 +13,23 @@ if TYPE_CHECKING:
 
 __all__ = ["embed", "evaluate", "load_model", "predict", "set_trainable", "train"]
 
-_HOMES = dict.fromkeys(__all__, "inference.api") | {
-    "set_trainable": "engines.trainable",
-    "train": "cli.from_python",
+# Imported on first use, so that `finetune-app --help` does not wait for torch.
+_MODULE_OF = {
+    "embed": "finetune_app.inference.api",
+    "evaluate": "finetune_app.inference.api",
+    "load_model": "finetune_app.inference.api",
+    "predict": "finetune_app.inference.api",
+    "set_trainable": "finetune_app.engines.trainable",
+    "train": "finetune_app.cli.from_python",
 }
+
+# The folder train/ shares its name with the function. Python binds a subpackage here only on its
+# first import, so importing it now and dropping the binding leaves the name to the function.
+import_module("finetune_app.train")
+del globals()["train"]
 
 
 def __getattr__(name: str) -> Any:
-    # All need torch, which `finetune-app --help` should not wait for.
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(_MODULE_OF[name]), name)

@@ -99,8 +99,10 @@ def test_a_rate_too_small_to_move_anything_raises_no_alarm(runs, lr):
 
 
 LEFT_OUT = (
-    *("model._target_=support.nets.OwnHabits", "+model.stages={stem:[conv],body:[body],head:[fc]}"),
-    *("cache.trunk=false", "thaw.phases=[{thaw:[head],steps:3}]"),
+    "model._target_=support.nets.OwnHabits",
+    "+model.stages={stem:[conv],body:[body],head:[fc]}",
+    "cache.trunk=false",
+    "thaw.phases=[{thaw:[head],steps:3}]",
 )
 
 

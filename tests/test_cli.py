@@ -83,7 +83,7 @@ def test_an_experiment_leaves_every_group_free():
     for experiment, (group, option) in itertools.product(
         ["quickstart", "folder"], [("thaw", "lp_ft"), ("optim", "sgd")]
     ):
-        root = ["data.root=."] * (experiment == "folder")
+        root = ["data.root=."] if experiment == "folder" else []
         chosen = compose([f"+experiment={experiment}", f"{group}={option}", *root])
         chosen = chosen.with_values({"thaw.least_gain": None})  # no phase of lp_ft is optional
         assert getattr(chosen, group) == getattr(compose([f"{group}={option}"]), group)
@@ -97,7 +97,8 @@ def test_users_add_their_own_configs(runs, capsys):
         "- override /thaw: mine\n- override /tracker: none\ndata: {image_size: 8}\n",
     }
     for name, text in files.items():
-        (path := runs.folder / "my conf" / name).parent.mkdir(parents=True)
+        path = runs.folder / "my conf" / name
+        path.parent.mkdir(parents=True)
         path.write_text(text, "utf-8", newline="\r\n")
     arguments = ["--config-dir", "my conf", "+experiment=mine", "cache.dir=cache"]
     command = [sys.executable, "-m", "finetune_app", *arguments, "run.dir=run"]
@@ -115,7 +116,8 @@ def test_users_add_their_own_configs(runs, capsys):
     assert run.summary["classes"] == list("0123456789")
     assert run.best_weights()["fc.weight"].shape == (10, 7)
 
-    arguments[1], arguments[3] = str(runs.folder / "my conf"), f"cache.dir={runs.folder / 'cache'}"
+    arguments[1] = str(runs.folder / "my conf")
+    arguments[3] = f"cache.dir={runs.folder / 'cache'}"
     assert main(["plan", *arguments]) == 0
     assert "Phase 0, tête" in capsys.readouterr().out
 

@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+from importlib import import_module
 
 import numpy as np
 import pandas as pd
@@ -15,10 +16,7 @@ import finetune_app
 
 
 def global_state():
-    generators = (
-        torch.get_rng_state().tolist(),
-        random.getstate(),
-    )
+    generators = (torch.get_rng_state().tolist(), random.getstate())
     return generators, torch.get_num_threads(), signal.getsignal(signal.SIGINT), dict(os.environ)
 
 
@@ -28,15 +26,23 @@ def table(photos):
     return pd.DataFrame({"file": files, "label": [path.parent.name for path in paths]})
 
 
+def test_no_submodule_hides_a_public_function():
+    import_module("finetune_app.run.train")  # and with it nearly every other one
+    for name in finetune_app.__all__:
+        assert callable(getattr(finetune_app, name))
+
+
 def test_training_on_a_frame_and_predicting_any_form_of_it(runs, photos, capsys):
     words = [word for word in runs.overrides("run") if not word.startswith(("data=", "run.dir"))]
     options = {"folder": runs.folder / "a, run", "overrides": [*words, "+experiment=folder"]}
-    frame, before = table(photos), global_state()
+    frame = table(photos)
+    before = global_state()
     result = finetune_app.train(frame, **options)
     assert global_state() == before
     assert "Next: finetune-app predict" in capsys.readouterr().out
 
-    model, scores = result.model, result.summary["validation"]
+    model = result.model
+    scores = result.summary["validation"]
     assert finetune_app.evaluate(model, frame)["confusion_matrix"] == scores["confusion_matrix"]
     expected = finetune_app.predict(model, [photos / name for name in frame.file])
     arrays = np.stack([Image.open(photos / name) for name in frame.file])

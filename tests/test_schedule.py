@@ -10,6 +10,7 @@ from finetune_app.core.config import PhaseConfig, ThawConfig
 from finetune_app.core.errors import UserError
 from finetune_app.models.stages import Stage
 from finetune_app.train.phases import phase_configs, select_parameters
+from finetune_app.train.planner import ending_early
 from finetune_app.train.schedule import Progress, Schedule
 
 MODULES = {"stem": "conv1", **{f"layer{n}": f"layer{n}" for n in range(1, 5)}, "head": "fc"}
@@ -28,14 +29,17 @@ def _schedule(*phases, **options):
 
 def _walk(schedule, losses=()):
     """Each phase's length and each step's rates, given the validation losses in turn."""
-    progress, rates, losses = Progress(), [], iter(losses)
+    progress = Progress()
+    rates = []
+    losses = iter(losses)
     for phase in schedule.phases:
         record = schedule.open_record(phase, progress.step)
         progress.phases.append(record)
         while not schedule.phase_is_over(progress):
             stages = [group.stage for group in phase.groups]
             rates.append(dict(zip(stages, schedule.rates(progress), strict=True)))
-            progress.step, record.steps = progress.step + 1, record.steps + 1
+            progress.step += 1
+            record.steps += 1
             if schedule.validation_is_due(progress):
                 schedule.observe(record, -next(losses, -progress.step))
     assert schedule.steps_left(progress) == 0
@@ -114,7 +118,8 @@ def test_a_rate_counts_even_where_its_phase_thaws_nothing_new(polish, expected):
 def test_a_stage_is_trainable_from_its_last_thaw_to_its_next_freeze(changes):
     phases = [{"freeze" if off else "thaw": list(names), "steps": 1} for names, off in changes]
     phases = [{"thaw": ["head"], "steps": 1}, *phases]
-    expected, live = [], set()
+    expected = []
+    live = set()
     for phase in phases:
         live = (live | set(phase.get("thaw", ()))) - set(phase.get("freeze", ()))
         expected.append(live)
@@ -123,6 +128,33 @@ def test_a_stage_is_trainable_from_its_last_thaw_to_its_next_freeze(changes):
             _walk(_schedule(*phases))
     else:
         assert [{g.stage for g in phase.groups} for phase in _schedule(*phases).phases] == expected
+
+
+@pytest.mark.parametrize(
+    ("loss", "reason"),
+    [
+        (1.5, None),
+        (1.75, "Validation loss fell by 12%, and the last phase needs 15% (thaw.least_gain), so"),
+        (1.701, "fell by 14%, and the last phase needs 15%"),
+        (2.5, "rose by 25%, and the last phase needs a fall of 15%"),
+        (float("nan"), "is not finite, and the last phase needs a fall of 15%"),
+    ],
+)
+def test_a_skipped_last_phase_says_how_the_loss_changed(loss, reason):
+    schedule = _schedule(
+        {"thaw": ["head"], "steps": 1},
+        {"thaw": ["layer4"], "steps": 1},
+        {"thaw": ["all"], "steps": 1, "optional": True},
+        least_gain=0.15,
+    )
+    records = [schedule.open_record(phase, phase.index) for phase in schedule.phases[:2]]
+    records[0].loss = 2.0
+    records[1].loss = loss
+    decision = ending_early(schedule, Progress(step=2, phases=records))
+    if reason is None:
+        assert decision is None
+    else:
+        assert reason in decision.reason
 
 
 def test_unreachable_phases_and_idle_parameters_are_reported():

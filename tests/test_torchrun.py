@@ -37,22 +37,29 @@ def test_a_killed_rank_resumes_in_the_same_unnamed_folder(runs, two_ranks):
 
 @pytest.mark.slow
 def test_two_agents_resume_once_a_killed_one_is_back(runs, two_ranks):
-    mark, port = runs.folder / "stopped", free_port()
+    mark = runs.folder / "stopped"
+    port = free_port()
 
     def start(node):
         """Ranks go by the nodes' addresses, so the second has the accident."""
         command = torchrun_command(
-            *("--nnodes=2", "--max-restarts=3", f"--local-addr=127.0.0.{node}", "--rdzv-id=test"),
-            *("--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}"),
+            "--nnodes=2",
+            "--max-restarts=3",
+            f"--local-addr=127.0.0.{node}",
+            "--rdzv-id=test",
+            "--rdzv-backend=c10d",
+            f"--rdzv-endpoint=127.0.0.1:{port}",
             f"--rdzv-conf=is_host={node == 1},keep_alive_interval=2",
-            *(TRAIN_PY, *runs.overrides("run", EVENTFUL, *ARGUMENTS)),
+            TRAIN_PY,
+            *runs.overrides("run", EVENTFUL, *ARGUMENTS),
         )
         environment = os.environ | {"ACCIDENT": "SIGSTOP:7", "ACCIDENT_MARK": str(mark)}
         # Otherwise torchrun never tells a new agent where the ranks meet.
         environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
         return subprocess.Popen(command, cwd=runs.folder, env=environment)
 
-    agents, deadline = [start(1), start(2)], time.monotonic() + TIMEOUT
+    agents = [start(1), start(2)]
+    deadline = time.monotonic() + TIMEOUT
     try:
         while not (mark.exists() and mark.read_text()):
             assert time.monotonic() < deadline
@@ -75,7 +82,8 @@ def test_two_agents_resume_once_a_killed_one_is_back(runs, two_ranks):
 def test_sigterm_to_torchrun_saves_on_all_ranks(runs):
     overrides = runs.overrides("run", "thaw.phases=[{thaw:[all],steps:1000000}]")
     command = torchrun_command("--nproc-per-node=2", f"--master-port={free_port()}", TRAIN_PY)
-    run, events = Run(runs.folder / "run"), runs.folder / "run/events.jsonl"
+    run = Run(runs.folder / "run")
+    events = run.path / "events.jsonl"
     with subprocess.Popen([*command, *overrides]) as agent:
         while agent.poll() is None and not (events.exists() and "validation" in events.read_text()):
             time.sleep(0.1)
@@ -115,8 +123,14 @@ def test_two_agents_sweep_both_fsdps_on_a_hybrid_mesh(runs):
     common = ("optim=sgd", "train.clip_norm=0.3", "augment.views=2")
     sweep = ("engine=fsdp1,fsdp2", "engine.sharding=hybrid", "tracker=wandb")
     command = torchrun_command(
-        *("--nnodes=2", "--nproc-per-node=2", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"),
-        *("--rdzv-id=test", f"--rdzv-endpoint=127.0.0.1:{free_port()}", TRAIN_PY, "--multirun"),
+        "--nnodes=2",
+        "--nproc-per-node=2",
+        "--local-addr=127.0.0.1",
+        "--rdzv-backend=c10d",
+        "--rdzv-id=test",
+        f"--rdzv-endpoint=127.0.0.1:{free_port()}",
+        TRAIN_PY,
+        "--multirun",
     )
     # A plain loop sees the same views only where a phase's epochs are the run's.
     phases = "thaw.phases=[{thaw:[head],steps:8},{thaw:[layer3],steps:8}]"

@@ -23,9 +23,13 @@ if TYPE_CHECKING:
     import pandas as pd
     from torch import nn
 
+_ERROR_PREFIX = "Error: "
+
 
 @dataclass(frozen=True)
 class Result:
+    """A finished run. Its summary and its model are read on first use."""
+
     folder: Path
 
     @cached_property
@@ -50,37 +54,54 @@ def train(
 
     `overrides` are the command line's words. Without a `+experiment=` among them it is `auto`.
     """
-    words = [overrides] if isinstance(overrides, str) else list(overrides)
-    given = {word.partition("=")[0].lstrip("+"): word.partition("=")[2] for word in words}
-    path = Path(folder or given.get("run.dir") or fresh_path()).expanduser().absolute()
-    usual = {"+experiment": "auto", **_data_keys(data, path)}
-    usual |= {"run.minutes": str(minutes)} if minutes is not None else {}
-    first = [f"{key}={value}" for key, value in usual.items() if key.lstrip("+") not in given]
-    _run([*first, *words, f"run.dir={quoted(str(path))}"])
-    return Result(path)
+    if isinstance(overrides, str):
+        overrides = [overrides]
+    overrides = list(overrides)
+    overridden = {}
+    for override in overrides:
+        key, _, value = override.partition("=")
+        overridden[key.lstrip("+")] = value
+    run_dir = Path(folder or overridden.get("run.dir") or fresh_path()).expanduser().absolute()
+
+    defaults = {"+experiment": "auto", **_data_keys(data, run_dir)}
+    if minutes is not None:
+        defaults["run.minutes"] = str(minutes)
+    words = []
+    for key, value in defaults.items():
+        if key.lstrip("+") not in overridden:
+            words.append(f"{key}={value}")
+    words += overrides
+    words.append(f"run.dir={quoted(str(run_dir))}")
+    _train_in_subprocess(words)
+    return Result(run_dir)
 
 
-def _data_keys(data: Any, folder: Path) -> dict[str, str]:
+def _data_keys(data: Any, run_dir: Path) -> dict[str, str]:
+    """The overrides that name the data. A DataFrame is first saved as a label file."""
     if isinstance(data, str | os.PathLike):
         path = Path(data).expanduser().absolute()
         if not path.exists():
             raise UserError(f"There is no folder or label file at {path}.")
-        source, key = ("folder", "data.root") if path.is_dir() else ("csv", "data.labels")
-        return {"data": source, key: quoted(str(path))}
+        if path.is_dir():
+            return {"data": "folder", "data.root": quoted(str(path))}
+        return {"data": "csv", "data.labels": quoted(str(path))}
 
     from finetune_app.data.labels.frames import save_frame
 
-    labels = save_frame(data, folder / "frames")
+    labels = save_frame(data, run_dir / "frames")
     return {"data": "csv", "data.labels": quoted(str(labels)), "data.root": quoted(os.getcwd())}
 
 
-def _run(words: list[str]) -> None:
+def _train_in_subprocess(words: list[str]) -> None:
     """Shows the run's output through `print`, which is what a notebook displays."""
-    own = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONIOENCODING": "utf-8:backslashreplace"}
-    failure = ""
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "PYTHONIOENCODING": "utf-8:backslashreplace",
+    }
+    failure = ""  # the output from the error message on
     with subprocess.Popen(
         [sys.executable, "-uP", "-m", "finetune_app", *words],
-        env=os.environ | own,
+        env=environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         encoding="utf-8",
@@ -89,7 +110,7 @@ def _run(words: list[str]) -> None:
         assert process.stdout
         try:
             for line in process.stdout:
-                if failure or line.startswith("Error: "):
+                if failure or line.startswith(_ERROR_PREFIX):
                     failure += line
                 else:
                     print(line, end="", flush=True)
@@ -98,5 +119,5 @@ def _run(words: list[str]) -> None:
             print(process.stdout.read(), end="")
             raise
     if process.returncode:
-        message = failure.removeprefix("Error: ").strip()
+        message = failure.removeprefix(_ERROR_PREFIX).strip()
         raise UserError(message or f"The run was stopped, with status {process.returncode}.")

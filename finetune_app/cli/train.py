@@ -1,4 +1,9 @@
-"""Launch training: train.py, `-m finetune_app`, and the commands `train` and `resume`."""
+"""Launch training, for the commands `train` and `resume`, `-m finetune_app` and train.py.
+
+Hydra turns the command into one job, or several for a sweep. Each job joins the other ranks,
+settles on a run folder and calls `run_training`. torch is imported only once a config has passed
+its checks.
+"""
 
 import gc
 import json
@@ -8,8 +13,9 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -26,79 +32,119 @@ from finetune_app.core.config import Config
 from finetune_app.core.errors import Interrupted, UserError, explain
 from finetune_app.core.files import read_record
 from finetune_app.core.run_folder import RunFolder, fresh_path
-from finetune_app.core.terminal import show_failure
 from finetune_app.tracking.wording import metric_text, metric_title
-
-# What a sweep's command learns of its jobs, and the table that ends it.
-
-
-def check_direction(direction: str, config: Config) -> None:
-    """Optuna minimises unless it is told otherwise, and would search for the worst accuracy."""
-    from finetune_app.tasks.registry import task_class
-
-    is_error = task_class(config.task.name).is_error(config.train.select)
-    wanted = "minimize" if is_error else "maximize"
-    if direction != wanted:
-        raise UserError(
-            f"A job returns a score that is better when {'lower' if is_error else 'higher'}, so "
-            f"set hydra.sweeper.direction={wanted}."
-        )
-
-
-def note_job(notes: Path, job: int, folder: Path, overrides: Sequence[str]) -> None:
-    """In a file, as a launcher may run the job in another process."""
-    with suppress(FileNotFoundError):  # or on another machine, which has no such folder
-        (notes / f"{job:09}.job").write_text(json.dumps([str(folder), *overrides]))
-
-
-def show_sweep(notes: Path) -> None:
-    jobs = [json.loads(path.read_text()) for path in sorted(notes.glob("*.job"))]
-    if not jobs:
-        return
-    from finetune_app.report import runs as comparison
-    from finetune_app.report.runs import RunView
-
-    runs = [RunView.read(RunFolder(Path(folder))) for folder, *_ in jobs]
-    shared = set.intersection(*(set(overrides) for _, *overrides in jobs))
-    columns = comparison.score_columns(runs)
-    titles = [f"{split.capitalize()} {metric_title(metric)}" for split, metric in columns]
-    rows = []
-    for run, (_, *overrides) in zip(runs, jobs, strict=True):
-        settings = " ".join(override for override in overrides if override not in shared)
-        scores = [metric_text(m, (run.summary.get(split) or {}).get(m)) for split, m in columns]
-        rows.append([run.name, settings, *scores, f"{run.summary['seconds']:.1f}"])
-    terminal.show_table(["Run", "Settings", *titles, "Seconds"], rows)
-    if verdict := comparison.verdict(runs):
-        terminal.say(verdict)
-    for sentence in comparison.unfair_comparisons(runs):
-        terminal.say(f"Warning: {sentence}")
-    sweep = shlex.quote(str(runs[0].folder.path.parent))
-    terminal.say(f"To compare them: finetune-app report {sweep}")
-
-
-# Launch training: train.py, `-m finetune_app`, and the commands `train` and `resume`.
-
 
 if TYPE_CHECKING:
     from finetune_app.core.world import World
 
+# torchrun ends all ranks when one exits, so a failing rank gives the one that speaks time to print.
+_WAIT_SECONDS_AFTER_JOINING = 0.5
+_WAIT_SECONDS_BEFORE_JOINING = 20
+
 
 def train() -> None:
     """Takes its overrides from sys.argv, as Hydra does."""
-    if folder := run_named_alone(sys.argv[1:]):
-        resume(folder, sys.argv[1:])
-    else:
-        with _launching() as launch:
-            _start_with_hydra(launch)
+    overrides = sys.argv[1:]
+    existing_run = run_named_alone(overrides)
+    if existing_run:
+        resume(existing_run, overrides)
+        return
+
+    with _launching() as launch:
+        os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra prints each error itself, on every rank
+        sys.argv[1:] = quote_overrides(overrides)
+        scratch = str(launch.scratch)  # Hydra insists on a folder for its own notes on a sweep
+        OmegaConf.register_new_resolver("scratch_dir", lambda: scratch, replace=True)
+        hydra_main = hydra.main(str(CONF), "config", version_base="1.3")(launch.hydra_job)
+        with explaining_config_errors():
+            hydra_main()
 
 
 def resume(folder: Path, overrides: Sequence[str], trust_code: bool = False) -> None:
     with _launching() as launch:
-        launch.run_job(lambda: enter_run(folder, overrides, trust_code))
+        try:
+            launch.run(enter_run(folder, overrides, trust_code))
+        except Exception as error:
+            launch.fail(error)
+
+
+@dataclass(frozen=True)
+class _SweepJob:
+    number: int
+    overrides: Sequence[str]
+
+
+class _Launch:
+    """What the jobs of one command share. A parallel launcher gives each job a copy of it."""
+
+    def __init__(self, scratch: Path) -> None:
+        self.scratch = scratch
+        self.world: World | None = None
+        self._started = time.time() - time.process_time()  # so far, Python has only imported
+        self._fresh_path = fresh_path()
+
+    def hydra_job(self, composed: DictConfig) -> float | None:
+        """Hydra calls this for each job, and hands the score to its sweeper."""
+        settings = HydraConfig.get()
+        try:
+            config = to_config(composed)
+            sweep_job = None
+            if settings.mode == RunMode.MULTIRUN:
+                _check_direction(settings.sweeper, config)
+                sweep_job = _SweepJob(settings.job.num, settings.overrides.task)
+            return self.run(config, sweep_job)
+        except Exception as error:
+            # Exits even within a sweep: the ranks may no longer be in step with each other.
+            self.fail(error)
+
+    def run(self, config: Config, sweep_job: _SweepJob | None = None) -> float | None:
+        """Train one job, and return its validation score."""
+        if self.world is None:
+            self.world = _import_torch_and_join()
+        world = self.world
+        from finetune_app.run.train import run_training
+
+        # Every rank must get the same folder, and the same one again after a restart.
+        launch_dir = Path(config.run.dir or world.remembered("run.dir", self._fresh_path))
+        if sweep_job:
+            run_dir = launch_dir / str(sweep_job.number)
+            config = config.with_values({"tracker.group": config.tracker.group or launch_dir.name})
+            started = None  # the job may have waited in a queue
+        else:
+            run_dir = launch_dir
+            started = self._started
+        config = config.with_values({"run.dir": str(run_dir)})
+
+        try:
+            run_training(config, world, started)
+        except Interrupted:
+            _exit_interrupted(launch_dir, world, is_sweep=sweep_job is not None)
+
+        folder = RunFolder(run_dir.expanduser())
+        if sweep_job and world.is_main:
+            _note_sweep_job(self.scratch, sweep_job, folder)
+        gc.collect()  # FSDP's reference cycles would hold this model during a sweep's next job
+        summary = world.on_main(lambda: read_record(folder.summary))
+        validation = summary["validation"] or {}
+        return validation.get(summary.get("select"))
+
+    def fail(self, error: Exception) -> NoReturn:
+        """Exit with one message, however many ranks there are."""
+        if self.world:
+            self.world.announce_failure(explain(error))
+            if self.world.size > 1:
+                time.sleep(_WAIT_SECONDS_AFTER_JOINING)
+                os._exit(1)  # an orderly exit would wait for collectives that never finish
+        elif os.environ.get("LOCAL_RANK", "0") == "0":
+            terminal.show_failure(explain(error))
+        else:
+            time.sleep(_WAIT_SECONDS_BEFORE_JOINING)
+        sys.exit(1)
 
 
 @contextmanager
-def _launching() -> Iterator["_Launch"]:
+def _launching() -> Iterator[_Launch]:
+    """Wraps all jobs of a command. At their end it shows any sweep and leaves the other ranks."""
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     with tempfile.TemporaryDirectory() as scratch:
         launch = _Launch(Path(scratch))
@@ -108,90 +154,16 @@ def _launching() -> Iterator["_Launch"]:
             launch.fail(error)
         except KeyboardInterrupt:
             sys.exit(128 + signal.SIGINT)
-        show_sweep(launch.scratch)
+        _show_sweep(launch.scratch)
     if launch.world:
         launch.world.leave()
 
 
-def _start_with_hydra(launch: "_Launch") -> None:
-    def run_job(composed: DictConfig) -> float | None:
-        own = HydraConfig.get()
-        job = own.job.num if own.mode == RunMode.MULTIRUN else None
-        direction = None if job is None else OmegaConf.select(own.sweeper, "direction")
-
-        def read_config() -> Config:
-            config = to_config(composed)
-            if direction is not None:
-                check_direction(getattr(direction, "name", direction), config)
-            return config
-
-        return launch.run_job(read_config, job, own.overrides.task)
-
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra prints each error itself, once for each rank
-    sys.argv[1:] = quote_overrides(sys.argv[1:])
-    scratch = str(launch.scratch)  # Hydra insists on a folder for its own notes on a sweep
-    OmegaConf.register_new_resolver("scratch_dir", lambda: scratch, replace=True)
-    with explaining_config_errors():
-        hydra.main(str(CONF), "config", version_base="1.3")(run_job)()
-
-
-class _Launch:
-    """The jobs of one command. A parallel launcher gives each job a copy of it."""
-
-    def __init__(self, scratch: Path) -> None:
-        self.scratch = scratch
-        self.world: World | None = None
-        self._started = time.time() - time.process_time()  # so far, Python has only imported
-        self._fresh_path = fresh_path()
-
-    def run_job(
-        self, read_config: Callable[[], Config], job: int | None = None, swept: Sequence[str] = ()
-    ) -> float | None:
-        """A job in a sweep has a number and overrides. Returns the score for a sweeper."""
-        try:
-            config = read_config()
-            started = self._started if job is None else None  # a job may have waited in a queue
-            world = self.world = self.world or _start()
-            from finetune_app.run.train import run_training
-
-            folder, config = _place(config, world, job, self._fresh_path)
-            try:
-                run_training(config, world, started)
-            except Interrupted:
-                if world.is_main:
-                    terminal.say(f"Interrupted. To resume, {_how_to_resume(folder, world, job)}")
-                world.barrier()  # torchrun ends every rank as soon as one has gone
-                sys.exit(128 + (world.stop_signal or signal.SIGTERM))
-            own = RunFolder(Path(str(config.run.dir)).expanduser())
-            if job is not None and world.is_main:
-                note_job(self.scratch, job, own.path, swept)
-            gc.collect()  # FSDP's reference cycles would hold this model during a sweep's next job
-            summary = world.on_main(lambda: read_record(own.summary))
-            score: float | None = (summary["validation"] or {}).get(summary.get("select"))
-            return score
-        except Exception as error:
-            # Exits even within a sweep: the ranks may no longer be in step with each other.
-            self.fail(error)
-
-    def fail(self, error: Exception) -> NoReturn:
-        # torchrun ends all ranks when one exits, so the silent ones wait for the one that speaks.
-        if self.world:
-            self.world.announce_failure(explain(error))
-            if self.world.size > 1:
-                time.sleep(0.5)
-                os._exit(1)  # an orderly exit would wait for collectives that never finish
-        elif os.environ.get("LOCAL_RANK", "0") == "0":
-            show_failure(explain(error))
-        else:
-            time.sleep(20)
-        sys.exit(1)
-
-
-def _start() -> "World":
+def _import_torch_and_join() -> "World":
     # Collecting garbage while torch and timm load costs a quarter of their import time.
     gc.disable()
-    for module in ("timm", "finetune_app.run.train"):
-        import_module(module)
+    import_module("timm")
+    import_module("finetune_app.run.train")
     gc.freeze()
     gc.enable()
     from finetune_app.core.launch import join_world
@@ -199,19 +171,67 @@ def _start() -> "World":
     return join_world()
 
 
-def _place(config: Config, world: "World", job: int | None, fresh: str) -> tuple[Path, Config]:
-    """Give every rank the same run folder, and the same one again after a restart.
+def _exit_interrupted(launch_dir: Path, world: "World", is_sweep: bool) -> NoReturn:
+    if is_sweep or world.size > 1:
+        advice = f"run the same command with {shlex.quote(f'run.dir={launch_dir}')}"
+    else:
+        advice = f"run: finetune-app resume {shlex.quote(str(launch_dir))}"
+    if world.is_main:
+        terminal.say(f"Interrupted. To resume, {advice}")
+    world.barrier()  # torchrun ends every rank as soon as one has gone
+    sys.exit(128 + (world.stop_signal or signal.SIGTERM))
 
-    Returns the `run.dir` that resumes this launch, which for a sweep holds all of its jobs.
-    """
-    folder = Path(config.run.dir or world.remembered("run.dir", fresh))
-    if job is None:
-        return folder, config.with_values({"run.dir": str(folder)})
-    group = config.tracker.group or folder.name
-    return folder, config.with_values({"run.dir": str(folder / str(job)), "tracker.group": group})
+
+def _check_direction(sweeper: DictConfig, config: Config) -> None:
+    """Optuna minimises unless it is told otherwise, and would search for the worst accuracy."""
+    direction = OmegaConf.select(sweeper, "direction")
+    if direction is None:
+        return
+    from finetune_app.tasks.registry import task_class
+
+    lower_is_better = task_class(config.task.name).is_error(config.train.select)
+    wanted = "minimize" if lower_is_better else "maximize"
+    if getattr(direction, "name", direction) != wanted:  # an enum or a string
+        better = "lower" if lower_is_better else "higher"
+        raise UserError(
+            f"A job returns a score that is better when {better}, so "
+            f"set hydra.sweeper.direction={wanted}."
+        )
 
 
-def _how_to_resume(folder: Path, world: "World", job: int | None) -> str:
-    if job is None and world.size == 1:
-        return f"run: finetune-app resume {shlex.quote(str(folder))}"
-    return f"run the same command with {shlex.quote(f'run.dir={folder}')}"
+def _note_sweep_job(scratch: Path, job: _SweepJob, folder: RunFolder) -> None:
+    """In a file, as a launcher may run the job in another process."""
+    note = {"folder": str(folder.path), "overrides": list(job.overrides)}
+    with suppress(FileNotFoundError):  # or on another machine, which has no such folder
+        (scratch / f"{job.number:09}.job").write_text(json.dumps(note))
+
+
+def _show_sweep(scratch: Path) -> None:
+    """A table with a row for each job that left a note."""
+    notes = [json.loads(path.read_text()) for path in sorted(scratch.glob("*.job"))]
+    if not notes:
+        return
+    from finetune_app.report.runs import RunView, score_columns, unfair_comparisons, verdict
+
+    runs = [RunView.read(RunFolder(Path(note["folder"]))) for note in notes]
+    common_overrides = set.intersection(*(set(note["overrides"]) for note in notes))
+    columns = score_columns(runs)
+    rows = []
+    for run, note in zip(runs, notes, strict=True):
+        swept = [override for override in note["overrides"] if override not in common_overrides]
+        row = [run.name, " ".join(swept)]
+        for split, metric in columns:
+            scores = run.summary.get(split) or {}
+            row.append(metric_text(metric, scores.get(metric)))
+        row.append(f"{run.summary['seconds']:.1f}")
+        rows.append(row)
+    titles = [f"{split.capitalize()} {metric_title(metric)}" for split, metric in columns]
+    terminal.show_table(["Run", "Settings", *titles, "Seconds"], rows)
+
+    conclusion = verdict(runs)
+    if conclusion:
+        terminal.say(conclusion)
+    for warning in unfair_comparisons(runs):
+        terminal.say(f"Warning: {warning}")
+    sweep_dir = shlex.quote(str(runs[0].folder.path.parent))
+    terminal.say(f"To compare them: finetune-app report {sweep_dir}")

@@ -1,10 +1,13 @@
-"""How far each stage's weights have moved from where the run started."""
+"""Watch the weights themselves, whatever the engine claims.
+
+`Audit` checks on one real step that a thaw took effect. `Drift` measures how far each stage has
+moved since the run started.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import compress
 
 import torch
 
@@ -14,20 +17,17 @@ from finetune_app.engines.engine import Engine
 from finetune_app.engines.shards import local
 from finetune_app.models.probe import Probe
 from finetune_app.models.stages import Stage, lineage
-from finetune_app.train.phases import Phase
-
-# Check on one real step that a thaw took effect, whatever the engine claims.
-
+from finetune_app.train.phases import Group, Phase
 
 # An update this many times smaller than a weight can vanish in fp32 rounding.
 _RESOLUTION = 1e-6
 
 
 @dataclass(frozen=True)
-class _Finding:
-    """About one rank's part of one parameter."""
+class _ShardReport:
+    """What the step did to one rank's part of one parameter."""
 
-    thawed: bool
+    requires_grad: bool
     has_gradient: bool
     should_move: bool
     moved: bool
@@ -40,30 +40,24 @@ class Audit:
     def __init__(
         self, engine: Engine, probe: Probe, phase: Phase, frozen_norms_update: bool, world: World
     ) -> None:
-        self._engine, self._probe, self._phase, self._world = engine, probe, phase, world
-        self._before = engine.shards.checksums(engine.start)
-        self._ran: set[str] = set()
-        self._buffers = {
-            name: buffer.clone()
-            for name, buffer in engine.buffers.live.items()
-            if self._must_stay(name, frozen_norms_update)
-        }
-
-    def _must_stay(self, buffer: str, frozen_norms_update: bool) -> bool:
-        """Whether the nearest module around the buffer that has parameters is wholly frozen."""
-        if frozen_norms_update and buffer.rpartition(".")[0] in self._probe.norm_is_new:
-            return False
-        for holder in reversed(lineage(buffer)[:-1]):
-            if inside := {name for name in self._before if name.startswith(f"{holder}.")}:
-                return inside.isdisjoint(self._phase.trainable)
-        return False
+        self._engine = engine
+        self._probe = probe
+        self._phase = phase
+        self._world = world
+        self._checksums_before = engine.shards.checksums(engine.start)
+        self._modules_run: set[str] = set()
+        self._frozen_buffers = {}
+        for name, buffer in engine.buffers.live.items():
+            may_update = frozen_norms_update and name.rpartition(".")[0] in probe.norm_is_new
+            if not may_update and self._is_in_frozen_module(name):
+                self._frozen_buffers[name] = buffer.clone()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Note which modules run, since one that this step leaves out is owed no gradient."""
 
         def note(name: str, *_: object) -> None:
-            self._ran.add(name)
+            self._modules_run.add(name)
 
         with ExitStack() as stack:
             for name, module in self._engine.modules.items():
@@ -73,80 +67,130 @@ class Audit:
             yield
 
     def faults(self, rates: Sequence[float]) -> list[str]:
-        """Call after the optimizer's step, with the gradients still in place."""
-        groups = list(zip(self._phase.groups, rates, strict=True))
-        rate_of = {name: rate for group, rate in groups for name in group.parameters}
-        after = self._engine.shards.checksums(self._before)
-        own = {name: self._examine(name, after[name], rate_of.get(name, 0.0)) for name in after}
-        live = self._engine.buffers.live
-        differs = [(live[name] != before).any() for name, before in self._buffers.items()]
-        changed = list(compress(self._buffers, torch.stack(differs).tolist())) if differs else []
-        ranks, ran, buffers = zip(*self._world.gather((own, self._ran, changed)), strict=True)
-        left_out = set(self._probe.calls).difference([""], *ran)
-        shard_size = self._engine.shards.shard_size
+        """Call on all ranks after the optimizer's step, with the gradients still in place."""
+        rate_of: dict[str, float] = {}
+        for group, rate in zip(self._phase.groups, rates, strict=True):
+            rate_of.update(dict.fromkeys(group.parameters, rate))
+        local_reports = {
+            name: self._examine(name, checksum, rate_of.get(name, 0.0))
+            for name, checksum in self._engine.shards.checksums(self._checksums_before).items()
+        }
 
-        faults = [f"{name} is frozen but changed" for name in sorted(set().union(*buffers))]
-        for name in own:
-            parts = [findings[name] for findings in ranks]
-            owed = name in self._probe.used_parameters and left_out.isdisjoint(lineage(name))
-            if name not in rate_of and any(part.moved for part in parts):
-                faults.append(f"{name} is frozen but moved")
-            elif name in rate_of and not all(part.thawed for part in parts):
-                # FSDP2 gives a lost thaw one gradient, through the copy that was thawed instead.
-                faults.append(f"{name} should be trainable but is still frozen")
-            elif name in rate_of and owed and not any(part.has_gradient for part in parts):
-                faults.append(f"{name} is trainable but got no gradient")
-            elif any(
-                part.checksum != parts[r % shard_size].checksum for r, part in enumerate(parts)
-            ):
-                faults.append(f"{name} differs between replicas")
+        reports: dict[str, list[_ShardReport]] = {name: [] for name in local_reports}  # by rank
+        idle_modules = set(self._probe.calls) - {""}
+        changed_buffers = set()
+        gathered = self._world.gather((local_reports, self._modules_run, self._changed_buffers()))
+        for rank_reports, modules_run, buffers in gathered:
+            for name in reports:
+                reports[name].append(rank_reports[name])
+            idle_modules -= modules_run
+            changed_buffers.update(buffers)
+
+        faults = [f"{name} is frozen but changed" for name in sorted(changed_buffers)]
+        for name, shards in reports.items():
+            is_used = name in self._probe.used_parameters and idle_modules.isdisjoint(lineage(name))
+            fault = self._parameter_fault(shards, is_trainable=name in rate_of, is_used=is_used)
+            if fault:
+                faults.append(f"{name} {fault}")
         for group in self._phase.groups:
-            found = [(name, findings[name]) for name in group.parameters for findings in ranks]
-            due = [name for name, part in found if part.should_move]
-            if due and not any(part.moved for _, part in found):
-                faults.append(f"{due[0]} got a gradient but nothing in {group.stage} moved")
+            fault = _group_fault(group, reports)
+            if fault:
+                faults.append(fault)
         return faults
 
-    def _examine(self, name: str, checksum: int, rate: float) -> _Finding:
+    def _is_in_frozen_module(self, buffer: str) -> bool:
+        """Whether the nearest module around the buffer that has parameters is wholly frozen."""
+        for module in reversed(lineage(buffer)[:-1]):
+            parameters = {name for name in self._checksums_before if name.startswith(f"{module}.")}
+            if parameters:
+                return parameters.isdisjoint(self._phase.trainable)
+        return False
+
+    def _examine(self, name: str, checksum: int, rate: float) -> _ShardReport:
         parameter = self._engine.shards.by_name[name].parameter
-        should_move = moved = checksum != self._before[name]
+        moved = checksum != self._checksums_before[name]
+        should_move = moved
         if parameter.grad is not None and not moved:
             update = local(parameter.grad).abs().clamp_(max=1).mul_(rate)
             should_move = bool((update > local(parameter).abs().mul_(_RESOLUTION)).any())
         has_gradient = parameter.grad is not None
-        return _Finding(parameter.requires_grad, has_gradient, should_move, moved, checksum)
+        return _ShardReport(parameter.requires_grad, has_gradient, should_move, moved, checksum)
+
+    def _changed_buffers(self) -> list[str]:
+        if not self._frozen_buffers:
+            return []
+        live = self._engine.buffers.live
+        differs = [(live[name] != before).any() for name, before in self._frozen_buffers.items()]
+        flags = torch.stack(differs).tolist()  # one wait for a GPU
+        return [name for name, flag in zip(self._frozen_buffers, flags, strict=True) if flag]
+
+    def _parameter_fault(
+        self, shards: list[_ShardReport], is_trainable: bool, is_used: bool
+    ) -> str | None:
+        if not is_trainable and any(shard.moved for shard in shards):
+            return "is frozen but moved"
+        if is_trainable and not all(shard.requires_grad for shard in shards):
+            # FSDP2 gives a lost thaw one gradient, through the copy that was thawed instead.
+            return "should be trainable but is still frozen"
+        if is_trainable and is_used and not any(shard.has_gradient for shard in shards):
+            return "is trainable but got no gradient"
+        for rank, shard in enumerate(shards):
+            in_first_replica = shards[rank % self._engine.shards.shard_size]
+            if shard.checksum != in_first_replica.checksum:
+                return "differs between replicas"
+        return None
 
 
-# How far each stage's weights have moved from where the run started.
+def _group_fault(group: Group, reports: dict[str, list[_ShardReport]]) -> str | None:
+    """A single parameter may stay where it is, but not all of a group that was due to move."""
+    due = []
+    for name in group.parameters:
+        if any(shard.moved for shard in reports[name]):
+            return None
+        if any(shard.should_move for shard in reports[name]):
+            due.append(name)
+    if not due:
+        return None
+    return f"{due[0]} got a gradient but nothing in {group.stage} moved"
 
 
 class Drift:
     """Reads only the parameters that have been trained: the others have not moved."""
 
     def __init__(self, engine: Engine, stages: Sequence[Stage]) -> None:
-        self._engine, self._stages = engine, stages
+        self._engine = engine
+        self._stages = stages
         self._start_squares: dict[str, float] = {}
 
     def measure(self) -> dict[str, float]:
-        """The distance moved, as a fraction of the length of the starting weights."""
-        engine = self._engine
-        distances = {
-            name: torch.dist(now, to_device(engine.starting_elements(name), now.device))
-            for name, now in engine.shards.tensors(sorted(engine.trained)).items()
-        }
-        on_host = torch.stack(list(distances.values())).tolist() if distances else []  # one wait
-        distance = dict(zip(distances, on_host, strict=True))
+        """For each stage, the distance moved as a fraction of the norm of its starting weights."""
+        distances = self._local_distances()
+        # Squares can be summed over the ranks.
         squares = torch.zeros(len(self._stages), 2, dtype=torch.float64)
-        for row, stage in zip(squares, self._stages, strict=True):
-            if trained := [name for name in stage.parameters if name in distance]:
-                row[0] = sum(distance[name] ** 2 for name in trained)
-                row[1] = self._start_square(stage)
-        moved, length = engine.shards.total(squares).sqrt().T
-        fractions = (moved / length.clamp(min=1e-12)).tolist()
-        return dict(zip((stage.name for stage in self._stages), fractions, strict=True))
+        for index, stage in enumerate(self._stages):
+            trained = [name for name in stage.parameters if name in distances]
+            if trained:
+                squares[index, 0] = sum(distances[name] ** 2 for name in trained)
+                squares[index, 1] = self._start_square(stage)
+        moved, start_norm = self._engine.shards.total(squares).sqrt().T
+        fractions = (moved / start_norm.clamp(min=1e-12)).tolist()
+        names = [stage.name for stage in self._stages]
+        return dict(zip(names, fractions, strict=True))
+
+    def _local_distances(self) -> dict[str, float]:
+        engine = self._engine
+        distances = {}
+        for name, weights in engine.shards.tensors(sorted(engine.trained)).items():
+            start = to_device(engine.starting_elements(name), weights.device)
+            distances[name] = torch.dist(weights, start)
+        if not distances:
+            return {}
+        on_host = torch.stack(list(distances.values())).tolist()  # one wait for a GPU
+        return dict(zip(distances, on_host, strict=True))
 
     def _start_square(self, stage: Stage) -> float:
         if stage.name not in self._start_squares:
-            starts = map(self._engine.starting_elements, stage.parameters)
-            self._start_squares[stage.name] = sum(float(s.float().norm()) ** 2 for s in starts)
+            starts = (self._engine.starting_elements(name) for name in stage.parameters)
+            norms = [float(start.float().norm()) for start in starts]
+            self._start_squares[stage.name] = sum(norm**2 for norm in norms)
         return self._start_squares[stage.name]

@@ -1,5 +1,6 @@
 """Turn what happens in the loop into events. docs/formats.md lists their fields."""
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -12,28 +13,37 @@ from finetune_app.train.phases import Phase
 from finetune_app.train.schedule import Progress, TrunkPlan
 from finetune_app.train.step import StepResult
 
-_PACE_SMOOTHING = 0.1
+_SMOOTHING = 0.1  # the weight of the latest timing in the moving average of seconds per step
 
 
 class TrainingEvents:
-    """Gives each event of the loop its fields."""
+    """Gives each event of the loop its fields, and times the steps."""
 
     def __init__(
         self, recorder: Recorder, progress: Progress, config: Config, batch_size: int
     ) -> None:
-        self._recorder, self._progress = recorder, progress
-        self._config, self._batch_size = config, batch_size
-        self._seconds_per_step, self._last_step_at = 0.0, time.perf_counter()
+        self._recorder = recorder
+        self._progress = progress
+        self._config = config
+        self._batch_size = batch_size
+        self._seconds_per_step = 0.0  # until the phase's first timing
+        self._timing_since = time.perf_counter()
 
     def record(self, kind: str, **fields: Any) -> None:
         self._recorder.record(kind, self._progress.step, **fields)
         if kind != "audit":  # what led up to any other event was not a step
-            self._last_step_at = time.perf_counter()
+            self._timing_since = time.perf_counter()
 
     def phase(self, phase: Phase, from_step: int) -> None:
-        record = vars(self._progress.phases[-1])
-        fields = {key: record[key] for key in ("name", "stages", "trainable_parameters")}
-        self.record("phase", index=phase.index, from_step=from_step, **fields)
+        record = self._progress.phases[-1]
+        self.record(
+            "phase",
+            index=phase.index,
+            from_step=from_step,
+            name=record.name,
+            stages=record.stages,
+            trainable_parameters=record.trainable_parameters,
+        )
         self._seconds_per_step = 0.0
 
     def trunk(self, plan: TrunkPlan, used: bool) -> None:
@@ -48,34 +58,25 @@ class TrainingEvents:
             self.record("note", message=f"Trunk cache {plan.why}.", **asdict(plan))
 
     def head_fit(self, phase: Phase, evidence: dict[str, Any]) -> None:
-        how = ", with its regularisation chosen on the training split" * (
-            "regularisation" in evidence
-        )
-        message = (
-            f"Fitted the head directly{how}. To train it by steps, set "
-            f"thaw.phases.{phase.index}.solve=false."
-        )
+        message = "Fitted the head directly"
+        if "regularisation" in evidence:
+            message += ", with its regularisation chosen on the training split"
+        message += f". To train it by steps, set thaw.phases.{phase.index}.solve=false."
         self.record("note", message=message, evidence=evidence)
 
     def steps(self, phase: Phase, results: Sequence[StepResult], steps_left: int) -> None:
         """Results may come late and several at once. `steps_left` counts from the present step."""
         if not results:
             return
-        now, record = time.perf_counter(), self._progress.phases[-1]
-        seconds, self._last_step_at = (now - self._last_step_at) / len(results), now
-        pace = self._seconds_per_step or seconds
-        self._seconds_per_step = pace + _PACE_SMOOTHING * (seconds - pace)
-        end = min(self._progress.step + steps_left, self._config.run.max_steps or float("inf"))
+        self._time_steps(len(results))
+        record = self._progress.phases[-1]
+        last_step = min(self._progress.step + steps_left, self._config.run.max_steps or math.inf)
         for result in results:
             if result.skipped:
-                in_a_row = result.skipped_in_a_row
                 self._recorder.record(
-                    "skipped", result.step, reason=result.skipped, in_a_row=in_a_row
+                    "skipped", result.step, reason=result.skipped, in_a_row=result.skipped_in_a_row
                 )
                 continue
-            lr: dict[str, float] = {}
-            for group, rate in zip(phase.groups, result.rates, strict=True):
-                lr[f"{group.stage}@{group.thawed_in}" if group.stage in lr else group.stage] = rate
             is_first = result.step == record.first_step + 1
             self._recorder.record(
                 "train",
@@ -86,10 +87,10 @@ class TrainingEvents:
                 trainable_parameters=record.trainable_parameters,
                 loss=result.loss,
                 grad_norm=result.grad_norm,
-                lr=lr,
+                lr=_rates_by_stage(phase, result.rates),
                 images_per_second=self._batch_size / self._seconds_per_step,
                 seconds_per_step=self._seconds_per_step,
-                steps_left=end - result.step,
+                steps_left=last_step - result.step,
             )
 
     def audit(self, phase: Phase, faults: Sequence[str]) -> None:
@@ -104,12 +105,29 @@ class TrainingEvents:
 
     def validation(self, figures: dict[str, Any], epoch: float, moved: dict[str, float]) -> None:
         phases = self._progress.phases
-        seconds = sum(record.seconds for record in phases)
         self.record(
             "validation",
             phase=len(phases) - 1,
             epoch=epoch,
             **figures,
-            seconds=seconds,
+            seconds=sum(record.seconds for record in phases),
             moved=moved,
         )
+
+    def _time_steps(self, count: int) -> None:
+        now = time.perf_counter()
+        latest = (now - self._timing_since) / count
+        self._timing_since = now
+        average = self._seconds_per_step or latest
+        self._seconds_per_step = average + _SMOOTHING * (latest - average)
+
+
+def _rates_by_stage(phase: Phase, rates: Sequence[float]) -> dict[str, float]:
+    """A stage's later groups are named by the phase that thawed them, as in `layer4@2`."""
+    by_stage = {}
+    for group, rate in zip(phase.groups, rates, strict=True):
+        if group.stage in by_stage:
+            by_stage[f"{group.stage}@{group.thawed_in}"] = rate
+        else:
+            by_stage[group.stage] = rate
+    return by_stage

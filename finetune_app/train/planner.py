@@ -1,5 +1,9 @@
-"""The decisions of a run, stored as soon as they are made."""
+"""A planner says which phases come next, and its decisions are stored for a resume to replay.
 
+A fixed list is the simplest planner. Those that measure are in auto/.
+"""
+
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -12,12 +16,13 @@ from finetune_app.models.network import Cut
 from finetune_app.train.phases import Phase
 from finetune_app.train.schedule import Progress, Schedule
 
-# A planner says which phases come next. A fixed list is the simplest one.
+# The log's key for decisions that come before there is a model, such as a search's.
+BEFORE_THE_MODEL = -1
 
 
 @dataclass(frozen=True)
 class Decision:
-    """A choice that a run made from measurements. It is stored, and a resume replays it."""
+    """A choice that a run made from measurements."""
 
     question: str
     choice: str
@@ -28,12 +33,16 @@ class Decision:
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> "Decision":
-        phases = record["phases"] and [PhaseConfig(**phase) for phase in record["phases"]]
-        return replace(cls(**record), phases=phases)
+        decision = cls(**record)
+        if record["phases"] is None:
+            return decision
+        return replace(decision, phases=[PhaseConfig(**phase) for phase in record["phases"]])
 
     def event_fields(self) -> dict[str, Any]:
-        fields = {key: value for key, value in asdict(self).items() if key != "phases"}
-        return fields | {"message": f"{self.question} {self.choice}. {self.reason}"}
+        fields = asdict(self)
+        del fields["phases"]
+        fields["message"] = f"{self.question} {self.choice}. {self.reason}"
+        return fields
 
 
 class Planner(Protocol):
@@ -70,44 +79,58 @@ class FixedPlanner:
 
 
 def ending_early(schedule: Schedule, progress: Progress) -> Decision | None:
-    """Before an optional last phase that is unlikely to pay.
+    """The decision to skip an optional last phase that is unlikely to pay.
 
     It is not stored, so that a resume with a longer schedule decides again.
     """
-    coming, least = schedule.phases[len(progress.phases) :], schedule.config.least_gain
-    if least is None or len(progress.phases) < 2 or [p.config.optional for p in coming] != [True]:
+    min_gain = schedule.config.least_gain
+    upcoming = schedule.phases[len(progress.phases) :]
+    is_optional_last = len(upcoming) == 1 and upcoming[0].config.optional
+    if min_gain is None or len(progress.phases) < 2 or not is_optional_last:
         return None
-    if (gain := progress.last_gain) >= least:
+    gain = progress.last_gain
+    if gain >= min_gain:
         return None
-    reason = f"The last phase changed the loss by {-gain:+.0%}, short of thaw.least_gain."
-    return Decision(f"Go on to '{coming[0].name}'?", "No", reason)
 
-
-# The decisions of a run, stored as soon as they are made.
-
-
-BEFORE_THE_MODEL = -1
+    needed = f"{100 * min_gain:.3g}%"
+    if gain >= 0:
+        # Rounded down, or a near miss would read as if it had been enough.
+        change = f"fell by {math.floor(100 * gain)}%"
+    else:
+        change = f"rose by {-gain:.0%}" if math.isfinite(gain) else "is not finite"
+        needed = f"a fall of {needed}"
+    reason = (
+        f"Validation loss {change}, and the last phase needs {needed} (thaw.least_gain), "
+        "so it is skipped."
+    )
+    return Decision(f"Go on to '{upcoming[0].name}'?", "No", reason)
 
 
 class DecisionLog:
-    """By the number of phases that had begun. Each is on disk before anything acts on it."""
+    """Each decision is on disk before anything acts on it."""
 
     def __init__(self, path: Path, world: World) -> None:
-        self._path, self._world = path, world
+        self._path = path
+        self._world = world
+        self.made: dict[int, list[Decision]] = {}  # by the number of phases that had begun
         record = world.on_main(lambda: read_record(path) if path.exists() else None)
-        stored = record["decisions"] if record else {}
-        self.made = {int(at): list(map(Decision.from_json, made)) for at, made in stored.items()}
+        if record:
+            for phases_begun, entries in record["decisions"].items():
+                self.made[int(phases_begun)] = [Decision.from_json(entry) for entry in entries]
 
     def add(self, phases_begun: int, decisions: Sequence[Decision]) -> None:
-        if decisions:
-            self.made[phases_begun] = list(decisions)
-            record = {str(at): list(map(asdict, made)) for at, made in self.made.items()}
-            self._world.on_main(lambda: write_record(self._path, {"decisions": record}))
+        if not decisions:
+            return
+        self.made[phases_begun] = list(decisions)
+        entries = {}
+        for key, made in self.made.items():
+            entries[str(key)] = [asdict(decision) for decision in made]
+        self._world.on_main(lambda: write_record(self._path, {"decisions": entries}))
 
     def applied_to(self, schedule: Schedule, up_to: int) -> Schedule:
         """The schedule as it stood once that many phases had begun and the next was chosen."""
-        for at, decisions in sorted(self.made.items()):
+        for phases_begun, decisions in sorted(self.made.items()):
             for decision in decisions:
-                if at <= up_to and decision.phases is not None:
-                    schedule = schedule.revised(at, decision.phases)
+                if phases_begun <= up_to and decision.phases is not None:
+                    schedule = schedule.revised(phases_begun, decision.phases)
         return schedule

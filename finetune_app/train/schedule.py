@@ -1,4 +1,8 @@
-"""When a phase ends, and what each group's learning rate is at each step."""
+"""Where a run stands (`Progress`), and what follows from that (`Schedule`).
+
+The schedule says when to validate, when a phase ends, and each group's learning rate. It has no
+state of its own, so the progress and the tensors are all that a checkpoint needs.
+"""
 
 import math
 from collections.abc import Collection, Sequence
@@ -10,7 +14,9 @@ from finetune_app.core.config import PhaseConfig, ThawConfig
 from finetune_app.models.stages import Stage
 from finetune_app.train.phases import Phase, describe, resolve_phases
 
-# Where a run stands. With the tensors, this is all that a checkpoint needs.
+# The defaults of torch's OneCycleLR.
+_ONE_CYCLE_RISE = 0.3  # the share of the steps in which the rate rises
+_ONE_CYCLE_START = 1 / 25  # the first rate, as a share of the peak
 
 
 @dataclass(frozen=True)
@@ -39,15 +45,13 @@ class PhaseRecord:
     accuracy: float | None = None
     audited: bool = False
     validated_at: int = 0  # `steps` at the last validation
-    plateau_best: float | None = None
+    plateau_best: float | None = None  # of thaw.monitor, signed so that lower is better
     stale_validations: int = 0
 
     def note_scores(self, scores: dict[str, Any], select: str) -> None:
-        self.score, self.loss, self.accuracy = (
-            scores[select],
-            scores["loss"],
-            scores.get("accuracy"),
-        )
+        self.score = scores[select]
+        self.loss = scores["loss"]
+        self.accuracy = scores.get("accuracy")
 
 
 @dataclass
@@ -62,18 +66,23 @@ class Best:
     def beats(
         self, other: "Best | None", tie_margin: float = 0, images: int = 1, top: float | None = None
     ) -> bool:
-        """Of the models that tie with the run's `top` goodness, the lower loss wins.
+        """Within `tie_margin` standard errors of the run's `top` goodness, the lower loss wins.
 
         Ties with the kept model would lead down step by step. A loss that is not finite never wins.
         """
-        if not other or not math.isfinite(self.loss):
-            return math.isfinite(self.loss)
-        top = max(self.goodness, other.goodness, -math.inf if top is None else top)
+        if not math.isfinite(self.loss):
+            return False
+        if other is None:
+            return True
+        highest = max(self.goodness, other.goodness)
+        if top is not None:
+            highest = max(highest, top)
         # As for a share of the images. A loss or an error is negative here, and gets no margin.
-        floor = top - tie_margin * math.sqrt(max(0, top * (1 - top)) / images)
-        if min(self.goodness, other.goodness) > floor:
+        standard_error = math.sqrt(max(0, highest * (1 - highest)) / images)
+        both_tie = min(self.goodness, other.goodness) > highest - tie_margin * standard_error
+        if both_tie or self.goodness == other.goodness:
             return self.loss < other.loss
-        return (self.goodness, -self.loss) > (other.goodness, -other.loss)
+        return self.goodness > other.goodness
 
 
 @dataclass
@@ -91,29 +100,29 @@ class Progress:
     @property
     def last_gain(self) -> float:
         """The share by which the last phase cut the lowest loss that an earlier one ended on."""
-        losses = (math.inf if own.loss is None else own.loss for own in self.phases)
-        *earlier, last = (loss if math.isfinite(loss) else math.inf for loss in losses)
-        return 1 - last / max(min(earlier), 1e-12)
+        losses = []
+        for record in self.phases:
+            if record.loss is not None and math.isfinite(record.loss):
+                losses.append(record.loss)
+            else:
+                losses.append(math.inf)
+        lowest_before = max(min(losses[:-1]), 1e-12)
+        return 1 - losses[-1] / lowest_before
 
     def phase_of(self, step: int) -> int:
         """The index of the phase that took this step. The first step is 1."""
-        return sum(phase.first_step < step for phase in self.phases) - 1
+        return sum(record.first_step < step for record in self.phases) - 1
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> "Progress":
-        progress = cls(**record)
-        progress.phases = [
-            PhaseRecord(**phase | {"trunk": phase.get("trunk") and TrunkPlan(**phase["trunk"])})
-            for phase in record["phases"]
-        ]
-        progress.best = Best(**record["best"]) if record["best"] else None
-        return progress
-
-
-# When a phase ends, and what each group's learning rate is at each step.
-
-
-_ONE_CYCLE_RISE, _ONE_CYCLE_START = 0.3, 1 / 25
+        phases = []
+        for fields in record["phases"]:
+            phase = PhaseRecord(**fields)
+            if phase.trunk:
+                phase.trunk = TrunkPlan(**fields["trunk"])
+            phases.append(phase)
+        best = Best(**record["best"]) if record["best"] else None
+        return replace(cls(**record), phases=phases, best=best)
 
 
 @dataclass(frozen=True)
@@ -130,62 +139,57 @@ class Schedule:
 
     @cached_property
     def phases(self) -> list[Phase]:
-        decay = self.config.depth_decay
-        return resolve_phases(self.phase_configs, self.optim, self.stages, decay, self.linear_head)
-
-    def revised(self, kept: int, following: Sequence[PhaseConfig]) -> "Schedule":
-        return replace(self, phase_configs=[*self.phase_configs[:kept], *following])
-
-    def length(self, phase: Phase, first_step: int) -> int:
-        """The most steps that the phase takes when it starts at `first_step`."""
-        config, per_epoch = phase.config, self.steps_per_epoch
-        if phase.solves:
-            return 1
-        if config.until_epoch is not None:
-            left = round(config.until_epoch * per_epoch * self.config.stretch) - first_step
-            return left if left > 0 else per_epoch  # as finetuning-scheduler does
-        steps = config.steps or (config.epochs or 0) * per_epoch
-        return max(1, round(max(steps, config.min_steps) * self.config.stretch))
-
-    def spans(self) -> list[range]:
-        """Each phase's steps, if none ends early on a plateau."""
-        spans: list[range] = []
-        for phase in self.phases:
-            first = spans[-1].stop if spans else 0
-            spans.append(range(first, first + self.length(phase, first)))
-        return spans
-
-    def steps_left(self, progress: Progress) -> int:
-        end = progress.step
-        for phase in self.phases[max(0, len(progress.phases) - 1) :]:
-            if phase.index >= len(progress.phases):
-                end += self.length(phase, end)
-            elif not self.phase_is_over(progress):
-                record = progress.phases[-1]
-                end += self.length(phase, record.first_step) - record.steps
-        return end - progress.step
-
-    def frozen_stages(self, phase: Phase) -> int:
-        """How many stages lie below the lowest that the phase trains."""
-        trained = {group.stage for group in phase.groups}
-        return next(i for i, stage in enumerate(self.stages) if stage.name in trained)
-
-    def open_record(self, phase: Phase, step: int) -> PhaseRecord:
-        sizes = {name: size for stage in self.stages for name, size in stage.parameters.items()}
-        count = sum(sizes[name] for name in phase.trainable)
-        return PhaseRecord(phase.name, step, describe(phase.trainable, self.stages), count)
-
-    def _current(self, progress: Progress) -> tuple[Phase, PhaseRecord]:
-        return self.phases[len(progress.phases) - 1], progress.phases[-1]
+        return resolve_phases(
+            self.phase_configs, self.optim, self.stages, self.config.depth_decay, self.linear_head
+        )
 
     @property
     def steps_between_validations(self) -> int:
         return max(1, round(self.validation_epochs * self.steps_per_epoch))
 
+    def revised(self, kept: int, following: Sequence[PhaseConfig]) -> "Schedule":
+        """With other phases after the first `kept`."""
+        return replace(self, phase_configs=[*self.phase_configs[:kept], *following])
+
+    def open_record(self, phase: Phase, step: int) -> PhaseRecord:
+        sizes = {name: size for stage in self.stages for name, size in stage.parameters.items()}
+        trainable_parameters = sum(sizes[name] for name in phase.trainable)
+        stages = describe(phase.trainable, self.stages)
+        return PhaseRecord(phase.name, step, stages, trainable_parameters)
+
+    def rates(self, progress: Progress) -> list[float]:
+        """The rate of each of the current phase's groups, for the step about to be taken."""
+        phase, record = self._current(progress)
+        done = record.steps / self.length(phase, record.first_step)
+        if self.config.shape_over == "run":
+            # Measured on the plan, so a phase that ends early skips its part of the curve.
+            spans = self.spans()
+            span = spans[phase.index]
+            done = (span.start + done * len(span)) / spans[-1].stop
+        curve = _curve(self.config.shape, done)
+        rates = []
+        for group in phase.groups:
+            steps_since_thaw = progress.step - progress.phases[group.thawed_in].first_step
+            warmup = min(1.0, (steps_since_thaw + 1) / max(1, self.config.warmup_steps))
+            rates.append(group.peak_lr * warmup * curve)
+        return rates
+
     def validation_is_due(self, progress: Progress) -> bool:
         record = progress.phases[-1]
-        is_due = self.is_at_last_step(progress) or not record.steps % self.steps_between_validations
-        return record.validated_at < record.steps and is_due
+        if record.validated_at >= record.steps:
+            return False
+        return self.is_at_last_step(progress) or record.steps % self.steps_between_validations == 0
+
+    def observe(self, record: PhaseRecord, goodness: float) -> None:
+        """Count the validations since `thaw.monitor` last improved. Higher is better."""
+        record.validated_at = record.steps
+        badness = -goodness
+        to_beat = math.inf if record.plateau_best is None else record.plateau_best
+        if badness < to_beat - self.config.min_delta:
+            record.plateau_best = badness
+            record.stale_validations = 0
+        else:
+            record.stale_validations += 1
 
     def is_at_last_step(self, progress: Progress) -> bool:
         phase, record = self._current(progress)
@@ -201,58 +205,79 @@ class Schedule:
             return True
         return self.is_at_last_step(progress)
 
-    def observe(self, record: PhaseRecord, goodness: float) -> None:
-        """Count the validations since `thaw.monitor` last improved. Higher is better."""
-        record.validated_at, value = record.steps, -goodness
-        to_beat = math.inf if record.plateau_best is None else record.plateau_best
-        if value < to_beat - self.config.min_delta:
-            record.plateau_best, record.stale_validations = value, 0
-        else:
-            record.stale_validations += 1
+    def length(self, phase: Phase, first_step: int) -> int:
+        """The most steps that the phase takes when it starts at `first_step`."""
+        config = phase.config
+        if phase.solves:
+            return 1
+        if config.until_epoch is not None:
+            last_step = round(config.until_epoch * self.steps_per_epoch * self.config.stretch)
+            if last_step <= first_step:
+                return self.steps_per_epoch  # as finetuning-scheduler does
+            return last_step - first_step
+        steps = config.steps or (config.epochs or 0) * self.steps_per_epoch
+        return max(1, round(max(steps, config.min_steps) * self.config.stretch))
 
-    def rates(self, progress: Progress) -> list[float]:
-        """The rate of each of the current phase's groups, for the step about to be taken."""
-        phase, record = self._current(progress)
-        done = record.steps / self.length(phase, record.first_step)
-        if self.config.shape_over == "run":
-            # Measured on the plan, so a phase that ends early skips its part of the curve.
-            spans = self.spans()
-            done = (spans[phase.index].start + done * len(spans[phase.index])) / spans[-1].stop
-        shape = _shape(self.config.shape, done)
-        rates = []
-        for group in phase.groups:
-            age = progress.step - progress.phases[group.thawed_in].first_step
-            warmup = min(1.0, (age + 1) / max(1, self.config.warmup_steps))
-            rates.append(group.peak_lr * warmup * shape)
-        return rates
+    def spans(self) -> list[range]:
+        """Each phase's steps, if none ends early on a plateau."""
+        spans = []
+        start = 0
+        for phase in self.phases:
+            stop = start + self.length(phase, start)
+            spans.append(range(start, stop))
+            start = stop
+        return spans
 
-    def warnings(self, max_steps: int | None) -> list[str]:
-        found = []
-        earliest = 0
-        for phase, span in zip(self.phases, self.spans(), strict=True):
-            if max_steps is not None and earliest >= max_steps:
-                found.append(f"Phase '{phase.name}' is never reached: run.max_steps={max_steps}.")
-            deadline = phase.config.until_epoch
-            epoch = span.start / self.steps_per_epoch
-            if deadline is not None and deadline * self.config.stretch <= epoch:
-                found.append(f"Phase '{phase.name}' may start past its last epoch; it gets one.")
-            earliest += 1 if phase.config.patience else len(span)
-        return found
+    def steps_left(self, progress: Progress) -> int:
+        """If no phase ends early on a plateau from here on."""
+        phases_begun = len(progress.phases)
+        end = progress.step
+        if 0 < phases_begun <= len(self.phases) and not self.phase_is_over(progress):
+            phase, record = self._current(progress)
+            end += self.length(phase, record.first_step) - record.steps
+        for phase in self.phases[phases_begun:]:
+            end += self.length(phase, end)
+        return end - progress.step
+
+    def frozen_stages(self, phase: Phase) -> int:
+        """How many stages lie below the lowest that the phase trains."""
+        trained = {group.stage for group in phase.groups}
+        return next(index for index, stage in enumerate(self.stages) if stage.name in trained)
 
     def never_thawed(self) -> list[str]:
-        never = {name for stage in self.stages for name in stage.base}
-        never.difference_update(*(phase.trainable for phase in self.phases))
-        return describe(never, self.stages)
+        frozen = {name for stage in self.stages for name in stage.base}
+        for phase in self.phases:
+            frozen.difference_update(phase.trainable)
+        return describe(frozen, self.stages)
+
+    def warnings(self, max_steps: int | None) -> list[str]:
+        warnings = []
+        earliest_start = 0
+        for phase, span in zip(self.phases, self.spans(), strict=True):
+            title = f"Phase '{phase.name}'"
+            if max_steps is not None and earliest_start >= max_steps:
+                warnings.append(f"{title} is never reached: run.max_steps={max_steps}.")
+            last_epoch = phase.config.until_epoch
+            start_epoch = span.start / self.steps_per_epoch
+            if last_epoch is not None and last_epoch * self.config.stretch <= start_epoch:
+                warnings.append(f"{title} may start past its last epoch; it gets one.")
+            earliest_start += 1 if phase.config.patience else len(span)
+        return warnings
+
+    def _current(self, progress: Progress) -> tuple[Phase, PhaseRecord]:
+        return self.phases[len(progress.phases) - 1], progress.phases[-1]
 
 
-def _shape(name: str, done: float) -> float:
-    def falling(fraction: float) -> float:
-        return (1 + math.cos(math.pi * fraction)) / 2
-
-    if name == "constant":
+def _curve(shape: str, done: float) -> float:
+    """The rate as a share of its peak, once this share of the steps is done."""
+    if shape == "constant":
         return 1.0
-    if name == "cosine":
-        return falling(done)
+    if shape == "cosine":
+        return _cosine_decay(done)
     if done < _ONE_CYCLE_RISE:
-        return 1 - (1 - _ONE_CYCLE_START) * falling(done / _ONE_CYCLE_RISE)
-    return falling((done - _ONE_CYCLE_RISE) / (1 - _ONE_CYCLE_RISE))
+        return 1 - (1 - _ONE_CYCLE_START) * _cosine_decay(done / _ONE_CYCLE_RISE)
+    return _cosine_decay((done - _ONE_CYCLE_RISE) / (1 - _ONE_CYCLE_RISE))
+
+
+def _cosine_decay(done: float) -> float:
+    return (1 + math.cos(math.pi * done)) / 2

@@ -1,4 +1,8 @@
-"""What a phase reads: cached activations where its plan says so, and otherwise images."""
+"""What a phase reads: the frozen trunk's cached activations where its plan says so, or else images.
+
+A view is one numbered draw of the augmentation over all images, and None is the plain image. The
+trunk's activations for a fixed view never change, so they are computed once.
+"""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -20,60 +24,75 @@ from finetune_app.models.network import Cut
 from finetune_app.train.schedule import TrunkPlan
 from finetune_app.train.trunk_plan import BYTES_PER_ELEMENT, TrunkPlanner
 
-# Rows of a cache on a GPU: kept there if they fit, and otherwise sent for each batch.
-
-
-class DeviceRows:
-    """Images or cached activations, by index. `read(indices, out=)` gives them on the host."""
-
-    def __init__(
-        self,
-        read: Callable[..., torch.Tensor],
-        count: int,
-        column: Column,
-        device: torch.device,
-        keep: bool,
-    ) -> None:
-        self._read, self._column, self._device = read, column, device
-        self._kept: torch.Tensor | None = None
-        if keep and device.type != "cpu":
-            self._kept = torch.empty(count, *column.shape, dtype=column.dtype, device=device)
-        # Rows arrive when first asked for, so that no step waits for all of them.
-        self._arrived = np.zeros(count, bool)
-        self._arriving = threading.Lock()
-
-    def read(self, indices: np.ndarray) -> torch.Tensor:
-        """A tensor on the device that the caller may overwrite."""
-        if self._device.type == "cpu":
-            return self._read(indices)
-        if self._kept is None:
-            return self._send(indices)
-        with self._arriving:
-            missing = np.unique(indices[~self._arrived[indices]])
-            if len(missing):
-                self._kept.index_copy_(0, self._on_device(missing), self._send(missing))
-                self._arrived[missing] = True
-        return self._kept.index_select(0, self._on_device(indices))
-
-    def _send(self, indices: np.ndarray) -> torch.Tensor:
-        shape, dtype = (len(indices), *self._column.shape), self._column.dtype
-        pinned = torch.empty(shape, dtype=dtype, pin_memory=True)
-        return to_device_early(self._read(indices, out=pinned), self._device)
-
-    def _on_device(self, indices: np.ndarray) -> torch.Tensor:
-        return to_device(torch.tensor(indices, dtype=torch.int64), self._device)
-
-
-# Read a split's images as the model's input.
-
-
 # From positions in a split to a batch on the device.
 Reader = Callable[[np.ndarray], torch.Tensor]
 
 
 @dataclass(frozen=True)
+class PhaseInputs:
+    """Readers of the model's input at `cut`, or of images if that is None."""
+
+    cut: Cut | None
+    training: Callable[[int], Reader]  # by view
+    validation: Reader
+    views: int | None  # None: a new view in every epoch
+    streams: bool = False  # reading decodes files
+    plain: Reader | None = None  # of the training images, where they are at hand
+
+
+def phase_inputs(
+    plans: Sequence[TrunkPlan], planner: TrunkPlanner, trunk: "TrunkCache"
+) -> PhaseInputs:
+    """For `plans[0]`. The cuts of the later plans are filled on the way, where they lie below.
+
+    Without room on the disk, the same views come as images.
+    """
+    plan = plans[0]
+    cut = planner.cut(plan)
+    if not cut:
+        return image_inputs(trunk.views, plan.views)
+    view_count = plan.views or 0
+    keep = planner.size(cut, view_count) <= cache_bytes(trunk.world.device)
+
+    readers = []
+    for view in (None, *range(view_count)):
+        split = VALIDATION if view is None else TRAIN
+        via = _cuts_that_need(view, plans, planner)
+        reader = trunk.reader(cut, split, view, via=via, keep=keep)
+        if not reader:
+            return image_inputs(trunk.views, plan.views)
+        readers.append(reader)
+    validation, *training = readers
+    return PhaseInputs(cut, lambda view: training[view], validation, plan.views)
+
+
+def image_inputs(images: "ImageViews", views: int | None) -> PhaseInputs:
+    return PhaseInputs(
+        cut=None,
+        training=partial(images.reader, TRAIN),
+        validation=images.reader(VALIDATION),
+        views=views,
+        streams=images.dataset.images.streams,
+        plain=images.reader(TRAIN),
+    )
+
+
+def _cuts_that_need(
+    view: int | None, plans: Sequence[TrunkPlan], planner: TrunkPlanner
+) -> list[Cut]:
+    """Any plan that trains on fixed views also needs the plain view, to validate."""
+    cuts = []
+    for plan in plans:
+        if plan.views and (view is None or view < plan.views):
+            cut = planner.cut(plan)
+            if cut:
+                cuts.append(cut)
+    return cuts
+
+
+@dataclass(frozen=True)
 class ImageViews:
-    """The images of a data set: plain, or under a numbered draw of the augmentation."""
+    """The images of a data set, as the model's input."""
 
     dataset: Dataset
     augment: AugmentConfig
@@ -83,14 +102,18 @@ class ImageViews:
     first_is_plain: bool = False
 
     def reader(self, split: str, view: int | None = None) -> Reader:
-        dataset, members = self.dataset, self.dataset.splits[split]
-        augmenter = Augmenter(self.augment, dataset.preprocessing, self.seed)
-        images, places = self._images, dataset.stored_with(split)[1]
+        preprocessing = self.dataset.preprocessing
+        members = self.dataset.splits[split]
+        # These number an image's random draws, so that it looks the same in every fold.
+        _, stored_positions = self.dataset.stored_with(split)
+        augmenter = Augmenter(self.augment, preprocessing, self.seed)
+        images = self._images
 
         def read(positions: np.ndarray) -> torch.Tensor:
+            pixels = images.read(members[positions])
             if view is None or self._is_plain(view):
-                return dataset.preprocessing.centre_view(images.read(members[positions]))
-            return augmenter.view(images.read(members[positions]), places[positions], view)
+                return preprocessing.centre_view(pixels)
+            return augmenter.view(pixels, stored_positions[positions], view)
 
         return read
 
@@ -101,17 +124,14 @@ class ImageViews:
         return self.dataset.images.key, self.dataset.preprocessing, members, draws
 
     @cached_property
-    def _images(self) -> DeviceRows:
+    def _images(self) -> "_DeviceRows":
         count = len(self.dataset.targets)
         column = Column(self.dataset.preprocessing.decoded_shape, torch.uint8)
         keep = count * column.row_bytes <= cache_bytes(self.device)
-        return DeviceRows(self.dataset.images.read, count, column, self.device, keep)
+        return _DeviceRows(self.dataset.images.read, count, column, self.device, keep)
 
     def _is_plain(self, view: int | None) -> bool:
         return view is None or (view == 0 and self.first_is_plain)
-
-
-# The frozen trunk's activations for fixed views of the images, computed once.
 
 
 @dataclass(frozen=True)
@@ -139,51 +159,55 @@ class TrunkCache:
         The shallower cuts in `via` are filled first and each deeper one from the last, so that no
         image passes through a stage twice. With `keep`, what has been read stays on the GPU.
         """
-        split, places = self.views.dataset.stored_with(split)
-        below = {other for other in via if other.frozen_stages < cut.frozen_stages}
-        chain = [*sorted(below, key=lambda other: other.frozen_stages), cut]
-        precision = self.precision if split == TRAIN else self.validation_precision
-        keys = [self._key(link, split, view, precision) for link in chain]
-        count = len(self.views.dataset.splits[split])
-        size = BYTES_PER_ELEMENT * count * sum(link.elements for link in chain)
+        stored_split, stored_positions = self.views.dataset.stored_with(split)
+        count = len(self.views.dataset.splits[stored_split])
+        precision = self.precision if stored_split == TRAIN else self.validation_precision
+
+        shallower = {other for other in via if other.frozen_stages < cut.frozen_stages}
+        chain = [*sorted(shallower, key=lambda other: other.frozen_stages), cut]
+        keys = [self._key(stop, stored_split, view, precision) for stop in chain]
+        size = BYTES_PER_ELEMENT * count * sum(stop.elements for stop in chain)
         if not self.cache.has_room(size, keys):
             return None
-        read, start = self.views.reader(split, view), None
-        for link, key in zip(chain, keys, strict=True):
-            read = self._entry(key, count, read, start, link, precision, keep and link is cut)
-            start = link
-        return lambda positions: read(places[positions])
+
+        read = self.views.reader(stored_split, view)
+        start = None
+        for stop, key in zip(chain, keys, strict=True):
+            compute = self._through_trunk(read, start, stop, precision)
+            read = self._cached(compute, key, count, stop, keep=keep and stop is cut)
+            start = stop
+        return lambda positions: read(stored_positions[positions])
 
     def activations(
         self, inputs: torch.Tensor, start: Cut | None, stop: Cut, precision: str
     ) -> torch.Tensor:
+        """Run the model from `start`, or from the images, up to `stop`."""
         self.engine.prepare(start, training=False, stop=stop)
         with torch.no_grad(), autocast(self.world.device, precision):
-            found: torch.Tensor = self.engine.model(inputs)
-        return found
+            return self.engine.model(inputs)
 
-    def _entry(
-        self,
-        key: str,
-        count: int,
-        inputs: Reader,
-        start: Cut | None,
-        cut: Cut,
-        precision: str,
-        keep: bool,
-    ) -> Reader:
+    def _through_trunk(self, read: Reader, start: Cut | None, stop: Cut, precision: str) -> Reader:
+        return lambda positions: self.activations(read(positions), start, stop, precision)
+
+    def _cached(self, compute: Reader, key: str, count: int, cut: Cut, keep: bool) -> Reader:
+        """Store what `compute` gives, unless that is done, and read from the store instead."""
+
         def fill(positions: np.ndarray) -> list[torch.Tensor]:
-            found = self.activations(inputs(positions), start, cut, precision)
-            return [found.permute(0, 2, 3, 1) if cut.channels_last else found]
+            activations = compute(positions)
+            if cut.channels_last:  # stored as they lie in memory, so reading needs no copy
+                activations = activations.permute(0, 2, 3, 1)
+            return [activations]
 
-        example = fill(np.arange(1))[0]
+        (example,) = fill(np.arange(1))
         column = Column(tuple(example.shape[1:]), example.dtype)
         (rows,) = self.cache.entry(key, count, [column], fill, "Caching the trunk", lockstep=True)
-        on_device = DeviceRows(rows.read, count, column, self.world.device, keep)
+        device_rows = _DeviceRows(rows.read, count, column, self.world.device, keep)
 
         def read(positions: np.ndarray) -> torch.Tensor:
-            found = on_device.read(positions)
-            return found.permute(0, 3, 1, 2) if cut.channels_last else found
+            activations = device_rows.read(positions)
+            if cut.channels_last:
+                activations = activations.permute(0, 3, 1, 2)
+            return activations
 
         return read
 
@@ -197,46 +221,44 @@ class TrunkCache:
         )
 
 
-# What a phase reads: cached activations where its plan says so, and otherwise images.
+class _DeviceRows:
+    """Images or cached activations, by index: kept on a GPU, or else sent for each batch."""
 
+    def __init__(
+        self,
+        read_on_host: Callable[..., torch.Tensor],  # takes the indices and an optional `out`
+        count: int,
+        column: Column,
+        device: torch.device,
+        keep: bool,
+    ) -> None:
+        self._read_on_host = read_on_host
+        self._column = column
+        self._device = device
+        self._kept: torch.Tensor | None = None
+        if keep and device.type != "cpu":
+            self._kept = torch.empty(count, *column.shape, dtype=column.dtype, device=device)
+        # Rows arrive when first asked for, so that no step waits for all of them.
+        self._has_arrived = np.zeros(count, bool)
+        self._lock = threading.Lock()  # the feed reads from a thread of its own
 
-@dataclass(frozen=True)
-class PhaseInputs:
-    """Readers of the model's input at `cut`, or of images if that is None."""
+    def read(self, indices: np.ndarray) -> torch.Tensor:
+        """A tensor on the device that the caller may overwrite."""
+        if self._device.type == "cpu":
+            return self._read_on_host(indices)
+        if self._kept is None:
+            return self._send_rows(indices)
+        with self._lock:
+            missing = np.unique(indices[~self._has_arrived[indices]])
+            if len(missing):
+                self._kept.index_copy_(0, self._send_indices(missing), self._send_rows(missing))
+                self._has_arrived[missing] = True
+        return self._kept.index_select(0, self._send_indices(indices))
 
-    cut: Cut | None
-    training: Callable[[int], Reader]  # by view
-    validation: Reader
-    views: int | None  # None: a new view in every epoch
-    streams: bool = False  # reading decodes files
-    plain: Reader | None = None  # of the training images, where they are at hand
+    def _send_rows(self, indices: np.ndarray) -> torch.Tensor:
+        shape = (len(indices), *self._column.shape)
+        pinned = torch.empty(shape, dtype=self._column.dtype, pin_memory=True)
+        return to_device_early(self._read_on_host(indices, out=pinned), self._device)
 
-
-def image_inputs(images: ImageViews, views: int | None) -> PhaseInputs:
-    training, streams = partial(images.reader, TRAIN), images.dataset.images.streams
-    return PhaseInputs(
-        None, training, images.reader(VALIDATION), views, streams, images.reader(TRAIN)
-    )
-
-
-def phase_inputs(
-    plans: Sequence[TrunkPlan], planner: TrunkPlanner, trunk: TrunkCache
-) -> PhaseInputs:
-    """For `plans[0]`. The cuts of the later plans are filled on the way, where they lie below.
-
-    Without room on the disk, the same views come as images.
-    """
-    plan, cut = plans[0], planner.cut(plans[0])
-    if not cut:
-        return image_inputs(trunk.views, plan.views)
-    readers = []
-    keep = planner.size(cut, plan.views or 0) <= cache_bytes(trunk.world.device)
-    for view in (None, *range(plan.views or 0)):
-        wanted = (planner.cut(later) for later in plans if (view or 0) < (later.views or 0))
-        split = VALIDATION if view is None else TRAIN
-        read = trunk.reader(cut, split, view, via=list(filter(None, wanted)), keep=keep)
-        if not read:
-            return image_inputs(trunk.views, plan.views)
-        readers.append(read)
-    validation, *training = readers
-    return PhaseInputs(cut, training.__getitem__, validation, plan.views)
+    def _send_indices(self, indices: np.ndarray) -> torch.Tensor:
+        return to_device(torch.tensor(indices, dtype=torch.int64), self._device)
