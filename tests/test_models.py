@@ -205,7 +205,7 @@ def test_lazy_layers_take_their_shapes(tmp_path):
 
 def test_the_probe_leaves_no_mark():
     model = Tabled(3)
-    assert "table" in probe_model(model, 8, 3).used_parameters
+    assert "table" in probe_model(model, (3, 8, 8), 3).used_parameters
     assert (model.training, model.table.requires_grad, model.cache) == (True, False, {})
 
 
@@ -213,7 +213,7 @@ def test_the_probe_counts_each_saved_activation_once():
     model = nn.Sequential(
         nn.Conv2d(3, 5, 1), nn.ReLU(), nn.Conv2d(5, 2, 1), nn.Flatten(), nn.Linear(2 * 4 * 6, 3)
     )
-    saved = probe_model(model, (4, 6), 3).activation_bytes
+    saved = probe_model(model, (3, 4, 6), 3).activation_bytes
     # Each layer keeps its input. The ReLU keeps its output, which the next layer shares.
     channels = {"0": 3, "1": 5, "2": 0, "3": 0, "4": 2, "": 10}
     assert saved == {name: count * 4 * 6 * 4 for name, count in channels.items()}

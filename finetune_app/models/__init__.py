@@ -1,1 +1,1 @@
-"""Build a backbone, find its stages, and cut it between them."""
+"""Build a pretrained model under a new head, find its stages, and store it. Start at `build`."""

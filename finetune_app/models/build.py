@@ -1,10 +1,8 @@
 """From the `model` keys to a backbone: pretrained weights under a new head."""
 
-import math
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -16,12 +14,20 @@ from finetune_app.core.errors import UserError, as_user_error, listing
 from finetune_app.core.hardware import seed_everything
 from finetune_app.data.images.preprocessing import channels_for
 from finetune_app.models.backbone import Backbone, lay_out
-from finetune_app.models.heads.head import Head, Tap, attach_head, tile_side
-from finetune_app.models.heads.kinds import HEADS, POOLED, is_local
-from finetune_app.models.libraries.library import DEPTH_DECAY, Blueprint, Library, Size, choose_rate
+from finetune_app.models.heads.head import attach_head, tile_side
+from finetune_app.models.heads.kinds import POOLED, is_local
+from finetune_app.models.heads.placement import design_head
+from finetune_app.models.libraries.library import (
+    DEPTH_DECAY,
+    Blueprint,
+    Library,
+    Size,
+    default_learning_rate,
+)
 from finetune_app.models.libraries.registry import library_for
 from finetune_app.models.lora import add_adapters, choose_adapters
 from finetune_app.models.mapped import OnDisk, Weights, unmapped
+from finetune_app.models.matching import Mismatch, first_convolution, strip_prefix
 from finetune_app.models.origin import (
     Origin,
     keep_known_rows,
@@ -31,148 +37,35 @@ from finetune_app.models.origin import (
     read_origin,
 )
 from finetune_app.models.peft_adapters import adapter_in, has_base_weights, merge_adapter, pinned
-from finetune_app.models.probe import Probe, Shape, head_gives_logits, probe_model
-from finetune_app.models.stages import Layout, Stage
-from finetune_app.models.weights import Fit, first_convolution, read_weights, strip_prefix
+from finetune_app.models.probe import probe_model
+from finetune_app.models.stages import Stage
+from finetune_app.models.weights import read_weights
 
-# Choose where one of our heads joins a library's model.
+# A tile's longest side by default, and what its sides are multiples of. A transformer gets smaller
+# tiles, as its cost grows with the square of the area.
+_CONVNET_MAX_TILE = 768
+_CONVNET_TILE_STEP = 16
+_TRANSFORMER_MAX_TILE = 448
+_TRANSFORMER_TILE_STEP = 112  # suits patches of 14 and of 16 pixels
 
 
 @dataclass(frozen=True)
-class _End:
-    """A stage's map of features."""
+class _WeightSource:
+    """Where a model's starting weights come from."""
 
-    positions: int
-    tap: Tap | None  # None if no later stage of the body takes it as a map
-    output: Tap
+    config: ModelConfig  # names the base model, also if the user named an adapter
+    library: Library
+    path: Path | None  # a local file or folder
+    peft_adapter: Path | None  # the folder of an adapter to merge into the weights
 
+    @property
+    def is_published(self) -> bool:
+        """Whether the library has to fetch the weights."""
+        return self.config.pretrained and self.library.publishes_weights and not self.path
 
-def design_head(kind: str, module: nn.Module, probe: Probe, layout: Layout) -> Head:
-    head, ends = HEADS[kind], _stage_ends(probe, layout)
-    if not any(end.tap for end in ends):
-        raise UserError(
-            f"model.head_type={kind} needs a model whose stages hand maps or tokens on to each "
-            "other. Name its stages with model.stages, or use model.head_type=pooled."
-        )
-    taps = _earlier(ends, head.earlier_stages)
-    if not head.takes_pooled:
-        pieces = sorted((m for own in layout.stages for m in own.modules), key=probe.calls.index)
-        return head(kind, taps, pieces[pieces.index(taps[-1].module) :])
-    if not head_gives_logits(module, probe):
-        raise UserError(f"model.head_type={kind} needs a model that ends in a linear layer.")
-    if head.takes_last_map:
-        taps.append([end.output for end in ends if end.positions > 1][-1])
-    width = module.get_parameter(f"{probe.head[-1]}.weight").shape[1]
-    return head(kind, taps, list(probe.head), width)
-
-
-def _earlier(ends: list[_End], most: int) -> list[Tap]:
-    """The ends of so many resolutions before the last, or at one resolution the later half's."""
-    last_at = {end.positions: at for at, end in enumerate(ends) if end.positions > 1}
-    wanted = list(last_at.values())[-most - 1 : -1]
-    if len(last_at) <= 2:
-        wanted = [len(ends) * quarter // 4 for quarter in (2, 3)]
-    free, chosen = {at: end.tap for at, end in enumerate(ends) if end.tap}, {}
-    for place in wanted[::-1][: min(most, len(free))]:
-        nearest = min(free, key=lambda at: abs(at - place))
-        chosen[nearest] = free.pop(nearest)
-    return [chosen[at] for at in sorted(chosen)]
-
-
-def _stage_ends(probe: Probe, layout: Layout) -> list[_End]:
-    body = [sorted(stage.modules, key=probe.calls.index) for stage in layout.stages[:-1]]
-    image, ends = probe.images.shape[2:], []
-    for names, following in zip(body, [*body[1:], None], strict=False):
-        if len(given := probe.shapes[names[-1]][1]) in (3, 4):
-            axis, tap = _channel_axis(given, image), following and _tap(following[0], probe)
-            output = Tap(names[-1], given[axis], axis, is_output=True)
-            ends.append(_End(math.prod(given[1:]) // given[axis], tap or None, output))
-    return ends
-
-
-def _tap(module: str, probe: Probe) -> Tap | None:
-    if len(taken := probe.shapes[module][0]) not in (3, 4):
-        return None
-    axis = _channel_axis(taken, probe.images.shape[2:])
-    return Tap(module, taken[axis], axis)
-
-
-def _channel_axis(shape: Shape, image: Shape) -> int:
-    """Tokens have their channels last. A map's rows and columns have the image's proportions."""
-
-    def distortion(rows: int, columns: int) -> float:
-        return abs(math.log(rows / columns * image[1] / image[0]))
-
-    return -1 if len(shape) == 3 or distortion(*shape[1:3]) < distortion(*shape[2:]) else 1
-
-
-# Tell the user why stored weights do not fit a model.
-
-
-def converting(config: ModelConfig, blueprint: Blueprint) -> AbstractContextManager[None]:
-    """A library's conversion can fail in any way on foreign weights."""
-    problem = f"{config.weights or 'The published file'} does not fit {blueprint.architecture.name}"
-    machine = OSError, MemoryError, torch.OutOfMemoryError
-    return as_user_error(problem, Exception, advice=_size_advice(blueprint), unless=machine)
-
-
-def _size_advice(blueprint: Blueprint) -> str:
-    height, width = blueprint.own_size
-    if blueprint.preprocessing.input_size == (height, width):
-        return ""
-    size = height if height == width else f"[{height},{width}]"
-    return f"Some models take only the size that they were trained at: try data.image_size={size}."
-
-
-def check_fit(fit: Fit, config: ModelConfig, blueprint: Blueprint, origin: Origin) -> list[str]:
-    """Raises, or returns warnings."""
-    problems = []
-    if absent := fit.missing + fit.other_shape:
-        problems.append(
-            "These are missing or have another shape, and would start at random:"
-            + listing(absent, 5)
-        )
-    if fit.left_over:
-        problems.append(
-            f"The model has no place for these weights:{listing(fit.left_over, 5)}\n"
-            "If they may be dropped, name them in model.ignore_weights."
-        )
-    # Arguments that change a named model, such as its depth, ask for the difference. And some
-    # published models leave out a part of their file by design.
-    is_meant = config.args or not (origin.folder or fit.missing)
-    if not problems or (is_meant and not config.weights and not fit.other_shape):
-        return [f"Not all of the pretrained weights fit. {problem}" for problem in problems]
-    name = blueprint.architecture.name
-    if fit.other_shape and (advice := _size_advice(blueprint)):
-        problems.append(advice)
-    if (held := origin.architecture) not in (None, name):
-        problems.append(f"The model folder holds a {held}; name it with model.name=.")
-    raise UserError(f"The weights do not fit {name}. " + "\n".join(problems))
-
-
-# From the `model` keys to a backbone: pretrained weights under a new head.
-
-
-# A tile's longest side, and what its sides are multiples of. 112 suits patches of 14 and of 16.
-_FREE_TILE, _FIXED_TILE = (768, 16), (448, 112)
-
-
-def download_weights(config: ModelConfig) -> None:
-    """Fill the library's download cache, so that building the model fetches nothing large."""
-    library = library_for(config)
-    config, _ = _without_adapter(config, library)
-    if config.pretrained and library.publishes_weights and not _local_weights(config, library):
-        library.describe(config, None, Origin())
-        _fetch(config, library)
-
-
-def head_kind(config: ModelConfig) -> str:
-    """`model.head_type`, or for `auto` that of the starting weights."""
-    if config.head_type != "auto":
-        return config.head_type
-    path = _local_weights(config, library_for(config))
-    head = read_origin(path).head if path else None
-    return head.kind if head else POOLED
+    @cached_property
+    def origin(self) -> Origin:
+        return read_origin(self.path) if self.path else Origin()
 
 
 def new_backbone(config: Config, classes: Sequence[str], download: bool = True) -> Backbone:
@@ -182,7 +75,7 @@ def new_backbone(config: Config, classes: Sequence[str], download: bool = True) 
         config.model,
         classes,
         config.data.image_size,
-        Path(config.cache.dir).expanduser(),
+        scratch=Path(config.cache.dir).expanduser(),
         bands=config.data.bands or (),
         adapters=config.thaw.uses_adapters,
         download=download,
@@ -203,106 +96,124 @@ def build_backbone(
 
     Without `download`, random weights stand in for those that are not local, as in a plan.
     """
-    library = library_for(config)
-    config, adapter = _without_adapter(config, library)
-    path = _local_weights(config, library)
-    origin = read_origin(path) if path else Origin()
-    nearest = replace(origin, folder=adapter or origin.folder)  # whose image processor counts
-    kind = head_kind(config)
-    inherited = origin.head if origin.head and origin.head.kind == kind else None
-    describe = partial(_describe, config, library, origin=nearest)
-    blueprint = describe(image_size)
-    whole = blueprint.preprocessing.input_size
-    if is_local(kind):
-        blueprint = _for_a_tile(blueprint, describe, config.tile_size)
+    source = _find_source(config)
+    config = source.config
+    library = source.library
+    origin = source.origin
+    num_classes = len(classes)
+    head_type = head_kind(config)
+    stored_head = origin.head if origin.head and origin.head.kind == head_type else None
+
+    # 1. Look the model up, and adapt it to the run's images.
+    blueprint = _describe(source, image_size)
+    full_size = blueprint.preprocessing.input_size
+    if is_local(head_type):
+        blueprint = _for_one_tile(blueprint, source)
     blueprint = _for_bands(blueprint, library, bands)
-    architecture, size = blueprint.architecture, blueprint.preprocessing.input_shape
-    is_published = config.pretrained and library.publishes_weights and not path
-    if path:
-        licence = local_licence(path)
-    else:
-        licence = library.licence(config) if is_published and download else None
-    if adapter:
-        licence = merged_licence(licence, adapter)
-    architecture = replace(architecture, licence=licence)
-    notes, warnings = [], list(blueprint.warnings)
+    input_shape = blueprint.preprocessing.input_shape
+    architecture = replace(blueprint.architecture, licence=_licence(source, download))
+    notes = []
+    warnings = list(blueprint.warnings)
 
-    weights: Weights | None = None
+    # 2. Build it with its starting weights, under a new classifier of the library's own.
     with OnDisk(scratch):
-        if path:
-            names = library.blank(architecture, len(classes)).state_dict().keys()
-            weights, outside = strip_prefix(unmapped(read_weights(path)), names)
-            if outside:
+        weights = None
+        if source.path:
+            weights, unused = _read_local(source.path, library.blank(architecture, num_classes))
+            if unused:
                 warnings.append(
-                    f"These weights lie beside the model's, unused:{listing(outside, 3)}"
+                    f"These weights lie beside the model's, unused:{listing(unused, 3)}"
                 )
-        elif is_published and download:
-            weights = _fetch(config, library)
-        if weights is None:
-            module, fit = library.create(architecture, len(classes)), Fit()
-        else:
-            with converting(config, blueprint):
-                module, fit = library.load(blueprint, len(classes), dict(weights))
-
-    probe = probe_model(module.eval(), size, len(classes))
-    replaced = [*probe.head, *(inherited.dropped if inherited else ())]
-    fit = fit.beyond(replaced, config.ignore_weights)
-    warnings += check_fit(fit, config, blueprint, origin)
-    if weights is not None and adapter:
+        elif source.is_published and download:
+            weights = _fetch(source)
+        module, mismatch = _instantiate(source, blueprint, num_classes, weights)
+    probe = probe_model(module.eval(), input_shape, num_classes)
+    replaced_layers = list(probe.head)
+    if stored_head:
+        replaced_layers += stored_head.dropped
+    mismatch = mismatch.excluding(replaced_layers, config.ignore_weights)
+    warnings += _check_mismatch(mismatch, source, blueprint)
+    if weights is not None and source.peft_adapter:
         with OnDisk(scratch):
-            merge_adapter(module, adapter, probe.head, partial(library.own_name, module))
-        notes.append(f"The adapter in {adapter} is merged into {config.name}.")
+            rename = partial(library.current_name, module)
+            merge_adapter(module, source.peft_adapter, probe.head, rename)
+        notes.append(f"The adapter in {source.peft_adapter} is merged into {config.name}.")
     if weights and blueprint.is_bgr:
-        warnings.append(_turn_to_rgb(module))
-    if kind != POOLED:
-        head = inherited or design_head(kind, module, probe, lay_out(module, probe, config))
+        warnings.append(_convert_to_rgb(module))
+
+    # 3. Put one of our heads in its place, if asked, and keep what an earlier run's head learned.
+    if head_type != POOLED:
+        head = stored_head or design_head(head_type, module, probe, lay_out(module, probe, config))
         if head.is_local:
-            head = replace(head, size=list(whole), tile=list(size[1:]))
-        attach_head(module, head, len(classes))
-        if inherited and weights:
+            head = replace(head, size=list(full_size), tile=list(input_shape[1:]))
+        attach_head(module, head, num_classes)
+        if stored_head and weights:
             head.inherit(module, weights)
         architecture = replace(architecture, head=head)
-        probe = probe_model(module.eval(), size, len(classes))
+        probe = probe_model(module.eval(), input_shape, num_classes)
     if weights and origin.classes:
-        notes += keep_known_rows(module, probe.head, classes, weights, origin)
-    rate = choose_rate(blueprint.family, blueprint.weights, None if weights is None else module)
+        notes.append(keep_known_rows(module, probe.head, classes, weights, origin))
+    learning_rate = default_learning_rate(blueprint, None if weights is None else module)
+
+    # 4. Add LoRA adapters.
     if adapters:
-        chosen = choose_adapters(module, lay_out(module, probe, config).stages, probe, config.lora)
-        add_adapters(module, chosen)
-        architecture = replace(architecture, adapters=chosen)
-        notes.append(f"LoRA adapters of rank {chosen.rank} on {len(chosen.layers)} layers.")
-    if adapters or origin.classes or adapter or blueprint.is_bgr:
-        probe = probe_model(module.eval(), size, len(classes))
-    if is_published and not download:
+        lora = choose_adapters(module, lay_out(module, probe, config).stages, probe, config.lora)
+        add_adapters(module, lora)
+        architecture = replace(architecture, adapters=lora)
+        notes.append(f"LoRA adapters of rank {lora.rank} on {len(lora.layers)} layers.")
+
+    # 5. Divide the finished model into stages, by a probe that has seen every change to it.
+    if adapters or origin.classes or source.peft_adapter or blueprint.is_bgr:
+        probe = probe_model(module.eval(), input_shape, num_classes)
+    if source.is_published and not download:  # the real weights will bring their statistics
         probe = replace(probe, norm_is_new=dict.fromkeys(probe.norm_is_new, False))
     layout = lay_out(module, probe, config)
     return Backbone(
         module=module,
         architecture=architecture,
-        preprocessing=replace(blueprint.preprocessing, image_size=whole),
+        preprocessing=replace(blueprint.preprocessing, image_size=full_size),
         probe=probe,
         layout=layout,
         no_decay=library.no_decay(module),
-        learning_rate=rate,
+        learning_rate=learning_rate,
         depth_decay=DEPTH_DECAY,
         notes=notes,
-        warnings=warnings + _fixed_warnings(layout.stages),
+        warnings=warnings + _fixed_layer_warnings(layout.stages),
     )
 
 
-def _without_adapter(config: ModelConfig, library: Library) -> tuple[ModelConfig, Path | None]:
-    """The base model's keys, and the folder of a peft adapter that the name or weights give."""
-    folder = None
+def download_weights(config: ModelConfig) -> None:
+    """Fill the library's download cache, so that building the model fetches nothing large."""
+    source = _find_source(config)
+    if source.is_published:
+        source.library.describe(source.config, None, Origin())
+        _fetch(source)
+
+
+def head_kind(config: ModelConfig) -> str:
+    """`model.head_type`, or for `auto` that of the starting weights."""
+    if config.head_type != "auto":
+        return config.head_type
+    path = _local_weights(config, library_for(config))
+    head = read_origin(path).head if path else None
+    return head.kind if head else POOLED
+
+
+def _find_source(config: ModelConfig) -> _WeightSource:
+    """`model.name` or `model.weights` may give a peft adapter, which leads to a base model."""
+    library = library_for(config)
+    adapter = None
     if config.pretrained and (not config.weights or library.local_folder(config)):
-        folder, base = library.adapter(config) or (None, config.name)
-        config = replace(config, name=base)
-    if not config.weights:
-        return config, folder
-    if folder := adapter_in(model_path(config.weights)):
-        if has_base_weights(folder):
-            return replace(config, weights=str(folder)), folder
-        config = replace(config, name=config.name and pinned(config.name, folder), weights=None)
-    return config, folder
+        adapter, base_name = library.adapter(config) or (None, config.name)
+        config = replace(config, name=base_name)
+    if config.weights:
+        adapter = adapter_in(model_path(config.weights))
+        if adapter and has_base_weights(adapter):
+            config = replace(config, weights=str(adapter))
+        elif adapter:
+            base_name = config.name and pinned(config.name, adapter)
+            config = replace(config, name=base_name, weights=None)
+    return _WeightSource(config, library, _local_weights(config, library), adapter)
 
 
 def _local_weights(config: ModelConfig, library: Library) -> Path | None:
@@ -311,64 +222,152 @@ def _local_weights(config: ModelConfig, library: Library) -> Path | None:
     return library.local_folder(config) if config.pretrained else None
 
 
-def _describe(
-    config: ModelConfig, library: Library, size: Size | None, origin: Origin
-) -> Blueprint:
-    stated = origin.preprocessing
-    if stated is None:
-        return library.describe(config, size, origin)
-    blueprint = library.describe(config, size or stated.image_size, origin)
-    preprocessing = replace(stated, image_size=blueprint.preprocessing.image_size)
-    return replace(blueprint, preprocessing=preprocessing, own_size=stated.input_size, warnings=())
+def _describe(source: _WeightSource, image_size: Size | None) -> Blueprint:
+    """The library's description, with the preprocessing that a model folder states instead."""
+    origin = source.origin
+    if source.peft_adapter:  # its image processor counts, and not the base model's
+        origin = replace(origin, folder=source.peft_adapter)
+    stored = origin.preprocessing
+    if stored is None:
+        return source.library.describe(source.config, image_size, origin)
+    blueprint = source.library.describe(source.config, image_size or stored.image_size, origin)
+    return replace(
+        blueprint,
+        preprocessing=replace(stored, image_size=blueprint.preprocessing.image_size),
+        pretrained_size=stored.input_size,
+        warnings=(),
+    )
 
 
-def _for_a_tile(
-    blueprint: Blueprint, describe: Callable[[Size], Blueprint], most: int | None
-) -> Blueprint:
-    """A transformer is built for one size, and its cost grows with the square of the area."""
+def _for_one_tile(blueprint: Blueprint, source: _WeightSource) -> Blueprint:
+    """A large image goes through in tiles, so the model is built for the size of one."""
     height, width = blueprint.preprocessing.input_size
-    if max(height, width) <= (most or _FIXED_TILE[0]):
+    max_side = source.config.tile_size or _TRANSFORMER_MAX_TILE
+    if max(height, width) <= max_side:
         return blueprint
-    is_fixed = describe(most or _FIXED_TILE[0]).architecture != blueprint.architecture
-    # Some take any size, but only in whole patches.
-    is_fixed |= bool(np.max(blueprint.architecture.args.get("patch_size") or 0) > 8)
-    usual, step = _FIXED_TILE if is_fixed else _FREE_TILE
-    return describe((tile_side(height, most or usual, step), tile_side(width, most or usual, step)))
+    # Most transformers are built for one size. Some take any, but only in whole patches.
+    depends_on_size = _describe(source, max_side).architecture != blueprint.architecture
+    patch_size = np.max(blueprint.architecture.args.get("patch_size") or 0)
+    if depends_on_size or patch_size > 8:
+        step = _TRANSFORMER_TILE_STEP
+    else:
+        step = _CONVNET_TILE_STEP
+        max_side = source.config.tile_size or _CONVNET_MAX_TILE
+    return _describe(source, (tile_side(height, max_side, step), tile_side(width, max_side, step)))
 
 
 def _for_bands(blueprint: Blueprint, library: Library, bands: Sequence[int]) -> Blueprint:
-    own, channels = blueprint.preprocessing, channels_for(bands)
+    channels = channels_for(bands)
     preprocessing = replace(
-        own, bands=tuple(bands), mean=own.mean[:channels], std=own.std[:channels]
+        blueprint.preprocessing,
+        bands=tuple(bands),
+        mean=blueprint.preprocessing.mean[:channels],
+        std=blueprint.preprocessing.std[:channels],
     )
     args = library.with_channels(blueprint.architecture.args, channels)
     architecture = replace(blueprint.architecture, args=args)
     return replace(blueprint, architecture=architecture, preprocessing=preprocessing)
 
 
-def _turn_to_rgb(module: nn.Module) -> str:
-    if not (first := first_convolution(module)):
-        raise UserError("The weights expect BGR, and the model has no first convolution to turn.")
-    weight = first.weight.data
-    first.weight.data = torch.cat([weight[:, :3].flip(1), weight[:, 3:]], 1)
-    return (
-        "The checkpoint's channel order is BGR, and this model is turned to take RGB. Serve it "
-        "with the image processor in its own folder, as the checkpoint's would swap its colours."
-    )
+def _licence(source: _WeightSource, download: bool) -> str | None:
+    licence = None
+    if source.path:
+        licence = local_licence(source.path)
+    elif source.is_published and download:
+        licence = source.library.licence(source.config)
+    if source.peft_adapter:
+        return merged_licence(licence, source.peft_adapter)
+    return licence
 
 
-def _fetch(config: ModelConfig, library: Library) -> Weights:
-    problem = f"Cannot get the pretrained weights of {config.name}"
+def _read_local(path: Path, blank_model: nn.Module) -> tuple[Weights, list[str]]:
+    """The model's weights in this file or folder, and the names of any others in it."""
+    weights = unmapped(read_weights(path))
+    return strip_prefix(weights, blank_model.state_dict().keys())
+
+
+def _fetch(source: _WeightSource) -> Weights:
+    problem = f"Cannot get the pretrained weights of {source.config.name}"
     advice = (
         "Check the network, or name a local file with model.weights=, or ask for a random start "
         "with model.pretrained=false."
     )
     # The hub clients' errors share no narrower base class.
     with as_user_error(problem, Exception, advice=advice):
-        return library.fetch(config)
+        return source.library.fetch(source.config)
 
 
-def _fixed_warnings(stages: Sequence[Stage]) -> list[str]:
+def _instantiate(
+    source: _WeightSource, blueprint: Blueprint, num_classes: int, weights: Weights | None
+) -> tuple[nn.Module, Mismatch]:
+    if weights is None:
+        return source.library.create(blueprint.architecture, num_classes), Mismatch()
+    file = source.config.weights or "The published file"
+    # A library's conversion can fail in any way on foreign weights.
+    with as_user_error(
+        f"{file} does not fit {blueprint.architecture.name}",
+        Exception,
+        advice=_size_advice(blueprint),
+        unless=(OSError, MemoryError, torch.OutOfMemoryError),
+    ):
+        return source.library.load(blueprint, num_classes, dict(weights))
+
+
+def _check_mismatch(mismatch: Mismatch, source: _WeightSource, blueprint: Blueprint) -> list[str]:
+    """Returns warnings for a mismatch that is intended, and raises for any other."""
+    problems = []
+    unloaded = mismatch.missing + mismatch.wrong_shape
+    if unloaded:
+        problems.append(
+            "These are missing or have another shape, and would start at random:"
+            + listing(unloaded, 5)
+        )
+    if mismatch.unexpected:
+        problems.append(
+            f"The model has no place for these weights:{listing(mismatch.unexpected, 5)}\n"
+            "If they may be dropped, name them in model.ignore_weights."
+        )
+    if not problems:
+        return []
+
+    # Arguments that change a named model, such as its depth, ask for the difference. And some
+    # published models leave out a part of their file by design.
+    is_intended = source.config.args or not (source.origin.folder or mismatch.missing)
+    if is_intended and not source.config.weights and not mismatch.wrong_shape:
+        return [f"Not all of the pretrained weights fit. {problem}" for problem in problems]
+
+    name = blueprint.architecture.name
+    advice = _size_advice(blueprint)
+    if mismatch.wrong_shape and advice:
+        problems.append(advice)
+    stored_name = source.origin.architecture
+    if stored_name not in (None, name):
+        problems.append(f"The model folder holds a {stored_name}; name it with model.name=.")
+    raise UserError(f"The weights do not fit {name}. " + "\n".join(problems))
+
+
+def _size_advice(blueprint: Blueprint) -> str:
+    if blueprint.preprocessing.input_size == blueprint.pretrained_size:
+        return ""
+    height, width = blueprint.pretrained_size
+    size = height if height == width else f"[{height},{width}]"
+    return f"Some models take only the size that they were trained at: try data.image_size={size}."
+
+
+def _convert_to_rgb(module: nn.Module) -> str:
+    """Reverse the colour channels of the first filters. Returns a warning that says so."""
+    convolution = first_convolution(module)
+    if convolution is None:
+        raise UserError("The weights expect BGR, and the model has no first convolution to turn.")
+    weight = convolution.weight.data
+    convolution.weight.data = torch.cat([weight[:, :3].flip(1), weight[:, 3:]], 1)
+    return (
+        "The checkpoint's channel order is BGR, and this model is turned to take RGB. Serve it "
+        "with the image processor in its own folder, as the checkpoint's would swap its colours."
+    )
+
+
+def _fixed_layer_warnings(stages: Sequence[Stage]) -> list[str]:
     """A fixed table is the model's design. A fixed layer may be a habit that defeats thawing."""
     fixed = [name for stage in stages for name in stage.parameters if name in stage.fixed]
     if not any(name.endswith(".weight") for name in fixed):

@@ -22,18 +22,7 @@ from finetune_app.core.files import FORMAT_VERSION, replacing
 
 Weights = dict[str, torch.Tensor]
 
-_LARGE_BYTES = 1 << 17
-
-
-def _is_large(value: object) -> bool:
-    is_plain = type(value) in (torch.Tensor, nn.Parameter)
-    if not (is_plain and isinstance(value, torch.Tensor) and value.layout == torch.strided):
-        return False
-    return value.device.type == "cpu" and value.nbytes >= _LARGE_BYTES
-
-
-def _address(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+_MIN_MAPPED_BYTES = 128 * 1024  # a smaller tensor is not worth a mapping
 
 
 class OnDisk(TorchFunctionMode):
@@ -51,20 +40,24 @@ class OnDisk(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        result = func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
         if not _is_large(result) or result.requires_grad:
             return result
         storage = result.untyped_storage()
-        inputs = filter(_is_large, (*args, *(kwargs or {}).values()))
         is_mapped = not storage.resizable()
-        if is_mapped or result._base is not None or storage.data_ptr() in map(_address, inputs):
+        is_view = result._base is not None
+        if is_mapped or is_view:
             return result
-        mapped = self._map(storage.nbytes())
+        for argument in (*args, *kwargs.values()):
+            if _is_large(argument) and _address(argument) == storage.data_ptr():
+                return result  # not new, as after an operation in place
+        mapped = self._new_storage(storage.nbytes())
         if func not in (torch.empty, torch.empty_like):
             mapped.copy_(storage)
         return result.set_(mapped, result.storage_offset(), result.shape, result.stride())
 
-    def _map(self, size: int) -> Any:
+    def _new_storage(self, size: int) -> Any:
         with tempfile.NamedTemporaryFile(dir=self._folder, prefix=".partial-") as file:
             if hasattr(os, "posix_fallocate"):  # else a full disk shows as SIGBUS, and later
                 try:
@@ -74,62 +67,60 @@ class OnDisk(TorchFunctionMode):
             return torch.UntypedStorage.from_file(file.name, shared=True, nbytes=size)
 
 
-class _Blanks(TorchFunctionMode):
-    """Gives large parameters untouched pages, and skips every write to them."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._blanks: dict[int, torch.Tensor] = {}  # held, so that no address is used twice
-
-    def _blank_like(self, tensor: torch.Tensor) -> torch.Tensor:
-        pages = mmap.mmap(-1, tensor.nbytes, flags=mmap.MAP_PRIVATE)
-        blank = torch.frombuffer(pages, dtype=tensor.dtype).view(tensor.shape)
-        return self._blanks.setdefault(_address(blank), blank)
-
-    def take(self, _module: nn.Module, _name: str, parameter: nn.Parameter) -> None:
-        if _is_large(parameter) and _address(parameter) not in self._blanks:
-            parameter.data = self._blank_like(parameter)
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        target: Any = args[0] if args else (kwargs or {}).get("tensor")
-        if _is_large(target) and _address(target) in self._blanks:
-            name = getattr(func, "__name__", "")
-            if name == "clone":  # as when a constructor deep-copies one layer into many
-                return self._blank_like(target)
-            if name.endswith("_") and not name.endswith("__") and name != "requires_grad_":
-                return target
-        return func(*args, **(kwargs or {}))
-
-
 @contextmanager
 def blank_weights() -> Iterator[None]:
     """Build a model whose weights are about to be assigned, at no cost in memory.
 
     The meta device would not do: libraries leave the buffers that no file stores unset there.
     """
-    blanks = _Blanks()
-    # The discarded random start should not move the caller's generator.
+    mode = _BlankParameters()
     with (
-        torch.random.fork_rng([]),
-        register_module_parameter_registration_hook(blanks.take),
-        blanks,
+        torch.random.fork_rng([]),  # the discarded random start must not move the generator
+        register_module_parameter_registration_hook(mode.on_new_parameter),
+        mode,
     ):
         yield
 
 
+class _BlankParameters(TorchFunctionMode):
+    """Gives large parameters untouched pages, and skips every write to them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._blanks: dict[int, torch.Tensor] = {}  # held, so that no address is used twice
+
+    def on_new_parameter(self, _module: nn.Module, _name: str, parameter: nn.Parameter) -> None:
+        if _is_large(parameter) and _address(parameter) not in self._blanks:
+            parameter.data = self._blank_like(parameter)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        target = args[0] if args else kwargs.get("tensor")  # nn.init passes it by keyword
+        if _is_large(target) and _address(target) in self._blanks:
+            name = getattr(func, "__name__", "")
+            if name == "clone":  # as when a constructor deep-copies one layer into many
+                return self._blank_like(target)
+            is_in_place = name.endswith("_") and not name.endswith("__")
+            if is_in_place and name != "requires_grad_":
+                return target
+        return func(*args, **kwargs)
+
+    def _blank_like(self, tensor: torch.Tensor) -> torch.Tensor:
+        pages = mmap.mmap(-1, tensor.nbytes, flags=mmap.MAP_PRIVATE)
+        blank = torch.frombuffer(pages, dtype=tensor.dtype).view(tensor.shape)
+        return self._blanks.setdefault(_address(blank), blank)
+
+
 def assign_weights(module: nn.Module, weights: Mapping[str, torch.Tensor]) -> None:
     """Point the parameters at these tensors. Unlike torch's `assign`, this keeps tied ones tied."""
-    fitting = {
-        name: parameter
-        for name, parameter in module.named_parameters(remove_duplicate=False)
-        if name in weights and not is_lazy(parameter) and weights[name].shape == parameter.shape
-    }
-    for name, parameter in fitting.items():
-        parameter.data = weights[name].to(parameter.dtype)
+    state: Any = OrderedDict(weights)
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        if name in weights and not is_lazy(parameter) and weights[name].shape == parameter.shape:
+            parameter.data = weights[name].to(parameter.dtype)
+            state[name] = parameter
     # torch then checks the names and copies the rest. Copying a tensor onto itself writes nothing.
-    state: Any = OrderedDict({**weights, **fitting})
     state._metadata = getattr(module.state_dict(), "_metadata", None)  # the modules' versions
     module.load_state_dict(state)
 
@@ -142,25 +133,37 @@ def unmapped(weights: Weights) -> Weights:
 def structural_copy(module: nn.Module) -> nn.Module:
     """A copy with modules, buffers and requires_grad flags of its own, on the same weights."""
     shared = {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in module.parameters()}
-    return copy.deepcopy(module, shared)
+    return copy.deepcopy(module, memo=shared)
 
 
 def save_weights(path: Path, weights: Mapping[str, torch.Tensor]) -> None:
     """Write a safetensors file straight from the tensors' own memory."""
-    tensors, addresses = {}, set()
+    tensors = {}
+    addresses = set()
     with OnDisk(path.parent):
         for name, tensor in weights.items():
             # safetensors refuses tensors that share memory, as tied weights do.
-            is_part = tensor.nbytes != tensor.untyped_storage().nbytes()
-            if _address(tensor) in addresses or is_part or not tensor.is_contiguous():
+            is_slice = tensor.nbytes != tensor.untyped_storage().nbytes()
+            if _address(tensor) in addresses or is_slice or not tensor.is_contiguous():
                 tensor = tensor.detach().clone(memory_format=torch.contiguous_format)
             addresses.add(_address(tensor))
             tensors[name] = tensor
     with replacing(path) as scratch:
         scratch.touch()
-        mode = scratch.stat().st_mode  # safetensors would leave the file private
+        permissions = scratch.stat().st_mode  # safetensors would leave the file private
         try:
             save_file(tensors, scratch, {"format": "pt", "format_version": str(FORMAT_VERSION)})
         except SafetensorError as error:
             raise OSError(f"Cannot write {path}: {error}") from error
-        scratch.chmod(mode)
+        scratch.chmod(permissions)
+
+
+def _is_large(value: Any) -> bool:
+    """Whether this is a plain, dense tensor on the CPU that is worth mapping."""
+    if type(value) not in (torch.Tensor, nn.Parameter) or value.layout != torch.strided:
+        return False
+    return value.device.type == "cpu" and value.nbytes >= _MIN_MAPPED_BYTES
+
+
+def _address(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()

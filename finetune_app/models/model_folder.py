@@ -24,8 +24,8 @@ from finetune_app.tasks.registry import stored_task
 from finetune_app.tasks.task import Task
 
 WEIGHTS = "model.safetensors"
-# What the model knows of its training set. No image can be rebuilt from it.
-SEEN = "seen.npz"
+SEEN = "seen.npz"  # what the model knows of its training set. No image can be rebuilt from it
+_DAMAGED_FOLDER_ERRORS = (KeyError, TypeError, RuntimeError, SafetensorError, BadZipFile)
 
 
 @dataclass(frozen=True)
@@ -48,18 +48,20 @@ def write_model(
     seen: Mapping[str, Any] | None = None,
 ) -> None:
     """`weights` is the state dict of the run's module. Each file is replaced in one step."""
-    library, head = library_named(architecture.library), architecture.head
+    library = library_named(architecture.library)
     with OnDisk(folder), torch.no_grad():
         if architecture.adapters:
             weights = merge_adapters(weights, architecture.adapters)
-        if not head:
+        if not architecture.head:
             weights = library.export_weights(architecture, len(classes), dict(weights))
     save_weights(folder / WEIGHTS, weights)
     with replacing(folder / SEEN) as scratch:
-        np.savez(scratch, **seen or {})
-    files = library.export_files(architecture, preprocessing, list(classes), task.get("name"))
-    if head:  # the library alone cannot build this model, so nothing may invite it to
-        files = {CONFIG: {"head": asdict(head)}}
+        np.savez(scratch, **(seen or {}))
+
+    if architecture.head:  # the library alone cannot build this model, so nothing may invite it to
+        files = {CONFIG: {"head": asdict(architecture.head)}}
+    else:
+        files = library.export_files(architecture, preprocessing, list(classes), task.get("name"))
     config = files.pop(CONFIG, {}) | {
         "library": architecture.library,
         "architecture": architecture.name,
@@ -75,16 +77,6 @@ def write_model(
     write_record(folder / CONFIG, config)
 
 
-def read_seen(path: str | Path) -> Seen:
-    """What the model with this folder or file has seen. Nothing is known of others' models."""
-    path = model_path(path)
-    file = (path.parent if path.name == WEIGHTS else path) / SEEN
-    if not file.is_file():
-        return Seen()
-    with as_user_error(f"Cannot read {file}", BadZipFile, ValueError):
-        return Seen.from_arrays(np.load(file))
-
-
 def read_model(path: str | Path, trust_code: bool = False, mapped: bool = False) -> Classifier:
     """`path` is a model folder, or the run folder that holds one.
 
@@ -95,11 +87,17 @@ def read_model(path: str | Path, trust_code: bool = False, mapped: bool = False)
         if not (folder / name).is_file():
             raise UserError(f"{folder} is not a model folder: it has no {name}.")
     config = read_record(folder / CONFIG)
-    damage = KeyError, TypeError, RuntimeError, SafetensorError, BadZipFile
-    with as_user_error(f"Cannot load the model in {folder}", *damage):
-        named = {"name": config["architecture"], "args": config["model_args"], "adapters": None}
-        architecture = Architecture.from_record(config | named)
-        library, classes = library_named(architecture.library), config["classes"]
+    with as_user_error(f"Cannot load the model in {folder}", *_DAMAGED_FOLDER_ERRORS):
+        architecture = Architecture.from_record(
+            {
+                "name": config["architecture"],
+                "args": config["model_args"],
+                "library": config["library"],
+                "head": config.get("head"),
+            }
+        )
+        library = library_named(architecture.library)
+        classes = config["classes"]
         if not trust_code:
             library.refuse_code(architecture, folder)
         preprocessing = Preprocessing.from_record(config["preprocessing"])
@@ -108,3 +106,13 @@ def read_model(path: str | Path, trust_code: bool = False, mapped: bool = False)
         seen = dict(np.load(folder / SEEN)) if (folder / SEEN).exists() else {}
     task = stored_task(config.get("task", {}), classes)
     return Classifier(module.eval(), task, preprocessing, seen)
+
+
+def read_seen(path: str | Path) -> Seen:
+    """What the model with this folder or file has seen. Nothing is known of others' models."""
+    path = model_path(path)
+    folder = path.parent if path.name == WEIGHTS else path
+    if not (folder / SEEN).is_file():
+        return Seen()
+    with as_user_error(f"Cannot read {folder / SEEN}", BadZipFile, ValueError):
+        return Seen.from_arrays(np.load(folder / SEEN))

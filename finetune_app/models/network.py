@@ -1,4 +1,4 @@
-"""An image's features: the input of the head's layer."""
+"""Run a part of a model: from or up to a cut between its stages, or for its head's inputs."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -13,10 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from finetune_app.models.heads.head import HEAD
 
-# The module that the engines wrap: a backbone that can also start and stop at a cut.
-
-
-PREFIX = "backbone."
+PREFIX = "backbone."  # of a parameter's name in a `Network`
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,28 +30,12 @@ class Cut:
     signature: str = ""  # of the activations for a fixed image, so it follows the trunk's code
 
 
-class _Reached(Exception):
-    """Carries the activations at the cut out of the forward pass."""
-
-
-class _StandIn:
-    """Takes a module's place for one forward pass, so that none of its FSDP hooks fire."""
-
-    def __init__(self, module: nn.Module, call: Callable[..., Any]) -> None:
-        self._module, self._call = module, call
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(self._module, *args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
-
-
 class Network(nn.Module):
-    """Runs the backbone's own forward pass from `start` to `stop`. None is the image or the logits.
+    """The module that the engines wrap. It runs the backbone's own forward pass between two cuts.
 
-    Below `start`, modules are skipped and return NaN for one image, so whatever joins them costs
-    next to nothing, and a value that got around the cut could not pass unnoticed.
+    With no `start` it takes images, and with no `stop` it gives logits. Below `start`, modules are
+    skipped and return NaN for one image. So whatever joins them costs next to nothing, and a value
+    that got around the cut could not pass unnoticed.
     """
 
     def __init__(self, backbone: nn.Module) -> None:
@@ -63,101 +44,121 @@ class Network(nn.Module):
         self.start: Cut | None = None
         self.stop: Cut | None = None
         self._originals = dict(backbone.named_modules())  # FSDP1 changes the paths to them
-        self._unknowns: dict[tuple[Cut, torch.device], tuple[torch.Tensor, dict[str, Any]]] = {}
+        self._placeholder_cache: dict[tuple[Cut, torch.device], Any] = {}
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         if self.start and self.start.module == HEAD:  # nothing else would run but stand-ins
-            logits: torch.Tensor = getattr(self.backbone, HEAD)(inputs)
-            return logits
-        calls: dict[str, Callable[..., Any]] = {}
+            return getattr(self.backbone, HEAD)(inputs)
+
+        overrides: dict[str, Callable[..., Any]] = {}
         if self.start:
-            image, skipped = self._unknown(self.start, inputs.device)
-            calls, inputs = _calls_from(self.start.module, skipped, inputs), image.detach()
+            image, skipped = self._placeholders(self.start, inputs.device)
+            overrides = _skip_until(self.start.module, skipped, activations=inputs)
+            inputs = image.detach()
         if self.stop:
-            calls[self.stop.module] = _leave
+            overrides[self.stop.module] = _stop
+
         replaced = []
         try:
-            for name, call in calls.items():
+            for name, override in overrides.items():
                 parent, _, child = name.rpartition(".")
                 children: dict[str, Any] = self._originals[parent]._modules
                 replaced.append((children, child, children[child]))
-                children[child] = _StandIn(children[child], call)
-            outputs: torch.Tensor = self.backbone(inputs)
-        except _Reached as reached:
-            activations: torch.Tensor = reached.args[0]
-            return activations
+                children[child] = _StandIn(children[child], override)
+            logits = self.backbone(inputs)
+        except _ReachedCut as reached:
+            return reached.args[0]
         finally:
             for children, child, module in replaced:
                 children[child] = module
         if self.stop:
             raise RuntimeError(f"the forward pass left out {self.stop.module}")
-        return outputs
+        return logits
 
-    def _unknown(self, cut: Cut, device: torch.device) -> tuple[torch.Tensor, dict[str, Any]]:
-        """The image and the skipped outputs, made once, as each would cost a step a kernel."""
+    def _placeholders(self, cut: Cut, device: torch.device) -> tuple[torch.Tensor, dict[str, Any]]:
+        """NaN for the image and the skipped outputs. Made once, as each would cost a kernel."""
 
         def fill(like: torch.Tensor) -> torch.Tensor:
-            return torch.full_like(
-                like, torch.nan if like.is_floating_point() else 0, device=device
-            )
+            value = torch.nan if like.is_floating_point() else 0
+            return torch.full_like(like, value, device=device)
 
-        if (cut, device) not in self._unknowns:
-            made = tree_map_only(torch.Tensor, fill, (cut.image, dict(cut.skipped)))
-            self._unknowns = {(cut, device): made}
-        return self._unknowns[cut, device]
-
-
-def _leave(_module: nn.Module, activations: torch.Tensor, *_: Any, **__: Any) -> None:
-    raise _Reached(activations)
+        if (cut, device) not in self._placeholder_cache:
+            filled = tree_map_only(torch.Tensor, fill, (cut.image, dict(cut.skipped)))
+            self._placeholder_cache = {(cut, device): filled}
+        return self._placeholder_cache[cut, device]
 
 
-def _calls_from(
+class _StandIn:
+    """Takes a module's place for one forward pass, so that none of its FSDP hooks fire."""
+
+    def __init__(self, module: nn.Module, override: Callable[..., Any]) -> None:
+        self._module = module
+        self._override = override
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._override(self._module, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+class _ReachedCut(Exception):
+    """Carries the activations at the cut out of the forward pass."""
+
+
+def _stop(_module: nn.Module, activations: torch.Tensor, *_: Any, **__: Any) -> None:
+    raise _ReachedCut(activations)
+
+
+def _skip_until(
     start: str, skipped: Mapping[str, Any], activations: torch.Tensor
 ) -> dict[str, Callable[..., Any]]:
-    """A module that runs again above the cut runs as usual there."""
-    below = True
+    """Overrides that skip the modules below `start`, and hand that one the activations.
 
-    def skip(outputs: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if not below:
+    A module that runs again above the cut runs as usual there.
+    """
+    is_below_cut = True
+
+    def skip(placeholder: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not is_below_cut:
             return module(*args, **kwargs)
-        if isinstance(outputs, torch.Tensor):  # far quicker than the general way
-            return outputs.detach()  # a new view, which the model may reshape in place
-        return tree_map_only(torch.Tensor, torch.Tensor.detach, outputs)
+        if isinstance(placeholder, torch.Tensor):  # far quicker than the general way
+            return placeholder.detach()  # a new view, which the model may reshape in place
+        return tree_map_only(torch.Tensor, torch.Tensor.detach, placeholder)
 
     def enter(module: nn.Module, first: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        nonlocal below
-        first, below = activations if below else first, False
+        nonlocal is_below_cut
+        if is_below_cut:
+            first = activations
+            is_below_cut = False
         return module(first, *args, **kwargs)
 
-    return {name: partial(skip, found) for name, found in skipped.items()} | {start: enter}
+    return {name: partial(skip, output) for name, output in skipped.items()} | {start: enter}
 
 
-# An image's features: the input of the head's layer.
+@contextmanager
+def head_inputs(layer: nn.Module) -> Iterator[Callable[[], torch.Tensor]]:
+    """Yields a function for the last pass's (N, D) features, averaged over positions or tokens."""
+
+    def pop_features() -> torch.Tensor:
+        features = captured.pop().float()
+        if isinstance(layer, nn.Linear):  # channels come last
+            features = features.movedim(-1, 1)
+        return features.reshape(*features.shape[:2], -1).mean(2)
+
+    with layer_inputs(layer) as captured:
+        yield pop_features
 
 
 @contextmanager
 def layer_inputs(layer: nn.Module) -> Iterator[list[torch.Tensor]]:
     """Yields a list that holds the layer's input in this thread's last pass."""
-    seen: list[torch.Tensor] = []
+    captured: list[torch.Tensor] = []
     thread = threading.get_ident()
 
-    def keep(_: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+    def capture(_: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
         if threading.get_ident() == thread:  # a server's threads share one model
-            seen[:] = inputs[:1]
+            captured[:] = inputs[:1]
 
-    with layer.register_forward_pre_hook(keep):
-        yield seen
-
-
-@contextmanager
-def head_inputs(layer: nn.Module) -> Iterator[Callable[[], torch.Tensor]]:
-    """Yields what gives the last pass's (N, D) features, averaged over any positions or tokens."""
-
-    def taken() -> torch.Tensor:
-        found = seen.pop().float()
-        if isinstance(layer, nn.Linear):  # channels come last
-            found = found.movedim(-1, 1)
-        return found.reshape(*found.shape[:2], -1).mean(2)
-
-    with layer_inputs(layer) as seen:
-        yield taken
+    with layer.register_forward_pre_hook(capture):
+        yield captured

@@ -1,8 +1,7 @@
-"""The licence of stored weights: what lies beside them says it, and never their architecture."""
+"""What is known about stored weights: their architecture, classes, preprocessing and licence."""
 
 import json
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,13 @@ from finetune_app.models.peft_adapters import adapter_in
 from finetune_app.models.weights import FILE_NAMES
 from finetune_app.tasks.registry import stored_task
 
-# What it takes to build a model again, without its weights.
+CONFIG = "config.json"
+CARD = "README.md"
+# The part of a timm `pretrained_cfg` that is about images.
+TIMM_KEYS = ("input_size", "mean", "std", "interpolation", "crop_pct", "crop_mode")
+
+_DEFAULT_MODEL_NAMES = (None, "auto", "resnet18.a1_in1k")  # what the configs give if none is typed
+_MAX_CLASSES_LISTED = 10
 
 
 @dataclass(frozen=True)
@@ -37,11 +42,11 @@ class Adapters:
 
 @dataclass(frozen=True)
 class Architecture:
-    """A library's name for a network, with its constructor's arguments."""
+    """What it takes to build a model again, without its weights."""
 
     library: str
     name: str
-    args: dict[str, Any]
+    args: dict[str, Any]  # for the library's constructor
     adapters: Adapters | None = None
     licence: str | None = None  # of the starting weights, in the hub's spelling
     head: Head | None = None  # None is the library's own
@@ -49,35 +54,60 @@ class Architecture:
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Architecture":
         """The reverse of `asdict`, with the secrets that the environment still holds."""
-        adapters = record.get("adapters") and Adapters(**record["adapters"])
-        args, head = restored(record["args"]), stored_head(record.get("head"))
-        return cls(record["library"], record["name"], args, adapters, record.get("licence"), head)
+        adapters = record.get("adapters")
+        return cls(
+            library=record["library"],
+            name=record["name"],
+            args=restored(record["args"]),
+            adapters=Adapters(**adapters) if adapters else None,
+            licence=record.get("licence"),
+            head=stored_head(record.get("head")),
+        )
 
     def without_secrets(self) -> "Architecture":
-        """Only the user's own constructor takes any. A library's `mask_token` is none."""
-        return replace(self, args=hidden(self.args)) if self.library == "custom" else self
-
-
-# What a model folder says about the weights that a run starts from.
-
-
-CONFIG = "config.json"
-TIMM_KEYS = ("input_size", "mean", "std", "interpolation", "crop_pct", "crop_mode")
-_MOST_NAMED = 10
-_UNNAMED = (None, "auto", "resnet18.a1_in1k")  # what the configs give when no model is typed
+        """Only the user's own constructor takes secrets. A library's `mask_token` is not one."""
+        if self.library != "custom":
+            return self
+        return replace(self, args=hidden(self.args))
 
 
 @dataclass(frozen=True)
 class Origin:
-    """What is known about stored weights. Of a bare file, nothing is."""
+    """What the config.json beside stored weights says. Of a bare file, nothing is known."""
 
     folder: Path | None = None
     architecture: str | None = None
     classes: list[str] = field(default_factory=list)  # only in a folder that a run wrote
     preprocessing: Preprocessing | None = None
     task: dict[str, Any] = field(default_factory=dict)
-    licence: str | None = None  # by config.json
+    licence: str | None = None
     head: Head | None = None
+
+
+def read_origin(path: Path) -> Origin:
+    folder = _folder_of(path)
+    if not (folder / CONFIG).is_file():
+        return Origin()
+    with as_user_error(f"Cannot read {folder / CONFIG}", ValueError, KeyError, TypeError):
+        config = json.loads((folder / CONFIG).read_bytes())
+        if "format_version" in config:  # a run wrote it
+            return Origin(
+                folder,
+                preprocessing=Preprocessing.from_record(config["preprocessing"]),
+                classes=config["classes"],
+                architecture=config["architecture"],
+                task=config.get("task", {}),
+                licence=config.get("license"),
+                head=stored_head(config.get("head")),
+            )
+        if "pretrained_cfg" in config:  # timm wrote it
+            return Origin(
+                folder,
+                architecture=config["architecture"],
+                preprocessing=timm_preprocessing(config["pretrained_cfg"]),
+                licence=config["pretrained_cfg"].get("license"),
+            )
+    return Origin(folder)
 
 
 def model_path(path: str | Path) -> Path:
@@ -86,49 +116,43 @@ def model_path(path: str | Path) -> Path:
     return path / "model" if (path / "model" / CONFIG).is_file() else path
 
 
-def read_origin(path: Path) -> Origin:
-    folder = path.parent if path.name in FILE_NAMES else path
-    if not (folder / CONFIG).is_file():
-        return Origin()
-    with as_user_error(f"Cannot read {folder / CONFIG}", ValueError, KeyError, TypeError):
-        config = json.loads((folder / CONFIG).read_bytes())
-        if "format_version" in config:
-            preprocessing = Preprocessing.from_record(config["preprocessing"])
-            kept = config["classes"], preprocessing, config.get("task", {}), config.get("license")
-            return Origin(folder, config["architecture"], *kept, stored_head(config.get("head")))
-        if "pretrained_cfg" in config:
-            published = config["pretrained_cfg"]
-            licence = published.get("license")
-            return Origin(folder, config["architecture"], [], from_timm(published), licence=licence)
-    return Origin(folder)
+def _folder_of(path: Path) -> Path:
+    """A folder's config and card are about the folder's own weights, and no other file in it."""
+    return path.parent if path.name in FILE_NAMES else path
+
+
+def timm_preprocessing(pretrained_cfg: dict[str, Any]) -> Preprocessing:
+    stated = {key: pretrained_cfg[key] for key in TIMM_KEYS if pretrained_cfg.get(key) is not None}
+    return Preprocessing.from_record(Preprocessing().to_record() | stated)
 
 
 def backbone_of_weights(model: ModelConfig) -> dict[str, Any]:
     """The `model` keys that build what a run wrote to `model.weights`, unless others were given."""
-    path = model_path(model.weights or "")
-    if not model.weights or model._target_ or model.args or model.name not in _UNNAMED:
+    names_a_model = model._target_ or model.args or model.name not in _DEFAULT_MODEL_NAMES
+    if not model.weights or names_a_model:
         return {}
+    path = model_path(model.weights)
     if adapter := adapter_in(path):
         return {"model.library": "huggingface", "model.name": str(adapter)}
-    if not (origin := read_origin(path)).folder or not origin.classes:
+    origin = read_origin(path)
+    if not origin.folder or not origin.classes:
         return {}
+
     stored = read_record(origin.folder / CONFIG)
-    library, name = stored["library"], stored["architecture"]
-    # The image size is the run's to choose.
-    args = {k: v for k, v in stored["model_args"].items() if k not in ("img_size", "image_size")}
+    library = stored["library"]
+    name = stored["architecture"]
+    args = stored["model_args"]
     if library == "huggingface":
         return {"model.library": library, "model.name": str(origin.folder)}
-    if library != "custom":
-        return {"model.library": library, "model.name": name, "model.args": args}
-    if needs_trust(name, "torch.nn.Module", [origin.folder, Path(model.weights)]):
-        raise UserError(f"{path} is built by {name}. If you trust it, add model._target_={name}.")
-    return {"model._target_": name, "model.args": stored["model_args"]}
-
-
-def from_timm(record: dict[str, Any]) -> Preprocessing:
-    """The part of a timm `pretrained_cfg` that is about images."""
-    stated = {key: record[key] for key in TIMM_KEYS if record.get(key) is not None}
-    return Preprocessing.from_record(Preprocessing().to_record() | stated)
+    if library == "custom":
+        if needs_trust(name, "torch.nn.Module", [origin.folder, Path(model.weights)]):
+            raise UserError(
+                f"{path} is built by {name}. If you trust it, add model._target_={name}."
+            )
+        return {"model._target_": name, "model.args": args}
+    # The image size is the run's to choose.
+    args = {key: value for key, value in args.items() if key not in ("img_size", "image_size")}
+    return {"model.library": library, "model.name": name, "model.args": args}
 
 
 @torch.no_grad()
@@ -138,60 +162,67 @@ def keep_known_rows(
     classes: Sequence[str],
     weights: Weights,
     origin: Origin,
-) -> list[str]:
+) -> str:
     """Copy the head's rows for the classes that `weights` knew. Returns a note on what it did."""
-    known = origin.classes
-    old_row = {name: row for row, name in enumerate(known)}
-    kept = [row for row, name in enumerate(classes) if name in old_row]
-    own = {
-        name: parameter
-        for layer in head
-        for name, parameter in module.get_submodule(layer).named_parameters(layer, recurse=False)
-        if parameter.shape[:1] == (len(classes),)
-    }
-    fits = (k in weights and weights[k].shape == (len(known), *p.shape[1:]) for k, p in own.items())
-    if not (kept and own and all(fits)):
-        return [f"The head is new, and the model folder's classes are dropped: {_named(known)}."]
-    trained = stored_task(origin.task, known).undo_export(weights, head)
-    rows = [old_row[classes[row]] for row in kept]
-    for name, parameter in own.items():
-        parameter[kept] = trained[name][rows].to(parameter.dtype)
-    new, dropped = [c for c in classes if c not in old_row], sorted(set(known) - set(classes))
-    return [
-        f"The head keeps its rows for {len(kept)} known class(es): "
-        f"{_named([classes[row] for row in kept])}. New: {_named(new)}. Dropped: {_named(dropped)}."
-    ]
+    old_row_of = {name: row for row, name in enumerate(origin.classes)}
+    new_rows = [row for row, name in enumerate(classes) if name in old_row_of]
+    kept = [classes[row] for row in new_rows]
+    old_rows = [old_row_of[name] for name in kept]
+
+    per_class = {}
+    for layer in head:
+        for name, parameter in module.get_submodule(layer).named_parameters(layer, recurse=False):
+            if parameter.shape[:1] == (len(classes),):
+                per_class[name] = parameter
+    is_same_head = all(
+        name in weights and weights[name].shape == (len(origin.classes), *parameter.shape[1:])
+        for name, parameter in per_class.items()
+    )
+    if not (kept and per_class and is_same_head):
+        old_classes = _listed(origin.classes)
+        return f"The head is new, and the model folder's classes are dropped: {old_classes}."
+
+    trained = stored_task(origin.task, origin.classes).undo_export(weights, head)
+    for name, parameter in per_class.items():
+        parameter[new_rows] = trained[name][old_rows].to(parameter.dtype)
+    added = [name for name in classes if name not in old_row_of]
+    dropped = sorted(set(origin.classes) - set(classes))
+    return (
+        f"The head keeps its rows for {len(kept)} known class(es): {_listed(kept)}. "
+        f"New: {_listed(added)}. Dropped: {_listed(dropped)}."
+    )
 
 
-def _named(classes: Sequence[str]) -> str:
-    more = f" and {len(classes) - _MOST_NAMED} more" if len(classes) > _MOST_NAMED else ""
-    return (", ".join(classes[:_MOST_NAMED]) or "none") + more
+def _listed(classes: Sequence[str]) -> str:
+    text = ", ".join(classes[:_MAX_CLASSES_LISTED]) or "none"
+    if len(classes) > _MAX_CLASSES_LISTED:
+        text += f" and {len(classes) - _MAX_CLASSES_LISTED} more"
+    return text
 
 
-# The licence of stored weights: what lies beside them says it, and never their architecture.
+def local_licence(path: Path) -> str | None:
+    """What lies beside the weights gives their licence, and their architecture never does.
+
+    The card comes before config.json, into which timm copies the licence of the default weights.
+    """
+    return card_licence(_folder_of(path) / CARD) or read_origin(path).licence
 
 
-CARD = "README.md"
+def merged_licence(base_licence: str | None, adapter: Path) -> str | None:
+    """Weights under two licences have no single one."""
+    if card_licence(adapter / CARD) in (None, base_licence):
+        return base_licence
+    return None
 
 
 def card_licence(card: Path | None) -> str | None:
     from huggingface_hub import metadata_load
 
-    with suppress(Exception):  # many have no card, or one that cannot be read
-        licence = (metadata_load(card) or {}).get("license") if card else None
-        return licence if isinstance(licence, str) else None
-    return None
-
-
-def local_licence(path: Path) -> str | None:
-    """A folder's card is about the folder's own weights, and not any other file in it.
-
-    It comes before config.json, into which timm copies the licence of the default weights.
-    """
-    folder = path.parent if path.name in FILE_NAMES else path
-    return card_licence(folder / CARD) or read_origin(path).licence
-
-
-def merged_licence(base: str | None, adapter: Path) -> str | None:
-    """Weights under two licences have no single one."""
-    return base if card_licence(adapter / CARD) in (None, base) else None
+    if card is None:
+        return None
+    try:
+        metadata = metadata_load(card) or {}
+    except Exception:  # many models have no card, or one that cannot be read
+        return None
+    licence = metadata.get("license")
+    return licence if isinstance(licence, str) else None

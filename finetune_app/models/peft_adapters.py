@@ -11,11 +11,15 @@ from torch import nn
 
 from finetune_app.core.errors import UserError, as_user_error, listing
 from finetune_app.models.mapped import Weights, assign_weights, structural_copy, unmapped
-from finetune_app.models.stages import is_within
-from finetune_app.models.weights import FILE_NAMES, read_weights
+from finetune_app.models.stages import is_within_any
+from finetune_app.models.weights import FILE_NAMES, first_file, read_weights
 
 SETTINGS = "adapter_config.json"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_PEFT_PREFIX = "base_model.model."  # of every name in a PeftModel
+
+# The module's name for a stored weight, or None for a part that the module drops.
+Rename = Callable[[str], str | None]
 
 
 def adapter_in(path: Path) -> Path | None:
@@ -25,15 +29,16 @@ def adapter_in(path: Path) -> Path | None:
 
 
 def has_base_weights(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in FILE_NAMES)
+    return first_file(folder, FILE_NAMES) is not None
 
 
 def base_of(folder: Path) -> str:
     """The folder, or the hub id with any pinned revision, of the model that was adapted."""
-    name, _ = _stated_base(folder)
+    name, _ = _base_and_revision(folder)
     if name and not Path(name).exists() and (folder.parent / name).is_dir():
         return str(folder.parent / name)
-    if not name or (name.startswith(("/", ".")) and not Path(name).is_dir()):
+    is_missing_folder = name.startswith(("/", ".")) and not Path(name).is_dir()
+    if not name or is_missing_folder:
         raise UserError(
             f"The adapter in {folder} is for a model that is not here ({name or 'unnamed'}). Name "
             f"that with model.name=, and the adapter with model.weights={folder}."
@@ -43,78 +48,88 @@ def base_of(folder: Path) -> str:
 
 def pinned(name: str, folder: Path) -> str:
     """`name`, at the adapter's revision if it is the hub id of the adapter's base."""
-    base, revision = _stated_base(folder)
+    base, revision = _base_and_revision(folder)
     # timm's names for one repository: hf-hub:timm/NAME, timm/NAME and NAME.
     hub_id = re.sub(r"^hf[-_]hub:", "", base)
-    is_base = name in (base, hub_id, f"hf-hub:{hub_id}", hub_id.removeprefix("timm/"))
-    if not (revision and is_base) or "@" in name or Path(name).is_dir():
-        return name
-    return f"{hub_id}@{revision}"
+    spellings = (base, hub_id, f"hf-hub:{hub_id}", hub_id.removeprefix("timm/"))
+    if revision and name in spellings and "@" not in name and not Path(name).is_dir():
+        return f"{hub_id}@{revision}"
+    return name
 
 
-def _stated_base(folder: Path) -> tuple[str, str | None]:
+def _base_and_revision(folder: Path) -> tuple[str, str | None]:
     with as_user_error(f"Cannot read {folder / SETTINGS}", ValueError, AttributeError):
         settings = json.loads((folder / SETTINGS).read_bytes())
         return settings.get("base_model_name_or_path") or "", settings.get("revision")
 
 
-def merge_adapter(
-    module: nn.Module, folder: Path, head: Sequence[str], own_name: Callable[[str], str | None]
-) -> None:
-    """`own_name` is the module's name for a stored weight, or None for a part that it drops."""
+def merge_adapter(module: nn.Module, folder: Path, head: Sequence[str], rename: Rename) -> None:
+    """Change the module's weights in place. What the adapter holds for the `head` is left out."""
     if not find_spec("peft"):
         raise UserError(f"{folder} holds an adapter, which needs the peft extra: pip install peft")
     from peft import PeftConfig
     from peft.mapping import PEFT_TYPE_TO_PREFIX_MAPPING
 
-    file = next((folder / name for name in WEIGHT_FILES if (folder / name).is_file()), None)
-    if not file:
+    file = first_file(folder, WEIGHT_FILES)
+    if file is None:
         raise UserError(f"{folder} has none of {', '.join(WEIGHT_FILES)}.")
-    misfits = ValueError, LookupError, TypeError, RuntimeError
-    with as_user_error(f"Cannot merge the adapter in {folder}", *misfits):
+    problem = f"Cannot merge the adapter in {folder}"
+    with as_user_error(problem, ValueError, LookupError, TypeError, RuntimeError):
         settings: Any = PeftConfig.from_pretrained(str(folder))
-        mark = f".{PEFT_TYPE_TO_PREFIX_MAPPING[settings.peft_type]}"
-        added, replaced = _by_own_names(unmapped(read_weights(file)), mark, head, own_name)
-        layers = {name.partition(mark)[0] for name in added}
-        own = module.state_dict()
-        if lost := sorted({*replaced, *(f"{layer}.weight" for layer in layers)} - own.keys()):
-            raise UserError(f"The model has no place for the adapter's weights:{listing(lost, 5)}")
-        assign_weights(module, own | replaced)
+        marker = f".{PEFT_TYPE_TO_PREFIX_MAPPING[settings.peft_type]}"  # such as ".lora_"
+        adapter, retrained = _split_weights(unmapped(read_weights(file)), marker, head, rename)
+        layers = {name.partition(marker)[0] for name in adapter}
+
+        state = module.state_dict()
+        needed = retrained.keys() | {f"{layer}.weight" for layer in layers}
+        absent = sorted(needed - state.keys())
+        if absent:
+            raise UserError(
+                f"The model has no place for the adapter's weights:{listing(absent, 5)}"
+            )
+        assign_weights(module, state | retrained)
         if layers:
-            _merge(module, settings, layers, added)
+            _merge_with_peft(module, settings, layers, adapter)
 
 
-def _by_own_names(
-    stored: Weights, mark: str, head: Sequence[str], own_name: Callable[[str], str | None]
+def _split_weights(
+    stored: Weights, marker: str, head: Sequence[str], rename: Rename
 ) -> tuple[Weights, Weights]:
-    """The adapter's weights, and those of the model that were trained with it. Not the head's."""
-    added, replaced = Weights(), Weights()
+    """The adapter's weights, and the model's that were trained with it, by the module's names."""
+    adapter = {}
+    retrained = {}
     for key, tensor in stored.items():
-        key = key.removeprefix("base_model.model.").replace(".base_layer.", ".")
-        layer, is_added, rest = key.partition(mark)
-        name = own_name(f"{layer}.weight" if is_added else key)
-        if not name or any(is_within(name, part) for part in head):
+        key = key.removeprefix(_PEFT_PREFIX).replace(".base_layer.", ".")
+        layer, is_adapter, suffix = key.partition(marker)
+        name = rename(f"{layer}.weight" if is_adapter else key)
+        if not name or is_within_any(name, head):
             continue
-        if is_added:
-            added[name.removesuffix(".weight") + mark + rest] = tensor.float()
+        if is_adapter:
+            adapter[name.removesuffix(".weight") + marker + suffix] = tensor.float()
         else:
-            replaced[name] = tensor
-    return added, replaced
+            retrained[name] = tensor
+    return adapter, retrained
 
 
-def _merge(module: nn.Module, settings: Any, layers: set[str], weights: Weights) -> None:
+def _merge_with_peft(module: nn.Module, settings: Any, layers: set[str], adapter: Weights) -> None:
     import peft
 
     # The weights say which layers are adapted, as the settings may spell their names the old way.
-    narrowing = ("layers_to_transform", "layers_pattern", "exclude_modules", "modules_to_save")
-    vars(settings).update(dict.fromkeys(narrowing), target_modules=layers, task_type=None)
+    vars(settings).update(
+        target_modules=layers,
+        layers_to_transform=None,
+        layers_pattern=None,
+        exclude_modules=None,
+        modules_to_save=None,
+        task_type=None,
+    )
     for pattern in getattr(settings, "alpha_pattern", None) or ():
         if not any(re.fullmatch(rf"(.*\.)?({pattern})", name) for name in layers):
             raise ValueError(f"no layer fits '{pattern}' in its alpha_pattern.")
     # On a copy, as peft swaps layers and freezes parameters.
     adapted = peft.PeftModel(structural_copy(module), settings)
-    named = {f"base_model.model.{name}": tensor for name, tensor in weights.items()}
-    report: Any = peft.set_peft_model_state_dict(adapted, named)
-    if unused := report.unexpected_keys:
-        raise ValueError(f"{unused[0]} fits no layer.")
+    state = {_PEFT_PREFIX + name: tensor for name, tensor in adapter.items()}
+    report: Any = peft.set_peft_model_state_dict(adapted, state)
+    if report.unexpected_keys:
+        raise ValueError(f"{report.unexpected_keys[0]} fits no layer.")
     assign_weights(module, adapted.merge_and_unload(safe_merge=True).state_dict())

@@ -1,4 +1,8 @@
-"""Divide any classifier into ordered stages and blocks, from its structure alone."""
+"""Divide any classifier into ordered stages and blocks, and select parts of it by name.
+
+The division follows the model's structure alone. Thawing, wrapping, learning rates and the cuts of
+the trunk cache all read it.
+"""
 
 import re
 from collections import Counter
@@ -10,43 +14,8 @@ from torch import nn
 
 from finetune_app.core.errors import UserError, suggestion
 
-# Choose parameters by the names of modules or parameters, with globs.
-
-
 ADAPTER = "lora_adapter"  # the attribute under which a layer holds its adapter
-
-
-def is_adapter(name: str) -> bool:
-    return ADAPTER in name.split(".")
-
-
-def lineage(name: str) -> list[str]:
-    """`a.b.c` -> `a`, `a.b`, `a.b.c`."""
-    parts = name.split(".")
-    return [".".join(parts[:length]) for length in range(1, len(parts) + 1)]
-
-
-def is_within(name: str, module: str) -> bool:
-    return name == module or name.startswith(f"{module}.")
-
-
-def select(names: Iterable[str], patterns: Iterable[str], hints: Iterable[str] = ()) -> set[str]:
-    """The names that a pattern matches, themselves or through a module that holds them."""
-    held: dict[str, set[str]] = {}
-    for name in names:
-        for holder in lineage(name):
-            held.setdefault(holder, set()).add(name)
-    chosen: set[str] = set()
-    for pattern in patterns:
-        holders = [pattern] if pattern in held else [h for h in held if fnmatchcase(h, pattern)]
-        if not holders:
-            nearest = suggestion(pattern, dict.fromkeys([*hints, *held]))
-            raise UserError(f"'{pattern}' matches no parameter, or module that has any. {nearest}")
-        chosen.update(*(held[holder] for holder in holders))
-    return chosen
-
-
-# The record that thawing, wrapping, learning rates and cache cuts all read.
+_RESERVED_NAMES = ("stem", "head", "all")  # a schedule gives these a meaning of its own
 
 
 @dataclass(frozen=True)
@@ -65,9 +34,6 @@ class Stage:
         return frozenset(self.parameters) - self.fixed - self.adapters
 
 
-# Divide any classifier into ordered stages and blocks, from its structure alone.
-
-
 @dataclass(frozen=True)
 class Layout:
     """How a model divides into stages, and these into blocks."""
@@ -79,60 +45,171 @@ class Layout:
 def find_layout(
     model: nn.Module,
     calls: Sequence[str],
-    given: dict[str, list[str]],
+    user_stages: dict[str, list[str]],
     classifiers: Sequence[str] = (),
     fixed: Collection[str] = (),
 ) -> Layout:
-    """`calls` lists the modules that a forward pass runs. `given` is the user's own division.
+    """`calls` lists the modules that a forward pass runs. `user_stages` may be empty.
 
     Adapters join the stage of their layer, and have no say in the division.
     """
-    calls = [name for name in calls if not is_adapter(name)]
-    if given:
-        groups = {
-            stage: [piece for name in names for piece in _given_pieces(model, name, calls)]
-            for stage, names in given.items()
-        }
+    tree = _CallTree(model, calls)
+    if user_stages:
+        modules_of = {stage: _resolve(tree, names) for stage, names in user_stages.items()}
     else:
-        groups = _group(model, _pieces(model, calls), classifiers)
+        modules_of = _group_into_stages(tree, _top_modules(tree), classifiers)
 
-    stage_of = {module: stage for stage, modules in groups.items() for module in modules}
-    sizes: dict[str, dict[str, int]] = {stage: {} for stage in groups}
+    stage_of = {module: stage for stage, modules in modules_of.items() for module in modules}
+    first_stage = next(iter(modules_of))
+    parameters_of: dict[str, dict[str, int]] = {stage: {} for stage in modules_of}
     for name, parameter in model.named_parameters():
-        holders = [stage_of[holder] for holder in lineage(name) if holder in stage_of]
+        enclosing = [stage_of[parent] for parent in lineage(name) if parent in stage_of]
         # What no stage's module holds, such as a class token, goes with the stem.
-        sizes[holders[-1] if holders else next(iter(groups))][name] = parameter.numel()
+        stage = enclosing[-1] if enclosing else first_stage
+        parameters_of[stage][name] = parameter.numel()
+
     stages = [
         Stage(
             name,
-            tuple(groups[name]),
+            tuple(modules_of[name]),
             parameters,
             fixed=frozenset(parameters).intersection(fixed),
             adapters=frozenset(filter(is_adapter, parameters)),
         )
-        for name, parameters in sizes.items()
+        for name, parameters in parameters_of.items()
     ]
-    blocks = [block for module in stage_of for block in _blocks(model, module, calls)]
+    blocks = [block for module in stage_of for block in _blocks(tree, module)]
     return Layout(stages, blocks)
 
 
-def _tensors(model: nn.Module, name: str) -> int:
-    return sum(not is_adapter(key) for key, _ in model.get_submodule(name).named_parameters())
+def select(names: Iterable[str], patterns: Iterable[str], hints: Iterable[str] = ()) -> set[str]:
+    """The names that a glob matches, themselves or through a module that holds them.
+
+    `hints` are further words to suggest for a pattern that matches nothing.
+    """
+    names_under: dict[str, set[str]] = {}
+    for name in names:
+        for parent in lineage(name):
+            names_under.setdefault(parent, set()).add(name)
+    selected: set[str] = set()
+    for pattern in patterns:
+        if pattern in names_under:
+            matches = [pattern]
+        else:
+            matches = [parent for parent in names_under if fnmatchcase(parent, pattern)]
+        if not matches:
+            nearest = suggestion(pattern, dict.fromkeys([*hints, *names_under]))
+            raise UserError(f"'{pattern}' matches no parameter, or module that has any. {nearest}")
+        for match in matches:
+            selected |= names_under[match]
+    return selected
 
 
-def _children(model: nn.Module, parent: str, calls: Sequence[str]) -> list[str]:
-    """The nearest modules below that run and have parameters, so a ModuleList is seen through."""
-    below = [name for name in calls if name != parent and (not parent or is_within(name, parent))]
-    nested = set(below)
-    nearest = [name for name in below if nested.isdisjoint(lineage(name)[:-1])]
-    return [name for name in nearest if _tensors(model, name)]
+def lineage(name: str) -> list[str]:
+    """`a.b.c` -> `a`, `a.b`, `a.b.c`."""
+    parts = name.split(".")
+    return [".".join(parts[:length]) for length in range(1, len(parts) + 1)]
 
 
-def _given_pieces(model: nn.Module, name: str, calls: Sequence[str]) -> list[str]:
-    pieces = [name] if name in calls else _children(model, name, calls)
-    if not pieces:
-        raise UserError(f"model.stages: no module '{name}' runs. {suggestion(name, calls)}")
-    return pieces
+def is_within(name: str, module: str) -> bool:
+    return name == module or name.startswith(f"{module}.")
+
+
+def is_within_any(name: str, modules: Iterable[str]) -> bool:
+    return any(is_within(name, module) for module in modules)
+
+
+def is_adapter(name: str) -> bool:
+    return ADAPTER in name.split(".")
+
+
+class _CallTree:
+    """A model's modules as a forward pass runs them, without adapters. The root's name is ""."""
+
+    def __init__(self, model: nn.Module, calls: Sequence[str]) -> None:
+        self.module = model.get_submodule
+        self.calls = [name for name in calls if not is_adapter(name)]
+
+    def size(self, name: str) -> int:
+        """The number of parameter tensors in a module."""
+        return sum(not is_adapter(key) for key, _ in self.module(name).named_parameters())
+
+    def children(self, parent: str) -> list[str]:
+        """The nearest modules below that run and have parameters. A ModuleList is seen through."""
+        below = [name for name in self.calls if name != parent]
+        if parent:
+            below = [name for name in below if is_within(name, parent)]
+        below_set = set(below)
+        nearest = [name for name in below if below_set.isdisjoint(lineage(name)[:-1])]
+        return [name for name in nearest if self.size(name)]
+
+
+def _resolve(tree: _CallTree, names: Sequence[str]) -> list[str]:
+    """The modules of a user's stage. A container that never runs stands for its children."""
+    modules = []
+    for name in names:
+        running = [name] if name in tree.calls else tree.children(name)
+        if not running:
+            nearest = suggestion(name, tree.calls)
+            raise UserError(f"model.stages: no module '{name}' runs. {nearest}")
+        modules += running
+    return modules
+
+
+def _top_modules(tree: _CallTree) -> list[str]:
+    """The top-level modules, after opening any container that holds most of the model."""
+    modules = tree.children("")
+    if not modules:
+        raise UserError("The model has no submodule with parameters, so it has no stages.")
+    while True:
+        largest = max(modules, key=tree.size)
+        children = tree.children(largest)
+        holds_most = tree.size(largest) * 2 > tree.size("")
+        family_size = sum(_family(name) == _family(largest) for name in modules)
+        if not children or not holds_most or family_size > 1:
+            return modules
+        position = modules.index(largest)
+        modules[position : position + 1] = children
+
+
+def _group_into_stages(
+    tree: _CallTree, modules: list[str], classifiers: Sequence[str]
+) -> dict[str, list[str]]:
+    """Each module of the body starts a stage.
+
+    What precedes the body is the stem. What follows it, such as a final norm, joins its last stage.
+    """
+    head = []
+    trunk = []
+    for name in modules:
+        if name == modules[-1] or any(is_within(layer, name) for layer in classifiers):
+            head.append(name)
+        else:
+            trunk.append(name)
+
+    body = _body_range(tree, trunk)
+    stages: dict[str, list[str]] = {}
+    current = "stem"
+    for index, name in enumerate(trunk):
+        is_norm = all(parameter.ndim <= 1 for parameter in tree.module(name).parameters())
+        if index > 0 and index in body and not is_norm and name not in _RESERVED_NAMES:
+            current = name
+        stages.setdefault(current, []).append(name)
+    stages["head"] = head
+    return stages
+
+
+def _body_range(tree: _CallTree, trunk: list[str]) -> range:
+    """The span of the largest numbered family, or without one the whole trunk."""
+    sizes: Counter[str] = Counter()
+    for name in trunk:
+        if _family(name) != name:
+            sizes[_family(name)] += tree.size(name)
+    largest = max(sizes, key=lambda family: sizes[family], default=None)
+    members = [index for index, name in enumerate(trunk) if _family(name) == largest]
+    if len(members) > 1:
+        return range(members[0], members[-1] + 1)
+    return range(len(trunk))
 
 
 def _family(name: str) -> str:
@@ -140,50 +217,17 @@ def _family(name: str) -> str:
     return re.sub(r"\d+[a-z]?$", "#", name)
 
 
-def _pieces(model: nn.Module, calls: Sequence[str]) -> list[str]:
-    """The top-level modules, after opening any container that holds most of the model."""
-    pieces = _children(model, "", calls)
-    if not pieces:
-        raise UserError("The model has no submodule with parameters, so it has no stages.")
-    while True:
-        largest = max(pieces, key=lambda piece: _tensors(model, piece))
-        inside = _children(model, largest, calls)
-        dominant = _tensors(model, largest) * 2 > _tensors(model, "")
-        alone = [_family(piece) for piece in pieces].count(_family(largest)) == 1
-        if not (inside and dominant and alone):
-            return pieces
-        position = pieces.index(largest)
-        pieces[position : position + 1] = inside
-
-
-def _group(model: nn.Module, pieces: list[str], classifiers: Sequence[str]) -> dict[str, list[str]]:
-    head = [p for p in pieces if p == pieces[-1] or any(is_within(c, p) for c in classifiers)]
-    trunk = [piece for piece in pieces if piece not in head]
-    weight: Counter[str] = Counter()
-    for piece in trunk:
-        if _family(piece) != piece:
-            weight[_family(piece)] += _tensors(model, piece)
-    # The heaviest numbered family is the body. What precedes it is the stem, and what follows
-    # it, such as a final norm, belongs to its last stage.
-    family = max(weight, key=lambda name: weight[name], default=None)
-    body = [index for index, piece in enumerate(trunk) if _family(piece) == family]
-    first, last = (body[0], body[-1]) if len(body) > 1 else (0, len(trunk))
-    groups = {"stem": trunk[:1]} if trunk else {}
-    for index, piece in enumerate(trunk[1:], start=1):
-        is_norm = all(p.ndim <= 1 for p in model.get_submodule(piece).parameters())
-        if first <= index <= last and not is_norm and piece not in ("stem", "head", "all"):
-            groups[piece] = []
-        groups[list(groups)[-1]].append(piece)
-    return groups | {"head": head}
-
-
-def _blocks(model: nn.Module, name: str, calls: Sequence[str]) -> list[str]:
-    module = model.get_submodule(name)
-    holders = [key for key in ("blocks", "layers") if key in dict(module.named_children())]
-    container = f"{name}.{holders[0]}" if holders else name
-    if isinstance(model.get_submodule(container), nn.Sequential | nn.ModuleList):
-        inside = _children(model, container, calls)
-        alike = len({type(model.get_submodule(child)) for child in inside}) == 1
-        if alike and all(_children(model, child, calls) for child in inside):
-            return inside
+def _blocks(tree: _CallTree, name: str) -> list[str]:
+    """A sequence of composite modules of one type divides into those. Anything else is a block."""
+    attributes = dict(tree.module(name).named_children())
+    container = name
+    if "blocks" in attributes:
+        container = f"{name}.blocks"
+    elif "layers" in attributes:
+        container = f"{name}.layers"
+    if isinstance(tree.module(container), nn.Sequential | nn.ModuleList):
+        children = tree.children(container)
+        types = {type(tree.module(child)) for child in children}
+        if len(types) == 1 and all(tree.children(child) for child in children):
+            return children
     return [name]

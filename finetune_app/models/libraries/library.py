@@ -1,4 +1,4 @@
-"""What finetune-app asks of a library of models."""
+"""What finetune-app asks of a library of models, and the learning rate that suits its weights."""
 
 import re
 import statistics
@@ -18,48 +18,24 @@ from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.models.heads.head import attach_head
 from finetune_app.models.lora import add_adapters
 from finetune_app.models.mapped import Weights, assign_weights, blank_weights
+from finetune_app.models.matching import Mismatch, load_below_head
 from finetune_app.models.origin import Architecture, Origin
 from finetune_app.models.probe import probe_model
-from finetune_app.models.weights import Fit, load_below_head
 
-# The AdamW rate that suits each family of weights, which `optim.lr=auto` stands for.
+Size = int | tuple[int, int]  # a square's side, or (height, width)
 
-
-DEPTH_DECAY = 1.0  # `thaw.depth_decay=auto`, for every family
-
-_USUAL, _DINOV2 = 1e-4, 5e-5
-# Before a BatchNorm only a weight's direction counts, so larger weights need larger steps. The
-# ResNets of timm's a1 training, which microsoft/resnet-50 is a copy of, barely move at 1e-4.
-_LARGE_RESNET = 1.5e-3
-_MOBILE = 3e-4  # their weights lie between the two
-_LARGE_FILTER_NORM = 2.5
-_KNOWN_LARGE = re.compile(r"resnet\w+\.a1_in1k|microsoft/resnet-50")
-
-
-def choose_rate(family: str, name: str, loaded: nn.Module | None) -> float:
-    """`loaded` is the model if it has its pretrained weights. Otherwise their name must do."""
-    if "dinov2" in family:
-        return _DINOV2
-    if family.startswith(("mobilenet", "efficientnet")):
-        return _MOBILE
-    if family.startswith("resnet"):
-        is_large = _has_large_filters(loaded) if loaded else _KNOWN_LARGE.fullmatch(name)
-        return _LARGE_RESNET if is_large else _USUAL
-    return _USUAL
-
-
-def _has_large_filters(model: nn.Module) -> bool:
-    filters = [p.detach().flatten(1) for p in model.parameters() if p.shape[2:] == (3, 3)]
-    norms = [float(weight.norm(dim=1).mean()) for weight in filters]
-    return bool(norms) and statistics.median(norms) > _LARGE_FILTER_NORM
-
-
-# What finetune-app asks of a library of models.
-
-
-Size = int | tuple[int, int]
 # Our own argument for the input's channels, where a library's constructors have none.
 CHANNELS = "_channels_"
+DEPTH_DECAY = 1.0  # `thaw.depth_decay=auto`, for every family
+
+_DEFAULT_LR = 1e-4
+_DINOV2_LR = 5e-5
+# Before a BatchNorm only a weight's direction counts, so larger weights need larger steps. The
+# ResNets of timm's a1 training, which microsoft/resnet-50 is a copy of, barely move at 1e-4.
+_LARGE_RESNET_LR = 1.5e-3
+_MOBILE_LR = 3e-4  # their weights lie between those and the usual ones
+_LARGE_FILTER_NORM = 2.5
+_LARGE_RESNET_NAMES = re.compile(r"resnet\w+\.a1_in1k|microsoft/resnet-50")
 
 
 @dataclass(frozen=True)
@@ -67,10 +43,10 @@ class Blueprint:
     """What a library knows about a model before any weights are read."""
 
     architecture: Architecture
-    preprocessing: Preprocessing  # the weights' own, at the run's image size
-    own_size: tuple[int, int]  # the image size that the weights were trained at
-    family: str = ""  # picks the recipe
-    weights: str = ""  # the published weights' name, in one spelling
+    preprocessing: Preprocessing  # what the weights expect, at the run's image size
+    pretrained_size: tuple[int, int]  # the image size that the weights were trained at
+    family: str = ""  # picks the learning rate
+    weights_name: str = ""  # of the published weights, in one spelling
     warnings: tuple[str, ...] = ()
     is_bgr: bool = False  # the weights expect blue first, and are turned to RGB as they load
 
@@ -82,9 +58,11 @@ class Library(ABC):
     channels_argument = CHANNELS
     no_decay_patterns: tuple[str, ...] = ()  # globs, where the models do not name their own
 
+    # Build a model.
+
     @abstractmethod
     def describe(self, config: ModelConfig, image_size: Size | None, origin: Origin) -> Blueprint:
-        """Look the model up. With no `image_size`, it gets its own."""
+        """Look the model up. With no `image_size`, it gets the one that it was trained at."""
 
     @abstractmethod
     def create(self, architecture: Architecture, classes: int) -> nn.Module:
@@ -104,8 +82,23 @@ class Library(ABC):
 
     def with_channels(self, args: dict[str, Any], channels: int) -> dict[str, Any]:
         """The arguments for a model with this many input channels."""
-        key = self.channels_argument
-        return args | {key: channels} if channels != args.get(key, 3) else args
+        if channels == args.get(self.channels_argument, 3):
+            return args
+        return args | {self.channels_argument: channels}
+
+    def no_decay(self, module: nn.Module) -> frozenset[str]:
+        """The parameters that are exempt from weight decay, besides norms and biases."""
+        patterns = self.no_decay_patterns
+        list_patterns = getattr(module, "no_weight_decay", None)  # timm's convention
+        if not patterns and list_patterns:
+            patterns = list_patterns()
+        return frozenset(
+            name
+            for name, _ in module.named_parameters()
+            if any(fnmatchcase(name, pattern) for pattern in patterns)
+        )
+
+    # Find and load its pretrained weights.
 
     def local_folder(self, config: ModelConfig) -> Path | None:
         """The folder of weights that `model.name` names, if it names one."""
@@ -115,7 +108,7 @@ class Library(ABC):
         """The folder of a peft adapter that `model.name` names, and the name of its base model."""
         return None
 
-    def own_name(self, module: nn.Module, stored: str) -> str | None:
+    def current_name(self, module: nn.Module, stored: str) -> str | None:
         """The module's name for a weight of an adapter's base, or None for a part that it drops."""
         return stored
 
@@ -127,7 +120,9 @@ class Library(ABC):
         """The published weights, through the library's download cache."""
         raise NotImplementedError
 
-    def load(self, blueprint: Blueprint, classes: int, weights: Weights) -> tuple[nn.Module, Fit]:
+    def load(
+        self, blueprint: Blueprint, classes: int, weights: Weights
+    ) -> tuple[nn.Module, Mismatch]:
         """The model with these weights under a new head."""
         module = self.create(blueprint.architecture, classes)
         head = probe_model(module, blueprint.preprocessing.input_shape, classes).head
@@ -137,11 +132,7 @@ class Library(ABC):
         """Stored weights under the names and shapes that this module has."""
         return weights
 
-    def no_decay(self, module: nn.Module) -> frozenset[str]:
-        """The parameters that are exempt from weight decay, besides norms and biases."""
-        patterns: Any = self.no_decay_patterns or getattr(module, "no_weight_decay", list)()
-        names = (name for name, _ in module.named_parameters())
-        return frozenset(n for n in names if any(fnmatchcase(n, glob) for glob in patterns))
+    # Write and read a model folder.
 
     def export_weights(self, architecture: Architecture, classes: int, weights: Weights) -> Weights:
         """The module's weights under the names that the library's files use."""
@@ -169,6 +160,36 @@ class Library(ABC):
 
 def building(name: str) -> AbstractContextManager[None]:
     """A constructor that refuses its arguments is the user's to mend."""
-    advice = "Check model.args and data.image_size."
-    refusals = TypeError, ValueError, AssertionError
-    return as_user_error(f"Cannot build {name}", *refusals, advice=advice)
+    return as_user_error(
+        f"Cannot build {name}",
+        TypeError,
+        ValueError,
+        AssertionError,
+        advice="Check model.args and data.image_size.",
+    )
+
+
+def default_learning_rate(blueprint: Blueprint, pretrained: nn.Module | None) -> float:
+    """The AdamW rate that `optim.lr=auto` stands for.
+
+    `pretrained` is the model if it has its weights. Otherwise their name must do.
+    """
+    if "dinov2" in blueprint.family:
+        return _DINOV2_LR
+    if blueprint.family.startswith(("mobilenet", "efficientnet")):
+        return _MOBILE_LR
+    if not blueprint.family.startswith("resnet"):
+        return _DEFAULT_LR
+    if pretrained is None:
+        is_large = bool(_LARGE_RESNET_NAMES.fullmatch(blueprint.weights_name))
+    else:
+        is_large = _has_large_filters(pretrained)
+    return _LARGE_RESNET_LR if is_large else _DEFAULT_LR
+
+
+def _has_large_filters(model: nn.Module) -> bool:
+    norms = []
+    for weight in model.parameters():
+        if weight.shape[2:] == (3, 3):
+            norms.append(float(weight.detach().flatten(1).norm(dim=1).mean()))
+    return bool(norms) and statistics.median(norms) > _LARGE_FILTER_NORM

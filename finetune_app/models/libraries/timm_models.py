@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -17,6 +17,7 @@ from finetune_app.core.errors import UserError, as_user_error, suggestion
 from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.models.libraries.library import Blueprint, Library, Size, building
 from finetune_app.models.mapped import Weights
+from finetune_app.models.matching import Mismatch, recording_mismatch
 from finetune_app.models.origin import (
     CARD,
     CONFIG,
@@ -24,66 +25,69 @@ from finetune_app.models.origin import (
     Architecture,
     Origin,
     card_licence,
-    from_timm,
     model_path,
+    timm_preprocessing,
 )
-from finetune_app.models.weights import (
-    FILE_NAMES,
-    Fit,
-    file_beside,
-    hub_file,
-    is_known,
-    read_weights,
-    watching_loads,
-)
+from finetune_app.models.weights import cache_knows, hub_file, optional_hub_file, read_weights
+
+# In the registry, these describe an architecture's default weights, and not someone's upload.
+_NOT_INHERITED = {"hf_hub_filename": None, "custom_load": False, "tag": None, "license": None}
 
 
-class _Uncopied(UserDict[str, Any]):
-    """timm deep-copies its config, and would copy every tensor with it."""
+class _Entry(NamedTuple):
+    """What timm's registry, or an upload's config.json, says about a model."""
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
-        return dict(self)
+    name: str  # in the registry
+    pretrained_cfg: dict[str, Any]
+    args: dict[str, Any]
 
 
 class Timm(Library):
     channels_argument = "in_chans"
 
     def describe(self, config: ModelConfig, image_size: Size | None, origin: Origin) -> Blueprint:
-        name, published, stored_args = self._look_up(config)
-        own = from_timm(published)
-        preprocessing = replace(own, image_size=image_size or own.image_size)
-        height, width = preprocessing.input_size
-        args = {key: value for key, value in stored_args.items() if key != "num_classes"}
-        if published.get("fixed_input_size") or "img_size" in args:
+        entry = self._look_up(config)
+        pretrained = timm_preprocessing(entry.pretrained_cfg)
+        preprocessing = replace(pretrained, image_size=image_size or pretrained.image_size)
+        args = {key: value for key, value in entry.args.items() if key != "num_classes"}
+        if entry.pretrained_cfg.get("fixed_input_size") or "img_size" in args:
+            height, width = preprocessing.input_size
             args["img_size"] = height if height == width else [height, width]
-        family = name.partition(".")[0]
-        architecture = Architecture("timm", name, args | config.args)
-        weights = f"{family}.{published.get('tag')}"
-        return Blueprint(architecture, preprocessing, own.input_size, family, weights)
+        family = entry.name.partition(".")[0]
+        return Blueprint(
+            Architecture("timm", entry.name, args | config.args),
+            preprocessing,
+            pretrained_size=pretrained.input_size,
+            family=family,
+            weights_name=f"{family}.{entry.pretrained_cfg.get('tag')}",
+        )
 
-    def create(self, architecture: Architecture, classes: int, **source: Any) -> nn.Module:
+    def create(self, architecture: Architecture, classes: int, **load_options: Any) -> nn.Module:
         import timm
 
         args = dict(architecture.args)
         if isinstance(args.get("img_size"), list):
             args["img_size"] = tuple(args["img_size"])
         with building(architecture.name):
-            return timm.create_model(architecture.name, num_classes=classes, **args, **source)
+            return timm.create_model(architecture.name, num_classes=classes, **args, **load_options)
 
     def local_folder(self, config: ModelConfig) -> Path | None:
         name = str(config.name)
         path = model_path(name.removeprefix("local-dir:"))
-        return path if name.startswith("local-dir:") or ("/" in name and path.is_dir()) else None
+        if name.startswith("local-dir:") or ("/" in name and path.is_dir()):
+            return path
+        return None
 
     def licence(self, config: ModelConfig) -> str | None:
         hub_id = _hub_id(config)
-        licence: str | None = self._look_up(config)[1].get("license")
-        if _registered(hub_id.removeprefix("timm/")):
+        licence = self._look_up(config).pretrained_cfg.get("license")
+        if _registered_cfg(hub_id.removeprefix("timm/")):
             return licence
         with suppress(UserError):
-            card = file_beside(hub_id, CARD, FILE_NAMES)
-            # An upload's config.json may only repeat the licence of the default weights.
-            if is_known(hub_id, CARD):
+            card = optional_hub_file(hub_id, CARD)
+            # An upload's config.json may only repeat the licence of the default weights. So it
+            # counts only where the card is known to say nothing.
+            if cache_knows(hub_id, CARD):
                 return card_licence(card) or licence
         return None
 
@@ -91,32 +95,39 @@ class Timm(Library):
         """Empty for a format that only timm's own loader reads, from its cache."""
         from timm.models import _hub
 
-        self.licence(config)  # the last time that the hub is asked for it
-        _, published, _ = self._look_up(config)
-        hub_id, file = published.get("hf_hub_id"), published.get("hf_hub_filename")
+        self.licence(config)  # caches the card, which is not asked for once the weights are here
+        pretrained_cfg = self._look_up(config).pretrained_cfg
+        hub_id = pretrained_cfg.get("hf_hub_id")
         if hub_id:
-            file = file or _hub.HF_WEIGHTS_NAME
-            if not (path := hub_file(hub_id, [*_hub._get_safe_alternatives(file), file])):
-                raise LookupError(f"{hub_id} has no {file}.")
-            if published.get("custom_load") != "hf":
-                return read_weights(path)
-        elif published.get("url"):
-            _hub.download_cached_file(published["url"], check_hash=False)
+            name = pretrained_cfg.get("hf_hub_filename") or _hub.HF_WEIGHTS_NAME
+            file = hub_file(hub_id, [*_hub._get_safe_alternatives(name), name])
+            if file is None:
+                raise LookupError(f"{hub_id} has no {name}.")
+            if pretrained_cfg.get("custom_load") != "hf":
+                return read_weights(file)
+        elif pretrained_cfg.get("url"):
+            _hub.download_cached_file(pretrained_cfg["url"], check_hash=False)
         else:
             raise LookupError("timm has none for this model.")
         return {}
 
-    def load(self, blueprint: Blueprint, classes: int, weights: Weights) -> tuple[nn.Module, Fit]:
+    def load(
+        self, blueprint: Blueprint, classes: int, weights: Weights
+    ) -> tuple[nn.Module, Mismatch]:
         # timm keeps the old head when the class counts happen to agree; -1 never does.
-        source = {"num_classes": -1} | ({"state_dict": _Uncopied(weights)} if weights else {})
-        with watching_loads() as fit, _quiet():
+        overlay: dict[str, Any] = {"num_classes": -1}
+        if weights:
+            overlay["state_dict"] = _ShallowDict(weights)
+        with recording_mismatch() as mismatch, _quiet():
             module = self.create(
-                blueprint.architecture, classes, pretrained=True, pretrained_cfg_overlay=source
+                blueprint.architecture, classes, pretrained=True, pretrained_cfg_overlay=overlay
             )
-        published: Any = module.pretrained_cfg
-        published.pop("state_dict", None)  # or every copy of the module would copy the file
-        heads = published.get("classifier") or ()
-        return module, fit.beyond([heads] if isinstance(heads, str) else heads, ())
+        pretrained_cfg: Any = module.pretrained_cfg
+        pretrained_cfg.pop("state_dict", None)  # or every copy of the module would copy the file
+        classifiers = pretrained_cfg.get("classifier") or []
+        if isinstance(classifiers, str):
+            classifiers = [classifiers]
+        return module, mismatch.excluding(classifiers)
 
     def export_files(
         self,
@@ -125,60 +136,70 @@ class Timm(Library):
         classes: list[str],
         task: str | None,
     ) -> dict[str, dict[str, Any]]:
-        record = {key: preprocessing.to_record()[key] for key in TIMM_KEYS}
-        return {CONFIG: {"label_names": classes, "pretrained_cfg": record}}
+        record = preprocessing.to_record()
+        pretrained_cfg = {key: record[key] for key in TIMM_KEYS}
+        return {CONFIG: {"label_names": classes, "pretrained_cfg": pretrained_cfg}}
 
-    def _look_up(self, config: ModelConfig) -> tuple[str, dict[str, Any], dict[str, Any]]:
-        """The registry's name for the architecture, its `pretrained_cfg`, and stored arguments."""
+    def _look_up(self, config: ModelConfig) -> _Entry:
         folder = self.local_folder(config)
         hub_id = _hub_id(config)
-        name = hub_id.removeprefix("timm/")
-        if not folder and (known := _registered(name)):
-            return name, known, {}
-        if not folder and "/" not in hub_id:
-            import timm
+        if not folder:
+            name = hub_id.removeprefix("timm/")
+            if registered := _registered_cfg(name):
+                return _Entry(name, registered, args={})
+            if "/" not in hub_id:
+                import timm
 
-            names = timm.list_models() + timm.list_pretrained()
-            raise UserError(f"timm has no model '{name}'. {suggestion(name, names)}")
-        stored = _stored_config(folder, hub_id)
-        known = _registered(str(stored.get("architecture")))
-        if not known:
+                names = timm.list_models() + timm.list_pretrained()
+                raise UserError(f"timm has no model '{name}'. {suggestion(name, names)}")
+
+        stored = _read_config(folder, hub_id)
+        registered = _registered_cfg(str(stored.get("architecture")))
+        if not registered:
             raise UserError(
                 f"{config.name} is not a model that this timm knows. For a transformers model, "
                 "use model=huggingface."
             )
-        # These describe the architecture's default weights, and not this upload's.
-        source = {"hf_hub_filename": None, "custom_load": False, "tag": None, "license": None}
-        published = known | source | stored.get("pretrained_cfg", stored) | {"hf_hub_id": hub_id}
-        return stored["architecture"], published, stored.get("model_args") or {}
+        uploaded = stored.get("pretrained_cfg", stored)  # older uploads do not nest it
+        pretrained_cfg = registered | _NOT_INHERITED | uploaded | {"hf_hub_id": hub_id}
+        return _Entry(stored["architecture"], pretrained_cfg, stored.get("model_args") or {})
+
+
+class _ShallowDict(UserDict[str, Any]):
+    """timm deep-copies its config, and would copy every tensor with it."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
+        return dict(self)
 
 
 def _hub_id(config: ModelConfig) -> str:
     return re.sub(r"^hf[-_]hub:", "", str(config.name))
 
 
-def _registered(name: str) -> dict[str, Any] | None:
+def _registered_cfg(name: str) -> dict[str, Any] | None:
     import timm
 
     try:
-        known = timm.models.get_pretrained_cfg(name)
+        pretrained_cfg = timm.models.get_pretrained_cfg(name)
     except RuntimeError:  # an unknown tag
         return None
-    return known.to_dict() if known else None
+    return pretrained_cfg.to_dict() if pretrained_cfg else None
 
 
-def _stored_config(folder: Path | None, hub_id: str) -> dict[str, Any]:
-    if not (path := folder / CONFIG if folder else hub_file(hub_id, [CONFIG])):
+def _read_config(folder: Path | None, hub_id: str) -> dict[str, Any]:
+    file = folder / CONFIG if folder else hub_file(hub_id, [CONFIG])
+    if file is None:
         raise UserError(f"{hub_id} is not a timm model: it has no {CONFIG}.")
     with as_user_error(f"Cannot read the {CONFIG} of {hub_id}", OSError, ValueError, TypeError):
-        return dict(json.loads(path.read_bytes()))
+        return dict(json.loads(file.read_bytes()))
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """timm would log the misfits that we report ourselves."""
+    """timm would log the mismatches that we report ourselves."""
     logger = logging.getLogger("timm.models._builder")
-    was_disabled, logger.disabled = logger.disabled, True
+    was_disabled = logger.disabled
+    logger.disabled = True
     try:
         yield
     finally:
