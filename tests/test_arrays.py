@@ -18,7 +18,9 @@ from finetune_app.data.images.arrays import as_content
 from finetune_app.data.images.decode import decode, upright
 from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.data.labels.frames import images_of, save_frame
-from finetune_app.data.labels.spec import Conventions
+from finetune_app.data.labels.one_class import OneClass
+from finetune_app.data.labels.spec import Conventions, LabelSpec
+from finetune_app.data.sources.files import TrainedLabels
 
 COLOUR = np.array(picture(0))
 GREY = COLOUR[..., 0]
@@ -250,10 +252,12 @@ def test_flags_in_vectors_are_no_pictures(shelf, tmp_path, shape):
 
 
 def test_pictures_beside_the_column_that_training_read(shelf):
-    root, trained = shelf / "images", Conventions(has_header=True, file_column="scan")
+    root = shelf / "images"
+    spec = LabelSpec(conventions=Conventions(has_header=True, file_column="scan"))
+    trained = TrainedLabels(OneClass, CLASSES, spec, root)
     frame = pd.DataFrame({"scan": ["001.png"], "mask": pd.Series([GREY], dtype=object)})
-    assert images_of(frame, root, None, trained) == [root / "001.png"]
-    [image] = images_of(frame.assign(scan=1), root, None, trained)
+    assert images_of(frame, trained) == [root / "001.png"]
+    [image] = images_of(frame.assign(scan=1), trained)
     assert image is GREY
 
 

@@ -14,7 +14,7 @@ from support.runs import assert_same_weights
 from finetune_app.core.config import Config, DataConfig
 from finetune_app.core.errors import UserError
 from finetune_app.core.world import World
-from finetune_app.data.labels.readers import read_table
+from finetune_app.data.labels.readers import read_label_file
 from finetune_app.data.sources import open_source
 
 CLEAN = "file,label\npics/001.png,007\npics/b c.png,None\npics/é.png,café\n"
@@ -167,8 +167,17 @@ def test_whatever_a_csv_writer_writes_is_read_back(tmp_path_factory, rows, delim
     csv.writer(text := io.StringIO(), delimiter=delimiter).writerows([("file", "label"), *rows])
     path = tmp_path_factory.getbasetemp() / "drawn.csv"
     path.write_bytes(text.getvalue().encode())
-    table = read_table(path, DataConfig(), ())
-    assert list(zip(*(column.map() for column in table.columns), strict=True)) == rows
+    frame = read_label_file(path, DataConfig(), ())
+    assert list(frame.itertuples(index=False, name=None)) == rows
+
+
+def test_a_reader_gives_text_under_the_line_numbers(tmp_path):
+    (tmp_path / "labels.csv").write_text("Export\n\nfile,label,note\na.png,007\n\nb.png,1.0,x\n")
+    frame = read_label_file(tmp_path / "labels.csv", DataConfig(), ())
+    assert frame.to_dict("index") == {
+        4: {"file": "a.png", "label": "007", "note": ""},
+        6: {"file": "b.png", "label": "1.0", "note": "x"},
+    }
 
 
 def test_a_label_file_trains_the_same_model_as_the_folders(runs):

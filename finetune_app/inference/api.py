@@ -1,7 +1,5 @@
 """The public way to use a model folder from Python."""
 
-import os
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -19,8 +17,8 @@ from finetune_app.core.errors import UserError
 from finetune_app.data.images.arrays import as_content, unstacked
 from finetune_app.data.images.decode import UnreadableImage, decode, read_file
 from finetune_app.data.images.preprocessing import Preprocessing
-from finetune_app.data.labels.frames import images_of, save_frame
-from finetune_app.inference.evaluate import score_labelled, training_root
+from finetune_app.data.labels.frames import as_label_file, images_of
+from finetune_app.inference.evaluate import score_labelled, trained_labels
 from finetune_app.inference.predict import find_images
 from finetune_app.inference.predictor import Predictor
 from finetune_app.inference.spots import Reading
@@ -39,14 +37,15 @@ def load_model(path: str | Path, *, trust_code: bool = False) -> nn.Module:
     (3, H, W) tensor that it takes. `trust_code` allows a model whose `_target_` is a function to
     call it.
     """
-    found = read_model(path, trust_code)
-    found.task.finish_module(found.module)
-    vars(found.module).update(
-        classes=found.task.classes,
-        preprocess=partial(_preprocess, found.preprocessing),
-        _finetune_app=(found.task, found.preprocessing, found.seen),
+    classifier = read_model(path, trust_code)
+    module = classifier.module
+    classifier.task.finish_module(module)
+    vars(module).update(
+        classes=classifier.task.classes,
+        preprocess=partial(_preprocess, classifier.preprocessing),
+        _finetune_app=(classifier.task, classifier.preprocessing, classifier.seen),
     )
-    return found.module
+    return module
 
 
 def predict(
@@ -72,9 +71,13 @@ def predict(
     question = Question(top_k, probabilities, threshold, thresholds or {})
     with _predictor(model, batch_size) as predictor:
         reading = Reading(predictor, question, spots, full_resolution)
-        fields = [where | own for where, own in _rows(predictor, reading.fields, images, root)]
+        is_folder = _is_folder(images, root)
+        answers = []
+        for image, fields in _run(predictor, reading.fields, images, root):
+            # A caller who named a folder does not know the order of its images.
+            answers.append({"path": str(image), **fields} if is_folder else fields)
     reading.warn()
-    return fields
+    return answers
 
 
 def embed(
@@ -82,7 +85,7 @@ def embed(
 ) -> np.ndarray:
     """The features that the model's head takes: a float32 row for each image."""
     with _predictor(model, batch_size) as predictor:
-        rows = _rows(predictor, partial(predictor.rows, predictor.embeddings), images, root)
+        rows = _run(predictor, partial(predictor.rows, predictor.embeddings), images, root)
         return np.array([row for _, row in rows], dtype=np.float32)
 
 
@@ -98,20 +101,19 @@ def evaluate(
 
     Other keywords are keys of `data` as in training, such as `root` or `label_column`.
     """
-    with _predictor(model, batch_size) as predictor, tempfile.TemporaryDirectory() as scratch:
+    with _predictor(model, batch_size) as predictor:
         if not isinstance(labelled, pd.DataFrame):
             return score_labelled(predictor, Path(labelled).expanduser(), split, data)
-        frame = _as_in_training(labelled, predictor)
-        path = save_frame(frame, Path(scratch), predictor.preprocessing)
-        saved = {"root": _root_of(frame, predictor), "encoding": "utf-8"}
-        return score_labelled(predictor, path, split, saved | data)
+        trained = trained_labels(predictor)
+        with as_label_file(labelled, trained, predictor.preprocessing) as (path, keys):
+            return score_labelled(predictor, path, split, keys | data)
 
 
 def _preprocess(preprocessing: Preprocessing, image: Picture) -> torch.Tensor:
     try:
-        pixels = decode(_content(_prepared(image, preprocessing)), preprocessing)
+        pixels = decode(_load(_as_path_or_content(image, preprocessing)), preprocessing)
     except UnreadableImage as error:
-        raise UserError(f"Cannot read {_name(image)}: {error}") from None
+        raise UserError(f"Cannot read {_describe(image)}: {error}") from None
     return preprocessing.centre_view(torch.tensor(pixels)[None])[0]
 
 
@@ -126,73 +128,63 @@ def _predictor(model: nn.Module, batch_size: int) -> Iterator[Predictor]:
         raise UserError(f"batch_size must be above 0, not {batch_size}.")
     task, preprocessing, seen = vars(model)["_finetune_app"]
     cudnn = torch.backends.cudnn
-    before = cudnn.benchmark, cudnn.allow_tf32
+    benchmark = cudnn.benchmark
+    allow_tf32 = cudnn.allow_tf32
     try:
         if next(model.parameters()).device.type != "cpu":
             hardware.tune_gpu()
         yield Predictor(model, task, preprocessing, seen, batch_size)
     finally:
-        cudnn.benchmark, cudnn.allow_tf32 = before
+        cudnn.benchmark = benchmark
+        cudnn.allow_tf32 = allow_tf32
 
 
-def _as_in_training(frame: pd.DataFrame, predictor: Predictor) -> pd.DataFrame:
-    """pandas counts the columns of a file without a header from 0, and training did from 1."""
-    if (
-        predictor.task.label_spec.conventions.has_header is False
-        and frame.columns.dtype.kind == "i"
-    ):
-        return frame.rename(columns=lambda number: number + 1)
-    return frame
-
-
-def _root_of(frame: pd.DataFrame, predictor: Predictor) -> Path:
-    """That of training, unless the frame's paths start at the working folder."""
-    root = training_root(predictor) or Path()
-    cells = frame.head(1).reset_index(allow_duplicates=True).to_numpy().flat
-    paths = [cell for cell in cells if isinstance(cell, str | Path)]
-    if any(os.path.isfile(root / path) for path in paths):
-        return root
-    return Path() if any(map(os.path.isfile, paths)) else root
-
-
-def _rows(
+def _run(
     predictor: Predictor,
-    read: Callable[..., Iterable[tuple[Any, Any]]],
+    compute_rows: Callable[..., Iterable[tuple[Any, Any]]],
     images: Pictures,
     root: str | Path | None,
-) -> Iterator[tuple[dict[str, str], Any]]:
-    """Each row comes with its `path` where the caller named a folder, and so knows no order."""
-    task, preprocessing = predictor.task, predictor.preprocessing
-    is_folder = isinstance(images, str | Path) and Path(root or "", images).is_dir()
-    if isinstance(images, pd.DataFrame):
-        frame = _as_in_training(images, predictor)
-        root = Path(root or _root_of(frame, predictor)).expanduser().absolute()
-        images = images_of(
-            frame, root, task.label_spec.keys.get("file_column"), task.label_spec.conventions
-        )
-    elif isinstance(images, np.ndarray | torch.Tensor):
-        images = unstacked(images, preprocessing.band_count)
-    elif isinstance(images, str | Path) and is_folder:
-        images, root = find_images([Path(root or "", images)])[0], None
-    elif isinstance(images, Picture):
-        images = [images]
-    for image, row in read((_prepared(image, preprocessing, root) for image in images), _content):
+) -> Iterator[tuple[Any, Any]]:
+    """Each image with its row from `compute_rows`, which works like `Predictor.rows`."""
+    inputs = (
+        _as_path_or_content(image, predictor.preprocessing)
+        for image in _single_images(images, root, predictor)
+    )
+    for image, row in compute_rows(inputs, _load):
         if isinstance(row, UnreadableImage):
-            raise UserError(f"Cannot read {_name(image)}: {row}")
-        yield {"path": str(image)} if is_folder else {}, row
+            raise UserError(f"Cannot read {_describe(image)}: {row}")
+        yield image, row
 
 
-def _prepared(
-    image: Picture, preprocessing: Preprocessing, root: str | Path | None = None
-) -> Path | bytes | Image.Image:
+def _single_images(
+    images: Pictures, root: str | Path | None, predictor: Predictor
+) -> Iterable[Picture]:
+    """One image after another, however the caller held them. Paths come with their root."""
+    if isinstance(images, pd.DataFrame):
+        return images_of(images, trained_labels(predictor), root)
+    if isinstance(images, np.ndarray | torch.Tensor):
+        return unstacked(images, predictor.preprocessing.band_count)
+    if _is_folder(images, root):
+        return find_images([Path(root or "", str(images))])[0]
+    if isinstance(images, Picture):
+        images = [images]
+    return (Path(root or "", image) if isinstance(image, str | Path) else image for image in images)
+
+
+def _is_folder(images: Pictures, root: str | Path | None) -> bool:
+    return isinstance(images, str | Path) and Path(root or "", images).is_dir()
+
+
+def _as_path_or_content(image: Picture, preprocessing: Preprocessing) -> Path | bytes | Image.Image:
+    """A file is left for the decoding threads to read."""
     if isinstance(image, str | Path):
-        return Path(root or "", image)
+        return Path(image)
     return as_content(image, preprocessing)
 
 
-def _content(image: Path | bytes | Image.Image) -> bytes | Image.Image:
+def _load(image: Path | bytes | Image.Image) -> bytes | Image.Image:
     return read_file(image) if isinstance(image, Path) else image
 
 
-def _name(image: object) -> str:
+def _describe(image: object) -> str:
     return str(image) if isinstance(image, str | Path) else "an image in memory"

@@ -7,42 +7,48 @@ from typing import Any
 import numpy as np
 
 from finetune_app.core import terminal
-from finetune_app.core.config import DataConfig
-from finetune_app.core.errors import UserError, first_line, listing
-from finetune_app.data.images.decode import UnreadableImage, read_file
-from finetune_app.data.labels.table import NoSuchColumn
+from finetune_app.core.errors import UserError, listing
+from finetune_app.data.images.decode import UnreadableImage
 from finetune_app.data.samples import SPLITS, TRAIN, Source
-from finetune_app.data.sources.files import list_labelled
-from finetune_app.data.sources.label_file import NoPhotos
+from finetune_app.data.sources.files import TrainedLabels, find_labelled
 from finetune_app.inference.predictor import Answers, Predictor, scores_by_familiarity
+from finetune_app.tasks.predictions import Predictions, judged_scores
 from finetune_app.tasks.task import Question, Scores
 
-# The keys of `data` that say where labels are and how they are read. The model fixes the others.
-DATA_KEYS = (
-    *("root", "file_column", "label_column", "split_column", "header", "encoding", "decimal"),
-    *("label_separator", "plain_labels", "ignore_labels", "empty_labels"),
-    *("exclude", "skip_unreadable"),
-)
+_MAX_UNREADABLE_LISTED = 50
 
 
 def score_labelled(
     predictor: Predictor, path: Path, split: str | None, data: Mapping[str, Any]
 ) -> Scores:
-    task, table, targets, fields = predictor.task, [], [], []
+    """`data` has the keys of `data` that the user set."""
+    task = predictor.task
     answers = Answers(task, predictor.novelty, Question())
+    targets = []
+    reduced = []  # in place of the logits, which with thousands of classes would be too many
+    fields = []
 
-    def keep(_: Path, target: np.ndarray, row: np.ndarray) -> None:
-        table.append(task.table(row[None, :-1], target[None]))
+    def keep(_: Path, target: np.ndarray, outputs: np.ndarray) -> None:
+        logits = outputs[:-1]
         targets.append(target)
-        fields.append(answers.of(row))
+        reduced.append(task.table(logits[None], target[None]))
+        fields.append(answers.of(outputs))
 
     left_out = predict_labelled(predictor, path, split, data, keep)
     answers.warn_if_unusual()
-    both = np.concatenate(table), np.stack(targets)
-    scores = {"task": task.name, "classes": task.classes, **task.judged_scores(*both)}
-    scores |= {"left_out": left_out, **scores_by_familiarity(task, *both, fields)}
-    error = task.calibration_error(*both)
-    return scores if error is None else scores | {"calibration_error": error}
+    indices = np.arange(len(targets))
+    # Nothing groups these images, so each counts as one trial.
+    predictions = Predictions(
+        indices, np.stack(targets), groups=indices, reduced=np.concatenate(reduced)
+    )
+
+    scores = {"task": task.name, "classes": task.classes, **judged_scores(task, predictions)}
+    scores["left_out"] = left_out
+    scores |= scores_by_familiarity(task, predictions.reduced, predictions.targets, fields)
+    calibration_error = task.calibration_error(predictions.reduced, predictions.targets)
+    if calibration_error is not None:
+        scores["calibration_error"] = calibration_error
+    return scores
 
 
 def predict_labelled(
@@ -56,104 +62,68 @@ def predict_labelled(
 
     Returns how many it left out because the model was trained on them.
     """
-    found = _find_labelled(predictor, path, data)
-    for warning in found.warnings:
+    source = find_labelled(path, trained_labels(predictor), data)
+    for warning in source.warnings:
         terminal.say(f"Warning: {warning}", stderr=True)
-    rows, scored, unreadable = _rows_of(found, path, split), 0, list(found.missing)
-    trained = set()
+    indices = _indices_of_split(source, path, split)
+    unreadable = list(source.missing)
+    trained_on = set()
+    scored = 0
 
-    def load(row: int) -> bytes:
-        return read_file(found.path(row))
-
-    def note(row: int, is_learned: bool, _: bool) -> None:
+    def note_if_trained_on(index: int, is_learned: bool, _: bool) -> None:
         if is_learned and split != TRAIN:
-            trained.add(row)
+            trained_on.add(index)
 
+    results = predictor.rows(predictor.logits_and_novelty, indices, source.load, note_if_trained_on)
     with terminal.progress_bar() as bar:
-        results = predictor.rows(predictor.logits_and_novelty, rows, load, note)
-        for row, outputs in bar.track(results, total=len(rows), description="Predicting"):
+        for index, outputs in bar.track(results, total=len(indices), description="Predicting"):
             if isinstance(outputs, UnreadableImage):
-                unreadable.append(f"{found.name(row)}: {outputs}")
-            elif row not in trained:
+                unreadable.append(f"{source.name(index)}: {outputs}")
+            elif index not in trained_on:
                 scored += 1
-                keep(found.path(row), found.targets[row], outputs)
+                keep(source.path(index), source.targets[index], outputs)
+
     if unreadable:
-        problem = f"{len(unreadable)} image(s) cannot be read:{listing(unreadable, 50)}"
+        names = listing(unreadable, _MAX_UNREADABLE_LISTED)
+        problem = f"{len(unreadable)} image(s) cannot be read:{names}"
         if not data.get("skip_unreadable"):
             raise UserError(f"{problem}\nPass --skip-unreadable to score the rest.")
         terminal.say(f"Warning: {problem}", stderr=True)
-    if trained and not scored:
+    if trained_on and not scored:
         raise UserError(
-            f"The model was trained on all of these {len(trained)} images, so their score says "
+            f"The model was trained on all of these {len(trained_on)} images, so their score says "
             "nothing about new ones. Pass --split train to see it all the same."
-        )
-    if trained:
-        terminal.say(
-            f"Left out {len(trained)} image(s) that the model was trained on.", stderr=True
         )
     if not scored:
         raise UserError(
             f"Found no labelled images: {path} should name some, or hold class folders."
         )
-    return len(trained)
+    if trained_on:
+        note = f"Left out {len(trained_on)} image(s) that the model was trained on."
+        terminal.say(note, stderr=True)
+    return len(trained_on)
 
 
-def training_root(predictor: Predictor) -> Path | None:
+def trained_labels(predictor: Predictor) -> TrainedLabels:
+    task = predictor.task
+    return TrainedLabels(task.label_kind, task.classes, task.label_spec, _training_root(predictor))
+
+
+def _training_root(predictor: Predictor) -> Path | None:
     """Where training found its images, if that folder is at hand. A project may have moved."""
-    stored = (predictor.seen.get(key) for key in ("absolute_root", "root"))
-    roots = (Path(str(root)).expanduser() for root in stored if root is not None)
-    # Earlier releases stored "." for no root.
-    return next((root for root in roots if root.is_dir() and root != Path()), None)
+    for key in ("absolute_root", "root"):
+        stored = predictor.seen.get(key)
+        if stored is None:
+            continue
+        root = Path(str(stored)).expanduser()
+        if root.is_dir() and root != Path():  # earlier releases stored "." for no root
+            return root
+    return None
 
 
-def _find_labelled(predictor: Predictor, path: Path, data: Mapping[str, Any]) -> Source:
-    if unknown := sorted(data.keys() - set(DATA_KEYS)):
-        raise UserError(f"evaluate takes no {unknown[0]}. Its data keys: {', '.join(DATA_KEYS)}.")
-    if not path.exists():
-        raise UserError(f"The folder or label file to score does not exist: {path.absolute()}")
-    if path.is_dir() and "root" in data:
-        raise UserError(f"data.root goes with a label file, and {path} is a folder.")
-    where = (
-        {"source": "folder", "root": path} if path.is_dir() else {"source": "csv", "labels": path}
-    )
-    given = {key: str(v) if isinstance(v, Path) else v for key, v in {**where, **data}.items()}
-
-    if "ignore_labels" in given:
-        given["ignore_labels"] = list(map(str, given["ignore_labels"]))
-    task, root = predictor.task, training_root(predictor)
-    settings: dict[str, Any] = {**task.label_spec.keys, **given}
-    # This file may have other headers. One column of numbers could be taken for another.
-    optional = {"file_column", "split_column"}
-    if not task.numbers.all():
-        optional.add("label_column")
-    warnings: list[str] = []
-    while True:
-        try:
-            config = DataConfig(**settings)
-            source = list_labelled(
-                config, task.label_kind, task.classes, task.label_spec.conventions
-            )
-        except NoPhotos:
-            if "root" in settings or not root:
-                raise
-            settings["root"] = str(root)
-            warnings.append(
-                f"{path} has no photos beside it. Using those in {root}, as in training."
-            )
-        except UserError as error:
-            cause = error.__cause__
-            if not (isinstance(cause, NoSuchColumn) and cause.key in optional - given.keys()):
-                raise
-            del settings[cause.key]
-            warnings.append(f"Using other columns than training did. {first_line(error)}")
-        else:
-            source.warnings.extend(warnings)
-            return source
-
-
-def _rows_of(found: Source, path: Path, split: str | None) -> list[int]:
-    """Training images among those scored would flatter the model."""
-    splits = [SPLITS[code] for code in found.splits]
+def _indices_of_split(source: Source, path: Path, split: str | None) -> list[int]:
+    """One split only, as training images among those scored would make the score optimistic."""
+    splits = [SPLITS[code] for code in source.splits]
     present = sorted(set(splits))
     if split is None and len(present) > 1:
         raise UserError(
@@ -163,4 +133,4 @@ def _rows_of(found: Source, path: Path, split: str | None) -> list[int]:
         raise UserError(
             f"{path} has no {split} split. Name the folder of that split, or drop --split."
         )
-    return [row for row, own in enumerate(splits) if split in (None, own)]
+    return [index for index, name in enumerate(splits) if split in (None, name)]

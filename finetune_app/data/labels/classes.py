@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import compress
 
@@ -12,7 +12,7 @@ import numpy as np
 from finetune_app.core.config import DataConfig
 from finetune_app.core.errors import UserError, listing, suggestion
 from finetune_app.data.labels.kind import Labels
-from finetune_app.data.labels.table import Ignored
+from finetune_app.data.labels.table import IgnoredLabels
 from finetune_app.data.samples import (
     MAX_CLASSES,
     MAX_IMAGES,
@@ -27,32 +27,38 @@ from finetune_app.data.samples import (
 from finetune_app.data.text import spelling
 
 # All that tells `sea lion` from `sea_lion` and `sea lion.`.
-_NO_MATTER = re.compile(r"[\u200c\u200d\ufe0f]|\.$|(?<=[^\W\d])[ _-](?=[^\W\d])")
+_PUNCTUATION = re.compile(r"[\u200c\u200d\ufe0f]|\.$|(?<=[^\W\d])[ _-](?=[^\W\d])")
 
 
 def for_training(source: Source, config: DataConfig) -> Source:
     """With the classes of the training split, and the images that have a label among them."""
     refuse_past(len(source), MAX_IMAGES, "images")
     refuse_past(len(source.classes), MAX_CLASSES, "classes", "Are these the right labels?")
-    so_far, labels = listing(source.warnings), _spelled_once(source, config)
-    usable = labels.labelled
+    earlier_warnings = listing(source.warnings)
+    labels = _spelled_once(source, config)
+
+    is_usable = labels.labelled
+    unlabelled = np.sum(~is_usable)
     if config.ignore_labels and labels.ignores_images:
-        source.notes.append(f"Left out {np.sum(~usable)} image(s) by data.ignore_labels.")
-    elif not usable.all():
-        count = np.sum(~usable)
-        source.warnings.append(f"Left out {count} image(s) whose label is empty or unknown.")
-    learned = labels.present(source.splits == SPLITS.index(TRAIN))
+        source.notes.append(f"Left out {unlabelled} image(s) by data.ignore_labels.")
+    elif unlabelled:
+        source.warnings.append(f"Left out {unlabelled} image(s) whose label is empty or unknown.")
+
+    learned = list(labels.present(source.splits == SPLITS.index(TRAIN)))
     if not learned:
-        raise UserError(f"Found no labelled images to train on.{so_far}")
+        raise UserError(f"Found no labelled images to train on.{earlier_warnings}")
     if len(learned) < labels.fewest_classes:
         raise UserError(
             f"Found only one class, '{min(learned)}'. Training needs two classes or more, each "
-            f"in a folder of data.root or named in a label file.{so_far}"
+            f"in a folder of data.root or named in a label file.{earlier_warnings}"
         )
     if labels.has_classes:
-        usable &= ~_unscored(source, labels, learned)
+        for split in (VALIDATION, TEST):
+            if not _can_be_scored(source, labels, split, learned):
+                is_usable &= source.splits != SPLITS.index(split)
         labels = labels.renamed({name: name for name in learned})
-    source = replace(source, labels=labels).take(usable & labels.labelled)
+    source = replace(source, labels=labels).take(is_usable & labels.labelled)
+
     source.warnings.extend(source.labels.doubts())
     if unknown := source.labels.unknown_cells:
         marks = "such as NA, or -1 for unsure" if labels.are_lists else "empty or NA"
@@ -64,23 +70,35 @@ def for_training(source: Source, config: DataConfig) -> Source:
 def for_scoring(source: Source, config: DataConfig, classes: Sequence[str]) -> Source:
     """With a trained model's classes in its order, and the images that have a label."""
     labels = _spelled_once(source, replace(config, label_case="keep"))
-    # A model's class stands for any spelling that fits no other.
-    spelled, folds = list(map(spelling, classes)), (_loosely, str.casefold)
-    fold = next((own for own in folds if len(set(map(own, spelled))) == len(classes)), str)
-    known = {fold(spelling(name)): name for name in classes}
-    names = {old: new for old in labels.classes if (new := known.get(fold(spelling(old))))}
-    if unknown := [name for name in labels.present() if name not in names]:
+    key_of = _loosest_key(classes)
+    class_by_key = {key_of(spelling(name)): name for name in classes}
+    names = {}
+    for name in labels.classes:
+        if model_class := class_by_key.get(key_of(spelling(name))):
+            names[name] = model_class
+    unknown = [name for name in labels.present() if name not in names]
+    if unknown:
         raise UserError(
             f"The model has no such classes:{listing(unknown)}\nIt knows:{listing(classes)}"
         )
+
     labels = labels.renamed(names, list(classes))
-    if labels.targets.ndim > 1 and (lacking := np.isnan(labels.targets).all(0)).any():
-        some = listing(compress(classes, lacking))
-        source.warnings.append(f"The scores leave out what has no labels here:{some}")
+    if labels.targets.ndim > 1:
+        unlabelled = listing(compress(classes, np.isnan(labels.targets).all(0)))
+        if unlabelled:
+            source.warnings.append(f"The scores leave out what has no labels here:{unlabelled}")
     return replace(source, labels=labels).take(labels.labelled)
 
 
-def _loosely(name: str) -> str:
+def _loosest_key(classes: Sequence[str]) -> Callable[[str], str]:
+    """A model's class stands for any spelling that fits no other of its classes."""
+    for key_of in (_without_case_or_zeros, str.casefold):
+        if len({key_of(spelling(name)) for name in classes}) == len(classes):
+            return key_of
+    return str
+
+
+def _without_case_or_zeros(name: str) -> str:
     """pandas and spreadsheets turn the class 007 into 7."""
     return name.lstrip("0") if name.isdecimal() else name.casefold()
 
@@ -90,65 +108,80 @@ def _spelled_once(source: Source, config: DataConfig) -> Labels:
     labels = source.labels
     if not labels.has_classes:
         return labels
-    looks = {name: spelling(name) for name in labels.classes}
+    spellings = {name: spelling(name) for name in labels.classes}
+    variants = Counter(spellings.values())
     # Beside numbers, the cells that hold ignored labels have been read as unknown.
     ignored = set() if labels.has_numbers else set(map(spelling, config.ignore_labels))
-    spellings = Counter(looks.values())
-    for name in sorted(ignored - {"", *spellings}):
-        # It may have fitted a number in another spelling, or a cell among flags.
-        if any(map(Ignored([name]).fits, spellings)) or (labels.are_lists and labels.unknown_cells):
-            continue
-        nearest = suggestion(name, list(spellings)[:1000])
-        source.warnings.append(f"No image has the label '{name}' of data.ignore_labels. {nearest}")
-    # A label that is always spelled one way keeps that spelling.
-    names = {n: own if spellings[own] > 1 else n for n, own in looks.items() if own not in ignored}
-    labels = labels.renamed(names, list(dict.fromkeys(names.values())))
 
-    counts, usual, firsts, pairs = labels.present(), dict[str, str](), dict[str, str](), []
+    for name in sorted(ignored - {"", *variants}):
+        # It may have fitted a number in another spelling, or a cell among flags.
+        fits_a_number = any(map(IgnoredLabels([name]).fits, variants))
+        if fits_a_number or (labels.are_lists and labels.unknown_cells):
+            continue
+        nearest = suggestion(name, list(variants)[:1000])
+        source.warnings.append(f"No image has the label '{name}' of data.ignore_labels. {nearest}")
+
+    names = {}
+    for name, spelled in spellings.items():
+        if spelled not in ignored:
+            # A label that is always spelled one way keeps that spelling.
+            names[name] = spelled if variants[spelled] > 1 else name
+    labels = labels.renamed(names, list(dict.fromkeys(names.values())))
+    return _with_case_settled(labels, source, config.label_case)
+
+
+def _with_case_settled(labels: Labels, source: Source, label_case: str) -> Labels:
+    """`Cat` and `cat` are mostly one class typed twice, but `A` and `a` can be two."""
+    counts = labels.present()
+    commonest_by_case: dict[str, str] = {}
+    commonest_by_letters: dict[str, str] = {}
+    merged = {}
+    look_alikes = []
     for name in sorted(counts, key=lambda name: -counts[name]):
-        # `Cat` and `cat` are mostly one class typed twice, but `A` and `a` can be two.
-        first = usual.setdefault(spelling(name).casefold(), name)
-        if first != name and config.label_case == "check" and {first, name} - source.deliberate:
+        commonest = commonest_by_case.setdefault(spelling(name).casefold(), name)
+        merged[name] = commonest
+        if commonest == name:
+            letters = _PUNCTUATION.sub("", unicodedata.normalize("NFKC", name)).casefold()
+            similar = commonest_by_letters.setdefault(letters, name)
+            if similar != name:
+                look_alikes.append(f"{similar!r} and {name!r}")
+        elif label_case == "check" and not {commonest, name} <= source.deliberate:
             raise UserError(
-                f"The labels '{first}' and '{name}' differ only in letter case. Set "
+                f"The labels '{commonest}' and '{name}' differ only in letter case. Set "
                 "data.label_case=merge if they are one class, or data.label_case=keep."
             )
-        outline = _NO_MATTER.sub("", unicodedata.normalize("NFKC", name)).casefold()
-        if first == name != firsts.setdefault(outline, name):
-            pairs.append(f"{firsts[outline]!r} and {name!r}")
-    if pairs:
-        source.warnings.append(f"Some labels look alike, but count as two:{listing(pairs)}")
-    if config.label_case == "merge":
-        return labels.renamed({name: usual[spelling(name).casefold()] for name in counts})
-    return labels
+    if look_alikes:
+        source.warnings.append(f"Some labels look alike, but count as two:{listing(look_alikes)}")
+    return labels.renamed(merged) if label_case == "merge" else labels
 
 
-def _unscored(source: Source, labels: Labels, learned: dict[str, int]) -> np.ndarray:
-    """The images of a test split that has none of the training classes."""
-    for split in (VALIDATION, TEST):
-        members = source.splits == SPLITS.index(split)
-        counts = labels.present(members)
-        strangers = [name for name in counts if name not in learned]
-        some = ", ".join(strangers[:10]) or "no labels"
-        if len(strangers) < len(counts) or not (members & labels.labelled).any():
-            if strangers:
-                source.warnings.append(
-                    f"{len(strangers)} class(es) of the {split} split have no training images, so "
-                    f"they cannot be learned and their {sum(map(counts.__getitem__, strangers))} "
-                    f"label(s) are left out of the scores: {some}."
-                )
-        elif split == VALIDATION:
+def _can_be_scored(source: Source, labels: Labels, split: str, learned: list[str]) -> bool:
+    """False for a test split that has none of the training classes. Warns of those it lacks."""
+    is_member = source.splits == SPLITS.index(split)
+    counts = labels.present(is_member)
+    learned_names = set(learned)
+    unlearned = [name for name in counts if name not in learned_names]
+    examples = ", ".join(unlearned[:10]) or "no labels"
+
+    has_labels = (is_member & labels.labelled).any()
+    if has_labels and len(unlearned) == len(counts):
+        if split == VALIDATION:
             raise UserError(
-                f"The validation split shares no class with the training split: it has {some}, "
-                f"against {', '.join(list(learned)[:10])}. Label it with the same classes, or "
+                f"The validation split shares no class with the training split: it has {examples}, "
+                f"against {', '.join(learned[:10])}. Label it with the same classes, or "
                 "leave it out with data.exclude, and a part of the training split is held out."
             )
-        else:
-            source.warnings.append(
-                f"The test split is not scored: it has {some}, and none of the training classes."
-            )
-            return np.asarray(members)
-    return np.zeros(len(source), bool)
+        source.warnings.append(
+            f"The test split is not scored: it has {examples}, and none of the training classes."
+        )
+        return False
+    if unlearned:
+        source.warnings.append(
+            f"{len(unlearned)} class(es) of the {split} split have no training images, so "
+            f"they cannot be learned and their {sum(counts[name] for name in unlearned)} "
+            f"label(s) are left out of the scores: {examples}."
+        )
+    return True
 
 
 def _groups_by_pattern(source: Source, config: DataConfig) -> Coded | None:
@@ -157,12 +190,15 @@ def _groups_by_pattern(source: Source, config: DataConfig) -> Coded | None:
             f"data={config.source} has no columns for data.group_column. Set data.group_pattern "
             "to a regular expression that finds the group in a file's path."
         )
-    if not (pattern := config.group_pattern):
+    pattern = config.group_pattern
+    if not pattern:
         return None
     return Coded.of(group_of(source.name(index), pattern) for index in range(len(source)))
 
 
 def group_of(name: str, pattern: str) -> str:
-    if not (match := re.search(pattern, name)):
+    """What the pattern's groups match in an image's name, or without groups all that it matches."""
+    match = re.search(pattern, name)
+    if not match:
         raise UserError(f"data.group_pattern={pattern} does not fit {name}.")
     return "/".join(filter(None, match.groups())) or match[0]

@@ -8,7 +8,14 @@ import numpy as np
 
 from finetune_app.core.config import DataConfig
 from finetune_app.data.labels.flags import example_of_a_list, flag_values
-from finetune_app.data.labels.kind import Labels, by_column, column_and_label, output_name, spans
+from finetune_app.data.labels.kind import (
+    UNLABELLED,
+    Labels,
+    Span,
+    column_and_label,
+    output_name,
+    spans,
+)
 from finetune_app.data.labels.numbers import read_numbers
 from finetune_app.data.labels.table import (
     Column,
@@ -22,13 +29,13 @@ from finetune_app.data.labels.table import (
 from finetune_app.data.samples import MAX_CLASSES, MAX_LABEL_CELLS, Coded, refuse_past
 from finetune_app.data.text import bare_number, flag, is_unknown, spelling
 
-_MOST_GRADES = 11  # as from 0 to 10
+_MAX_GRADES = 11  # as from 0 to 10
 
-Kind = str | list[str]  # a value of data.column_kinds
+ColumnKind = str | list[str]  # as in data.column_kinds: class, number, or the grades in order
 
 
 class Columns(Labels):
-    """The outputs are as `outputs.py` names them. A class is one-hot, or all NaN if unknown."""
+    """The outputs are as `output_name` names them. A class is one-hot, or all NaN if unknown."""
 
     has_numbers = True
 
@@ -38,65 +45,54 @@ class Columns(Labels):
 
     @classmethod
     def guess_columns(cls, table: Table) -> list[Column]:
-        return [column for column in table.columns if column.is_likely]
+        return [column for column in table.columns if column.may_hold_labels]
 
     @classmethod
     def _read(cls, table: Table, names: list[str]) -> Self:
-        """Known columns keep their kind."""
-        config, before, stated = table.config, spans(table.known), table.config.column_kinds
-        given = {names[at]: kind for key, kind in stated.items() for at in named(names, key)}
-        if not before and (lost := [key for key in stated if not named(names, key)]):
-            raise TableError(
-                f"data.column_kinds names {lost[0]}, which is none of {', '.join(names)}."
-            )
-
-        classes: dict[str, tuple[list[str], np.ndarray]] = {}
-        numbers: dict[str, Column] = {}
+        known_spans = spans(table.known)
+        stated_kinds = _stated_kinds(table, names)
         columns = dict(zip(names, table.columns, strict=True))
-        open_columns = {name: column for name, column in columns.items() if name not in given}
-        columns |= _settled_flags(open_columns, table)
-        for name, written in columns.items():
-            kind, kept = given.get(name), before[name].classes if name in before else []
-            column = without_unknown(written, table, kind if isinstance(kind, list) else kept)
-            if not (before or any(column.cells)):
-                raise TableError(f"the column {name} is empty. Leave it out of data.label_column.")
-            if not kind and is_ordered(name, kept, {}):  # as a new class, it would end their order
-                problem = "which is no grade. Correct it, or list it in data.ignore_labels."
-                column.refuse(lambda cell: cell and bare_number(cell) is None, problem)
-            if not kind and name in before:
-                kind = "class" if kept else "number"
-            if (kind := kind or _kind(column, name, config)) == "number":
-                numbers[name] = written
-            else:
-                classes[name] = _classes(column, kind)
-        try:  # together, as one decimal mark holds for a whole file
-            numeric = replace(table, columns=list(numbers.values()))
-            values = dict(zip(numbers, read_numbers(numeric).T, strict=True)) if numbers else {}
-        except TableError as error:
-            raise TableError(f"{error} If it holds classes, say so in data.column_kinds.") from None
+        unstated = {name: column for name, column in columns.items() if name not in stated_kinds}
+        columns |= _settled_flag_columns(unstated, table, known_spans)
 
-        outputs = [
-            output_name(n, c) for n in names for c in (classes[n][0] if n in classes else [""])
-        ]
+        class_columns: dict[str, Coded] = {}
+        number_columns: dict[str, Column] = {}
+        for name, column in columns.items():
+            classes = _read_classes(column, name, table, stated_kinds.get(name), known_spans)
+            if classes is None:
+                number_columns[name] = column
+            else:
+                class_columns[name] = classes
+        measurements = _read_measurements(number_columns, table)
+
+        outputs = []
+        for name in names:
+            if name in class_columns:
+                outputs += [output_name(name, label) for label in class_columns[name].values]
+            else:
+                outputs.append(output_name(name))
+        row_count = len(table.columns[0].codes)
         refuse_past(len(outputs), MAX_CLASSES, "classes", "Is data.label_column right?")
-        rows = len(table.columns[0].codes)
-        refuse_past(rows * len(outputs), MAX_LABEL_CELLS, "pairs of an image and a class")
-        parts = [_one_hot(*classes[n]) if n in classes else values[n][:, None] for n in names]
-        return cls(outputs, np.concatenate(parts, 1, dtype=np.float32))
+        refuse_past(row_count * len(outputs), MAX_LABEL_CELLS, "pairs of an image and a class")
+
+        blocks = {name: values[:, None] for name, values in measurements.items()}
+        blocks |= {name: _one_hot(classes) for name, classes in class_columns.items()}
+        return cls(outputs, np.concatenate([blocks[name] for name in names], 1, dtype=np.float32))
 
     @classmethod
     def numbers_among(cls, classes: Sequence[str]) -> np.ndarray:
-        return np.array([not column_and_label(name)[1] for name in classes], bool)
+        return np.array([not label for _, label in map(column_and_label, classes)], bool)
 
     @property
     def unknown_cells(self) -> int:
-        firsts = [span.outputs.start for span in spans(self.classes).values()]
-        return int(np.isnan(self.targets[:, firsts]).sum())
+        first_outputs = [span.outputs.start for span in spans(self.classes).values()]
+        return int(np.isnan(self.targets[:, first_outputs]).sum())
 
     def renamed(self, names: dict[str, str], classes: list[str] | None = None) -> Self:
         """The order stays that of the columns, and of their grades."""
-        kept = dict.fromkeys(names[old] for old in self.classes if old in names)
-        labels = super().renamed(names, by_column(list(kept) if classes is None else classes))
+        if classes is None:
+            classes = list(dict.fromkeys(names[old] for old in self.classes if old in names))
+        labels = super().renamed(names, _grouped_by_column(classes))
         for span in spans(labels.classes).values():
             if span.classes:  # a cell is one of the column's classes, or else unknown
                 block = labels.targets[:, span.outputs]
@@ -109,96 +105,154 @@ def is_ordered(column: str, classes: Sequence[str], reading: Mapping[str, Any]) 
     for key, kind in reading.get("column_kinds", {}).items():
         if named([column], str(key)):
             return isinstance(kind, list)
-    return len(classes) > 2 and None not in map(bare_number, classes) and not _holds_ids(column)
+    are_numbers = all(bare_number(name) is not None for name in classes)
+    return len(classes) > 2 and are_numbers and not _is_named_for_ids(column)
 
 
-def _holds_ids(column: str) -> bool:
+def _is_named_for_ids(column: str) -> bool:
     return bool(usual([column], "label")) or is_bookkeeping(column)
 
 
-def _settled_flags(columns: dict[str, Column], table: Table) -> dict[str, Column]:
+def _grouped_by_column(outputs: Sequence[str]) -> list[str]:
+    """The same outputs, with those of one column as neighbours."""
+    by_column: dict[str, list[str]] = {}
+    for output in outputs:
+        column, _ = column_and_label(output)
+        by_column.setdefault(column, []).append(output)
+    return [output for group in by_column.values() for output in group]
+
+
+def _stated_kinds(table: Table, names: list[str]) -> dict[str, ColumnKind]:
+    """`data.column_kinds`, by these names. Only a later file may lack one of its columns."""
+    kinds = {}
+    for key, kind in table.config.column_kinds.items():
+        matches = named(names, key)
+        if not (matches or table.known):
+            raise TableError(f"data.column_kinds names {key}, which is none of {', '.join(names)}.")
+        for index in matches:
+            kinds[names[index]] = kind
+    return kinds
+
+
+def _settled_flag_columns(
+    columns: dict[str, Column], table: Table, known_spans: dict[str, Span]
+) -> dict[str, Column]:
     """The columns of yes and no, in which -1 and an empty cell are read as under multi_label."""
-    before = spans(table.known)
-    answers: dict[str, dict[float | None, str]] = {}  # how each column writes its flags
+    words_by_column: dict[str, dict[float | None, str]] = {}  # how each writes 1, 0 and -1
     for name, column in columns.items():
-        classes = before[name].classes if name in before else []
-        if name in before and set(map(flag, classes)) != {0, 1}:
+        classes = known_spans[name].classes if name in known_spans else []
+        if name in known_spans and set(map(flag, classes)) != {0, 1}:
             continue
         cells = [*classes, *without_unknown(column, table, classes).cells]
         # Where its only no can be -1, a column holds two classes, whatever the others write.
         values = {flag(cell) for cell in cells if not is_unknown(cell)}
         has_two_classes = values == {1, -1} and "" not in column.cells
         if _is_yes_and_no(cells) and not (has_two_classes or table.config.plain_labels):
-            answers[name] = {flag(cell): cell for cell in reversed(cells)}
-    if not answers:
+            words_by_column[name] = {flag(cell): cell for cell in reversed(cells)}
+    if not words_by_column:
         return {}
 
-    flag_table = replace(table, columns=[columns[name] for name in answers])
-    gaps = ~flag_table.map(bool, bool) & table.map(bool, bool).any(1, keepdims=True)
+    flag_table = table.with_columns(columns[name] for name in words_by_column)
+    gaps = ~flag_table.filled() & table.filled().any(1, keepdims=True)
     flags = flag_values(flag_table, table.config.empty_labels, gaps)
     settled = {}
-    for (name, words), values in zip(answers.items(), flags.T.tolist(), strict=True):
-        if -1 in words and not table.conventions.minus_one_is_no:
+    for (name, words), row_flags in zip(words_by_column.items(), flags.T.tolist(), strict=True):
+        word_for_no = words.get(0)
+        if table.conventions.minus_one_is_no:
+            word_for_no = word_for_no or words.get(-1)
+        elif -1 in words:
             table.notes.append(
                 f"-1 in the column {name} is unknown. If it is a class, set "
                 f"+data.column_kinds.{name}=class."
             )
-        minus_one = words.get(-1) if table.conventions.minus_one_is_no else None
-        written = {0: words.get(0) or minus_one or "0", 1: words[1]}
-        coded = Coded.of(written.get(value, "") for value in values)
+        class_of = {0: word_for_no or "0", 1: words[1]}
+        coded = Coded.of(class_of.get(value, "") for value in row_flags)
         settled[name] = replace(columns[name], cells=coded.values, codes=coded.codes)
     return settled
 
 
 def _is_yes_and_no(cells: Sequence[str]) -> bool:
     """`x` and `y` each say yes, and together are two classes."""
-    yeses = {cell.casefold() if cell.isalpha() else "1" for cell in cells if flag(cell) == 1}
-    are_flags = all(flag(cell) in (0, 1, -1) for cell in cells if cell)
-    return len(yeses) == 1 and are_flags
+    yes_words = {cell.casefold() if cell.isalpha() else "1" for cell in cells if flag(cell) == 1}
+    return len(yes_words) == 1 and all(flag(cell) in (0, 1, -1) for cell in cells if cell)
 
 
-def _kind(column: Column, name: str, config: DataConfig) -> str:
-    cells = list(filter(None, column.cells))
+def _read_classes(
+    column: Column, name: str, table: Table, kind: ColumnKind | None, known_spans: dict[str, Span]
+) -> Coded | None:
+    """The column's classes, or None if it holds a measurement. A known column keeps its kind."""
+    known_classes = known_spans[name].classes if name in known_spans else []
+    column = without_unknown(column, table, kind if isinstance(kind, list) else known_classes)
+    if not (known_spans or any(column.cells)):
+        raise TableError(f"the column {name} is empty. Leave it out of data.label_column.")
+    if not kind and name in known_spans:
+        kind = "class" if known_classes else "number"
+        if is_ordered(name, known_classes, {}):  # a word, as a new class, would end their order
+            problem = "which is no grade. Correct it, or list it in data.ignore_labels."
+            column.refuse(lambda cell: cell and bare_number(cell) is None, problem)
+    kind = kind or _guess_kind(column, name, table.config)
+    return None if kind == "number" else _coded_classes(column, kind)
+
+
+def _guess_kind(column: Column, name: str, config: DataConfig) -> str:
+    cells = [cell for cell in column.cells if cell]
     if not column.is_mostly_numbers:
-        if not config.plain_labels and (example := example_of_a_list(cells)):
+        example = None if config.plain_labels else example_of_a_list(cells)
+        if example:
             raise TableError(
-                f"{column.place(example)}, which holds several labels. Give each a column of 0 and "
+                f"{column.where(example)}, which holds several labels. Give each a column of 0 and "
                 "1, or set data.plain_labels=true if these are the names of classes."
             )
         return "class"
     values = {bare_number(cell) for cell in cells}
     if any(value is None or value % 1 for value in values):
         return "number"
-    if _holds_ids(name) and len(values) > _MOST_GRADES:
+    if len(values) <= _MAX_GRADES:
+        return "class"
+    if _is_named_for_ids(name):
         raise TableError(
             f"the {len(values)} whole numbers in the column {name} could be classes or a "
             f"measurement. Set +data.column_kinds.{name}=class, or =number."
         )
-    return "class" if len(values) <= _MOST_GRADES else "number"
+    return "number"
 
 
-def _classes(column: Column, kind: Kind) -> tuple[list[str], np.ndarray]:
-    """In order, and each row's place among them, or -1."""
+def _coded_classes(column: Column, kind: ColumnKind) -> Coded:
+    """The classes in order, and each row's index into them, or UNLABELLED."""
     column.refuse_open_quote()
-    present = set(filter(None, column.cells))
-    values = {cell: bare_number(cell) for cell in present}
+    values = {cell: bare_number(cell) for cell in column.cells if cell}
     if isinstance(kind, list):
-        order = {grade.casefold(): grade for grade in map(spelling, kind)}
-        names = {cell: order.get(spelling(cell).casefold(), "") for cell in present}
+        grades = {grade.casefold(): grade for grade in map(spelling, kind)}
+        class_of = {cell: grades.get(spelling(cell).casefold(), "") for cell in values}
         problem = f"which is none of its grades in data.column_kinds: {', '.join(kind)}."
-        column.refuse(lambda cell: cell and not names[cell], problem)
-        classes = list(order.values())
+        column.refuse(lambda cell: cell and not class_of[cell], problem)
+        classes = list(grades.values())
     elif None in values.values():
-        names = {cell: spelling(cell) for cell in present}
-        classes = sorted(set(names.values()))
-    else:  # a spreadsheet may save the grade 2 as 2,00. The zeros of 007 are part of a name
-        names = {c: c if c.isascii() and c.isdecimal() else f"{values[c]:.15g}" for c in present}
-        classes = list(dict.fromkeys(names[c] for c in sorted(names, key=lambda c: (values[c], c))))
-    places = {name: place for place, name in enumerate(classes)}
-    return classes, column.map(lambda cell: places[names[cell]] if cell else -1, np.int64)
+        class_of = {cell: spelling(cell) for cell in values}
+        classes = sorted(set(class_of.values()))
+    else:
+        # A spreadsheet may save the grade 2 as 2,00. The zeros of 007 are part of a name.
+        class_of = {}
+        for cell in sorted(values, key=lambda cell: (values[cell], cell)):
+            class_of[cell] = cell if cell.isascii() and cell.isdecimal() else f"{values[cell]:.15g}"
+        classes = list(dict.fromkeys(class_of.values()))
+    index_of = {name: index for index, name in enumerate(classes)}
+    codes = column.map(lambda cell: index_of[class_of[cell]] if cell else UNLABELLED, np.int64)
+    return Coded(classes, codes)
 
 
-def _one_hot(classes: list[str], places: np.ndarray) -> np.ndarray:
-    flags = (places[:, None] == np.arange(len(classes))).astype(np.float32)
-    flags[places < 0] = np.nan
+def _read_measurements(columns: dict[str, Column], table: Table) -> dict[str, np.ndarray]:
+    """All at once, as one decimal mark holds for a whole file."""
+    if not columns:
+        return {}
+    try:
+        numbers = read_numbers(table.with_columns(columns.values()))
+    except TableError as error:
+        raise TableError(f"{error} If it holds classes, say so in data.column_kinds.") from None
+    return dict(zip(columns, numbers.T, strict=True))
+
+
+def _one_hot(classes: Coded) -> np.ndarray:
+    flags = (classes.codes[:, None] == np.arange(len(classes.values))).astype(np.float32)
+    flags[classes.codes == UNLABELLED] = np.nan
     return flags

@@ -24,7 +24,7 @@ _READING_KEYS = (
 
 @dataclass
 class Conventions:
-    """Reading a file fills in what is still open, and later files are read by it.
+    """What the first label file showed. Reading a file fills in the fields that are still None.
 
     A small file may not show what its marks mean: -1 is no, unless some other row has a 0.
     """
@@ -42,7 +42,7 @@ class Conventions:
 
 @dataclass(frozen=True)
 class LabelSpec:
-    """A model folder stores it with its task."""
+    """What the user set and what the file showed. A model folder stores it with its task."""
 
     keys: Mapping[str, Any] = field(default_factory=dict)  # of `data`, other than at their defaults
     conventions: Conventions = field(default_factory=Conventions)

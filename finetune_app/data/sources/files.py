@@ -1,13 +1,14 @@
-"""Image files, labelled by their folders or by label files."""
+"""Image files, labelled by their folders or by label files: to train on, or to score a model on."""
 
 import hashlib
 import os
 import shutil
 import zlib
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 from zipfile import BadZipFile, ZipFile
 
 import numpy as np
@@ -20,159 +21,61 @@ from finetune_app.data.labels.classes import for_scoring
 from finetune_app.data.labels.columns import FROM_FOLDERS
 from finetune_app.data.labels.kind import Labels, stacked
 from finetune_app.data.labels.one_class import OneClass
-from finetune_app.data.labels.spec import Conventions
+from finetune_app.data.labels.spec import Conventions, LabelSpec
+from finetune_app.data.labels.table import NoSuchColumn
 from finetune_app.data.samples import MAX_IMAGES, Coded, PackedNames, Source, refuse_past
 from finetune_app.data.sources.folders import list_class_folders, list_images, split_of
-from finetune_app.data.sources.label_file import list_label_files
+from finetune_app.data.sources.label_file import NoPhotos, list_label_files
 from finetune_app.data.sources.walk import Globs, existing_folder, file_state, subfolders
 from finetune_app.data.text import spelling
 
-# A zip archive of class folders, unpacked once into the cache.
-
-
-def is_archive(path: Path) -> bool:
-    return path.suffix.lower() == ".zip" and path.is_file()
-
-
-def unpacked(archive: Path, cache: Path) -> Path:
-    """The folder that stands for the archive, below the one that is often packed around all."""
-    try:
-        with ZipFile(archive) as file:
-            members = [
-                (member.filename, member.file_size, member.CRC) for member in file.infolist()
-            ]
-            folder = cache / "archives" / key_of(members)
-            if not folder.exists():
-                _unpack(file, folder)
-    except (BadZipFile, RuntimeError, EOFError, zlib.error) as error:
-        raise UserError(f"Cannot unpack {archive}: {first_line(error)}") from error
-    while len(inner := subfolders(folder)) == 1 and not split_of(inner[0]):
-        folder /= inner[0]
-    return folder
-
-
-def _unpack(file: ZipFile, folder: Path) -> None:
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    size = sum(member.file_size for member in file.infolist())
-    if size > shutil.disk_usage(folder.parent).free:
-        raise UserError(f"{file.filename} holds {size / 1e9:.1f} GB, more than cache.dir has free.")
-    with TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
-        (whole := Path(scratch, "whole")).mkdir()
-        file.extractall(whole)
-        try:
-            whole.rename(folder)
-        except OSError:
-            if not folder.exists():  # else another run has just done the same
-                raise
-
-
-# `data.more_labels`: add the rows of further label files to class folders or a label file.
-
-
-def with_more_labels(source: Source, path: Path, config: DataConfig) -> Source:
-    """The file's relative paths start at its own folder. Its rows without a label add nothing."""
-    if not path.is_file():
-        raise UserError(f"data.more_labels is not a file: {path.absolute()}")
-    alone = replace(config, labels=str(path), validation_labels=None, test_labels=None)
-    split = None if config.split_column == FROM_FOLDERS else config.split_column
-    alone = replace(alone, root=None, header=True, split_column=split)
-    kind = type(source.labels)
-    listed = list_label_files(alone, kind, source.classes, source.conventions, is_addition=True)
-    added = listed.take(listed.labels.labelled)
-    if not (len(added) or added.missing):
-        raise UserError(
-            f"{path} has no labels yet. Fill some in and save it: guesses do not count."
-        )
-    warnings = added.warnings + _new_classes(source.labels, added.labels, path)
-    labels = stacked([source.labels, added.labels])
-
-    # By real paths, as `..` leaves a linked folder through its target.
-    start, kept, conflicts = os.path.realpath(source.root), list(range(len(source))), []
-    names = list(map(source.name, kept))
-    places = {os.path.realpath(source.path(index)): index for index in kept}
-    for index in range(len(added)):
-        file, at = os.path.realpath(added.path(index)), len(names)
-        names.append(Path(os.path.relpath(file, start)).as_posix())
-        if (first := places.setdefault(file, at)) == at:
-            kept.append(at)
-        elif labels.agree(first, at):
-            labels.merge(first, at)
-        else:
-            conflicts.append(names[first])
-    if conflicts:
-        raise UserError(
-            f"{path} gives other labels than these images have already. Correct one of the two:"
-            f"{listing(conflicts)}"
-        )
-    groups = [
-        own.values[code] for own in (source.groups, added.groups) if own for code in own.codes
-    ]
-    counted = f"{path} labels {len(added):,} of its {len(listed):,} image(s)."
-    excluded = Globs(config.exclude)
-    if count := sum(excluded.fit(names[at]) for at in kept[len(source) :]):
-        counted += f" {count:,} of those fit data.exclude, and are used as they have a label."
-    return replace(
-        source,
-        name_row=PackedNames(names[at] for at in kept),
-        splits=np.concatenate([source.splits, added.splits])[kept],
-        labels=labels.take(kept),
-        groups=source.groups and Coded.of(groups[at] for at in kept),
-        missing=source.missing + added.missing,
-        warnings=source.warnings + warnings,
-        notes=[*source.notes, " ".join([counted, *added.notes])],
-    )
-
-
-def _new_classes(old: Labels, new: Labels, path: Path) -> list[str]:
-    """A new class may be meant, or a typo. Another column of labels is a mistake."""
-    known = {spelling(name).casefold() for name in old.classes}
-    others = [name for name in new.present() if spelling(name).casefold() not in known]
-    headers = old.headers(old.classes)
-    if strays := set(old.headers(others)) - set(headers):
-        raise UserError(f"{path} has the column {min(strays)}, not {', '.join(headers)}.")
-    return [f"{path} adds new labels:{listing(others)}"] if others else []
-
-
-# Image files, labelled by their folders or by label files.
+# The keys of `data` that say where labels are and how they are read. A model fixes the others.
+_SCORING_KEYS = (
+    "root",
+    "file_column",
+    "label_column",
+    "split_column",
+    "header",
+    "encoding",
+    "decimal",
+    "label_separator",
+    "plain_labels",
+    "ignore_labels",
+    "empty_labels",
+    "exclude",
+    "skip_unreadable",
+)
 
 
 def find(config: Config, world: World, kind: type[Labels]) -> Source:
     data = config.data
-    root, cache = (Path(str(path)).expanduser() for path in (data.root, config.cache.dir))
-    if not data.labels and world.on_main(lambda: is_archive(root)):
-        data = replace(data, root=str(in_turns(world, lambda _: unpacked(root, cache))))
+    root = Path(str(data.root)).expanduser()
+    if not data.labels and world.on_main(lambda: _is_archive(root)):
+        cache = Path(config.cache.dir).expanduser()
+        folder = in_turns(world, lambda _: _unpacked(root, cache))
+        data = replace(data, root=str(folder))
 
     def list_all() -> Source:
         source = _list_files(data, kind)
         for path in data.more_label_files:
-            source = with_more_labels(source, Path(path).expanduser(), data)
+            source = _with_more_labels(source, Path(path).expanduser(), data)
         return _stamped(source, data)
 
     return world.on_main(list_all)
 
 
-def list_labelled(
-    config: DataConfig,
-    kind: type[Labels],
-    classes: Sequence[str],
-    conventions: Conventions | None = None,
-) -> Source:
-    """Images to score a model with these classes on."""
-    if not config.labels and kind is not OneClass:
-        raise UserError("Class folders give one class an image. This model needs a label file.")
-    return for_scoring(_list_files(config, kind, classes, conventions), config, classes)
-
-
 def find_unlabelled(config: Config, world: World) -> Source:
+    """The images of `distill.unlabelled`."""
+
     def list_all() -> Source:
         root = existing_folder(str(config.distill.unlabelled), "distill.unlabelled")
         source = list_images(root)
         refuse_past(len(source), MAX_IMAGES, f"images under {root}")
-        present = np.array([os.path.exists(source.path(i)) for i in range(len(source))], bool)
-        if not present.any():
+        exists = np.array([os.path.exists(source.path(i)) for i in range(len(source))], bool)
+        if not exists.any():
             raise UserError(" ".join([f"Found no images in {root}.", *source.warnings]))
-        source.missing.extend(map(source.name, np.flatnonzero(~present).tolist()))
-        return _stamped(source.take(present), config.data)
+        source.missing.extend(source.name(index) for index in np.flatnonzero(~exists).tolist())
+        return _stamped(source.take(exists), config.data)
 
     return world.on_main(list_all)
 
@@ -189,14 +92,222 @@ def _list_files(
 
 
 def _stamped(source: Source, config: DataConfig) -> Source:
+    """With its files' sizes, and a stamp that changes whenever one of them may have."""
     if missing := source.missing:
         problem = f"{len(missing)} file(s) are missing from {source.root}:{listing(missing)}"
         if not config.skip_unreadable:
             raise UserError(f"{problem}\nSet data.skip_unreadable=true to train without them.")
         source.warnings.append(problem)
-    stamp, sizes = hashlib.sha256(bytes(source.root.resolve())), np.zeros(len(source), np.int64)
+    stamp = hashlib.sha256(bytes(source.root.resolve()))
+    sizes = np.zeros(len(source), np.int64)
     for index in range(len(source)):
-        state = file_state(os.path.join(source.root, name := source.name(index)))
+        name = source.name(index)
+        state = file_state(os.path.join(source.root, name))
         stamp.update(ascii((name, state)).encode())
         sizes[index] = state[0]
     return replace(source, stamp=stamp.hexdigest(), sizes=sizes, missing=[])
+
+
+# Labelled images to score a trained model on
+
+
+@dataclass(frozen=True)
+class TrainedLabels:
+    """What a model keeps of the labels that it learned from."""
+
+    kind: type[Labels]
+    classes: Sequence[str]
+    spec: LabelSpec
+    root: Path | None = None  # where training found its images, if that folder is at hand
+
+
+def find_labelled(path: Path, trained: TrainedLabels, overrides: Mapping[str, Any]) -> Source:
+    """Class folders or a label file, read as in training. `overrides` are keys of `data`."""
+    settings = {**trained.spec.keys, **_scoring_settings(path, overrides)}
+    # This file may have other headers. One column of numbers could be taken for another.
+    droppable = {"file_column", "split_column"}
+    if not trained.kind.numbers_among(trained.classes).all():
+        droppable.add("label_column")
+    droppable -= overrides.keys()
+
+    warnings: list[str] = []
+    while True:  # each retry adds the root or drops a key, so there are few
+        config = DataConfig(**settings)
+        try:
+            source = list_labelled(config, trained.kind, trained.classes, trained.spec.conventions)
+        except NoPhotos:
+            if "root" in settings or not trained.root:
+                raise
+            settings["root"] = str(trained.root)
+            warnings.append(
+                f"{path} has no photos beside it. Using those in {trained.root}, as in training."
+            )
+        except UserError as error:
+            cause = error.__cause__
+            if not (isinstance(cause, NoSuchColumn) and cause.key in droppable):
+                raise
+            del settings[cause.key]
+            warnings.append(f"Using other columns than training did. {first_line(error)}")
+        else:
+            source.warnings.extend(warnings)
+            return source
+
+
+def list_labelled(
+    config: DataConfig,
+    kind: type[Labels],
+    classes: Sequence[str],
+    conventions: Conventions | None = None,
+) -> Source:
+    """The images that this config names, with a model's classes in its order."""
+    if not config.labels and kind is not OneClass:
+        raise UserError("Class folders give one class an image. This model needs a label file.")
+    return for_scoring(_list_files(config, kind, classes, conventions), config, classes)
+
+
+def _scoring_settings(path: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The path and the overrides, as the fields of a DataConfig."""
+    if unknown := sorted(overrides.keys() - set(_SCORING_KEYS)):
+        raise UserError(
+            f"evaluate takes no {unknown[0]}. Its data keys: {', '.join(_SCORING_KEYS)}."
+        )
+    if not path.exists():
+        raise UserError(f"The folder or label file to score does not exist: {path.absolute()}")
+    settings: dict[str, Any] = {"source": "csv", "labels": str(path)}
+    if path.is_dir():
+        if "root" in overrides:
+            raise UserError(f"data.root goes with a label file, and {path} is a folder.")
+        settings = {"source": "folder", "root": str(path)}
+    # From Python, a root may be a Path and an ignored label a number.
+    for key, value in overrides.items():
+        settings[key] = str(value) if isinstance(value, Path) else value
+    if "ignore_labels" in settings:
+        settings["ignore_labels"] = [str(label) for label in settings["ignore_labels"]]
+    return settings
+
+
+# `data.more_labels`: the rows of further label files, added to class folders or a label file
+
+
+def _with_more_labels(source: Source, path: Path, config: DataConfig) -> Source:
+    """The file's relative paths start at its own folder. Its rows without a label add nothing."""
+    listed = _list_addition(source, path, config)
+    added = listed.take(listed.labels.labelled)
+    if not (len(added) or added.missing):
+        raise UserError(
+            f"{path} has no labels yet. Fill some in and save it: guesses do not count."
+        )
+    warnings = added.warnings + _check_new_classes(source.labels, added.labels, path)
+    labels = stacked([source.labels, added.labels])
+
+    # Rows are numbered as in `labels`. Images go by their real paths, as `..` leaves a linked
+    # folder through its target.
+    real_root = os.path.realpath(source.root)
+    kept = list(range(len(source)))
+    names = [source.name(row) for row in kept]
+    row_of = {os.path.realpath(source.path(row)): row for row in kept}
+    conflicts = []
+    for index in range(len(added)):
+        row = len(source) + index
+        file = os.path.realpath(added.path(index))
+        names.append(Path(os.path.relpath(file, real_root)).as_posix())
+        first = row_of.setdefault(file, row)
+        if first == row:
+            kept.append(row)
+        elif labels.agree(first, row):
+            labels.merge(first, row)
+        else:
+            conflicts.append(names[first])
+    if conflicts:
+        raise UserError(
+            f"{path} gives other labels than these images have already. Correct one of the two:"
+            f"{listing(conflicts)}"
+        )
+
+    groups = _group_names(source) + _group_names(added)
+    note = f"{path} labels {len(added):,} of its {len(listed):,} image(s)."
+    excluded = Globs(config.exclude)
+    if count := sum(excluded.fit(names[row]) for row in kept[len(source) :]):
+        note += f" {count:,} of those fit data.exclude, and are used as they have a label."
+    return replace(
+        source,
+        name_row=PackedNames(names[row] for row in kept),
+        splits=np.concatenate([source.splits, added.splits])[kept],
+        labels=labels.take(kept),
+        groups=Coded.of(groups[row] for row in kept) if source.groups else None,
+        missing=source.missing + added.missing,
+        warnings=source.warnings + warnings,
+        notes=[*source.notes, " ".join([note, *added.notes])],
+    )
+
+
+def _list_addition(source: Source, path: Path, config: DataConfig) -> Source:
+    if not path.is_file():
+        raise UserError(f"data.more_labels is not a file: {path.absolute()}")
+    config = replace(
+        config,
+        labels=str(path),
+        validation_labels=None,
+        test_labels=None,
+        root=None,
+        header=True,
+        split_column=None if config.split_column == FROM_FOLDERS else config.split_column,
+    )
+    kind = type(source.labels)
+    return list_label_files(config, kind, source.classes, source.conventions, is_addition=True)
+
+
+def _group_names(source: Source) -> list[str]:
+    if not source.groups:
+        return []
+    return [source.groups.values[code] for code in source.groups.codes]
+
+
+def _check_new_classes(old: Labels, new: Labels, path: Path) -> list[str]:
+    """A new class may be meant, or a typo. Another column of labels is a mistake."""
+    old_classes = {spelling(name).casefold() for name in old.classes}
+    new_classes = [name for name in new.present() if spelling(name).casefold() not in old_classes]
+    headers = old.headers(old.classes)
+    if new_headers := set(old.headers(new_classes)) - set(headers):
+        raise UserError(f"{path} has the column {min(new_headers)}, not {', '.join(headers)}.")
+    return [f"{path} adds new labels:{listing(new_classes)}"] if new_classes else []
+
+
+# A zip archive of class folders, unpacked once into the cache
+
+
+def _is_archive(path: Path) -> bool:
+    return path.suffix.lower() == ".zip" and path.is_file()
+
+
+def _unpacked(archive: Path, cache: Path) -> Path:
+    """The folder that stands for the archive, below the one that is often packed around all."""
+    try:
+        with ZipFile(archive) as file:
+            members = [(info.filename, info.file_size, info.CRC) for info in file.infolist()]
+            folder = cache / "archives" / key_of(members)
+            if not folder.exists():
+                _unpack(file, folder)
+    except (BadZipFile, RuntimeError, EOFError, zlib.error) as error:
+        raise UserError(f"Cannot unpack {archive}: {first_line(error)}") from error
+    while True:
+        inner = subfolders(folder)
+        if len(inner) != 1 or split_of(inner[0]):
+            return folder
+        folder /= inner[0]
+
+
+def _unpack(file: ZipFile, folder: Path) -> None:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    size = sum(info.file_size for info in file.infolist())
+    if size > shutil.disk_usage(folder.parent).free:
+        raise UserError(f"{file.filename} holds {size / 1e9:.1f} GB, more than cache.dir has free.")
+    with TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
+        whole = Path(scratch, "whole")
+        whole.mkdir()
+        file.extractall(whole)
+        try:
+            whole.rename(folder)
+        except OSError:
+            if not folder.exists():  # else another run has just done the same
+                raise

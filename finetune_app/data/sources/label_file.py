@@ -1,12 +1,15 @@
-"""Match the rows of label files with the images under `data.root`."""
+"""Turn a table into samples: each row's image under `data.root`, its labels, split and group.
+
+`read_samples` does so for training, `evaluate`, `predict` and `suggest` alike, whichever file or
+DataFrame the table came from. `list_label_files` makes a `Source` of the label files in a config.
+"""
 
 import os
 from collections.abc import Collection, Sequence
 from copy import deepcopy
-from dataclasses import replace
-from itertools import islice
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -22,10 +25,18 @@ from finetune_app.data.labels.columns import (
 )
 from finetune_app.data.labels.flags import without_brackets
 from finetune_app.data.labels.kind import Labels, stacked
-from finetune_app.data.labels.readers import read_table, without_guesses
-from finetune_app.data.labels.spec import Conventions
+from finetune_app.data.labels.readers import read_label_file, without_guesses
+from finetune_app.data.labels.spec import Conventions, LabelSpec
 from finetune_app.data.labels.table import Column, NoSuchColumn, Table, TableError
-from finetune_app.data.samples import SPLITS, TEST, TRAIN, Coded, PackedNames, Source, split_codes
+from finetune_app.data.samples import (
+    TEST,
+    TRAIN,
+    VALIDATION,
+    Coded,
+    PackedNames,
+    Source,
+    split_codes,
+)
 from finetune_app.data.sources.walk import (
     Globs,
     Walker,
@@ -36,37 +47,176 @@ from finetune_app.data.sources.walk import (
 )
 from finetune_app.data.text import is_flag, spelling
 
+if TYPE_CHECKING:
+    import pandas as pd
 
-class _Row(NamedTuple):
-    image: str  # empty if it is missing or excluded
-    line: int
-    split: str  # empty if the file does not say
-    missing: str  # the cell, if the row needs an image and fits none
-    is_excluded: bool  # whether data.exclude takes a row that has a label
-    group: str = ""
+_LABEL_FILE_KEYS = {TRAIN: "labels", VALIDATION: "validation_labels", TEST: "test_labels"}
 
 
 class NoPhotos(UserError):
     """No row of a label file fits a photo under the root."""
 
 
-def _label_paths(config: DataConfig) -> dict[str, Path]:
-    """Each split's label file."""
-    keys = ("labels", "validation_labels", "test_labels")
-    paths = {}
-    for split, key in zip(SPLITS, keys, strict=True):
-        if written := getattr(config, key):
-            paths[split] = Path(written).expanduser()
-            if not paths[split].is_file():
-                raise UserError(f"data.{key} is not a file: {paths[split].absolute()}")
-    return paths
+@dataclass(frozen=True)
+class Context:
+    """What bears on a table beside its LabelSpec."""
+
+    locator: Locator
+    kind: type[Labels] | None = None  # None reads no labels, as for `predict`
+    known: Sequence[str] = ()  # a model's classes, or those of the first label file
+    is_addition: bool = False  # whether its labels add to those of another file
+    group_column: str | None = None
+    exclude: Sequence[str] = ()
+    # Where each split has its own label file: this one's split, and its folder from the root.
+    split: str = ""
+    folder: str = ""
 
 
-def images_root(config: DataConfig) -> str:
-    """Where relative names start, as an absolute path: `data.root`, or the label files' folder."""
-    files = filter(None, (config.labels, config.validation_labels, config.test_labels))
-    folders = [config.root] if config.root else [os.path.dirname(file) for file in files]
-    return os.path.commonpath([os.path.abspath(os.path.expanduser(f)) for f in folders or ["."]])
+class Row(NamedTuple):
+    image: str  # its path from the root. Empty if it is missing or excluded
+    line: int
+    split: str = ""  # empty if the table does not say
+    group: str = ""
+    missing: str = ""  # the cell, if the row needs an image and fits none
+    is_excluded: bool = False  # whether data.exclude takes a row that has a label
+
+
+@dataclass(frozen=True)
+class Samples:
+    """One for each row of a table."""
+
+    rows: list[Row]
+    labels: Labels | None = None
+    warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def read_samples(frame: "pd.DataFrame", spec: LabelSpec, context: Context) -> Samples:
+    """`frame` comes from a reader. What it shows fills in the conventions of `spec`."""
+    table = _as_table(frame, spec, context)
+    roles = Roles(table)
+    file = roles.file(context.locator)
+    if context.kind is None:
+        return Samples(_rows_to_predict(table, roles, file, context.locator))
+
+    split_columns = roles.split()
+    label_table = roles.labels(context.kind)
+    for column in (file, *roles.group):
+        column.refuse(_is_empty, "which cannot be empty. Fill it in, or delete the row.")
+        column.refuse_open_quote()
+    splits = np.full(len(frame), context.split, object)
+    if split_columns and context.split in ("", TRAIN):
+        splits = read_splits(split_columns[0])
+    groups = read_groups(roles.group[0]) if roles.group else [""] * len(frame)
+
+    image_label_pairs = set(zip(file.codes, label_table.columns[0].codes, strict=True))
+    label_table = replace(
+        label_table,
+        may_be_unlabelled=splits == TEST,
+        has_row_per_label=len(image_label_pairs) > len(file.cells),
+    )
+    labels = context.kind.read(label_table)
+
+    matches = _match_cells(file, table, context)
+    rows = []
+    columns = zip(file.map(), file.lines, splits, groups, labels.labelled, strict=True)
+    for cell, line, split, group, is_labelled in columns:
+        image = _choose_image(matches[cell], cell, line, split, context.locator)
+        if context.locator.excludes(image or cell):
+            rows.append(Row("", line, split, group, is_excluded=is_labelled))
+        elif is_labelled and not image:
+            rows.append(Row("", line, split, group, missing=cell))
+        else:
+            rows.append(Row(image, line, split, group))
+    return Samples(rows, labels, table.warnings, table.notes)
+
+
+def _as_table(frame: "pd.DataFrame", spec: LabelSpec, context: Context) -> Table:
+    config = DataConfig(**spec.keys, group_column=context.group_column)
+    table = replace(
+        without_guesses(Table.of(frame, config)),
+        known=context.known,
+        is_addition=context.is_addition,
+        conventions=spec.conventions,
+    )
+    # A DataFrame of a file without a header has its columns' numbers for one.
+    if spec.conventions.has_header is False and all(map(str.isdecimal, table.header)):
+        table = replace(table, has_header=False)
+
+    columns = []
+    for column in table.columns:
+        bare = without_brackets(column, table)
+        # Under multi_label, a list of one is a list, unless it is a flag.
+        is_list = context.kind and context.kind.are_lists and not _holds_flags(bare, table)
+        columns.append(column if is_list else bare)
+    return table.with_columns(columns)
+
+
+def _holds_flags(column: Column, table: Table) -> bool:
+    return all(cell and is_flag(cell) and cell not in table.known for cell in column.cells)
+
+
+def _is_empty(cell: str) -> bool:
+    return not cell
+
+
+def _match_cells(file: Column, table: Table, context: Context) -> dict[str, list[str]]:
+    """The images that each distinct cell could mean: loosely, if no cell fits one exactly."""
+    conventions = table.conventions
+    matches = {cell: context.locator.exactly(cell, context.folder) for cell in file.cells}
+    is_loose = not any(matches.values())
+    if is_loose:
+        matches = {cell: context.locator.loosely(cell) for cell in file.cells}
+        example = next((cell for cell in matches if matches[cell]), None)
+        if example is not None:
+            messages = table.warnings if conventions.has_loose_names is False else table.notes
+            pair = f"{example} is taken for {matches[example][0]}"
+            messages.append(f"No name is exact. For one, {pair}.")
+    if conventions.has_loose_names is None:
+        conventions.has_loose_names = is_loose
+
+    excluded = Globs(context.exclude)
+    for cell, images in matches.items():
+        if len(images) > 1:  # an addition's images are listed without data.exclude
+            matches[cell] = [image for image in images if not excluded.fit(image)] or images
+    return matches
+
+
+def _rows_to_predict(table: Table, roles: Roles, file: Column, locator: Locator) -> list[Row]:
+    """Every row needs its image, as each gets an answer."""
+    file.refuse(_is_empty, "which cannot be empty.")
+    matches = {cell: locator.exactly(cell) for cell in file.cells}
+    # Only as training did, since a few rows of lost files would fit other images loosely.
+    if table.conventions.has_loose_names and not any(matches.values()):
+        matches = {cell: locator.loosely(cell) for cell in file.cells}
+    problem = f"which fits no image in {locator.root.absolute()}."
+    file.refuse(lambda cell: not matches[cell], problem)
+
+    splits = np.full(len(file.codes), "", object)
+    is_ambiguous = any(len(images) > 1 for images in matches.values())
+    if is_ambiguous and (split_columns := roles.split()):
+        splits = read_splits(split_columns[0])
+    rows = []
+    for cell, line, split in zip(file.map(), file.lines, splits, strict=True):
+        rows.append(Row(_choose_image(matches[cell], cell, line, split, locator), line, split))
+    return rows
+
+
+def _choose_image(images: list[str], cell: str, line: int, split: str, locator: Locator) -> str:
+    """The image that a row means, of those that its cell fits. Empty if there is none."""
+    if len(images) > 1 and split:
+        images = [image for image in images if split_in(image) == split] or images
+    if len(images) > 1:
+        images = [image for image in images if image not in locator.masks] or images
+    if len(images) > 1:
+        raise TableError(
+            f"'{cell}' on line {line} could be {' or '.join(images[:3])}. Write its whole path "
+            "with the extension, or narrow the images down with data.root or data.exclude."
+        )
+    return images[0] if images else ""
+
+
+# From the rows of label files to a source, which has each image once
 
 
 def list_label_files(
@@ -78,165 +228,143 @@ def list_label_files(
 ) -> Source:
     """`known` and `conventions` are a trained model's, or of the labels that these add to."""
     paths = _label_paths(config)
+    main_file = paths[TRAIN]
     root = existing_folder(config.root or images_root(config), "data.root")
-    conventions = deepcopy(conventions or Conventions())
+    spec = LabelSpec.of(config, deepcopy(conventions))
     # A folder of unlabelled images is excluded so that it is no class. A sheet may label them.
     walker = Walker(None if is_addition else config, paths.values())
     locator = Locator(root, walker)
-    rows: list[_Row] = []
-    parts: list[Labels] = []
-    warnings: list[str] = []
-    notes: list[str] = []
-    for split, path in paths.items():
-        folder = os.path.relpath(path.parent, root) if len(paths) > 1 else ""
-        try:  # another split's file is read in terms of the first
-            table = without_guesses(read_table(path, config, (locator.exactly, locator.loosely)))
-            table = replace(
-                table,
-                known=parts[0].classes if parts else known,
-                is_addition=is_addition,
-                conventions=conventions,
-                warnings=warnings,
-                notes=[] if parts else notes,
-            )
-            listed, labels = _read(table, locator, kind, folder and split, folder)
-        except TableError as error:
-            raise UserError(f"Label file {path}: {error}") from error
-        rows += listed
-        parts.append(labels)
-    labels = stacked(parts)
+    context = Context(locator, kind, known, is_addition, config.group_column, config.exclude)
+    rows, labels, warnings, notes = _read_files(paths, spec, context)
     if excluded := sum(row.is_excluded for row in rows):
         notes.append(f"Left out {excluded:,} labelled row(s) by data.exclude.")
 
-    firsts = _first_rows(rows, labels, paths[TRAIN])
-    unlisted = locator.unlisted(firsts)
-    masks, mask_warnings = find_masks(root, list(firsts))
-    firsts = {name: row for name, row in firsts.items() if name not in masks}
-    warnings += mask_warnings + _check_photos(root, list(firsts), paths[TRAIN], config)
-    kept = [rows[at] for at in firsts.values()]
+    row_of = _merge_repeated_images(rows, labels, main_file)
+    unlisted = locator.unlisted(row_of)
+    masks, mask_warnings = find_masks(root, list(row_of))
+    row_of = {image: index for image, index in row_of.items() if image not in masks}
+    warnings += mask_warnings + _check_for_masks(root, list(row_of), main_file, config)
+    kept = [rows[index] for index in row_of.values()]
     splits = [row.split for row in kept]
-    splits = splits if any(splits) else _by_folders(firsts, config, bool(known), notes)
+    if not any(splits):
+        splits = _splits_by_folder(row_of, config, bool(known), notes)
 
-    around = walker.warnings()  # about the files that the rows do not name
+    about_other_files = walker.warnings()
     if unlisted:
-        some = f"{len(unlisted)} image(s) that {paths[TRAIN]} does not list, such as {unlisted[0]}"
-        around.insert(0, f"Left out {some}.")
+        left_out = f"Left out {len(unlisted)} image(s) that {main_file} does not list"
+        about_other_files.insert(0, f"{left_out}, such as {unlisted[0]}.")
     missing = [f"{row.missing} (line {row.line})" for row in rows if row.missing]
     # Skipping is the wrong advice where the files may be there under other names.
-    are_there = 0 < len(missing) <= sum(split_in(name) != TEST for name in unlisted)
-    if (are_there and not config.skip_unreadable) or (missing and not kept):
-        raise (UserError if kept else NoPhotos)(
-            f"{len(missing)} row(s) of {paths[TRAIN]} fit no image in {root}:"
+    may_be_misnamed = len(missing) <= sum(split_in(image) != TEST for image in unlisted)
+    if missing and (not kept or (may_be_misnamed and not config.skip_unreadable)):
+        error_type = UserError if kept else NoPhotos
+        raise error_type(
+            f"{len(missing)} row(s) of {main_file} fit no image in {root}:"
             f"{listing(missing)}\nCheck data.root and data.file_column, correct the names, "
-            f"or delete the rows of images that are gone.{listing(around + warnings)}"
+            f"or delete the rows of images that are gone.{listing(about_other_files + warnings)}"
         )
     return Source(
-        PackedNames(firsts),
+        PackedNames(row_of),
         split_codes(splits),
-        labels.take(list(firsts.values())),
+        labels.take(list(row_of.values())),
         Coded.of(row.group for row in kept) if config.group_column else None,
         root,
-        conventions=conventions,
+        conventions=spec.conventions,
         missing=missing,
-        warnings=warnings if is_addition else around + warnings,
+        warnings=warnings if is_addition else about_other_files + warnings,
         notes=notes,
     )
 
 
-def locate_images(table: Table, root: Path) -> list[Path]:
-    """Each row's image, in a table that needs no labels."""
-    locator = Locator(existing_folder(root, "root"), Walker(), lists_all=False)
-    roles = Roles(_numbered(table))
-    file = roles.file(locator)
-    file.refuse("".__eq__, "which cannot be empty.")
-    fitting = {cell: locator.exactly(cell) for cell in file.cells}
-    # A few rows of lost files would fit other images loosely.
-    if table.conventions.has_loose_names and not any(fitting.values()):
-        fitting = {cell: locator.loosely(cell) for cell in file.cells}
-    file.refuse(lambda cell: not fitting[cell], f"which fits no image in {root.absolute()}.")
-    splits = np.full(len(file.codes), "", object)
-    if any(len(images) > 1 for images in fitting.values()):
-        splits = next(map(read_splits, roles.split()), splits)
-    rows = zip(file.map(), file.lines, splits, strict=True)
-    return [root / _one_of(fitting[cell], cell, line, split, locator) for cell, line, split in rows]
+def images_root(config: DataConfig) -> str:
+    """Where relative names start, as an absolute path: `data.root`, or the label files' folder."""
+    if config.root:
+        folders = [config.root]
+    else:
+        files = [getattr(config, key) for key in _LABEL_FILE_KEYS.values()]
+        folders = [os.path.dirname(file) for file in files if file] or ["."]
+    return os.path.commonpath([os.path.abspath(os.path.expanduser(path)) for path in folders])
 
 
-def _read(
-    table: Table, locator: Locator, kind: type[Labels], split: str, folder: str
-) -> tuple[list[_Row], Labels]:
-    """Where each split has a label file, `split` and `folder` are this one's."""
-    table = _numbered(table)
-    columns = [without_brackets(column, table) for column in table.columns]
-    if kind.are_lists:  # where a list of one is a list, unless it is a flag
-        pairs = zip(table.columns, columns, strict=True)
-        columns = [bare if _are_flags(bare, table) else written for written, bare in pairs]
-    table = replace(table, columns=columns)
-    roles = Roles(table)
-    file, split_column, chosen = roles.file(locator), roles.split(), roles.labels(kind)
-    for column in (file, *roles.group):
-        column.refuse("".__eq__, "which cannot be empty. Fill it in, or delete the row.")
-        column.refuse_open_quote()
-    has_splits = split_column and split in ("", TRAIN)
-    splits = read_splits(*split_column) if has_splits else np.full(len(file.codes), split, object)
-    groups = list(map(read_groups, roles.group))
-    repeats = len(set(zip(file.codes, chosen.columns[0].codes, strict=True))) > len(file.cells)
-    labels = kind.read(replace(chosen, may_await=splits == TEST, has_row_for_each=repeats))
+def _label_paths(config: DataConfig) -> dict[str, Path]:
+    """Each split's label file."""
+    paths = {}
+    for split, key in _LABEL_FILE_KEYS.items():
+        if written := getattr(config, key):
+            paths[split] = Path(written).expanduser()
+            if not paths[split].is_file():
+                raise UserError(f"data.{key} is not a file: {paths[split].absolute()}")
+    return paths
 
-    fitting = {cell: locator.exactly(cell, folder) for cell in file.cells}
-    is_loose = not any(fitting.values())
-    if is_loose:
-        fitting = {cell: locator.loosely(cell) for cell in fitting}
-        taken = (f"{cell} is taken for {own[0]}" for cell, own in fitting.items() if own)
-        said = table.warnings if table.conventions.has_loose_names is False else table.notes
-        said.extend(f"No name is exact. For one, {pair}." for pair in islice(taken, 1))
-    if table.conventions.has_loose_names is None:
-        table.conventions.has_loose_names = is_loose
-    rows = []
-    unwanted = Globs(table.config.exclude)
-    fields = file.map(), file.lines, splits, labels.labelled, *groups
-    for cell, line, row_split, is_labelled, *group in zip(*fields, strict=True):
-        images = fitting[cell]
-        if len(images) > 1:  # an addition's are listed without data.exclude
-            images = [name for name in images if not unwanted.fit(name)] or images
-        image = _one_of(images, cell, line, row_split, locator)
-        if locator.excludes(image or cell):
-            rows.append(_Row("", line, row_split, "", is_labelled, *group))
+
+def _read_files(
+    paths: dict[str, Path], spec: LabelSpec, context: Context
+) -> tuple[list[Row], Labels, list[str], list[str]]:
+    """The rows, labels and warnings of all the files, and the notes on the first."""
+    locator = context.locator
+    config = DataConfig(**spec.keys)
+    files: list[Samples] = []
+    labels: list[Labels] = []
+    for split, path in paths.items():
+        if len(paths) > 1:
+            folder = os.path.relpath(path.parent, locator.root)
+            context = replace(context, split=split, folder=folder)
+        try:
+            frame = read_label_file(path, config, (locator.exactly, locator.loosely))
+            samples = read_samples(frame, spec, context)
+        except TableError as error:
+            raise UserError(f"Label file {path}: {error}") from error
+        assert samples.labels is not None
+        files.append(samples)
+        labels.append(samples.labels)
+        # Another split's file is read in terms of the first.
+        context = replace(context, known=labels[0].classes)
+    rows = [row for samples in files for row in samples.rows]
+    warnings = [warning for samples in files for warning in samples.warnings]
+    return rows, stacked(labels), warnings, files[0].notes
+
+
+def _merge_repeated_images(rows: list[Row], labels: Labels, path: Path) -> dict[str, int]:
+    """Each image's first row, in order of name. That row gets the labels of the others."""
+
+    def describe(index: int) -> str:
+        """All that two rows of one image must agree in."""
+        row = rows[index]
+        text = f"in {row.split or TRAIN}"
+        if row.group:
+            text += f", group {row.group},"
+        return text if labels.are_lists else f"'{spelling(labels.text(index))}' {text}"
+
+    row_of: dict[str, int] = {}
+    conflicts = []
+    for index, row in enumerate(rows):
+        if not row.image:
+            continue
+        first = row_of.setdefault(row.image, index)
+        if first == index:
+            continue
+        if describe(index) == describe(first):
+            labels.merge(first, index)
         else:
-            missing = cell if is_labelled and not image else ""
-            rows.append(_Row(image, line, row_split, missing, False, *group))
-    return rows, labels
+            conflicts.append(
+                f"{row.image}: {describe(first)} on line {rows[first].line}, "
+                f"{describe(index)} on line {row.line}"
+            )
+    if conflicts:
+        problem = f"{path} gives conflicting labels or splits."
+        if labels.targets.ndim == 1:
+            problem += " For several labels an image, use task=multi_label."
+        raise UserError(problem + listing(conflicts))
+    return dict(sorted(row_of.items()))
 
 
-def _are_flags(column: Column, table: Table) -> bool:
-    return all(cell and is_flag(cell) and cell not in table.known for cell in column.cells)
-
-
-def _numbered(table: Table) -> Table:
-    """A DataFrame of a file without a header has its columns' numbers for one."""
-    is_numbered = table.conventions.has_header is False and all(map(str.isdecimal, table.header))
-    return replace(table, has_header=False) if is_numbered else table
-
-
-def _one_of(images: list[str], cell: str, line: int, split: str, locator: Locator) -> str:
-    """The image that a row means, of those that its cell fits. Empty if there is none."""
-    if len(images) > 1:
-        images = [name for name in images if split and split_in(name) == split] or images
-    if len(images) > 1:
-        images = [name for name in images if name not in locator.masks] or images
-    if len(images) > 1:
-        raise TableError(
-            f"'{cell}' on line {line} could be {' or '.join(images[:3])}. Write its whole path "
-            "with the extension, or narrow the images down with data.root or data.exclude."
-        )
-    return "".join(images)
-
-
-def _check_photos(root: Path, names: list[str], path: Path, config: DataConfig) -> list[str]:
+def _check_for_masks(root: Path, images: list[str], path: Path, config: DataConfig) -> list[str]:
     """Label files often lie among the masks, which have the names of their photos."""
-    if not look_like_masks(root, names):
+    if not look_like_masks(root, images):
         return []
-    finding = f"The images that {path} names look like masks, such as {root / names[0]}."
-    if not config.root and (photo := photo_near(root, names[0])):
+    finding = f"The images that {path} names look like masks, such as {root / images[0]}."
+    photo = None if config.root else photo_near(root, images[0])
+    if photo:
         raise NoPhotos(
             f"{finding} For the photos, such as {photo}, set data.root to their folder. To use "
             f"the masks, set data.root={root}"
@@ -244,11 +372,11 @@ def _check_photos(root: Path, names: list[str], path: Path, config: DataConfig) 
     return [f"{finding} If they are, set data.root to the folder of the photos."]
 
 
-def _by_folders(
+def _splits_by_folder(
     images: Collection[str], config: DataConfig, is_scoring: bool, notes: list[str]
 ) -> list[str]:
     """A label file without a split column may still name images in train/ and val/."""
-    splits = list(map(split_in, images))
+    splits = [split_in(image) for image in images]
     are_split = "" not in splits and len(set(splits)) > 1 and (is_scoring or TRAIN in splits)
     if are_split and config.split_column in (None, FROM_FOLDERS):
         notes.append(
@@ -259,25 +387,3 @@ def _by_folders(
         problem = "data.split_column=folders needs every image in train/, val/ or test/."
         raise UserError(problem) from NoSuchColumn("split_column", problem)
     return [TRAIN] * len(images)
-
-
-def _first_rows(rows: list[_Row], labels: Labels, path: Path) -> dict[str, int]:
-    """Each image's first row, in order of name. It gets the labels of the others."""
-
-    def described(at: int) -> str:
-        where = f"in {rows[at].split or TRAIN}{rows[at].group and f', group {rows[at].group},'}"
-        return where if labels.are_lists else f"'{spelling(labels.text(at))}' {where}"
-
-    firsts: dict[str, int] = {}
-    conflicts = []
-    for at, row in enumerate(rows):
-        if row.image and (first := firsts.setdefault(row.image, at)) != at:
-            if described(at) != described(first):
-                both = (f"{described(own)} on line {rows[own].line}" for own in (first, at))
-                conflicts.append(f"{row.image}: {', '.join(both)}")
-            else:
-                labels.merge(first, at)
-    if conflicts:
-        advice = " For several labels an image, use task=multi_label." * (labels.targets.ndim == 1)
-        raise UserError(f"{path} gives conflicting labels or splits.{advice}{listing(conflicts)}")
-    return dict(sorted(firsts.items()))
