@@ -148,9 +148,9 @@ def test_images_behind_a_link_that_is_turned_are_read_anew(tmp_path, source):
 
 def test_a_large_set_and_a_plan_start_without_decoding(root):
     with mock.patch("finetune_app.data.store.examine", side_effect=AssertionError):
-        with mock.patch("finetune_app.data.dataset._LARGE", 61):
+        with mock.patch("finetune_app.data.dataset._LARGE_SET", 61):
             assert load_folder(root).images.streams
-        with mock.patch("finetune_app.data.dataset._QUICKLY_DECODED", 60):
+        with mock.patch("finetune_app.data.dataset._MAX_QUICKLY_DECODED", 60):
             assert not load_folder(root, quick=True).images.streams
 
 

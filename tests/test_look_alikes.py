@@ -14,7 +14,7 @@ from scipy.stats import binomtest
 from support.datasets import load_folder
 from support.specimens import save, shot, specimen, specimen_of
 
-from finetune_app.data import look_alikes
+from finetune_app.data import neighbours
 from finetune_app.data.copies import linked
 from finetune_app.tasks.regression import Regression
 from finetune_app.tasks.single_label import SingleLabel
@@ -62,8 +62,8 @@ def test_planted_clusters_of_any_size_are_found_exactly(sizes, in_small_leaves):
     centres = torch.randn(len(sizes), 256, generator=generator)
     vectors = centres[truth] + 0.1 * torch.randn(len(truth), 256, generator=generator)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(look_alikes, "_LEAF_ROWS", 256 if in_small_leaves else 4096)
-        links = look_alikes.close_pairs(vectors, 0.6, 0.4)
+        patch.setattr(neighbours, "_MAX_LEAF_ROWS", 256 if in_small_leaves else 4096)
+        links = neighbours.close_pairs(vectors, 0.6, 0.4)
     assert linked(len(truth), links.pairs.T).tolist() == truth.tolist()
 
 

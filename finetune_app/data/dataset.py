@@ -1,4 +1,4 @@
-"""The checked data set of a run: its targets, splits and decoded images."""
+"""The data set of a run: a source whose images are checked, split and ready to read."""
 
 import zlib
 from collections.abc import Mapping
@@ -17,11 +17,10 @@ from finetune_app.data import findings
 from finetune_app.data.copies import Seen
 from finetune_app.data.fingerprint import (
     Fingerprint,
-    content_text,
     differences,
-    hexdigest,
+    fingerprint_images,
+    fingerprint_splits,
     sampled_digests,
-    whole_split,
 )
 from finetune_app.data.images.decode import upright
 from finetune_app.data.images.formats import UnreadableImage
@@ -32,37 +31,39 @@ from finetune_app.data.split import (
     FOLD,
     POOL,
     Splits,
-    as_stored_with_a_teacher,
     assign_folds,
     assign_splits,
+    format_3_student_splits,
     hold_out,
     pooled,
-    share_of,
+    subsample,
 )
 from finetune_app.data.store import Checks, Embedder, ImageStore
 
-# From here on, a set starts without a full pass, and its fingerprint does not list each image.
-_LARGE = 100_000
-_QUICKLY_DECODED = 2_000
+# From this size on, a set starts without a full pass, and its fingerprint does not list each image.
+_LARGE_SET = 100_000
+# So many images decode quickly enough to do it where no full pass is planned.
+_MAX_QUICKLY_DECODED = 2_000
+_MAX_UNREADABLE_NAMED = 50
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """A source's images, split and ready to read. All arrays go by the source's image numbers."""
+    """What `load_dataset` makes of a source. Every array goes by the source's indices."""
 
     source: Source
-    splits: Splits  # each split's image numbers
-    assigned: Splits  # the same, with the held-out images that a lazy run cannot read
+    splits: Splits  # the images that the run uses
+    assigned: Splits  # the same before data.fraction, and before a lazy run drops unreadable ones
     relations: Relations
     inherited: Seen  # what the model that the run starts from has seen, and its teacher
-    left_out: Splits  # held out by the user, but a copy or of the group of a learned image
+    left_out: Splits  # held out by the user, but not scored, as a relative of each is learned
     images: ImageStore
     preprocessing: Preprocessing
     warnings: list[str]
     notes: list[str]  # what was chosen
-    is_lazy: bool  # whether a run decodes each image only when it is met, with no full pass
+    is_lazy: bool  # whether each image is decoded only when it is needed, with no full pass
     checks: Checks | None  # None if lazy, and in a quick look at a large set
-    folds: np.ndarray  # each image's fold, from 1; 0 for one that no fold scores
+    folds: np.ndarray  # each image's fold, from 1, or 0 if no fold scores it
 
     @property
     def classes(self) -> list[str]:
@@ -80,15 +81,14 @@ class Dataset:
 
     @property
     def scored(self) -> Splits:
-        """The images behind each score of the run. With folds, all of those validate."""
+        """The images behind each score of the run. With folds, all folds validate."""
         validation = np.flatnonzero(self.folds) if self.folds.any() else self.splits[VALIDATION]
         return {VALIDATION: validation, TEST: self.splits[TEST]}
 
-    def look_alikes_across(self, split: str) -> dict[int, int]:
-        """From an image that is `scored` to one like it that its model has learned."""
-        sides = np.full(len(self.source), -1)
-        sides[self.splits[TRAIN]] = self.folds[self.splits[TRAIN]]
-        return self.relations.across(self.scored[split], sides)
+    @property
+    def may_choose(self) -> bool:
+        """Whether validation scores may pick a model. Those on a fold's own images must not."""
+        return not np.isin(self.splits[VALIDATION], self.splits.get(FOLD, [])).all()
 
     def name(self, index: int) -> str:
         return self.source.name(index)
@@ -96,93 +96,94 @@ class Dataset:
     def counts(self, split: str) -> np.ndarray:
         return self.source.labels.counts(self.splits[split])
 
+    def original(self, index: int) -> Image.Image:
+        """The whole upright RGB image, or a blank one if its file can no longer be read."""
+        try:
+            return upright(self.source.load(index), self.preprocessing)
+        except UnreadableImage:
+            height, width = self.preprocessing.input_size
+            return Image.new("RGB", (width, height), "grey")
+
+    def look_alikes_across(self, split: str) -> dict[int, int]:
+        """Maps each scored image that has one to a look-alike which its model has learned."""
+        train = self.splits[TRAIN]
+        sides = np.full(len(self.source), -1)
+        sides[train] = self.folds[train]
+        return self.relations.across(self.scored[split], sides)
+
     def fold(self, number: int, fraction: float, seed: int) -> "Dataset":
-        """What trains without that fold, and validates on a `fraction` of the rest, or on it."""
+        """The data set that trains without this fold.
+
+        It validates on a `fraction` of the other folds or, if that is 0, on the fold itself.
+        """
         pool = self.splits[TRAIN]
-        own, rest = pool[self.folds[pool] == number], pool[self.folds[pool] != number]
-        splits = {TRAIN: rest, VALIDATION: own}
+        in_fold = pool[self.folds[pool] == number]
+        rest = pool[self.folds[pool] != number]
         if fraction:
             splits = hold_out(self.source, rest, self.relations, fraction, seed)
-        splits = self.splits | splits | {FOLD: own, POOL: pool}
-        return replace(self, splits=splits, assigned=self.assigned | {FOLD: own})
-
-    @property
-    def may_choose(self) -> bool:
-        """Whether validation scores may pick a model. Those of a fold's own images must not."""
-        return not np.isin(self.splits[VALIDATION], self.splits.get(FOLD, [])).all()
+        else:
+            splits = {TRAIN: rest, VALIDATION: in_fold}
+        return replace(
+            self,
+            splits=self.splits | splits | {FOLD: in_fold, POOL: pool},
+            assigned=self.assigned | {FOLD: in_fold},
+        )
 
     def stored_with(self, split: str) -> tuple[str, np.ndarray]:
-        """The split that a cache holds this one's images in, and their positions there.
+        """The split under which a cache holds this one's images, and their positions there.
 
-        With folds that is the one with all of them, so that no image is computed twice.
+        All folds share one cache of the whole pool, so that no image is computed twice.
         """
         if split == TEST or not self.folds.any():
             return split, np.arange(len(self.splits[split]))
         pool = POOL if POOL in self.splits else TRAIN
         return pool, np.searchsorted(self.splits[pool], self.splits[split])
 
-    def original(self, index: int) -> Image.Image:
-        """The whole upright RGB image, or a blank one if its file can no longer be read."""
-        try:
-            return upright(self.source.load(index), self.preprocessing)
-        except UnreadableImage:
-            return Image.new("RGB", self.preprocessing.input_size[::-1], "grey")
-
     def seen(self, learned: np.ndarray, labelled: np.ndarray) -> Seen:
-        """The record of a model that has `learned` these images, and inherited its other ones.
+        """The record of a model that has learned these images, on top of what it inherited.
 
-        Without a full pass, only the files of those images are read, and decoded if they are few.
+        Without a full pass it covers only the learned images, and decodes them only if few.
         """
         learned = np.concatenate([learned, *self.left_out.values()])
+        sketches = None
         if self.checks:
-            rows = np.union1d(learned, labelled)
-            marks, sketches = self.checks.content_digests[rows], self.checks.sketches[rows]
+            indices = np.union1d(learned, labelled)
+            marks = self.checks.content_digests[indices]
+            sketches = self.checks.sketches[indices]
         else:
-            rows = np.unique(learned)
-            marks = self.images.marks(rows)
-            sketches = self.images.sketches(rows) if len(rows) <= _QUICKLY_DECODED else None
-        roles = np.isin(rows, learned), np.isin(rows, labelled)
-        return Seen.of(marks, sketches, self.relations.copies[rows], *roles) | self.inherited
+            indices = np.unique(learned)
+            marks = self.images.marks(indices)
+            if len(indices) <= _MAX_QUICKLY_DECODED:
+                sketches = self.images.sketches(indices)
+        seen = Seen.of(
+            marks,
+            sketches,
+            copies=self.relations.copies[indices],
+            is_learned=np.isin(indices, learned),
+            is_labelled=np.isin(indices, labelled),
+        )
+        return seen | self.inherited
 
     def fingerprint(self) -> Fingerprint:
-        source, checks = self.source, self.checks
-        if checks and len(source) < _LARGE:
-            return {
-                source.name(i): [
-                    split,
-                    source.label(i),
-                    content_text(int(checks.content_digests[i])),
-                ]
-                for split, members in self._by_fold(self.splits).items()
-                for i in members.tolist()
-            }
-        sampled = [] if checks else sampled_digests(source)
-        stand_ins = source.rows if source.sizes is None else source.sizes
-        contents, fingerprint = checks.content_digests if checks else stand_ins, Fingerprint()
-        for split, members in self._by_fold(self.assigned).items():
-            labels = hexdigest([source.classes, source.targets[members]])
-            content = hexdigest([contents[members], [] if fingerprint else sampled])
-            fingerprint |= whole_split(split, len(members), labels, content)
-        return fingerprint
-
-    def _by_fold(self, splits: Splits) -> Splits:
-        """With the folds as splits of their own, so that a resume notices if they have changed."""
-        numbers = range(1, self.folds.max() + 1)
-        folds = {f"{FOLD} {number}": np.flatnonzero(self.folds == number) for number in numbers}
-        if not folds:
-            return splits
-        always_trained = splits[TRAIN][self.folds[splits[TRAIN]] == 0]
-        if self.relations.was_learned[always_trained].any():
-            folds[TRAIN] = always_trained
-        return folds | {TEST: splits[TEST]}
+        if self.checks and len(self.source) < _LARGE_SET:
+            return fingerprint_images(self.source, self._by_fold(self.splits), self.checks)
+        return fingerprint_splits(self.source, self._by_fold(self.assigned), self.checks)
 
     def differences(self, stored: Fingerprint) -> list[str]:
         return differences(stored, self.fingerprint())
 
-
-def decodes_lazily(source: Source, config: Config) -> bool:
-    decode = config.data.decode
-    return decode == "lazy" or (decode == "auto" and len(source) >= _LARGE)
+    def _by_fold(self, splits: Splits) -> Splits:
+        """With each fold as a split of its own, so that a resume notices if folds have changed."""
+        if not self.folds.any():
+            return splits
+        by_fold = {}
+        for number in range(1, self.folds.max() + 1):
+            by_fold[f"{FOLD} {number}"] = np.flatnonzero(self.folds == number)
+        always_trained = splits[TRAIN][self.folds[splits[TRAIN]] == 0]
+        if self.relations.was_learned[always_trained].any():
+            by_fold[TRAIN] = always_trained
+        by_fold[TEST] = splits[TEST]
+        return by_fold
 
 
 def load_dataset(
@@ -195,143 +196,208 @@ def load_dataset(
     embedder: Embedder | None = None,
     earlier: Earlier | None = None,
 ) -> Dataset:
-    """`quick` is for a plan: it decodes all images only if they are few or already in the cache."""
-    data, count, earlier = config.data, len(source), earlier or Earlier()
-    warnings, notes = list(source.warnings), list(source.notes)
-    if data.folds and (joining := np.count_nonzero(source.splits == SPLITS.index(VALIDATION))):
-        notes.append(f"The {joining:,} validation image(s) join the folds.")
-        source = pooled(source)
-    threads = data.workers or cores_per_rank(world)
-    images = ImageStore(source, preprocessing, data, threads, embedder)
-    is_lazy = decodes_lazily(source, config)
-    entry, checks = "" if is_lazy else images.plan_storage(cache), None
-    if is_lazy:
-        _refuse_other_copies(sampled_digests(source), world)
-        notes.append(
-            f"The {count:,} images are decoded when they are met, so copies are known only as "
-            "whole files, and shots of one object only by following each other. data.decode=first "
-            "checks all images beforehand, finds look-alikes, and caches them if they fit."
+    """Check a source's images, find those that belong together, and split them.
+
+    `quick` is for a plan: it decodes all images only if they are few or already in the cache.
+    """
+    loader = _Loader(source, config, world, quick, earlier or Earlier())
+    return loader.load(preprocessing, cache, embedder)
+
+
+def decodes_lazily(source: Source, config: Config) -> bool:
+    if config.data.decode == "auto":
+        return len(source) >= _LARGE_SET
+    return config.data.decode == "lazy"
+
+
+class _Loader:
+    """The steps of `load_dataset`, and the warnings and notes that they gather."""
+
+    def __init__(
+        self, source: Source, config: Config, world: World, quick: bool, earlier: Earlier
+    ) -> None:
+        self.config = config
+        self.world = world
+        self.quick = quick
+        self.earlier = earlier
+        self.is_lazy = decodes_lazily(source, config)
+        self.warnings = list(source.warnings)
+        self.notes = list(source.notes)
+        validation_count = np.count_nonzero(source.is_in(VALIDATION))
+        if config.data.folds and validation_count:
+            self.notes.append(f"The {validation_count:,} validation image(s) join the folds.")
+            source = pooled(source)
+        self.source = source
+
+    def load(
+        self, preprocessing: Preprocessing, cache: Cache, embedder: Embedder | None
+    ) -> Dataset:
+        source = self.source
+        data = self.config.data
+        seed = self.config.seed
+
+        threads = data.workers or cores_per_rank(self.world)
+        images = ImageStore(source, preprocessing, data, threads, embedder)
+        checks = self._check_images(images, cache)
+        usable = checks.readable if checks else np.arange(len(source))
+
+        relations = self._relate(images, checks)
+        constraints = self._split_constraints(relations)
+
+        # With folds, each fold makes its own validation split.
+        fraction = 0.0 if data.folds else data.validation_fraction
+        assigned = assign_splits(source, usable, constraints, fraction, seed)
+        left_out = self._left_out(usable, assigned, relations)
+        splits = self._used_images(assigned, images)
+        if self.earlier.has_unlisted_sides and self.config.distill.teacher:
+            splits = format_3_student_splits(source, splits, relations, seed)
+        self._refuse_unusable(splits)
+
+        folds = np.zeros(len(source), np.int64)
+        if data.folds:
+            folds = assign_folds(source, splits[TRAIN], constraints, data.folds, seed)
+
+        dataset = Dataset(
+            source=source,
+            splits=splits,
+            assigned=assigned,
+            relations=relations,
+            inherited=self.earlier.seen,
+            left_out=left_out,
+            images=images,
+            preprocessing=preprocessing,
+            warnings=self.warnings,
+            notes=self.notes,
+            is_lazy=self.is_lazy,
+            checks=checks,
+            folds=folds,
         )
-    elif quick and count > _QUICKLY_DECODED and not cache.has(entry):
-        notes.append(f"The {count:,} images were not decoded. A run checks each before it starts.")
-    else:
+        if self.earlier.sides:
+            dataset = _with_stored_sides(dataset, self.earlier.sides)
+        dataset.notes.extend(findings.notes_about(dataset))
+        dataset.warnings.extend(findings.warnings_about(dataset))
+        return dataset
+
+    def _check_images(self, images: ImageStore, cache: Cache) -> Checks | None:
+        """The full pass, which decodes each image once. None where it is skipped."""
+        count = len(self.source)
+        if self.is_lazy:
+            self._refuse_different_nodes(sampled_digests(self.source))
+            self.notes.append(
+                f"The {count:,} images are decoded when they are met, so copies are known only as "
+                "whole files, and shots of one object only by following each other. "
+                "data.decode=first checks all images beforehand, finds look-alikes, and caches "
+                "them if they fit."
+            )
+            return None
+        entry = images.plan_storage(cache)
+        if self.quick and count > _MAX_QUICKLY_DECODED and not cache.has(entry):
+            self.notes.append(
+                f"The {count:,} images were not decoded. A run checks each before it starts."
+            )
+            return None
         checks = images.decode_all(cache, entry)
         try:
-            _refuse_other_copies(zlib.crc32(checks.content_digests.tobytes()), world)
-            warnings += _unreadable(source, images, checks, data.skip_unreadable, world)
+            self._refuse_different_nodes(zlib.crc32(checks.content_digests.tobytes()))
+            self._report_unreadable(images, checks)
         except UserError:
             cache.discard(entry)  # the cause may pass, as when a share is mounted again
             raise
+        return checks
 
-    usable = np.flatnonzero(checks.content_digests) if checks else np.arange(count)
-    if checks:
-        relations = world.on_main(
-            lambda: relate(source, images, checks, preprocessing, data, earlier)
-        )
-    elif quick:
-        relations = Relations.of_copies(source, usable)
-    else:
-        relations = world.on_main(lambda: relate_files(source, images, earlier))
-    fraction, used = (0.0, [TRAIN]) if data.folds else (data.validation_fraction, SPLITS[:2])
-    ties = relations
-    if earlier.sides == {}:
-        ties = replace(relations, was_learned=np.zeros(count, bool))
-    if is_lazy and data.group_look_alikes and not source.groups:
-        ties = replace(relations, families=in_sequences(source, relations.families))
-    assigned = assign_splits(source, usable, ties, fraction, config.seed)
-    splits, given = dict(assigned), source.splits[usable]
-    left_out = {s: np.setdiff1d(usable[given == SPLITS.index(s)], assigned[s]) for s in SPLITS[1:]}
-    warnings += findings.not_scored(source, left_out, usable[given == 0], relations.given)
-    if data.fraction < 1:
-        splits |= {s: share_of(source, splits[s], data.fraction) for s in used}
-        notes.append(f"{data.fraction:.0%} of the images train and validate (data.fraction).")
-    if is_lazy and data.skip_unreadable and not quick:  # a blank must never be scored
-        for split in (used[-1], TEST):
-            splits[split] = world.on_main(partial(images.readable, before := splits[split]))
-            if lost := len(before) - len(splits[split]):
-                warnings.append(f"{lost} {split} image(s) cannot be read, and are not scored.")
-    if earlier.sides == {} and config.distill.teacher:
-        splits = as_stored_with_a_teacher(source, splits, relations, config.seed)
-    if len(source.labels.present(splits[TRAIN])) < source.labels.fewest_classes:
-        raise UserError("The training split has readable images of fewer than two classes.")
-    for split in used:
-        if not len(splits[split]):
-            raise UserError(f"The {split} split has no readable images.")
+    def _refuse_different_nodes(self, digest: object) -> None:
+        if any(other != digest for other in self.world.gather(digest)):
+            raise UserError("The nodes do not all have the same images under data.root.")
+
+    def _report_unreadable(self, images: ImageStore, checks: Checks) -> None:
+        unreadable = np.flatnonzero(checks.content_digests == 0).tolist()
+        if not unreadable:
+            return
+
+        def explain() -> list[str]:
+            named = unreadable[:_MAX_UNREADABLE_NAMED]
+            return [f"{self.source.name(i)}: {images.why_unreadable(i)}" for i in named]
+
+        reasons = self.world.on_main(explain)
+        reasons += [""] * (len(unreadable) - len(reasons))  # so that `listing` counts the rest
+        problem = f"{len(unreadable)} image(s) cannot be read:"
+        problem += listing(reasons, _MAX_UNREADABLE_NAMED)
+        if not self.config.data.skip_unreadable:
+            raise UserError(f"{problem}\nSet data.skip_unreadable=true to train without them.")
+        self.warnings.append(problem)
+
+    def _relate(self, images: ImageStore, checks: Checks | None) -> Relations:
+        source = self.source
+        if checks:
+            data = self.config.data
+            return self.world.on_main(lambda: relate(source, images, checks, data, self.earlier))
+        if self.quick:
+            return Relations.of_copies(source, np.arange(len(source)))
+        return self.world.on_main(lambda: relate_files(source, images, self.earlier))
+
+    def _split_constraints(self, relations: Relations) -> Relations:
+        """The relations that the split obeys, where they differ from those that are reported."""
+        source = self.source
+        if self.is_lazy and self.config.data.group_look_alikes and not source.groups:
+            return replace(relations, families=in_sequences(source, relations.families))
+        if self.earlier.has_unlisted_sides:
+            return replace(relations, was_learned=np.zeros(len(source), bool))
+        return relations
+
+    def _left_out(self, usable: np.ndarray, assigned: Splits, relations: Relations) -> Splits:
+        """The images that the user held out, and that `assign_splits` dropped."""
+        source = self.source
+        left_out = {}
+        for split in (VALIDATION, TEST):
+            held_out = usable[source.is_in(split)[usable]]
+            left_out[split] = np.setdiff1d(held_out, assigned[split])
+        train = usable[source.is_in(TRAIN)[usable]]
+        self.warnings += findings.not_scored(source, left_out, train, relations.copies_and_groups)
+        return left_out
+
+    def _used_images(self, assigned: Splits, images: ImageStore) -> Splits:
+        data = self.config.data
+        splits = dict(assigned)
+        if data.fraction < 1:
+            for split in self._required_splits:
+                splits[split] = subsample(self.source, splits[split], data.fraction)
+            self.notes.append(
+                f"{data.fraction:.0%} of the images train and validate (data.fraction)."
+            )
+        # A lazy run puts a blank in place of an unreadable image, and a blank must not be scored.
+        if self.is_lazy and data.skip_unreadable and not self.quick:
+            scored_split = TRAIN if data.folds else VALIDATION
+            for split in (scored_split, TEST):
+                readable = self.world.on_main(partial(images.readable, splits[split]))
+                if lost := len(splits[split]) - len(readable):
+                    self.warnings.append(
+                        f"{lost} {split} image(s) cannot be read, and are not scored."
+                    )
+                splits[split] = readable
+        return splits
+
+    @property
+    def _required_splits(self) -> list[str]:
+        return [TRAIN] if self.config.data.folds else [TRAIN, VALIDATION]
+
+    def _refuse_unusable(self, splits: Splits) -> None:
+        labels = self.source.labels
+        if len(labels.present(splits[TRAIN])) < labels.fewest_classes:
+            raise UserError("The training split has readable images of fewer than two classes.")
+        for split in self._required_splits:
+            if not len(splits[split]):
+                raise UserError(f"The {split} split has no readable images.")
+
+
+def _with_stored_sides(dataset: Dataset, sides: Mapping[str, str]) -> Dataset:
+    """With each image in the split or fold that a run of an older format stored for its name."""
+    count = len(dataset.source)
+    side_of = np.array([sides.get(dataset.name(index), "") for index in range(count)])
     folds = np.zeros(count, np.int64)
-    if data.folds:
-        folds = assign_folds(source, splits[TRAIN], ties, data.folds, config.seed)
-    dataset = Dataset(
-        source=source,
-        splits=splits,
-        assigned=assigned,
-        relations=relations,
-        inherited=earlier.seen,
-        left_out=left_out,
-        images=images,
-        preprocessing=preprocessing,
-        warnings=warnings,
-        notes=notes,
-        is_lazy=is_lazy,
-        checks=checks,
-        folds=folds,
-    )
-    dataset = _on_sides(dataset, earlier.sides) if earlier.sides else dataset
-    _add_findings(dataset, usable)
-    return dataset
-
-
-def _on_sides(dataset: Dataset, sides: Mapping[str, str]) -> Dataset:
-    """With each image in the split or the fold that `sides` gives for its name."""
-    named = np.array([sides.get(dataset.name(index), "") for index in range(len(dataset.source))])
-    folds = np.zeros(len(named), np.int64)
     for number in range(1, dataset.folds.max() + 1):
-        folds[named == f"{FOLD} {number}"] = number
-    splits = {split: np.flatnonzero(named == split) for split in SPLITS}
+        folds[side_of == f"{FOLD} {number}"] = number
+    splits = {split: np.flatnonzero(side_of == split) for split in SPLITS}
     splits[TRAIN] = np.union1d(splits[TRAIN], np.flatnonzero(folds))
-    is_unused = named == ""
-    left_out = {split: rows[is_unused[rows]] for split, rows in dataset.left_out.items()}
+    is_unused = side_of == ""
+    left_out = {split: indices[is_unused[indices]] for split, indices in dataset.left_out.items()}
     return replace(dataset, splits=splits, assigned=splits, left_out=left_out, folds=folds)
-
-
-def _add_findings(dataset: Dataset, usable: np.ndarray) -> None:
-    source, relations, scored = dataset.source, dataset.relations, dataset.scored
-    warnings, notes = dataset.warnings, dataset.notes
-    if dataset.folds.any():
-        warnings += findings.classes_in_one_fold(source, dataset.splits[TRAIN], dataset.folds)
-    elif source.groups:
-        sides = (len(np.unique(source.groups.codes[dataset.splits[s]])) for s in SPLITS[:2])
-        notes.append("Training has images of {} group(s), and validation of {}.".format(*sides))
-    warnings += findings.absent_classes(source, dataset.splits | scored)
-
-    notes += findings.look_alike_families(relations)
-    for split, members in scored.items():
-        across = dataset.look_alikes_across(split)
-        if split == VALIDATION:
-            warnings += findings.alike_classes(source, relations, members, across)
-        warnings += findings.look_alikes_across(source, relations, split, members, across)
-    notes += findings.kept_for_training(relations, dataset.splits[TRAIN], scored)
-    warnings += findings.learned_before(relations, scored)
-    if checks := dataset.checks:
-        warnings += findings.conflicting_labels(source, usable, checks)
-        warnings += findings.lost_signal(source, usable, checks, dataset.preprocessing)
-
-
-def _refuse_other_copies(evidence: object, world: World) -> None:
-    if any(other != evidence for other in world.gather(evidence)):
-        raise UserError("The nodes do not all have the same images under data.root.")
-
-
-def _unreadable(
-    source: Source, images: ImageStore, checks: Checks, skip: bool, world: World
-) -> list[str]:
-    unreadable = np.flatnonzero(checks.content_digests == 0).tolist()
-    if not unreadable:
-        return []
-    named = world.on_main(
-        lambda: [f"{source.name(i)}: {images.why_unreadable(i)}" for i in unreadable[:50]]
-    )
-    named += [""] * (len(unreadable) - len(named))
-    problem = f"{len(unreadable)} image(s) cannot be read:{listing(named, 50)}"
-    if not skip:
-        raise UserError(f"{problem}\nSet data.skip_unreadable=true to train without them.")
-    return [problem]

@@ -5,30 +5,36 @@ import math
 import numpy as np
 
 # Independent random streams under one seed.
-ORDER, VIEWS, MIXUP, DROPOUT = range(4)
+ORDER = 0
+VIEWS = 1
+MIXUP = 2
+DROPOUT = 3
 
 
 class Sampler:
+    """Deals batches of positions in the training split, in a new random order each epoch."""
+
     def __init__(self, count: int, batch_size: int, seed: int) -> None:
-        self._count, self._seed = count, seed
         self.batch_size = min(batch_size, count)
         self.steps_per_epoch = math.ceil(count / self.batch_size)
-        self._epoch, self._order = -1, np.arange(0)
-
-    def drawn_in(self, steps: int) -> np.ndarray:
-        """The positions that the first steps train on, up to an epoch's."""
-        return self._order_of(0)[: steps * self.batch_size]
-
-    def _order_of(self, epoch: int) -> np.ndarray:
-        return np.random.default_rng([self._seed, ORDER, epoch]).permutation(self._count)
+        self._count = count
+        self._seed = seed
+        # The order of the epoch that was asked for last.
+        self._epoch = -1
+        self._order = np.arange(0)
 
     def batch(self, step: int) -> np.ndarray:
-        """Positions in the training split.
-
-        An epoch's last batch is filled up from its first, as a small one would upset BatchNorm.
-        """
-        epoch, number = divmod(step, self.steps_per_epoch)
+        """An epoch's last batch is filled from its first, as a small one would upset BatchNorm."""
+        epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
         if epoch != self._epoch:
-            self._epoch, self._order = epoch, self._order_of(epoch)
-        start = number * self.batch_size
+            self._order = self._shuffled(epoch)
+            self._epoch = epoch
+        start = step_in_epoch * self.batch_size
         return self._order.take(range(start, start + self.batch_size), mode="wrap")
+
+    def drawn_in(self, steps: int) -> np.ndarray:
+        """The positions that the first steps train on, up to one epoch."""
+        return self._shuffled(0)[: steps * self.batch_size]
+
+    def _shuffled(self, epoch: int) -> np.ndarray:
+        return np.random.default_rng([self._seed, ORDER, epoch]).permutation(self._count)

@@ -1,4 +1,4 @@
-"""The table of samples. It is held in arrays, so that millions of images stay small."""
+"""`Source`, the table of samples. It is held in arrays, so that millions of images stay small."""
 
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,73 +17,37 @@ from finetune_app.data.labels.spec import Conventions
 if TYPE_CHECKING:
     from finetune_app.data.labels.kind import Labels
 
-TRAIN, VALIDATION, TEST = SPLITS = "train", "validation", "test"
+TRAIN = "train"
+VALIDATION = "validation"
+TEST = "test"
+SPLITS = (TRAIN, VALIDATION, TEST)
 
 MAX_IMAGES = 20_000_000
 MAX_CLASSES = 100_000
-# Several labels are held as a table of images by labels.
+# Several labels an image are held as a dense table of images by labels.
 MAX_LABEL_CELLS = 1_000_000_000
-
-
-class PackedNames:
-    """Names in one string of bytes, which takes a third of a list's memory and pickles at once."""
-
-    def __init__(self, names: Iterable[str]) -> None:
-        encoded = [name.encode(errors="surrogatepass") for name in names]
-        self._starts = np.cumsum([0, *map(len, encoded)])
-        self._text = b"".join(encoded)
-
-    def __call__(self, row: int) -> str:
-        return self._text[self._starts[row] : self._starts[row + 1]].decode(errors="surrogatepass")
-
-
-class NumberedNames:
-    """`train/0`, `train/1` and so on, for parts that lie end to end."""
-
-    def __init__(self, lengths: dict[str, int]) -> None:
-        self._parts, self._starts = list(lengths), np.cumsum([0, *lengths.values()])
-
-    def place(self, row: int) -> tuple[str, int]:
-        part = int(np.searchsorted(self._starts, row, side="right")) - 1
-        return self._parts[part], int(row - self._starts[part])
-
-    def __call__(self, row: int) -> str:
-        return "{}/{}".format(*self.place(row))
-
-
-@dataclass(frozen=True)
-class Coded:
-    """A column of text: its distinct values, and for each row the number of its value."""
-
-    values: list[str]
-    codes: np.ndarray
-
-    @classmethod
-    def of(cls, cells: Iterable[str]) -> "Coded":
-        numbers: dict[str, int] = {}
-        codes = np.fromiter((numbers.setdefault(cell, len(numbers)) for cell in cells), np.int64)
-        return cls(list(numbers), codes)
 
 
 @dataclass(frozen=True)
 class Source:
-    """Images with their labels, splits and groups, numbered from 0. None is decoded.
+    """Images with their labels, splits and groups. None is decoded.
 
-    `name_row` and `load_row` go by the rows as they were first listed, which `take` keeps track of.
+    An image has two numbers. Its row is where it was first listed, and never changes. Its index
+    counts from 0 in this source, which may be a part of the first one (see `take`). `name_row` and
+    `load_row` go by rows, and everything else by indices.
     """
 
     name_row: Callable[[int], str]
-    splits: np.ndarray  # each image's place in SPLITS
+    splits: np.ndarray  # each image's split, as an index into SPLITS
     labels: "Labels"
-    groups: Coded | None = None
-    root: Path = Path()  # where the names of files start
-    load_row: Callable[[int], bytes | Image.Image] | None = None  # for images that are no files
-    taken: np.ndarray | None = None
-    stamp: str = ""  # changes whenever an image may have
-    # Each image's bytes, or 0 if unknown. They stand for its content where it is decoded lazily.
+    groups: "Coded | None" = None
+    root: Path = Path()  # file names are relative to it
+    load_row: Callable[[int], bytes | Image.Image] | None = None  # for images that are not files
+    taken: np.ndarray | None = None  # the rows that `take` kept, or None for all
+    stamp: str = ""  # changes whenever an image may have changed
+    # Each file's size in bytes, or 0 if unknown. With lazy decoding it stands for the content.
     sizes: np.ndarray | None = None
-    # Classes that are surely spelled as they were meant.
-    deliberate: frozenset[str] = frozenset()
+    deliberate: frozenset[str] = frozenset()  # class names that are known not to be typos
     conventions: Conventions = field(default_factory=Conventions)  # of its label file
     missing: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -108,56 +72,108 @@ class Source:
     def strata(self) -> np.ndarray:
         return self.labels.strata
 
+    def is_in(self, split: str) -> np.ndarray:
+        """A mask of the images that the user put in this split."""
+        return np.asarray(self.splits == SPLITS.index(split))
+
     def name(self, index: int) -> str:
         return self.name_row(int(self.rows[index]))
+
+    def label(self, index: int) -> str:
+        return self.labels.text(index)
 
     def path(self, index: int) -> Path:
         return self.root / self.name(index)
 
     def load(self, index: int) -> bytes | Image.Image:
-        """Threads may call it."""
+        """The image's content, not yet decoded. Safe to call from threads."""
         if self.load_row:
             return self.load_row(int(self.rows[index]))
         return read_file(self.path(index))
 
     def survey(
-        self, indices: Sequence[int], ask: Callable[[Any], Any], threads: int = 1
+        self, indices: Sequence[int], measure: Callable[[Any], Any], threads: int = 1
     ) -> dict[int, Any]:
-        """What `ask` says of each of these images that can be read."""
+        """`measure` of each image's content, by index. Unreadable images are left out."""
 
-        def answer(index: int) -> Any:
+        def measure_one(index: int) -> Any:
             try:
-                return ask(self.load(index))
+                return measure(self.load(index))
             except UnreadableImage:
-                return None  # the data check names it
+                return None  # the data check reports it
 
         with ThreadPoolExecutor(threads) as pool:
-            answers = zip(indices, pool.map(answer, indices), strict=True)
-            return {index: found for index, found in answers if found is not None}
-
-    def label(self, index: int) -> str:
-        return self.labels.text(index)
+            results = zip(indices, pool.map(measure_one, indices), strict=True)
+            return {index: result for index, result in results if result is not None}
 
     def take(self, indices: np.ndarray | list[int]) -> "Source":
-        """These images, by their numbers or by a mask."""
+        """A source of these images, which are named by their indices or by a mask."""
+        groups = self.groups
+        if groups:
+            groups = Coded(groups.values, groups.codes[indices])
         return replace(
             self,
             taken=self.rows[indices],
             splits=self.splits[indices],
             labels=self.labels.take(indices),
-            groups=self.groups and Coded(self.groups.values, self.groups.codes[indices]),
+            groups=groups,
             sizes=None if self.sizes is None else self.sizes[indices],
         )
 
     def spread_sample(self, count: int, split: str | None = TRAIN) -> list[int]:
-        """Up to `count` images, the same ones for the same data under any seed."""
-        indices = np.flatnonzero(self.splits == SPLITS.index(split) if split else self.splits >= 0)
+        """Up to `count` random images of a split, or of all. The run's seed has no effect."""
+        indices = np.flatnonzero(self.is_in(split)) if split else np.arange(len(self))
         if len(indices) > count:
             indices = np.sort(np.random.default_rng(0).choice(indices, count, replace=False))
         return indices.tolist()
 
 
+@dataclass(frozen=True)
+class Coded:
+    """A column of text, as its distinct values and each row's index into them."""
+
+    values: list[str]
+    codes: np.ndarray
+
+    @classmethod
+    def of(cls, cells: Iterable[str]) -> "Coded":
+        code_of: dict[str, int] = {}
+        codes = np.fromiter((code_of.setdefault(cell, len(code_of)) for cell in cells), np.int64)
+        return cls(list(code_of), codes)
+
+
+class PackedNames:
+    """Names in one string of bytes, which takes a third of a list's memory and pickles at once."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        encoded = [name.encode(errors="surrogatepass") for name in names]
+        self._starts = np.cumsum([0, *map(len, encoded)])
+        self._text = b"".join(encoded)
+
+    def __call__(self, row: int) -> str:
+        encoded = self._text[self._starts[row] : self._starts[row + 1]]
+        return encoded.decode(errors="surrogatepass")
+
+
+class NumberedNames:
+    """`train/0`, `train/1` and so on, for the parts of a data set laid end to end."""
+
+    def __init__(self, lengths: dict[str, int]) -> None:
+        self._parts = list(lengths)
+        self._starts = np.cumsum([0, *lengths.values()])
+
+    def __call__(self, row: int) -> str:
+        part, offset = self.place(row)
+        return f"{part}/{offset}"
+
+    def place(self, row: int) -> tuple[str, int]:
+        """The part that holds this row, and the row's offset in it."""
+        part = int(np.searchsorted(self._starts, row, side="right")) - 1
+        return self._parts[part], int(row - self._starts[part])
+
+
 def split_codes(splits: Sequence[str]) -> np.ndarray:
+    """`Source.splits` from each image's split name."""
     return np.fromiter(map(SPLITS.index, splits), np.int8, len(splits))
 
 

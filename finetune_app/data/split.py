@@ -1,4 +1,8 @@
-"""Deal images into folds: stratified, and with each family in one fold."""
+"""Divide images into splits and folds: stratified, and with each family on one side.
+
+A family is a set of images that must stay together: copies, look-alikes and the user's groups. An
+image is unseen if no earlier model, such as the one that the run starts from, learned its family.
+"""
 
 from dataclasses import replace
 
@@ -10,225 +14,77 @@ from finetune_app.data.labels.kind import Labels
 from finetune_app.data.look_alikes import Relations
 from finetune_app.data.samples import SPLITS, TEST, TRAIN, VALIDATION, Source
 
-# Keep the source's splits, and make a validation split where it has none.
-
-
-_MOST_TRIES = 200
-# Tries times the cells of the targets, so that a large set is not split hundreds of times.
-_EFFORT = 3_000_000
-# A score on fewer images than this, and on under a quarter of its split, would be mostly chance.
-_FEWEST_UNSEEN = 8
-_LEAST_COVERED = 0.75  # the share of the images whose classes can be scored
-
+# Maps a split's name to the indices of its images.
 Splits = dict[str, np.ndarray]
+
+# Two more splits of a fold's data set.
+FOLD = "fold"  # the images of that fold
+POOL = "pool"  # the images of all folds
+
+# A split by group is the best of many random ones.
+_MAX_TRIES = 200
+# Limits tries times the cells of the targets, so that a large set is not split hundreds of times.
+_MAX_CELLS_TRIED = 3_000_000
+# A score on fewer images than this, and on under a quarter of its split, would be mostly chance.
+_MIN_UNSEEN = 8
+# The share of the training images whose classes the validation split must be able to score.
+_MIN_COVERED = 0.75
 
 
 def assign_splits(
     source: Source, usable: np.ndarray, relations: Relations, fraction: float, seed: int
 ) -> Splits:
-    """Each split's image numbers.
+    """Keep the user's splits, and hold out a `fraction` for validation if there is none.
 
-    An image that the user held out is left out if a copy of it, or one of its group, is among those
-    given for training or was learned by an earlier model.
+    An image that the user held out is dropped if a copy of it, or one of its group, is in the
+    training split or was learned by an earlier model.
     """
-    members = {split: usable[source.splits[usable] == code] for code, split in enumerate(SPLITS)}
-    train, given = members[TRAIN], relations.given
+    splits = {split: usable[source.is_in(split)[usable]] for split in SPLITS}
+    groups = relations.copies_and_groups
     for split in (VALIDATION, TEST):
-        held_out = members[split][~np.isin(given[members[split]], given[train])]
-        members[split] = unseen_among(held_out, given, relations.was_learned)
-    if len(members[VALIDATION]) or not fraction:
-        return members
-    return members | hold_out(source, train, relations, fraction, seed)
-
-
-def unseen_among(images: np.ndarray, families: np.ndarray, was_learned: np.ndarray) -> np.ndarray:
-    """Those of whose family no earlier model learned any, or all if that leaves too few."""
-    unseen = images[~np.isin(families[images], families[was_learned])]
-    return unseen if len(unseen) >= min(_FEWEST_UNSEEN, len(images) / 4) else images
-
-
-def scoring_all_classes(source: Source, train: np.ndarray, relations: Relations) -> Relations:
-    """As if the classes that an earlier model has learned whole were new, if they are many.
-
-    A validation split without them would pick, and calibrate, a model that has forgotten them.
-    """
-    if source.targets.ndim > 1:
-        return relations
-    families, classes = relations.families, source.targets
-    unseen = train[~np.isin(families[train], families[relations.was_learned])]
-    has_unseen = np.isin(classes, classes[unseen])
-    if has_unseen[train].mean() >= _LEAST_COVERED:
-        return relations
-    learned, labelled = relations.was_learned & has_unseen, relations.was_labelled & has_unseen
-    return replace(relations, was_learned=learned, was_labelled=labelled)
+        has_leaked = np.isin(groups[splits[split]], groups[splits[TRAIN]])
+        splits[split] = _prefer_unseen(splits[split][~has_leaked], groups, relations.was_learned)
+    if len(splits[VALIDATION]) or not fraction:
+        return splits
+    return splits | hold_out(source, splits[TRAIN], relations, fraction, seed)
 
 
 def hold_out(
     source: Source, train: np.ndarray, relations: Relations, fraction: float, seed: int
 ) -> Splits:
     """Divide these images into a training and a validation split, family by family."""
-    held_out = _draw(source, train, relations, fraction, seed)
-    relations = scoring_all_classes(source, train, relations)
-    if np.isin(relations.families[held_out], relations.families[relations.was_learned]).any():
+    validation = _draw(source, train, relations, fraction, seed)
+    relations = _keep_classes_scorable(source, train, relations)
+    if _shares_family(validation, relations.families, relations.was_learned).any():
         unseen = _draw_unseen(source, train, relations, fraction, seed)
-        held_out = unseen if len(unseen) >= min(_FEWEST_UNSEEN, len(held_out) / 4) else held_out
-    if not len(held_out):
-        lack = f"All training images are {'in one group' if source.groups else 'the same'}"
-        if source.targets.ndim == 1 and not source.groups:
-            lack = "No class has two different images"
-        raise UserError(f"{lack}, so none is left for validation.")
-    return {TRAIN: np.setdiff1d(train, held_out), VALIDATION: held_out}
+        if _are_enough(unseen, validation):
+            validation = unseen
+    if len(validation):
+        return {TRAIN: np.setdiff1d(train, validation), VALIDATION: validation}
 
-
-def _draw_unseen(
-    source: Source, train: np.ndarray, relations: Relations, fraction: float, seed: int
-) -> np.ndarray:
-    """First what an earlier model also held out. Of new images, at least half are left to learn."""
-    families, wanted = relations.families, fraction * len(train)
-    unseen = train[~np.isin(families[train], families[relations.was_learned])]
-    is_old = np.isin(families[unseen], families[relations.was_labelled])
-    old, new = unseen[is_old], unseen[~is_old]
-    if len(old) > 2 * wanted:
-        old = _draw(source, old, relations, wanted / len(old), seed)
-    if not len(new):
-        return old
-    share = max(fraction, min(0.5, (wanted - len(old)) / len(new)))
-    return np.union1d(old, _draw(source, new, relations, share, seed))
-
-
-def _draw(
-    source: Source, images: np.ndarray, relations: Relations, fraction: float, seed: int
-) -> np.ndarray:
-    """Whole families, which make up about this fraction of each class."""
-    labels, families = source.labels.take(images), relations.families[images]
-    if labels.targets.ndim > 1 or source.groups:
-        return images[_hold_out_groups(labels, joined(families), fraction, seed)]
-    pictures = np.unique(relations.copies[images], return_index=True)[1]
-    sizes = np.bincount(families[pictures])  # copies do not make a family larger
-    return images[_hold_out_by_class(labels.targets, families, sizes, fraction, seed)]
-
-
-def _hold_out_by_class(
-    labels: np.ndarray, families: np.ndarray, sizes: np.ndarray, fraction: float, seed: int
-) -> np.ndarray:
-    """Stratified, with at least one family of a class on each side.
-
-    scikit-learn's stratified splitters refuse a class of one image.
-    """
-    firsts = np.sort(np.unique(families, return_index=True)[1])
-    firsts = firsts[np.argsort(labels[firsts], kind="stable")]
-    random, chosen = np.random.default_rng(seed), []
-    for of_class in np.split(families[firsts], np.flatnonzero(np.diff(labels[firsts])) + 1):
-        shuffled = random.permutation(of_class)
-        wanted = max(1, round(fraction * sizes[shuffled].sum()))
-        chosen.append(shuffled[_filling(sizes[shuffled], wanted)[: len(shuffled) - 1]])
-    return np.isin(families, np.concatenate(chosen))
-
-
-def _filling(sizes: np.ndarray, wanted: int) -> list[int]:
-    """In turn, each place whose size brings the sum nearer to `wanted`. Or else the smallest."""
-    places, missing = [], wanted
-    for place, size in enumerate(sizes.tolist()):
-        if size < 2 * missing:
-            places.append(place)
-            missing -= size
-    return places or [int(sizes.argmin())]
-
-
-def _hold_out_groups(labels: Labels, groups: np.ndarray, fraction: float, seed: int) -> np.ndarray:
-    """Of many random splits by group, the one nearest to the fraction in every class."""
-    from sklearn.model_selection import GroupShuffleSplit
-
-    held_out, count = np.zeros(len(groups), bool), int(groups.max(initial=0)) + 1
-    if count < 2:
-        return held_out
-    # A column with gaps needs its known cells on both sides.
-    known = ~np.isnan(labels.targets.reshape(len(groups), -1))
-    known = known[:, ~known.all(0)]
-    targets = labels.targets if labels.has_classes else labels.strata
-
-    def counts(rows: np.ndarray) -> np.ndarray:
-        if targets.ndim > 1:
-            return np.append((targets[rows] > 0).sum(0), known[rows].sum(0))
-        found = np.bincount(targets[rows], minlength=int(targets.max()) + 1)
-        return np.append(found, known[rows].sum(0))
-
-    totals = counts(np.arange(len(groups)))
-
-    def flaws(rows: np.ndarray) -> tuple[int, float]:
-        """Classes that are left with nothing to learn from weigh most."""
-        shares = counts(rows)[totals > 0] / totals[totals > 0]
-        unevenness = np.abs(shares - fraction).mean() + (shares == 0).mean()
-        return int((shares == 1).sum()), unevenness + abs(len(rows) / len(groups) - fraction)
-
-    tries = min(max(1, _EFFORT // targets.size), _MOST_TRIES)
-    size = min(max(1, round(fraction * count)), count - 1)
-    splits = GroupShuffleSplit(tries, test_size=size, random_state=seed).split(
-        groups, groups=groups
-    )
-    held_out[min((rows for _, rows in splits), key=flaws)] = True
-    return held_out
-
-
-def as_stored_with_a_teacher(
-    source: Source, splits: Splits, relations: Relations, seed: int
-) -> Splits:
-    """The splits of a student whose run, of format 3, stored neither them nor its relations."""
-    splits, families = dict(splits), relations.families
-    is_seen = np.isin(families, families[relations.was_learned])
-    for split in (VALIDATION, TEST):
-        members = splits[split]
-        is_given = source.splits[members].any()
-        pool = members if is_given else np.union1d(members, splits[TRAIN])
-        unseen = pool[~is_seen[pool]]
-        if not is_seen[members].any() or len(unseen) < min(30, len(members) / 4):
-            continue
-        splits[split] = unseen
-        if not is_given:
-            drawn = np.random.default_rng(seed).permutation(np.unique(families[unseen]))
-            drawn = drawn[: max(1, len(drawn) * len(members) // len(unseen))]
-            splits[split] = unseen[np.isin(families[unseen], drawn)]
-            splits[TRAIN] = np.setdiff1d(pool, splits[split])
-    return splits
-
-
-def share_of(source: Source, members: np.ndarray, fraction: float) -> np.ndarray:
-    """The same share of each class, but at least two images of it."""
-    shuffled = np.random.default_rng(0).permutation(members)
-    strata = source.strata[shuffled]
-    order = np.argsort(strata, kind="stable")
-    place = np.arange(len(order)) - np.searchsorted(strata[order], strata[order])
-    kept = np.maximum(2, np.round(fraction * np.bincount(strata)))
-    return np.sort(shuffled[order[place < kept[strata[order]]]])
-
-
-# Deal images into folds: stratified, and with each family in one fold.
-
-
-# Two more splits of a fold's data set: the images of that fold, and those of all folds.
-FOLD, POOL = "fold", "pool"
-
-
-def pooled(source: Source) -> Source:
-    """The source with its validation images among the training images."""
-    splits = source.splits.copy()
-    splits[splits == SPLITS.index(VALIDATION)] = 0
-    return replace(source, splits=splits)
+    if source.groups:
+        cause = "All training images are in one group"
+    elif source.targets.ndim == 1:
+        cause = "No class has two different images"
+    else:
+        cause = "All training images are the same"
+    raise UserError(f"{cause}, so none is left for validation.")
 
 
 def assign_folds(
-    source: Source, members: np.ndarray, relations: Relations, count: int, seed: int
+    source: Source, train: np.ndarray, relations: Relations, count: int, seed: int
 ) -> np.ndarray:
-    """From 1 for `members`. It is 0 for the others, and for those that an earlier model learned."""
+    """Each image's fold, from 1. It is 0 outside `train`, and if an earlier model learned it."""
     families = relations.families
-    unseen = unseen_among(
-        members, families, scoring_all_classes(source, members, relations).was_learned
-    )
-    dealt = unseen if len(np.unique(families[unseen])) >= count else members
-    if (found := len(np.unique(families[dealt]))) < count:
-        what = "group(s)" if source.groups else "different image(s)"
+    was_learned = _keep_classes_scorable(source, train, relations).was_learned
+    dealt = _prefer_unseen(train, families, was_learned)
+    if len(np.unique(families[dealt])) < count:
+        dealt = train
+    family_count = len(np.unique(families[dealt]))
+    if family_count < count:
+        unit = "group(s)" if source.groups else "different image(s)"
         raise UserError(
-            f"data.folds={count} is too many for {found} {what} outside the test split."
+            f"data.folds={count} is too many for {family_count} {unit} outside the test split."
         )
     folds = np.zeros(len(source), np.int64)
     folds[dealt] = 1 + deal(source.strata[dealt], families[dealt], count, seed)
@@ -236,7 +92,7 @@ def assign_folds(
 
 
 def deal(strata: np.ndarray, groups: np.ndarray, count: int, seed: int) -> np.ndarray:
-    """Each row's fold, from 0.
+    """Each row's fold, from 0, with each group in one fold.
 
     The largest group goes first, to the fold that has the least of its strata. scikit-learn's
     StratifiedGroupKFold does much the same, but refuses small classes.
@@ -244,15 +100,215 @@ def deal(strata: np.ndarray, groups: np.ndarray, count: int, seed: int) -> np.nd
     from scipy.sparse import coo_array
 
     groups = joined(groups)
-    table = coo_array((np.ones(len(groups)), (groups, strata))).tocsr()
-    sizes, totals = np.bincount(groups), np.bincount(strata)
-    folds, counts = np.full(len(sizes), -1), np.zeros((count, len(totals)))
-    filled, by_lot = counts.sum(1), np.random.default_rng(seed).permutation(len(sizes))
-    order = np.lexsort((by_lot, table.indices[table.indptr[:-1]], -sizes))
+    group_sizes = np.bincount(groups)
+    stratum_sizes = np.bincount(strata)
+    group_by_stratum = coo_array((np.ones(len(groups)), (groups, strata))).tocsr()
+    row_starts = group_by_stratum.indptr
+
+    # By falling size, then by first stratum, then at random.
+    first_strata = group_by_stratum.indices[row_starts[:-1]]
+    random_ranks = np.random.default_rng(seed).permutation(len(group_sizes))
+    order = np.lexsort((random_ranks, first_strata, -group_sizes))
+
+    fold_of_group = np.full(len(group_sizes), -1)
+    fold_by_stratum = np.zeros((count, len(stratum_sizes)))
+    fold_sizes = np.zeros(count)
     for group in order.tolist():
-        cells = slice(*table.indptr[group : group + 2])
-        own, images = table.indices[cells], table.data[cells]
-        folds[group] = fold = np.lexsort((filled, counts[:, own] @ (images / totals[own])))[0]
-        counts[fold, own] += images
-        filled[fold] += sizes[group]
-    return np.asarray(folds[groups])
+        cells = slice(row_starts[group], row_starts[group + 1])
+        group_strata = group_by_stratum.indices[cells]
+        group_counts = group_by_stratum.data[cells]
+        overlaps = fold_by_stratum[:, group_strata] @ (group_counts / stratum_sizes[group_strata])
+        fold = np.lexsort((fold_sizes, overlaps))[0]  # in a tie, the smaller fold
+        fold_of_group[group] = fold
+        fold_by_stratum[fold, group_strata] += group_counts
+        fold_sizes[fold] += group_sizes[group]
+    return np.asarray(fold_of_group[groups])
+
+
+def pooled(source: Source) -> Source:
+    """The source with its validation images among the training images."""
+    splits = source.splits.copy()
+    splits[source.is_in(VALIDATION)] = SPLITS.index(TRAIN)
+    return replace(source, splits=splits)
+
+
+def subsample(source: Source, indices: np.ndarray, fraction: float) -> np.ndarray:
+    """The same fraction of each class, but at least two images of it."""
+    shuffled = np.random.default_rng(0).permutation(indices)
+    by_stratum = shuffled[np.argsort(source.strata[shuffled], kind="stable")]
+    strata = source.strata[by_stratum]
+    rank_in_stratum = np.arange(len(strata)) - np.searchsorted(strata, strata)
+    quotas = np.maximum(2, np.round(fraction * np.bincount(strata)))
+    return np.sort(by_stratum[rank_in_stratum < quotas[strata]])
+
+
+def _shares_family(indices: np.ndarray, families: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """For each of these images, whether its family has an image in `mask`."""
+    return np.isin(families[indices], families[mask])
+
+
+def _unseen(indices: np.ndarray, families: np.ndarray, was_learned: np.ndarray) -> np.ndarray:
+    return np.asarray(indices[~_shares_family(indices, families, was_learned)])
+
+
+def _prefer_unseen(
+    indices: np.ndarray, families: np.ndarray, was_learned: np.ndarray
+) -> np.ndarray:
+    """The unseen ones of these images, or all if that leaves too few."""
+    unseen = _unseen(indices, families, was_learned)
+    return unseen if _are_enough(unseen, indices) else indices
+
+
+def _are_enough(unseen: np.ndarray, whole_split: np.ndarray) -> bool:
+    return len(unseen) >= min(_MIN_UNSEEN, len(whole_split) / 4)
+
+
+def _keep_classes_scorable(source: Source, train: np.ndarray, relations: Relations) -> Relations:
+    """If many classes have no unseen image, treat the images of those classes as new.
+
+    A validation split without them would pick, and calibrate, a model that has forgotten them.
+    """
+    if source.targets.ndim > 1:
+        return relations
+    unseen = _unseen(train, relations.families, relations.was_learned)
+    class_has_unseen = np.isin(source.targets, source.targets[unseen])
+    if class_has_unseen[train].mean() >= _MIN_COVERED:
+        return relations
+    return replace(
+        relations,
+        was_learned=relations.was_learned & class_has_unseen,
+        was_labelled=relations.was_labelled & class_has_unseen,
+    )
+
+
+def _draw_unseen(
+    source: Source, train: np.ndarray, relations: Relations, fraction: float, seed: int
+) -> np.ndarray:
+    """Take first what an earlier model also held out. Leave at least half of the new images."""
+    wanted = fraction * len(train)
+    unseen = _unseen(train, relations.families, relations.was_learned)
+    is_old = _shares_family(unseen, relations.families, relations.was_labelled)
+    old = unseen[is_old]
+    new = unseen[~is_old]
+    if len(old) > 2 * wanted:
+        old = _draw(source, old, relations, wanted / len(old), seed)
+    if not len(new):
+        return old
+    new_fraction = max(fraction, min(0.5, (wanted - len(old)) / len(new)))
+    return np.union1d(old, _draw(source, new, relations, new_fraction, seed))
+
+
+def _draw(
+    source: Source, indices: np.ndarray, relations: Relations, fraction: float, seed: int
+) -> np.ndarray:
+    """Whole families, which make up about this fraction of each class."""
+    labels = source.labels.take(indices)
+    families = relations.families[indices]
+    if labels.targets.ndim > 1 or source.groups:
+        return indices[_draw_groups(labels, joined(families), fraction, seed)]
+    # Copies do not make a family larger.
+    _, one_of_each_picture = np.unique(relations.copies[indices], return_index=True)
+    family_sizes = np.bincount(families[one_of_each_picture])
+    return indices[_draw_by_class(labels.targets, families, family_sizes, fraction, seed)]
+
+
+def _draw_by_class(
+    classes: np.ndarray, families: np.ndarray, family_sizes: np.ndarray, fraction: float, seed: int
+) -> np.ndarray:
+    """A stratified mask, with at least one family of a class on each side if it has two.
+
+    scikit-learn's stratified splitters refuse a class of one image.
+    """
+    # A family counts under the class of its first image.
+    _, firsts = np.unique(families, return_index=True)
+    firsts = np.sort(firsts)
+    firsts = firsts[np.argsort(classes[firsts], kind="stable")]
+    class_starts = np.flatnonzero(np.diff(classes[firsts])) + 1
+
+    random = np.random.default_rng(seed)
+    drawn = []
+    for class_families in np.split(families[firsts], class_starts):
+        shuffled = random.permutation(class_families)
+        sizes = family_sizes[shuffled]
+        wanted = max(1, round(fraction * sizes.sum()))
+        picks = _fill_greedily(sizes, wanted)
+        drawn.append(shuffled[picks[: len(shuffled) - 1]])  # one family must be left to learn
+    return np.isin(families, np.concatenate(drawn))
+
+
+def _fill_greedily(sizes: np.ndarray, wanted: int) -> list[int]:
+    """Pick each size in turn that brings the sum nearer to `wanted`, or else the smallest."""
+    picks = []
+    missing = wanted
+    for position, size in enumerate(sizes.tolist()):
+        if size < 2 * missing:
+            picks.append(position)
+            missing -= size
+    return picks or [int(sizes.argmin())]
+
+
+def _draw_groups(labels: Labels, groups: np.ndarray, fraction: float, seed: int) -> np.ndarray:
+    """A mask: of many random splits by group, the one nearest to the fraction in every class."""
+    from sklearn.model_selection import GroupShuffleSplit
+
+    is_drawn = np.zeros(len(groups), bool)
+    group_count = int(groups.max(initial=0)) + 1
+    if group_count < 2:
+        return is_drawn
+
+    targets = labels.targets if labels.has_classes else labels.strata
+    # A column with gaps needs filled cells on both sides, so those count as one more class.
+    is_filled = ~np.isnan(labels.targets.reshape(len(groups), -1))
+    is_filled = is_filled[:, ~is_filled.all(0)]
+
+    def count_classes(rows: np.ndarray) -> np.ndarray:
+        if targets.ndim > 1:
+            counts = (targets[rows] > 0).sum(0)
+        else:
+            counts = np.bincount(targets[rows], minlength=int(targets.max()) + 1)
+        return np.append(counts, is_filled[rows].sum(0))
+
+    totals = count_classes(np.arange(len(groups)))
+    is_present = totals > 0
+
+    def cost(rows: np.ndarray) -> tuple[int, float]:
+        """Classes that are left with nothing to learn from weigh most."""
+        shares = count_classes(rows)[is_present] / totals[is_present]
+        unlearned_count = int((shares == 1).sum())
+        unevenness = np.abs(shares - fraction).mean() + (shares == 0).mean()
+        size_error = abs(len(rows) / len(groups) - fraction)
+        return unlearned_count, unevenness + size_error
+
+    tries = min(max(1, _MAX_CELLS_TRIED // targets.size), _MAX_TRIES)
+    drawn_count = min(max(1, round(fraction * group_count)), group_count - 1)
+    splitter = GroupShuffleSplit(tries, test_size=drawn_count, random_state=seed)
+    candidates = (rows for _, rows in splitter.split(groups, groups=groups))
+    is_drawn[min(candidates, key=cost)] = True
+    return is_drawn
+
+
+def format_3_student_splits(
+    source: Source, splits: Splits, relations: Relations, seed: int
+) -> Splits:
+    """Redo the splits of a student whose run, of format 3, stored neither them nor its relations.
+
+    That format moved the images that the teacher had learned out of the scored splits.
+    """
+    splits = dict(splits)
+    families = relations.families
+    is_seen = np.isin(families, families[relations.was_learned])
+    for split in (VALIDATION, TEST):
+        scored = splits[split]
+        is_users_split = not source.is_in(TRAIN)[scored].all()
+        pool = scored if is_users_split else np.union1d(scored, splits[TRAIN])
+        unseen = pool[~is_seen[pool]]
+        if not is_seen[scored].any() or len(unseen) < min(30, len(scored) / 4):
+            continue
+        if is_users_split:
+            splits[split] = unseen
+            continue
+        shuffled = np.random.default_rng(seed).permutation(np.unique(families[unseen]))
+        drawn = shuffled[: max(1, len(shuffled) * len(scored) // len(unseen))]
+        splits[split] = unseen[np.isin(families[unseen], drawn)]
+        splits[TRAIN] = np.setdiff1d(pool, splits[split])
+    return splits

@@ -1,10 +1,10 @@
-"""Decoded images: from a store that ranks and runs share, or streamed from their files."""
+"""Decoded images: from a cache that ranks and runs share, or streamed from their files."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, dataclass
 from functools import cached_property, partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -20,24 +20,30 @@ from finetune_app.data.images.formats import READS_HEIC, UnavailableImage, Unrea
 from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.data.samples import Source
 
-_CHECKS, _SKETCH = Column((5,), torch.int64), Column((SKETCH_SIDE**2,), torch.uint8)
-# A set that is decoded lazily may hold this many bad images, or this share of those met.
-_FEW_BAD_IMAGES, _FEW_BAD_SHARE = 100, 0.05
-_TIMED_BY_A_THREAD = 8
-_READ_AT_ONCE = 8192
-_DAMAGED = "Warning: The cache of decoded images was damaged, so they stream from their files."
+_FACTS_COLUMN = Column((5,), torch.int64)  # the first five fields of `Checks`
+_SKETCH_COLUMN = Column((SKETCH_SIDE**2,), torch.uint8)
+# A lazy run fills unreadable images with blanks, until they are over both this count and this
+# share of the images read so far.
+_MAX_BLANKS = 100
+_MAX_BLANK_SHARE = 0.05
+_TIMED_IMAGES_PER_THREAD = 8
+_DIGESTED_AT_ONCE = 8192
 
 
 @dataclass(frozen=True)
 class Checks:
-    """What decoding showed, with an item for each image."""
+    """What the full pass over the images showed. Each array has an item for each image."""
 
-    content_digests: np.ndarray  # 0 for an image that cannot be read
+    content_digests: np.ndarray  # of the file, or 0 if it cannot be read
     pixel_digests: np.ndarray
     widths: np.ndarray
     heights: np.ndarray
-    are_deep: np.ndarray
-    sketches: np.ndarray
+    are_deep: np.ndarray  # over 8 bits
+    sketches: np.ndarray  # tiny grey thumbnails, flattened
+
+    @property
+    def readable(self) -> np.ndarray:
+        return np.flatnonzero(self.content_digests)
 
 
 class Embedder(Protocol):
@@ -45,30 +51,26 @@ class Embedder(Protocol):
 
     key: str  # names what it computes
     side: int
-    widths: tuple[int, ...]  # of the stages whose features lie side by side
+    widths: tuple[int, ...]  # of the stages whose features are concatenated
 
     def __call__(self, previews: np.ndarray) -> torch.Tensor:
         """From uint8 images (N, side, side, 3) to float16 features."""
 
 
-def content_digest(content: bytes | Image.Image) -> int:
-    if isinstance(content, bytes):
-        return digest(content)
-    with opened(content) as image:
-        return digest(image.tobytes())
+class _Examined(NamedTuple):
+    """One image's part of the full pass. An unreadable image has zeros, and blank pixels."""
 
-
-def decoding_seconds(
-    source: Source, indices: list[int], preprocessing: Preprocessing, threads: int
-) -> float:
-    """For one image, with all threads at work, as timed on the first few."""
-    started, some = time.perf_counter(), indices[: _TIMED_BY_A_THREAD * threads]
-    source.survey(some, lambda content: decode(content, preprocessing).shape, threads)
-    return (time.perf_counter() - started) / max(1, len(some))
+    facts: np.ndarray  # a row of `_FACTS_COLUMN`
+    sketch: np.ndarray
+    pixels: np.ndarray
+    preview: np.ndarray  # the embedder's input
 
 
 class ImageStore:
-    """A source's decoded images. Stored or streamed, the pixels are the same."""
+    """A source's decoded images. Cached or streamed, the pixels are the same.
+
+    It streams until `plan_storage` and `decode_all` have put the images in the cache.
+    """
 
     def __init__(
         self,
@@ -78,177 +80,227 @@ class ImageStore:
         threads: int,
         embedder: Embedder | None = None,
     ) -> None:
+        self.preprocessing = preprocessing
+        self._source = source
+        self._skips_unreadable = config.skip_unreadable
         self._embedder = embedder
-        self._embeddings: Rows | None = None
-        self._source, self._preprocessing, self._config = source, preprocessing, config
-        # Pillow releases the interpreter lock, so threads do without worker processes.
+        # Pillow releases the interpreter lock, so there is no need for worker processes.
         self.threads = max(1, threads)
         self._pool = ThreadPoolExecutor(self.threads)
-        self._pixels = Column(preprocessing.decoded_shape, torch.uint8)
-        self._stored: Rows | None = None
-        self._digests = np.zeros(len(source), np.int64)  # of the images that have been seen
-        self._bad: set[int] = set()
-        self._met = 0
+
+        self._pixel_column = Column(preprocessing.decoded_shape, torch.uint8)
+        self.size = len(source) * self._pixel_column.row_bytes
         # An entry also holds which images cannot be read, and installing an extra changes that.
-        extras = READS_DICOM, READS_HEIC
-        self.key = key_of(
-            source.stamp, digest(source.rows.tobytes()), astuple(preprocessing), extras
-        )
-        self._entry = key_of(self.key, embedder and embedder.key)
-        self.size = len(source) * self._pixels.row_bytes
+        extras = (READS_DICOM, READS_HEIC)
+        rows_digest = digest(source.rows.tobytes())
+        self.key = key_of(source.stamp, rows_digest, astuple(preprocessing), extras)
         self.streams = True
+        self._cached_pixels: Rows | None = None
+        self._cached_embeddings: Rows | None = None
+
+        self._digests = np.zeros(len(source), np.int64)  # 0 until a file has been read
+        self._blanks: set[int] = set()
+        self._streamed_count = 0
 
     def plan_storage(self, cache: Cache) -> str:
         """Decide whether the images fit the cache. Returns the entry that `decode_all` opens."""
-        fits = self.size <= cache.budget and cache.has_room(self.size, [f"images-{self._entry}"])
+        key = key_of(self.key, self._embedder.key if self._embedder else None)
+        with_pixels = f"images-{key}"
+        fits = self.size <= cache.budget and cache.has_room(self.size, [with_pixels])
         self.streams = not fits
-        return f"{'images' if fits else 'checks'}-{self._entry}"
+        return with_pixels if fits else f"checks-{key}"
 
     def decode_all(self, cache: Cache, entry: str) -> Checks:
-        embedder = self._embedder
-        columns = [_CHECKS, _SKETCH]
-        columns += [] if self.streams else [self._pixels]
-        columns += [Column((sum(embedder.widths),), torch.float16)] if embedder else []
-        examine_one = partial(self._examine, preview_side=embedder.side if embedder else 0)
+        """The full pass. It decodes nothing if the cache has this entry already."""
+        columns = [_FACTS_COLUMN, _SKETCH_COLUMN]
+        if not self.streams:
+            columns.append(self._pixel_column)
+        if self._embedder:
+            columns.append(Column((sum(self._embedder.widths),), torch.float16))
+        count = len(self._source)
+        cached = cache.entry(entry, count, columns, self._decode_chunk, "Decoding images")
+        if not self.streams:
+            self._cached_pixels = cached[2]
+        if self._embedder:
+            self._cached_embeddings = cached[-1]
 
-        def fill(indices: np.ndarray) -> list[torch.Tensor]:
-            *decoded, previews = zip(*self._pool.map(examine_one, indices.tolist()), strict=True)
-            kept = decoded[:2] if self.streams else decoded
-            chunk = [torch.from_numpy(np.stack(column)) for column in kept]
-            return [*chunk, embedder(np.stack(previews))] if embedder else chunk
-
-        found, sketches, *stored = cache.entry(
-            entry, len(self._source), columns, fill, "Decoding images"
-        )
-        self._embeddings = stored.pop() if embedder else None
-        self._stored = stored[0] if stored else None
-        every = np.arange(len(self._source))
-        checks = Checks(*(*found.read(every).numpy().T, sketches.read(every).numpy()))
-        self._digests = checks.content_digests.copy()
-        return checks
-
-    def embeddings(self, indices: np.ndarray) -> list[torch.Tensor]:
-        """The embedder's features, stage by stage. There are none without one."""
-        if not (self._embedder and self._embeddings):
-            return []
-        return list(self._embeddings.read(indices).split(list(self._embedder.widths), 1))
-
-    def marks(self, indices: np.ndarray) -> np.ndarray:
-        """Digests of the files, or 0. Without a full pass, this reads those not met so far."""
-        unknown = indices[self._digests[indices] == 0].tolist()
-        for start in range(0, len(unknown), _READ_AT_ONCE):
-            part = unknown[start : start + _READ_AT_ONCE]
-            digests = self._source.survey(part, content_digest, self.threads)
-            self._digests[list(digests)] = list(digests.values())
-        return np.asarray(self._digests[indices])
-
-    def sketches(self, indices: np.ndarray) -> np.ndarray:
-        """Decodes them, where there was no full pass."""
-        return np.stack(list(self._pool.map(lambda i: self._examine(i)[1], indices.tolist())))
+        facts = cached[0].read(np.arange(count)).numpy()
+        sketches = cached[1].read(np.arange(count)).numpy()
+        content_digests, pixel_digests, widths, heights, are_deep = facts.T
+        self._digests = content_digests.copy()
+        return Checks(content_digests, pixel_digests, widths, heights, are_deep, sketches)
 
     def read(self, indices: np.ndarray, out: torch.Tensor | None = None) -> torch.Tensor:
-        """uint8 images (N, H, W, C), in the first rows of `out` if that host tensor is given."""
-        if stored := self._stored:
+        """uint8 images (N, H, W, C), in the first rows of the host tensor `out` if there is one."""
+        cached = self._cached_pixels  # read once, as another thread may drop it
+        if cached:
             try:
-                return stored.read(indices, out)
+                return cached.read(indices, out)
             except DamagedCache:
-                self._stored = None
-                terminal.say(_DAMAGED, stderr=True)
+                self._cached_pixels = None
+                terminal.say(
+                    "Warning: The cache of decoded images was damaged, so they stream from their "
+                    "files.",
+                    stderr=True,
+                )
         if out is None:
-            out = torch.empty((len(indices), *self._pixels.shape), dtype=torch.uint8)
-        rows = out[: len(indices)].numpy()
-        self._met += len(indices)
+            out = torch.empty((len(indices), *self._pixel_column.shape), dtype=torch.uint8)
+        batch = out[: len(indices)]
+        rows = batch.numpy()
+        self._streamed_count += len(indices)
         for row, pixels in enumerate(self._pool.map(self._stream, indices.tolist())):
             rows[row] = pixels
-        return out[: len(indices)]
+        return batch
 
     @cached_property
     def reading_seconds(self) -> float:
-        """What one image takes on this rank. A stored one costs next to nothing."""
+        """Seconds per image on this rank. A cached one costs next to nothing."""
         if not self.streams:
             return 0.0
-        sample = self._source.spread_sample(_TIMED_BY_A_THREAD * self.threads)
-        return decoding_seconds(self._source, sample, self._preprocessing, self.threads)
+        sample = self._source.spread_sample(_TIMED_IMAGES_PER_THREAD * self.threads)
+        return decoding_seconds(self._source, sample, self.preprocessing, self.threads)
+
+    def embeddings(self, indices: np.ndarray) -> list[torch.Tensor]:
+        """The embedder's features, stage by stage. There are none without an embedder."""
+        if not (self._embedder and self._cached_embeddings):
+            return []
+        features = self._cached_embeddings.read(indices)
+        return list(features.split(list(self._embedder.widths), 1))
+
+    def marks(self, indices: np.ndarray) -> np.ndarray:
+        """Each file's digest, or 0 if it cannot be read. This reads those not read so far."""
+        unread = indices[self._digests[indices] == 0]
+        self._digests[unread] = file_digests(self._source, unread, self.threads)
+        return np.asarray(self._digests[indices])
+
+    def sketches(self, indices: np.ndarray) -> np.ndarray:
+        """For a run without a full pass. This decodes the images."""
+        sketches = self._pool.map(lambda index: self._examine(index).sketch, indices.tolist())
+        return np.stack(list(sketches))
 
     def readable(self, indices: np.ndarray) -> np.ndarray:
-        return indices[
-            list(self._pool.map(lambda i: self._examine(i)[0][0] != 0, indices.tolist()))
-        ]
+        """For a run without a full pass. This decodes the images."""
+
+        def is_readable(index: int) -> bool:
+            return bool(self._examine(index).facts[0])  # its content digest
+
+        return indices[list(self._pool.map(is_readable, indices.tolist()))]
 
     def why_unreadable(self, index: int) -> str:
         try:
-            decode(self._source.load(index), self._preprocessing)
+            decode(self._source.load(index), self.preprocessing)
         except UnreadableImage as reason:
             return str(reason)
         return "could not be read when the cache was made"
 
-    def _examine(self, index: int, preview_side: int = 0) -> tuple[np.ndarray, ...]:
-        """Its checks, its sketch, its pixels and its preview."""
-        no_preview = np.zeros((preview_side, preview_side, 3), np.uint8)
+    def _decode_chunk(self, indices: np.ndarray) -> list[torch.Tensor]:
+        """A tensor for each column of the entry that `decode_all` fills."""
+        preview_side = self._embedder.side if self._embedder else 0
+        examine_one = partial(self._examine, preview_side=preview_side)
+        examined = self._pool.map(examine_one, indices.tolist())
+        facts, sketches, pixels, previews = zip(*examined, strict=True)
+        chunk = [torch.from_numpy(np.stack(facts)), torch.from_numpy(np.stack(sketches))]
+        if not self.streams:
+            chunk.append(torch.from_numpy(np.stack(pixels)))
+        if self._embedder:
+            chunk.append(self._embedder(np.stack(previews)))
+        return chunk
+
+    def _examine(self, index: int, preview_side: int = 0) -> _Examined:
+        preview = np.zeros((preview_side, preview_side, 3), np.uint8)
         try:
             content = self._source.load(index)
-            found = examine(content, self._preprocessing, preview_side)
+            decoded = examine(content, self.preprocessing, preview_side)
         except UnreadableImage as reason:
-            if isinstance(reason.__context__, MemoryError):  # the same image may fit next time
+            if _is_out_of_memory(reason):  # the image may fit next time, so it is not cached as bad
                 raise self._unavailable(index, reason) from None
-            return (
-                np.zeros(_CHECKS.shape, np.int64),
-                np.zeros(_SKETCH.shape, np.uint8),
-                self._blank(),
-                no_preview,
-            )
-        checks = np.array([content_digest(content), found.digest, *found.size, found.is_deep])
-        return (
-            checks,
-            found.sketch,
-            found.pixels,
-            no_preview if found.preview is None else found.preview,
-        )
+            facts = np.zeros(_FACTS_COLUMN.shape, np.int64)
+            sketch = np.zeros(_SKETCH_COLUMN.shape, np.uint8)
+            return _Examined(facts, sketch, self._blank(), preview)
+        width, height = decoded.size
+        facts = np.array([content_digest(content), decoded.digest, width, height, decoded.is_deep])
+        if decoded.preview is not None:
+            preview = decoded.preview
+        return _Examined(facts, decoded.sketch, decoded.pixels, preview)
 
     def _stream(self, index: int) -> np.ndarray:
         try:
-            return decode(self._unchanged(index), self._preprocessing)
+            content = self._source.load(index)
+            if isinstance(content, bytes):
+                self._refuse_changed(index, content)
+            return decode(content, self.preprocessing)
         except UnavailableImage as reason:
             raise self._unavailable(index, reason) from None
         except UnreadableImage as reason:
-            return self._stand_in(index, reason)
+            self._allow_blank(index, reason)
+            return self._blank()
 
-    def _unchanged(self, index: int) -> bytes | Image.Image:
-        if not isinstance(content := self._source.load(index), bytes):
-            return content
-        sizes, now = self._source.sizes, digest(content)
-        size = 0 if sizes is None else sizes[index]
-        if size not in (0, len(content)) or self._digests[index] not in (0, now):
+    def _refuse_changed(self, index: int, content: bytes) -> None:
+        """Compares the file with its size when it was listed, and its digest when first read."""
+        sizes = self._source.sizes
+        listed_size = 0 if sizes is None else sizes[index]
+        new_digest = digest(content)
+        if listed_size not in (0, len(content)) or self._digests[index] not in (0, new_digest):
             raise UserError(
                 f"{self._source.name(index)} changed during the run. Put it back to resume, or "
                 "train on the new data with another run.dir."
             )
-        self._digests[index] = now
-        return content
+        self._digests[index] = new_digest
 
-    def _stand_in(self, index: int, reason: UnreadableImage) -> np.ndarray:
+    def _allow_blank(self, index: int, reason: UnreadableImage) -> None:
         """A blank depends on the file alone, so it is the same on any rank and after a resume."""
         problem = f"{self._source.name(index)} cannot be read: {reason}"
-        if not self._config.skip_unreadable:
+        if not self._skips_unreadable:
             raise UserError(
                 f"{problem}\nRun the same command with data.skip_unreadable=true to resume, with "
                 "a blank image in place of each that cannot be read."
             )
-        if index not in self._bad:
-            self._bad.add(index)
+        if index not in self._blanks:
+            self._blanks.add(index)
             terminal.say(f"Warning: {problem}. A blank image takes its place.", stderr=True)
-        if len(self._bad) > max(_FEW_BAD_IMAGES, _FEW_BAD_SHARE * self._met):
+        if len(self._blanks) > max(_MAX_BLANKS, _MAX_BLANK_SHARE * self._streamed_count):
             raise UserError(
-                f"{len(self._bad)} of the first {self._met} images cannot be read, which is too "
-                "many to fill with blanks. data.decode=first finds them all and leaves them out."
+                f"{len(self._blanks)} of the first {self._streamed_count} images cannot be read, "
+                "which is too many to fill with blanks. data.decode=first finds them all and "
+                "leaves them out."
             )
-        return self._blank()
-
-    def _unavailable(self, index: int, reason: UnreadableImage) -> UserError:
-        is_memory = isinstance(reason.__context__, MemoryError)
-        advice = "Shrink it, or lower data.workers." if is_memory else "Restore it to resume."
-        return UserError(f"{self._source.name(index)} cannot be read: {reason}. {advice}")
 
     def _blank(self) -> np.ndarray:
-        grey = [round(255 * mean) for mean in self._preprocessing.mean]
-        return np.full(self._pixels.shape, grey, np.uint8)
+        return np.full(self._pixel_column.shape, self.preprocessing.mean_colour, np.uint8)
+
+    def _unavailable(self, index: int, reason: UnreadableImage) -> UserError:
+        advice = "Restore it to resume."
+        if _is_out_of_memory(reason):
+            advice = "Shrink it, or lower data.workers."
+        return UserError(f"{self._source.name(index)} cannot be read: {reason}. {advice}")
+
+
+def content_digest(content: bytes | Image.Image) -> int:
+    if isinstance(content, bytes):
+        return digest(content)
+    with opened(content) as image:
+        return digest(image.tobytes())
+
+
+def file_digests(source: Source, indices: np.ndarray, threads: int) -> np.ndarray:
+    """The `content_digest` of each of these images, or 0 if it cannot be read."""
+    digests = np.zeros(len(indices), np.int64)
+    for start in range(0, len(indices), _DIGESTED_AT_ONCE):
+        chunk = indices[start : start + _DIGESTED_AT_ONCE].tolist()
+        digest_of = source.survey(chunk, content_digest, threads)
+        digests[start : start + len(chunk)] = [digest_of.get(index, 0) for index in chunk]
+    return digests
+
+
+def decoding_seconds(
+    source: Source, indices: list[int], preprocessing: Preprocessing, threads: int
+) -> float:
+    """Seconds per image with all threads at work, as timed on the first few of these."""
+    timed = indices[: _TIMED_IMAGES_PER_THREAD * threads]
+    started = time.perf_counter()
+    source.survey(timed, lambda content: decode(content, preprocessing).shape, threads)
+    return (time.perf_counter() - started) / max(1, len(timed))
+
+
+def _is_out_of_memory(reason: UnreadableImage) -> bool:
+    return isinstance(reason.__context__, MemoryError)

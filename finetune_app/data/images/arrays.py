@@ -1,6 +1,6 @@
-"""Images that come from Python, as PIL images, arrays or tensors, in a form that is decoded.
+"""Turn images from Python (Pillow images, arrays and tensors) into content that `decode` takes.
 
-Training saves the result as a file, and prediction decodes it at once, so both see the same.
+Training saves that content as a file, and prediction decodes it at once, so both see the same.
 """
 
 import io
@@ -21,39 +21,75 @@ from finetune_app.data.images.decode import SIDEWAYS
 from finetune_app.data.images.formats import UnreadableImage, decoding, read_file
 from finetune_app.data.images.preprocessing import Preprocessing
 
-_MOST_CHANNELS = 4  # of an ordinary picture
-_MOST_BANDS = 16  # past this, a short side could be the height as well
-_STORED_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "CMYK")
-_COLOUR_KEYS = ("icc_profile", "transparency")
-_STARTS = {b"\x89PNG": ".png", b"\xff\xd8": ".jpg"}  # for viewers: decoding goes by content
+_MAX_CHANNELS = 4  # of an ordinary picture
+_MAX_GUESSED_BANDS = 16  # past this, a short side could be the height as well
+_STORABLE_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "CMYK")
+_COLOUR_KEYS = ("icc_profile", "transparency")  # of `Image.info`
+# Only for viewers, as decoding goes by content.
+_EXTENSION_BY_MAGIC = {b"\x89PNG": ".png", b"\xff\xd8": ".jpg"}
 _CONTROL_BYTE = re.compile(rb"[\x00-\x08]")  # which no text holds
-_OVERSHOOT = 0.1  # past black and white, as bicubic resizing leaves it
-_MOST_NORMALISED = 16  # standard deviations above the mean
+_MAX_OVERSHOOT = 0.1  # past black and white, as bicubic resizing leaves it
+_MAX_NORMALISED = 16  # standard deviations above the mean; larger floats run up to 255
+
+
+def as_content(picture: Any, trained: Preprocessing) -> bytes | Image.Image:
+    """An array has no tags, so it is read by the depth and bands of the training images."""
+    if content := _file_content(picture):
+        return content
+    if isinstance(picture, Image.Image):
+        if _pillow_would_lose_data(picture):
+            return read_file(Path(vars(picture)["filename"]))
+        try:
+            with decoding():
+                picture = _upright_copy(picture)
+        except UnreadableImage as error:
+            raise UserError(f"Cannot read {picture}: {error}") from None
+        if picture.mode in _STORABLE_MODES:
+            return picture
+        if not levels.is_deep_grey(picture):
+            return picture.convert("RGBA" if picture.has_transparency_data else "RGB")
+
+    values = _channels_last(_as_array(picture), trained.band_count)
+    _refuse_rescaled(values, trained)
+    values = _in_storable_type(values, trained.is_deep)
+    channels = values.shape[2]
+    if values.dtype != np.uint8 or channels > _MAX_CHANNELS:
+        return _as_tiff(values)
+    return Image.fromarray(values[..., 0] if channels == 1 else values.copy())
+
+
+def as_file(content: bytes | Image.Image) -> tuple[bytes, str]:
+    """The bytes of a file that loses nothing, and its extension."""
+    if isinstance(content, bytes):
+        for magic, extension in _EXTENSION_BY_MAGIC.items():
+            if content.startswith(magic):
+                return content, extension
+        return content, ".tif"
+    file = io.BytesIO()
+    if content.has_transparency_data:
+        content.save(file, "PNG", compress_level=1)
+        return file.getvalue(), ".png"
+    content.save(file, "TIFF")
+    return file.getvalue(), ".tif"
 
 
 def is_picture(cell: Any) -> bool:
-    """A single row or column of numbers holds labels."""
+    """Whether a table's cell holds an image. A single row or column of numbers holds labels."""
     if isinstance(cell, np.ndarray | torch.Tensor):
         return sum(side > 1 for side in cell.shape) > 1
     return isinstance(cell, Image.Image) or _file_content(cell) is not None
-
-
-def _file_content(cell: Any) -> bytes | None:
-    """Parquet keeps an image as its file's bytes, alone or beside its path. Labels are text."""
-    content = cell.get("bytes") if isinstance(cell, dict) else cell
-    if not isinstance(content, bytes):
-        return None
-    return content if _CONTROL_BYTE.search(content) else None
 
 
 def unstacked(array: np.ndarray | torch.Tensor, band_count: int = 0) -> list[Any]:
     """The images in an array that is one image, a stack of them, or their paths."""
     if isinstance(array, np.ndarray) and array.dtype.kind in "OUS":
         return list(array.ravel())
-    if array.ndim != 3:
-        return list(array) if array.ndim > 3 else [array]
+    if array.ndim < 3:
+        return [array]
+    if array.ndim > 3:
+        return list(array)
     first, _, last = array.shape
-    if last <= _MOST_CHANNELS or (band_count > 1 and band_count in (first, last)):
+    if last <= _MAX_CHANNELS or (band_count > 1 and band_count in (first, last)):
         return [array]
     if first not in (3, 4):
         return list(array)
@@ -67,73 +103,49 @@ def unstacked(array: np.ndarray | torch.Tensor, band_count: int = 0) -> list[Any
 
 def are_deep(pictures: Iterable[Any]) -> bool:
     """Whether these training images need over 8 bits. One dark image would not show it."""
-    brightest = []
+    float_maxima = []
     for picture in pictures:
         is_plain = isinstance(picture, Image.Image) and not levels.is_deep_grey(picture)
         if is_plain or _file_content(picture):
             continue
         values = _as_array(picture)
-        if values.dtype not in (np.uint8, bool):
-            if (pixels := _in_8_bits(values)) is None:
-                return True
-            if values.dtype.kind == "f":
-                brightest.append(int(pixels.max()))
-    return max(brightest, default=255) < 128  # rounding would flatten so faint a signal
+        if values.dtype in (np.uint8, bool):
+            continue
+        pixels = _in_8_bits(values)
+        if pixels is None:
+            return True
+        if values.dtype.kind == "f":
+            float_maxima.append(int(pixels.max()))
+    return max(float_maxima, default=255) < 128  # rounding would flatten so faint a signal
 
 
-def as_content(picture: Any, trained: Preprocessing) -> bytes | Image.Image:
-    """An array has no tags, so it is read by the depth and bands of the training images."""
-    if content := _file_content(picture):
+def _file_content(cell: Any) -> bytes | None:
+    """Parquet keeps an image as its file's bytes, alone or beside its path. Labels are text."""
+    content = cell.get("bytes") if isinstance(cell, dict) else cell
+    if isinstance(content, bytes) and _CONTROL_BYTE.search(content):
         return content
-    if isinstance(picture, Image.Image):
-        if _is_more_than_pillow_loads(picture):
-            return read_file(Path(vars(picture)["filename"]))
-        try:
-            with decoding():
-                picture = _upright(picture)
-        except UnreadableImage as error:
-            raise UserError(f"Cannot read {picture}: {error}") from None
-        if not levels.is_deep_grey(picture):
-            return picture if picture.mode in _STORED_MODES else _in_rgb(picture)
-    values = _channels_last(_as_array(picture), trained.band_count)
-    _refuse_rescaled(values, trained)
-    values = _stored(values, trained.is_deep)
-    if values.dtype == np.uint8 and values.shape[2] <= _MOST_CHANNELS:
-        return Image.fromarray(values[..., 0] if values.shape[2] == 1 else values.copy())
-    return _as_tiff(values)
+    return None
 
 
-def as_file(content: bytes | Image.Image) -> tuple[bytes, str]:
-    """The bytes of a file that loses nothing, and its extension."""
-    if isinstance(content, bytes):
-        suffixes = (suffix for start, suffix in _STARTS.items() if content.startswith(start))
-        return content, next(suffixes, ".tif")
-    file = io.BytesIO()
-    if content.has_transparency_data:
-        content.save(file, "PNG", compress_level=1)
-        return file.getvalue(), ".png"
-    content.save(file, "TIFF")
-    return file.getvalue(), ".tif"
-
-
-def _is_more_than_pillow_loads(image: Image.Image) -> bool:
-    """A file that was only opened may have bands, pages or bits that Pillow would drop."""
+def _pillow_would_lose_data(image: Image.Image) -> bool:
+    """A file that was only opened may have bands, pages or bits that loading would drop."""
     is_only_opened = getattr(image, "tile", None) and getattr(image, "filename", "")
-    has_more = image.format == "TIFF" or levels.is_deep_colour(image)
-    return bool(is_only_opened and has_more and image.tell() == 0)
+    may_have_more = image.format == "TIFF" or levels.is_deep_colour(image)
+    return bool(is_only_opened and may_have_more and image.tell() == 0)
 
 
-def _upright(image: Image.Image) -> Image.Image:
-    """A copy without the tags of its file, which editing leaves as they were."""
-    pixels = image.copy()  # which loads it: threads must not do that at once
+def _upright_copy(image: Image.Image) -> Image.Image:
+    """The copy drops the tags of its file, which go stale when an image is edited."""
+    copy = image.copy()  # which loads the image: threads must not do that at once
     exif = image.getexif()
     orientation = exif.get(ExifTags.Base.Orientation, 1)
-    pixels.info = {key: image.info[key] for key in _COLOUR_KEYS if key in image.info}
-    if image.format is None and orientation in SIDEWAYS and _is_turned_already(image, exif):
-        return pixels
+    copy.info = {key: image.info[key] for key in _COLOUR_KEYS if key in image.info}
+    is_edited = image.format is None
+    if is_edited and orientation in SIDEWAYS and _is_turned_already(image, exif):
+        return copy
     # Pillow fails on other tags that are malformed, so it gets this one alone.
-    pixels.getexif()[ExifTags.Base.Orientation] = orientation
-    return ImageOps.exif_transpose(pixels)
+    copy.getexif()[ExifTags.Base.Orientation] = orientation
+    return ImageOps.exif_transpose(copy)
 
 
 def _is_turned_already(image: Image.Image, exif: Image.Exif) -> bool:
@@ -146,14 +158,12 @@ def _is_turned_already(image: Image.Image, exif: Image.Exif) -> bool:
     return math.isclose(image.width * width, image.height * height, rel_tol=0.02)
 
 
-def _in_rgb(image: Image.Image) -> Image.Image:
-    return image.convert("RGBA" if image.has_transparency_data else "RGB")
-
-
 def _as_array(picture: Any) -> np.ndarray:
     if isinstance(picture, torch.Tensor):
-        picture = picture.detach().cpu()
-        picture = (picture.float() if picture.is_floating_point() else picture).numpy()
+        tensor = picture.detach().cpu()
+        if tensor.is_floating_point():
+            tensor = tensor.float()  # NumPy has no bfloat16
+        picture = tensor.numpy()
     if not isinstance(picture, np.ndarray | Image.Image):
         raise UserError(
             f"An image is a path, a PIL image, an array or a tensor, not {str(picture)[:60]}."
@@ -171,13 +181,13 @@ def _channels_last(values: np.ndarray, band_count: int) -> np.ndarray:
         return values[..., None]
     if values.ndim == 3:
         first, middle, last = values.shape
-        if last == band_count or (last <= _MOST_CHANNELS and first != band_count):
+        if last == band_count or (last <= _MAX_CHANNELS and first != band_count):
             return values
-        if first == band_count or first <= _MOST_CHANNELS:
+        if first == band_count or first <= _MAX_CHANNELS:
             return values.transpose(1, 2, 0)
-        if last <= _MOST_BANDS < min(first, middle):
+        if last <= _MAX_GUESSED_BANDS < min(first, middle):
             return values
-        if first <= _MOST_BANDS < min(middle, last):
+        if first <= _MAX_GUESSED_BANDS < min(middle, last):
             return values.transpose(1, 2, 0)
     raise UserError(
         f"Cannot tell the height, width and channels of an image of shape {values.shape}. Give "
@@ -188,40 +198,50 @@ def _channels_last(values: np.ndarray, band_count: int) -> np.ndarray:
 def _refuse_rescaled(values: np.ndarray, trained: Preprocessing) -> None:
     """In a range of many levels, floats from 0 to 1 would all be one shade."""
     ranges = [ends for ends in trained.band_ranges if not isinstance(ends, str)]
-    is_wide = bool(trained.is_deep and ranges) and all(high - low > 255 for low, high in ranges)
-    if is_wide and values.dtype.kind == "f" and 0 <= values.min() < values.max() <= 1:
-        low, high = ranges[0]
+    if not (trained.is_deep and ranges and values.dtype.kind == "f"):
+        return
+    are_wide = all(white - black > 255 for black, white in ranges)
+    if are_wide and 0 <= values.min() < values.max() <= 1:
+        black, white = ranges[0]
         raise UserError(
-            f"An image has floats from 0 to 1, and the model learned from values of {low:g} to "
-            f"{high:g}. Give the values as they were measured, without scaling them."
+            f"An image has floats from 0 to 1, and the model learned from values of {black:g} to "
+            f"{white:g}. Give the values as they were measured, without scaling them."
         )
 
 
-def _stored(values: np.ndarray, is_deep: bool | None) -> np.ndarray:
+def _in_storable_type(values: np.ndarray, trained_deep: bool | None) -> np.ndarray:
     """In a type that files have. A wide type alone says nothing: NumPy's default is int64."""
     if values.dtype == np.uint8:
         return values
     if values.dtype == bool:
         return values.astype(np.uint8) * np.uint8(255)
+
     is_16_bit = values.dtype.kind == "u" and values.itemsize == 2
     is_grey_float = values.dtype.kind == "f" and values.shape[2] == 1
-    may_be_deep = is_16_bit or is_grey_float if is_deep is None else is_deep
-    if not may_be_deep and (pixels := _in_8_bits(values)) is not None:
-        return pixels
-    low, high = values.min(), values.max()
-    if is_deep is False and not is_16_bit:
-        if (pixels := _rounded_to_8_bits(values)) is not None:
+    may_be_deep = trained_deep
+    if trained_deep is None:
+        may_be_deep = is_16_bit or is_grey_float
+    if not may_be_deep:
+        pixels = _in_8_bits(values)
+        if pixels is not None:
             return pixels
-        raise UserError(
-            f"An image of {values.dtype} has values from {low:g} to {high:g}, and the model "
-            "learned from images of 8 bits. Give values from 0 to 255, or floats from 0 to 1, "
-            "without normalising them."
-        )
-    if values.dtype.kind == "f":
-        return values.astype(np.float32)
-    for dtype in (np.uint16, np.int32):
-        if np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max:
-            return values.astype(dtype)
+
+    low = values.min()
+    high = values.max()
+    if trained_deep is False and not is_16_bit:
+        pixels = _rounded_to_8_bits(values)
+        if pixels is None:
+            raise UserError(
+                f"An image of {values.dtype} has values from {low:g} to {high:g}, and the model "
+                "learned from images of 8 bits. Give values from 0 to 255, or floats from 0 to 1, "
+                "without normalising them."
+            )
+        return pixels
+
+    if values.dtype.kind != "f":
+        for dtype in (np.uint16, np.int32):
+            if np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max:
+                return values.astype(dtype)
     return values.astype(np.float32)
 
 
@@ -239,15 +259,17 @@ def _rounded_to_8_bits(values: np.ndarray) -> np.ndarray | None:
     """For floats that were resized or filtered, and so lie between the levels or just past them."""
     if values.dtype.kind != "f":
         return None
-    white = 255 if values.max() > _MOST_NORMALISED else 1
+    white = 255 if values.max() > _MAX_NORMALISED else 1
     shades = values.astype(np.float32) / white
-    if not (shades.min() >= -_OVERSHOOT and shades.max() <= 1 + _OVERSHOOT):  # NaN fails both
+    is_in_range = shades.min() >= -_MAX_OVERSHOOT and shades.max() <= 1 + _MAX_OVERSHOOT
+    if not is_in_range:  # as with any NaN
         return None
     return np.rint(shades.clip(0, 1) * 255).astype(np.uint8)
 
 
 def _as_tiff(values: np.ndarray) -> bytes:
-    file, channels = io.BytesIO(), values.shape[2]
+    file = io.BytesIO()
+    channels = values.shape[2]
     if channels == 1:
         tifffile.imwrite(file, values[..., 0], photometric="minisblack", metadata=None)
     else:

@@ -1,4 +1,4 @@
-"""DICOM files, through pydicom."""
+"""DICOM files, through pydicom. That is an optional extra, so it is imported only where needed."""
 
 import io
 import math
@@ -15,10 +15,14 @@ HEADER_BYTES = 132
 READS_DICOM = find_spec("pydicom") is not None
 ADVICE = "DICOM needs the dicom extra: pip install pydicom"
 
-_FAR = 2**30  # beyond any window
+_BEYOND_ANY_WINDOW = 2**30
+_MAX_REASON_LENGTH = 300
 
 # Scanners break the standard's rules on text all the time, and no pixel depends on that.
 warnings.filterwarnings("ignore", category=UserWarning, module=r"pydicom\.(valuerep|charset)")
+
+# The pixels from 0 to 1, and the lowest and highest value of the window that made them.
+_Windowed = tuple[np.ndarray, tuple[float, float]]
 
 
 @dataclass(frozen=True)
@@ -44,13 +48,9 @@ def open_dicom(content: bytes, max_pixels: int) -> Image.Image:
 
     try:
         file = pydicom.dcmread(io.BytesIO(content))
-        if not file.get("Rows"):
-            raise ValueError("a DICOM file that holds no image")
-        if (frames := _number(file, "NumberOfFrames", 1)) > 1:
-            raise ValueError(f"a DICOM file of {frames:g} frames; save each as a file of its own")
-        if file.Rows * file.Columns > max_pixels:
-            raise ValueError(f"over the limit of {max_pixels // 10**6} megapixels")
-        _complete(file)
+        _refuse_unsupported(file, max_pixels)
+        _fill_missing_tags(file)
+        _lift_frame_tags(file)
         stored = stored_values(file)
         bits = file.BitsStored
         if file.PhotometricInterpretation == "PALETTE COLOR":
@@ -58,35 +58,48 @@ def open_dicom(content: bytes, max_pixels: int) -> Image.Image:
             bits = 8 * stored.itemsize
         if stored.ndim == 3:
             return Image.fromarray((stored >> max(0, bits - 8)).astype(np.uint8))
-        return _grey(file, stored, 1 if stored.dtype.kind == "f" else 2**bits - 1)
+        white = 1 if stored.dtype.kind == "f" else 2**bits - 1
+        return _grey_image(file, stored, white)
     except MemoryError:
         raise
     except Exception as error:  # pydicom passes on whatever a damaged element causes
-        raise ValueError(" ".join(str(error).split())[:300]) from error
+        reason = " ".join(str(error).split())
+        raise ValueError(reason[:_MAX_REASON_LENGTH]) from error
 
 
-def _complete(file: Any) -> None:
+def _refuse_unsupported(file: Any, max_pixels: int) -> None:
+    if not file.get("Rows"):
+        raise ValueError("a DICOM file that holds no image")
+    frames = _number(file, "NumberOfFrames", 1)
+    if frames > 1:
+        raise ValueError(f"a DICOM file of {frames:g} frames; save each as a file of its own")
+    if file.Rows * file.Columns > max_pixels:
+        raise ValueError(f"over the limit of {max_pixels // 10**6} megapixels")
+
+
+def _fill_missing_tags(file: Any) -> None:
     """Give pydicom the tags that it insists on, and that anonymisers and converters leave empty."""
     from pydicom import uid
 
     file.add_new("NumberOfFrames", "IS", 1)
-    usual = {
+    defaults = {
         "SamplesPerPixel": 1,
         "BitsStored": file.get("BitsAllocated"),
         "PixelRepresentation": 0,
         "PlanarConfiguration": 0,
     }
-    for keyword, value in usual.items():
-        file.add_new(keyword, "US", int(_number(file, keyword, value)))
-    colours = _word(file, "PhotometricInterpretation")
-    file.PhotometricInterpretation = colours or (
-        "RGB" if file.SamplesPerPixel > 1 else "MONOCHROME2"
-    )
+    for keyword, default in defaults.items():
+        file.add_new(keyword, "US", int(_number(file, keyword, default)))
+    default_space = "RGB" if file.SamplesPerPixel > 1 else "MONOCHROME2"
+    file.PhotometricInterpretation = _word(file, "PhotometricInterpretation") or default_space
     if not file.file_meta.get("TransferSyntaxUID"):
-        is_little_endian = file.original_encoding[1]
+        _, is_little_endian = file.original_encoding
         syntax = uid.ExplicitVRLittleEndian if is_little_endian else uid.ExplicitVRBigEndian
         file.file_meta.TransferSyntaxUID = syntax
-    # An enhanced file keeps its rescale and its window with its frames.
+
+
+def _lift_frame_tags(file: Any) -> None:
+    """An enhanced file keeps its rescale and its window with its frames, not at the top level."""
     for frames in ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"):
         for group in file.get(frames) or ():
             for keyword in ("PixelValueTransformationSequence", "FrameVOILUTSequence"):
@@ -94,7 +107,7 @@ def _complete(file: Any) -> None:
                     file.update(item)
 
 
-def _grey(file: Any, stored: np.ndarray, white: int) -> Image.Image:
+def _grey_image(file: Any, stored: np.ndarray, white: int) -> Image.Image:
     from pydicom import pixels
 
     if _table(file, "ModalityLUTSequence"):
@@ -102,78 +115,88 @@ def _grey(file: Any, stored: np.ndarray, white: int) -> Image.Image:
     else:
         slope = _number(file, "RescaleSlope", 1) or 1
         values = stored * float(slope) + _number(file, "RescaleIntercept", 0)
-    by_depth = stored / white + (0.5 if stored.dtype.kind == "i" else 0)
-    shades, window = (
-        _through_table(file, values) or _through_window(file, values) or (by_depth, None)
-    )
-    image = Image.fromarray(np.where(_padding(file, stored), np.nan, values).astype(np.float32))
+
+    window = None
+    windowed = _through_table(file, values) or _through_window(file, values)
+    if windowed:
+        shades, window = windowed
+    elif stored.dtype.kind == "i":  # signed, so that 0 is mid-grey
+        shades = stored / white + 0.5
+    else:
+        shades = stored / white
+
     is_inverted = (
         file.PhotometricInterpretation == "MONOCHROME1"
         or _word(file, "PresentationLUTShape") == "INVERSE"
     )
+    image = Image.fromarray(np.where(_is_padding(file, stored), np.nan, values).astype(np.float32))
     image.info["display"] = Display(shades.clip(0, 1), window, white, is_inverted)
     return image
 
 
-def _through_table(file: Any, values: np.ndarray) -> tuple[np.ndarray, tuple[float, float]] | None:
-    """The shades by the file's first lookup table, and the values that it covers."""
+def _through_table(file: Any, values: np.ndarray) -> _Windowed | None:
+    """By the file's first lookup table."""
     from pydicom import pixels
 
-    if not (table := _table(file, "VOILUTSequence")):
+    table = _table(file, "VOILUTSequence")
+    if not table:
         return None
-    ends = pixels.apply_voi(np.array([-_FAR, _FAR]), file).astype(float)
+    extremes = np.array([-_BEYOND_ANY_WINDOW, _BEYOND_ANY_WINDOW])
+    ends = pixels.apply_voi(extremes, file).astype(float)
     shown = pixels.apply_voi(values.astype(np.int64), file)
-    entries, first, _ = table.LUTDescriptor
-    return (shown - ends.min()) / np.ptp(ends), (first, first + (entries or 2**16) - 1)
+    entry_count, first_value, _ = table.LUTDescriptor
+    last_value = first_value + (entry_count or 2**16) - 1  # the standard writes 65,536 as 0
+    return (shown - ends.min()) / np.ptp(ends), (first_value, last_value)
 
 
-def _through_window(file: Any, values: np.ndarray) -> tuple[np.ndarray, tuple[float, float]] | None:
-    """The shades by the file's first usable window, and its ends."""
-    pairs = zip(_numbers(file, "WindowCenter"), _numbers(file, "WindowWidth"), strict=False)
+def _through_window(file: Any, values: np.ndarray) -> _Windowed | None:
+    """By the file's first usable window."""
+    windows = zip(_numbers(file, "WindowCenter"), _numbers(file, "WindowWidth"), strict=False)
     usable = [
-        (centre, width) for centre, width in pairs if width > 0 and math.isfinite(centre + width)
+        (centre, width) for centre, width in windows if width > 0 and math.isfinite(centre + width)
     ]
     if not usable:
         return None
     centre, width = usable[0]
-    function = _word(file, "VOILUTFunction")
     low = centre - width / 2
+    function = _word(file, "VOILUTFunction")
     if function == "SIGMOID":
         return 0.5 + np.tanh(2 * (values - centre) / width) / 2, (low, low + width)
-    if function != "LINEAR_EXACT" and width > 1:  # the usual function counts whole values
+    if function != "LINEAR_EXACT" and width > 1:  # the default function counts whole values
         width -= 1
     return (values - low) / width, (low, low + width)
 
 
-def _padding(file: Any, stored: np.ndarray) -> np.ndarray:
+def _is_padding(file: Any, stored: np.ndarray) -> np.ndarray:
     """Where there is no image, as outside a CT scanner's circle."""
-    prefix = {"float32": "Float", "float64": "DoubleFloat"}.get(stored.dtype.name, "")
-    value = _numbers(file, f"{prefix}PixelPaddingValue")[:1]
-    if not value:
+    float_prefix = {"float32": "Float", "float64": "DoubleFloat"}.get(stored.dtype.name, "")
+    padding_value = _numbers(file, f"{float_prefix}PixelPaddingValue")[:1]
+    if not padding_value:
         return np.zeros(stored.shape, bool)
-    ends = np.array(value + _numbers(file, f"{prefix}PixelPaddingRangeLimit")[:1])
-    if not prefix:  # writers mix up signed and unsigned, so that -2000 is stated as 63536
+    range_limit = _numbers(file, f"{float_prefix}PixelPaddingRangeLimit")[:1]
+    ends = np.array(padding_value + range_limit)
+    if not float_prefix:  # writers mix up signed and unsigned, so that -2000 is stated as 63536
         ends = ends.astype(np.int64).astype(stored.dtype)
     return (ends.min() <= stored) & (stored <= ends.max())
 
 
 def _table(file: Any, keyword: str) -> Any:
-    """The first lookup table of this sequence, unless it is empty."""
+    """The first lookup table of this sequence, or None if that is missing or empty."""
     tables = file.get(keyword)
-    return (
-        tables[0]
-        if tables and tables[0].get("LUTDescriptor") and tables[0].get("LUTData")
-        else None
-    )
+    if tables and tables[0].get("LUTDescriptor") and tables[0].get("LUTData"):
+        return tables[0]
+    return None
 
 
 def _word(file: Any, keyword: str) -> str:
-    return next(iter(_texts(file, keyword)), "").upper()
+    texts = _texts(file, keyword)
+    return texts[0].upper() if texts else ""
 
 
 def _number(file: Any, keyword: str, default: float) -> float:
     """The first value of a tag that the pixels depend on."""
-    number = next(iter(_numbers(file, keyword)), default)
+    numbers = _numbers(file, keyword)
+    number = numbers[0] if numbers else default
     if not math.isfinite(number):
         raise ValueError(f"its {keyword} is '{file.get(keyword)}', which is no number")
     return number

@@ -1,6 +1,7 @@
 """A pydicom plugin that decompresses with imagecodecs, which TIFF needs anyway.
 
-pydicom's own plugin for lossless JPEG is under the GPL.
+pydicom's own plugin for lossless JPEG is under the GPL. This module needs pydicom to be imported,
+and pydicom finds a plugin by its module, so it stands apart from dicom.py.
 """
 
 from typing import Any
@@ -29,12 +30,13 @@ def stored_values(file: Any) -> np.ndarray:
         return pixel_array(file)
     decoder = Decoder(syntax)  # our own, so that other users of pydicom are not affected
     decoder.add_plugin("imagecodecs", (__name__, decode_frame.__name__))
-    return decoder.as_array(file, **as_pixel_options(file))[0]
+    values, _ = decoder.as_array(file, **as_pixel_options(file))
+    return values
 
 
 def is_available(syntax: str) -> bool:
     """pydicom asks this of a plugin."""
-    return syntax in (*_JPEG, *_JPEG_LS, *_JPEG_2000)
+    return syntax in _JPEG + _JPEG_LS + _JPEG_2000
 
 
 def decode_frame(frame: bytes, runner: DecodeRunner) -> bytes:
@@ -50,7 +52,8 @@ def decode_frame(frame: bytes, runner: DecodeRunner) -> bytes:
         raise ValueError("the compressed image has another size than the file states")
     runner.set_option("planar_configuration", 0)
     values = values.astype(runner.pixel_dtype)
-    if runner.transfer_syntax not in _JPEG_2000:  # the others store no sign
-        unused = 8 * values.itemsize - runner.bits_stored
-        values = values << unused >> unused
+    if runner.transfer_syntax not in _JPEG_2000:
+        # The others store no sign. Shifting up and back extends it from the top stored bit.
+        unused_bits = 8 * values.itemsize - runner.bits_stored
+        values = (values << unused_bits) >> unused_bits
     return values.tobytes()

@@ -16,20 +16,36 @@ from finetune_app.core.errors import first_line
 from finetune_app.data.images import dicom, tiff
 
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "PPM", "JPEG2000", "TGA", "QOI")
-HEIC_EXTENSIONS = frozenset((".heic", ".heif", ".hif"))
-HEIC_ADVICE = "HEIC needs the heic extra: pip install pillow-heif"
+_READ_BY_PILLOW = tuple(name for name in FORMATS if name != "TIFF")
+
 READS_HEIC = find_spec("pillow_heif") is not None
-EXTENSIONS = frozenset(
-    (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif")
-).union(
-    (".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".tga", ".qoi", ".dcm", ".dicom"),
-    HEIC_EXTENSIONS if READS_HEIC else (),
-)
+HEIC_ADVICE = "HEIC needs the heic extra: pip install pillow-heif"
+HEIC_EXTENSIONS = frozenset((".heic", ".heif", ".hif"))
+_HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+
+EXTENSIONS = frozenset({
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif",
+    ".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".tga", ".qoi", ".dcm", ".dicom",
+})  # fmt: skip
+if READS_HEIC:
+    EXTENSIONS |= HEIC_EXTENSIONS
+
 # Medium-format cameras reach about 410 megapixels by pixel shift.
 MAX_PIXELS = 500_000_000
 
-_READ_BY_PILLOW = tuple(name for name in FORMATS if name != "TIFF")
-_HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+# What decoders raise on a damaged file.
+_DECODING_ERRORS = (
+    OSError,
+    ValueError,
+    SyntaxError,
+    EOFError,
+    TypeError,
+    struct.error,
+    RuntimeError,  # from the AVIF, HEIC and TIFF codecs
+    LookupError,  # this and the next two from tifffile, on damaged tags
+    ArithmeticError,
+    zlib.error,
+)
 
 
 class UnreadableImage(Exception):
@@ -47,65 +63,27 @@ def read_file(path: Path) -> bytes:
         raise UnavailableImage(error.strerror) from error
 
 
-class _LiftedLimit:
-    """Pillow's pixel limit is one for the process, and refuses photos that cameras take.
-
-    So it is lifted only while some thread here has an image open.
-    """
-
-    def __init__(self) -> None:
-        self._lock, self._users, self._limit = threading.Lock(), 0, Image.MAX_IMAGE_PIXELS
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._users:
-                self._limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
-            self._users += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                Image.MAX_IMAGE_PIXELS = self._limit
-
-
-_lifted_limit = _LiftedLimit()
+@contextmanager
+def opened(content: bytes | Image.Image) -> Iterator[Image.Image]:
+    """An ordinary picture, not decoded yet. Errors in the block are handled as in `decoding`."""
+    with decoding(), _without_pillows_limit:
+        image = _open(content) if isinstance(content, bytes) else _reopen(content)
+        if image.width * image.height > MAX_PIXELS:
+            raise UnreadableImage(f"over the limit of {MAX_PIXELS // 10**6} megapixels")
+        yield image
 
 
 @contextmanager
 def decoding() -> Iterator[None]:
-    """Whatever goes wrong with an image in the block is `UnreadableImage`."""
+    """Turns whatever goes wrong with an image in the block into `UnreadableImage`."""
     try:
         yield
     except MemoryError:
         raise UnavailableImage("too large to decode in the memory that is left") from None
     except UnidentifiedImageError:
         raise UnreadableImage(f"not one of {', '.join(FORMATS)}, DICOM") from None
-    except (
-        *(OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error),
-        RuntimeError,  # from the AVIF, HEIC and TIFF codecs
-        *(LookupError, ArithmeticError, zlib.error),  # from tifffile, on damaged tags
-    ) as error:
+    except _DECODING_ERRORS as error:
         raise UnreadableImage(first_line(error)) from error
-
-
-@contextmanager
-def opened(content: bytes | Image.Image) -> Iterator[Image.Image]:
-    """An ordinary picture, not decoded yet. The block is one of `decoding`."""
-    with decoding(), _lifted_limit:
-        image = _open(content) if isinstance(content, bytes) else _reopened(content)
-        if image.width * image.height > MAX_PIXELS:
-            raise UnreadableImage(f"over the limit of {MAX_PIXELS // 10**6} megapixels")
-        yield image
-
-
-def _reopened(image: Image.Image) -> Image.Image:
-    """A TIFF that the caller has only opened with Pillow is read as its file would be."""
-    if not (isinstance(image, TiffImageFile) and image.tile and image.fp and image.tell() == 0):
-        return image
-    image.fp.seek(0)
-    content = image.fp.read()
-    return image if tiff.count_stacked(content) else tiff.TiffPicture(content)
 
 
 def _open(content: bytes) -> Image.Image:
@@ -120,11 +98,53 @@ def _open(content: bytes) -> Image.Image:
                 "Training picks bands with data.bands"
             )
         return tiff.TiffPicture(content)
-    is_heic = content[4:8] == b"ftyp" and content[8:12] in _HEIC_BRANDS
-    if not is_heic or b"avif" in content[:32]:
-        return Image.open(io.BytesIO(content), formats=_READ_BY_PILLOW)
-    if not READS_HEIC:
-        raise UnreadableImage(HEIC_ADVICE)
-    from pillow_heif import HeifImageFile
+    if _is_heic(content):
+        if not READS_HEIC:
+            raise UnreadableImage(HEIC_ADVICE)
+        from pillow_heif import HeifImageFile
 
-    return HeifImageFile(io.BytesIO(content))
+        return HeifImageFile(io.BytesIO(content))
+    return Image.open(io.BytesIO(content), formats=_READ_BY_PILLOW)
+
+
+def _is_heic(content: bytes) -> bool:
+    """AVIF has the same container, and may state one of the same brands."""
+    has_brand = content[4:8] == b"ftyp" and content[8:12] in _HEIC_BRANDS
+    return has_brand and b"avif" not in content[:32]
+
+
+def _reopen(image: Image.Image) -> Image.Image:
+    """A TIFF that the caller has opened with Pillow, but not loaded, is read as its file is."""
+    if not (isinstance(image, TiffImageFile) and image.tile and image.fp and image.tell() == 0):
+        return image
+    image.fp.seek(0)
+    content = image.fp.read()
+    return image if tiff.count_stacked(content) else tiff.TiffPicture(content)
+
+
+class _WithoutPillowsLimit:
+    """Pillow's pixel limit refuses photos that cameras take, and is one for the whole process.
+
+    So it is lifted only while some thread here has an image open.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._open_count = 0
+        self._saved_limit = Image.MAX_IMAGE_PIXELS
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._open_count:
+                self._saved_limit = Image.MAX_IMAGE_PIXELS
+                Image.MAX_IMAGE_PIXELS = None
+            self._open_count += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._open_count -= 1
+            if not self._open_count:
+                Image.MAX_IMAGE_PIXELS = self._saved_limit
+
+
+_without_pillows_limit = _WithoutPillowsLimit()
