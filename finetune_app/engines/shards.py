@@ -1,4 +1,11 @@
-"""BatchNorm statistics and other buffers, which FSDP never syncs between ranks."""
+"""A rank's parameters and buffers, in one form for every engine.
+
+FSDP1 and FSDP2 both leave a rank with one range of consecutive elements of each parameter, and the
+other engines with all of them. Checkpoints, the audit and the best model build on that alone.
+
+Buffers, such as BatchNorm's statistics, are whole on every rank. FSDP never syncs them, so each
+rank's values differ until they are averaged here.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,16 +19,13 @@ from torch.distributed.tensor import DTensor
 from finetune_app.core.hardware import to_device
 from finetune_app.core.world import World
 
-# One view of a rank's parameters on every engine.
-#
-# FSDP1 and FSDP2 both leave a rank with one run of consecutive elements of each parameter, and the
-# other engines with all of them. Checkpoints, the audit and the best model build on that alone.
-
-
 Tensors = dict[str, torch.Tensor]
 
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_CHECKSUM_CHUNK, _MIXER = 1 << 20, 0x2545F4914F6CDD1D
+_INTEGER_OF_BYTES = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# Elements at a time, which bounds the memory that a checksum's int64 weights take.
+_CHECKSUM_CHUNK = 1 << 20
+# A large odd number, which spreads the weights of neighbouring positions over all 64 bits.
+_CHECKSUM_MULTIPLIER = 0x2545F4914F6CDD1D
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -40,14 +44,19 @@ class Shard:
 
     def part_of(self, whole: torch.Tensor) -> torch.Tensor:
         """The same elements of another tensor of the whole shape."""
-        own = local(self.parameter)
-        if own.shape == self.shape:
+        elements = local(self.parameter)
+        if elements.shape == self.shape:
             return whole
-        return whole.reshape(-1)[self.offset : self.offset + own.numel()].view(own.shape)
+        end = self.offset + elements.numel()
+        return whole.reshape(-1)[self.offset : end].view(elements.shape)
 
 
 class Shards:
-    """This rank's shard of every parameter, by the backbone's names."""
+    """This rank's shard of every parameter, by the backbone's names.
+
+    Each `shard_size` consecutive ranks hold one copy of the model, so the first of these groups
+    can speak for all.
+    """
 
     def __init__(
         self,
@@ -56,38 +65,49 @@ class Shards:
         shard_size: int,
         world: World,
     ) -> None:
-        self.shard_size, self._world = shard_size, world
-        self._counts = world.gather({name: local(parameters[name]).numel() for name in shapes})
-        before = self._counts[world.rank - world.rank % shard_size : world.rank]
-        self.by_name = {
-            name: Shard(parameters[name], shape, sum(count[name] for count in before))
-            for name, shape in shapes.items()
-        }
+        self.shard_size = shard_size
+        self._world = world
+        sizes = {name: local(parameters[name]).numel() for name in shapes}
+        self._sizes_by_rank = world.gather(sizes)
+
+        first_in_group = world.rank - world.rank % shard_size
+        earlier_ranks = range(first_in_group, world.rank)
+        self.by_name: dict[str, Shard] = {}
+        for name, shape in shapes.items():
+            offset = sum(self._sizes_by_rank[rank][name] for rank in earlier_ranks)
+            self.by_name[name] = Shard(parameters[name], shape, offset)
 
     def tensors(self, names: Iterable[str] | None = None) -> Tensors:
-        names = self.by_name if names is None else names
+        """This rank's elements of the named parameters, or of all. They are not copies."""
+        if names is None:
+            names = self.by_name
         return {name: local(self.by_name[name].parameter) for name in names}
 
-    def gather(self, name: str, own: torch.Tensor, whole: torch.Tensor | None) -> None:
+    def gather(self, name: str, elements: torch.Tensor, whole: torch.Tensor | None) -> None:
         """Fill `whole`, which only rank 0 gives, with each rank's host copy of its elements."""
-        world, counts = self._world, [count[name] for count in self._counts[: self.shard_size]]
-        if whole is not None:
-            first, *others = whole.view(-1).split(counts)
-            first.copy_(own.flatten())
-            for rank, part in enumerate(others, start=1):
-                if len(part):
-                    dist.recv(part, rank, group=world.control)
-        elif world.rank < self.shard_size and own.numel():
-            dist.send(own.flatten(), 0, group=world.control)
+        world = self._world
+        if whole is None:
+            if world.rank < self.shard_size and elements.numel():
+                dist.send(elements.flatten(), 0, group=world.control)
+            return
+        sizes = [self._sizes_by_rank[rank][name] for rank in range(self.shard_size)]
+        parts = whole.view(-1).split(sizes)
+        parts[0].copy_(elements.flatten())
+        for rank in range(1, self.shard_size):
+            if sizes[rank]:
+                dist.recv(parts[rank], rank, group=world.control)
 
     def checksums(self, names: Iterable[str]) -> dict[str, int]:
         """Of this rank's elements. Those of a parameter's shards add up to that of the whole."""
         tensors = self.tensors(names)
-        found = [checksum(tensor, self.by_name[name].offset) for name, tensor in tensors.items()]
-        return dict(zip(tensors, torch.stack(found).tolist() if found else [], strict=True))
+        if not tensors:
+            return {}
+        sums = [checksum(tensor, self.by_name[name].offset) for name, tensor in tensors.items()]
+        values = torch.stack(sums).tolist()  # one wait for the device, not one for each tensor
+        return dict(zip(tensors, values, strict=True))
 
     def whole_checksums(self, names: Iterable[str]) -> dict[str, int]:
-        """The same on every rank, and under every engine."""
+        """Of whole parameters, so the same on every rank and under every engine."""
         parts = self._world.gather(self.checksums(names))[: self.shard_size]
         return {name: sum(part[name] for part in parts) % 2**64 for name in parts[0]}
 
@@ -95,21 +115,25 @@ class Shards:
         """Sums over whole parameters, from each rank's sums over its own elements."""
         if self.shard_size == 1:
             return partial_sums
-        return self._world.sum(partial_sums) / (self._world.size // self.shard_size)
+        replicas = self._world.size // self.shard_size
+        return self._world.sum(partial_sums) / replicas
 
 
 def checksum(tensor: torch.Tensor, offset: int = 0) -> torch.Tensor:
-    """Each element's bits times an odd number for its position, summed modulo 2**64."""
-    bits = tensor.flatten().view(_INTEGERS[tensor.element_size()])
+    """Each element's bits times an odd weight for its position, summed modulo 2**64.
+
+    `offset` is the position of the first element, where the tensor is a shard of a larger one.
+    """
+    bits = tensor.flatten().view(_INTEGER_OF_BYTES[tensor.element_size()])
     total = bits.new_zeros((), dtype=torch.int64)
     for start in range(0, len(bits), _CHECKSUM_CHUNK):
-        chunk, first = bits[start : start + _CHECKSUM_CHUNK], offset + start + 1
-        weights = torch.arange(first, first + len(chunk), device=bits.device)
-        total += weights.mul_(weights * _MIXER).bitwise_or_(1).mul_(chunk).sum()
+        chunk = bits[start : start + _CHECKSUM_CHUNK]
+        first_position = offset + start + 1
+        weights = torch.arange(first_position, first_position + len(chunk), device=bits.device)
+        weights.mul_(weights * _CHECKSUM_MULTIPLIER)
+        weights.bitwise_or_(1)  # with an odd weight, no change to one element can cancel out
+        total += weights.mul_(chunk).sum()
     return total
-
-
-# BatchNorm statistics and other buffers, which FSDP never syncs between ranks.
 
 
 class Buffers:
@@ -118,32 +142,33 @@ class Buffers:
     def __init__(
         self, modules: Mapping[str, nn.Module], names: Iterable[str], world: World
     ) -> None:
-        self._modules, self._world = modules, world
-        self._places = {name: name.rpartition(".") for name in names}
+        self._world = world
+        self._owners: dict[str, tuple[nn.Module, str]] = {}
+        for name in names:
+            module_name, _, attribute = name.rpartition(".")
+            self._owners[name] = (modules[module_name], attribute)
 
     @property
     def live(self) -> Tensors:
         """Looked up each time, because a module may replace a buffer instead of updating it."""
-        places = self._places.items()
-        return {name: getattr(self._modules[owner], leaf) for name, (owner, _, leaf) in places}
+        owners = self._owners.items()
+        return {name: getattr(module, attribute) for name, (module, attribute) in owners}
 
     def packed(self) -> torch.Tensor:
         """This rank's values in one host vector. Doubles hold them, and sums of them, exactly."""
-        return self._packed_in_place().cpu()
-
-    def _packed_in_place(self) -> torch.Tensor:
-        values = [buffer.flatten().double() for buffer in self.live.values()]
-        return torch.cat(values) if values else torch.zeros(0, dtype=torch.float64)
+        return self._packed_on_device().cpu()
 
     def unpack(self, packed: torch.Tensor) -> Tensors:
-        parts = packed.split([buffer.numel() for buffer in self.live.values()])
-        return {
-            name: part.view(buffer.shape).to(buffer.dtype)
-            for (name, buffer), part in zip(self.live.items(), parts, strict=True)
-        }
+        live = self.live
+        parts = packed.split([buffer.numel() for buffer in live.values()])
+        values = {}
+        for (name, buffer), part in zip(live.items(), parts, strict=True):
+            values[name] = part.view(buffer.shape).to(buffer.dtype)
+        return values
 
     def averaged(self) -> Tensors:
-        return self.unpack(self._world.sum(self.packed()) / self._world.size)
+        """Host copies of the mean over all ranks."""
+        return self._mean_over_ranks(self.packed())
 
     def load(self, values: Tensors) -> None:
         for name, buffer in self.live.items():
@@ -153,53 +178,67 @@ class Buffers:
     @contextmanager
     def shared(self) -> Iterator[None]:
         """All ranks hold the average inside the block, and their own values again after it."""
-        own = self._packed_in_place()
-        self.load(self.unpack(self._world.sum(own.clone()) / self._world.size))
+        before = self._packed_on_device()
+        self.load(self._mean_over_ranks(before.clone()))
         try:
             yield
         finally:
-            self.load(self.unpack(own))
+            self.load(self.unpack(before))
+
+    def _packed_on_device(self) -> torch.Tensor:
+        values = [buffer.flatten().double() for buffer in self.live.values()]
+        return torch.cat(values) if values else torch.zeros(0, dtype=torch.float64)
+
+    def _mean_over_ranks(self, packed: torch.Tensor) -> Tensors:
+        """Overwrites `packed`."""
+        return self.unpack(self._world.sum(packed) / self._world.size)
 
 
 class BufferBackup:
-    """Undoes what a skipped step wrote into these buffers, with a fixed few calls."""
+    """Undoes what a skipped step wrote into these buffers.
+
+    It runs at every step, so it takes a fixed few calls and never waits for a GPU.
+    """
 
     def __init__(self, buffers: Buffers, names: Sequence[str]) -> None:
-        self._buffers, live = buffers, buffers.live
+        self._buffers = buffers
+        live = buffers.live
         by_dtype: dict[torch.dtype, Tensors] = {}
         for name in names:
             by_dtype.setdefault(live[name].dtype, {})[name] = live[name]
-        self._copies = [(_Copy(alike), _Copy(alike)) for alike in by_dtype.values()]
+        self._before = [_FlatCopy(tensors) for tensors in by_dtype.values()]
+        self._after = [_FlatCopy(tensors) for tensors in by_dtype.values()]
 
     def take(self) -> None:
         live = self._buffers.live
-        for before, _ in self._copies:
-            before.read(live)
+        for before in self._before:
+            before.copy_from(live)
 
     def restore_if(self, skipped: torch.Tensor) -> None:
         if skipped.is_cpu and not skipped:
             return
+        # Reading `skipped` on a GPU would make the host wait, so the device picks the values.
         live = self._buffers.live
-        for before, after in self._copies:
-            after.read(live)
+        for before, after in zip(self._before, self._after, strict=True):
+            after.copy_from(live)
             condition = to_device(skipped, after.vector.device)
             torch.where(condition, before.vector, after.vector, out=after.vector)
-            after.write(live)
+            after.copy_to(live)
 
 
-class _Copy:
-    """Tensors of one type, end to end in one vector."""
+class _FlatCopy:
+    """A copy of tensors of one dtype, end to end in one vector."""
 
     def __init__(self, tensors: Tensors) -> None:
-        self._names = list(tensors)
         self.vector = torch.cat([tensor.flatten() for tensor in tensors.values()])
+        self._names = list(tensors)
         parts = self.vector.split([tensor.numel() for tensor in tensors.values()])
-        self._parts = [
-            part.view_as(like) for part, like in zip(parts, tensors.values(), strict=True)
+        self._views = [
+            part.view_as(tensor) for part, tensor in zip(parts, tensors.values(), strict=True)
         ]
 
-    def read(self, tensors: Tensors) -> None:
-        torch._foreach_copy_(self._parts, [tensors[name].detach() for name in self._names])
+    def copy_from(self, tensors: Tensors) -> None:
+        torch._foreach_copy_(self._views, [tensors[name].detach() for name in self._names])
 
-    def write(self, tensors: Tensors) -> None:
-        torch._foreach_copy_([tensors[name].detach() for name in self._names], self._parts)
+    def copy_to(self, tensors: Tensors) -> None:
+        torch._foreach_copy_([tensors[name].detach() for name in self._names], self._views)
