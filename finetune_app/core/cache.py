@@ -1,4 +1,9 @@
-"""Arrays under `cache.dir` that the ranks of a node fill together, and that runs share."""
+"""Arrays under `cache.dir` that the ranks of a node fill together, and that runs share.
+
+An entry is a folder `KEY.rows`. Each of its columns is a file `N.bin` of equal rows, with a
+checksum for each chunk of rows in `N.crc`. An entry is filled in a scratch folder and then renamed,
+so no other run sees half of one. Nodes may not share a disk, so each looks after its own copy.
+"""
 
 import errno
 import hashlib
@@ -24,12 +29,24 @@ from finetune_app.core.errors import Interrupted, UserError
 from finetune_app.core.files import flush_to_disk
 from finetune_app.core.world import World
 
-# A file of equal rows, with a checksum for each chunk of them in a file beside it.
-
-
+# Part of every key. Raise it when the same inputs come to give other contents.
+_VERSION = 5
 # Fixed, so that an entry's contents do not depend on the number of ranks that fill it.
-_CHUNK_ROWS, _CHUNK_BYTES = 32, 2**25
+_MAX_CHUNK_ROWS = 32
+# Large rows come in smaller chunks, so that filling an entry takes a bounded amount of memory.
+_MAX_CHUNK_BYTES = 2**25
 _CHECKSUM_BYTES = 4
+# An entry that was used this recently may belong to a running job, and is never evicted.
+_IN_USE_SECONDS = 3600
+_MAX_SHARE_OF_FREE_DISK = 0.9
+_SCRATCH_PREFIX = "partial-"
+
+# From row numbers to each column's rows.
+Fill = Callable[[np.ndarray], Sequence[torch.Tensor]]
+
+
+class CacheError(UserError):
+    """The cache cannot be written. All ranks raise it together."""
 
 
 class DamagedCache(UserError):
@@ -48,113 +65,9 @@ class Column:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def chunk_rows(columns: Sequence[Column]) -> int:
-    """Fewer where rows are large, so that filling an entry takes a bounded amount of memory."""
-    return max(1, min(_CHUNK_ROWS, _CHUNK_BYTES // max(1, *(own.row_bytes for own in columns))))
-
-
-def write_chunk(path: Path, start: int, step: int, column: Column, rows: torch.Tensor) -> None:
-    """Several processes may write other chunks of the file at the same time."""
-    chunk, content = start // step, _bytes_of(rows.contiguous())
-    for target, offset, part in (
-        (path, start * column.row_bytes, content),
-        (path.with_suffix(".crc"), chunk * _CHECKSUM_BYTES, _checksum(content, chunk)),
-    ):
-        with open(os.open(target, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
-            file.seek(offset)
-            file.write(part)
-
-
-class Rows:
-    """One column of a cache entry, open for reading from any thread.
-
-    It is read, not mapped: a file that is cut short then gives an error in place of SIGBUS, and
-    its pages do not count towards the process's memory.
-    """
-
-    def __init__(self, path: Path, count: int, column: Column, step: int) -> None:
-        self._step = step  # the rows in a chunk
-        self.count, self.column, self._folder = count, column, path.parents[1]
-        self._checksums = path.with_suffix(".crc").read_bytes()
-        self._checksums_digest = zlib.crc32(self._checksums)
-        self._file = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._file)
-        self._state_when_sound = self.state()
-
-    def read(self, indices: np.ndarray, out: torch.Tensor | None = None) -> torch.Tensor:
-        """The rows, in the first rows of `out` if that contiguous host tensor is given."""
-        if out is None:
-            out = torch.empty((len(indices), *self.column.shape), dtype=self.column.dtype)
-        rows, size = out[: len(indices)], self.column.row_bytes
-        if not len(indices):
-            return rows
-        buffer, numbers = _bytes_of(rows), indices.tolist()
-        breaks = (np.flatnonzero(np.diff(indices) != 1) + 1).tolist()
-        whole = all(
-            self._read_into(buffer[first * size : end * size], numbers[first] * size)
-            for first, end in pairwise([0, *breaks, len(numbers)])
-        )
-        # The entry was checked when it was opened, so only a later write calls for another look.
-        state = self.state()
-        if not (whole and (state == self._state_when_sound or self.is_sound())):
-            raise DamagedCache(
-                f"A cache file in {self._folder} was damaged during the run. Run the same "
-                "command again: it rebuilds the cache and resumes."
-            )
-        self._state_when_sound = state
-        return rows
-
-    def is_sound(self, share: int = 0, shares: int = 1) -> bool:
-        """Whether every `shares`-th chunk, from chunk `share` on, matches its checksum."""
-        size = self.column.row_bytes
-        buffer = memoryview(bytearray(min(self._step, self.count) * size))
-        for start in range(share * self._step, self.count, shares * self._step):
-            chunk, content = start // self._step, buffer[: (self.count - start) * size]
-            stored = self._checksums[chunk * _CHECKSUM_BYTES : (chunk + 1) * _CHECKSUM_BYTES]
-            if not self._read_into(content, start * size) or _checksum(content, chunk) != stored:
-                return False
-        return True
-
-    def _read_into(self, buffer: memoryview, offset: int) -> bool:
-        while done := os.preadv(self._file, [buffer], offset):  # one call stops at 2 GB
-            if done == len(buffer):
-                return True
-            buffer, offset = buffer[done:], offset + done
-        return False
-
-    def state(self) -> tuple[int, ...]:
-        """Changes when the file or its checksums are written or replaced."""
-        stat = os.fstat(self._file)
-        return stat.st_ino, stat.st_size, stat.st_mtime_ns, self._checksums_digest
-
-
-def _bytes_of(rows: torch.Tensor) -> memoryview:
-    return rows.detach().view(-1).view(torch.uint8).numpy().data
-
-
-def _checksum(content: memoryview, chunk: int) -> bytes:
-    return zlib.crc32(content, chunk).to_bytes(_CHECKSUM_BYTES)
-
-
-# Arrays under `cache.dir` that the ranks of a node fill together, and that runs share.
-
-
-__all__ = ["Cache", "CacheError", "Column", "Rows", "key_of"]
-
-# Raise when the same inputs come to give other contents.
-_VERSION = 5
-_IN_USE_SECONDS = 3600
-
-# From row numbers to each column's rows.
-Fill = Callable[[np.ndarray], Sequence[torch.Tensor]]
-
-
-class CacheError(UserError):
-    """The cache cannot be written. All ranks raise it together."""
-
-
 def key_of(*inputs: object) -> str:
-    return hashlib.sha256(json.dumps([_VERSION, *inputs], default=str).encode()).hexdigest()[:32]
+    text = json.dumps([_VERSION, *inputs], default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 class Cache:
@@ -162,24 +75,12 @@ class Cache:
 
     def __init__(self, folder: str, max_gb: float, world: World) -> None:
         self.budget = int(max_gb * 1e9)
-        self._root, self._world = Path(folder).expanduser(), world
-        # The state of each entry's files when it was opened, which saves checking it again.
+        self._root = Path(folder).expanduser()
+        self._world = world
+        # The state of each entry's files when it was opened, which saves verifying it again.
         self._opened: dict[Path, list[tuple[int, ...]]] = {}
-        self._problem: str | None = None
-
-    def has(self, key: str) -> bool:
-        """Whether every node has the entry, which may still turn out to be damaged."""
-        return all(self._world.gather(os.path.exists(self._path(key))))
-
-    def has_room(self, size: int, keys: Sequence[str] = ()) -> bool:
-        """Whether every node has these entries already, or the disk space for `size` bytes."""
-        with self._noting_problems():
-            self._root.mkdir(parents=True, exist_ok=True)
-            if self._world.local_rank == 0:
-                self._trim(self.budget - size, sparing={*self._opened, *map(self._path, keys)})
-        self._agree()
-        present = bool(keys) and all(self._path(key).exists() for key in keys)
-        return all(self._world.gather(present or size < shutil.disk_usage(self._root).free * 0.9))
+        # This rank's failure, until `_raise_together` shares it.
+        self._error: str | None = None
 
     def entry(
         self,
@@ -189,40 +90,72 @@ class Cache:
         fill: Fill,
         doing: str,
         lockstep: bool = False,
-    ) -> list[Rows]:
+    ) -> list["Rows"]:
         """Open the entry. If it is missing or damaged, `fill` first makes it, by chunks of rows.
 
-        With `lockstep`, all ranks call `fill` equally often, so that it may run collectives.
+        `doing` labels the progress bar. With `lockstep`, all ranks call `fill` equally often, so
+        that it may run collectives.
         """
-        world, path = self._world, self._path(key)
-        rows = self._open_if_sound(path, count, columns)
+        world = self._world
+        leads_node = world.local_rank == 0
+        path = self._path(key)
+        layout = _EntryLayout(count, columns)
+        rows = self._open_if_intact(path, layout)
+
+        # A node that lacks the entry gets a scratch folder, and the other nodes None.
         scratch = None
-        if world.local_rank == 0 and not rows:
+        if leads_node and not rows:
             self.discard(key)
-            scratch = self._path(f"partial-{uuid.uuid4().hex}")
-            with self._noting_problems():
+            scratch = self._path(_SCRATCH_PREFIX + uuid.uuid4().hex)
+            with self._deferring_errors():
                 scratch.mkdir(parents=True)
-        scratches = world.gather(scratch)
-        scratch = scratches[world.rank - world.local_rank]
+        scratch_by_rank = world.gather(scratch)
+        scratch = scratch_by_rank[world.rank - world.local_rank]
+
         try:
-            self._agree()
-            if any(scratches):
-                self._fill(scratch, count, columns, fill, doing, lockstep)
-                self._agree()
-                with self._noting_problems():
-                    rows = _open(scratch, count, columns) if scratch else rows
-                self._agree()
-                if scratch and world.local_rank == 0:
-                    with self._noting_problems():
+            self._raise_together()
+            if any(scratch_by_rank):
+                self._fill(scratch, layout, fill, doing, lockstep)
+                self._raise_together()
+                # Opened before the rename, the files stay readable whatever other runs then do.
+                if scratch:
+                    with self._deferring_errors():
+                        rows = layout.open(scratch)
+                self._raise_together()
+                if scratch and leads_node:
+                    with self._deferring_errors():
                         _publish(scratch, path)
-                self._agree()
+                self._raise_together()
         finally:
-            if scratch and world.local_rank == 0:
+            if scratch and leads_node:
                 shutil.rmtree(scratch, ignore_errors=True)
-        self._opened[path] = [column.state() for column in rows]
+
+        self._opened[path] = [column.file_state() for column in rows]
         with suppress(OSError):  # a colleague's entry can be read but not marked as used
             os.utime(path)
         return rows
+
+    def has(self, key: str) -> bool:
+        """Whether every node has the entry, which may still turn out to be damaged."""
+        return all(self._world.gather(os.path.exists(self._path(key))))
+
+    def has_room(self, size: int, keys: Sequence[str] = ()) -> bool:
+        """Whether every node has these entries already, or the disk space for `size` bytes.
+
+        It first evicts other entries, so that `size` more bytes stay within the budget.
+        """
+        paths = [self._path(key) for key in keys]
+        with self._deferring_errors():
+            self._root.mkdir(parents=True, exist_ok=True)
+            if self._world.local_rank == 0:
+                self._evict(self.budget - size, keep={*self._opened, *paths})
+        self._raise_together()
+
+        if paths and all(path.exists() for path in paths):
+            fits = True
+        else:
+            fits = size < shutil.disk_usage(self._root).free * _MAX_SHARE_OF_FREE_DISK
+        return all(self._world.gather(fits))
 
     def discard(self, key: str) -> None:
         shutil.rmtree(self._path(key), ignore_errors=True)
@@ -230,80 +163,203 @@ class Cache:
     def _path(self, key: str) -> Path:
         return self._root / f"{key}.rows"
 
-    def _open_if_sound(self, path: Path, count: int, columns: Sequence[Column]) -> list[Rows]:
-        """The ranks of a node share out the checking."""
+    def _open_if_intact(self, path: Path, layout: "_EntryLayout") -> list["Rows"]:
+        """The entry's columns, or none. The ranks of a node share the work of verifying them."""
         world = self._world
         try:
-            rows = _open(path, count, columns)
-            sound = self._opened.get(path) == [column.state() for column in rows] or all(
-                column.is_sound(world.local_rank, world.local_size) for column in rows
-            )
+            rows = layout.open(path)
+            is_intact = self._opened.get(path) == [column.file_state() for column in rows]
+            if not is_intact:
+                is_intact = all(
+                    column.verify(world.local_rank, world.local_size) for column in rows
+                )
         except OSError:
-            sound = False
-        first = world.rank - world.local_rank
-        return rows if all(world.gather(sound)[first : first + world.local_size]) else []
+            is_intact = False
+        first_on_node = world.rank - world.local_rank
+        verdicts = world.gather(is_intact)[first_on_node : first_on_node + world.local_size]
+        return rows if all(verdicts) else []
 
     def _fill(
-        self,
-        scratch: Path | None,
-        count: int,
-        columns: Sequence[Column],
-        fill: Fill,
-        doing: str,
-        lockstep: bool,
+        self, scratch: Path | None, layout: "_EntryLayout", fill: Fill, doing: str, lockstep: bool
     ) -> None:
-        world, step = self._world, chunk_rows(columns)
-        own = range(world.local_rank * step, count, world.local_size * step)
-        starts = own if scratch else range(0)
-        turns = max(world.gather(len(starts))) if lockstep else len(starts)
+        """The ranks of a node take the chunks in turn. A failure or a signal ends it early."""
+        world = self._world
+        chunks = range(0)
+        if scratch:
+            chunks = range(world.local_rank, layout.chunk_count, world.local_size)
+        turns = max(world.gather(len(chunks))) if lockstep else len(chunks)
+
         with terminal.progress_bar(world.is_main) as bar:
             for turn in bar.track(range(turns), description=doing):
-                troubled = bool(world.stop_signal or self._problem)
-                if world.sum(torch.tensor([int(troubled)])).item() if lockstep else troubled:
+                must_stop = bool(world.stop_signal or self._error)
+                if lockstep:
+                    must_stop = bool(world.sum(torch.tensor([int(must_stop)])).item())
+                if must_stop:
                     return
-                start = starts[turn] if turn < len(starts) else 0
-                chunk = fill(np.arange(start, min(start + step, count)))
-                if scratch and turn < len(starts):
-                    with self._noting_problems():
-                        for index, (column, rows) in enumerate(zip(columns, chunk, strict=True)):
-                            write_chunk(scratch / f"{index}.bin", start, step, column, rows.cpu())
+                if scratch and turn < len(chunks):
+                    tensors = fill(layout.rows_of(chunks[turn]))
+                    with self._deferring_errors():
+                        layout.write_chunk(scratch, chunks[turn], tensors)
+                else:
+                    fill(layout.rows_of(0))  # only to take part in the other ranks' collectives
 
     @contextmanager
-    def _noting_problems(self) -> Iterator[None]:
+    def _deferring_errors(self) -> Iterator[None]:
         """A rank that raised at once would leave the others waiting for it."""
         try:
             yield
         except OSError as error:
-            self._problem = _explain(error, self._root)
+            self._error = _explain(error, self._root)
 
-    def _agree(self) -> None:
-        states = self._world.gather((self._world.stop_signal, self._problem))
-        self._problem = None
-        for stop_signal, problem in states:
-            if problem:
-                raise CacheError(problem)
+    def _raise_together(self) -> None:
+        """Raise on all ranks if any has had an error or a signal. It is also a barrier."""
+        states = self._world.gather((self._world.stop_signal, self._error))
+        self._error = None
+        for stop_signal, error in states:
+            if error:
+                raise CacheError(error)
             if stop_signal:
                 raise Interrupted
 
-    def _trim(self, size: int, sparing: set[Path]) -> None:
-        """Delete the entries that have lain unused longest, until the rest fit in `size`."""
+    def _evict(self, max_bytes: int, keep: set[Path]) -> None:
+        """Delete the least recently used entries until the rest fit, and dead runs' scratch."""
         entries = []
         for path in self._root.glob("*.rows"):
-            with suppress(OSError):  # another run may be trimming too
-                stats = [file.stat() for file in (path, *path.iterdir())]
-                used = max(stat.st_mtime for stat in stats)
-                entries.append((used, sum(stat.st_size for stat in stats[1:]), path))
-        total = sum(taken for _, taken, _ in entries)
-        for used, taken, path in sorted(entries):
-            idle = path not in sparing and time.time() - used > _IN_USE_SECONDS
-            if idle and (total > size or path.name.startswith("partial-")):
+            with suppress(OSError):  # another run may be evicting too
+                files = [file.stat() for file in path.iterdir()]
+                last_used = max(stat.st_mtime for stat in [path.stat(), *files])
+                size = sum(stat.st_size for stat in files)
+                entries.append((last_used, size, path))
+
+        total = sum(size for _, size, _ in entries)
+        for last_used, size, path in sorted(entries):
+            if path in keep or time.time() - last_used <= _IN_USE_SECONDS:
+                continue
+            if total > max_bytes or path.name.startswith(_SCRATCH_PREFIX):
                 shutil.rmtree(path, ignore_errors=True)
-                total -= taken
+                total -= size
 
 
-def _open(path: Path, count: int, columns: Sequence[Column]) -> list[Rows]:
-    step = chunk_rows(columns)
-    return [Rows(path / f"{at}.bin", count, column, step) for at, column in enumerate(columns)]
+class _EntryLayout:
+    """How an entry's rows are divided into files and chunks."""
+
+    def __init__(self, count: int, columns: Sequence[Column]) -> None:
+        self._count = count
+        self._columns = columns
+        max_row_bytes = max(1, *(column.row_bytes for column in columns))
+        self._chunk_rows = max(1, min(_MAX_CHUNK_ROWS, _MAX_CHUNK_BYTES // max_row_bytes))
+        self.chunk_count = math.ceil(count / self._chunk_rows)
+
+    def rows_of(self, chunk: int) -> np.ndarray:
+        start = chunk * self._chunk_rows
+        return np.arange(start, min(start + self._chunk_rows, self._count))
+
+    def open(self, folder: Path) -> list["Rows"]:
+        return [
+            Rows(folder / f"{index}.bin", self._count, column, self._chunk_rows)
+            for index, column in enumerate(self._columns)
+        ]
+
+    def write_chunk(self, folder: Path, chunk: int, tensors: Sequence[torch.Tensor]) -> None:
+        for index, (column, tensor) in enumerate(zip(self._columns, tensors, strict=True)):
+            content = _bytes_of(tensor.cpu().contiguous())
+            _write_at(folder / f"{index}.bin", chunk * self._chunk_rows * column.row_bytes, content)
+            _write_at(folder / f"{index}.crc", chunk * _CHECKSUM_BYTES, _checksum(content, chunk))
+
+
+class Rows:
+    """One column of a cache entry, open for reading from any thread.
+
+    It is read, not mapped: a file that is cut short then gives an error in place of SIGBUS, and
+    its pages do not count towards the process's memory.
+    """
+
+    def __init__(self, path: Path, count: int, column: Column, chunk_rows: int) -> None:
+        self.count = count
+        self.column = column
+        self._chunk_rows = chunk_rows
+        self._cache_folder = path.parents[1]
+        self._checksums = path.with_suffix(".crc").read_bytes()
+        self._checksums_digest = zlib.crc32(self._checksums)
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._verified_state = self.file_state()
+
+    def read(self, indices: np.ndarray, out: torch.Tensor | None = None) -> torch.Tensor:
+        """The rows, in the first rows of `out` if that contiguous host tensor is given."""
+        if out is None:
+            out = torch.empty((len(indices), *self.column.shape), dtype=self.column.dtype)
+        rows = out[: len(indices)]
+        if not len(indices):
+            return rows
+
+        # One read for each stretch of consecutive rows.
+        buffer = _bytes_of(rows)
+        row_bytes = self.column.row_bytes
+        numbers = indices.tolist()
+        breaks = (np.flatnonzero(np.diff(indices) != 1) + 1).tolist()
+        for start, end in pairwise([0, *breaks, len(numbers)]):
+            stretch = buffer[start * row_bytes : end * row_bytes]
+            if not self._read_into(stretch, numbers[start] * row_bytes):
+                raise self._damaged()
+
+        # The entry was verified when it was opened, so only a later write calls for another look.
+        state = self.file_state()
+        if state != self._verified_state and not self.verify():
+            raise self._damaged()
+        self._verified_state = state
+        return rows
+
+    def verify(self, first_chunk: int = 0, stride: int = 1) -> bool:
+        """Whether every `stride`-th chunk, from `first_chunk` on, matches its checksum."""
+        row_bytes = self.column.row_bytes
+        buffer = memoryview(bytearray(min(self._chunk_rows, self.count) * row_bytes))
+        for chunk in range(first_chunk, math.ceil(self.count / self._chunk_rows), stride):
+            start = chunk * self._chunk_rows
+            content = buffer[: (self.count - start) * row_bytes]  # the last chunk may be shorter
+            if not self._read_into(content, start * row_bytes):
+                return False
+            expected = self._checksums[chunk * _CHECKSUM_BYTES : (chunk + 1) * _CHECKSUM_BYTES]
+            if _checksum(content, chunk) != expected:
+                return False
+        return True
+
+    def file_state(self) -> tuple[int, ...]:
+        """Changes when the file or its checksums are written or replaced."""
+        stat = os.fstat(self._descriptor)
+        return stat.st_ino, stat.st_size, stat.st_mtime_ns, self._checksums_digest
+
+    def _read_into(self, buffer: memoryview, offset: int) -> bool:
+        """False if the file ends before the buffer is full."""
+        while length := os.preadv(self._descriptor, [buffer], offset):  # one call stops at 2 GB
+            if length == len(buffer):
+                return True
+            buffer = buffer[length:]
+            offset += length
+        return False
+
+    def _damaged(self) -> DamagedCache:
+        return DamagedCache(
+            f"A cache file in {self._cache_folder} was damaged during the run. Run the same "
+            "command again: it rebuilds the cache and resumes."
+        )
+
+
+def _bytes_of(rows: torch.Tensor) -> memoryview:
+    return rows.detach().view(-1).view(torch.uint8).numpy().data
+
+
+def _checksum(content: memoryview, chunk: int) -> bytes:
+    """Seeded with the chunk's number, so that a chunk in the wrong place does not pass."""
+    return zlib.crc32(content, chunk).to_bytes(_CHECKSUM_BYTES)
+
+
+def _write_at(path: Path, offset: int, content: bytes | memoryview) -> None:
+    """Never truncates, because other ranks write their chunks to the file at the same time."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+    with open(descriptor, "wb") as file:
+        file.seek(offset)
+        file.write(content)
 
 
 def _publish(scratch: Path, path: Path) -> None:
@@ -322,6 +378,8 @@ def _explain(error: OSError, root: Path) -> str:
             f"The cache in {root} was deleted while it was being filled. Run the same command "
             "again, or set a cache.dir that nothing cleans up."
         )
-    full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    advice = "Free some space, or set another" if full else "Name a folder you can write to with"
-    return f"Cannot write the cache in {root}: {error.strerror}. {advice} cache.dir."
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        advice = "Free some space, or set another cache.dir."
+    else:
+        advice = "Name a folder you can write to with cache.dir."
+    return f"Cannot write the cache in {root}: {error.strerror}. {advice}"

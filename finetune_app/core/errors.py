@@ -1,4 +1,4 @@
-"""Turn a library's error about the user's input into one message."""
+"""The failures that end in one short message instead of a traceback, and parts of such messages."""
 
 import errno
 import traceback
@@ -8,7 +8,7 @@ from difflib import get_close_matches
 
 from finetune_app.core.secrets import hidden_in_text
 
-# The failures that end in one short message instead of a traceback.
+_MAX_REASON_CHARACTERS = 300
 
 
 class UserError(ValueError):
@@ -23,40 +23,21 @@ class Interrupted(Exception):
     """A signal asked the run to stop. All ranks raise it together."""
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the known names nearest to a mistyped one."""
-    return f"Nearest: {', '.join(get_close_matches(word, list(known), n=3, cutoff=0))}."
-
-
-def listing(items: Iterable[str], limit: int = 10) -> str:
-    """Indented lines to append to a message, cut short when there are many."""
-    lines = list(items)
-    if len(lines) > limit:
-        lines[limit:] = [f"... and {len(lines) - limit} more"]
-    return "".join(f"\n  {line}" for line in lines)
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
-
-
 def explain(error: BaseException) -> str:
-    """One message for a cause that the user can mend, and a traceback for anything else."""
+    """One message for a cause that the user can fix, and a traceback for anything else."""
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        where = f"of {error.filename}" if error.filename else "of cache.dir or of the output"
-        return f"The disk {where} is full. Free some space, or choose a folder on another disk."
-    is_mendable = isinstance(error, UserError | TrainingError | OSError)
-    return hidden_in_text(str(error) if is_mendable else "".join(traceback.format_exception(error)))
-
-
-# Turn a library's error about the user's input into one message.
+        place = error.filename or "cache.dir or of the output"
+        return f"The disk of {place} is full. Free some space, or choose a folder on another disk."
+    if isinstance(error, UserError | TrainingError | OSError):
+        return hidden_in_text(str(error))
+    return hidden_in_text("".join(traceback.format_exception(error)))
 
 
 @contextmanager
 def as_user_error(
     problem: str, *kinds: type[Exception], advice: str = "", unless: tuple[type, ...] = ()
 ) -> Iterator[None]:
-    """An error of these kinds becomes `problem: its reason`, with the advice below."""
+    """Turn a library's error of these kinds into `problem: its reason`, with the advice below."""
     try:
         yield
     except kinds as error:
@@ -64,5 +45,23 @@ def as_user_error(
             raise
         reason = first_line(error)
         if reason.endswith(":"):  # a heading, as over torch's list of weights that do not fit
-            reason = " ".join(str(error).split())[:300]
+            reason = " ".join(str(error).split())[:_MAX_REASON_CHARACTERS]
         raise UserError(f"{problem}: {reason}\n{advice}".strip()) from error
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def suggestion(word: str, names: Iterable[str]) -> str:
+    """A sentence that offers the names nearest to a mistyped one."""
+    nearest = get_close_matches(word, list(names), n=3, cutoff=0)
+    return f"Nearest: {', '.join(nearest)}."
+
+
+def listing(items: Iterable[str], limit: int = 10) -> str:
+    """Indented lines to append to a message, cut short when there are many."""
+    lines = list(items)
+    if len(lines) > limit:
+        lines = [*lines[:limit], f"... and {len(lines) - limit} more"]
+    return "".join(f"\n  {line}" for line in lines)

@@ -1,4 +1,4 @@
-"""CSV files in which users' text stays text."""
+"""Write files safely: never half-written, never over a foreign file, and with a format version."""
 
 import json
 import math
@@ -13,23 +13,33 @@ from typing import Any
 
 from finetune_app.core.errors import UserError
 
-# Files that a kill or a full disk never leaves half-written.
-
-
 FORMAT_VERSION = 4
+HEAT_MAP_MARK = "finetune-app heat map"
 
-
-def flush_to_disk(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+# How each kind of output is recognised. The patterns match from the start of the file.
+_SIGNATURES = {
+    "list of predictions": (
+        # As CSV
+        rb"path,(label,confidence|labels(,[^\n]*)?\r\n[^\n]*\[|[^\n]*,novelty,unfamiliar\r)"
+        # As JSON lines
+        rb'|\{"path": "[^\n]*"(confidence": |labels": \[|(values|outputs)": \{)'
+    ),
+    "file of embeddings": rb"PK.{28}paths\.npy.*embeddings\.npy",
+    "ONNX export": rb"\x08.\x12\x07pytorch.*format_version",
+    "report": rb"<!doctype html>.{,100000}? - finetune-app</title>",
+    "contact sheet": rb'<!doctype html>.{,100}content="finetune-app suggest ',
+    "heat map": rb"\x89PNG.{,200}" + HEAT_MAP_MARK.encode(),
+}
+_FORMULA_START = re.compile(r"\s*[=+\-@]|[\t\r]")
+_SIGNED_NUMBER = re.compile(r"[+-]\d+(\.\d+)?")
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that takes the place of `path` once the block has succeeded."""
+    """Yield a scratch path that takes the place of `path` once the block has succeeded.
+
+    So neither a kill nor a full disk leaves `path` half-written.
+    """
     if path.exists() and not path.is_file():  # renaming onto /dev/null would replace the device
         raise UserError(f"Cannot write {path}: it is not a regular file.")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -42,39 +52,36 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 def write_bytes(path: Path, content: bytes) -> None:
     with replacing(path) as scratch:
         scratch.write_bytes(content)
 
 
 def write_text(path: Path, text: str) -> None:
-    write_bytes(path, text.encode(errors="backslashreplace"))
-
-
-def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON: NaN and infinity, which most parsers refuse, become null."""
-    return json.dumps(_finite(value), indent=indent)
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    write_bytes(path, text.encode(errors="backslashreplace"))  # file names need not be UTF-8
 
 
 def write_record(path: Path, record: dict[str, Any]) -> None:
-    write_text(path, to_json({"format_version": FORMAT_VERSION, **record}, indent=1) + "\n")
+    """Write a JSON file that carries the format version."""
+    text = to_json({"format_version": FORMAT_VERSION, **record}, indent=1)
+    write_text(path, text + "\n")
 
 
 def read_record(path: Path) -> dict[str, Any]:
     try:
         record: dict[str, Any] = json.loads(path.read_bytes())
-        newer = record["format_version"] > FORMAT_VERSION
+        is_newer = record["format_version"] > FORMAT_VERSION
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged, or was not written by finetune-app.") from error
-    if newer:
+    if is_newer:
         raise UserError(
             f"{path} has format version {record['format_version']}, and this finetune-app reads "
             f"up to {FORMAT_VERSION}. Upgrade finetune-app."
@@ -82,30 +89,27 @@ def read_record(path: Path) -> dict[str, Any]:
     return record
 
 
-# A command replaces a file only if that is an earlier output of the same kind.
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON: NaN and infinity, which most parsers refuse, become null."""
+    return json.dumps(_without_non_finite(value), indent=indent)
 
 
-HEAT_MAP_MARK = "finetune-app heat map"
-
-# Matched from the start of the file.
-_SIGNS = {
-    "list of predictions": (
-        rb"path,(label,confidence|labels(,[^\n]*)?\r\n[^\n]*\[|[^\n]*,novelty,unfamiliar\r)"
-        rb'|\{"path": "[^\n]*"(confidence": |labels": \[|(values|outputs)": \{)'
-    ),
-    "file of embeddings": rb"PK.{28}paths\.npy.*embeddings\.npy",
-    "ONNX export": rb"\x08.\x12\x07pytorch.*format_version",
-    "report": rb"<!doctype html>.{,100000}? - finetune-app</title>",
-    "contact sheet": rb'<!doctype html>.{,100}content="finetune-app suggest ',
-    "heat map": rb"\x89PNG.{,200}" + HEAT_MAP_MARK.encode(),
-}
+def _without_non_finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_non_finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_non_finite(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
 
 
 def may_write(path: Path, kind: str) -> bool:
-    if not path.is_file() or not path.stat().st_size:
+    """A command replaces a file only if that is empty or an earlier output of the same kind."""
+    if not path.is_file() or path.stat().st_size == 0:
         return True
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return bool(re.match(_SIGNS[kind], content, re.DOTALL))
+        return bool(re.match(_SIGNATURES[kind], content, re.DOTALL))
 
 
 def require_writable(path: Path, kind: str) -> None:
@@ -116,13 +120,8 @@ def require_writable(path: Path, kind: str) -> None:
         )
 
 
-# CSV files in which users' text stays text.
-
-
-_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
-_NUMBER = re.compile(r"[+-]\d+(\.\d+)?")
-
-
 def as_text(cell: str) -> str:
-    """A leading apostrophe stops a spreadsheet from running the cell as a formula."""
-    return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
+    """A CSV cell, with a leading apostrophe if a spreadsheet would run it as a formula."""
+    if _FORMULA_START.match(cell) and not _SIGNED_NUMBER.fullmatch(cell):
+        return f"'{cell}"
+    return cell

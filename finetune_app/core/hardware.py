@@ -1,8 +1,4 @@
-"""Move tensors to and from a GPU, with the host waiting for it as seldom as it can.
-
-torch keeps freed pinned memory, and hands a block out again once its last copy has ended. So the
-same few buffers go round, and nobody has to wait for one.
-"""
+"""What follows from the machine: the device, precision, threads, memory, and copies to a GPU."""
 
 import ctypes
 import errno
@@ -29,79 +25,50 @@ import torch
 from finetune_app.core.errors import UserError, first_line
 from finetune_app.core.world import World
 
-# Settings that follow from the machine: precision, threads and memory.
-
-
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+# Images this small shrink to a feature map of one pixel, on which oneDNN's bf16 convolutions can
+# give wrong gradients.
+_MAX_SIDE_UNSAFE_IN_CPU_BF16 = 32
 # ResNet-50, ConvNeXt-T and ViT-S lie below, and their memory is rarely what runs out.
-_MOST_PARAMETERS_OF_A_SMALL_MODEL = 30_000_000
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-_ALLOCATION_FAILURES = (
-    *("out of memory", "can't allocate memory", "cannot allocate memory", "not enough memory"),
-    *("bad_alloc", "status_alloc_failed"),
+_MAX_SMALL_MODEL_PARAMETERS = 30_000_000
+# The parameters of glibc's `mallopt`, from malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_MMAP_MAX = -4
+_CONTAINER_MEMORY_LIMITS = (
+    "/sys/fs/cgroup/memory.max",  # cgroup v2
+    "/sys/fs/cgroup/memory/memory.limit_in_bytes",  # cgroup v1
 )
+_OUT_OF_MEMORY_PHRASES = (
+    "out of memory",
+    "can't allocate memory",
+    "cannot allocate memory",
+    "not enough memory",
+    "bad_alloc",
+    "status_alloc_failed",
+)
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+# The device and its settings
 
 
 def usable_gpus() -> int:
     """GPUs that are visible but do not work are an error: the CPU would be far too slow."""
-    with warnings.catch_warnings(record=True, action="always") as reasons:
-        works, visible = torch.cuda.is_available(), torch.cuda.device_count()
-    if visible and not works:
-        reason = f" {first_line(Warning(reasons[0].message))}" if reasons else ""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        is_available = torch.cuda.is_available()
+        visible = torch.cuda.device_count()
+    if visible and not is_available:
+        reason = f" {first_line(Warning(caught[0].message))}" if caught else ""
         raise UserError(
             f"{visible} GPU(s) are visible, but torch cannot use them.{reason}\n"
             f"Update the NVIDIA driver to one for CUDA {torch.version.cuda}, install a torch that "
             "is built for your driver, or set CUDA_VISIBLE_DEVICES= to run on the CPU."
         )
     return visible
-
-
-def choose_precision(wanted: str, world: World, side: float = math.inf) -> str:
-    """`side` is the shorter one of the images that are trained on, where it is known."""
-    on_gpu = world.device.type != "cpu"
-    if wanted == "fp16" and not on_gpu:
-        raise UserError("precision=fp16 needs a GPU. On a CPU use bf16 or fp32.")
-    if wanted != "auto":
-        return wanted
-    if side <= 32 and not on_gpu:
-        return "fp32"  # oneDNN's bf16 convolutions can give wrong gradients on a map of one pixel
-    if all(world.gather(_has_fast_bf16(world.device))):
-        return "bf16"
-    return "fp16" if on_gpu else "fp32"
-
-
-def scoring_precision(precision: str, device: torch.device) -> str:
-    """fp32 scores the model exactly as it ships, but is several times slower on a GPU."""
-    return "fp32" if device.type == "cpu" else precision
-
-
-def _has_fast_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()
-
-
-def autocast(device: torch.device, precision: str) -> torch.autocast:
-    enabled = precision != "fp32"
-    return torch.autocast(device.type, PRECISIONS[precision] if enabled else None, enabled)
-
-
-def cores_per_rank(world: World) -> int:
-    """A container sees all of the machine's cores, but joblib also reads its CPU quota."""
-    return max(1, int(joblib.cpu_count()) // world.local_size)
-
-
-def tune(world: World, threads: int | None) -> None:
-    # torchrun sets one thread a rank, which leaves most cores of a CPU job idle.
-    own, cores = torch.get_num_threads(), cores_per_rank(world)
-    torch.set_num_threads(
-        threads or (cores if world.local_size > 1 and own == 1 else min(own, cores))
-    )
-    if world.device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(world.device)  # of a sweep's earlier jobs
-        tune_gpu()
 
 
 def inference_device() -> torch.device:
@@ -112,14 +79,34 @@ def inference_device() -> torch.device:
     return torch.device("cuda")
 
 
+def tune(world: World, threads: int | None) -> None:
+    """Set up this rank's threads and GPU for a run."""
+    cores = cores_per_rank(world)
+    if threads:
+        torch.set_num_threads(threads)
+    elif world.local_size > 1 and torch.get_num_threads() == 1:
+        # torchrun sets one thread a rank, which leaves most cores of a CPU job idle.
+        torch.set_num_threads(cores)
+    else:
+        torch.set_num_threads(min(torch.get_num_threads(), cores))
+    if world.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(world.device)  # of a sweep's earlier jobs
+        tune_gpu()
+
+
+def cores_per_rank(world: World) -> int:
+    """A container sees all of the machine's cores, but joblib also reads its CPU quota."""
+    return max(1, int(joblib.cpu_count()) // world.local_size)
+
+
 def tune_gpu() -> None:
     torch.backends.cudnn.benchmark = True  # all batches but a split's last have one shape
     # Mixed precision has no use for TF32, and whatever runs in fp32 needs all of its digits.
     torch.backends.cudnn.allow_tf32 = False
     # torch 2.14 sends some shapes of bmm to Triton, which builds a C extension on first use.
-    native = getattr(torch.backends, "python_native", None)
-    if native and not _can_build_extensions():
-        native.triton.enabled = False
+    python_native = getattr(torch.backends, "python_native", None)
+    if python_native and not _can_build_extensions():
+        python_native.triton.enabled = False
 
 
 def _can_build_extensions() -> bool:
@@ -127,12 +114,57 @@ def _can_build_extensions() -> bool:
     return bool(compiler) and Path(sysconfig.get_path("include"), "Python.h").exists()
 
 
+def seed_everything(seed: int, device: torch.device) -> None:
+    random.seed(seed)
+    np.random.seed(seed)  # noqa: NPY002 - a user's module may draw from the global generator
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+
+
+# Precision
+
+
+def choose_precision(wanted: str, world: World, side: float = math.inf) -> str:
+    """Resolve `precision=auto`. `side` is the training images' shorter one, where it is known."""
+    on_gpu = world.device.type != "cpu"
+    if wanted == "fp16" and not on_gpu:
+        raise UserError("precision=fp16 needs a GPU. On a CPU use bf16 or fp32.")
+    if wanted != "auto":
+        return wanted
+    if not on_gpu and side <= _MAX_SIDE_UNSAFE_IN_CPU_BF16:
+        return "fp32"
+    if all(world.gather(_has_fast_bf16(world.device))):
+        return "bf16"
+    return "fp16" if on_gpu else "fp32"
+
+
+def _has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def scoring_precision(precision: str, device: torch.device) -> str:
+    """fp32 scores the model exactly as it ships, but is several times slower on a GPU."""
+    return "fp32" if device.type == "cpu" else precision
+
+
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    if precision == "fp32":
+        return torch.autocast(device.type, enabled=False)
+    return torch.autocast(device.type, PRECISIONS[precision])
+
+
+# Memory
+
+
 def tune_allocator(parameters: int) -> None:
     """Trade memory for speed with a small model, and speed for memory with a large one."""
     if platform.libc_ver()[0] != "glibc":
         return
     mallopt = ctypes.CDLL(None).mallopt
-    if parameters <= _MOST_PARAMETERS_OF_A_SMALL_MODEL:
+    if parameters <= _MAX_SMALL_MODEL_PARAMETERS:
         # By default glibc unmaps each large tensor, and every step faults the pages in again.
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, 1 << 30)
@@ -148,14 +180,22 @@ def memory_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    for limit in _CONTAINER_LIMITS:
+    for limit_file in _CONTAINER_MEMORY_LIMITS:
         with suppress(OSError, ValueError):  # no such file, or "max"
-            total = min(total, int(Path(limit).read_text()))
+            total = min(total, int(Path(limit_file).read_text()))
     return total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return memory_bytes(device)
+    free, _ = torch.cuda.mem_get_info(device)
+    reserved_but_unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return free + reserved_but_unused
+
+
 def spare_bytes(device: torch.device) -> float:
-    """What one thing may take for speed alone. The model's activations need most of the rest."""
+    """What one optimisation may take for speed. The model's activations need most of the rest."""
     return memory_bytes(device) / 8
 
 
@@ -164,11 +204,11 @@ def cache_bytes(device: torch.device) -> float:
     return min(spare_bytes(device), free_bytes(device) / 4)
 
 
-def free_bytes(device: torch.device) -> int:
-    if device.type != "cuda":
-        return memory_bytes(device)
-    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + unused
+def peak_memory_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024  # Linux counts in KiB
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -177,27 +217,17 @@ def is_out_of_memory(error: BaseException) -> bool:
         return True
     if isinstance(error, OSError):
         return error.errno == errno.ENOMEM
-    message = str(error).lower() if isinstance(error, RuntimeError) else ""
-    if any(words in message for words in _ALLOCATION_FAILURES):
-        return True
+    if isinstance(error, RuntimeError):
+        message = str(error).lower()
+        if any(phrase in message for phrase in _OUT_OF_MEMORY_PHRASES):
+            return True
     return error.__cause__ is not None and is_out_of_memory(error.__cause__)
 
 
-def peak_memory_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-
-
-# Move tensors to and from a GPU, with the host waiting for it as seldom as it can.
+# Copies to and from a GPU, for which the host waits as seldom as it can
 #
 # torch keeps freed pinned memory, and hands a block out again once its last copy has ended. So the
 # same few buffers go round, and nobody has to wait for one.
-
-
-T = TypeVar("T")
-U = TypeVar("U")
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -209,12 +239,13 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 def to_device_early(pinned: torch.Tensor, device: torch.device) -> torch.Tensor:
     """As `to_device`, but the copy starts at once, beside the work that is already queued."""
-    module, copying = torch.get_device_module(device), _copy_stream(device)
-    with module.stream(copying):
+    device_module = torch.get_device_module(device)
+    copy_stream = _copy_stream(device)
+    with device_module.stream(copy_stream):
         copy = pinned.to(device, non_blocking=True)
-    computing = module.current_stream(device)
-    computing.wait_stream(copying)
-    copy.record_stream(computing)  # or its memory could be handed out while still in use
+    compute_stream = device_module.current_stream(device)
+    compute_stream.wait_stream(copy_stream)
+    copy.record_stream(compute_stream)  # or its memory could be handed out while still in use
     return copy
 
 
@@ -228,12 +259,15 @@ def to_host(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     copies = {
         name: tensor.to("cpu", non_blocking=True, copy=True) for name, tensor in tensors.items()
     }
-    for device in {tensor.device for tensor in tensors.values() if not tensor.is_cpu}:
+    devices = {tensor.device for tensor in tensors.values() if not tensor.is_cpu}
+    for device in devices:
         torch.get_device_module(device).current_stream(device).synchronize()
     return copies
 
 
-def prefetched(make: Callable[[T], U], items: Iterable[T], device: torch.device) -> Iterator[U]:
+def prefetched(
+    make: Callable[[Item], Result], items: Iterable[Item], device: torch.device
+) -> Iterator[Result]:
     """As `map`, with a thread that makes the next result while the caller uses this one."""
 
     def enter_device() -> None:
@@ -241,20 +275,12 @@ def prefetched(make: Callable[[T], U], items: Iterable[T], device: torch.device)
         if device.type != "cpu":
             torch.get_device_module(device).set_device(device)
 
-    with ThreadPoolExecutor(1, initializer=enter_device) as thread:
-        ready = None
+    with ThreadPoolExecutor(1, initializer=enter_device) as executor:
+        current = None
         for item in items:
-            coming = thread.submit(make, item)
-            if ready:
-                yield ready.result()
-            ready = coming
-        if ready:
-            yield ready.result()
-
-
-def seed_everything(seed: int, device: torch.device) -> None:
-    random.seed(seed)
-    np.random.seed(seed)  # noqa: NPY002 - a user's module may draw from the global generator
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.manual_seed(seed)
+            upcoming = executor.submit(make, item)
+            if current is not None:
+                yield current.result()
+            current = upcoming
+        if current is not None:
+            yield current.result()

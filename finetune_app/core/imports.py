@@ -16,18 +16,19 @@ from finetune_app.core.errors import UserError
 
 
 def import_target(target: str) -> Callable[..., Any]:
-    # Only when needed: on the path, a file in the current folder answers any optional import.
+    # The current folder joins the path only when the target needs it. Once it is there, any file
+    # in it can answer a library's optional import.
     package = re.split("[.:]", target)[0]
     if not PathFinder.find_spec(package) and PathFinder.find_spec(package, [os.getcwd()]):
         sys.path.append(os.getcwd())
     try:
-        found: Callable[..., Any] = pkgutil.resolve_name(target)
+        imported: Callable[..., Any] = pkgutil.resolve_name(target)
     except (ImportError, AttributeError, ValueError) as error:
         raise UserError(
             f"Cannot import _target_ '{target}': {error}. Your own code must be installed or on "
             "PYTHONPATH."
         ) from error
-    return found
+    return imported
 
 
 def needs_trust(
@@ -38,24 +39,31 @@ def needs_trust(
     Nothing in the `foreign` folders is imported to find out. A subclass of `kind` from elsewhere is
     harmless, and with `own_functions` so is a function that no installed library brings.
     """
-    for file in _files_imported(target):
-        if not _is_installed(file) and any(file.is_relative_to(f.resolve()) for f in foreign):
+    for file in _files_to_import(target):
+        is_foreign = any(file.is_relative_to(folder.resolve()) for folder in foreign)
+        if is_foreign and not _is_installed(file):
             return True
-    found = import_target(target)
-    if isinstance(found, type) and issubclass(found, pkgutil.resolve_name(kind)):
+
+    imported = import_target(target)
+    if isinstance(imported, type) and issubclass(imported, pkgutil.resolve_name(kind)):
         return False
-    is_own = inspect.isfunction(found) and Path(found.__code__.co_filename).is_file()
-    return not (own_functions and is_own and not _is_installed(Path(inspect.getfile(found))))
+    if own_functions and inspect.isfunction(imported):
+        source = Path(imported.__code__.co_filename)
+        # The frozen modules of the standard library have no file.
+        return not source.is_file() or _is_installed(source)
+    return True
 
 
-def _files_imported(target: str) -> Iterator[Path]:
-    places = [*sys.path, os.getcwd()]
+def _files_to_import(target: str) -> Iterator[Path]:
+    """The files that importing the target would run, found without running them."""
+    search_path = [*sys.path, os.getcwd()]
     for name in re.split("[.:]", target):
-        if not (spec := PathFinder.find_spec(name, places)):
+        spec = PathFinder.find_spec(name, search_path)
+        if spec is None:
             return
         if spec.origin:
             yield Path(spec.origin).resolve()
-        places = list(spec.submodule_search_locations or ())
+        search_path = list(spec.submodule_search_locations or ())
 
 
 def _is_installed(file: Path) -> bool:

@@ -1,10 +1,9 @@
-"""Show why a launch failed, as the last thing on the screen."""
+"""Terminal output. Class and file names stay text in it: no markup, control codes or secrets."""
 
 import json
 import os
 import time
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -15,42 +14,8 @@ from rich.table import Table
 
 from finetune_app.core.secrets import hidden_in_text
 
-# Terminal output in which class and file names stay text: no markup, no control codes.
-
-
+# For a pipe or a log file, where rich would fold tables at 80 columns.
 _PIPE_WIDTH = 200
-
-
-class _Expendable:
-    """A stream whose reader may go away, as after `| head`, without ending the run."""
-
-    def __init__(self, stream: IO[str]) -> None:
-        self._stream = stream
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
-
-    def write(self, text: str) -> None:
-        try:
-            self._stream.write(text)
-            self._stream.flush()
-        except OSError:
-            # Other writers, and Python's own flush at exit, would meet the same error.
-            with open(os.devnull, "w") as nowhere:
-                os.dup2(nowhere.fileno(), self._stream.fileno())
-
-
-def console(stderr: bool = False) -> Console:
-    screen = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-    screen.file = cast(IO[str], _Expendable(screen.file))
-    if not screen.is_terminal:
-        screen.width = _PIPE_WIDTH
-    return screen
-
-
-def printable(text: object) -> str:
-    shown = hidden_in_text(str(text))
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in shown)
 
 
 def say(text: str, stderr: bool = False) -> None:
@@ -80,29 +45,67 @@ def progress_bar(enabled: bool = True) -> Progress:
     )
 
 
-# Show why a launch failed, as the last thing on the screen.
-
-
 def show_failure(message: str) -> None:
-    """Under torchrun, the message goes into the block that torchrun prints when a rank fails.
-
-    A rank cannot turn that block off, but it can fill it through torchrun's error file.
-    """
-    text, handed_over = f"Error: {message}", False
-    if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
-        # torchrun prints the earliest failure last, and counts in whole seconds.
-        details = {"timestamp": str(int(time.time()) - 1)}
-        record = {"message": {"message": f"\n{printable(text)}", "extraInfo": details}}
-        with suppress(OSError):
-            Path(error_file).write_text(json.dumps(record))
-            handed_over = _block_will_follow()
-    if not handed_over:
+    """Show why a launch failed, as the last thing on the screen."""
+    text = f"Error: {message}"
+    if not _hand_to_torchrun(text):
         say(text, stderr=True)
 
 
-def _block_will_follow() -> bool:
-    """A restart prints no block, and with several nodes this one's torchrun may be ended first."""
-    restarts, allowed = (
-        os.environ.get(f"TORCHELASTIC_{n}") for n in ("RESTART_COUNT", "MAX_RESTARTS")
-    )
-    return restarts == allowed and os.environ.get("GROUP_WORLD_SIZE") == "1"
+def printable(text: object) -> str:
+    """The text with its secrets hidden and its control characters escaped."""
+    characters = []
+    for character in hidden_in_text(str(text)):
+        if character.isprintable() or character == "\n":
+            characters.append(character)
+        else:
+            characters.append(character.encode("unicode_escape").decode())
+    return "".join(characters)
+
+
+def console(stderr: bool = False) -> Console:
+    screen = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    screen.file = cast(IO[str], _BreakableStream(screen.file))
+    if not screen.is_terminal:
+        screen.width = _PIPE_WIDTH
+    return screen
+
+
+class _BreakableStream:
+    """A stream whose reader may go away, as after `| head`, without ending the run."""
+
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError:
+            # Other writers, and Python's own flush at exit, would meet the same error.
+            with open(os.devnull, "w") as devnull:
+                os.dup2(devnull.fileno(), self._stream.fileno())
+
+
+def _hand_to_torchrun(text: str) -> bool:
+    """Put the text into the block that torchrun prints when a rank fails. Returns whether it will.
+
+    A rank cannot turn that block off, but it can fill it through torchrun's error file.
+    """
+    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
+    if not error_file:
+        return False
+    # torchrun prints the earliest failure last, and counts in whole seconds.
+    details = {"timestamp": str(int(time.time()) - 1)}
+    record = {"message": {"message": f"\n{printable(text)}", "extraInfo": details}}
+    try:
+        Path(error_file).write_text(json.dumps(record))
+    except OSError:
+        return False
+    # A restart prints no block, and with several nodes this one's torchrun may be ended first.
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT")
+    max_restarts = os.environ.get("TORCHELASTIC_MAX_RESTARTS")
+    return restarts == max_restarts and os.environ.get("GROUP_WORLD_SIZE") == "1"

@@ -1,4 +1,4 @@
-"""Let a library download a data set once, however many ranks ask for it."""
+"""This process's place among the ranks, and the few collectives that the rest of the code needs."""
 
 import signal
 from collections.abc import Callable, Iterator
@@ -10,9 +10,6 @@ import torch
 import torch.distributed as dist
 
 from finetune_app.core.terminal import printable, show_failure
-
-# This process's place among the ranks, and the few collectives that the rest needs.
-
 
 T = TypeVar("T")
 
@@ -30,7 +27,9 @@ class World:
     control: dist.ProcessGroup | None = None
     # Outlives the ranks when torchrun restarts them.
     store: dist.Store = field(default_factory=dist.HashStore)
+    # A prefix for the keys in `store` that must not outlive such a restart.
     attempt: str = ""
+    # The signal that this rank has received under `deferring_signals`, or 0.
     stop_signal: int = 0
     _first_failure: str | None = None
 
@@ -53,17 +52,20 @@ class World:
 
     def gather_on_main(self, value: T) -> list[T]:
         """Every rank's value on rank 0, and an empty list elsewhere."""
-        values = [value] * self.size if self.is_main else []
+        if not self.is_main:
+            dist.gather_object(value, None, dst=0, group=self.control)
+            return []
+        values = [value] * self.size
         if self.size > 1:
-            dist.gather_object(value, values or None, dst=0, group=self.control)
+            dist.gather_object(value, values, dst=0, group=self.control)
         return values
 
     def on_main(self, work: Callable[[], T]) -> T:
         """Do the work on rank 0 alone. Every rank waits for it and gets the result."""
-        box: list[Any] = [work() if self.is_main else None]
+        results: list[Any] = [work() if self.is_main else None]
         if self.size > 1:
-            dist.broadcast_object_list(box, src=0, group=self.control)
-        result: T = box[0]
+            dist.broadcast_object_list(results, src=0, group=self.control)
+        result: T = results[0]
         return result
 
     def barrier(self) -> None:
@@ -75,7 +77,7 @@ class World:
 
     def remembered(self, key: str, proposal: str) -> str:
         """The first value proposed for the key in this torchrun launch, restarts included."""
-        return self.on_main(lambda: self.store.compare_set(key, "", proposal).decode())
+        return self.on_main(lambda: self._set_if_unset(key, proposal))
 
     def announce_failure(self, message: str) -> str:
         """Print the message if no rank has failed before, and return the first failure's.
@@ -83,17 +85,19 @@ class World:
         Later failures are mostly the same mistake, or the echo of a lost connection.
         """
         if self._first_failure is None:
-            own = f"{self.rank} {printable(message)}"
+            # The rank tells apart the entries of ranks that fail with the same message.
+            entry = f"{self.rank} {printable(message)}"
             try:
-                first = self.store.compare_set(f"{self.attempt}/failure", "", own).decode()
+                first_entry = self._set_if_unset(f"{self.attempt}/failure", entry)
             except dist.DistError:  # the store's node is gone, so each rank speaks for itself
-                first = own
-            self._first_failure = first.partition(" ")[2]
-            if first == own:
+                first_entry = entry
+            self._first_failure = first_entry.partition(" ")[2]
+            if first_entry == entry:
                 show_failure(message)
         return self._first_failure
 
     def has_failed(self) -> bool:
+        """Whether any rank has announced a failure."""
         return self.store.check([f"{self.attempt}/failure"])
 
     @contextmanager
@@ -106,25 +110,32 @@ class World:
         numbers = [signal.SIGTERM, signal.SIGINT]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup asks to go on
             numbers.append(signal.SIGHUP)
-        before = {number: signal.signal(number, note) for number in numbers}
+        previous_handlers = {number: signal.signal(number, note) for number in numbers}
         try:
             yield
         finally:
-            for number, handler in before.items():
+            for number, handler in previous_handlers.items():
                 signal.signal(number, handler)
 
-
-# Let a library download a data set once, however many ranks ask for it.
+    def _set_if_unset(self, key: str, value: str) -> str:
+        """Returns the value that the store then holds."""
+        return self.store.compare_set(key, "", value).decode()
 
 
 def in_turns(world: World, open_data: Callable[[bool], T]) -> T:
-    """Rank 0 goes first, then one rank on each node, which may not share its disk, then the rest.
+    """Let a library download a data set once, however many ranks ask for it.
 
     `open_data` is told whether it may have to download.
     """
-    own_turn = 0 if world.is_main else 1 if world.local_rank == 0 else 2
+    if world.is_main:
+        rank_turn = 0
+    elif world.local_rank == 0:  # another node may not share rank 0's disk
+        rank_turn = 1
+    else:
+        rank_turn = 2
+    may_download = rank_turn < 2
     for turn in range(3):
-        if turn == own_turn:
-            opened = open_data(turn < 2)
+        if turn == rank_turn:
+            data = open_data(may_download)
         world.barrier()
-    return opened
+    return data
