@@ -155,7 +155,7 @@ def test_decisions_are_shown_with_their_evidence(tmp_path):
     assert main(["report", str(tmp_path)]) == 0
     page = Page(folder.report)
     assert {*HOSTILE[:2], "0.1235", "dropped", "slow"} <= set(page.texts)
-    for phrase in ("What next", "It gained most.", "flattered", "right: class 0, class 2."):
+    for phrase in ("What next", "It gained most.", "optimistic", "right: class 0, class 2."):
         assert phrase in page.text
 
 

@@ -1,8 +1,8 @@
-"""What sets several runs apart: their settings, their scores and the images behind those."""
+"""What a report shows of one run, and what sets several apart: settings, scores and images."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +14,27 @@ from finetune_app.data.fingerprint import split_digest
 from finetune_app.data.samples import TEST, VALIDATION
 from finetune_app.tasks.registry import task_class
 from finetune_app.tasks.task import Scores
-from finetune_app.tracking.wording import metric_text, metric_title, split_title
-
-# What a report shows of one run, which may still be going or have been killed.
-
+from finetune_app.tracking.wording import (
+    describe_setup,
+    metric_text,
+    metric_title,
+    names_text,
+    split_title,
+)
 
 # What a run of format 1 has in place of the summary's own list.
-_FORMER_METRICS = ["accuracy", "balanced_accuracy"]
+_FORMAT_1_METRICS = ["accuracy", "balanced_accuracy"]
+_MAX_RUNS_NAMED = 5
+# Of a run's path, in a chart's legend.
+_MAX_PATH_CHARACTERS = 30
 
 
 @dataclass(frozen=True)
 class RunView:
-    """The records in one run folder. Those that it lacks are empty."""
+    """The records in one run folder.
+
+    The run may still be going or have been killed, so any of them may be empty.
+    """
 
     folder: RunFolder
     summary: dict[str, Any]
@@ -38,29 +47,44 @@ class RunView:
     def read(cls, folder: RunFolder) -> "RunView":
         folder.require_run()
         read_record(folder.identity)  # refuses a newer format
-        summary, mistakes, review = map(_optional, (folder.summary, folder.mistakes, folder.review))
-        found, split = mistakes.get("mistakes", []), mistakes.get("split", "validation")
-        return cls(folder, summary, folder.history(), found, review, split)
+        mistakes = _read_if_present(folder.mistakes)
+        return cls(
+            folder=folder,
+            summary=_read_if_present(folder.summary),
+            history=folder.history(),
+            mistakes=mistakes.get("mistakes", []),
+            review=_read_if_present(folder.review),
+            mistakes_split=mistakes.get("split", VALIDATION),
+        )
 
     @property
     def name(self) -> str:
         return str(self.folder.path)
 
     @property
+    def setup(self) -> str:
+        summary = self.summary
+        if "engine" not in summary:
+            return ""
+        return describe_setup(summary["engine"], summary["world_size"], summary["precision"])
+
+    @property
+    def scores(self) -> dict[str, Any]:
+        """Those that the report details: the test split's if possible, as no choice used it."""
+        return dict(self.summary.get(TEST) or self.summary.get(VALIDATION) or {})
+
+    @property
     def split(self) -> str:
-        """The one that the report shows: the run made no choice on the test images."""
-        return "test" if self.summary.get("test") else self.title_of("validation")
+        """The title of the split that `scores` are from."""
+        return TEST if self.summary.get(TEST) else self.title_of(VALIDATION)
 
     def title_of(self, split: str) -> str:
         return split_title(split, self.summary)
 
     @property
-    def scores(self) -> dict[str, Any]:
-        return dict(self.summary.get("test") or self.summary.get("validation") or {})
-
-    @property
     def kept_step(self) -> int | None:
-        return (self.summary.get("validation") or {}).get("step")
+        scores = self.summary.get(VALIDATION) or {}
+        return scores.get("step")
 
     @property
     def task(self) -> str:
@@ -69,164 +93,216 @@ class RunView:
     @property
     def select(self) -> str:
         """The metric that picks the best model."""
-        records = [self.summary, *self.events("validation")]
-        return next((record["select"] for record in records if "select" in record), "accuracy")
+        for record in [self.summary, *self.events("validation")]:
+            if "select" in record:
+                return str(record["select"])
+        return "accuracy"
 
     @property
     def metrics(self) -> list[str]:
         """Those of the task, with the one that picks the best model first."""
-        known = self.summary.get("metrics", _FORMER_METRICS if self.summary else [self.select])
-        return sorted(known, key=lambda metric: metric != self.select)
+        select = self.select
+        if not self.summary:
+            return [select]
+        metrics = self.summary.get("metrics", _FORMAT_1_METRICS)
+        return sorted(metrics, key=lambda metric: metric != select)
 
     def events(self, kind: str) -> list[Event]:
-        return [event for event in self.history if event["event"] == kind]
-
-    def fold_validations(self) -> list[list[Event]]:
-        histories = (fold.history() for fold in self.folder.begun_folds())
-        return [[event for event in own if event["event"] == "validation"] for own in histories]
-
-    def _measurements(self) -> list[Event]:
-        """A model that learns from all folds has no validations, but still says how it moved."""
-        return self.events("validation") or self.events("drift")
+        return _of_kind(self.history, kind)
 
     def messages(self, kind: str) -> list[str]:
+        """Each once, although every resume repeats them."""
         return list(dict.fromkeys(event["message"] for event in self.events(kind)))
 
+    def fold_validations(self) -> list[list[Event]]:
+        return [_of_kind(fold.history(), "validation") for fold in self.folder.begun_folds()]
+
     def phases(self) -> list[dict[str, Any]]:
-        """Each phase's opening event, with its last step, its audit and its last validation."""
+        """Each phase's opening event, with its last step, its audit and how far stages moved."""
         openings = self.events("phase")
-        ends = [event["step"] for event in openings[1:] + self.history[-1:]]
         audits = {event["phase"]: event for event in self.events("audit")}
-        validations = {event["phase"]: event for event in self._measurements()}
-        return [
-            opening | {"end": end, "audit": audits.get(i), "validation": validations.get(i)}
-            for i, (opening, end) in enumerate(zip(openings, ends, strict=False))
-        ]
+        last_measurements = {event["phase"]: event for event in self._measurements()}
+        phases = []
+        for index, opening in enumerate(openings):
+            is_last = index == len(openings) - 1
+            ending = self.history[-1] if is_last else openings[index + 1]
+            moved = last_measurements.get(index, {}).get("moved", {})
+            phases.append(
+                {**opening, "end": ending["step"], "audit": audits.get(index), "moved": moved}
+            )
+        return phases
 
     def timeline(self) -> dict[str, list[dict[str, Any]]]:
         """From the head down, what each stage did in each phase."""
-        measured = [name for event in self._measurements()[:1] for name in event["moved"]]
-        phases, stages = self.phases(), dict.fromkeys(["head", *reversed(measured)])
-        return {stage: [_stage_in(phase, stage) for phase in phases] for stage in stages}
+        stages = ["head"]
+        if measurements := self._measurements():
+            stages += reversed(measurements[0]["moved"])
+        phases = self.phases()
+        return {stage: [_timeline_cell(phase, stage) for phase in phases] for stage in stages}
 
     def decisions(self) -> list[Event]:
         """Each with the `columns` of its evidence, which not every candidate needs to have."""
-        return [
-            event
-            | {"columns": list(dict.fromkeys(key for row in event["evidence"] for key in row))}
-            for event in self.events("decision")
-        ]
+        decisions = []
+        for event in self.events("decision"):
+            columns = dict.fromkeys(key for candidate in event["evidence"] for key in candidate)
+            decisions.append(event | {"columns": list(columns)})
+        return decisions
+
+    def by_column(self) -> dict[str, "RunView"]:
+        """For each column of a multi-output run, the view of a run that learned it alone."""
+        views = {}
+        for column, scores in self.scores.get("outputs", {}).items():
+            summary = self.summary | {
+                "column": column,
+                "task": scores["task"],
+                "classes": scores["classes"],
+                "select": scores["select"],
+                "metrics": list(scores["interval"]),
+            }
+            for key in (VALIDATION, TEST, "calibration"):
+                record = self.summary.get(key) or {}
+                summary[key] = record.get("outputs", {}).get(column)
+            views[column] = replace(self, summary=summary)
+        return views
+
+    def _measurements(self) -> list[Event]:
+        """The events that say how far the weights have moved.
+
+        A model that learns from all folds has no validations, but still records that.
+        """
+        return self.events("validation") or self.events("drift")
 
 
-def _optional(path: Path) -> dict[str, Any]:
+def _read_if_present(path: Path) -> dict[str, Any]:
     return read_record(path) if path.exists() else {}
 
 
-def _stage_in(phase: dict[str, Any], stage: str) -> dict[str, Any]:
-    # A phase lists a stage as "NAME", or as "NAME (which of it)".
-    listed = [name for name in phase["stages"] if name == stage or name.startswith(f"{stage} (")]
-    which = listed[0].removeprefix(stage).strip(" ()") if listed else ""
-    words = {"": "", "part": "partly trained"}.get(which, which) if listed else "frozen"
+def _of_kind(events: Sequence[Event], kind: str) -> list[Event]:
+    return [event for event in events if event["event"] == kind]
+
+
+def _timeline_cell(phase: dict[str, Any], stage: str) -> dict[str, Any]:
     # A new head starts as noise, so its distance from there says nothing.
-    moved = (phase["validation"] or {}).get("moved", {}).get(stage) if stage != "head" else None
-    figure = f"{moved:.2%}" if moved or (listed and moved is not None) else ""
-    return {"trained": bool(listed), "text": f"{words} {figure}".strip() or "trained"}
+    moved = None if stage == "head" else phase["moved"].get(stage)
+    # A phase lists a stage as "NAME", or as "NAME (which of it)".
+    entries = [name for name in phase["stages"] if name == stage or name.startswith(f"{stage} (")]
+    if not entries:
+        return {"trained": False, "text": f"frozen {moved:.2%}" if moved else "frozen"}
+
+    text = entries[0].removeprefix(stage).strip(" ()")
+    if text == "part":
+        text = "partly trained"
+    if moved is not None:
+        text = f"{text} {moved:.2%}".strip()
+    return {"trained": True, "text": text or "trained"}
 
 
-# What sets several runs apart: their settings, their scores and the images behind those.
-
-
-_MOST_NAMED = 5
-
-
-def all_metrics(runs: Sequence[RunView]) -> list[str]:
-    return list(dict.fromkeys(metric for run in runs for metric in run.metrics))
+# Comparing runs
 
 
 def score_columns(runs: Sequence[RunView]) -> list[tuple[str, str]]:
-    """Each validation metric, and on a test split the first of them."""
-    metrics, has_test = all_metrics(runs), any(run.summary.get(TEST) for run in runs)
-    return [(VALIDATION, metric) for metric in metrics] + [(TEST, metrics[0])] * has_test
+    """Pairs of a split and a metric: each validation metric, and on a test split the first."""
+    metrics = list(dict.fromkeys(metric for run in runs for metric in run.metrics))
+    columns = [(VALIDATION, metric) for metric in metrics]
+    if any(run.summary.get(TEST) for run in runs):
+        columns.append((TEST, metrics[0]))
+    return columns
 
 
 def differing_settings(runs: Sequence[RunView], as_typed: bool = False) -> dict[str, list[Any]]:
     """Each run's value, for the keys on which they do not all agree."""
-    stored = [read_configs(run.folder) if run.folder.config.exists() else None for run in runs]
-    configs = [flatten(asdict(c.request if as_typed else c.plan)) if c else {} for c in stored]
-    keys = dict.fromkeys(key for config in configs for key in config if key != "run.dir")
-    values = {key: [config.get(key) for config in configs] for key in keys}
-    return {key: row for key, row in values.items() if any(value != row[0] for value in row)}
+    settings_by_run = [_settings(run.folder, as_typed) for run in runs]
+    differing = {}
+    for key in dict.fromkeys(key for settings in settings_by_run for key in settings):
+        values = [settings.get(key) for settings in settings_by_run]
+        if key != "run.dir" and any(value != values[0] for value in values):
+            differing[key] = values
+    return differing
+
+
+def _settings(folder: RunFolder, as_typed: bool) -> dict[str, Any]:
+    if not folder.config.exists():
+        return {}
+    configs = read_configs(folder)
+    return flatten(asdict(configs.request if as_typed else configs.plan))
 
 
 def titles(runs: Sequence[RunView]) -> list[str]:
-    """Each run's folder with the settings that set it apart, the most telling first."""
-    columns = [
-        [f"{key}={f'{value:.3g}' if isinstance(value, float) else value}" for value in values]
-        for key, values in differing_settings(runs, as_typed=True).items()
-        if not key.startswith("tracker.")
-    ]
+    """Each run's folder with the settings that set it apart."""
+    columns = []  # for each key, every run's "key=value"
+    for key, values in differing_settings(runs, as_typed=True).items():
+        if not key.startswith("tracker."):
+            columns.append([_setting_text(key, value) for value in values])
+    # First the keys that tell most runs apart, and of those the shortest.
     columns.sort(key=lambda texts: (-len(set(texts)), max(map(len, texts))))
+
     names = [run.folder.path.name for run in runs]
-    names = names if len(set(names)) == len(runs) else [run.name[-30:] for run in runs]
-    return [
-        f"{name}: {' '.join(texts[at] for texts in columns)}".removesuffix(": ")
-        for at, name in enumerate(names)
-    ]
+    if len(set(names)) < len(runs):
+        names = [run.name[-_MAX_PATH_CHARACTERS:] for run in runs]
+    if not columns:
+        return names
+    return [f"{name}: {' '.join(texts)}" for name, *texts in zip(names, *columns, strict=True)]
+
+
+def _setting_text(key: str, value: Any) -> str:
+    return f"{key}={value:.3g}" if isinstance(value, float) else f"{key}={value}"
 
 
 def verdict(runs: Sequence[RunView]) -> str:
-    """The best run by its validation score, and the runs that it does not surely beat."""
-    scored = [run for run in runs if run.summary.get(VALIDATION)]
-    if len(scored) < 2 or len({run.task for run in scored}) > 1:
+    """Names the best run by validation score, and the runs that it does not significantly beat."""
+    runs = [run for run in runs if run.summary.get(VALIDATION)]
+    if len(runs) < 2 or len({run.task for run in runs}) > 1:
         return ""
-    # Runs that chose by different metrics still share the task's first.
-    task = task_class(scored[0].task)
-    metric = scored[0].select if len({run.select for run in scored}) == 1 else task.metrics[0]
-    sign = -1 if task.is_error(metric) else 1
-    scored = [run for run in scored if isinstance(run.summary[VALIDATION].get(metric), int | float)]
-    if len(scored) < 2:
+    task = task_class(runs[0].task)
+    metric = runs[0].select
+    if any(run.select != metric for run in runs):
+        metric = task.metrics[0]  # runs that chose by different metrics still share this one
+
+    runs = [run for run in runs if isinstance(run.summary[VALIDATION].get(metric), int | float)]
+    if len(runs) < 2:
         return ""
-    best, *others = sorted(scored, key=lambda run: -sign * run.summary[VALIDATION][metric])
-    first, second = (metric_text(metric, r.summary[VALIDATION][metric]) for r in (best, others[0]))
+    runs.sort(key=lambda run: run.summary[VALIDATION][metric], reverse=not task.is_error(metric))
+    scores = [run.summary[VALIDATION] for run in runs]
     opening = (
-        f"Best: {best.name}, with a validation {metric_title(metric)} of {first} against "
-        f"{second} for {others[0].name}."
+        f"Best: {runs[0].name}, with a validation {metric_title(metric)} of "
+        f"{metric_text(metric, scores[0][metric])} against "
+        f"{metric_text(metric, scores[1][metric])} for {runs[1].name}."
     )
-    if any(metric not in run.summary[VALIDATION].get("interval", {}) for run in scored):
+
+    if any(metric not in run_scores.get("interval", {}) for run_scores in scores):
         return f"{opening} This score has no interval to tell its lead from noise."
-    close = [
-        run.name
-        for run in others
-        if not _surely_differ(best.summary[VALIDATION], run.summary[VALIDATION], metric)
-    ]
+    close = []
+    for run in runs[1:]:
+        if not _differ_significantly(scores[0], run.summary[VALIDATION], metric):
+            close.append(run.name)
     if not close:
         return f"{opening} Its lead is beyond noise."
-    more = f" and {len(close) - _MOST_NAMED} more" if len(close) > _MOST_NAMED else ""
-    return f"{opening} Its lead is within noise of {', '.join(close[:_MOST_NAMED])}{more}."
+    return f"{opening} Its lead is within noise of {names_text(close, _MAX_RUNS_NAMED)}."
 
 
-def _surely_differ(first: Scores, second: Scores, metric: str) -> bool:
+def _differ_significantly(first: Scores, second: Scores, metric: str) -> bool:
     """Whether Newcombe's 95% interval for the difference, from the two intervals, leaves out 0."""
     lower, higher = sorted((first, second), key=lambda scores: scores[metric])
-    up = lower["interval"][metric][1] - lower[metric]
-    down = higher[metric] - higher["interval"][metric][0]
-    return bool(higher[metric] - lower[metric] > math.hypot(up, down))
+    margin_above_lower = lower["interval"][metric][1] - lower[metric]
+    margin_below_higher = higher[metric] - higher["interval"][metric][0]
+    difference = higher[metric] - lower[metric]
+    return bool(difference > math.hypot(margin_above_lower, margin_below_higher))
 
 
 def unfair_comparisons(runs: Sequence[RunView]) -> list[str]:
     """A sentence for each split whose images or labels are not the same in all runs."""
-    stored = [run for run in runs if run.folder.dataset.exists()]
-    fingerprints = [read_record(run.folder.dataset)["images"] for run in stored]
+    runs = [run for run in runs if run.folder.dataset.exists()]
+    fingerprints = [read_record(run.folder.dataset)["images"] for run in runs]
     sentences = []
     for split in (VALIDATION, TEST):
-        groups: dict[str, list[str]] = {}
-        for run, fingerprint in zip(stored, fingerprints, strict=True):
+        names_by_digest: dict[str, list[str]] = {}
+        for run, fingerprint in zip(runs, fingerprints, strict=True):
             if split == VALIDATION or run.summary.get(split):
-                groups.setdefault(split_digest(fingerprint, split), []).append(run.name)
+                names_by_digest.setdefault(split_digest(fingerprint, split), []).append(run.name)
+        groups = [", ".join(names) for names in names_by_digest.values()]
         if len(groups) > 1:
-            sets = "; ".join(", ".join(names) for names in groups.values())
             sentences.append(
                 f"These runs were scored on different images or labels, so their {split} scores "
-                f"cannot be compared. There are {len(groups)} {split} sets: {sets}."
+                f"cannot be compared. There are {len(groups)} {split} sets: {'; '.join(groups)}."
             )
     return sentences

@@ -1,4 +1,4 @@
-"""A fold on the console: its progress and its score, without what every fold would repeat."""
+"""A run on the console: its events as lines, its progress, and tables of its results."""
 
 import math
 import shlex
@@ -9,30 +9,20 @@ from typing import Any
 from finetune_app.core import terminal
 from finetune_app.core.run_folder import Event, RunFolder
 from finetune_app.tracking.wording import (
+    describe_setup,
+    distillation_rows,
     metric_text,
     metric_title,
     score_rows,
     score_warnings,
-    side_by_side,
     split_title,
     stages_text,
 )
 
-# A progress bar on a terminal, plain lines elsewhere, and the closing table.
-
-
-_SECONDS_BETWEEN_LINES = 5
-
-_LINES = {
-    "start": "Training on {world_size} x {device} with {engine} in {precision}.",
-    "resume": "Resuming at step {step} on {world_size} x {device} with {engine} in {precision}.",
-    "phase": "Phase {index}, {name}: training {stage_list} ({trainable_parameters:,} parameters).",
-    "note": "{message}",
-    "warning": "Warning: {message}",
-    "skipped": "Step {step} skipped: {reason}.",
-    "audit": "Thaw audit: {verdict}",
-    "decision": "{message}",
-}
+# Without a terminal, progress comes as lines, which should not flood a log.
+_SECONDS_BETWEEN_PROGRESS_LINES = 5
+# What every fold would repeat.
+_EVENTS_HIDDEN_IN_FOLDS = ("note", "audit", "validation", "decision")
 
 
 class ConsoleSink:
@@ -41,87 +31,55 @@ class ConsoleSink:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._bar = terminal.progress_bar()
-        self._task = self._bar.add_task("")
-        self._last_line = -math.inf
+        self._bar_task = self._bar.add_task("")
+        self._last_progress_time = -math.inf
 
     def show(self, event: Event) -> None:
         if event["event"] == "train":
-            self._advance(event)
+            self._show_progress(event)
             return
         if event["event"] == "phase":
-            self._pause()  # filling the trunk cache shows a bar of its own
-        if event["event"] == "validation":
-            shown = dict.fromkeys([event["select"], "loss"])
-            scores = (f"{metric_title(name)} {metric_text(name, event[name])}" for name in shown)
-            terminal.say(f"Step {event['step']}: validation {', '.join(scores)}")
-        elif line := _LINES.get(event["event"]):
-            terminal.say(line.format(**event, stage_list=stages_text(event.get("stages", ()))))
-
-    def _pause(self) -> None:
-        if self._bar.live.is_started:
-            self._bar.stop()
-
-    def _advance(self, event: Event) -> None:
-        status = (
-            f"{event['phase_name']}  loss {event['loss']:.3f}  "
-            f"{event['images_per_second']:,.0f} images/s"
-        )
-        total = event["step"] + event["steps_left"]
-        if not self._bar.disable:
-            self._bar.start()
-            description = terminal.printable(status)
-            self._bar.update(
-                self._task, description=description, completed=event["step"], total=total
-            )
-        elif time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
-            self._last_line = time.monotonic()
-            left = timedelta(seconds=round(event["steps_left"] * event["seconds_per_step"]))
-            terminal.say(f"Step {event['step']}/{total}  {status}  {left} left at this pace")
+            self._stop_bar()  # filling the trunk cache shows a bar of its own
+        line = _event_line(event)
+        if line is not None:
+            terminal.say(line)
 
     def close(self, summary: dict[str, Any]) -> None:
-        self._pause()
+        self._stop_bar()
         if summary["status"] != "finished":
             return
-        select = summary["select"]
-        title = metric_title(select)
-        header = ["Phase", "Trained", "Parameters", "Steps", "Seconds"]
-        if "cross_validation" not in summary:  # a model from all folds is never validated
-            header.append(title[0].upper() + title[1:])
-        rows = [
-            [
-                phase["name"],
-                stages_text(phase["stages"]),
-                f"{phase['trainable_parameters']:,}",
-                phase["steps"],
-                f"{phase['seconds']:.1f}",
-                metric_text(select, phase["score"]),
-            ]
-            for phase in summary["phases"]
-        ]
-        terminal.show_table(header, [row[: len(header)] for row in rows])
-        splits = [
-            (split_title(split, summary), summary[split] or {}) for split in ("validation", "test")
-        ]
-        terminal.show_table(
-            ["Images", "Metric", "Score", "95% interval", "Guessing"],
-            [row for split in splits for row in score_rows(*split)],
-        )
-        if "distillation" in summary:
-            terminal.show_table(["", "Teacher", "Student"], side_by_side(summary))
-        for split in splits:
-            for line in score_warnings(*split):
-                terminal.say(line)
+        _show_phases(summary)
+        _show_scores(summary)
         terminal.say(f"Best model: {self._folder.model}")
         if self._folder.report.exists():
             terminal.say(f"Report: {self._folder.report}")
         model = shlex.quote(str(self._folder.model))
         terminal.say(f"Next: finetune-app predict {model} PHOTOS --output predictions.csv")
 
+    def _show_progress(self, event: Event) -> None:
+        step = event["step"]
+        total = step + event["steps_left"]
+        status = (
+            f"{event['phase_name']}  loss {event['loss']:.3f}  "
+            f"{event['images_per_second']:,.0f} images/s"
+        )
+        if not self._bar.disable:
+            self._bar.start()
+            description = terminal.printable(status)
+            self._bar.update(self._bar_task, description=description, completed=step, total=total)
+        elif time.monotonic() - self._last_progress_time >= _SECONDS_BETWEEN_PROGRESS_LINES:
+            self._last_progress_time = time.monotonic()
+            time_left = timedelta(seconds=round(event["steps_left"] * event["seconds_per_step"]))
+            terminal.say(f"Step {step}/{total}  {status}  {time_left} left at this speed")
 
-# A fold on the console: its progress and its score, without what every fold would repeat.
+    def _stop_bar(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
 
 
 class FoldConsoleSink(ConsoleSink):
+    """Shows only a fold's progress and its score."""
+
     def __init__(self, folder: RunFolder, title: str) -> None:
         super().__init__(folder)
         self._title = title
@@ -131,12 +89,84 @@ class FoldConsoleSink(ConsoleSink):
             terminal.say(f"{self._title}.")
         elif event["event"] == "resume":
             terminal.say(f"{self._title}, resuming at step {event['step']}.")
-        elif event["event"] not in ("note", "audit", "validation", "decision"):
+        elif event["event"] not in _EVENTS_HIDDEN_IN_FOLDS:
             super().show(event)
 
     def close(self, summary: dict[str, Any]) -> None:
-        self._pause()
+        self._stop_bar()
         if scores := summary["validation"]:
-            metric = summary["select"]
-            score = f"{metric_title(metric)} {metric_text(metric, scores[metric])}"
+            score = _named_score(summary["select"], scores)
             terminal.say(f"{self._title}: {score} on its {scores['samples']:,} images.")
+
+
+def _event_line(event: Event) -> str | None:
+    match event["event"]:
+        case "start":
+            return f"Training on {_device_and_setup(event)}."
+        case "resume":
+            return f"Resuming at step {event['step']} on {_device_and_setup(event)}."
+        case "phase":
+            return (
+                f"Phase {event['index']}, {event['name']}: training {stages_text(event['stages'])} "
+                f"({event['trainable_parameters']:,} parameters)."
+            )
+        case "validation":
+            scores = _named_score(event["select"], event)
+            if event["select"] != "loss":
+                scores += f", {_named_score('loss', event)}"
+            return f"Step {event['step']}: validation {scores}"
+        case "skipped":
+            return f"Step {event['step']} skipped: {event['reason']}."
+        case "audit":
+            return f"Thaw audit: {event['verdict']}"
+        case "note" | "decision":
+            return str(event["message"])
+        case "warning":
+            return f"Warning: {event['message']}"
+    return None
+
+
+def _device_and_setup(event: Event) -> str:
+    setup = describe_setup(event["engine"], event["world_size"], event["precision"])
+    return f"{event['device'].upper()}: {setup}"
+
+
+def _named_score(metric: str, scores: dict[str, Any]) -> str:
+    return f"{metric_title(metric)} {metric_text(metric, scores[metric])}"
+
+
+def _show_phases(summary: dict[str, Any]) -> None:
+    metric = summary["select"]
+    has_scores = "cross_validation" not in summary  # a model from all folds is never validated
+    header = ["Phase", "Trained", "Parameters", "Steps", "Seconds"]
+    if has_scores:
+        title = metric_title(metric)
+        header.append(title[0].upper() + title[1:])  # `capitalize` would spoil "MAE"
+    rows = []
+    for phase in summary["phases"]:
+        row = [
+            phase["name"],
+            stages_text(phase["stages"]),
+            f"{phase['trainable_parameters']:,}",
+            phase["steps"],
+            f"{phase['seconds']:.1f}",
+        ]
+        if has_scores:
+            row.append(metric_text(metric, phase["score"]))
+        rows.append(row)
+    terminal.show_table(header, rows)
+
+
+def _show_scores(summary: dict[str, Any]) -> None:
+    rows = []
+    warnings = []
+    for split in ("validation", "test"):
+        if scores := summary[split]:
+            title = split_title(split, summary)
+            rows += score_rows(title, scores)
+            warnings += score_warnings(title, scores)
+    terminal.show_table(["Images", "Metric", "Score", "95% interval", "Guessing"], rows)
+    if "distillation" in summary:
+        terminal.show_table(["", "Teacher", "Student"], distillation_rows(summary))
+    for warning in warnings:
+        terminal.say(warning)

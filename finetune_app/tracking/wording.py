@@ -1,102 +1,155 @@
-"""A teacher and its student side by side, the same on the console, in the report and in W&B."""
+"""A run and its results in words, the same on the console, in W&B, the report and the model card.
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+`summary` is the content of summary.json, and `scores` one split's part of it.
+"""
+
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rich.filesize import decimal
 
-# Results in words, the same on the console, in the report and in the model card.
+_METRIC_TITLES = {
+    "r2": "R²",
+    "mae": "MAE",
+    "rmse": "RMSE",
+    "macro_f1": "macro F1",
+    "micro_f1": "micro F1",
+}
+_PERCENT_METRICS = (
+    "accuracy",
+    "balanced_accuracy",
+    "macro_f1",
+    "micro_f1",
+    "mean_average_precision",
+)
+_FOUR_DECIMAL_METRICS = ("loss", "r2", "quadratic_kappa", "mean_score")
+# These keep a message to about one line.
+_MAX_STAGES_NAMED = 4
+_MAX_CLASSES_NAMED = 8
+_MAX_NAME_LENGTH = 40
 
 
-_TITLES = {"r2": "R²", "mae": "MAE", "rmse": "RMSE", "macro_f1": "macro F1", "micro_f1": "micro F1"}
-_SHARES = ("accuracy", "balanced_accuracy", "macro_f1", "micro_f1", "mean_average_precision")
-_FOUR_PLACES = ("loss", "r2", "quadratic_kappa", "mean_score")
-_NAMES_SHOWN, _LONGEST_NAME, _STAGES_SHOWN = 8, 40, 4
+def describe_setup(engine_name: str, world_size: int, precision: str) -> str:
+    """Such as "1 process, fp32" or "2 processes, FSDP1, bf16"."""
+    processes = "1 process" if world_size == 1 else f"{world_size} processes"
+    if engine_name == "single":
+        return f"{processes}, {precision}"
+    return f"{processes}, {engine_name.upper()}, {precision}"
 
 
 def metric_title(metric: str) -> str:
     """Under multi_output, a metric may be named COLUMN/METRIC."""
-    column, _, own = metric.rpartition("/")
-    return f"{column} {_TITLES.get(own, own.replace('_', ' '))}".lstrip()
+    column, _, name = metric.rpartition("/")
+    title = _METRIC_TITLES.get(name, name.replace("_", " "))
+    return f"{column} {title}".lstrip()
+
+
+def is_percent_metric(metric: str) -> bool:
+    return metric.rpartition("/")[2] in _PERCENT_METRICS
 
 
 def metric_text(metric: str, value: float | None) -> str:
     if value is None:
         return "none"
-    if (metric := metric.rpartition("/")[2]) in _SHARES:
+    if is_percent_metric(metric):
         return f"{value:.2%}"
-    if metric in _FOUR_PLACES:
+    if metric.rpartition("/")[2] in _FOUR_DECIMAL_METRICS:
         return f"{value:.4f}"
+    return number_text(value)
+
+
+def number_text(value: float) -> str:
+    """A number of unknown scale, to four digits, but with no exponent when it is large."""
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
 def split_title(split: str, summary: Mapping[str, Any]) -> str:
-    return "out-of-fold" if split == "validation" and "cross_validation" in summary else split
+    if split == "validation" and "cross_validation" in summary:
+        return "out-of-fold"
+    return split
 
 
 def stages_text(stages: Sequence[str]) -> str:
-    if len(stages) <= _STAGES_SHOWN:
+    if len(stages) <= _MAX_STAGES_NAMED:
         return ", ".join(stages)
     return f"{stages[0]} to {stages[-1]} ({len(stages)} stages)"
 
 
-def score_rows(split: str, scores: Mapping[str, Any]) -> Iterator[list[str]]:
-    """Each metric with its interval and baseline. `scores` is a split's part of summary.json."""
-    for metric, ends in scores.get("interval", {}).items():
-        numbers = scores[metric], *ends, scores["baseline"][metric]
-        value, low, high, guess = (metric_text(metric, number) for number in numbers)
-        where = f"{split} ({scores['samples']:,})"
-        yield [where, metric_title(metric), value, f"{low} to {high}", guess]
+def names_text(names: Sequence[str], limit: int) -> str:
+    """Such as "a, b and 3 more"."""
+    text = ", ".join(names[:limit])
+    if len(names) > limit:
+        text += f" and {len(names) - limit:,} more"
+    return text
+
+
+def score_rows(split: str, scores: Mapping[str, Any]) -> list[list[str]]:
+    """A row for each metric: the images, its title, its score, its interval and its baseline."""
+    rows = []
+    for metric, (low, high) in scores.get("interval", {}).items():
+        images = f"{split} ({scores['samples']:,})"
+        score = metric_text(metric, scores[metric])
+        interval = f"{metric_text(metric, low)} to {metric_text(metric, high)}"
+        baseline = metric_text(metric, scores["baseline"][metric])
+        rows.append([images, metric_title(metric), score, interval, baseline])
+    return rows
 
 
 def score_warnings(split: str, scores: Mapping[str, Any]) -> list[str]:
     lines = []
+    outputs = scores.get("outputs", {})
+    weak_outputs = [name for name, output in outputs.items() if not output["beats_guessing"]]
     if scores.get("beats_guessing") is False:
         lines.append(f"Warning: the {split} images do not show that the model beats guessing.")
-    elif weak := [n for n, own in scores.get("outputs", {}).items() if not own["beats_guessing"]]:
-        names = ", ".join(weak)
+    elif weak_outputs:
+        names = ", ".join(weak_outputs)
         lines.append(f"Warning: the {split} images do not show that it beats guessing {names}.")
     if missed := scores.get("never_right"):
-        names = ", ".join(name[:_LONGEST_NAME] for name in missed[:_NAMES_SHOWN])
-        more = f" and {len(missed) - _NAMES_SHOWN:,} more" if len(missed) > _NAMES_SHOWN else ""
-        lines.append(f"Warning: on the {split} images the model never gets {names}{more} right.")
+        names = names_text([name[:_MAX_NAME_LENGTH] for name in missed], _MAX_CLASSES_NAMED)
+        lines.append(f"Warning: on the {split} images the model never gets {names} right.")
     return lines
 
 
-# Read a summary's confusion matrix, which is dense for few classes and sparse for many.
-
-
 def confusion_cells(scores: Mapping[str, Any]) -> list[list[int]]:
-    """The true class's number, the predicted one's and the count, wherever that is above 0."""
-    dense = [
-        [actual, predicted, count]
-        for actual, counts in enumerate(scores.get("confusion_matrix") or [])
-        for predicted, count in enumerate(counts)
-        if count
-    ]
-    return dense or list(scores.get("confusion_pairs") or [])
+    """The true class's number, the predicted one's and the count, wherever that is above 0.
+
+    A summary has a dense matrix for few classes, and these very cells for many.
+    """
+    cells = []
+    for actual, counts in enumerate(scores.get("confusion_matrix") or []):
+        for predicted, count in enumerate(counts):
+            if count:
+                cells.append([actual, predicted, count])
+    return cells or list(scores.get("confusion_pairs") or [])
 
 
-# A teacher and its student side by side, the same on the console, in the report and in W&B.
-
-
-_FIGURES: dict[str, Callable[[Mapping[str, Any]], str]] = {
-    "Model": lambda model: str(model["model"]),
-    "Input": lambda model: "{} x {} px".format(*model["image_size"]),
-    "Parameters": lambda model: f"{model['parameters']:,}",
-    "Size": lambda model: decimal(model["bytes"]),
-    "Latency (PyTorch, CPU)": lambda model: f"{model['latency_ms']:.1f} ms",
-}
-
-
-def side_by_side(summary: Mapping[str, Any]) -> list[list[str]]:
+def distillation_rows(summary: Mapping[str, Any]) -> list[list[str]]:
     """Rows of a title, the teacher's figure and the student's."""
-    found = summary["distillation"]
-    teacher, student = found["teacher"], found["student"]
-    rows = [[title, text(teacher), text(student)] for title, text in _FIGURES.items()]
-    for split in filter(teacher.get, ("validation", "test")):
-        caveat = " (flattered: the teacher was trained on these)" * (split in found["flattered"])
+    distillation = summary["distillation"]
+    teacher = distillation["teacher"]
+    student_figures = _model_figures(distillation["student"])
+    rows = []
+    for title, teacher_figure in _model_figures(teacher).items():
+        rows.append([title, teacher_figure, student_figures[title]])
+
+    for split in ("validation", "test"):
+        if not teacher.get(split):
+            continue
         for metric in summary["metrics"]:
-            scores = (metric_text(metric, own[split].get(metric)) for own in (teacher, summary))
-            rows.append([f"{split.capitalize()} {metric_title(metric)}{caveat}", *scores])
+            title = f"{split.capitalize()} {metric_title(metric)}"
+            if split in distillation["flattered"]:
+                title += " (optimistic: the teacher was trained on these)"
+            teacher_score = metric_text(metric, teacher[split].get(metric))
+            student_score = metric_text(metric, summary[split].get(metric))
+            rows.append([title, teacher_score, student_score])
     return rows
+
+
+def _model_figures(model: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        "Model": str(model["model"]),
+        "Input": "{} x {} px".format(*model["image_size"]),
+        "Parameters": f"{model['parameters']:,}",
+        "Size": decimal(model["bytes"]),
+        "Latency (PyTorch, CPU)": f"{model['latency_ms']:.1f} ms",
+    }
