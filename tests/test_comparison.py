@@ -26,7 +26,8 @@ def _counted(tmp_path, name, right, images):
 
 def test_a_lead_is_beyond_noise_where_a_test_of_two_shares_says_so(tmp_path):
     outcomes = []
-    for worse, better in np.sort(np.random.default_rng(0).integers(140, 199, (60, 2))).tolist():
+    counts = np.random.default_rng(0).integers(140, 199, (60, 2))
+    for worse, better in np.sort(counts).tolist():
         p = chi2_contingency([[worse, 200 - worse], [better, 200 - better]], False).pvalue
         if worse < better and not 0.04 < p < 0.06:
             runs = _counted(tmp_path, "a", worse, 200), _counted(tmp_path, "b", better, 200)
@@ -51,21 +52,22 @@ def test_the_lowest_error_wins_and_only_close_runs_are_named(tmp_path):
 
 
 def test_the_report_has_the_winner_a_test_column_and_curves_named_by_settings(runs):
-    shutil.copytree(runs.photos, root := runs.folder / "photos")
+    root = runs.folder / "photos"
+    shutil.copytree(runs.photos, root)
     shutil.copytree(root / "val", root / "test")
     next(root.glob("test/red/*")).unlink()
-    found = [
+    jobs = [
         runs.train(f"sweep/{job}", f"data.root={root}", f"optim.lr={rate}", "run.max_steps=4")
         for job, rate in enumerate((1e-7, 0.05))
     ]
     assert main(["report", str(runs.folder / "sweep")]) == 0
     page = (runs.folder / "sweep/report.html").read_text("utf-8")
-    best = max(found, key=lambda run: run.summary["validation"]["accuracy"])
+    best = max(jobs, key=lambda run: run.summary["validation"]["accuracy"])
     assert f"Best: {best.path}," in page
     table = page[page.index('class="runs"') : page.index("</table>")]
-    header, *rows = (re.findall(r"<t[hd][^>]*>([^<]*)", row) for row in table.split("<tr>")[1:])
+    header, *rows = (re.findall(r"<t[hd][^>]*>([^<\n]*)", row) for row in table.split("<tr>")[1:])
     tests = [float(row[header.index("Test accuracy")].strip("%")) / 100 for row in rows]
-    assert tests == pytest.approx([run.summary["test"]["accuracy"] for run in found], abs=1e-3)
+    assert tests == pytest.approx([run.summary["test"]["accuracy"] for run in jobs], abs=1e-3)
     chart = base64.b64decode(re.search(r'each run" src="[^,]*,([^"]*)', page)[1]).decode()
     assert ">0: optim.lr=1e-07<" in chart
     assert ">1: optim.lr=0.05<" in chart

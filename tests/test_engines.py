@@ -24,19 +24,23 @@ SELECTORS = ["stem", "layer1", "layer2", "layer3", "head", "layer1.1", "layer2.0
 ADAM = "{_target_:torch.optim.AdamW,lr:0.003,eps:0.001,weight_decay:0.1}"
 
 
-def _drawn_overrides(seed):
+def _overlap(first, second):
+    return first[:6] == second[:6] or {first, second} == {"head", "fc.bias"}
+
+
+def _random_phase(draw, is_first):
+    always_thawed, *extra, to_freeze = draw.sample(SELECTORS, 4)
+    thaw = [always_thawed, *extra[: draw.randint(0, 2)]]
+    if is_first or _overlap(to_freeze, always_thawed):
+        to_freeze = ""
+    fields = [f"thaw:[{','.join(thaw)}]", f"freeze:[{to_freeze}]", f"steps:{draw.randint(1, 5)}"]
+    fields += draw.choice([[], ["lr:0.02"], ["lr_scale:0.5"], [f"optim:{ADAM}"]])
+    return "{" + ",".join(fields) + "}"
+
+
+def _random_overrides(seed):
     draw = random.Random(seed)
-    phases = []
-    for index in range(draw.randint(2, 4)):
-        kept, *others = draw.sample(SELECTORS, 4)
-        freeze = [o for o in others[2:] if o[:6] != kept[:6] and {o, kept} != {"head", "fc.bias"}]
-        phase = [
-            f"thaw:[{','.join([kept, *others[: draw.randint(0, 2)]])}]",
-            f"freeze:[{','.join(freeze if index else [])}]",
-            f"steps:{draw.randint(1, 5)}",
-            *draw.choice([[], ["lr:0.02"], ["lr_scale:0.5"], [f"optim:{ADAM}"]]),
-        ]
-        phases.append("{" + ",".join(phase) + "}")
+    phases = [_random_phase(draw, index == 0) for index in range(draw.randint(2, 4))]
     engine = ["fsdp1", "fsdp2", "ddp", "fsdp1", "fsdp2", "single"][seed % 6]
     options = {
         "wrap": ["stages", "blocks", "size", "root"],
@@ -54,16 +58,23 @@ def _drawn_overrides(seed):
     }
     return [
         *(f"{key}={draw.choice(values)}" for key, values in options.items()),
-        *(f"engine={engine}", f"thaw.phases=[{','.join(phases)}]", f"seed={seed}"),
-        *("optim=sgd", "optim.lr=0.05", "optim.weight_decay=0.05", "wrap.min_parameters=300"),
+        f"engine={engine}",
+        f"thaw.phases=[{','.join(phases)}]",
+        f"seed={seed}",
+        "optim=sgd",
+        "optim.lr=0.05",
+        "optim.weight_decay=0.05",
+        "wrap.min_parameters=300",
         UNCACHED,
     ]
 
 
 @pytest.mark.parametrize("seed", range(36))
 def test_any_schedule_policy_and_engine_match_a_plain_loop(runs, two_ranks, three_ranks, seed):
-    overrides = _drawn_overrides(seed)
-    ranks = None if "engine=single" in overrides else three_ranks if seed % 5 == 0 else two_ranks
+    overrides = _random_overrides(seed)
+    ranks = three_ranks if seed % 5 == 0 else two_ranks
+    if "engine=single" in overrides:
+        ranks = None
     run = runs.train("run", *overrides, on=ranks)
     expected = reference_weights(runs.config("run", *overrides))
     assert_same_weights(run.final_weights(), expected, 1e-5)
@@ -96,8 +107,9 @@ def test_adamw_keeps_its_state_across_thaws_and_batchnorm_its_frozen_statistics(
 )
 def test_which_batchnorm_layers_update(runs, setting, pretrained, updated):
     weights = Net(3, batchnorm=True).state_dict()
-    for name in (name for name in weights if "running_mean" in name):
-        weights[name] += 0.1 * pretrained
+    for name in weights:
+        if pretrained and "running_mean" in name:
+            weights[name] += 0.1
     torch.save(weights, runs.folder / "start.pth")
     start = f"model.weights={runs.folder / 'start.pth'}"
     phases = "thaw.phases=[{thaw:[layer3,head],steps:3}]"
@@ -117,10 +129,8 @@ def test_engines_agree_with_batchnorm_and_recomputation(runs, two_ranks, precisi
 
 
 def test_bf16_is_in_use_and_stays_close_to_fp32(runs, two_ranks):
-    exact, rounded = (
-        runs.train(name, f"precision={name}", "optim=sgd", on=two_ranks).final_weights()
-        for name in ("fp32", "bf16")
-    )
+    exact = runs.train("fp32", "precision=fp32", "optim=sgd", on=two_ranks).final_weights()
+    rounded = runs.train("bf16", "precision=bf16", "optim=sgd", on=two_ranks).final_weights()
     assert_same_weights(exact, rounded, 5e-3)
     assert not exact["fc.weight"].equal(rounded["fc.weight"])
 
@@ -177,10 +187,12 @@ def test_a_run_of_skipped_batches_stops_training_and_keeps_the_best_model(runs):
 
 
 def _held_shares(world, config):
+    """For each phase, this rank's share of the bytes of the weights and of AdamW's two moments."""
     _, backbone, schedule = prepared(config, world)
     total = sum(parameter.numel() for parameter in backbone.module.parameters())
     engine = Engine(backbone.module, backbone.layout, choose_strategy(config, world), config, world)
-    optimizer, shares = PhasedOptimizer(engine), []
+    optimizer = PhasedOptimizer(engine)
+    shares = []
     for phase in schedule.phases:
         engine.set_trainable(phase.trainable)
         optimizer.enter(phase)
@@ -205,7 +217,10 @@ def _held_shares(world, config):
 def test_each_rank_holds_half_of_resnet50_and_nothing_for_frozen_stages(runs, two_ranks, engine):
     config = runs.config(
         "run",
-        *("model=resnet50", "model._target_=null", "model.pretrained=false", f"engine={engine}"),
+        "model=resnet50",
+        "model._target_=null",
+        "model.pretrained=false",
+        f"engine={engine}",
         "engine.keep_frozen=false",
         "thaw.phases=[{thaw:[head],steps:1},{thaw:[all],steps:1},{freeze:[layer1],steps:1}]",
     )

@@ -37,7 +37,8 @@ def _command(runs, directory, *arguments):
 
 @pytest.mark.slow
 def test_a_run_resumes_from_its_folder_alone_in_another_directory(runs):
-    project, elsewhere = runs.folder / "project", runs.folder / "elsewhere"
+    project = runs.folder / "project"
+    elsewhere = runs.folder / "elsewhere"
     shutil.copytree(runs.photos, project / "${photos}")
     (project / "my_net.py").write_text("from support.nets import Net as Mine")
     relative = ("data.root=${photos}", "run.dir=runs/a", "model._target_=my_net.Mine")
@@ -80,7 +81,8 @@ def test_a_resume_imports_no_code_that_any_of_its_files_names(runs, monkeypatch,
     monkeypatch.chdir(run.path)
     monkeypatch.syspath_prepend(run.path)
     enter_run(run.path, [])
-    path, named = run.path / file, {"_target_": "planted.Code", "lr": 1}
+    path = run.path / file
+    named = {"_target_": "planted.Code", "lr": 1}
     if file == "decisions.json":
         path.write_text(json.dumps({"decisions": {"1": [{"phases": [{"optim": named}]}]}}))
     elif file == "summary.json":  # as a fold's has it, for the shipped model
@@ -139,7 +141,7 @@ def _sweep(runs, *extra):
     "launcher", ["joblib", pytest.param("submitit_local", marks=pytest.mark.slow)]
 )
 def test_jobs_in_other_processes_each_get_a_folder_and_a_row_of_the_table(runs, launcher):
-    options = ["hydra.launcher.n_jobs=2"] * (launcher == "joblib")
+    options = ["hydra.launcher.n_jobs=2"] if launcher == "joblib" else []
     done = _sweep(runs, "optim.lr=0.02,0.001", f"hydra/launcher={launcher}", *options)
     assert done.returncode == 0, done.stderr
     rows = [line.split() for line in done.stdout.splitlines()]
@@ -161,8 +163,8 @@ def test_optuna_steers_by_the_score_and_never_towards_the_worst(runs):
     done = _sweep(runs, *search, "hydra.sweeper.direction=maximize", notes)
     assert done.returncode == 0, done.stderr
     best = max(Run(runs.folder / f"sweep/{n}").summary["validation"]["accuracy"] for n in range(3))
-    found = yaml.safe_load((runs.folder / "notes/optimization_results.yaml").read_text())
-    assert found["best_value"] == best
+    results = yaml.safe_load((runs.folder / "notes/optimization_results.yaml").read_text())
+    assert results["best_value"] == best
     assert f"with a validation accuracy of {best:.2%}" in done.stdout
 
 

@@ -28,9 +28,7 @@ time.sleep(0.1)
 
 
 def test_a_rank_exits_cleanly_while_it_watches_for_failures():
-    assert (
-        subprocess.run([sys.executable, "-c", EXIT_WHILE_POLLING], timeout=TIMEOUT).returncode == 0
-    )
+    subprocess.run([sys.executable, "-c", EXIT_WHILE_POLLING], timeout=TIMEOUT, check=True)
 
 
 def test_gpus_that_are_visible_but_unusable_are_an_error():
@@ -60,7 +58,8 @@ def _tf32_after_tuning(world):
 
 def _threads_with_a_quota_of_one_core(world):
     torch.set_num_threads(2)
-    quota, exists = "/sys/fs/cgroup/cpu.max", os.path.exists
+    quota = "/sys/fs/cgroup/cpu.max"
+    exists = os.path.exists
     with (
         mock.patch("os.path.exists", lambda path: path == quota or exists(path)),
         mock.patch("builtins.open", mock.mock_open(read_data="100000 100000")),
@@ -86,7 +85,7 @@ def test_triton_is_left_out_where_it_could_not_compile(tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="asks Linux for its interfaces")
 @pytest.mark.parametrize(
-    ("own_name", "rendezvous", "as_others_see_it", "expected"),
+    ("host_address", "rendezvous", "as_others_see_it", "expected"),
     [
         ("127.0.1.1", "192.0.2.1", "", "towards 192.0.2.1"),
         ("127.0.1.1", "127.0.1.1", "192.0.2.1", "towards 192.0.2.1"),
@@ -94,13 +93,13 @@ def test_triton_is_left_out_where_it_could_not_compile(tmp_path):
         ("192.0.2.2", "192.0.2.1", "", None),
     ],
 )
-def test_gloo_avoids_loopback_across_nodes(own_name, rendezvous, as_others_see_it, expected):
+def test_gloo_avoids_loopback_across_nodes(host_address, rendezvous, as_others_see_it, expected):
     store = dist.HashStore()
     store.set("rendezvous/1", as_others_see_it)
     with (
         mock.patch.dict(os.environ, {"MASTER_ADDR": "first"}, clear=True),
         mock.patch(
-            "socket.gethostbyname", lambda host: rendezvous if host == "first" else own_name
+            "socket.gethostbyname", lambda host: rendezvous if host == "first" else host_address
         ),
         mock.patch.object(launch, "interface_towards", "towards {}".format),
     ):

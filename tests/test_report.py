@@ -1,3 +1,5 @@
+"""The HTML report, and the wording that it shares with the console."""
+
 import base64
 import csv
 import json
@@ -15,6 +17,7 @@ from finetune_app.core.files import write_record
 from finetune_app.core.run_folder import RunFolder
 from finetune_app.tasks.single_label import SingleLabel
 from finetune_app.tracking.recorder import Recorder
+from finetune_app.tracking.wording import describe_setup
 
 HOSTILE = ["<script>alert(1)<script>", '"><img src=x onerror=1>', "[bold]$x^{$\x1b[31m", "{{7*7}}"]
 
@@ -22,7 +25,9 @@ HOSTILE = ["<script>alert(1)<script>", '"><img src=x onerror=1>', "[bold]$x^{$\x
 class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
-        self.tags, self.sources, self.texts = set(), [], []
+        self.tags = set()
+        self.sources = []
+        self.texts = []
         self.feed(path.read_text("utf-8"))
         self.text = " ".join(self.texts)
 
@@ -57,9 +62,16 @@ def test_the_report_is_self_contained_and_names_stay_text(runs, capsys):
     assert "Training loss can lie above validation loss" in page.text
 
     console = capsys.readouterr().out
+    assert "Training on CPU: 1 process, fp32." in console
     assert "[bold]$x^{$" in console
     assert "[bold]$x^{$\\x1b[31m" in console
     assert "\x1b" not in console
+
+
+def test_the_setup_names_an_engine_only_where_one_wraps_the_model():
+    assert describe_setup("single", 1, "fp32") == "1 process, fp32"
+    assert describe_setup("fsdp2", 1, "fp32") == "1 process, FSDP2, fp32"
+    assert describe_setup("fsdp1", 2, "bf16") == "2 processes, FSDP1, bf16"
 
 
 def test_200_classes_get_a_map_and_a_list_in_place_of_a_grid(runs):
@@ -72,11 +84,13 @@ def test_200_classes_get_a_map_and_a_list_in_place_of_a_grid(runs):
 
 
 def test_several_runs_are_compared_and_a_killed_one_is_shown(runs):
-    finished, killed = runs.train("finished"), runs.train("killed", "run.max_steps=6")
+    finished = runs.train("finished")
+    killed = runs.train("killed", "run.max_steps=6")
     (killed.path / "summary.json").unlink()
     output = runs.folder / "both.html"
     assert main(["report", str(finished.path), str(killed.path), "--output", str(output)]) == 0
-    page, summary = Page(output), finished.summary
+    page = Page(output)
+    summary = finished.summary
     assert "2 runs compared" in page.texts
     assert f"{summary['validation']['accuracy']:.1%}" in page.texts
     assert f"{summary['seconds']:.1f} s" in page.texts
@@ -90,7 +104,8 @@ def test_each_task_shows_its_metrics_beside_a_guess(runs, task):
     run = runs.train(
         "run", *planted_set(runs.folder / "photos", task), "run.max_steps=2", report=True
     )
-    page, best = Page(run.path / "report.html"), run.summary["validation"]
+    page = Page(run.path / "report.html")
+    best = run.summary["validation"]
     metric = run.summary["select"]
     spell = "{:.4f}".format if task == "regression" else "{:.1%}".format
     assert spell(best[metric]) in page.texts
@@ -98,11 +113,8 @@ def test_each_task_shows_its_metrics_beside_a_guess(runs, task):
     assert "95% interval {} to {}".format(*map(spell, best["interval"][metric])) in page.texts
     if task != "regression":
         with (run.path / "thresholds.csv").open(encoding="utf-8") as file:
-            enough = [
-                r
-                for r in csv.DictReader(file)
-                if r["class"] == "'=red" and float(r["recall"]) >= 0.95
-            ]
+            rows = [row for row in csv.DictReader(file) if row["class"] == "'=red"]
+        enough = [row for row in rows if float(row["recall"]) >= 0.95]
         assert str(max(float(row["threshold"]) for row in enough)) in page.texts
 
 
@@ -126,7 +138,8 @@ def test_a_comparison_shows_what_differs_and_when_it_is_unfair(runs):
     runs.train("sweep/1", *data, "data.image_size=12")
     assert main(["report", str(runs.folder / "sweep")]) == 0
     page = Page(runs.folder / "sweep/report.html")
-    assert ("data.image_size" in page.texts, "seed" in page.texts) == (True, False)
+    assert "data.image_size" in page.texts
+    assert "seed" not in page.texts
     assert "different images" not in page.text
     runs.train("sweep/2", *data, "seed=1")  # which draws another split
     assert main(["report", str(runs.folder / "sweep")]) == 0
@@ -135,7 +148,8 @@ def test_a_comparison_shows_what_differs_and_when_it_is_unfair(runs):
 
 def _made_up_run(path, classes, **extra):
     """A finished run whose model takes every other class for the next."""
-    folder, task = RunFolder(path), SingleLabel([f"class {n}" for n in range(classes)])
+    folder = RunFolder(path)
+    task = SingleLabel([f"class {n}" for n in range(classes)])
     targets = np.arange(classes)
     table = np.stack([targets | 1, np.ones(classes), np.ones(classes)], 1)
     summary = {"status": "finished", "seconds": 1, "classes": task.classes, "test": None, **extra}
@@ -157,6 +171,19 @@ def test_decisions_are_shown_with_their_evidence(tmp_path):
     assert {*HOSTILE[:2], "0.1235", "dropped", "slow"} <= set(page.texts)
     for phrase in ("What next", "It gained most.", "optimistic", "right: class 0, class 2."):
         assert phrase in page.text
+
+
+@pytest.mark.parametrize(("shown", "words"), [(1, "disagree most"), (0, "disagree with none")])
+def test_doubtful_labels_are_ranked_and_not_counted(tmp_path, shown, words):
+    folder = _made_up_run(tmp_path, 4)
+    suspect = {"path": "a.png", "split": "train", "label": "x", "suggested": "y", "thumbnail": ""}
+    review = {"checked": 900, "suspect_count": 777 * shown, "suspects": [suspect] * shown}
+    write_record(folder.review, review)
+    assert main(["report", str(tmp_path)]) == 0
+    page = Page(folder.report)
+    assert words in page.text
+    assert page.texts.count("a.png") == shown
+    assert "777 " not in page.text
 
 
 def test_10000_classes_give_a_short_page(tmp_path):

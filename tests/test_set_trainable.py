@@ -34,12 +34,11 @@ def _wrap(model, wrapper, units, world, **options):
     if wrapper.startswith("ddp"):
         return DistributedDataParallel(model, static_graph="static" in wrapper, **options)
     if wrapper.startswith("fsdp1"):
+        sharding = "SHARD_GRAD_OP" if "grad_op" in wrapper else "FULL_SHARD"
         return fsdp.FullyShardedDataParallel(
             model,
             auto_wrap_policy=CustomPolicy(lambda module: module in units),
-            sharding_strategy=fsdp.ShardingStrategy[
-                "SHARD_GRAD_OP" if "grad_op" in wrapper else "FULL_SHARD"
-            ],
+            sharding_strategy=fsdp.ShardingStrategy[sharding],
             device_id=torch.device("cpu"),
             use_orig_params="flat" not in wrapper,
         )
@@ -49,12 +48,13 @@ def _wrap(model, wrapper, units, world, **options):
     return fsdp.fully_shard(model, mesh=mesh, **options)
 
 
-def _weight_error(world, wrapper, own_units, before_thaw, stock=False):
+def _weight_error(world, wrapper, unit_per_layer, before_thaw, stock=False):
+    """The largest difference from one process. `stock` thaws by `requires_grad_` alone."""
     reference = _layers()
     reference[:3].requires_grad_(False)
     plain = copy.deepcopy(reference)
     layers = list(plain)
-    model = _wrap(plain, wrapper, layers if own_units else layers[1::2], world)
+    model = _wrap(plain, wrapper, layers if unit_per_layer else layers[1::2], world)
     optimizers = [torch.optim.SGD(net.parameters(), lr=0.5) for net in (model, reference)]
     for trainable in SCHEDULE:
         batches = torch.randn(3, 2 * world.size, 5)
@@ -79,8 +79,10 @@ def _weight_error(world, wrapper, own_units, before_thaw, stock=False):
 
 def _all_errors(world, wrapper):
     layouts = [True] if "flat" in wrapper else [True, False]
-    # A static graph needs every forward pass to have its backward pass.
-    cases = itertools.product(layouts, BEFORE_THAW[: 2 if "static" in wrapper else 3])
+    before_thaw = BEFORE_THAW
+    if "static" in wrapper:  # a static graph needs every forward pass to have its backward pass
+        before_thaw = ["step", "no_grad"]
+    cases = itertools.product(layouts, before_thaw)
     return {case: _weight_error(world, wrapper, *case) for case in cases}
 
 

@@ -56,18 +56,23 @@ def test_a_bf16_step_with_a_frozen_trunk_sends_far_less(runs, two_ranks, engine)
     assert 0 < sent("default") < 0.35 * plain
 
 
+def _block():
+    return nn.Sequential(nn.Linear(61, 61), nn.BatchNorm1d(61), nn.LayerNorm(61))
+
+
 def _layers():
     torch.manual_seed(0)
-    block = lambda: nn.Sequential(nn.Linear(61, 61), nn.BatchNorm1d(61), nn.LayerNorm(61))  # noqa: E731
-    model = nn.Sequential(block(), block(), nn.Linear(61, 61))
+    model = nn.Sequential(_block(), _block(), nn.Linear(61, 61))
     for parameter in model.parameters():
         nn.init.normal_(parameter)
     return model
 
 
 def _outputs_and_bytes(world, engine):
-    plain, config = _layers(), EngineConfig()
-    network, inputs = copy.deepcopy(plain), torch.randn(4, 61)
+    config = EngineConfig()
+    plain = _layers()
+    network = copy.deepcopy(plain)
+    inputs = torch.randn(4, 61)
     rounded = rounded_by_autocast(network)
     model = wrap(network, [network[0], network[1]], Strategy(engine, world.size), config, world)
     wrapped = named_parameters(model)
@@ -86,7 +91,7 @@ def _outputs_and_bytes(world, engine):
 
 @on_linux
 @pytest.mark.parametrize("engine", FSDP)
-def test_gathering_in_16_bits_gives_autocasts_very_outputs(three_ranks, engine):
+def test_gathering_in_16_bits_gives_exactly_the_outputs_of_autocast(three_ranks, engine):
     for _, in_16_bits, in_32_bits in three_ranks.call(_outputs_and_bytes, engine):
         assert in_16_bits < 0.6 * in_32_bits
 
@@ -94,7 +99,8 @@ def test_gathering_in_16_bits_gives_autocasts_very_outputs(three_ranks, engine):
 class _Adapted(nn.Module):
     def __init__(self):
         super().__init__()
-        self.base, self.down = nn.Linear(200, 200), nn.Linear(200, 1, bias=False)
+        self.base = nn.Linear(200, 200)
+        self.down = nn.Linear(200, 1, bias=False)
         self.up = nn.Parameter(torch.ones(200))
 
     def forward(self, x):
@@ -103,13 +109,15 @@ class _Adapted(nn.Module):
 
 def _train_adapters(world):
     torch.manual_seed(0)
-    plain, batches = nn.Sequential(_Adapted(), _Adapted()), torch.randn(4, 4, 200)
+    plain = nn.Sequential(_Adapted(), _Adapted())
+    batches = torch.randn(4, 4, 200)
     network = copy.deepcopy(plain)
     adapters = [p for name, p in network.named_parameters() if "base" not in name]
     model = wrap(network, [network[0]], Strategy("fsdp1", 2), EngineConfig(), world, adapters)
     optimizers = [torch.optim.SGD(net.parameters(), 0.1) for net in (model, plain)]
     gradient_sizes = []
-    for patterns, batch in zip([["*.up", "*.down"]] * 2 + ["*"] * 2, batches, strict=True):
+    adapters_only = ["*.up", "*.down"]
+    for patterns, batch in zip([adapters_only, adapters_only, "*", "*"], batches, strict=True):
         for net, inputs in ((model, batch.chunk(2)[world.rank]), (plain, batch)):
             set_trainable(net, patterns)(inputs).square().mean().backward()
         gradients = [p.grad.untyped_storage() for p in model.parameters() if p.grad is not None]

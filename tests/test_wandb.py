@@ -15,15 +15,20 @@ from finetune_app.tracking.wandb_sink import event_row, results_row
 
 KEY = "0123456789abcdef" * 2 + "deadbeef"
 TRACKED = ("tracker=wandb", "train.log_every_steps=1")
+FOLDS = (*TRACKED, "data.folds=2")
 
 
 def _losses(rows, key="train/loss"):
     return [(row["step"], row[key]) for row in rows if key in row]
 
 
+def _run_record(folder):
+    return next(record.run for record in offline_records(folder) if record.HasField("run"))
+
+
 def _name_and_tags(folder):
-    opening = next(record.run for record in offline_records(folder) if record.HasField("run"))
-    return opening.display_name, list(opening.tags)
+    record = _run_record(folder)
+    return record.display_name, list(record.tags)
 
 
 def _assert_no_key_on_disk(runs):
@@ -37,16 +42,16 @@ def test_without_a_login_one_offline_run_holds_the_config_and_metrics(runs):
     [folder] = run.path.glob("wandb/offline-run-*")
     assert f"wandb sync {folder}" in runs.output
 
-    records, rows = list(offline_records(folder)), offline_rows(folder)
-    config = as_dict(next(record.run for record in records if record.HasField("run")).config.update)
+    records = list(offline_records(folder))
+    rows = offline_rows(folder)
+    config = as_dict(_run_record(folder).config.update)
     assert config["optim"]["lr"] == 0.01
     assert _losses(rows) == _losses(run.events("train"), "loss")
     assert _losses(rows, "validation/accuracy") == _losses(run.events("validation"), "accuracy")
     assert _losses(rows, "phase_start") == [(0, "phase 0"), (4, "phase 1"), (9, "phase 2")]
     last = [row for row in rows if "train/loss" in row][-1]
-    assert {key: last[f"lr/{key}"] for key in ("stem", "head")} == {
-        key: run.events("train")[-1]["lr"][key] for key in ("stem", "head")
-    }
+    for stage in ("stem", "head"):
+        assert last[f"lr/{stage}"] == run.events("train")[-1]["lr"][stage]
     assert last["trainable_parameters"] == run.summary["phases"][-1]["trainable_parameters"]
     assert rows[-1]["best/accuracy"] == run.summary["validation"]["accuracy"]
     assert rows[-1]["best/per_class.nrows"] == 3
@@ -84,8 +89,7 @@ def test_a_trial_of_the_sweep_file_logs_its_metric_to_the_agents_run(runs):
     agent = {"WANDB_SWEEP_ID": "sweep1", "WANDB_RUN_ID": "trial1"}
     assert runs.launch("run", *TRACKED, *fixed, *drawn, environment=agent) == [0]
     [folder] = runs.folder.glob("run/wandb/offline-run-*-trial1")
-    [opening, *_] = (record.run for record in offline_records(folder) if record.HasField("run"))
-    assert opening.sweep_id == "sweep1"
+    assert _run_record(folder).sweep_id == "sweep1"
     assert sweep["metric"]["name"] in offline_rows(folder)[-1]
 
 
@@ -151,7 +155,8 @@ def test_an_upload_that_never_ends_is_reported(runs, server):
 )
 def test_the_other_tasks_and_decisions_have_rows(runs, task, metric, table):
     run = runs.train("run", *planted_set(runs.folder / "photos", task), "run.max_steps=1")
-    validation, best = run.events("validation")[-1], run.summary["validation"]
+    validation = run.events("validation")[-1]
+    best = run.summary["validation"]
     scores = {f"validation/{key}": validation[key] for key in ("loss", *run.summary["metrics"])}
     assert {k: v for k, v in event_row(validation).items() if "validation" in k} == scores
 
@@ -159,15 +164,10 @@ def test_the_other_tasks_and_decisions_have_rows(runs, task, metric, table):
     decision = {"event": "decision", "step": 1, **words, "evidence": [{"a": 1}, {"a": "none"}]}
     assert event_row(decision)["decision/choice"] == "b"
     row = results_row(run.summary, [decision])
-    assert (row[f"best/{metric}"], row[f"best/{metric}_baseline"]) == (
-        best[metric],
-        best["baseline"][metric],
-    )
+    assert row[f"best/{metric}"] == best[metric]
+    assert row[f"best/{metric}_baseline"] == best["baseline"][metric]
     assert len(row[f"best/{table}"].data) == (31 if task == "regression" else 3)
     assert row["evidence"].get_column("a") == [1, "none"]
-
-
-FOLDS = (*TRACKED, "data.folds=2")
 
 
 def test_a_fold_whose_last_event_has_a_row_still_logs_its_results(runs):
