@@ -36,30 +36,36 @@ class Bench:
         weights: Sequence[Path] = (),
         deadline: float = math.inf,
     ) -> None:
-        self.devices, self.weights, self.deadline, self._folder = devices, weights, deadline, folder
+        self.devices = devices
+        self.weights = weights
+        self.deadline = deadline
+        self._folder = folder
         self.photos = folder / "photos"
         make_photos(self.photos / "train", {"blue": 20, "green": 16, "red": 12}, seed=0)
-        self.new = make_photos(self.photos / "val", {"blue": 5, "green": 4, "red": 4}, seed=1)
+        self.held_out = make_photos(self.photos / "val", {"blue": 5, "green": 4, "red": 4}, seed=1)
         self.runs = self._new_runs()
 
     def check(self, parts: Mapping[str, Part], wanted: Collection[str]) -> dict[str, Any]:
-        found: dict[str, dict[str, Any]] = {}
+        results: dict[str, dict[str, Any]] = {}
         for name, part in parts.items():
-            started, found[name] = time.monotonic(), {"status": "not_run"}
-            if name not in wanted or started > self.deadline:
-                continue
-            print(f"Checking {name}", file=sys.stderr, flush=True)
-            self.runs = self._new_runs()
-            try:
-                found[name] = {"status": "passed", **(part(self) or {})}
-            except Exception:  # the other parts are still worth having
-                found[name] = {"status": "failed", "error": traceback.format_exc()}
-            found[name]["seconds"] = round(time.monotonic() - started, 1)
-        bad = {
-            status: [name for name in parts if found[name]["status"] == status]
-            for status in ("failed", "not_run")
-        }
-        return {"passed": not any(bad.values()), **bad, "parts": found}
+            if name in wanted and time.monotonic() <= self.deadline:
+                print(f"Checking {name}", file=sys.stderr, flush=True)
+                results[name] = self._run_part(part)
+            else:
+                results[name] = {"status": "not_run"}
+        failed = [name for name in parts if results[name]["status"] == "failed"]
+        not_run = [name for name in parts if results[name]["status"] == "not_run"]
+        passed = not failed and not not_run
+        return {"passed": passed, "failed": failed, "not_run": not_run, "parts": results}
+
+    def _run_part(self, part: Part) -> dict[str, Any]:
+        started = time.monotonic()
+        self.runs = self._new_runs()
+        try:
+            result = {"status": "passed", **(part(self) or {})}
+        except Exception:  # the other parts are still worth having
+            result = {"status": "failed", "error": traceback.format_exc()}
+        return result | {"seconds": round(time.monotonic() - started, 1)}
 
     def _new_runs(self) -> Runs:
         return Runs(Path(tempfile.mkdtemp(dir=self._folder)), self.photos)
@@ -78,14 +84,17 @@ class Bench:
     def train_as_on_the_cpu(self, *overrides: str, engine: str = "single") -> tuple[Run, Run]:
         """Under SGD, which does not magnify rounding as Adam does. Returns both runs."""
         overrides = (FITTED_THEN_THAWED, "optim=sgd", "cache.trunk=true", *overrides)
-        found, expected = self.train(*overrides, engine=engine), self.runs.train("cpu", *overrides)
-        ours, start = found.final_weights(), load_file(expected.path / "start/model.safetensors")
-        for name, theirs in expected.final_weights().items():
-            off, moved = ((own - theirs).double().norm() for own in (ours[name], start[name]))
+        on_device = self.train(*overrides, engine=engine)
+        on_cpu = self.runs.train("cpu", *overrides)
+        weights = on_device.final_weights()
+        start = load_file(on_cpu.path / "start/model.safetensors")
+        for name, expected in on_cpu.final_weights().items():
+            off = (weights[name] - expected).double().norm()
+            moved = (start[name] - expected).double().norm()
             assert off <= 0.03 * moved + 1e-5, f"{name} is off by {off / moved:.0%} of its change"
-        losses = [run.summary["validation"]["loss"] for run in (found, expected)]
-        torch.testing.assert_close(*losses, rtol=0.01, atol=1e-3)
-        return found, expected
+        loss = on_device.summary["validation"]["loss"]
+        torch.testing.assert_close(loss, on_cpu.summary["validation"]["loss"], rtol=0.01, atol=1e-3)
+        return on_device, on_cpu
 
     def command(self, *words: object, uses_the_device: bool = True) -> str:
         """What `finetune-app` prints."""

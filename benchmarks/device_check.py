@@ -18,7 +18,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TextIO
 
-STARTED, SECONDS_IN_ALL = time.monotonic(), 460
+STARTED = time.monotonic()
+SECONDS_IN_ALL = 460
 REPOSITORY = Path(__file__).resolve().parents[1]
 
 sys.path[:0] = [str(REPOSITORY), str(REPOSITORY / "tests")]
@@ -51,11 +52,11 @@ def main(arguments: list[str], output: TextIO) -> int:
 
     deadline = STARTED + SECONDS_IN_ALL if kind == devices.GPU else math.inf
     with tempfile.TemporaryDirectory() as folder:
-        ranks, weights = devices.DeviceRanks(kind, folder), [w.resolve() for w in options.weights]
+        ranks = devices.DeviceRanks(kind, folder)
+        weights = [path.resolve() for path in options.weights]
         try:
-            result = Bench(ranks, Path(folder), weights, deadline).check(
-                parts, options.only or parts
-            )
+            bench = Bench(ranks, Path(folder), weights, deadline)
+            result = bench.check(parts, options.only or parts)
         finally:
             ranks.stop()
     name = torch.cuda.get_device_name() if kind == devices.GPU else kind
@@ -67,6 +68,6 @@ def main(arguments: list[str], output: TextIO) -> int:
 
 if __name__ == "__main__":
     # The runs talk on stdout, in other processes too.
-    own_stdout = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    real_stdout = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    sys.exit(main(sys.argv[1:], own_stdout))
+    sys.exit(main(sys.argv[1:], real_stdout))

@@ -23,7 +23,7 @@ from support import stand_in
 from support.stand_in import kernels
 
 from finetune_app.auto.candidate import Sample
-from finetune_app.auto.search import Search
+from finetune_app.auto.search import Search, search_model
 from finetune_app.cli.compose import compose
 from finetune_app.core.deadline import Deadline
 from finetune_app.core.hardware import peak_memory_bytes
@@ -59,7 +59,8 @@ def time_kernels() -> None:
 
 def host_ms(words: list[str], world: World) -> float:
     """Of the median step, with its feed."""
-    take_step, marks = TrainStep.run, []
+    take_step = TrainStep.run
+    marks = []
 
     def marked(*arguments: Any) -> Any:
         marks.append(time.process_time() - kernel_seconds[0])
@@ -80,11 +81,18 @@ def host_ms(words: list[str], world: World) -> float:
 def steps(data: list[str], world: World) -> None:
     for model, thawed in THAWED.items():
         words = [
-            *(*data, f"model.name={model}", "model.pretrained=false", "data.image_size=32"),
-            *(f"thaw.phases=[{{thaw:[{thawed}],steps:99}}]", "data.batch_size=4", "precision=fp32"),
-            *("data.decode=first", "train.validate_every_epochs=99"),
+            *data,
+            f"model.name={model}",
+            "model.pretrained=false",
+            "data.image_size=32",
+            "data.batch_size=4",
+            "data.decode=first",
+            f"thaw.phases=[{{thaw:[{thawed}],steps:99}}]",
+            "precision=fp32",
+            "train.validate_every_epochs=99",
         ]
-        cached, uncached = (host_ms([*words, f"cache.trunk={on}"], world) for on in (True, False))
+        cached = host_ms([*words, "cache.trunk=true"], world)
+        uncached = host_ms([*words, "cache.trunk=false"], world)
         print(f"{model}: {cached:.1f} ms from the cache, and {uncached:.1f} ms without")
 
 
@@ -92,12 +100,14 @@ def search(data: list[str], world: World) -> None:
     """Beside a sample that has grown to its limit, as when the candidates stay close."""
     config = compose([*data, "model=auto", f"search.models=[{SEARCHED}]", "data.image_size=448"])
     source = prepare.open_labelled_source(config, world)
-    (whole := Sample(source, Preprocessing(448), 1)).grow_to(len(source))
+    sample = Sample(source, Preprocessing(448), threads=1)
+    sample.grow_to(len(source))
 
-    with mock.patch.multiple(Search, _may_win=lambda *_: True, _settle_doubt=lambda _: False):
-        [choice] = Search(config, source, Deadline(None, time.time()), "fp32", world).run()
+    with mock.patch.multiple(Search, _may_win=lambda *_: True, _double_the_sample=lambda _: False):
+        result = search_model(config, source, Deadline(None, time.time()), "fp32", world)
+    candidates = result.decisions[0].evidence
     peak = peak_memory_bytes(torch.device("cpu")) / 1e9
-    print(f"{len(choice.evidence)} candidates and {len(whole.pixels):,} images: {peak:.2f} GB")
+    print(f"{len(candidates)} candidates and {sample.count:,} images: {peak:.2f} GB")
 
 
 def main() -> None:

@@ -10,6 +10,7 @@ import time
 from contextlib import suppress
 from dataclasses import fields
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,9 +25,11 @@ from support.runs import REPOSITORY, Run, assert_same_weights
 
 from finetune_app.core.config import ModelConfig
 
-MOST_WAITS_A_STEP, MOST_WAITS_A_VALIDATION = 0.1, 4
+MAX_WAITS_A_STEP = 0.1
+MAX_WAITS_A_VALIDATION = 4
 CLIPPED = "augment.views=1", "cache.trunk=true", "optim=sgd", "train.clip_norm=0.5"
 TIMM = "model._target_=null", "model.pretrained=false", "data.image_size=32"
+NUMBER = re.compile(r"(-?\d+\.\d+(?:e-?\d+)?|\d+e-\d+)")
 TOLERANCES = {"fp32": 1e-5, "fp16": 2e-3, "bf16": 1e-2}
 
 
@@ -57,13 +60,19 @@ def _assert_as_a_plain_loop(bench: Bench, run: Run) -> None:
 def waits(name: str, options: list[str], bench: Bench) -> dict[str, Any]:
     """How often the host waits for the device, with BatchNorm, clipping and a log of each step."""
     config = bench.runs.config(
-        *("run", f"engine={name}", "+model.batchnorm=true", "train.clip_norm=1"),
-        *("thaw.phases=[{thaw:[layer3,head],steps:24}]", "train.validate_every_epochs=3"),
-        *("train.log_every_steps=1", "cache.trunk=false", *options),
+        "run",
+        f"engine={name}",
+        "+model.batchnorm=true",
+        "thaw.phases=[{thaw:[layer3,head],steps:24}]",
+        "train.clip_norm=1",
+        "train.validate_every_epochs=3",
+        "train.log_every_steps=1",
+        "cache.trunk=false",
+        *options,
     )
     for step, validation in bench.devices.of(name).call(count_waits, config):
-        assert sum(step.values()) <= MOST_WAITS_A_STEP, step
-        assert sum(validation.values()) <= MOST_WAITS_A_VALIDATION, validation
+        assert sum(step.values()) <= MAX_WAITS_A_STEP, step
+        assert sum(validation.values()) <= MAX_WAITS_A_VALIDATION, validation
     return {"a_step": round(sum(step.values()), 3), "a_validation": sum(validation.values())}
 
 
@@ -72,7 +81,8 @@ def task(name: str, bench: Bench) -> None:
 
 
 def several_outputs(bench: Bench) -> None:
-    files, labels = sorted(bench.photos.glob("train/*/*")), bench.runs.folder / "labels.csv"
+    files = sorted(bench.photos.glob("train/*/*"))
+    labels = bench.runs.folder / "labels.csv"
     rows = [(file, file.parent.name, np.asarray(Image.open(file)).mean()) for file in files]
     with labels.open("w", newline="") as table:
         csv.writer(table).writerows([("file", "label", "level"), *rows])
@@ -89,7 +99,8 @@ def transformers_model(bench: Bench) -> None:
 
     sizes = {"hidden_size": 16, "intermediate_size": 24, "image_size": 16, "patch_size": 8}
     model = ViTModel(ViTConfig(num_hidden_layers=2, num_attention_heads=2, **sizes))
-    model.save_pretrained(folder := bench.runs.folder / "vit")
+    folder = bench.runs.folder / "vit"
+    model.save_pretrained(folder)
     bench.train_as_on_the_cpu("model=huggingface", "model._target_=null", f"model.name={folder}")
 
 
@@ -97,8 +108,13 @@ def search(bench: Bench) -> dict[str, Any]:
     """Its choices follow from timings, so only its model can be held to anything."""
     models = json.dumps(list(map(str, bench.weights or ["test_resnet", "test_vit"])))
     run = bench.train(
-        *("model=auto", "model._target_=null", f"model.pretrained={bool(bench.weights)}", FITTED),
-        *(f"search.models={models}", "search.image_sizes=[32,48]", "data.image_size=null"),
+        FITTED,
+        "model=auto",
+        "model._target_=null",
+        f"model.pretrained={bool(bench.weights)}",
+        f"search.models={models}",
+        "search.image_sizes=[32,48]",
+        "data.image_size=null",
         "data.batch_size=16",
     )
     assert not run.events("warning"), run.events("warning")
@@ -114,8 +130,10 @@ def planner(bench: Bench) -> None:
 
 
 def folds(bench: Bench) -> None:
-    runs = bench.train_as_on_the_cpu(f"data.root={bench.photos / 'train'}", "data.folds=2")
-    _assert_same_text(*((run.path / "out_of_fold.csv").read_text() for run in runs), 0.05)
+    words = f"data.root={bench.photos / 'train'}", "data.folds=2"
+    on_device, on_cpu = bench.train_as_on_the_cpu(*words)
+    table = "out_of_fold.csv"
+    _assert_same_text((on_device.path / table).read_text(), (on_cpu.path / table).read_text(), 0.05)
 
 
 def distillation(bench: Bench) -> None:
@@ -132,23 +150,32 @@ def train(bench: Bench) -> None:
 
 
 def printing(name: str, options: list[str], bench: Bench) -> None:
-    words = name, bench.model, bench.new, "--precision=fp32", *options
+    words = name, bench.model, bench.held_out, "--precision=fp32", *options
     _assert_same_text(bench.command(*words), bench.command_on_the_cpu(*words), 1e-3)
 
 
 def embed(bench: Bench) -> None:
-    words = "embed", bench.model, bench.new, "--precision=fp32", "--output"
-    bench.command(*words, found := bench.runs.folder / "device.npz")
-    bench.command_on_the_cpu(*words, expected := bench.runs.folder / "cpu.npz")
-    np.testing.assert_allclose(*(np.load(f)["embeddings"] for f in (found, expected)), atol=1e-4)
+    words = "embed", bench.model, bench.held_out, "--precision=fp32", "--output"
+    on_device = bench.runs.folder / "device.npz"
+    on_cpu = bench.runs.folder / "cpu.npz"
+    bench.command(*words, on_device)
+    bench.command_on_the_cpu(*words, on_cpu)
+    expected = np.load(on_cpu)["embeddings"]
+    np.testing.assert_allclose(np.load(on_device)["embeddings"], expected, atol=1e-4)
 
 
 def explain(bench: Bench) -> None:
-    words = "explain", bench.model, next(bench.new.glob("*/*")), "--output"
-    bench.command(*words, found := bench.runs.folder / "device")
-    bench.command_on_the_cpu(*words, expected := bench.runs.folder / "cpu")
-    first, second = (np.asarray(Image.open(*f.iterdir()), float) for f in (found, expected))
-    assert np.abs(first - second).mean() < 1
+    words = "explain", bench.model, next(bench.held_out.glob("*/*")), "--output"
+    bench.command(*words, bench.runs.folder / "device")
+    bench.command_on_the_cpu(*words, bench.runs.folder / "cpu")
+    on_device = _only_picture(bench.runs.folder / "device")
+    on_cpu = _only_picture(bench.runs.folder / "cpu")
+    assert np.abs(on_device - on_cpu).mean() < 1
+
+
+def _only_picture(folder: Path) -> np.ndarray:
+    [file] = folder.iterdir()
+    return np.asarray(Image.open(file), float)
 
 
 def suggest(bench: Bench) -> None:
@@ -161,22 +188,29 @@ def suggest(bench: Bench) -> None:
 
 def on_the_host(name: str, expected: str, bench: Bench) -> None:
     """A command that runs no model on the device must still work beside one."""
-    words = [bench.model, "--output", bench.runs.folder / "output"]
-    words = bench.runs.overrides(None) if name == "plan" else words
+    if name == "plan":
+        words = bench.runs.overrides(None)
+    else:
+        words = [bench.model, "--output", bench.runs.folder / "output"]
     assert expected in bench.command(name, *words, uses_the_device=False)
 
 
-def _assert_same_text(found: str, expected: str, tolerance: float) -> None:
-    ours, theirs = (re.split(r"(-?\d+\.\d+(?:e-?\d+)?|\d+e-\d+)", t) for t in (found, expected))
-    assert len(ours) > 1
-    assert ours[::2] == theirs[::2]
-    np.testing.assert_allclose(*(np.array(t[1::2], float) for t in (ours, theirs)), atol=tolerance)
+def _assert_same_text(text: str, expected: str, tolerance: float) -> None:
+    """The words must be equal, and the numbers between them close."""
+    pieces = NUMBER.split(text)
+    expected_pieces = NUMBER.split(expected)
+    assert len(pieces) > 1
+    assert pieces[::2] == expected_pieces[::2]
+    numbers = np.array(pieces[1::2], float)
+    np.testing.assert_allclose(numbers, np.array(expected_pieces[1::2], float), atol=tolerance)
 
 
 def timing(family: str, cached: bool, bench: Bench) -> dict[str, float]:
     model = (MODELS if bench.devices.kind == GPU else SMALL_MODELS)[family]
-    folders = bench.runs.folder, bench.photos.with_name(f"noise-{model.side}")
-    return bench.devices.one.call(time_against_other_loops, model, cached, *folders)[0]
+    noise = bench.photos.with_name(f"noise-{model.side}")
+    return bench.devices.one.call(
+        time_against_other_loops, model, cached, bench.runs.folder, noise
+    )[0]
 
 
 def gpu_tests(bench: Bench) -> dict[str, str]:

@@ -61,24 +61,34 @@ def time_against_other_loops(
     _make_noise(photos, 5 * model.batch, model.side)
     thaw = f"{model.top},head" if cached else "all"
     words = [
-        *("data=folder", f"data.root={photos}", f"data.image_size={model.side}", "tracker=none"),
-        *(f"data.batch_size={batch}", f"model.name={model.name}", "model.pretrained=false"),
-        *(f"thaw.phases=[{{thaw:[{thaw}],steps:1000}}]", f"cache.trunk={cached}"),
-        *(f"run.dir={folder / 'run'}", f"cache.dir={folder / 'cache'}"),
+        "data=folder",
+        f"data.root={photos}",
+        f"data.image_size={model.side}",
+        f"data.batch_size={batch}",
+        f"model.name={model.name}",
+        "model.pretrained=false",
+        f"thaw.phases=[{{thaw:[{thaw}],steps:1000}}]",
+        f"cache.trunk={cached}",
+        f"cache.dir={folder / 'cache'}",
+        f"run.dir={folder / 'run'}",
         "train.validate_every_epochs=1000",
+        "tracker=none",
     ]
     loops = {
         "ms": partial(_ours, compose(words), world),
         "bare_ms": partial(_bare, model, batch, cached, world),
-    } | ({} if cached else {"timm_ms": partial(_timms, model, batch, photos, world)})
-    found = {name: 1000 * _seconds_a_step(model, world.device, loops[name]) for name in loops}
-    found["ratio"] = found["ms"] / found["bare_ms"]
-    return {"batch": batch} | {key: round(value, 3) for key, value in found.items()}
+    }
+    if not cached:
+        loops["timm_ms"] = partial(_timms, model, batch, photos, world)
+    figures = {name: 1000 * _seconds_a_step(model, world.device, loops[name]) for name in loops}
+    figures["ratio"] = figures["ms"] / figures["bare_ms"]
+    return {"batch": batch} | {key: round(value, 3) for key, value in figures.items()}
 
 
 def _seconds_a_step(model: Model, device: torch.device, loop: Callable[[Tick], None]) -> float:
     """The loop calls its argument before each step. Only the two ends wait for the GPU."""
-    steps, times = 0, []
+    steps = 0
+    times = []
 
     def tick() -> None:
         nonlocal steps
@@ -118,9 +128,12 @@ def _bare(model: Model, batch: int, cached: bool, world: World, tick: Tick) -> N
 def _timms(model: Model, batch: int, photos: Path, world: World, tick: Tick) -> None:
     """Its loader decodes and augments in worker processes, as its train.py does."""
     network = _network(model).to(world.device, memory_format=torch.channels_last)
-    optimizer, loss = create_optimizer_v2(network, "adamw", 1e-4), LabelSmoothingCrossEntropy()
+    optimizer = create_optimizer_v2(network, "adamw", 1e-4)
+    criterion = LabelSmoothingCrossEntropy()
     loader = create_loader(
-        *(ImageDataset(str(photos)), (3, model.side, model.side), batch),
+        ImageDataset(str(photos)),
+        input_size=(3, model.side, model.side),
+        batch_size=batch,
         is_training=True,
         device=world.device,
         num_workers=min(8, hardware.cores_per_rank(world) - 1),
@@ -131,8 +144,9 @@ def _timms(model: Model, batch: int, photos: Path, world: World, tick: Tick) -> 
         for images, labels in loader:
             tick()
             with hardware.autocast(world.device, precision):
-                found = loss(network(images.contiguous(memory_format=torch.channels_last)), labels)
-            found.backward()
+                logits = network(images.contiguous(memory_format=torch.channels_last))
+                loss = criterion(logits, labels)
+            loss.backward()
             optimizer.step()
             optimizer.zero_grad()
 
@@ -154,8 +168,11 @@ class _ClassToken(nn.Module):
 
 
 def _make_noise(root: Path, count: int, side: int) -> None:
-    random, shape = np.random.default_rng(0), (side * 8 // 7, side * 8 // 7, 3)
-    for index in range(0 if root.exists() else count):
+    if root.exists():
+        return
+    random = np.random.default_rng(0)
+    shape = (side * 8 // 7, side * 8 // 7, 3)
+    for index in range(count):
         path = root / f"class{index % CLASSES}" / f"{index}.jpg"
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(random.integers(0, 256, shape, np.uint8)).save(path)

@@ -3,7 +3,8 @@
 import json
 import os
 import signal
-from dataclasses import dataclass, field
+import time
+from dataclasses import dataclass, field, replace
 from functools import partial
 from math import nan
 
@@ -14,6 +15,7 @@ from finetune_app.auto.planner import AutoPlanner, BudgetPlanner
 from finetune_app.auto.trials import Trials
 from finetune_app.cli.compose import compose
 from finetune_app.core.config import PhaseConfig, ThawConfig
+from finetune_app.core.deadline import Deadline
 from finetune_app.core.errors import UserError
 from finetune_app.core.run_folder import RunFolder
 from finetune_app.models.build import new_backbone
@@ -43,9 +45,8 @@ class Machine:
         return self.seconds
 
     def seconds_for(self, schedule):
-        ahead = list(zip(schedule.phases, schedule.spans(), strict=True))[
-            len(self.progress.phases) :
-        ]
+        begun = len(self.progress.phases)
+        ahead = zip(schedule.phases[begun:], schedule.spans()[begun:], strict=True)
         return 5 + sum(len(span) * len(phase.groups) for phase, span in ahead)
 
     def loss_after(self, schedule):
@@ -54,7 +55,8 @@ class Machine:
     def follow(self, planner, phases, losses=()):
         """The phases that the planner leads to, given the loss after each."""
         schedule = Schedule(ThawConfig(), phases, self.optim, STAGES, ["head.weight"], 50)
-        progress, losses = self.progress, iter(losses)
+        progress = self.progress
+        losses = iter(losses)
         while True:
             begun = len(progress.phases)
             for decision in planner.decide(schedule, progress):
@@ -64,7 +66,8 @@ class Machine:
                 return schedule.phase_configs
             self.seconds -= self.seconds_for(schedule.revised(begun + 1, [])) - 5
             record = schedule.open_record(schedule.phases[begun], progress.step)
-            record.steps, record.loss = len(schedule.spans()[begun]), next(losses, 0.1)
+            record.steps = len(schedule.spans()[begun])
+            record.loss = next(losses, 0.1)
             progress.phases.append(record)
             progress.step += record.steps
 
@@ -77,7 +80,8 @@ def _auto(machine, losses, budget=True, batch_statistics=False):
 
 @pytest.mark.parametrize("seconds", [60, 300, 1000, 5000, 40_000])
 def test_auto_uses_its_budget_and_no_more(seconds):
-    _auto(machine := Machine(seconds), [1, 0.9, 0.8])
+    machine = Machine(seconds)
+    _auto(machine, [1, 0.9, 0.8])
     assert 0 <= machine.seconds <= 0.1 * seconds + 15
 
 
@@ -108,7 +112,8 @@ def test_batch_statistics_raise_adams_rate_for_the_body_and_spare_the_first_laye
 )
 def test_which_bodies_use_batch_statistics(runs, overrides, expected):
     config = runs.config("run", *TIMM, "data.image_size=32", *overrides)
-    backbone, update = new_backbone(config, "ab"), config.train.update_batchnorm
+    backbone = new_backbone(config, "ab")
+    update = config.train.update_batchnorm
     assert body_uses_batch_statistics(backbone.layout.stages, backbone.probe, update) == expected
 
 
@@ -140,6 +145,14 @@ def test_a_fixed_schedule_shrinks_evenly_or_is_refused():
         lengths(6)
 
 
+def test_a_folds_deadline_shares_the_rates_and_not_the_reserve():
+    deadline = Deadline(10, time.time())
+    fold = replace(deadline)
+    fold.reserve = 60
+    fold.rates.read = 0.5
+    assert (deadline.reserve, deadline.rates.read) == (0, 0.5)
+
+
 def _auto_overrides(*extra):
     auto = "thaw.phases=[{thaw:[head],solve:auto,steps:1}]"
     model = ("+model.batchnorm=true", "+model.dropout=0.1")
@@ -164,11 +177,13 @@ def _decisions(run):
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_killed_search_keeps_its_decisions_and_its_config_repeats_it(runs, two_ranks, ranks):
-    overrides, on = _auto_overrides("run.max_steps=75"), two_ranks if ranks == 2 else None
+    overrides = _auto_overrides("run.max_steps=75")
+    on = two_ranks if ranks == 2 else None
     run = Run(runs.folder / "run")
     killed = runs.launch("run", *overrides, ranks=ranks, prepare=_die_in_the_first_thaw)
     assert -signal.SIGKILL in killed
-    stored, shown = json.loads((run.path / "decisions.json").read_text()), _decisions(run)
+    stored = json.loads((run.path / "decisions.json").read_text())
+    shown = _decisions(run)
     assert len(shown) >= 2
 
     runs.train("run", *overrides, on=on, patches=[(f"{TRIALS}.loss_after", None)])
@@ -228,7 +243,8 @@ def test_a_directly_fitted_head_is_the_same_on_every_engine(runs, two_ranks, eng
 
 @pytest.mark.parametrize("engine", ["single", "fsdp1", "fsdp2", "ddp"])
 def test_a_thaw_starts_from_the_fitted_head_scaled_down(runs, two_ranks, engine):
-    head, on = "{thaw:[head],solve:true,steps:1}", None if engine == "single" else two_ranks
+    head = "{thaw:[head],solve:true,steps:1}"
+    on = None if engine == "single" else two_ranks
     common = f"engine={engine}", "optim.lr=1e-12"
     fitted = runs.train("fitted", f"thaw.phases=[{head}]", *common, on=on).final_weights()
     phases = f"thaw.phases=[{head},{{thaw:[layer3],steps:1}},{{thaw:[layer2],steps:1}}]"

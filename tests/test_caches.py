@@ -16,7 +16,10 @@ from finetune_app.data import store
 from finetune_app.train.trunk_cache import TrunkCache
 
 SAME_VIEWS = (
-    *("augment.views=2", "+model.batchnorm=true", "+model.dropout=0.2", "optim=sgd"),
+    "augment.views=2",
+    "+model.batchnorm=true",
+    "+model.dropout=0.2",
+    "optim=sgd",
     "thaw.phases=[{thaw:[head],steps:8},{thaw:[layer3],steps:9},{thaw:[layer2],steps:8},"
     "{freeze:[layer2,layer3],steps:8}]",
 )
@@ -45,7 +48,8 @@ def test_cached_and_uncached_training_agree_on_the_same_views(runs, two_ranks, e
 
 
 def test_a_cached_phase_never_runs_its_trunk_for_a_step(runs):
-    trained_on, forward = Counter(), Block.forward
+    trained_on = Counter()
+    forward = Block.forward
 
     def counting(self, inputs):
         trained_on[torch.is_grad_enabled() and len(inputs) == 12] += 1
@@ -60,7 +64,8 @@ def test_a_cached_phase_never_runs_its_trunk_for_a_step(runs):
 
 
 def _images_through_trunk(runs, name, *overrides):
-    counts, run = Counter(), TrunkCache.activations
+    counts = Counter()
+    run = TrunkCache.activations
 
     def counting(self, inputs, start, stop, precision):
         if len(inputs) > 1:  # one image only shows the shape

@@ -42,13 +42,17 @@ def _cuts(config, scratch):
 def test_every_boundary_is_a_cut_and_the_parts_add_up(tmp_path, library, name, args):
     model, cuts = _cuts(ModelConfig(library, name, pretrained=False, args=args), tmp_path)
     assert [getattr(cut, "frozen_stages", cut) for cut in cuts] == list(range(1, len(cuts) + 1))
-    network, images = Network(model), torch.randn(3, 3, 32, 32)
+    network = Network(model)
+    images = torch.randn(3, 3, 32, 32)
     with torch.no_grad():
-        expected, activations = model(images), images
+        expected = model(images)
+        activations = images
         for start, stop in zip([None, *cuts], cuts, strict=False):
-            network.start, network.stop = start, stop
+            network.start = start
+            network.stop = stop
             activations = network(activations)
-            network.start, network.stop = stop, None
+            network.start = stop
+            network.stop = None
             torch.testing.assert_close(network(activations.clone()), expected)
 
 
@@ -68,7 +72,8 @@ def test_no_cut_lies_above_a_tied_or_sometimes_skipped_layer(tmp_path):
 
 def test_a_pass_from_a_cut_makes_its_placeholders_only_once(tmp_path):
     model, cuts = _cuts(ModelConfig(_target_="support.nets.Net"), tmp_path)
-    network, activations = Network(model), torch.randn(3, 5, 16, 16)
+    network = Network(model)
+    activations = torch.randn(3, 5, 16, 16)
     network.start = cuts[2]
     first = network(activations)
     with torch.profiler.profile() as profile:

@@ -19,7 +19,8 @@ needs_the_stand_in = pytest.mark.skipif(bool(why_missing(STAND_IN)), reason="nee
 
 
 def _check(*arguments):
-    status = import_module("device_check").main(["--stand-in", *arguments], output := io.StringIO())
+    output = io.StringIO()
+    status = import_module("device_check").main(["--stand-in", *arguments], output)
     return status, json.loads(output.getvalue())
 
 
@@ -52,7 +53,8 @@ def _plant(_world, fault):
 )
 def test_a_planted_fault_fails_its_part_and_a_skipped_part_is_named(monkeypatch, fault, part, sign):
     def planted(*arguments):
-        (ranks := DeviceRanks(*arguments)).one.call(_plant, fault)
+        ranks = DeviceRanks(*arguments)
+        ranks.one.call(_plant, fault)
         return ranks
 
     monkeypatch.setattr("support.devices.DeviceRanks", planted)

@@ -181,11 +181,11 @@ def _decision(world, config):
     return plans
 
 
-def test_a_cheap_trunk_is_cached_only_if_its_activations_stay_on_the_device(runs, devices):
+def test_large_activations_are_cached_only_if_they_stay_on_the_device(runs, devices):
     config = runs.config("run", "thaw.phases=[{thaw:[layer3,head],epochs:2}]")
     fitting, too_large = devices.one.call(_decision, config)[0]
     assert (fitting.cached_stages, too_large.cached_stages) == (3, 0)
-    assert "computes it faster" in too_large.why
+    assert "would not fit on the GPU" in too_large.why
 
 
 @pytest.mark.parametrize("option", ["train.sync_batchnorm=true", "engine.compile=true"])

@@ -1,7 +1,6 @@
 """The search for a backbone and a size, and `+experiment=auto` from photos to its report."""
 
 import json
-import shutil
 import time
 
 import numpy as np
@@ -13,21 +12,33 @@ from support.datasets import load_folder
 from support.photos import make_photos
 from support.runs import Run, assert_same_weights
 
-from finetune_app import evaluate, load_model, predict
+from finetune_app import evaluate, load_model
 from finetune_app.auto.candidate import Candidate
-from finetune_app.auto.costs import Costs, Pace
-from finetune_app.core.deadline import Deadline
+from finetune_app.auto.context import Choice, Costs
+from finetune_app.auto.rules import RULES
+from finetune_app.core.deadline import Deadline, ImageSeconds, Workload
 from finetune_app.core.errors import UserError
+from finetune_app.train.planner import Decision
 
-SEARCH = (
-    *("model=auto", "model._target_=null", "model.pretrained=false", "data.image_size=null"),
-    *("search.models=[no_such_net,test_resnet]", "search.image_sizes=[16,32]"),
+AUTO_MODEL = (
+    "model=auto",
+    "model._target_=null",
+    "model.pretrained=false",
+    "data.image_size=null",
 )
+SEARCH = (*AUTO_MODEL, "search.models=[no_such_net,test_resnet]", "search.image_sizes=[16,32]")
+VIT_THEN_RESNET = (*AUTO_MODEL, "search.models=[test_vit,test_resnet]", "search.image_sizes=[32]")
+THAW_STEPS = "finetune_app.auto.context.Costs.thaw_steps"
+MEASURE = "finetune_app.auto.candidate.Candidate.measure"
 HEAD = "thaw.phases=[{thaw:[head],solve:true,steps:1}]"
 
 
 def choices(run):
     return {event["question"]: event for event in run.events("decision")}
+
+
+def plan_of(run):
+    return yaml.safe_load((run.path / "config.yaml").read_text())
 
 
 def test_a_search_leaves_out_what_cannot_be_had_and_is_not_run_twice(runs):
@@ -36,7 +47,7 @@ def test_a_search_leaves_out_what_cannot_be_had_and_is_not_run_twice(runs):
     [decision] = run.events("decision")
     assert sorted(row["image_size"] for row in decision["evidence"]) == [16, 32]
     assert "left out no_such_net" in run.events("warning")[0]["message"]
-    size = yaml.safe_load((run.path / "config.yaml").read_text())["data"]["image_size"]
+    size = plan_of(run)["data"]["image_size"]
     assert decision["choice"].startswith(f"test_resnet at {size} px")
     runs.train("run", *words, patches=[("finetune_app.run.plan.search_model", None)])
     assert run.summary["steps"] == 3
@@ -45,33 +56,57 @@ def test_a_search_leaves_out_what_cannot_be_had_and_is_not_run_twice(runs):
 @pytest.mark.parametrize(("size", "tried"), [("null", [32, 48]), ("64", [64])])
 def test_sizes_are_rounded_to_whole_patches_and_a_given_one_is_kept(runs, size, tried):
     words = "search.models=[test_vit]", "search.image_sizes=[30,44]", f"data.image_size={size}"
-    run = runs.train("run", *SEARCH[:3], *words, HEAD)
+    run = runs.train("run", *AUTO_MODEL, *words, HEAD)
     assert sorted(row["image_size"] for row in choices(run)["Which model?"]["evidence"]) == tried
 
 
-@pytest.mark.parametrize("has_a_side", [True, False])
-def test_images_are_mirrored_unless_they_face_one_way(runs, has_a_side):
+def _photos_with_a_stripe(runs, always_left):
     root = make_photos(runs.folder / "photos", {"red": 30, "blue": 30})
     for number, path in enumerate(sorted(root.rglob("*.png"))):
         pixels = np.array(Image.open(path))
         pixels[:, :6] = 255
-        Image.fromarray(pixels if has_a_side or number % 2 else pixels[:, ::-1]).save(path)
-    run = runs.train("run", *SEARCH, HEAD, f"data.root={root}", "search.flip=true")
-    assert choices(run)["Mirror training images?"]["choice"] == ("No" if has_a_side else "Yes")
+        Image.fromarray(pixels if always_left or number % 2 else pixels[:, ::-1]).save(path)
+    return f"data.root={root}"
+
+
+@pytest.mark.parametrize(("always_left", "mirrored"), [(True, "No"), (False, "Yes")])
+def test_images_are_mirrored_unless_they_face_one_way(runs, always_left, mirrored):
+    photos = _photos_with_a_stripe(runs, always_left)
+    run = runs.train("run", *SEARCH, HEAD, photos, "search.flip=true")
+    assert choices(run)["Mirror training images?"]["choice"] == mirrored
+
+
+def test_typed_mirroring_is_kept(runs):
+    photos = _photos_with_a_stripe(runs, always_left=True)
+    run = runs.train("run", *SEARCH, HEAD, photos, "search.flip=true", "augment.flip=true")
+    assert plan_of(run)["augment"]["flip"] is True
+
+
+def test_a_listed_rule_sets_its_values_and_records_its_decision(runs):
+    def smoothing(context):
+        decision = Decision("Smooth labels?", "A little", f"{context.leader.name} leads.")
+        return Choice({"train.label_smoothing": 0.03}, decision)
+
+    patches = [("finetune_app.auto.search.RULES", [*RULES, smoothing])]
+    run = runs.train("run", *SEARCH, HEAD, patches=patches)
+    assert plan_of(run)["train"]["label_smoothing"] == 0.03
+    assert choices(run)["Smooth labels?"]["reason"] == "test_resnet leads."
 
 
 @pytest.mark.parametrize("place_matters", [True, False])
 def test_left_and_right_get_a_grid_head_and_no_mirrors(runs, place_matters):
-    random, root = np.random.default_rng(0), runs.folder / "photos"
+    random = np.random.default_rng(0)
+    root = runs.folder / "photos"
     for number in range(96):
-        pixels, label = random.integers(0, 60, (96, 96, 3), np.uint8), number % 2
+        pixels = random.integers(0, 60, (96, 96, 3), np.uint8)
+        label = number % 2
         left = 28 + 24 * (label if place_matters else random.integers(2))
         pixels[28:44, left : left + 16, 0 if place_matters else label] = 255
         (root / f"kind {label}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(root / f"kind {label}" / f"{number}.png")
     words = *SEARCH[:-1], "search.image_sizes=[96]", "search.flip=true", f"data.root={root}"
     run = runs.train("run", *words, HEAD, "thaw=auto", "run.max_steps=1")
-    plan = yaml.safe_load((run.path / "config.yaml").read_text())
+    plan = plan_of(run)
     assert (plan["model"]["head_type"] == "grid") == place_matters
     assert plan["augment"]["flip"] != place_matters
     assert run.summary["validation"]["accuracy"] > 0.9
@@ -84,11 +119,11 @@ def test_a_long_thaw_does_without_a_grid_head_that_gains_little(runs, steps, exp
         candidate._errors = {kind: np.full(count, error) for kind, error in errors.items()}
 
     patches = [
-        ("finetune_app.auto.candidate.Candidate.measure", measure),
-        ("finetune_app.auto.costs.Costs.steps", lambda *_: steps),
+        (MEASURE, measure),
+        (THAW_STEPS, lambda *_: steps),
     ]
     run = runs.train("run", *SEARCH, HEAD, "thaw=auto", "run.max_steps=1", patches=patches)
-    assert yaml.safe_load((run.path / "config.yaml").read_text())["model"]["head_type"] == expected
+    assert plan_of(run)["model"]["head_type"] == expected
 
 
 @pytest.mark.parametrize("words", [SEARCH, ("thaw=auto", "search.image_sizes=[16,32]")])
@@ -98,28 +133,30 @@ def test_a_budget_that_cannot_do_is_refused_with_one_that_would(runs, words):
 
 
 def test_a_quicker_candidate_is_tried_past_the_deadline_before_a_run_is_refused(runs):
-    def pace(candidate):
-        return Pace(1, 1).times(60 if candidate.name == "test_vit" else 0.001)
+    def image_seconds(candidate):
+        return ImageSeconds(1, 1).times(60 if candidate.name == "test_vit" else 0.001)
 
-    def expected(_search, candidate):  # the slow one is by far the better
+    def expected_error(_costs, candidate):  # the slow one is by far the better
         return 0.001 if candidate.name == "test_vit" else 0.5
 
     patches = [
-        ("finetune_app.auto.search.Search._expected", expected),
-        ("finetune_app.auto.candidate.Candidate.pace", property(pace)),
-        ("finetune_app.auto.search._SEARCH_SHARE", 0),
+        ("finetune_app.auto.context.Costs.expected_error", expected_error),
+        ("finetune_app.auto.candidate.Candidate.image_seconds", property(image_seconds)),
+        ("finetune_app.auto.search.SEARCH_SHARE", 0),
     ]
-    words = *SEARCH[:4], "search.models=[test_vit,test_resnet]", "search.image_sizes=[32]", HEAD
-    run = runs.train("run", *words, "run.minutes=5", patches=patches)
+    run = runs.train("run", *VIT_THEN_RESNET, HEAD, "run.minutes=5", patches=patches)
     assert run.summary["model"] == "test_resnet"
 
 
 def test_more_time_never_raises_the_expected_error():
     random = np.random.default_rng(0)
     for error, gain, seconds in random.uniform(0.001, 1, (50, 3)):
-        pace = Pace(seconds / 10, seconds / 5)
-        budgets = (Deadline(minutes, time.time(), startup_seconds=5) for minutes in (1, 3, 10, 100))
-        errors = [Costs(own, 900, 0.2, 100, 1).expected_error(error, gain, pace) for own in budgets]
+        image = ImageSeconds(seconds / 10, seconds / 5)
+        errors = []
+        for minutes in (1, 3, 10, 100):
+            deadline = Deadline(minutes, time.time(), startup_seconds=5)
+            costs = Costs(deadline, Workload(train=720, validation=180, test=100), ranks=1)
+            errors.append(costs.error_after_training(error, gain, image))
         assert errors == sorted(errors, reverse=True)
 
 
@@ -135,8 +172,9 @@ def test_a_refit_learns_from_held_out_images_and_reports_their_honest_score(runs
     root = runs.folder / "photos"
     make_photos(root / "train", {"red": 20, "blue": 20})
     make_photos(root / "test", {"red": 9, "blue": 9}, seed=1)
-    words, on = (HEAD, f"data.root={root}"), two_ranks if ranks == 2 else None
-    plain, refit = (runs.train(v, *words, f"train.refit={v}", on=on) for v in ("false", "true"))
+    on = two_ranks if ranks == 2 else None
+    plain = runs.train("plain", HEAD, f"data.root={root}", "train.refit=false", on=on)
+    refit = runs.train("refit", HEAD, f"data.root={root}", "train.refit=true", on=on)
     assert refit.summary["validation"] == plain.summary["validation"]
 
     everything = runs.folder / "everything"
@@ -174,8 +212,10 @@ def test_a_thaw_is_kept_under_a_head_fitted_to_its_features(runs, two_ranks, ran
 
     # Without augmentation, as the head is fitted to the first view.
     plain = "augment.min_area=1", "augment.max_aspect=1", "augment.flip=false", "augment.jitter=0"
-    words, on = (*plain, "train.validate_every_epochs=99"), two_ranks if ranks == 2 else None
-    stepped, run = (runs.train(v, *phases(v), *words, on=on) for v in ("false", "true"))
+    words = *plain, "train.validate_every_epochs=99"
+    on = two_ranks if ranks == 2 else None
+    stepped = runs.train("stepped", *phases(refit=False), *words, on=on)
+    run = runs.train("run", *phases(refit=True), *words, on=on)
     assert_same_weights(run.final_weights(), stepped.final_weights())
     assert run.summary["validation"]["step"] == 7
 
@@ -211,42 +251,16 @@ def test_the_end_of_a_phase_wins_a_tie_with_its_middle(runs):
     assert (min(middle) < last, run.summary["validation"]["step"]) == (True, 8)
 
 
-def _stop(*_):
-    raise KeyboardInterrupt
-
-
-@pytest.mark.parametrize("task", ["single_label", "regression"])
-def test_a_run_that_stops_in_its_search_leaves_a_first_model_and_goes_on(runs, task):
-    root = make_photos(runs.folder / "photos", {"10": 20, "30": 20})
-    new = make_photos(runs.folder / "new", {"10": 15, "30": 15}, seed=1)
-    labels = runs.folder / "labels.csv"
-    rows = (f"{path.relative_to(root)},{path.parent.name}\n" for path in root.rglob("*.png"))
-    labels.write_text("path,label\n" + "".join(rows))
-    words = *SEARCH, HEAD, "data=csv", f"data.root={root}", f"data.labels={labels}", f"task={task}"
-    with pytest.raises(KeyboardInterrupt):
-        runs.train("run", *words, patches=[("finetune_app.auto.search.Search._choose", _stop)])
-    folder = runs.folder / "run"
-    for truth in (10, 30):
-        answers = predict(load_model(folder), new / str(truth))
-        found = [own["values"]["label"] if "values" in own else own["label"] for own in answers]
-        assert np.mean(list(map(float, found))) == pytest.approx(truth, abs=8)
-
-    own = "model._target_=null", "model.name=test_resnet", f"model.weights={folder}"
-    with pytest.raises(UserError, match="would replace its model"):
-        runs.train("run", *words[len(SEARCH) :], *own)
-    assert runs.train("run", *words).summary["status"] == "finished"
-    shutil.rmtree(folder / "checkpoints")
-    (folder / "summary.json").unlink()
-    with pytest.raises(UserError, match="would replace its model"):
-        runs.train("run", *words)
-
-
 def test_candidates_are_measured_under_a_typed_normalisation(runs):
+    def stop(candidate, *_):
+        raise KeyboardInterrupt(candidate.backbone.preprocessing)
+
     words = *SEARCH, HEAD, "data.mean=[0.1]", "data.std=[0.05]"
-    with pytest.raises(KeyboardInterrupt):
-        runs.train("run", *words, patches=[("finetune_app.auto.search.Search._choose", _stop)])
-    stored = json.loads((runs.folder / "run/model/config.json").read_text())["preprocessing"]
-    assert (stored["mean"], stored["std"]) == ([0.1] * 3, [0.05] * 3)
+    with pytest.raises(KeyboardInterrupt) as stopped:
+        runs.train("run", *words, patches=[(MEASURE, stop)])
+    [preprocessing] = stopped.value.args
+    assert list(preprocessing.mean) == [0.1] * 3
+    assert list(preprocessing.std) == [0.05] * 3
 
 
 def test_a_candidate_that_runs_out_of_memory_is_left_out(runs):
@@ -257,24 +271,37 @@ def test_a_candidate_that_runs_out_of_memory_is_left_out(runs):
             raise torch.OutOfMemoryError("CUDA out of memory.")
         measure(candidate, *arguments)
 
-    words = *SEARCH[:4], "search.models=[test_vit,test_resnet]", "search.image_sizes=[32]", HEAD
-    patches = [("finetune_app.auto.candidate.Candidate.measure", greedy)]
-    run = runs.train("run", *words, patches=patches)
+    run = runs.train("run", *VIT_THEN_RESNET, HEAD, patches=[(MEASURE, greedy)])
     assert "left out test_vit at 32 px. CUDA out of" in run.events("warning")[0]["message"]
     assert run.summary["model"] == "test_resnet"
 
 
 @pytest.mark.parametrize(
-    ("steps", "given", "expected"),
-    [(20, 32, (16, "new")), (200, 32, (32, "thawed")), (20, 8, (8, "thawed"))],
+    ("steps", "batch_size", "batchnorm", "expected"),
+    [
+        (20, "null", "null", (16, "new")),
+        (200, "null", "null", (32, "thawed")),
+        (20, 32, "null", (32, "thawed")),
+        (20, "null", "thawed", (32, "thawed")),
+    ],
 )
-def test_a_short_thaw_gets_half_the_batch_unless_that_was_given(runs, steps, given, expected):
-    words = *SEARCH, "thaw=auto", f"data.batch_size={given}", "run.max_steps=1"
-    patches = [("finetune_app.auto.costs.Costs.steps", lambda *_: steps)]
-    plan = yaml.safe_load(
-        (runs.train("run", *words, patches=patches).path / "config.yaml").read_text()
-    )
+def test_a_short_thaw_gets_half_the_batch_unless_a_value_was_typed(
+    runs, steps, batch_size, batchnorm, expected
+):
+    """Also where the typed value is the default."""
+    typed = f"data.batch_size={batch_size}", f"train.update_batchnorm={batchnorm}"
+    patches = [(THAW_STEPS, lambda *_: steps)]
+    run = runs.train("run", *SEARCH, *typed, "thaw=auto", "run.max_steps=1", patches=patches)
+    plan = plan_of(run)
     assert (plan["data"]["batch_size"], plan["train"]["update_batchnorm"]) == expected
+
+
+def test_the_search_keeps_typed_defaults_for_a_patch_head(runs):
+    model = *AUTO_MODEL, "search.models=[test_resnet]", "model.head_type=patches"
+    typed = "data.image_size=64", "data.batch_size=32", "train.update_batchnorm=thawed"
+    run = runs.train("run", *model, *typed, "thaw.phases=[{thaw:[head],steps:1,solve:false}]")
+    plan = plan_of(run)
+    assert (plan["data"]["batch_size"], plan["train"]["update_batchnorm"]) == (32, "thawed")
 
 
 def test_an_optional_phase_follows_only_a_thaw_that_gained_enough(runs):

@@ -1,0 +1,148 @@
+"""The rules that turn the search's measurements into values of the plan.
+
+A rule is a function of a `SearchContext`. It returns a `Choice`, or None if it does not apply, and
+sets only keys that the user left open. To add one, write it and list it at the end of this file.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from finetune_app.auto.candidate import FIRST_IMAGES, Candidate, is_behind
+from finetune_app.auto.context import Choice, Costs, SearchContext
+from finetune_app.auto.patch_trial import choose_patch_head
+from finetune_app.core.config import DEFAULT_BATCH_SIZE
+from finetune_app.core.deadline import refuse_short_budget
+from finetune_app.tasks.ridge import Ridge, held_out_errors, standardised
+from finetune_app.train.planner import Decision
+
+Rule = Callable[[SearchContext], Choice | None]
+
+_MIN_PASSES_TO_THAW = 1.4  # over the images. With fewer, a run only fits the head
+# In fewer steps, a body does not recover from the change to batch statistics.
+_SHORT_THAW_STEPS = 64
+_MIRROR_ERROR = 0.5  # below this, a head tells most images from their mirrors
+
+
+def choose_model(context: SearchContext) -> Choice:
+    """The leader at its size and with its best head, on as many images as the time allows."""
+    winner = context.leader
+    costs = context.costs
+    if context.config.thaw.planner == "auto" and _thaw_steps(context) > _SHORT_THAW_STEPS:
+        winner.forgo_grid_head()  # with time to learn where things lie, a body ends as well
+    model = replace(winner.entry.model, head_type=winner.head_type)
+    values = {"model": model, "data.image_size": winner.size}
+    choice = f"{winner.name} at {winner.size} px, head_type={winner.head_type}"
+
+    share = costs.passes(winner.image_seconds)
+    if costs.deadline.minutes and context.must_leave_out_images(share):
+        refuse_short_budget(costs.deadline.minutes, costs.seconds_missing(winner.image_seconds))
+        share = round(max(share, costs.min_share), 3)
+        values["data.fraction"] = share
+        if share < 1:
+            choice += f", on {share:.0%} of the images (data.fraction)"
+
+    evidence = [_evidence(candidate, costs) for candidate in context.candidates]
+    reason = f"Of {len(evidence)} frozen candidate(s), it should do best in the time left."
+    return Choice(values, Decision("Which model?", choice, reason, evidence))
+
+
+def choose_short_thaw(context: SearchContext) -> Choice | None:
+    """Twice the steps, under the stored BatchNorm statistics, where there is time for few."""
+    config = context.config
+    if config.thaw.planner != "auto" or not _has_time_to_thaw(context):
+        return None
+    if config.data.batch_size is not None or config.train.update_batchnorm is not None:
+        return None
+    steps = _thaw_steps(context)
+    batch_size = DEFAULT_BATCH_SIZE // 2
+    if steps > _SHORT_THAW_STEPS or batch_size < context.world.size * config.train.accumulate:
+        return None
+    values = {"data.batch_size": batch_size, "train.update_batchnorm": "new"}
+    choice = f"In batches of {batch_size}, with any BatchNorm statistics kept"
+    reason = f"There is time for only about {steps:.0f} steps of {DEFAULT_BATCH_SIZE} images."
+    return Choice(values, Decision("How does it thaw?", choice, reason))
+
+
+def choose_mirroring(context: SearchContext) -> Choice | None:
+    """No mirrors where they can be told from the real images, as new images will not look so."""
+    config = context.config
+    if not (config.search.flip and config.augment.flip and _has_time_to_thaw(context)):
+        return None
+    leader = context.leader
+    features = leader.features(FIRST_IMAGES)
+    mirrored_pixels = [pixels[:, ::-1] for pixels in leader.sample.pixels[:FIRST_IMAGES]]
+    mirrored = leader.features_of(mirrored_pixels)
+    # Pretraining with mirrors has made the last stage blind to them, but not the earlier ones.
+    error = _error_of_telling_apart(leader.earlier_stages(features - mirrored))
+
+    flip = False
+    if _mirrors_mislead(context, features, mirrored):
+        reason = "A mirror seems to change an image's label."
+    elif error > _MIRROR_ERROR:
+        flip = True
+        reason = "A head cannot tell the images from their mirrors."
+    else:
+        reason = "A head can tell the images from their mirrors."
+    evidence = [{"error": round(error, 3)}]
+    decision = Decision("Mirror training images?", "Yes" if flip else "No", reason, evidence)
+    return Choice({"augment.flip": flip}, decision)
+
+
+def _has_time_to_thaw(context: SearchContext) -> bool:
+    return context.costs.passes(context.leader.image_seconds) > _MIN_PASSES_TO_THAW
+
+
+def _thaw_steps(context: SearchContext) -> float:
+    return context.costs.thaw_steps(context.leader.image_seconds, DEFAULT_BATCH_SIZE)
+
+
+def _evidence(candidate: Candidate, costs: Costs) -> dict[str, Any]:
+    return {
+        "model": candidate.name,
+        "image_size": candidate.size,
+        "head_type": candidate.head_type,
+        "images": len(candidate.errors),
+        "error": round(float(candidate.errors.mean()), 3),
+        "gain_from_depths": round(candidate.gain_from_depths, 3),
+        "passes": round(costs.passes(candidate.image_seconds), 1),
+        "expected_error": round(costs.expected_error(candidate), 3),
+    }
+
+
+def _mirrors_mislead(
+    context: SearchContext, features: torch.Tensor, mirrored: torch.Tensor
+) -> bool:
+    """Whether a head does worse for learning mirrors under their images' labels."""
+    count = len(features)
+    targets, groups = context.leader.sample.labels(count)
+    if groups is None:
+        groups = np.arange(count)  # an image is held out together with its mirror
+    without_mirrors = held_out_errors(context.task, features, targets, groups)
+    with_mirrors = held_out_errors(
+        context.task,
+        torch.cat([features, mirrored]),
+        np.concatenate([targets, targets]),
+        np.tile(groups, 2),
+    )
+    return is_behind(with_mirrors[:count], without_mirrors)
+
+
+def _error_of_telling_apart(differences: torch.Tensor) -> float:
+    """Of a head that says which of a pair is the mirror: 0 if always right, 1 for guessing."""
+    count = len(differences)
+    features = standardised(torch.cat([differences, -differences]))[0]
+    sides = torch.eye(2).repeat_interleave(count, 0)
+    pairs = np.tile(np.arange(count), 2)
+    ridge = Ridge(features, sides.__getitem__, torch.ones(2 * count), pairs)
+    errors = ridge.choose(any_scale=True)[3]
+    return float(errors.mean())
+
+
+# Asked as soon as the first candidate is measured. The first choice ends the search.
+EARLY_RULES: list[Rule] = [choose_patch_head]
+# Otherwise all of these are asked, in this order, once the candidates have been compared.
+RULES: list[Rule] = [choose_model, choose_short_thaw, choose_mirroring]
