@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import yaml
 
-from finetune_app.data.images.decode import read_file
+from finetune_app.data.images.formats import read_file
 from finetune_app.inference.predictor import Predictor
 from finetune_app.tasks.calibration import calibration_error
 

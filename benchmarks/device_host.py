@@ -30,9 +30,9 @@ from finetune_app.core.hardware import peak_memory_bytes
 from finetune_app.core.launch import join_world
 from finetune_app.core.world import World
 from finetune_app.data.images.preprocessing import Preprocessing
-from finetune_app.run import prepare
+from finetune_app.run.plan import open_labelled_source
 from finetune_app.run.train import run_training
-from finetune_app.train.step import TrainStep
+from finetune_app.training.step import TrainStep
 
 # Shallow cuts, which have the least to gain.
 THAWED = {"test_resnet": "layer2,layer3,layer4,head", "test_vit": "top:75%"}
@@ -99,7 +99,7 @@ def steps(data: list[str], world: World) -> None:
 def search(data: list[str], world: World) -> None:
     """Beside a sample that has grown to its limit, as when the candidates stay close."""
     config = compose([*data, "model=auto", f"search.models=[{SEARCHED}]", "data.image_size=448"])
-    source = prepare.open_labelled_source(config, world)
+    source = open_labelled_source(config, world)
     sample = Sample(source, Preprocessing(448), threads=1)
     sample.grow_to(len(source))
 

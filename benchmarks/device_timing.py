@@ -24,7 +24,7 @@ from finetune_app.core import hardware
 from finetune_app.core.config import Config
 from finetune_app.core.world import World
 from finetune_app.run.train import run_training
-from finetune_app.train.step import TrainStep
+from finetune_app.training.step import TrainStep
 
 Tick = Callable[[], None]
 

@@ -30,7 +30,7 @@ from finetune_app.cli.compose import compose
 from finetune_app.core import hardware
 from finetune_app.core.launch import join_world
 from finetune_app.run.train import run_training
-from finetune_app.train.step import Feed
+from finetune_app.training.step import Feed
 
 BATCH_SIZE, WARM_UP, TIMED = 256, 24, 60
 LARGE = 100_000  # elements; only images are
@@ -68,7 +68,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("data")
     parser.add_argument("--send", action="store_true")
-    options, make_batch, seconds = parser.parse_args(), Feed._batch, []
+    options, make_batch, seconds = parser.parse_args(), Feed.batch, []
 
     def timed(feed: Feed, step: int) -> Any:
         started = time.thread_time()
@@ -81,7 +81,7 @@ def main() -> None:
     hardware.memory_bytes = lambda _: 0 if options.send else 80 * 10**9
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.object(Feed, "_batch", timed),
+        mock.patch.object(Feed, "batch", timed),
         contextlib.redirect_stdout(io.StringIO()),
     ):
         overrides = [

@@ -25,7 +25,7 @@ from finetune_app.cli.compose import compose
 from finetune_app.core.launch import join_world
 from finetune_app.core.world import World
 from finetune_app.run.train import run_training
-from finetune_app.train.events import TrainingEvents
+from finetune_app.training.events import TrainingEvents
 
 IMAGE_SIZE, BATCH_SIZE, WARM_UP = 128, 32, 4
 

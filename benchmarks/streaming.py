@@ -16,14 +16,15 @@ from measure import measure, product
 from PIL import Image
 
 from finetune_app.cli.compose import compose
+from finetune_app.core.deadline import Deadline
 from finetune_app.core.hardware import cores_per_rank
 from finetune_app.core.world import World
 from finetune_app.data.images.decode import decode
-from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.data.samples import TRAIN
-from finetune_app.run import prepare
-from finetune_app.train.step import Feed
-from finetune_app.train.trunk_cache import ImageViews, image_inputs
+from finetune_app.engines.strategy import choose_strategy
+from finetune_app.run.plan import Launch, open_labelled_source, resolve
+from finetune_app.training.step import Feed
+from finetune_app.training.trunk_cache import ImageViews, image_inputs
 
 IMAGES, SIZE, MINUTES, BATCHES = 600, (1728, 2304), 2, 3
 
@@ -41,16 +42,17 @@ def enlarge(source: Path, output: Path) -> None:
 def rates(words: list[str], folder: str) -> tuple[float, float]:
     """Images a second: of the feed with its augmentation, and of decoding files in memory."""
     config, world = compose(["data=folder", *words, f"cache.dir={folder}"]), World()
-    config = config.with_values(prepare.implied_values(config))
-    source = prepare.open_labelled_source(config, world)
-    job = prepare.load_job(config, source, Preprocessing(config.data.image_size), world)
+    launch = Launch(world, 1, choose_strategy(config, world), Deadline(None, time.time()))
+    source = open_labelled_source(config, world)
+    job, _ = resolve(config.with_values({"model.pretrained": False}), source, launch)
+    config = job.config
     dataset, count = job.dataset, BATCHES * job.sampler.batch_size
     inputs = image_inputs(ImageViews(dataset, config.augment, 0, world.device), None)
     feed = Feed(
         inputs, dataset.targets[dataset.splits[TRAIN]], job.sampler, 0, config.train, 0, world
     )
     contents, marks = list(map(source.load, range(count))), [time.perf_counter()]
-    list(map(feed._batch, range(BATCHES)))
+    list(map(feed.batch, range(BATCHES)))
     marks.append(time.perf_counter())
     with ThreadPoolExecutor(cores_per_rank(world)) as pool:
         list(pool.map(lambda content: decode(content, dataset.preprocessing), contents))

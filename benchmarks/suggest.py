@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from finetune_app.cli.compose import compose
-from finetune_app.data.images.decode import read_file
+from finetune_app.data.images.formats import read_file
 from finetune_app.extras.suggest.command import most_useful, untrained
 from finetune_app.tasks.registry import new_task
 

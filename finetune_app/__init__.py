@@ -23,11 +23,6 @@ _MODULE_OF = {
     "train": "finetune_app.cli.from_python",
 }
 
-# The folder train/ shares its name with the function. Python binds a subpackage here only on its
-# first import, so importing it now and dropping the binding leaves the name to the function.
-import_module("finetune_app.train")
-del globals()["train"]
-
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULE_OF:

@@ -17,10 +17,10 @@ from finetune_app import embed, evaluate, load_model, predict
 from finetune_app.data.images.arrays import as_content
 from finetune_app.data.images.decode import decode, upright
 from finetune_app.data.images.preprocessing import Preprocessing
-from finetune_app.data.labels.frames import images_of, save_frame
 from finetune_app.data.labels.one_class import OneClass
 from finetune_app.data.labels.spec import Conventions, LabelSpec
 from finetune_app.data.sources.files import TrainedLabels
+from finetune_app.data.sources.frames import images_of, save_frame
 
 COLOUR = np.array(picture(0))
 GREY = COLOUR[..., 0]

@@ -8,7 +8,7 @@ from support.runs import Run, do_nothing
 from finetune_app.core.errors import TrainingError
 from finetune_app.engines.engine import Engine
 from finetune_app.engines.torch_private import rebuild_ddp_reducer
-from finetune_app.train.optimizer import PhasedOptimizer
+from finetune_app.training.optimizer import PhasedOptimizer
 
 PRIVATE = "finetune_app.engines.torch_private"
 SETTLE = "finetune_app.engines.trainable.settle"
@@ -77,7 +77,7 @@ _real_step = PhasedOptimizer.step
 )
 def test_a_faulty_update_stops_the_run_and_is_logged(runs, step, fault):
     with pytest.raises(TrainingError, match=fault):
-        runs.train("run", patches=[("finetune_app.train.optimizer.PhasedOptimizer.step", step)])
+        runs.train("run", patches=[("finetune_app.training.optimizer.PhasedOptimizer.step", step)])
     [audit] = Run(runs.folder / "run").events("audit")
     assert not audit["passed"]
     assert fault in audit["verdict"]
@@ -111,6 +111,6 @@ def test_a_frozen_norm_that_no_stage_holds_keeps_its_statistics(runs):
 
 
 def test_frozen_statistics_that_drift_stop_the_run(runs):
-    all_train = ("finetune_app.train.parts.evaluating_modules", lambda *_: set())
+    all_train = ("finetune_app.training.parts.eval_mode_modules", lambda *_: set())
     with pytest.raises(TrainingError, match=r"norm\.running_mean is frozen but changed"):
         runs.train("run", *LEFT_OUT, patches=[all_train])

@@ -21,8 +21,8 @@ from finetune_app.core.run_folder import RunFolder
 from finetune_app.models.build import new_backbone
 from finetune_app.models.probe import body_uses_batch_statistics
 from finetune_app.models.stages import Stage
-from finetune_app.train.schedule import Progress, Schedule
-from finetune_app.train.trainer import Trainer
+from finetune_app.training.schedule import Progress, Schedule
+from finetune_app.training.trainer import Trainer
 
 NAMES = ["stem", "layer1", "layer2", "layer3", "layer4", "head"]
 STAGES = [Stage(name, (name,), {f"{name}.weight": 1}) for name in NAMES]

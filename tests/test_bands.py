@@ -19,7 +19,8 @@ from support.runs import assert_same_weights
 from finetune_app import load_model, predict
 from finetune_app.core.config import ModelConfig
 from finetune_app.core.errors import UserError
-from finetune_app.data.images.decode import UnreadableImage, decode
+from finetune_app.data.images.decode import decode
+from finetune_app.data.images.formats import UnreadableImage
 from finetune_app.data.images.levels import count_bands
 from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.models.backbone import load_start, save_start

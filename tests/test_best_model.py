@@ -6,7 +6,7 @@ import shutil
 import pytest
 from support.photos import make_photos
 
-from finetune_app.train.schedule import Best
+from finetune_app.training.schedule import Best
 
 OWN = ("model._target_=support.nets.OwnHabits", "thaw.phases=[{thaw:[all],steps:12}]")
 

@@ -13,7 +13,7 @@ from support.runs import assert_same_weights
 
 from finetune_app.core.errors import UserError
 from finetune_app.data import store
-from finetune_app.train.trunk_cache import TrunkCache
+from finetune_app.training.trunk_cache import TrunkCache
 
 SAME_VIEWS = (
     "augment.views=2",

@@ -8,7 +8,7 @@ from torch import nn
 from finetune_app.core.config import ModelConfig
 from finetune_app.models.build import build_backbone
 from finetune_app.models.network import Cut, Network
-from finetune_app.train.trunk_plan import CutFinder
+from finetune_app.training.trunk_plan import CutFinder
 
 FAMILIES = [
     ("timm", "resnet10t", {}),

@@ -11,7 +11,7 @@ from support.devices import STAND_IN, DeviceRanks, why_missing
 from support.runs import REPOSITORY
 
 from finetune_app.cli.commands import _parser
-from finetune_app.train.optimizer import PhasedOptimizer
+from finetune_app.training.optimizer import PhasedOptimizer
 
 sys.path.append(str(REPOSITORY / "benchmarks"))
 

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from support.datasets import load_folder
 
-from finetune_app.data.images.decode import UnreadableImage, decode
+from finetune_app.data.images.decode import decode
+from finetune_app.data.images.formats import UnreadableImage
 from finetune_app.data.images.preprocessing import Preprocessing
 
 pydicom = pytest.importorskip("pydicom")

@@ -14,7 +14,7 @@ from finetune_app.core.world import World
 from finetune_app.engines.engine import Engine
 from finetune_app.engines.shards import local
 from finetune_app.engines.strategy import choose_strategy
-from finetune_app.train.optimizer import PhasedOptimizer
+from finetune_app.training.optimizer import PhasedOptimizer
 
 DISTRIBUTED = ["fsdp1", "fsdp2", "ddp"]
 UNCACHED = "cache.trunk=false"

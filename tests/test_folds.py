@@ -23,9 +23,9 @@ from finetune_app.core.errors import UserError
 from finetune_app.data.split import deal
 from finetune_app.models.stages import Stage
 from finetune_app.run.folds import CrossValidation, path_to_best
-from finetune_app.train.planner import Decision
-from finetune_app.train.schedule import Best, PhaseRecord, Progress, Schedule
-from finetune_app.train.trunk_cache import TrunkCache
+from finetune_app.training.planner import Decision
+from finetune_app.training.schedule import Best, PhaseRecord, Progress, Schedule
+from finetune_app.training.trunk_cache import TrunkCache
 
 FOLDS = "data.folds=3"
 HEAD = "thaw.phases=[{thaw:[head],solve:true,steps:1}]"
@@ -82,7 +82,7 @@ def test_a_frozen_trunk_sees_each_image_once_and_the_results_are_of_all_of_them(
         computed.extend(inputs[: len(inputs) * (len(inputs) > 1)])  # not the probes for a shape
         return activations(self, inputs, *rest)
 
-    patches = [("finetune_app.train.trunk_cache.TrunkCache.activations", counting)]
+    patches = [("finetune_app.training.trunk_cache.TrunkCache.activations", counting)]
     run = runs.train("run", FOLDS, HEAD, patches=patches, report=True)
     assert len(computed) == 61
     runs.train("steps", FOLDS, "thaw.phases=[{thaw:[head],epochs:2}]", patches=patches)
@@ -260,7 +260,7 @@ def test_the_shipped_model_skips_what_a_fold_undid():
 @pytest.mark.parametrize("task", ["regression", "multi_label"])
 def test_the_other_tasks_under_the_planner_and_a_budget(runs, task):
     words = *planted_set(runs.folder / "photos", task), "thaw.planner=auto", "run.minutes=1"
-    patches = [("finetune_app.auto.planner._MOST_GROWTH", 0)]
+    patches = [("finetune_app.auto.planner._MAX_GROWTH", 0)]
     run = runs.train("run", FOLDS, HEAD, *words, patches=patches, report=task == "regression")
     rows, pooled = _rows(run), run.summary["cross_validation"]
     assert len(rows) == pooled["samples"] == 132

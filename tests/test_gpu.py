@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from finetune_app.core import hardware
 from finetune_app.core.errors import Interrupted
-from finetune_app.train.trunk_plan import CutFinder, TrunkPlanner, gpu_costs
+from finetune_app.training.trunk_plan import CutFinder, TrunkPlanner, gpu_cache_bytes
 
 EVENTFUL = "model._target_=support.nets.Eventful"
 BATCHNORM = "+model.batchnorm=true"
@@ -176,7 +176,7 @@ def _decision(world, config):
     plans = []
     for memory in (10**9, 1000):
         with mock.patch("finetune_app.core.hardware.memory_bytes", return_value=memory):
-            planner = TrunkPlanner(config, job.dataset, cuts, gpu_costs(backbone.module, world))
+            planner = TrunkPlanner(config, job.dataset, cuts, gpu_cache_bytes(world))
         plans.append(planner.plans(schedule)[0])
     return plans
 

@@ -16,8 +16,8 @@ from finetune_app.models.heads.head import Head
 from finetune_app.models.heads.kinds import HEADS
 from finetune_app.models.model_folder import read_model
 from finetune_app.models.network import head_inputs
-from finetune_app.train.head_fit import fittable_parameters
-from finetune_app.train.trunk_plan import CutFinder
+from finetune_app.training.head_fit import fittable_parameters
+from finetune_app.training.trunk_plan import CutFinder
 
 KINDS = ["depths", "grid", "patches"]
 FAMILIES = {

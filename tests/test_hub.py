@@ -18,7 +18,7 @@ from finetune_app import load_model
 from finetune_app.core.config import ModelConfig
 from finetune_app.core.errors import UserError
 from finetune_app.models.build import download_weights
-from finetune_app.models.origin import backbone_of_weights
+from finetune_app.models.origin import model_keys_for_weights
 
 hf = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
@@ -191,7 +191,7 @@ def test_an_adapter_with_old_names_and_a_base_that_has_moved(tmp_path):
     apart = build(tmp_path, ModelConfig("huggingface", str(base), weights=str(tuned)))
     shutil.copytree(base, tuned, dirs_exist_ok=True)
     beside = build(tmp_path, ModelConfig("huggingface", str(tuned)))
-    keys = backbone_of_weights(ModelConfig(weights=str(tuned)))
+    keys = model_keys_for_weights(ModelConfig(weights=str(tuned)))
     unnamed = build(tmp_path, ModelConfig(*keys.values(), weights=str(tuned)))
     for backbone in (apart, beside, unnamed):
         torch.testing.assert_close(features(backbone.module), expected, atol=1e-4, rtol=0)

@@ -14,7 +14,8 @@ from PIL import Image, ImageOps
 from support.photos import picture
 from timm.data import create_transform, resolve_data_config
 
-from finetune_app.data.images.decode import UnreadableImage, decode
+from finetune_app.data.images.decode import decode
+from finetune_app.data.images.formats import UnreadableImage
 from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.data.sampler import Sampler
 

@@ -14,8 +14,8 @@ from support.datasets import KINDS
 from finetune_app.core.config import Config, DataConfig
 from finetune_app.core.errors import UserError
 from finetune_app.core.world import World
-from finetune_app.data.labels.frames import save_frame
 from finetune_app.data.sources import open_source
+from finetune_app.data.sources.frames import save_frame
 
 IDS = [f"{number:04}" for number in (0, 1, 2, 3, 7, 12, 40, 305, 999, 1000, 2048, 7001)]
 CLASSES = ["cat", "café", "sea lion"]

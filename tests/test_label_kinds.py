@@ -15,8 +15,8 @@ from finetune_app.core.config import Config, DataConfig
 from finetune_app.core.errors import UserError
 from finetune_app.core.world import World
 from finetune_app.data.labels.flags import Flags
-from finetune_app.data.labels.numbers import Numbers
 from finetune_app.data.labels.one_class import OneClass
+from finetune_app.data.labels.outputs import Numbers
 from finetune_app.data.sources import open_source
 from finetune_app.data.sources.files import list_labelled
 

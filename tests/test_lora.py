@@ -10,7 +10,7 @@ from finetune_app.core.config import ModelConfig, PhaseConfig, ThawConfig
 from finetune_app.core.config.schema import LoraConfig
 from finetune_app.core.errors import UserError
 from finetune_app.models.backbone import load_start, save_start
-from finetune_app.train.phases import describe, select_parameters
+from finetune_app.training.phases import describe, select_parameters
 
 MODELS = {
     "linear": ModelConfig("timm", "test_vit", pretrained=False, args={"depth": 4}),

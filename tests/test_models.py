@@ -14,7 +14,7 @@ from finetune_app.cli.compose import CONF, compose
 from finetune_app.core.config import ModelConfig
 from finetune_app.models.backbone import load_start, save_start
 from finetune_app.models.probe import probe_model
-from finetune_app.train.phases import describe, select_parameters
+from finetune_app.training.phases import describe, select_parameters
 
 # Library, name and arguments; then the stages that it should have between stem and head.
 FAMILIES = [

@@ -271,7 +271,7 @@ def _trip(*_):
 
 def test_a_failed_pass_in_the_review_leaves_the_report(runs, dots):
     words = FITTED, "data.label_column=state", "data.image_size=[48,64]", "model.head_type=patches"
-    failing = [("finetune_app.train.best_model.BestModel.logits", _trip)]
+    failing = [("finetune_app.training.best_model.BestModel.logits", _trip)]
     run = runs.train("run", *dots, *words, patches=failing, report=True)
     assert run.summary["status"] == "finished"
     assert "failed: it tripped" in (run.path / "report.html").read_text("utf-8")

@@ -17,8 +17,8 @@ from support.runs import Run, assert_same_weights
 
 from finetune_app.core.errors import UserError
 from finetune_app.core.run_folder import RunFolder
-from finetune_app.train import checkpoint as checkpointer
-from finetune_app.train import sharded_io
+from finetune_app.training import checkpoint as checkpointer
+from finetune_app.training import sharded_io
 
 # Everything that has state: BatchNorm, dropout, augmentation, AdamW, a plateau and a best model.
 STATEFUL = (

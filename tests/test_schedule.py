@@ -9,9 +9,9 @@ from support.runs import assert_same_weights
 from finetune_app.core.config import PhaseConfig, ThawConfig
 from finetune_app.core.errors import UserError
 from finetune_app.models.stages import Stage
-from finetune_app.train.phases import phase_configs, select_parameters
-from finetune_app.train.planner import ending_early
-from finetune_app.train.schedule import Progress, Schedule
+from finetune_app.training.phases import phase_configs, select_parameters
+from finetune_app.training.planner import ending_early
+from finetune_app.training.schedule import Progress, Schedule
 
 MODULES = {"stem": "conv1", **{f"layer{n}": f"layer{n}" for n in range(1, 5)}, "head": "fc"}
 STAGES = [

@@ -18,7 +18,7 @@ from finetune_app.auto.context import Choice, Costs
 from finetune_app.auto.rules import RULES
 from finetune_app.core.deadline import Deadline, ImageSeconds, Workload
 from finetune_app.core.errors import UserError
-from finetune_app.train.planner import Decision
+from finetune_app.training.planner import Decision
 
 AUTO_MODEL = (
     "model=auto",
@@ -230,7 +230,7 @@ def test_a_thawed_model_learns_from_the_held_out_images_too(runs):
     first = "thaw.phases=[{thaw:[head],solve:auto,steps:1}]"
     words = first, f"data.root={root}", "thaw=auto", "run.max_steps=20"
     # As if every validation were better than those before it.
-    patches = [("finetune_app.train.schedule.Best.beats", lambda *_: True)]
+    patches = [("finetune_app.training.schedule.Best.beats", lambda *_: True)]
     run = runs.train("run", *words, patches=patches)
     plain = runs.train("plain", *words, "train.refit=false", patches=patches)
     assert (run.summary["refit"], run.summary["validation"]["step"]) == (True, 20)

@@ -52,7 +52,7 @@ def _trip(*_):
 
 @pytest.mark.parametrize(
     "part",
-    ["train.best_model.BestModel.pretrained_features", "extras.review.gallery.heat_of_mistakes"],
+    ["training.best_model.BestModel.pretrained_features", "extras.review.gallery.heat_of_mistakes"],
 )
 def test_a_failure_in_the_review_does_not_fail_the_run(runs, two_ranks, part):
     run = runs.train(

@@ -10,7 +10,8 @@ from PIL import Image, ImageCms
 from support.datasets import load_folder
 from support.photos import picture
 
-from finetune_app.data.images.decode import UnreadableImage, decode, size_of, upright
+from finetune_app.data.images.decode import decode, size_of, upright
+from finetune_app.data.images.formats import UnreadableImage
 from finetune_app.data.images.levels import count_bands, read_bands
 from finetune_app.data.images.preprocessing import Preprocessing
 

@@ -12,7 +12,7 @@ from torch import nn
 from finetune_app.core.config import EngineConfig, TrainConfig
 from finetune_app.core.world import World
 from finetune_app.engines.gathering import Gathering, keeps_frozen, rounded_by_autocast
-from finetune_app.engines.strategy import Strategy, small_share_warnings
+from finetune_app.engines.strategy import Strategy, small_batch_warnings
 from finetune_app.engines.trainable import named_parameters, set_trainable
 from finetune_app.engines.wrappers import wrap
 
@@ -163,7 +163,7 @@ def test_frozen_units_are_kept_only_where_memory_allows():
     ],
 )
 def test_a_small_share_of_the_batch_is_warned_of(device, batch_size, train, expected):
-    warnings = small_share_warnings(
+    warnings = small_batch_warnings(
         batch_size, train, True, World(size=8, device=torch.device(device))
     )
     assert all(words in warning for words, warning in zip(expected, warnings, strict=True))

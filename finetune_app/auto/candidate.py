@@ -264,7 +264,7 @@ def _first_columns(backbone: Backbone) -> dict[str, int]:
 def _drawing_order(source: Source) -> np.ndarray:
     """Shuffled. Classes come a handful of images at a time, so a short sample has few classes."""
     random = np.random.default_rng(0)
-    indices = random.permutation(source.spread_sample(_DRAWN_FROM))
+    indices = random.permutation(source.fixed_sample(_DRAWN_FROM))
     if source.targets.ndim > 1:
         return indices
     classes = random.permutation(len(source.classes))[source.targets[indices]]

@@ -19,7 +19,7 @@ from finetune_app.core.deadline import (
 from finetune_app.core.world import World
 from finetune_app.data.samples import Source
 from finetune_app.tasks.task import Task
-from finetune_app.train.planner import Decision
+from finetune_app.training.planner import Decision
 
 PRETRAINED_SIZE = 224  # that the backbones were trained at
 # Errors fall as a power of the images, and as a far smaller power of the passes over them. The
@@ -56,7 +56,8 @@ class SearchContext:
 
     def must_leave_out_images(self, share: float) -> bool:
         """Whether `data.fraction` has to fall, if there is time for this share of the images."""
-        return bool(self.costs.deadline.minutes) and share < self.config.data.fraction
+        is_open = self.config.data.fraction is None
+        return is_open and bool(self.costs.deadline.minutes) and share < 1
 
 
 @dataclass
@@ -71,6 +72,7 @@ class Costs:
     ranks: int
     trainings: int = 1  # that share the time, as the folds and the shipped model do
     full_size: int = PRETRAINED_SIZE  # or that of the images, if they are smaller
+    typed_share: float | None = None  # data.fraction
 
     @property
     def images(self) -> int:
@@ -80,7 +82,7 @@ class Costs:
     @property
     def min_share(self) -> float:
         """Of the images, that a run must have time for."""
-        return min(1, 2 * FIRST_IMAGES / self.images)
+        return self.typed_share or min(1, 2 * FIRST_IMAGES / self.images)
 
     def planned_seconds(self) -> float:
         if self.deadline.minutes:

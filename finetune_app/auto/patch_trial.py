@@ -19,9 +19,9 @@ from finetune_app.core.deadline import (
 )
 from finetune_app.core.errors import UserError
 from finetune_app.core.hardware import autocast, cores_per_rank
-from finetune_app.data.images.fitting import usual_size
+from finetune_app.data.images.fitting import typical_size
 from finetune_app.models.backbone import Backbone
-from finetune_app.models.build import head_kind, new_backbone
+from finetune_app.models.build import new_backbone, resolve_head_type
 from finetune_app.models.heads.head import HEAD, head_input
 from finetune_app.models.heads.patch_fit import (
     PRIMING_IMAGES,
@@ -35,7 +35,7 @@ from finetune_app.models.heads.patches import patch_head
 from finetune_app.models.mapped import structural_copy
 from finetune_app.models.network import layer_inputs
 from finetune_app.tasks.ridge import held_out_errors
-from finetune_app.train.planner import Decision
+from finetune_app.training.planner import Decision
 
 # Errors on the sample, where 1 is guessing.
 _SOLVED_ERROR = 0.1  # a larger size could not lower it by much
@@ -69,10 +69,10 @@ class _Affordable(NamedTuple):
 def choose_patch_head(context: SearchContext) -> Choice | None:
     """None where a pooled head, such as the leader's, is as good."""
     model = context.config.model
-    is_asked_for = head_kind(model) == "patches"
+    is_asked_for = resolve_head_type(model) == "patches"
     if not is_asked_for and (model.head_type != "auto" or model.weights):
         return None
-    image_size = usual_size(context.source, context.config)
+    image_size = typical_size(context.source, context.config)
     is_large = math.prod(image_size) > _LARGE_PIXELS
     if not (is_asked_for or _may_pay(context, is_large)):
         return None

@@ -20,9 +20,9 @@ from finetune_app.core.deadline import (
 )
 from finetune_app.models.network import Cut
 from finetune_app.models.probe import body_uses_batch_statistics
-from finetune_app.train.phases import Phase
-from finetune_app.train.planner import Decision, FixedPlanner, Measurements, Planner
-from finetune_app.train.schedule import PhaseRecord, Progress, Schedule
+from finetune_app.training.phases import Phase
+from finetune_app.training.planner import Decision, FixedPlanner, Measurements, Planner
+from finetune_app.training.schedule import PhaseRecord, Progress, Schedule
 
 
 class _Depth(NamedTuple):
@@ -44,7 +44,7 @@ _MIN_FIRST_STEPS = 30
 _MAX_FIRST_STEPS = 400
 _MIN_STEPS = 8
 _MIN_STEPS_FOR_HALF = 20  # with time for fewer, only the top quarter thaws
-_MOST_GROWTH = 12  # of a phase's steps, against those of all thaws before it
+_MAX_GROWTH = 12  # of a phase's steps, against those of all thaws before it
 _MAX_VIEWS = 4
 _TRIAL_STEPS = 12
 _TRIAL_LR_SCALES = (1 / 3, 1.0, 3.0)
@@ -75,7 +75,7 @@ def choose_planner(config: Config, trials: Trials) -> Planner:
             backbone.layout.stages, backbone.probe, config.train.update_batchnorm
         ),
         was_searched=bool(config.search.image_sizes),
-        may_refit=not backbone.has_patch_head,  # whose fit takes as long as a thaw
+        may_refit=not backbone.head_has_own_fit,  # whose fit takes as long as a thaw
     )
 
 
@@ -154,7 +154,7 @@ class AutoPlanner:
         depth = _TOP_HALF
         reason = "One short phase shows how much thawing gains on this data."
         if options.seconds(depth, steps) > FIRST_THAW_SHARE * left:
-            steps *= _MOST_GROWTH
+            steps *= _MAX_GROWTH
             reason = "There is time for one phase."
             if options.steps_that_fit(depth, steps) < _MIN_STEPS_FOR_HALF:
                 depth = _TOP_QUARTER
@@ -202,7 +202,7 @@ class AutoPlanner:
         depth = next(depth for depth in options.depths if [depth.selector] == last_config.thaw)
         lr_scale = last_config.lr_scale / depth.lr_scale
         if self.minutes:
-            max_steps = _MOST_GROWTH * sum(record.steps for record in progress.phases[1:])
+            max_steps = _MAX_GROWTH * sum(record.steps for record in progress.phases[1:])
         else:
             max_steps = 2 * last.steps
         if self.measure.seconds_left() > last.seconds and not did_harm:

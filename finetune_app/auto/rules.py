@@ -17,7 +17,7 @@ from finetune_app.auto.patch_trial import choose_patch_head
 from finetune_app.core.config import DEFAULT_BATCH_SIZE
 from finetune_app.core.deadline import refuse_short_budget
 from finetune_app.tasks.ridge import Ridge, held_out_errors, standardised
-from finetune_app.train.planner import Decision
+from finetune_app.training.planner import Decision
 
 Rule = Callable[[SearchContext], Choice | None]
 
@@ -38,8 +38,9 @@ def choose_model(context: SearchContext) -> Choice:
     choice = f"{winner.name} at {winner.size} px, head_type={winner.head_type}"
 
     share = costs.passes(winner.image_seconds)
-    if costs.deadline.minutes and context.must_leave_out_images(share):
+    if costs.deadline.minutes:
         refuse_short_budget(costs.deadline.minutes, costs.seconds_missing(winner.image_seconds))
+    if context.must_leave_out_images(share):
         share = round(max(share, costs.min_share), 3)
         values["data.fraction"] = share
         if share < 1:

@@ -43,7 +43,7 @@ from finetune_app.models.backbone import Backbone
 from finetune_app.models.build import download_weights, new_backbone
 from finetune_app.models.embedder import embedder_side
 from finetune_app.tasks.registry import create_task
-from finetune_app.train.planner import Decision
+from finetune_app.training.planner import Decision
 
 _MOBILENET = "timm/mobilenetv3_large_100.ra_in1k"
 _DINOV2 = "facebook/dinov2-small"
@@ -111,7 +111,13 @@ class Search:
         run_seconds = 60 * deadline.minutes if deadline.minutes else UNLIMITED_SECONDS
         self._ends_at = deadline.seconds_used() + SEARCH_SHARE * run_seconds
         trainings = 1 + (config.data.folds or 0)
-        self._costs = Costs(deadline, _workload(config, source), world.size, trainings)
+        self._costs = Costs(
+            deadline,
+            _workload(config, source),
+            world.size,
+            trainings,
+            typed_share=config.data.fraction,
+        )
         train_targets = source.targets[source.splits == 0]
         self._task = create_task(config, source.classes, train_targets, source.conventions)
 
@@ -377,6 +383,6 @@ def _with_preprocessing(backbone: Backbone, **changes: Any) -> Backbone:
 
 def _longest_side(source: Source, preprocessing: Preprocessing) -> int:
     """Of a few images. A large JPEG's counts up to twice the size of `preprocessing`."""
-    indices = source.spread_sample(_IMAGES_FOR_FULL_SIZE)
+    indices = source.fixed_sample(_IMAGES_FOR_FULL_SIZE)
     sizes = source.survey(indices, lambda content: examine(content, preprocessing).size)
     return max(map(max, sizes.values()), default=0)

@@ -23,12 +23,12 @@ from finetune_app.core.hardware import autocast
 from finetune_app.data.samples import TEST, TRAIN, VALIDATION
 from finetune_app.models.network import Cut
 from finetune_app.tasks.predictions import scores
-from finetune_app.train.evaluator import SplitInputs
-from finetune_app.train.head_fit import MAX_FIT_IMAGES
-from finetune_app.train.parts import PhaseParts
-from finetune_app.train.phases import Phase
-from finetune_app.train.schedule import Progress, Schedule, TrunkPlan
-from finetune_app.train.trunk_cache import PhaseInputs, Reader, phase_inputs
+from finetune_app.training.evaluator import SplitInputs
+from finetune_app.training.head_fit import MAX_FIT_IMAGES
+from finetune_app.training.parts import PhaseParts, restoring_weights
+from finetune_app.training.phases import Phase
+from finetune_app.training.schedule import Progress, Schedule, TrunkPlan
+from finetune_app.training.trunk_cache import PhaseInputs, Reader, phase_inputs
 
 # Quick work is timed again, until it has taken this long or been timed this often.
 _SECONDS_TO_TIME = 0.2
@@ -39,21 +39,14 @@ _IMAGES_SCORED = 192  # after a trial
 
 
 @dataclass
-class TrialHistory:
-    """What the earlier trainings of a run, such as its folds, have cached."""
-
-    cached: list[TrunkPlan] = field(default_factory=list)
-
-
-@dataclass
 class Trials:
     """The planner's `Measurements`. All ranks call it together, and all get rank 0's timings."""
 
     parts: PhaseParts
     progress: Progress
     deadline: Deadline
-    history: TrialHistory = field(default_factory=TrialHistory)
-    # Under data.folds: how many trainings like this one the time must also cover.
+    # Under data.folds: what earlier trainings have cached, and how many like this one will follow.
+    cached_before: list[TrunkPlan] = field(default_factory=list)
     repeats: float = 0.0
 
     def seconds_left(self) -> float:
@@ -106,8 +99,9 @@ class Trials:
             for _ in range(schedule.length(phase, progress.step)):
                 take_step(schedule.rates(progress))
                 record.steps += 1
-            table = parts.evaluator.table(VALIDATION, inputs.validation, inputs.cut, positions)
-        loss: float = parts.evaluator.scores(VALIDATION, table, positions)["loss"]
+            validation = SplitInputs(VALIDATION, inputs.validation, inputs.cut)
+            predictions = parts.evaluator.reduced(validation, positions)
+        loss: float = scores(parts.evaluator.task, predictions)["loss"]
         return loss
 
     @cached_property
@@ -118,7 +112,7 @@ class Trials:
             train=len(splits[TRAIN]),
             validation=len(splits[VALIDATION]),
             test=len(splits[TEST]),
-            fitted=min(MOST_ROWS, len(splits[TRAIN])),
+            fitted=min(MAX_FIT_IMAGES, len(splits[TRAIN])),
             reviewed=sum(len(members) for members in labelled.values()),
         )
 
@@ -140,7 +134,7 @@ class Trials:
         if not cut:
             return 0.0
         cached_views = 0
-        for other in self.history.cached + earlier:
+        for other in self.cached_before + earlier:
             if other.cached_stages >= plan.cached_stages:
                 cached_views = max(cached_views, other.views or 0)
         splits = self.parts.trunk_planner.dataset.splits
@@ -226,21 +220,17 @@ class Trials:
         """Steps under an optimizer of their own, after which the weights are as they were."""
         engine = self.parts.engine
         optimizer = self.parts.optimizer()
-        trained = set(engine.trained)
-        weights = engine.snapshot()
-        buffers_of_this_rank = engine.buffers.unpack(engine.buffers.packed())
-        engine.set_trainable(phase.trainable)
-        optimizer.enter(phase)
-        step = self.parts.step(phase, inputs.cut, optimizer, progress)
-        batches = self.parts.feed(inputs, progress.step).batches(progress.step)
+        with restoring_weights(engine):
+            engine.set_trainable(phase.trainable)
+            optimizer.enter(phase)
+            step = self.parts.step(phase, inputs.cut, optimizer, progress)
+            batches = self.parts.feed(inputs, progress.step).batches(progress.step)
 
-        def take_step(learning_rates: list[float]) -> None:
-            if step.run(next(batches), learning_rates).stop:
-                raise Interrupted
-            progress.step += 1
-            step.results(wait=True)
-            optimizer.zero_grad()
+            def take_step(learning_rates: list[float]) -> None:
+                if step.run(next(batches), learning_rates).stop:
+                    raise Interrupted
+                progress.step += 1
+                step.results(wait=True)
+                optimizer.zero_grad()
 
-        yield take_step
-        engine.load(weights | buffers_of_this_rank)
-        engine.trained = trained
+            yield take_step

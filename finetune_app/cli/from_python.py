@@ -86,7 +86,7 @@ def _data_keys(data: Any, run_dir: Path) -> dict[str, str]:
             return {"data": "folder", "data.root": quoted(str(path))}
         return {"data": "csv", "data.labels": quoted(str(path))}
 
-    from finetune_app.data.labels.frames import save_frame
+    from finetune_app.data.sources.frames import save_frame
 
     labels = save_frame(data, run_dir / "frames")
     return {"data": "csv", "data.labels": quoted(str(labels)), "data.root": quoted(os.getcwd())}

@@ -123,7 +123,7 @@ def _refuse_code(folder: RunFolder, untrusted_dirs: Sequence[Path]) -> None:
 
 def _is_harmless(target: str, untrusted_dirs: Sequence[Path]) -> bool:
     for base_class in _HARMLESS_BASE_CLASSES:
-        if not needs_trust(target, base_class, untrusted_dirs, own_functions=True):
+        if not needs_trust(target, base_class, untrusted_dirs, allow_user_functions=True):
             return True
     return False
 

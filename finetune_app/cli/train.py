@@ -187,9 +187,9 @@ def _check_direction(sweeper: DictConfig, config: Config) -> None:
     direction = OmegaConf.select(sweeper, "direction")
     if direction is None:
         return
-    from finetune_app.tasks.registry import task_class
+    from finetune_app.tasks.registry import task_type
 
-    lower_is_better = task_class(config.task.name).is_error(config.train.select)
+    lower_is_better = task_type(config.task.name).is_error(config.train.select)
     wanted = "minimize" if lower_is_better else "maximize"
     if getattr(direction, "name", direction) != wanted:  # an enum or a string
         better = "lower" if lower_is_better else "higher"

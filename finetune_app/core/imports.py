@@ -32,12 +32,12 @@ def import_target(target: str) -> Callable[..., Any]:
 
 
 def needs_trust(
-    target: str, kind: str, foreign: Sequence[Path], own_functions: bool = False
+    target: str, kind: str, foreign: Sequence[Path], allow_user_functions: bool = False
 ) -> bool:
     """Whether a stored name could run a stranger's code, or any function on their arguments.
 
     Nothing in the `foreign` folders is imported to find out. A subclass of `kind` from elsewhere is
-    harmless, and with `own_functions` so is a function that no installed library brings.
+    harmless, and with `allow_user_functions` so is a function that no installed library brings.
     """
     for file in _files_to_import(target):
         is_foreign = any(file.is_relative_to(folder.resolve()) for folder in foreign)
@@ -47,7 +47,7 @@ def needs_trust(
     imported = import_target(target)
     if isinstance(imported, type) and issubclass(imported, pkgutil.resolve_name(kind)):
         return False
-    if own_functions and inspect.isfunction(imported):
+    if allow_user_functions and inspect.isfunction(imported):
         source = Path(imported.__code__.co_filename)
         # The frozen modules of the standard library have no file.
         return not source.is_file() or _is_installed(source)

@@ -33,7 +33,7 @@ def join_world() -> World:
     """Call once per process: making the process group a second time hangs."""
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    device = _own_device(local_rank, local_size)
+    device = _device_of_rank(local_rank, local_size)
     if "RANK" not in os.environ:
         return World(device=device)
 
@@ -60,7 +60,7 @@ def start_process_group(device: torch.device, store: dist.Store, rank: int, size
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, device_id=device_id)
 
 
-def _own_device(local_rank: int, local_size: int) -> torch.device:
+def _device_of_rank(local_rank: int, local_size: int) -> torch.device:
     gpus = usable_gpus()
     if not gpus:
         return torch.device("cpu")

@@ -34,7 +34,11 @@ _ADDED_AFTER: dict[int, Record] = {
     3: {},
 }
 # Before format 4, a request held these values for keys that were not typed.
-_DEFAULTS_BEFORE_4 = {"data.batch_size": 32, "train.update_batchnorm": "thawed"}
+_DEFAULTS_BEFORE_4 = {
+    "data.batch_size": 32,
+    "data.fraction": 1.0,
+    "train.update_batchnorm": "thawed",
+}
 _FIT_OF_CROP_MODE = {"center": "crop", "squash": "squash", "border": "pad"}
 
 

@@ -122,7 +122,7 @@ class World:
         return self.store.compare_set(key, "", value).decode()
 
 
-def in_turns(world: World, open_data: Callable[[bool], T]) -> T:
+def main_rank_first(world: World, open_data: Callable[[bool], T]) -> T:
     """Let a library download a data set once, however many ranks ask for it.
 
     `open_data` is told whether it may have to download.

@@ -358,7 +358,7 @@ class _Loader:
     def _used_images(self, assigned: Splits, images: ImageStore) -> Splits:
         data = self.config.data
         splits = dict(assigned)
-        if data.fraction < 1:
+        if data.fraction and data.fraction < 1:
             for split in self._required_splits:
                 splits[split] = subsample(self.source, splits[split], data.fraction)
             self.notes.append(
@@ -382,7 +382,7 @@ class _Loader:
 
     def _refuse_unusable(self, splits: Splits) -> None:
         labels = self.source.labels
-        if len(labels.present(splits[TRAIN])) < labels.fewest_classes:
+        if len(labels.present(splits[TRAIN])) < labels.min_classes:
             raise UserError("The training split has readable images of fewer than two classes.")
         for split in self._required_splits:
             if not len(splits[split]):

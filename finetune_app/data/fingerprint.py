@@ -111,7 +111,7 @@ def changes_since(before: Fingerprint, listing: dict[str, str], source: Source) 
 
 
 def sampled_digests(source: Source) -> list[int]:
-    sample = source.spread_sample(_SAMPLED_IMAGES)
+    sample = source.fixed_sample(_SAMPLED_IMAGES)
     return list(source.survey(sample, content_digest).values())
 
 

@@ -81,7 +81,7 @@ class Relations:
             was_labelled=no_image,
         )
 
-    def with_strangers(self, count: int) -> "Relations":
+    def with_unrelated(self, count: int) -> "Relations":
         """With that many more images, which are related to nothing."""
         new_numbers = np.arange(len(self.copies), len(self.copies) + count)
         return replace(

@@ -120,7 +120,7 @@ class Source:
             sizes=None if self.sizes is None else self.sizes[indices],
         )
 
-    def spread_sample(self, count: int, split: str | None = TRAIN) -> list[int]:
+    def fixed_sample(self, count: int, split: str | None = TRAIN) -> list[int]:
         """Up to `count` random images of a split, or of all. The run's seed has no effect."""
         indices = np.flatnonzero(self.is_in(split)) if split else np.arange(len(self))
         if len(indices) > count:
@@ -163,10 +163,10 @@ class NumberedNames:
         self._starts = np.cumsum([0, *lengths.values()])
 
     def __call__(self, row: int) -> str:
-        part, offset = self.place(row)
+        part, offset = self.locate(row)
         return f"{part}/{offset}"
 
-    def place(self, row: int) -> tuple[str, int]:
+    def locate(self, row: int) -> tuple[str, int]:
         """The part that holds this row, and the row's offset in it."""
         part = int(np.searchsorted(self._starts, row, side="right")) - 1
         return self._parts[part], int(row - self._starts[part])
@@ -177,6 +177,6 @@ def split_codes(splits: Sequence[str]) -> np.ndarray:
     return np.fromiter(map(SPLITS.index, splits), np.int8, len(splits))
 
 
-def refuse_past(count: int, limit: int, what: str, advice: str = "") -> None:
+def check_limit(count: int, limit: int, what: str, advice: str = "") -> None:
     if count > limit:
         raise UserError(f"Found {count:,} {what}, and the limit is {limit:,}. {advice}".strip())

@@ -157,7 +157,7 @@ class ImageStore:
         """Seconds per image on this rank. A cached one costs next to nothing."""
         if not self.streams:
             return 0.0
-        sample = self._source.spread_sample(_TIMED_IMAGES_PER_THREAD * self.threads)
+        sample = self._source.fixed_sample(_TIMED_IMAGES_PER_THREAD * self.threads)
         return decoding_seconds(self._source, sample, self.preprocessing, self.threads)
 
     def embeddings(self, indices: np.ndarray) -> list[torch.Tensor]:

@@ -109,7 +109,7 @@ def choose_units(
     return units
 
 
-def small_share_warnings(
+def small_batch_warnings(
     batch_size: int, config: TrainConfig, batchnorm_updates: bool, world: World
 ) -> list[str]:
     """Warnings for a batch that the ranks and accumulation cut into passes that are too small."""

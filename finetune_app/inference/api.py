@@ -15,13 +15,14 @@ from torch import nn
 from finetune_app.core import hardware
 from finetune_app.core.errors import UserError
 from finetune_app.data.images.arrays import as_content, unstacked
-from finetune_app.data.images.decode import UnreadableImage, decode, read_file
+from finetune_app.data.images.decode import decode
+from finetune_app.data.images.formats import UnreadableImage, read_file
 from finetune_app.data.images.preprocessing import Preprocessing
-from finetune_app.data.labels.frames import as_label_file, images_of
+from finetune_app.data.sources.frames import as_label_file, images_of
 from finetune_app.inference.evaluate import score_labelled, trained_labels
 from finetune_app.inference.predict import find_images
 from finetune_app.inference.predictor import Predictor
-from finetune_app.inference.spots import Reading
+from finetune_app.inference.spots import PredictionPass
 from finetune_app.models.model_folder import read_model
 from finetune_app.tasks.task import Question
 
@@ -70,7 +71,7 @@ def predict(
     """
     question = Question(top_k, probabilities, threshold, thresholds or {})
     with _predictor(model, batch_size) as predictor:
-        reading = Reading(predictor, question, spots, full_resolution)
+        reading = PredictionPass(predictor, question, spots, full_resolution)
         is_folder = _is_folder(images, root)
         answers = []
         for image, fields in _run(predictor, reading.fields, images, root):

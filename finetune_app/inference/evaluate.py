@@ -8,7 +8,7 @@ import numpy as np
 
 from finetune_app.core import terminal
 from finetune_app.core.errors import UserError, listing
-from finetune_app.data.images.decode import UnreadableImage
+from finetune_app.data.images.formats import UnreadableImage
 from finetune_app.data.samples import SPLITS, TRAIN, Source
 from finetune_app.data.sources.files import TrainedLabels, find_labelled
 from finetune_app.inference.predictor import Answers, Predictor, scores_by_familiarity

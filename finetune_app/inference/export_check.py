@@ -21,7 +21,8 @@ from finetune_app.core import hardware, terminal
 from finetune_app.core.deadline import median_seconds
 from finetune_app.core.errors import UserError, listing
 from finetune_app.core.world import World
-from finetune_app.data.images.decode import decode, read_file, upright
+from finetune_app.data.images.decode import decode, upright
+from finetune_app.data.images.formats import read_file
 from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.inference.evaluate import predict_labelled
 from finetune_app.inference.predictor import Predictor

@@ -11,10 +11,10 @@ import numpy as np
 from finetune_app.core import terminal
 from finetune_app.core.errors import UserError, listing
 from finetune_app.core.files import as_text, replacing
-from finetune_app.data.images.decode import UnreadableImage, read_file
+from finetune_app.data.images.formats import UnreadableImage, read_file
 from finetune_app.data.sources.folders import list_images
 from finetune_app.inference.predictor import Answers, Predictor
-from finetune_app.inference.spots import Reading
+from finetune_app.inference.spots import PredictionPass
 from finetune_app.tasks.task import Question
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ def write_predictions(
     full_resolution: bool = False,
 ) -> int:
     """Write a CSV row or a JSON line for each image. Returns how many could not be read."""
-    reading = Reading(predictor, question, spots, full_resolution)
+    reading = PredictionPass(predictor, question, spots, full_resolution)
     paths, total = find_images(inputs)
     writer = csv.writer(output)
     if not as_json:

@@ -20,7 +20,8 @@ from finetune_app.core import hardware, terminal
 from finetune_app.core.errors import UserError
 from finetune_app.core.world import World
 from finetune_app.data.copies import Seen
-from finetune_app.data.images.decode import UnreadableImage, decode, decode_with_sketch
+from finetune_app.data.images.decode import decode, decode_with_sketch
+from finetune_app.data.images.formats import UnreadableImage
 from finetune_app.data.store import content_digest
 from finetune_app.models.heads.head import HEAD, design_of
 from finetune_app.models.model_folder import Classifier, read_model

@@ -15,7 +15,8 @@ from torch.nn import functional
 
 from finetune_app.core import terminal
 from finetune_app.core.errors import UserError
-from finetune_app.data.images.decode import UnreadableImage, decode, size_of, windows_of
+from finetune_app.data.images.decode import decode, size_of, windows_of
+from finetune_app.data.images.formats import UnreadableImage
 from finetune_app.inference.predictor import Answers, Predictor
 from finetune_app.models.heads.head import design_of, head_input, stitched
 from finetune_app.models.heads.patches import PatchHead, patch_head
@@ -29,7 +30,7 @@ _MAX_SPOTS = 10_000
 _OVERSIZED_AREA_RATIO = 4
 
 
-class Reading:
+class PredictionPass:
     """How `predict` goes through images: in batches, or one by one where it needs their maps."""
 
     def __init__(

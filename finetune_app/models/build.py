@@ -101,7 +101,7 @@ def build_backbone(
     library = source.library
     origin = source.origin
     num_classes = len(classes)
-    head_type = head_kind(config)
+    head_type = resolve_head_type(config)
     stored_head = origin.head if origin.head and origin.head.kind == head_type else None
 
     # 1. Look the model up, and adapt it to the run's images.
@@ -190,7 +190,7 @@ def download_weights(config: ModelConfig) -> None:
         _fetch(source)
 
 
-def head_kind(config: ModelConfig) -> str:
+def resolve_head_type(config: ModelConfig) -> str:
     """`model.head_type`, or for `auto` that of the starting weights."""
     if config.head_type != "auto":
         return config.head_type

@@ -68,7 +68,7 @@ def embedder_weights(download: bool) -> Weights | None:
 
 def embedder_side(source: Source, preprocessing: Preprocessing) -> int:
     """No larger than the images need, as enlarging small ones would only cost time."""
-    sample = source.spread_sample(_SIZES_SAMPLED)
+    sample = source.fixed_sample(_SIZES_SAMPLED)
     sizes = source.survey(sample, lambda content: size_of(content, preprocessing))
     longest = max((max(size) for size in sizes.values()), default=1)
     return min(_MAX_SIDE, math.ceil(longest / _STRIDE) * _STRIDE)

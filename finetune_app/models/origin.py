@@ -126,7 +126,7 @@ def timm_preprocessing(pretrained_cfg: dict[str, Any]) -> Preprocessing:
     return Preprocessing.from_record(Preprocessing().to_record() | stated)
 
 
-def backbone_of_weights(model: ModelConfig) -> dict[str, Any]:
+def model_keys_for_weights(model: ModelConfig) -> dict[str, Any]:
     """The `model` keys that build what a run wrote to `model.weights`, unless others were given."""
     names_a_model = model._target_ or model.args or model.name not in _DEFAULT_MODEL_NAMES
     if not model.weights or names_a_model:

@@ -200,7 +200,7 @@ def _replace_output(
     return values.expand_as(output).clone()
 
 
-def evaluating_modules(
+def eval_mode_modules(
     modules: Iterable[str],
     stages: Sequence[Stage],
     probe: Probe,

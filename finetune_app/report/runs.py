@@ -253,7 +253,7 @@ def verdict(runs: Sequence[RunView]) -> str:
     runs = [run for run in runs if run.summary.get(VALIDATION)]
     if len(runs) < 2 or len({run.task for run in runs}) > 1:
         return ""
-    task = task_class(runs[0].task)
+    task = task_type(runs[0].task)
     metric = runs[0].select
     if any(run.select != metric for run in runs):
         metric = task.metrics[0]  # runs that chose by different metrics still share this one

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 import torch
 
 from finetune_app.auto.planner import choose_planner
-from finetune_app.auto.trials import TrialHistory, Trials
+from finetune_app.auto.trials import Trials
 from finetune_app.core import hardware
 from finetune_app.core.config import Config
 from finetune_app.core.files import read_record
@@ -22,15 +22,15 @@ from finetune_app.run.plan import Launch, Plan, build_schedule, laid_out
 from finetune_app.tracking.console import ConsoleSink, FoldConsoleSink
 from finetune_app.tracking.recorder import Recorder, Sink
 from finetune_app.tracking.wandb_sink import WandbSink
-from finetune_app.train.checkpoint import Checkpointer, RunState
-from finetune_app.train.evaluator import Evaluator
-from finetune_app.train.events import TrainingEvents
-from finetune_app.train.parts import PhaseParts
-from finetune_app.train.planner import DecisionLog
-from finetune_app.train.schedule import Schedule
-from finetune_app.train.trainer import Trainer
-from finetune_app.train.trunk_cache import ImageViews, TrunkCache
-from finetune_app.train.trunk_plan import CutFinder, TrunkPlanner, gpu_costs
+from finetune_app.training.checkpoint import Checkpointer, RunState
+from finetune_app.training.evaluator import Evaluator
+from finetune_app.training.events import TrainingEvents
+from finetune_app.training.parts import PhaseParts
+from finetune_app.training.planner import DecisionLog
+from finetune_app.training.schedule import Schedule, TrunkPlan
+from finetune_app.training.trainer import Trainer
+from finetune_app.training.trunk_cache import ImageViews, TrunkCache
+from finetune_app.training.trunk_plan import CutFinder, TrunkPlanner, gpu_cache_bytes
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Setup:
     engine: Engine
     precision: str
     cuts: CutFinder
-    trial_history: TrialHistory = field(default_factory=TrialHistory)
+    cached_by_folds: list[TrunkPlan] = field(default_factory=list)
     # What novelty has read from each image's pixels, so that folds need not read it again.
     pixel_statistics: dict[int, torch.Tensor] = field(default_factory=dict)
 
@@ -79,7 +79,7 @@ def assemble_trainer(
     config = setup.plan.config
     launch = setup.launch
     parts = _phase_parts(setup)
-    trials = Trials(parts, state.progress, launch.deadline, setup.trial_history, repeats)
+    trials = Trials(parts, state.progress, launch.deadline, setup.cached_by_folds, repeats)
     return Trainer(
         config=config,
         parts=parts,
@@ -122,7 +122,7 @@ def _phase_parts(setup: Setup) -> PhaseParts:
     trunk = TrunkCache(
         setup.engine, views, plan.cache, architecture, setup.precision, scoring_precision, world
     )
-    gpu = gpu_costs(setup.backbone.module, world)
+    gpu = gpu_cache_bytes(world)
     return PhaseParts(
         engine=setup.engine,
         backbone=setup.backbone,

@@ -15,7 +15,7 @@ from finetune_app.inference.card import write_card
 from finetune_app.run.results import split_scores
 from finetune_app.tasks.predictions import Predictions
 from finetune_app.tracking.recorder import Recorder
-from finetune_app.train.trainer import Trainer
+from finetune_app.training.trainer import Trainer
 
 _PHASE_FIELDS = (
     "name",

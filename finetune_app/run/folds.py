@@ -17,6 +17,7 @@ import torch
 from finetune_app.auto.planner import lasting
 from finetune_app.core import terminal
 from finetune_app.core.config import PhaseConfig
+from finetune_app.core.deadline import FOLD_MARGIN, FOLD_OVERRUN_SHARE
 from finetune_app.core.errors import Interrupted, UserError
 from finetune_app.core.files import FORMAT_VERSION, replacing, write_record
 from finetune_app.core.migrate import read_fold_summary
@@ -33,21 +34,17 @@ from finetune_app.tasks.predictions import Predictions, scores_of_part
 from finetune_app.tasks.registry import create_task
 from finetune_app.tasks.task import Scores
 from finetune_app.tracking.recorder import Recorder
-from finetune_app.train.best_model import BestModel
-from finetune_app.train.checkpoint import CheckpointStore, load_checkpoint, set_aside
-from finetune_app.train.parts import restoring_weights
-from finetune_app.train.phases import Phase
-from finetune_app.train.planner import Decision, DecisionLog, FixedPlanner, Planner
-from finetune_app.train.schedule import Progress, Schedule, TrunkPlan
-from finetune_app.train.trainer import Trainer
+from finetune_app.training.best_model import BestModel
+from finetune_app.training.checkpoint import CheckpointStore, load_checkpoint, set_aside
+from finetune_app.training.parts import restoring_weights
+from finetune_app.training.phases import Phase
+from finetune_app.training.planner import Decision, DecisionLog, FixedPlanner, Planner
+from finetune_app.training.schedule import Progress, Schedule, TrunkPlan
+from finetune_app.training.trainer import Trainer
 
 _PREDICTIONS = "predictions.npz"
 _MAX_SIGNS = 1000  # held-out images that the shipped model's novelty is ranked among
 _NOVELTY_BATCH_SIZE = 256
-# The trainings after the first cannot be shortened, and each is also saved and scored.
-_REPEAT_MARGIN = 1.25
-# Past this share of run.minutes, finishing is worse than starting again on a shorter schedule.
-_MAX_OVERRUN = 0.25
 _CURVE_POINTS = 8  # validations that steer nothing only draw a curve, and could cost a third
 
 _STARTING_AGAIN = (
@@ -78,8 +75,7 @@ class CrossValidation:
         while len(self._summaries) < len(self._numbers):
             number = len(self._summaries) + 1
             summary = self._summaries[number] = self._complete(number)
-            cached = self._setup.trial_history.cached
-            cached.extend(TrunkPlan(**plan) for plan in summary["trunk_plans"])
+            self._setup.cached_by_folds.extend(TrunkPlan(**plan) for plan in summary["trunk_plans"])
             if not has_begun and self._world.on_main(self._is_far_too_late):
                 shipped.events.record("warning", message=_STARTING_AGAIN)
                 self._world.on_main(self._forget_folds)
@@ -177,7 +173,7 @@ class CrossValidation:
         # The other folds and the shipped model, in shares of all images.
         count = len(self._numbers)
         later_trainings = (count - 1) ** 2 / count + 1
-        repeats = _REPEAT_MARGIN * growth * later_trainings
+        repeats = FOLD_MARGIN * growth * later_trainings
         decisions = DecisionLog(folder.decisions, world)
         trainer = assemble_trainer(fold_setup, start.state, folder, recorder, decisions, repeats)
         if number > 1:
@@ -301,7 +297,7 @@ class CrossValidation:
         needed = (trainings - done) * (last["seconds"] + last["unplanned_seconds"])
         shortest = trainings * last["unplanned_seconds"]
         overrun = needed - self._deadline.seconds_left()
-        return bool(overrun > _MAX_OVERRUN * 60 * minutes and 2 * shortest < needed)
+        return bool(overrun > FOLD_OVERRUN_SHARE * 60 * minutes and 2 * shortest < needed)
 
     def _forget_folds(self) -> None:
         for number in reversed(self._numbers):  # the first goes last, should a kill come between

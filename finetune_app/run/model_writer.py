@@ -19,9 +19,9 @@ from finetune_app.run.plan import Plan
 from finetune_app.tasks.predictions import Predictions, calibrate
 from finetune_app.tasks.registry import stored_task
 from finetune_app.tasks.task import Task
-from finetune_app.train.head_fit import positions_to_fit
-from finetune_app.train.schedule import Best
-from finetune_app.train.trainer import Trainer
+from finetune_app.training.head_fit import positions_to_fit
+from finetune_app.training.schedule import Best
+from finetune_app.training.trainer import Trainer
 
 
 class ModelWriter:

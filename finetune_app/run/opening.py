@@ -28,8 +28,8 @@ from finetune_app.models.backbone import Backbone, has_start, save_start
 from finetune_app.run.ending import write_run_report
 from finetune_app.run.plan import Plan, StoredPlan, open_labelled_source
 from finetune_app.tracking.wandb_sink import new_run_id
-from finetune_app.train.checkpoint import MANIFEST, CheckpointStore, set_aside
-from finetune_app.train.phases import phase_configs
+from finetune_app.training.checkpoint import MANIFEST, CheckpointStore, set_aside
+from finetune_app.training.phases import phase_configs
 
 _DATA_PATH_KEYS = ("more_labels", "root", "labels")
 

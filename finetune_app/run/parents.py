@@ -13,7 +13,8 @@ from finetune_app.core.migrate import earlier_sides
 from finetune_app.core.run_folder import RunFolder
 from finetune_app.data.copies import Seen
 from finetune_app.data.dataset import Dataset
-from finetune_app.data.look_alikes import Earlier, Links
+from finetune_app.data.look_alikes import Earlier
+from finetune_app.data.neighbours import Links
 from finetune_app.data.samples import TRAIN, VALIDATION, Source
 from finetune_app.models.model_folder import read_seen
 from finetune_app.models.origin import model_path

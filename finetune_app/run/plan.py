@@ -28,19 +28,19 @@ from finetune_app.data.split import pooled
 from finetune_app.engines.strategy import Strategy
 from finetune_app.extras.distill.student import Distillation, prepare_distillation
 from finetune_app.models.backbone import Backbone, load_start
-from finetune_app.models.build import download_weights, head_kind, new_backbone
+from finetune_app.models.build import download_weights, new_backbone, resolve_head_type
 from finetune_app.models.embedder import NETWORK, SmallEmbedder, embedder_side, embedder_weights
 from finetune_app.models.heads.kinds import head_class
-from finetune_app.models.origin import backbone_of_weights, model_path, read_origin
+from finetune_app.models.origin import model_keys_for_weights, model_path, read_origin
 from finetune_app.models.probe import updatable_norms
 from finetune_app.run import parents
 from finetune_app.tasks.registry import create_task, task_type
 from finetune_app.tasks.task import Task
-from finetune_app.train.head_fit import fittable_parameters
-from finetune_app.train.optimizer import check_optimizer
-from finetune_app.train.phases import phase_configs
-from finetune_app.train.planner import Decision
-from finetune_app.train.schedule import Schedule
+from finetune_app.training.head_fit import fittable_parameters
+from finetune_app.training.optimizer import check_optimizer
+from finetune_app.training.phases import phase_configs
+from finetune_app.training.planner import Decision
+from finetune_app.training.schedule import Schedule
 
 Values = dict[str, Any]  # by their dotted keys
 
@@ -184,15 +184,17 @@ def _choose_model(request: Config, source: Source, launch: Launch) -> tuple[Conf
     config = request.with_values(
         _open_augment_keys(request, task_augmentation)
         | _head_augmentation(request)
-        | backbone_of_weights(request.model)
+        | model_keys_for_weights(request.model)
         | _band_values(request, source, world)
     )
     if not config.needs_search:
         return config.with_values({"search.image_sizes": []}), []  # so the plan shows none ran
     if launch.is_preview:
-        first_candidate = entries(config)[0][0]
+        first_candidate = entries(config)[0].model
         return config.with_values({"model": first_candidate}), []
 
+    if request.augment.flip != "auto":  # the search sees the config with `auto` filled in
+        config = config.with_values({"search.flip": False})
     images = pooled(source) if config.data.folds else source
     values, decisions, warnings = world.on_main(
         lambda: search_model(config, images, launch.deadline, precision, world)
@@ -210,7 +212,7 @@ def _open_augment_keys(request: Config, values: Mapping[str, Any]) -> Values:
 
 
 def _head_augmentation(request: Config) -> Values:
-    return _open_augment_keys(request, head_class(head_kind(request.model)).augmentation)
+    return _open_augment_keys(request, head_class(resolve_head_type(request.model)).augmentation)
 
 
 def _band_values(request: Config, source: Source, world: World) -> Values:
@@ -252,10 +254,11 @@ def _plan_for_model(config: Config, source: Source, launch: Launch) -> tuple[Pla
         task.check_metric("thaw.monitor", config.thaw.monitor)
 
     preprocessing = dataset.preprocessing
-    head = head_class(head_kind(config.model))
+    head = head_class(resolve_head_type(config.model))
     default_batch_size = head.batch_size(DEFAULT_BATCH_SIZE, preprocessing, launch.ranks)
     values = {
         "data.batch_size": config.data.batch_size or default_batch_size,
+        "data.fraction": config.data.fraction or 1.0,
         "data.fit": preprocessing.fit,
         "data.value_range": preprocessing.to_record()["value_range"],
         "train.update_batchnorm": config.train.update_batchnorm or "thawed",

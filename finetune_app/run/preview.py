@@ -13,7 +13,7 @@ from finetune_app.core.world import World
 from finetune_app.data.dataset import Dataset
 from finetune_app.data.samples import SPLITS
 from finetune_app.engines.gathering import keeps_frozen
-from finetune_app.engines.strategy import choose_strategy, choose_units, small_share_warnings
+from finetune_app.engines.strategy import choose_strategy, choose_units, small_batch_warnings
 from finetune_app.models.backbone import Backbone
 from finetune_app.models.probe import updatable_norms
 from finetune_app.run.plan import (
@@ -24,10 +24,11 @@ from finetune_app.run.plan import (
     open_labelled_source,
     resolve,
 )
-from finetune_app.train.optimizer import state_elements
-from finetune_app.train.phases import Phase
-from finetune_app.train.schedule import Schedule
-from finetune_app.train.trunk_plan import CutFinder, TrunkPlanner, gpu_costs
+from finetune_app.tracking.wording import describe_setup
+from finetune_app.training.optimizer import state_elements
+from finetune_app.training.phases import Phase
+from finetune_app.training.schedule import Schedule
+from finetune_app.training.trunk_plan import CutFinder, TrunkPlanner, gpu_cache_bytes
 
 _MAX_CLASS_ROWS = 40  # a longer table would scroll everything else away
 _RAREST_SHOWN = 10
@@ -63,9 +64,9 @@ def show_plan(request: Config, ranks: int | None) -> None:
     precision = hardware.choose_precision(plan.config.precision, world, min(height, width))
     size = height if height == width else f"{height} x {width}"
     terminal.say(
-        f"{backbone.architecture.name} at {size} px "
-        f"on {ranks} rank(s) with {strategy.name} in {precision}; {plan.sampler.steps_per_epoch} "
-        f"steps of {plan.sampler.batch_size} images an epoch."
+        f"{backbone.architecture.name} at {size} px, on "
+        f"{describe_setup(strategy.name, ranks, precision)}; "
+        f"{plan.sampler.steps_per_epoch} steps of {plan.sampler.batch_size} images an epoch."
     )
     _show_stages(backbone)
     _show_phases(plan, backbone, schedule, launch, precision)
@@ -96,7 +97,7 @@ def warnings_for(plan: Plan, backbone: Backbone, schedule: Schedule, world: Worl
         *plan.dataset.warnings,
         *backbone.warnings,
         *schedule.warnings(plan.config.run.max_steps),
-        *small_share_warnings(plan.sampler.batch_size, train, norms_update, world),
+        *small_batch_warnings(plan.sampler.batch_size, train, norms_update, world),
     ]
 
 
@@ -171,7 +172,7 @@ def _show_phases(
     plan: Plan, backbone: Backbone, schedule: Schedule, launch: Launch, precision: str
 ) -> None:
     cuts = CutFinder(backbone.module, backbone.layout.stages, backbone.probe)
-    gpu = gpu_costs(backbone.module, launch.world)
+    gpu = gpu_cache_bytes(launch.world)
     trunk_planner = TrunkPlanner(plan.config, plan.dataset, cuts, gpu)
     trunk_plans = trunk_planner.plans(schedule)
     images_per_pass = plan.sampler.batch_size / launch.ranks / plan.config.train.accumulate

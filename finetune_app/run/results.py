@@ -26,8 +26,8 @@ from finetune_app.run.assemble import Setup
 from finetune_app.tasks import predictions
 from finetune_app.tasks.predictions import Predictions
 from finetune_app.tasks.task import Question, Scores, Task
-from finetune_app.train.best_model import BestModel
-from finetune_app.train.head_fit import fittable_parameters
+from finetune_app.training.best_model import BestModel
+from finetune_app.training.head_fit import fittable_parameters
 
 _MISTAKES_KEPT = 24
 # With more classes come more images, so all of their logits would grow with the square.

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from finetune_app.core import terminal
-from finetune_app.core.deadline import Deadline
+from finetune_app.core.deadline import HEAT_MAP_SHARE, Deadline
 from finetune_app.core.errors import Interrupted, first_line
 from finetune_app.core.files import read_record, write_record
 from finetune_app.core.run_folder import RunFolder
@@ -26,7 +26,7 @@ from finetune_app.extras.review import gallery, labels
 from finetune_app.inference.predictor import Predictor
 from finetune_app.run.assemble import Setup
 from finetune_app.tasks.predictions import Predictions, concatenate
-from finetune_app.train.best_model import BestModel
+from finetune_app.training.best_model import BestModel
 
 # Past these, the labels of a sample are checked.
 _MAX_TRAINING_IMAGES = 50_000
@@ -35,9 +35,7 @@ _MAX_LOGITS = 50_000_000
 _SHORT_RUN_SHARE = 0.1  # of those, for a run that may have seen only a small part of its images
 _MIN_IMAGES = 100  # however short the time
 
-# Heat maps run on the CPU, and may take this share of the training time, within these seconds.
-_HEAT_SHARE = 0.04
-_HEAT_SECONDS = (1, 30)
+_HEAT_SECONDS = (1, 30)  # the limits of their share of the time. They run on the CPU
 _HEAT_MAX_MODEL_BYTES = 1.5e9
 
 _JUDGED_BY_ITSELF = (
@@ -190,8 +188,8 @@ def _heat_maps(
         return []
 
     training_seconds = max((event.get("seconds", 0) for event in folder.history()), default=0)
-    seconds_left = deadline.seconds_left() + deadline.reserve - deadline.report_seconds
-    seconds = np.clip(min(_HEAT_SHARE * training_seconds, seconds_left), *_HEAT_SECONDS)
+    seconds_left = deadline.seconds_to_end() - deadline.report_seconds
+    seconds = np.clip(min(HEAT_MAP_SHARE * training_seconds, seconds_left), *_HEAT_SECONDS)
     # The run has just written this folder. Its weights stay mapped from the file, off the GPU.
     predictor = Predictor.on_cpu(folder.model, trust_code=True, mapped=True)
     draw = gallery.spots_found if is_local else gallery.heat_of_mistakes

@@ -27,10 +27,10 @@ from finetune_app.run.plan import Launch, open_labelled_source, resolve
 from finetune_app.run.results import OutOfFold
 from finetune_app.run.review import review_run
 from finetune_app.tracking.recorder import Recorder
-from finetune_app.train.best_model import BestModel
-from finetune_app.train.checkpoint import StartingPoint, load_checkpoint
-from finetune_app.train.planner import BEFORE_THE_MODEL, DecisionLog
-from finetune_app.train.trainer import Trainer
+from finetune_app.training.best_model import BestModel
+from finetune_app.training.checkpoint import StartingPoint, load_checkpoint
+from finetune_app.training.planner import BEFORE_THE_MODEL, DecisionLog
+from finetune_app.training.trainer import Trainer
 
 _REFITTED = (
     "The shipped head has also learned from the validation images. Their scores and the "

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from finetune_app.core.config import TrainConfig
-from finetune_app.data.labels.several_columns import is_ordered
+from finetune_app.data.labels.outputs import is_ordered
 from finetune_app.data.labels.spec import LabelSpec
 from finetune_app.data.text import bare_number
 from finetune_app.tasks.metrics import bootstrap_variances, normal_interval

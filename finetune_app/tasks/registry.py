@@ -9,7 +9,7 @@ import numpy as np
 from finetune_app.core.config import Config
 from finetune_app.core.errors import UserError, first_line
 from finetune_app.data.labels.kind import Labels, spans
-from finetune_app.data.labels.several_columns import Columns
+from finetune_app.data.labels.outputs import Columns
 from finetune_app.data.labels.spec import Conventions, LabelSpec
 from finetune_app.tasks import multi_output
 from finetune_app.tasks.grade import Grade

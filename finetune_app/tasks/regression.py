@@ -9,7 +9,7 @@ import torch
 
 from finetune_app.core.config import TrainConfig
 from finetune_app.core.errors import UserError
-from finetune_app.data.labels.numbers import Numbers
+from finetune_app.data.labels.outputs import Numbers
 from finetune_app.data.labels.spec import LabelSpec
 from finetune_app.tasks.metrics import bootstrap_variances, by_class, normal_interval
 from finetune_app.tasks.output import (

@@ -17,7 +17,7 @@ import torch
 from finetune_app.core.config import TrainConfig
 from finetune_app.core.errors import UserError
 from finetune_app.data.labels.kind import Labels
-from finetune_app.data.labels.several_columns import Columns
+from finetune_app.data.labels.outputs import Columns
 from finetune_app.data.labels.spec import LabelSpec
 from finetune_app.tasks import multi_output, ridge
 from finetune_app.tasks.metrics import beats_guessing, goodness, is_error

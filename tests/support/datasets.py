@@ -7,9 +7,8 @@ from finetune_app.data.dataset import load_dataset
 from finetune_app.data.images.fitting import choose_preprocessing
 from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.data.labels.flags import Flags
-from finetune_app.data.labels.numbers import Numbers
 from finetune_app.data.labels.one_class import OneClass
-from finetune_app.data.labels.several_columns import Columns
+from finetune_app.data.labels.outputs import Columns, Numbers
 from finetune_app.data.sources import open_source
 
 KINDS = {"one": OneClass, "several": Flags, "numbers": Numbers, "columns": Columns}

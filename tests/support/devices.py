@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 
 from finetune_app.run.train import run_training
-from finetune_app.train.trainer import Trainer
+from finetune_app.training.trainer import Trainer
 from support import stand_in
 from support.ranks import Ranks
 from support.stand_in import timeline

@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 from finetune_app.data.sampler import MIXUP
-from finetune_app.train.trunk_cache import ImageViews
+from finetune_app.training.trunk_cache import ImageViews
 from support.runs import prepared
 
 STAGES = {

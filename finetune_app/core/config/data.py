@@ -121,8 +121,9 @@ class DataConfig:
     validation_fraction: float = setting(0.2, between(0.001, 0.9))
     # Cross-validate on this many folds of the training and validation images, then learn from all.
     folds: int | None = setting(None, between(2, 100))
-    # Use only this share of the training and validation images. A search may lower it.
-    fraction: float = setting(1.0, between(0.00001, 1))
+    # Use only this share of the training and validation images. Default: all, or as many as a
+    # search finds time for.
+    fraction: float | None = setting(None, between(0.00001, 1))
     # Decode and check all images before the first step, or each when it is met. auto is lazy
     # from 100,000 images on.
     decode: str = setting("auto", one_of("auto", "first", "lazy"))

@@ -16,10 +16,8 @@ from PIL import ExifTags, Image, ImageCms
 from PIL.TiffImagePlugin import TiffImageFile
 
 from finetune_app.data.images import levels
-from finetune_app.data.images.formats import UnreadableImage, decoding, opened, read_file
+from finetune_app.data.images.formats import decoding, opened
 from finetune_app.data.images.preprocessing import Preprocessing, Range
-
-__all__ = ["Decoded", "UnreadableImage", "decode", "digest", "examine", "read_file", "upright"]
 
 # A sketch is a grey thumbnail of the whole image, from which copies are found.
 SKETCH_SIDE = 12

@@ -70,7 +70,7 @@ def choose_preprocessing(
     sizes = {probe.size for probe in probes}
     if fit == "crop" and not bands and _count_windows(pretrained, sizes) == 1:
         # A few long images would change that, and the size alone is cheap to read.
-        larger_sample = source.spread_sample(_SAMPLE_FOR_SHAPES, split=None)
+        larger_sample = source.fixed_sample(_SAMPLE_FOR_SHAPES, split=None)
         read_size = partial(size_of, preprocessing=Preprocessing())
         sizes.update(_survey(source, larger_sample, read_size, config, world).values())
 
@@ -110,7 +110,7 @@ def choose_bands(
     """
     if config.data.bands:
         return config.data.bands
-    sample = source.spread_sample(_SAMPLE_FOR_BAND_COUNT)
+    sample = source.fixed_sample(_SAMPLE_FOR_BAND_COUNT)
     counts = _survey(source, sample, levels.count_bands, config, world)
     count = _most_common(Counter(counts.values()))
     if not count:
@@ -122,7 +122,7 @@ def choose_bands(
     return list(range(1, count + 1))
 
 
-def usual_size(source: Source, config: Config) -> tuple[int, int]:
+def typical_size(source: Source, config: Config) -> tuple[int, int]:
     """The (height, width) that most training images fit into, upright or lying."""
     probes = _probe_sample(source, _SAMPLE_FOR_TYPICAL_SIZE, config, World())
     sizes = [probe.size for probe in probes] or [(1, 1)]
@@ -139,7 +139,7 @@ def _survey(
 
 def _probe_sample(source: Source, count: int, config: Config, world: World) -> list[_Probe]:
     probe = partial(_probe, bands=tuple(config.data.bands or ()))
-    return list(_survey(source, source.spread_sample(count), probe, config, world).values())
+    return list(_survey(source, source.fixed_sample(count), probe, config, world).values())
 
 
 def _probe(content: bytes | Image.Image, bands: tuple[int, ...]) -> _Probe:
@@ -278,7 +278,7 @@ def _emphasise_bands(
     def measure(content: bytes | Image.Image) -> np.ndarray:
         return _band_features(decode(content, small))
 
-    sample = source.spread_sample(_SAMPLE_FOR_EMPHASIS)
+    sample = source.fixed_sample(_SAMPLE_FOR_EMPHASIS)
     features_of = _survey(source, sample, measure, config, world)
     if not features_of:
         return chosen

@@ -22,7 +22,7 @@ from finetune_app.data.labels.table import (
     unknown_marks,
     usual,
 )
-from finetune_app.data.samples import MAX_CLASSES, MAX_LABEL_CELLS, Coded, refuse_past
+from finetune_app.data.samples import MAX_CLASSES, MAX_LABEL_CELLS, Coded, check_limit
 from finetune_app.data.text import flag, is_flag, is_unknown, visible
 
 # Up to this share of other cells, a column holds flags with typos, which a message then names.
@@ -207,8 +207,8 @@ def _read_lists(table: Table) -> tuple[list[str], np.ndarray]:
 
     classes = list(dict.fromkeys([*labels, *map(visible, table.known)]))
     row_count = len(table.columns[0].codes)
-    refuse_past(len(classes), MAX_CLASSES, "different labels", "Is data.label_column right?")
-    refuse_past(row_count * len(classes), MAX_LABEL_CELLS, "pairs of an image and a label")
+    check_limit(len(classes), MAX_CLASSES, "different labels", "Is data.label_column right?")
+    check_limit(row_count * len(classes), MAX_LABEL_CELLS, "pairs of an image and a label")
     index_of = {name: index for index, name in enumerate(classes)}
     targets = np.zeros((row_count, len(classes)), np.float32)
     for column in table.columns:

@@ -25,7 +25,7 @@ _MAX_NUMBERED_CLASSES = 20  # more different numbers than this may be a measurem
 class OneClass(Labels):
     """The targets are int64 (images,): an index into `classes`, or UNLABELLED."""
 
-    fewest_classes = 2
+    min_classes = 2
     ignores_images = True
     no_column_message = (
         "no column has a usual name for labels: {}. Set data.label_column, or use "

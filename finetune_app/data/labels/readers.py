@@ -24,7 +24,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from finetune_app.core.config import DataConfig
 from finetune_app.data.labels.columns import EXTENSION, is_image_name
 from finetune_app.data.labels.table import CellTest, Table, TableError, named, plain, usual
-from finetune_app.data.samples import MAX_IMAGES, refuse_past
+from finetune_app.data.samples import MAX_IMAGES, check_limit
 from finetune_app.data.text import bare_number
 
 if TYPE_CHECKING:
@@ -62,13 +62,13 @@ class _Line(NamedTuple):
 
 def read_label_file(path: Path, config: DataConfig, on_disk: Sequence[CellTest]) -> "pd.DataFrame":
     """`on_disk` tell, from strict to loose, whether a cell is the id of an image."""
-    refuse_past(path.stat().st_size, MAX_BYTES, f"bytes in {path}")
+    check_limit(path.stat().st_size, MAX_BYTES, f"bytes in {path}")
     if path.suffix.lower() in _WORKBOOK_SUFFIXES:
         text, typed_numbers = _first_sheet(path)
     else:
         text = _decoded(path, config.encoding)
         typed_numbers = set()
-    refuse_past(max(text.count("\n"), text.count("\r")), MAX_IMAGES, f"lines in {path}")
+    check_limit(max(text.count("\n"), text.count("\r")), MAX_IMAGES, f"lines in {path}")
     if not text.strip():
         raise TableError("it is empty.")
     if _JSON_START.match(text):

@@ -8,8 +8,7 @@ from importlib import import_module
 from finetune_app.core.config import Config, DataConfig
 from finetune_app.core.errors import UserError
 from finetune_app.core.world import World
-from finetune_app.data.labels.classes import for_training
-from finetune_app.data.labels.kind import Labels
+from finetune_app.data.labels.kind import Labels, for_training
 from finetune_app.data.labels.one_class import OneClass
 from finetune_app.data.samples import Source
 

@@ -16,14 +16,13 @@ import numpy as np
 from finetune_app.core.cache import key_of
 from finetune_app.core.config import Config, DataConfig
 from finetune_app.core.errors import UserError, first_line, listing
-from finetune_app.core.world import World, in_turns
-from finetune_app.data.labels.classes import for_scoring
+from finetune_app.core.world import World, main_rank_first
 from finetune_app.data.labels.columns import FROM_FOLDERS
-from finetune_app.data.labels.kind import Labels, stacked
+from finetune_app.data.labels.kind import Labels, for_scoring, stacked
 from finetune_app.data.labels.one_class import OneClass
 from finetune_app.data.labels.spec import Conventions, LabelSpec
 from finetune_app.data.labels.table import NoSuchColumn
-from finetune_app.data.samples import MAX_IMAGES, Coded, PackedNames, Source, refuse_past
+from finetune_app.data.samples import MAX_IMAGES, Coded, PackedNames, Source, check_limit
 from finetune_app.data.sources.folders import list_class_folders, list_images, split_of
 from finetune_app.data.sources.label_file import NoPhotos, list_label_files
 from finetune_app.data.sources.walk import Globs, existing_folder, file_state, subfolders
@@ -52,7 +51,7 @@ def find(config: Config, world: World, kind: type[Labels]) -> Source:
     root = Path(str(data.root)).expanduser()
     if not data.labels and world.on_main(lambda: _is_archive(root)):
         cache = Path(config.cache.dir).expanduser()
-        folder = in_turns(world, lambda _: _unpacked(root, cache))
+        folder = main_rank_first(world, lambda _: _unpacked(root, cache))
         data = replace(data, root=str(folder))
 
     def list_all() -> Source:
@@ -70,7 +69,7 @@ def find_unlabelled(config: Config, world: World) -> Source:
     def list_all() -> Source:
         root = existing_folder(str(config.distill.unlabelled), "distill.unlabelled")
         source = list_images(root)
-        refuse_past(len(source), MAX_IMAGES, f"images under {root}")
+        check_limit(len(source), MAX_IMAGES, f"images under {root}")
         exists = np.array([os.path.exists(source.path(i)) for i in range(len(source))], bool)
         if not exists.any():
             raise UserError(" ".join([f"Found no images in {root}.", *source.warnings]))

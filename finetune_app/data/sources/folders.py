@@ -22,7 +22,7 @@ from finetune_app.data.samples import (
     VALIDATION,
     PackedNames,
     Source,
-    refuse_past,
+    check_limit,
     split_codes,
 )
 from finetune_app.data.sources.walk import Walker, find_masks, subfolders
@@ -52,7 +52,7 @@ _MAX_FOLDERS_NAMED = 10
 def list_class_folders(root: Path, config: DataConfig) -> Source:
     walker = Walker(config)
     names = list(walker.names(root))
-    refuse_past(len(names), MAX_IMAGES, f"images under {root}")
+    check_limit(len(names), MAX_IMAGES, f"images under {root}")
     masks, warnings = find_masks(root, names)
     names = [name for name in names if name not in masks]
     tree = _Folder.of(names)

@@ -23,12 +23,12 @@ from pyarrow import compute, types
 from finetune_app.core.cache import key_of
 from finetune_app.core.config import Config, DataConfig
 from finetune_app.core.errors import UserError, first_line
-from finetune_app.core.world import World, in_turns
+from finetune_app.core.world import World, main_rank_first
 from finetune_app.data.images.formats import UnavailableImage, UnreadableImage, read_file
 from finetune_app.data.labels.columns import Roles, read_groups, read_splits, split_in
 from finetune_app.data.labels.flags import without_brackets
 from finetune_app.data.labels.kind import Labels
-from finetune_app.data.labels.numbers import Numbers
+from finetune_app.data.labels.outputs import Numbers
 from finetune_app.data.labels.table import Column, Table, TableError, named, usual
 from finetune_app.data.samples import (
     MAX_IMAGES,
@@ -37,7 +37,7 @@ from finetune_app.data.samples import (
     Coded,
     NumberedNames,
     Source,
-    refuse_past,
+    check_limit,
     split_codes,
 )
 from finetune_app.data.sources.folders import split_of
@@ -63,12 +63,12 @@ def find(config: Config, world: World, kind: type[Labels]) -> Source:
     if not find_spec("datasets"):
         raise UserError("data=huggingface needs the datasets extra: pip install datasets")
     cache_folder = Path(config.cache.dir).expanduser()
-    all_parts, shards_stamp = in_turns(world, lambda _: _open(data, cache_folder, world))
+    all_parts, shards_stamp = main_rank_first(world, lambda _: _open(data, cache_folder, world))
 
     splits = _splits_of_parts(list(all_parts), data)
     parts = {name: all_parts[name] for name in splits}
     lengths = [len(part) for part in parts.values()]
-    refuse_past(sum(lengths), MAX_IMAGES, f"images in {data.name}")
+    check_limit(sum(lengths), MAX_IMAGES, f"images in {data.name}")
     codes = np.repeat(split_codes(list(splits.values())), lengths)
     is_training = codes == SPLITS.index(TRAIN)
     try:
@@ -267,7 +267,7 @@ class _Images:
         return np.concatenate(sizes)
 
     def _cell(self, row: int) -> dict[str, Any]:
-        part, index = self._numbered.place(row)
+        part, index = self._numbered.locate(row)
         cell = self._columns[part][index].as_py()
         if isinstance(cell, dict):
             return {"bytes": cell.get("bytes"), "path": cell.get("path")}

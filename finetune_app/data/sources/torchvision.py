@@ -13,7 +13,7 @@ from torchvision import datasets
 from finetune_app.core.cache import key_of
 from finetune_app.core.config import Config, DataConfig
 from finetune_app.core.errors import UserError, first_line, suggestion
-from finetune_app.core.world import World, in_turns
+from finetune_app.core.world import World, main_rank_first
 from finetune_app.data.images.formats import UnreadableImage
 from finetune_app.data.labels.kind import Labels
 from finetune_app.data.labels.one_class import OneClass
@@ -31,7 +31,7 @@ def find(config: Config, world: World, kind: type[Labels]) -> Source:
         raise UserError("Name the torchvision data set with data.name=.")
     default_root = Path(config.cache.dir, "torchvision", data.name.lower())
     root = Path(data.root or default_root).expanduser()
-    parts = in_turns(world, lambda download: _open_splits(data, root, download))
+    parts = main_rank_first(world, lambda download: _open_splits(data, root, download))
 
     labels = []
     splits = []
@@ -42,7 +42,7 @@ def find(config: Config, world: World, kind: type[Labels]) -> Source:
     names = NumberedNames({split: len(dataset) for split, dataset in parts.items()})
 
     def load(row: int) -> Image.Image:
-        split, index = names.place(row)
+        split, index = names.locate(row)
         try:
             image: Image.Image = parts[split][index][0]
         except OSError as error:

@@ -19,8 +19,8 @@ from finetune_app.core.world import World
 from finetune_app.data.copies import find_copies
 from finetune_app.data.dataset import Dataset
 from finetune_app.data.fingerprint import hexdigest
-from finetune_app.data.labels.classes import group_of
-from finetune_app.data.labels.numbers import Numbers
+from finetune_app.data.labels.kind import group_of
+from finetune_app.data.labels.outputs import Numbers
 from finetune_app.data.samples import MAX_LABEL_CELLS, TEST, TRAIN, VALIDATION, PackedNames, Source
 from finetune_app.data.sources.files import find_unlabelled
 from finetune_app.data.store import Checks, ImageStore
@@ -30,7 +30,7 @@ from finetune_app.inference.predictor import Predictor
 from finetune_app.tasks.output import DeviceArray
 from finetune_app.tasks.regression import Regression
 from finetune_app.tasks.task import Task
-from finetune_app.train.planner import Decision
+from finetune_app.training.planner import Decision
 
 _LABEL_STEPS = 60  # of the search for each image's soft target
 
@@ -142,7 +142,7 @@ def prepare_distillation(
         source=replace(joint, labels=replace(joint.labels, targets=targets)),
         splits=splits,
         assigned=splits,
-        relations=dataset.relations.with_strangers(len(rows)),
+        relations=dataset.relations.with_unrelated(len(rows)),
         images=images,
         is_lazy=False,
         checks=checks,

@@ -17,7 +17,7 @@ from finetune_app.data.dataset import Dataset
 from finetune_app.data.samples import TRAIN
 from finetune_app.extras.distill.teacher import Teacher
 from finetune_app.tasks.task import Task
-from finetune_app.train.planner import Decision
+from finetune_app.training.planner import Decision
 
 # Each kind of view, with the values of its `augment` keys that turn it off.
 _KINDS: dict[str, dict[str, Any]] = {

@@ -22,7 +22,8 @@ from torch.nn import functional
 from finetune_app.core import terminal
 from finetune_app.core.errors import UserError, suggestion
 from finetune_app.core.files import HEAT_MAP_MARK, as_text, may_write, replacing
-from finetune_app.data.images.decode import UnreadableImage, decode, read_file, upright
+from finetune_app.data.images.decode import decode, upright
+from finetune_app.data.images.formats import UnreadableImage, read_file
 from finetune_app.extras.review.pictures import (
     Explanation,
     over_original,

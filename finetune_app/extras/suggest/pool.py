@@ -17,7 +17,8 @@ from finetune_app.core.files import read_record
 from finetune_app.core.migrate import read_configs
 from finetune_app.core.run_folder import RunFolder
 from finetune_app.data.copies import NEAR, are_one_picture
-from finetune_app.data.images.decode import SKETCH_SIDE, examine, read_file
+from finetune_app.data.images.decode import SKETCH_SIDE, examine
+from finetune_app.data.images.formats import read_file
 from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.data.labels.columns import is_image_name
 from finetune_app.data.sources.label_file import list_label_files

@@ -59,4 +59,4 @@ def install():
     timeline.replace_native_streams()
     kernels.register()
     group.register()
-    launch._own_device = hardware.inference_device = lambda *_: torch.device(NAME, 0)
+    launch._device_of_rank = hardware.inference_device = lambda *_: torch.device(NAME, 0)

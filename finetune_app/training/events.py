@@ -9,9 +9,9 @@ from typing import Any
 from finetune_app.core.config import Config
 from finetune_app.core.errors import TrainingError, listing
 from finetune_app.tracking.recorder import Recorder
-from finetune_app.train.phases import Phase
-from finetune_app.train.schedule import Progress, TrunkPlan
-from finetune_app.train.step import StepResult
+from finetune_app.training.phases import Phase
+from finetune_app.training.schedule import Progress, TrunkPlan
+from finetune_app.training.step import StepResult
 
 _SMOOTHING = 0.1  # the weight of the latest timing in the moving average of seconds per step
 

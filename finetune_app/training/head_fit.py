@@ -15,7 +15,7 @@ from finetune_app.models.backbone import Backbone
 from finetune_app.models.heads.head import HEAD, Head
 from finetune_app.models.network import layer_inputs
 from finetune_app.tasks.predictions import Predictions, concatenate
-from finetune_app.train.evaluator import Evaluator, SplitInputs, raise_if_stopped
+from finetune_app.training.evaluator import Evaluator, SplitInputs, raise_if_stopped
 
 MAX_FIT_IMAGES = 50_000  # of a split, for a linear head: every rank holds their features
 _IMAGES_CHECKED = 8

@@ -22,9 +22,9 @@ from finetune_app.engines.engine import Engine
 from finetune_app.engines.shards import BufferBackup, local
 from finetune_app.models.network import Cut
 from finetune_app.tasks.task import Task
-from finetune_app.train.optimizer import PhasedOptimizer
-from finetune_app.train.schedule import Progress
-from finetune_app.train.trunk_cache import PhaseInputs
+from finetune_app.training.optimizer import PhasedOptimizer
+from finetune_app.training.schedule import Progress
+from finetune_app.training.trunk_cache import PhaseInputs
 
 # The host reads this many results at a time, and leaves as many steps queued on the GPU.
 _STEPS_READ_AT_ONCE = 10
@@ -213,10 +213,10 @@ class Feed:
         """From this step on, without end."""
         steps = itertools.count(step)
         if self.world.device.type == "cpu" and not self.inputs.streams:
-            return map(self._batch, steps)  # no idle core would do the reading
-        return prefetched(self._batch, steps, self.world.device)
+            return map(self.batch, steps)  # no idle core would do the reading
+        return prefetched(self.batch, steps, self.world.device)
 
-    def _batch(self, step: int) -> Batch:
+    def batch(self, step: int) -> Batch:
         read = self.inputs.training(self._view(step))
         positions = self.sampler.batch(step)  # in the training split, for all ranks
         partners = None

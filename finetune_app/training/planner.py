@@ -13,8 +13,8 @@ from finetune_app.core.config import PhaseConfig
 from finetune_app.core.files import read_record, write_record
 from finetune_app.core.world import World
 from finetune_app.models.network import Cut
-from finetune_app.train.phases import Phase
-from finetune_app.train.schedule import Progress, Schedule
+from finetune_app.training.phases import Phase
+from finetune_app.training.schedule import Progress, Schedule
 
 # The log's key for decisions that come before there is a model, such as a search's.
 BEFORE_THE_MODEL = -1

@@ -24,10 +24,10 @@ from finetune_app.data.samples import TRAIN, VALIDATION
 from finetune_app.models.heads.head import HEAD, design_of
 from finetune_app.models.mapped import structural_copy
 from finetune_app.models.network import Cut, Network
-from finetune_app.models.probe import Probe, evaluating_modules
+from finetune_app.models.probe import Probe, eval_mode_modules
 from finetune_app.models.stages import Stage, is_within, lineage
-from finetune_app.train.phases import Phase
-from finetune_app.train.schedule import PhaseRecord, Schedule, TrunkPlan
+from finetune_app.training.phases import Phase
+from finetune_app.training.schedule import PhaseRecord, Schedule, TrunkPlan
 
 BYTES_PER_ELEMENT = 4  # even under autocast, a transformer's activations are fp32
 # Past this, reading an activation back costs about as much as computing it.
@@ -125,7 +125,7 @@ class TrunkPlanner:
         return None
 
 
-def gpu_costs(_backbone: nn.Module, world: World) -> float | None:
+def gpu_cache_bytes(world: World) -> float | None:
     """The bytes that a cache may take on the fullest GPU, or None on CPUs. Call on every rank."""
     if world.device.type == "cpu":
         return None
@@ -231,7 +231,7 @@ class CutFinder:
         """Put each module in its mode for a phase that starts at `module`."""
         probe = self._probe
         self._network.train()
-        for name in evaluating_modules(self._modules, self._stages, probe, trainable, "thawed"):
+        for name in eval_mode_modules(self._modules, self._stages, probe, trainable, "thawed"):
             self._modules[name].training = False
         from_the_cut = probe.calls.index(module)
         for name in probe.norm_is_new:  # so that this trial leaves their statistics alone

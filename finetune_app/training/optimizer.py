@@ -15,8 +15,8 @@ from finetune_app.core.errors import UserError, first_line
 from finetune_app.core.imports import import_target
 from finetune_app.engines.engine import Engine
 from finetune_app.engines.shards import local
-from finetune_app.train.checkpoint import OptimizerState
-from finetune_app.train.phases import Phase
+from finetune_app.training.checkpoint import OptimizerState
+from finetune_app.training.phases import Phase
 
 _ADAMS = (torch.optim.Adam, torch.optim.AdamW)
 _SGD_SETTINGS = ("lr", "weight_decay", "momentum", "dampening", "nesterov", "maximize")

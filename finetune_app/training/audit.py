@@ -17,7 +17,7 @@ from finetune_app.engines.engine import Engine
 from finetune_app.engines.shards import local
 from finetune_app.models.probe import Probe
 from finetune_app.models.stages import Stage, lineage
-from finetune_app.train.phases import Group, Phase
+from finetune_app.training.phases import Group, Phase
 
 # An update this many times smaller than a weight can vanish in fp32 rounding.
 _RESOLUTION = 1e-6

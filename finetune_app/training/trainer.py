@@ -11,17 +11,17 @@ from finetune_app.core.deadline import Deadline
 from finetune_app.core.errors import Interrupted, TrainingError
 from finetune_app.data.samples import VALIDATION
 from finetune_app.tasks import predictions
-from finetune_app.train.audit import Drift
-from finetune_app.train.checkpoint import Checkpointer, OptimizerState, RunState
-from finetune_app.train.evaluator import SplitInputs
-from finetune_app.train.events import TrainingEvents
-from finetune_app.train.head_fit import FittedHead, NotFinite
-from finetune_app.train.parts import PhaseParts, live_weights
-from finetune_app.train.phases import Phase
-from finetune_app.train.planner import Decision, DecisionLog, Planner, ending_early
-from finetune_app.train.schedule import Best, PhaseRecord, Schedule
-from finetune_app.train.step import Batch, Signals, StepResult, TrainStep
-from finetune_app.train.trunk_cache import PhaseInputs, phase_inputs
+from finetune_app.training.audit import Drift
+from finetune_app.training.checkpoint import Checkpointer, OptimizerState, RunState
+from finetune_app.training.evaluator import SplitInputs
+from finetune_app.training.events import TrainingEvents
+from finetune_app.training.head_fit import FittedHead, NotFinite
+from finetune_app.training.parts import PhaseParts, live_weights
+from finetune_app.training.phases import Phase
+from finetune_app.training.planner import Decision, DecisionLog, Planner, ending_early
+from finetune_app.training.schedule import Best, PhaseRecord, Schedule
+from finetune_app.training.step import Batch, Signals, StepResult, TrainStep
+from finetune_app.training.trunk_cache import PhaseInputs, phase_inputs
 
 
 @dataclass

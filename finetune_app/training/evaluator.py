@@ -16,7 +16,7 @@ from finetune_app.engines.engine import Engine
 from finetune_app.models.network import Cut, head_inputs
 from finetune_app.tasks.predictions import Predictions
 from finetune_app.tasks.task import Task
-from finetune_app.train.trunk_cache import Reader
+from finetune_app.training.trunk_cache import Reader
 
 # From a batch's logits and its positions in the split to a row for each image.
 _RowMaker = Callable[[torch.Tensor, np.ndarray], torch.Tensor]

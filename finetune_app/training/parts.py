@@ -13,17 +13,17 @@ from finetune_app.engines.engine import Engine
 from finetune_app.engines.shards import Tensors
 from finetune_app.models.backbone import Backbone
 from finetune_app.models.network import Cut
-from finetune_app.models.probe import evaluating_modules
+from finetune_app.models.probe import eval_mode_modules
 from finetune_app.tasks.task import Task
-from finetune_app.train.audit import Audit
-from finetune_app.train.evaluator import Evaluator, SplitInputs
-from finetune_app.train.head_fit import FittedHead, fit_head, soften_head
-from finetune_app.train.optimizer import PhasedOptimizer
-from finetune_app.train.phases import Phase
-from finetune_app.train.schedule import Progress
-from finetune_app.train.step import Feed, TrainStep
-from finetune_app.train.trunk_cache import PhaseInputs, TrunkCache
-from finetune_app.train.trunk_plan import TrunkPlanner
+from finetune_app.training.audit import Audit
+from finetune_app.training.evaluator import Evaluator, SplitInputs
+from finetune_app.training.head_fit import FittedHead, fit_head, soften_head
+from finetune_app.training.optimizer import PhasedOptimizer
+from finetune_app.training.phases import Phase
+from finetune_app.training.schedule import Progress
+from finetune_app.training.step import Feed, TrainStep
+from finetune_app.training.trunk_cache import PhaseInputs, TrunkCache
+from finetune_app.training.trunk_plan import TrunkPlanner
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class PhaseParts:
     def step(
         self, phase: Phase, cut: Cut | None, optimizer: PhasedOptimizer, progress: Progress
     ) -> TrainStep:
-        evaluating = evaluating_modules(
+        evaluating = eval_mode_modules(
             self.engine.modules,
             self.backbone.layout.stages,
             self.backbone.probe,

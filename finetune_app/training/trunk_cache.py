@@ -21,8 +21,8 @@ from finetune_app.data.dataset import Dataset
 from finetune_app.data.samples import TRAIN, VALIDATION
 from finetune_app.engines.engine import Engine
 from finetune_app.models.network import Cut
-from finetune_app.train.schedule import TrunkPlan
-from finetune_app.train.trunk_plan import BYTES_PER_ELEMENT, TrunkPlanner
+from finetune_app.training.schedule import TrunkPlan
+from finetune_app.training.trunk_plan import BYTES_PER_ELEMENT, TrunkPlanner
 
 # From positions in a split to a batch on the device.
 Reader = Callable[[np.ndarray], torch.Tensor]

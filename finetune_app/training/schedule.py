@@ -12,7 +12,7 @@ from typing import Any
 
 from finetune_app.core.config import PhaseConfig, ThawConfig
 from finetune_app.models.stages import Stage
-from finetune_app.train.phases import Phase, describe, resolve_phases
+from finetune_app.training.phases import Phase, describe, resolve_phases
 
 # The defaults of torch's OneCycleLR.
 _ONE_CYCLE_RISE = 0.3  # the share of the steps in which the rate rises

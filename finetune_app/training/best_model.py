@@ -8,10 +8,10 @@ from finetune_app.core.errors import TrainingError
 from finetune_app.data.samples import TEST, TRAIN, VALIDATION
 from finetune_app.models.network import Cut
 from finetune_app.tasks.predictions import Predictions
-from finetune_app.train.evaluator import SplitInputs
-from finetune_app.train.head_fit import fit_head
-from finetune_app.train.schedule import PhaseRecord
-from finetune_app.train.trainer import Trainer
+from finetune_app.training.evaluator import SplitInputs
+from finetune_app.training.head_fit import fit_head
+from finetune_app.training.schedule import PhaseRecord
+from finetune_app.training.trainer import Trainer
 
 _ALWAYS_CACHED_IMAGES = 2000
 

@@ -24,9 +24,9 @@ from finetune_app.engines.engine import Engine
 from finetune_app.engines.shards import Shard, Tensors, local
 from finetune_app.tasks.predictions import Predictions
 from finetune_app.tracking.recorder import Recorder
-from finetune_app.train import sharded_io
-from finetune_app.train.schedule import Progress
-from finetune_app.train.sharded_io import Slice
+from finetune_app.training import sharded_io
+from finetune_app.training.schedule import Progress
+from finetune_app.training.sharded_io import Slice
 
 MANIFEST = "state.json"
 _BEST_VALIDATION = "best_predictions"  # its key in a checkpoint
