@@ -17,7 +17,7 @@ from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.extras.review.heat import explain_images, relevance
 from finetune_app.extras.review.pictures import over_original
 from finetune_app.inference.predictor import Predictor
-from finetune_app.tasks.registry import stored_task
+from finetune_app.tasks.registry import new_task
 
 CLASSES = ["red", "green", "blue"]
 WIDTH, HEIGHT, PATCH = 120, 72, 24
@@ -55,8 +55,8 @@ def trained(request):
     return module.eval()
 
 
-def _explain(module, preprocessing, inputs, output, label=None, task=()):
-    predictor = Predictor(module, stored_task(dict(task), CLASSES), preprocessing)
+def _explain(module, preprocessing, inputs, output, label=None):
+    predictor = Predictor(module, new_task("single_label", CLASSES), preprocessing)
     unreadable = explain_images(predictor, inputs, label, output, listing := io.StringIO())
     return list(csv.DictReader(io.StringIO(listing.getvalue()))), unreadable
 

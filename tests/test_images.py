@@ -14,6 +14,7 @@ from PIL import Image, ImageOps
 from support.photos import picture
 from timm.data import create_transform, resolve_data_config
 
+from finetune_app.core.migrate import upgraded_model_config
 from finetune_app.data.images.decode import decode
 from finetune_app.data.images.formats import UnreadableImage
 from finetune_app.data.images.preprocessing import Preprocessing
@@ -228,7 +229,9 @@ def test_a_model_of_format_1_still_crops_where_it_names_a_border():
     record = Preprocessing(32, crop_pct=1.15, crop_mode="border").to_record()
     del record["value_range"]
     image = picture(0, size=(70, 40))
-    stored = Preprocessing.from_record(record)
+    stored = Preprocessing.from_record(
+        upgraded_model_config({"preprocessing": record})["preprocessing"]
+    )
     assert np.array_equal(decode(image, stored), decode(image, AS_IS))
 
 

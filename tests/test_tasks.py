@@ -18,7 +18,7 @@ from finetune_app.core.config import Config, TaskConfig, TrainConfig
 from finetune_app.core.errors import UserError
 from finetune_app.tasks import registry
 from finetune_app.tasks.output import Question
-from finetune_app.tasks.registry import create_task, stored_task
+from finetune_app.tasks.registry import create_task, new_task, stored_task
 from finetune_app.tasks.regression import Regression
 
 pytestmark = pytest.mark.filterwarnings("ignore:::sklearn")
@@ -296,7 +296,7 @@ def test_calibrated_thresholds_give_nearly_the_best_f1_on_other_images():
     ],
 )
 def test_a_class_is_answered_just_when_it_reaches_its_threshold(question, label, confidence):
-    answer = stored_task({}, "abc").answerer(question)(np.array([0.3, 0.6, 0.1]))
+    answer = new_task("single_label", "abc").answerer(question)(np.array([0.3, 0.6, 0.1]))
     assert answer == {"label": label, "confidence": confidence}
 
 

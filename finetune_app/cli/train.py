@@ -30,7 +30,7 @@ from finetune_app.cli.resume import enter_run, run_named_alone
 from finetune_app.core import terminal
 from finetune_app.core.config import Config
 from finetune_app.core.errors import Interrupted, UserError, explain
-from finetune_app.core.files import read_record
+from finetune_app.core.migrate import read_summary
 from finetune_app.core.run_folder import RunFolder, fresh_path
 from finetune_app.tracking.wording import metric_text, metric_title
 
@@ -124,9 +124,9 @@ class _Launch:
         if sweep_job and world.is_main:
             _note_sweep_job(self.scratch, sweep_job, folder)
         gc.collect()  # FSDP's reference cycles would hold this model during a sweep's next job
-        summary = world.on_main(lambda: read_record(folder.summary))
+        summary = world.on_main(lambda: read_summary(folder))
         validation = summary["validation"] or {}
-        return validation.get(summary.get("select"))
+        return validation.get(summary["select"])
 
     def fail(self, error: Exception) -> NoReturn:
         """Exit with one message, however many ranks there are."""

@@ -1,7 +1,7 @@
-"""Read what any release stored as if it had today's format. No other code knows earlier ones.
+"""Read what any release stored as if it had today's format.
 
-Only `drop_outdated_files` changes a file. The next launch stores the request and the plan in
-today's format. docs/formats.md says what each format changed.
+Only this module knows earlier formats, with data/migrate.py for their splits. Apart from
+`drop_outdated_files`, it changes no file: the next launch stores everything in today's format.
 """
 
 import shutil
@@ -40,6 +40,14 @@ _DEFAULTS_BEFORE_4 = {
     "train.update_batchnorm": "thawed",
 }
 _FIT_OF_CROP_MODE = {"center": "crop", "squash": "squash", "border": "pad"}
+# What format 1 did not store, as it knew no other choice.
+_TASK_OF_FORMAT_1 = {"name": "single_label", "select": "accuracy", "temperature": 1.0}
+_SUMMARY_OF_FORMAT_1 = {
+    "task": "single_label",
+    "select": "accuracy",
+    "metrics": ["accuracy", "balanced_accuracy"],
+    "out_of_time": False,
+}
 
 
 # Configs
@@ -144,7 +152,20 @@ def _lists_all_images(folder: RunFolder) -> bool:
     return data.fraction == 1 and not data.skip_unreadable
 
 
-# Checkpoints and summaries
+# Model folders, checkpoints and results
+
+
+def upgraded_model_config(config: Record) -> Record:
+    """A model folder's config.json."""
+    preprocessing = config["preprocessing"]
+    if "value_range" not in preprocessing:  # format 1 never padded, and scaled by all 16 bits
+        preprocessing = preprocessing | {
+            "crop_pct": min(preprocessing["crop_pct"], 1.0),
+            "crop_mode": "squash" if preprocessing["crop_mode"] == "squash" else "center",
+            "value_range": "full",
+        }
+    task = config.get("task") or _TASK_OF_FORMAT_1
+    return {"license": None} | config | {"preprocessing": preprocessing, "task": task}
 
 
 def upgraded_checkpoint(record: Record) -> Record:
@@ -158,7 +179,11 @@ def upgraded_checkpoint(record: Record) -> Record:
 
 
 def read_summary(folder: RunFolder) -> Record:
-    return {"out_of_time": False} | read_record(folder.summary)
+    return _SUMMARY_OF_FORMAT_1 | read_record(folder.summary)
+
+
+def read_mistakes(folder: RunFolder) -> Record:
+    return {"split": "validation"} | read_record(folder.mistakes)
 
 
 def read_fold_summary(fold: RunFolder, has_deadline: bool) -> Record | None:

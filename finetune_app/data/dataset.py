@@ -1,7 +1,6 @@
 """The data set of a run: a source whose images are checked, split and ready to read."""
 
 import zlib
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -26,14 +25,14 @@ from finetune_app.data.images.decode import upright
 from finetune_app.data.images.formats import UnreadableImage
 from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.data.look_alikes import Earlier, Relations, in_sequences, relate, relate_files
-from finetune_app.data.samples import SPLITS, TEST, TRAIN, VALIDATION, Source
+from finetune_app.data.migrate import format_3_student_splits, with_stored_sides
+from finetune_app.data.samples import TEST, TRAIN, VALIDATION, Source
 from finetune_app.data.split import (
     FOLD,
     POOL,
     Splits,
     assign_folds,
     assign_splits,
-    format_3_student_splits,
     hold_out,
     pooled,
     subsample,
@@ -273,7 +272,7 @@ class _Loader:
             folds=folds,
         )
         if self.earlier.sides:
-            dataset = _with_stored_sides(dataset, self.earlier.sides)
+            dataset = with_stored_sides(dataset, self.earlier.sides)
         dataset.notes.extend(findings.notes_about(dataset))
         dataset.warnings.extend(findings.warnings_about(dataset))
         return dataset
@@ -387,17 +386,3 @@ class _Loader:
         for split in self._required_splits:
             if not len(splits[split]):
                 raise UserError(f"The {split} split has no readable images.")
-
-
-def _with_stored_sides(dataset: Dataset, sides: Mapping[str, str]) -> Dataset:
-    """With each image in the split or fold that a run of an older format stored for its name."""
-    count = len(dataset.source)
-    side_of = np.array([sides.get(dataset.name(index), "") for index in range(count)])
-    folds = np.zeros(count, np.int64)
-    for number in range(1, dataset.folds.max() + 1):
-        folds[side_of == f"{FOLD} {number}"] = number
-    splits = {split: np.flatnonzero(side_of == split) for split in SPLITS}
-    splits[TRAIN] = np.union1d(splits[TRAIN], np.flatnonzero(folds))
-    is_unused = side_of == ""
-    left_out = {split: indices[is_unused[indices]] for split, indices in dataset.left_out.items()}
-    return replace(dataset, splits=splits, assigned=splits, left_out=left_out, folds=folds)

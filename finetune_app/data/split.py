@@ -285,30 +285,3 @@ def _draw_groups(labels: Labels, groups: np.ndarray, fraction: float, seed: int)
     candidates = (rows for _, rows in splitter.split(groups, groups=groups))
     is_drawn[min(candidates, key=cost)] = True
     return is_drawn
-
-
-def format_3_student_splits(
-    source: Source, splits: Splits, relations: Relations, seed: int
-) -> Splits:
-    """Redo the splits of a student whose run, of format 3, stored neither them nor its relations.
-
-    That format moved the images that the teacher had learned out of the scored splits.
-    """
-    splits = dict(splits)
-    families = relations.families
-    is_seen = np.isin(families, families[relations.was_learned])
-    for split in (VALIDATION, TEST):
-        scored = splits[split]
-        is_users_split = not source.is_in(TRAIN)[scored].all()
-        pool = scored if is_users_split else np.union1d(scored, splits[TRAIN])
-        unseen = pool[~is_seen[pool]]
-        if not is_seen[scored].any() or len(unseen) < min(30, len(scored) / 4):
-            continue
-        if is_users_split:
-            splits[split] = unseen
-            continue
-        shuffled = np.random.default_rng(seed).permutation(np.unique(families[unseen]))
-        drawn = shuffled[: max(1, len(shuffled) * len(scored) // len(unseen))]
-        splits[split] = unseen[np.isin(families[unseen], drawn)]
-        splits[TRAIN] = np.setdiff1d(pool, splits[split])
-    return splits

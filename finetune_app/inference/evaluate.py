@@ -116,7 +116,7 @@ def _training_root(predictor: Predictor) -> Path | None:
         if stored is None:
             continue
         root = Path(str(stored)).expanduser()
-        if root.is_dir() and root != Path():  # earlier releases stored "." for no root
+        if root.is_dir() and root != Path():  # "." stands for no root
             return root
     return None
 

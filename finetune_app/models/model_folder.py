@@ -14,6 +14,7 @@ from torch import nn
 
 from finetune_app.core.errors import UserError, as_user_error
 from finetune_app.core.files import read_record, replacing, to_json, write_record, write_text
+from finetune_app.core.migrate import upgraded_model_config
 from finetune_app.data.copies import Seen
 from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.models.libraries.registry import library_named
@@ -61,7 +62,7 @@ def write_model(
     if architecture.head:  # the library alone cannot build this model, so nothing may invite it to
         files = {CONFIG: {"head": asdict(architecture.head)}}
     else:
-        files = library.export_files(architecture, preprocessing, list(classes), task.get("name"))
+        files = library.export_files(architecture, preprocessing, list(classes), task["name"])
     config = files.pop(CONFIG, {}) | {
         "library": architecture.library,
         "architecture": architecture.name,
@@ -88,6 +89,7 @@ def read_model(path: str | Path, trust_code: bool = False, mapped: bool = False)
             raise UserError(f"{folder} is not a model folder: it has no {name}.")
     config = read_record(folder / CONFIG)
     with as_user_error(f"Cannot load the model in {folder}", *_DAMAGED_FOLDER_ERRORS):
+        config = upgraded_model_config(config)
         architecture = Architecture.from_record(
             {
                 "name": config["architecture"],
@@ -104,7 +106,7 @@ def read_model(path: str | Path, trust_code: bool = False, mapped: bool = False)
         weights = load_file(folder / WEIGHTS, backend="mmap" if mapped else "pread")
         module = library.restore(architecture, len(classes), weights)
         seen = dict(np.load(folder / SEEN)) if (folder / SEEN).exists() else {}
-    task = stored_task(config.get("task", {}), classes)
+    task = stored_task(config["task"], classes)
     return Classifier(module.eval(), task, preprocessing, seen)
 
 

@@ -13,6 +13,7 @@ from finetune_app.core.config import ModelConfig
 from finetune_app.core.errors import UserError, as_user_error
 from finetune_app.core.files import read_record
 from finetune_app.core.imports import needs_trust
+from finetune_app.core.migrate import upgraded_model_config
 from finetune_app.core.secrets import hidden, restored
 from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.models.heads.head import Head
@@ -91,13 +92,14 @@ def read_origin(path: Path) -> Origin:
     with as_user_error(f"Cannot read {folder / CONFIG}", ValueError, KeyError, TypeError):
         config = json.loads((folder / CONFIG).read_bytes())
         if "format_version" in config:  # a run wrote it
+            config = upgraded_model_config(config)
             return Origin(
                 folder,
                 preprocessing=Preprocessing.from_record(config["preprocessing"]),
                 classes=config["classes"],
                 architecture=config["architecture"],
-                task=config.get("task", {}),
-                licence=config.get("license"),
+                task=config["task"],
+                licence=config["license"],
                 head=stored_head(config.get("head")),
             )
         if "pretrained_cfg" in config:  # timm wrote it

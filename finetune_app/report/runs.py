@@ -3,12 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from finetune_app.core.config import flatten
 from finetune_app.core.files import read_record
-from finetune_app.core.migrate import read_configs
+from finetune_app.core.migrate import read_configs, read_mistakes, read_summary
 from finetune_app.core.run_folder import Event, RunFolder
 from finetune_app.data.fingerprint import split_digest
 from finetune_app.data.samples import TEST, VALIDATION
@@ -22,8 +21,6 @@ from finetune_app.tracking.wording import (
     split_title,
 )
 
-# What a run of format 1 has in place of the summary's own list.
-_FORMAT_1_METRICS = ["accuracy", "balanced_accuracy"]
 _MAX_RUNS_NAMED = 5
 # Of a run's path, in a chart's legend.
 _MAX_PATH_CHARACTERS = 30
@@ -47,13 +44,13 @@ class RunView:
     def read(cls, folder: RunFolder) -> "RunView":
         folder.require_run()
         read_record(folder.identity)  # refuses a newer format
-        mistakes = _read_if_present(folder.mistakes)
+        mistakes = read_mistakes(folder) if folder.mistakes.exists() else {}
         return cls(
             folder=folder,
-            summary=_read_if_present(folder.summary),
+            summary=read_summary(folder) if folder.summary.exists() else {},
             history=folder.history(),
             mistakes=mistakes.get("mistakes", []),
-            review=_read_if_present(folder.review),
+            review=read_record(folder.review) if folder.review.exists() else {},
             mistakes_split=mistakes.get("split", VALIDATION),
         )
 
@@ -104,7 +101,7 @@ class RunView:
         select = self.select
         if not self.summary:
             return [select]
-        metrics = self.summary.get("metrics", _FORMAT_1_METRICS)
+        metrics = self.summary["metrics"]
         return sorted(metrics, key=lambda metric: metric != select)
 
     def events(self, kind: str) -> list[Event]:
@@ -171,10 +168,6 @@ class RunView:
         A model that learns from all folds has no validations, but still records that.
         """
         return self.events("validation") or self.events("drift")
-
-
-def _read_if_present(path: Path) -> dict[str, Any]:
-    return read_record(path) if path.exists() else {}
 
 
 def _of_kind(events: Sequence[Event], kind: str) -> list[Event]:

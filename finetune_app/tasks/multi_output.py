@@ -181,5 +181,5 @@ def to_record(outputs: Sequence[Output]) -> dict[str, Any]:
 def restore(outputs: Sequence[Output], record: Mapping[str, Any]) -> None:
     for output in outputs:
         column_record = record["outputs"][output.name]
-        output.select = column_record.get("select", output.select)
+        output.select = column_record["select"]
         output.restore(column_record)

@@ -39,10 +39,9 @@ def create_task(
 
 
 def stored_task(record: Mapping[str, Any], classes: Sequence[str]) -> Task:
-    """The task of a model folder. Format 1 has an empty record, and single labels."""
-    name = task_type(record.get("name", SingleLabel.kind)).name
+    """The task of a model folder."""
     try:
-        task = new_task(name, classes, LabelSpec.from_record(record))
+        task = new_task(record["name"], classes, LabelSpec.from_record(record))
         task.restore(record)
     except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"The model's `task` record is damaged: {first_line(error)}") from error

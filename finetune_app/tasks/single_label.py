@@ -270,7 +270,7 @@ class SingleLabel(Output):
         return {"temperature": float(1 / self.scale[0])}
 
     def restore(self, record: Mapping[str, Any]) -> None:
-        temperature = record.get("temperature", 1.0)  # format 1 has none
+        temperature = record["temperature"]
         if not 0 < temperature < np.inf:
             raise ValueError(f"the temperature is {temperature}")
         self.scale = np.full(len(self.classes), 1 / temperature)

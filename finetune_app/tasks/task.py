@@ -398,7 +398,7 @@ class Task:
         return record | self.outputs[0].to_record()
 
     def restore(self, record: Mapping[str, Any]) -> None:
-        self.select = record.get("select", self.select)
+        self.select = record["select"]
         if self.has_columns:
             multi_output.restore(self.outputs, record)
         else:

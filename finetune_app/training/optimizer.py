@@ -105,7 +105,7 @@ class PhasedOptimizer:
         for index, name in enumerate(self._parameters):
             if name in state.parameters:
                 state_dict["state"][index] = state.parameters[name]
-        # An earlier release may have grouped a model otherwise, as with two heads.
+        # The groups follow from the model's stages, which may be found otherwise on a resume.
         if len(state.groups) == len(state_dict["param_groups"]):
             for group, numbers in zip(state_dict["param_groups"], state.groups, strict=True):
                 group.update(numbers)

@@ -2,6 +2,7 @@
 
 from finetune_app.models.build import build_backbone
 from finetune_app.models.model_folder import write_model
+from finetune_app.tasks.registry import new_task
 
 CLASSES = ["blue", "green", "red"]
 
@@ -13,5 +14,6 @@ def build(folder, config, size=32, classes=CLASSES, **options):
 def write(folder, backbone, classes=CLASSES, preprocessing=None):
     preprocessing = preprocessing or backbone.preprocessing
     weights = backbone.module.state_dict()
-    write_model(folder, weights, backbone.architecture, preprocessing, classes, {})
+    task = new_task("single_label", classes).to_record()
+    write_model(folder, weights, backbone.architecture, preprocessing, classes, task)
     return folder

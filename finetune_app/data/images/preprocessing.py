@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -195,7 +195,7 @@ class Preprocessing:
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "Preprocessing":
-        stored = cls(
+        return cls(
             image_size=record["input_size"][1:],
             mean=record["mean"],
             std=record["std"],
@@ -204,15 +204,8 @@ class Preprocessing:
             crop_mode=record["crop_mode"],
             bands=record.get("bands", ()),
             band_count=record.get("band_count", 0),
-        )
-        if "value_range" in record:
-            return replace(stored, value_range=record["value_range"], is_deep=record.get("is_deep"))
-        # Format 1 never padded, and scaled by all 16 bits.
-        return replace(
-            stored,
-            crop_pct=min(stored.crop_pct, 1.0),
-            crop_mode="squash" if stored.crop_mode == "squash" else "center",
-            value_range="full",
+            value_range=record["value_range"],
+            is_deep=record.get("is_deep"),
         )
 
 

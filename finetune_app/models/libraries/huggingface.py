@@ -157,12 +157,12 @@ class HuggingFace(Library):
         architecture: Architecture,
         preprocessing: Preprocessing,
         classes: list[str],
-        task: str | None,
+        task: str,
     ) -> dict[str, dict[str, Any]]:
         labels = {
             "id2label": dict(enumerate(classes)),
             "label2id": {name: index for index, name in enumerate(classes)},
-            "problem_type": task_type(task or "single_label").problem_type,
+            "problem_type": task_type(task).problem_type,
         }
         return {
             CONFIG: architecture.args | labels,

@@ -51,7 +51,6 @@ _DROPPED_KEYS = (
     "classes",
     "preprocessing",
     "task",
-    "is_first_model",
 )
 _CONVNEXT_CROPS_BELOW = 384  # from this size on, its processor squashes
 _PROBE_BLUE = 64  # the level of the flat channel in the picture that measures a processor

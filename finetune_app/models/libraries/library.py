@@ -143,7 +143,7 @@ class Library(ABC):
         architecture: Architecture,
         preprocessing: Preprocessing,
         classes: list[str],
-        task: str | None,
+        task: str,
     ) -> dict[str, dict[str, Any]]:
         """The JSON files, by name, that let the library itself load a model folder."""
         return {}

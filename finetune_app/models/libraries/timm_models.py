@@ -134,7 +134,7 @@ class Timm(Library):
         architecture: Architecture,
         preprocessing: Preprocessing,
         classes: list[str],
-        task: str | None,
+        task: str,
     ) -> dict[str, dict[str, Any]]:
         record = preprocessing.to_record()
         pretrained_cfg = {key: record[key] for key in TIMM_KEYS}
