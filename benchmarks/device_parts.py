@@ -8,7 +8,6 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,7 @@ from support.planted import planted_set
 from support.reference import reference_weights
 from support.runs import REPOSITORY, Run, assert_same_weights
 
-from finetune_app.core.config import ModelConfig
+from finetune_app.models.heads.kinds import HEADS, POOLED
 
 MAX_WAITS_A_STEP = 0.1
 MAX_WAITS_A_VALIDATION = 4
@@ -231,11 +230,6 @@ def _options(group: str) -> list[str]:
     return sorted({file.stem for file in (REPOSITORY / "conf" / group).glob("*.yaml")} - {"auto"})
 
 
-def _head_types() -> list[str]:
-    [key] = (key for key in fields(ModelConfig) if key.name == "head_type")
-    return [kind for kind in re.findall(r"\w+", key.metadata["limit"].wanted)[2:] if kind != "auto"]
-
-
 PARTS: dict[str, Part] = {
     **{f"engine/{name}": partial(engine, name) for name in _options("engine")},
     "waits/single": partial(
@@ -246,7 +240,7 @@ PARTS: dict[str, Part] = {
     "waits/fsdp2": partial(waits, "fsdp2", ["precision=bf16", "cache.trunk=true"]),
     **{f"task/{name}": partial(task, name) for name in _options("task")},
     "task/multi_output": several_outputs,
-    **{f"head/{kind}": partial(head, kind) for kind in _head_types()},
+    **{f"head/{kind}": partial(head, kind) for kind in (POOLED, *HEADS)},
     "transformers": transformers_model,
     "search": search,
     "planner": planner,

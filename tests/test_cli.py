@@ -36,8 +36,6 @@ from finetune_app.core.errors import UserError
         ("thaw.phases=[{thaw:[head],epoch:1}]", "Unknown config key '.*epoch'"),
         ("thaw=gradul", "Choose from: .*gradual"),
         ("experiment=folder", r"\+experiment=NAME"),
-        ("+experiment=folder", r"data\.root="),
-        ("data.root=photos", r"add \+experiment=folder"),
         ("model=timm", r"model\.name="),
         ("thaw=file", r"thaw\.file"),
         ("seed=1,2", "--multirun"),
@@ -139,7 +137,7 @@ def test_plan_shows_phases_memory_and_units_and_trains_nothing(runs, capsys):
     output = " ".join(capsys.readouterr().out.split())
     # ResNet-18 has 11,176,512 parameters below its head, 8,393,728 of them in layer4.
     for expected in (
-        "on 4 rank(s) with fsdp1",
+        "on 4 processes, FSDP1",
         "Phase 0, phase 0: 8 steps (2 epochs) trains head: 1,539 of 11,178,051",
         "trains layer4, head: 8,395,267",
         "head 0.01, layer4 0.01",

@@ -104,6 +104,11 @@ def test_a_head_is_stored_cached_and_trained_on(tmp_path, family, kind):
         torch.testing.assert_close(loaded.module(images), expected)
 
 
+def test_an_unknown_head_is_refused_with_the_known_ones(runs):
+    with pytest.raises(UserError, match="one of auto, pooled, depths, grid, patches, not"):
+        runs.train("run", "model.head_type=deep")
+
+
 class Peaks(Head):
     """A kind that is neither linear nor local."""
 

@@ -280,7 +280,9 @@ def test_a_failed_pass_in_the_review_leaves_the_report(runs, dots):
 def test_a_patch_model_given_as_model_name_is_not_cropped(runs, tmp_path):
     config = ModelConfig(name="resnet10t", pretrained=False, head_type="patches")
     folder = write(tmp_path / "model", build(tmp_path, config))
-    config = runs.config("run", "model._target_=null", f"model.name={folder}", "data.image_size=32")
+    config = runs.config(
+        "run", "model._target_=null", f"model.name={folder}", "data.image_size=32", FITTED
+    )
     plan, _, _ = prepared(config)
     assert plan.config.augment.min_area == 1
 

@@ -17,8 +17,8 @@ from support.runs import Run, assert_same_weights
 
 from finetune_app.core.errors import UserError
 from finetune_app.core.run_folder import RunFolder
-from finetune_app.training import checkpoint as checkpointer
 from finetune_app.training import sharded_io
+from finetune_app.training.checkpoint import Checkpointer
 
 # Everything that has state: BatchNorm, dropout, augmentation, AdamW, a plateau and a best model.
 STATEFUL = (
@@ -31,12 +31,13 @@ STATEFUL = (
 
 def _die_while_saving(step):
     """SIGKILL when this rank has written part of the checkpoint of that step."""
-    save, lookup = checkpointer.save_checkpoint, sharded_io._SavePlanner.lookup_object
+    save = Checkpointer._write
+    lookup = sharded_io._SavePlanner.lookup_object
     lookups_left = [-1]
 
-    def armed_save(store, engine, state, optimizer, events, world):
-        lookups_left[0] = 5 if state.progress.step == step and world.is_main else -1
-        save(store, engine, state, optimizer, events, world)
+    def armed_save(self, slices, record, saved_step):
+        lookups_left[0] = 5 if saved_step == step and self._world.is_main else -1
+        save(self, slices, record, saved_step)
 
     def fatal_lookup(self, index):
         lookups_left[0] -= 1
@@ -44,7 +45,8 @@ def _die_while_saving(step):
             os.kill(os.getpid(), signal.SIGKILL)
         return lookup(self, index)
 
-    checkpointer.save_checkpoint, sharded_io._SavePlanner.lookup_object = armed_save, fatal_lookup
+    Checkpointer._write = armed_save
+    sharded_io._SavePlanner.lookup_object = fatal_lookup
 
 
 @pytest.mark.parametrize(

@@ -296,6 +296,17 @@ def test_a_short_thaw_gets_half_the_batch_unless_a_value_was_typed(
     assert (plan["data"]["batch_size"], plan["train"]["update_batchnorm"]) == expected
 
 
+def test_too_little_time_lowers_only_an_open_share_of_the_images(runs):
+    words = *SEARCH, HEAD, "run.minutes=10"
+    patches = [("finetune_app.auto.context.Costs.passes", lambda *_: 0.5)]
+    patches.append(("finetune_app.auto.context.FIRST_IMAGES", 1))
+    unset = runs.train("unset", *words, patches=patches)
+    typed = runs.train("typed", *words, "data.fraction=1", patches=patches)
+    assert plan_of(unset)["data"]["fraction"] == 0.5
+    assert plan_of(typed)["data"]["fraction"] == 1
+    assert typed.summary["train_samples"] == 48
+
+
 def test_the_search_keeps_typed_defaults_for_a_patch_head(runs):
     model = *AUTO_MODEL, "search.models=[test_resnet]", "model.head_type=patches"
     typed = "data.image_size=64", "data.batch_size=32", "train.update_batchnorm=thawed"

@@ -14,11 +14,15 @@ from finetune_app.cli.commands import main
 from finetune_app.cli.compose import compose
 from finetune_app.core.errors import UserError
 from finetune_app.core.files import FORMAT_VERSION
+from finetune_app.core.migrate import read_configs
+from finetune_app.core.run_folder import RunFolder
+from finetune_app.core.world import World
+from finetune_app.run.train import run_training
 
 FIXTURES = Path(__file__).parent / "stored"
 
 
-@pytest.fixture(params=(1, 2, 3))
+@pytest.fixture(params=(1, 2, 3, 4))
 def stored(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FIXTURES / f"v{request.param}", tmp_path / "stored"))
     return json.loads(Path("expected.json").read_text())
@@ -92,6 +96,31 @@ def test_the_removed_decoder_key_is_explained(tmp_path, typed):
         compose([typed], tmp_path)
 
 
+@pytest.mark.parametrize("typed", [32, None])
+@pytest.mark.parametrize("stored", [3], indirect=True)
+def test_a_run_that_chose_its_batch_size_resumes_whether_or_not_32_was_typed(stored, typed):
+    path = Path("run/request.yaml")
+    settings = yaml.safe_load(path.read_text())
+    settings["data"]["batch_size"] = 32  # as format 3 stored it in either case
+    path.write_text(yaml.safe_dump(settings))
+    request = read_configs(RunFolder(Path("run"))).request
+    run_training(request.with_values({"data.batch_size": typed, "run.max_steps": 6}), World())
+    assert yaml.safe_load(Path("run/config.yaml").read_text())["data"]["batch_size"] == 4
+    assert Run(Path("run")).summary["steps"] == 6
+
+
+@pytest.mark.parametrize("stored", [3], indirect=True)
+def test_a_run_that_stopped_with_only_the_first_model_of_its_search_starts_again(stored):
+    shutil.rmtree("run/checkpoints")
+    Path("run/summary.json").unlink()
+    config = json.loads(Path("run/model/config.json").read_text())
+    Path("run/model/config.json").write_text(json.dumps(config | {"is_first_model": True}))
+    Path("run/model/of_another_library.json").touch()
+    assert main(["resume", "run"]) == 0
+    assert Run(Path("run")).summary["status"] == "finished"
+    assert not Path("run/model/of_another_library.json").exists()
+
+
 def test_a_stored_model_and_run_open(stored, capsys):
     assert main(["evaluate", "run/model", "photos/val"]) == 0
     scores, summary = json.loads(capsys.readouterr().out), Run(Path("run")).summary
@@ -100,7 +129,7 @@ def test_a_stored_model_and_run_open(stored, capsys):
     assert f"{scores['accuracy']:.1%}" in Path("run/report.html").read_text("utf-8")
 
 
-@pytest.mark.parametrize("stored", [3], indirect=True)
+@pytest.mark.parametrize("stored", [3, 4], indirect=True)
 def test_a_stored_model_predicts_as_it_did(stored):
     found = predict(load_model("run/model"), sorted(Path("photos/val").rglob("*.png")))
     assert found == [pytest.approx(fields, abs=1e-5) for fields in stored["predictions"]]

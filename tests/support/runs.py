@@ -19,6 +19,7 @@ from safetensors.torch import load_file
 from finetune_app.core.deadline import Deadline
 from finetune_app.core.world import World
 from finetune_app.engines.strategy import Strategy
+from finetune_app.models.build import new_backbone
 from finetune_app.run.plan import Launch, build_schedule, laid_out, open_labelled_source, resolve
 from finetune_app.run.train import run_training
 from support.configs import quickly_composed
@@ -80,6 +81,7 @@ def prepared(config, world=None):
     world = world or World()
     launch = Launch(world, world.size, Strategy("single", 1), Deadline(None, time.time()))
     plan, backbone = resolve(config, open_labelled_source(config, world), launch)
+    backbone = backbone or new_backbone(plan.config, plan.dataset.classes)  # on the other ranks
     return plan, backbone, laid_out(build_schedule(plan.config, backbone, launch.strategy), plan)
 
 
