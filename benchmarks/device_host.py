@@ -104,7 +104,7 @@ def search(data: list[str], world: World) -> None:
     sample.grow_to(len(source))
 
     with mock.patch.multiple(Search, _may_win=lambda *_: True, _double_the_sample=lambda _: False):
-        result = search_model(config, source, Deadline(None, time.time()), "fp32", world)
+        result = search_model(config, config, source, Deadline(None, time.time()), "fp32", world)
     candidates = result.decisions[0].evidence
     peak = peak_memory_bytes(torch.device("cpu")) / 1e9
     print(f"{len(candidates)} candidates and {sample.count:,} images: {peak:.2f} GB")

@@ -165,7 +165,7 @@ def test_a_fold_may_hold_the_only_other_value(runs):
     assert run.summary["cross_validation"]["samples"] == 61
 
 
-def _search(config, source, *_):
+def _search(_request, _config, source, *_):
     """Notes which images it may read."""
     evidence = [{"path": source.name(i)} for i in np.flatnonzero(source.splits == 0)]
     return {"data.image_size": 24}, [Decision("Which model?", "24", "", evidence)], []

@@ -75,7 +75,9 @@ def test_out_of_fold_logits_learn_signal_and_never_their_own_label(name):
     assert scores_of(task, task.out_of_fold(features, targets), targets)[metric] > 0.8
     # With a feature for each row, a head that saw a row's label would get it right.
     logits = task.out_of_fold(torch.eye(len(targets)), targets)
-    guess = task.context(task.reduce(logits, torch.tensor(targets)).numpy(), targets)["baseline"]
+    guess = task.baseline_and_intervals(
+        task.reduce(logits, torch.tensor(targets)).numpy(), targets
+    )["baseline"]
     assert scores_of(task, logits, targets)[metric] < guess[metric] + 0.08
 
 

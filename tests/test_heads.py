@@ -12,10 +12,10 @@ from finetune_app.core.config import ModelConfig
 from finetune_app.core.errors import UserError
 from finetune_app.inference.predictor import Predictor
 from finetune_app.models.backbone import load_start, save_start
-from finetune_app.models.heads.head import Head
+from finetune_app.models.heads.head import HeadDesign
 from finetune_app.models.heads.kinds import HEADS
 from finetune_app.models.model_folder import read_model
-from finetune_app.models.network import head_inputs
+from finetune_app.models.network import capture_features
 from finetune_app.training.head_fit import fittable_parameters
 from finetune_app.training.trunk_plan import CutFinder
 
@@ -54,7 +54,7 @@ def test_depths_reads_two_earlier_stages_and_then_the_library_s_own_features(tmp
     net, images = plain.module, torch.randn(2, 3, 64, 64)
     net.load_state_dict(ours.module.state_dict(), strict=False)
     *maps, last = net.forward_intermediates(images, indices=3, intermediates_only=True)
-    with head_inputs(ours.module.get_submodule(ours.probe.head[-1])) as taken:
+    with capture_features(ours.module.get_submodule(ours.probe.head[-1])) as taken:
         ours.module(images)
         expected = [*(own.mean((2, 3)) for own in maps), net.forward_head(last, pre_logits=True)]
         torch.testing.assert_close(taken(), torch.cat(expected, 1))
@@ -71,7 +71,7 @@ def test_grid_reads_each_quarter_of_the_finer_stage_too(tmp_path, size):
     images = torch.randn(2, 3, size, size)
     maps = plain.module.forward_intermediates(images, indices=3, intermediates_only=True)
     quarters = nn.AdaptiveAvgPool2d(2)(maps[0]).movedim(1, -1).flatten(1)
-    with head_inputs(ours.module.new_head) as taken:
+    with capture_features(ours.module.new_head) as taken:
         ours.module(images)
         torch.testing.assert_close(
             taken(), torch.cat([quarters, *(m.mean((2, 3)) for m in maps)], 1)
@@ -109,7 +109,7 @@ def test_an_unknown_head_is_refused_with_the_known_ones(runs):
         runs.train("run", "model.head_type=deep")
 
 
-class Peaks(Head):
+class Peaks(HeadDesign):
     """A kind that is neither linear nor local."""
 
     earlier_stages, takes_pooled = 1, False
@@ -122,14 +122,9 @@ class Peaks(Head):
         return found[0].flatten(2).amax(2)
 
 
-class LastPeaks(Peaks):
-    earlier_stages, takes_pooled, takes_last_map = 0, True, True
-
-
 @pytest.mark.parametrize("family", ["resnet", "vit"])
-@pytest.mark.parametrize("kind", [Peaks, LastPeaks])
-def test_a_new_kind_of_head_needs_only_its_class_and_its_name(tmp_path, monkeypatch, kind, family):
-    monkeypatch.setitem(HEADS, "peaks", kind)
+def test_a_new_kind_of_head_needs_only_its_class_and_its_name(tmp_path, monkeypatch, family):
+    monkeypatch.setitem(HEADS, "peaks", Peaks)
     backbone, plain = (
         build(tmp_path, config_of(family, name, tmp_path), 64) for name in ("peaks", "auto")
     )
@@ -141,7 +136,7 @@ def test_a_new_kind_of_head_needs_only_its_class_and_its_name(tmp_path, monkeypa
     plain.module.load_state_dict(backbone.module.state_dict(), strict=False)
     maps = plain.module.forward_intermediates(images, intermediates_only=True)
     if family == "resnet":  # timm leaves a ViT's class token out of these
-        torch.testing.assert_close(embeddings, maps[-1 if kind is LastPeaks else -2].amax((2, 3)))
+        torch.testing.assert_close(embeddings, maps[-2].amax((2, 3)))
     assert len(backbone.architecture.head.taps) == 1
     assert not fittable_parameters(backbone)  # a direct fit would leave its first layer random
 

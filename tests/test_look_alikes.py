@@ -217,7 +217,7 @@ def test_repeating_each_image_in_its_group_does_not_narrow_an_interval():
     truth, rows = random.integers(2, size=60), np.repeat(np.arange(60), 5)
     task = new_task("single_label", ["a", "b"])
     logits = (np.eye(2)[truth] + random.normal(size=(60, 2))).astype(np.float32)
-    found = task.judged_scores(task.table(logits[rows], truth[rows]), truth[rows], rows)
+    found = task.judged_scores(task.reduce_arrays(logits[rows], truth[rows]), truth[rows], rows)
     right = int((logits.argmax(1) == truth).sum())
     expected = binomtest(right, 60).proportion_ci(method="wilson")
     assert found["interval"]["accuracy"] == pytest.approx(list(expected))
@@ -227,10 +227,10 @@ def test_repeating_each_image_in_its_group_does_not_narrow_an_interval():
         numbers + random.normal(size=(60, 1)).astype(np.float32),
         new_task("regression", ["kg"]),
     )
-    once = task.context(guesses, numbers)["interval"]["mae"]
-    assert task.context(guesses[rows], numbers[rows], rows)["interval"]["mae"] == pytest.approx(
-        once
-    )
-    assert np.ptp(task.context(guesses[rows], numbers[rows])["interval"]["mae"]) < 0.6 * np.ptp(
-        once
-    )
+    once = task.baseline_and_intervals(guesses, numbers)["interval"]["mae"]
+    assert task.baseline_and_intervals(guesses[rows], numbers[rows], rows)["interval"][
+        "mae"
+    ] == pytest.approx(once)
+    assert np.ptp(
+        task.baseline_and_intervals(guesses[rows], numbers[rows])["interval"]["mae"]
+    ) < 0.6 * np.ptp(once)

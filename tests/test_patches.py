@@ -265,6 +265,14 @@ def test_suggest_takes_the_stored_embeddings_of_a_patch_model(trained, tmp_path)
     assert len({row["path"] for row in rows} & set(map(str, images))) == 2
 
 
+def test_folds_that_score_a_refitted_patch_head_ship_one(runs, dots):
+    words = "data.label_column=state", "data.image_size=[48,64]", "model.head_type=patches"
+    phases = "thaw.phases=[{thaw:[head],steps:1,refit_head:true}]"
+    run = runs.train("run", *dots, *words, phases, "data.folds=2")
+    [phase] = json.loads((run.path / "folds/1/summary.json").read_text())["recipe"]
+    assert phase["refit_head"]
+
+
 def _trip(*_):
     raise RuntimeError("it tripped")
 

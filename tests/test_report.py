@@ -156,7 +156,8 @@ def _made_up_run(path, classes, **extra):
     write_record(folder.identity, {})
     write_record(
         folder.summary,
-        summary | {"validation": task.scores(table, targets) | task.context(table, targets)},
+        summary
+        | {"validation": task.scores(table, targets) | task.baseline_and_intervals(table, targets)},
     )
     return folder
 

@@ -96,17 +96,20 @@ def test_the_removed_decoder_key_is_explained(tmp_path, typed):
         compose([typed], tmp_path)
 
 
-@pytest.mark.parametrize("typed", [32, None])
 @pytest.mark.parametrize("stored", [3], indirect=True)
-def test_a_run_that_chose_its_batch_size_resumes_whether_or_not_32_was_typed(stored, typed):
+def test_a_run_that_chose_its_batch_size_resumes_whether_or_not_32_was_typed(stored):
     path = Path("run/request.yaml")
     settings = yaml.safe_load(path.read_text())
     settings["data"]["batch_size"] = 32  # as format 3 stored it in either case
     path.write_text(yaml.safe_dump(settings))
     request = read_configs(RunFolder(Path("run"))).request
-    run_training(request.with_values({"data.batch_size": typed, "run.max_steps": 6}), World())
-    assert yaml.safe_load(Path("run/config.yaml").read_text())["data"]["batch_size"] == 4
-    assert Run(Path("run")).summary["steps"] == 6
+    for steps, typed in (6, None), (7, 32), (8, None):
+        values = {"data.batch_size": typed, "run.max_steps": steps}
+        run_training(request.with_values(values), World())
+        assert yaml.safe_load(Path("run/config.yaml").read_text())["data"]["batch_size"] == 4
+        assert Run(Path("run")).summary["steps"] == steps
+    with pytest.raises(UserError, match=r"data\.batch_size: was 4, is 64"):
+        run_training(request.with_values({"data.batch_size": 64}), World())
 
 
 @pytest.mark.parametrize("stored", [3], indirect=True)

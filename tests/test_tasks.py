@@ -62,7 +62,7 @@ def test_single_label_scores_match_scikit_learn(seed, rows):
     matrix = metrics.confusion_matrix(truth, predicted, labels=range(4))
     assert found["confusion_matrix"] == matrix.tolist()
 
-    context = task.context(table, truth)
+    context = task.baseline_and_intervals(table, truth)
     guess = DummyClassifier().fit(logits, truth)
     assert context["baseline"]["accuracy"] == guess.score(logits, truth)
     interval = binomtest(int(matrix.trace()), rows).proportion_ci(method="wilson")
@@ -94,7 +94,7 @@ def test_multi_label_scores_match_scikit_learn_with_ties_and_absent_labels(seed,
         "loss": metrics.log_loss(truth.ravel(), expit(logits).ravel(), labels=[0, 1]),
     }
     assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-5)
-    baseline = task.context(logits, truth)["baseline"]
+    baseline = task.baseline_and_intervals(logits, truth)["baseline"]
     constant = mean(
         metrics.average_precision_score(truth, np.zeros_like(truth), average=None), present
     )
@@ -123,7 +123,7 @@ def test_regression_scores_are_in_the_labels_units(seed, rows):
     }
     assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-3)
     median = DummyRegressor(strategy="median").fit(logits, truth).predict(logits)
-    baseline = task.context(logits, truth)["baseline"]
+    baseline = task.baseline_and_intervals(logits, truth)["baseline"]
     assert baseline["mae"] == pytest.approx(metrics.mean_absolute_error(truth, median))
 
 
@@ -140,7 +140,9 @@ def test_intervals_cover_the_score_on_the_whole_population(name):
     table = table_of(task, logits, targets)
     true = task.scores(table, targets)
     samples = np.arange(6000).reshape(30, -1)
-    intervals = [task.context(table[rows], targets[rows])["interval"] for rows in samples]
+    intervals = [
+        task.baseline_and_intervals(table[rows], targets[rows])["interval"] for rows in samples
+    ]
     for metric in task.metrics:
         low, high = np.array([interval[metric] for interval in intervals]).T
         assert ((low <= true[metric]) & (true[metric] <= high)).sum() >= 25

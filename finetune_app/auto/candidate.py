@@ -20,7 +20,7 @@ from finetune_app.data.images.decode import examine
 from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.data.samples import Source
 from finetune_app.models.backbone import Backbone
-from finetune_app.models.network import head_inputs
+from finetune_app.models.network import capture_features
 from finetune_app.tasks.ridge import held_out_errors
 from finetune_app.tasks.task import Task
 
@@ -72,6 +72,7 @@ class Candidate:
         self.size: Any = backbone.preprocessing.image_size
         self.backbone: Backbone | None = backbone  # until it is out of the running
         self.sample = sample
+        self._may_take_grid = True
         self._device = device
         self._precision = precision
         self._first_column = _first_columns(backbone)
@@ -110,7 +111,9 @@ class Candidate:
         # Any gain from earlier stages counts, as a small sample understates it. Grid cells must
         # gain clearly, as new images may be framed in other ways.
         simpler = "depths" if self.gain_from_depths > 0 else "pooled"
-        return "grid" if is_behind(self._errors[simpler], self._errors["grid"]) else simpler
+        if self._may_take_grid and is_behind(self._errors[simpler], self._errors["grid"]):
+            return "grid"
+        return simpler
 
     @property
     def errors(self) -> np.ndarray:
@@ -119,10 +122,15 @@ class Candidate:
 
     def forgo_grid_head(self) -> None:
         """Unless it has under half the error of the `depths` head."""
-        if self.entry.model.head_type != "auto":
-            return
-        if 2 * self._errors["grid"].mean() > self._errors["depths"].mean():
-            self._errors["grid"] = self._errors["depths"]
+        self._may_take_grid = 2 * self._errors["grid"].mean() <= self._errors["depths"].mean()
+
+    @property
+    def is_running(self) -> bool:
+        return self.backbone is not None
+
+    def eliminate(self) -> None:
+        """Its measurements stay, as evidence, and its memory is freed."""
+        self.backbone = None
 
     def seconds_to_measure(self, count: int) -> float:
         return max(0, count - len(self._features)) * self.image_seconds.forward
@@ -172,7 +180,7 @@ class Candidate:
         last_layer = module.get_submodule(self.backbone.probe.head[-1])
         features = []
         timings = []
-        with autocast(self._device, precision), head_inputs(last_layer) as take_features:
+        with autocast(self._device, precision), capture_features(last_layer) as take_features:
             for first in range(0, len(pixels), batch_size):
                 decoded = torch.from_numpy(np.stack(pixels[first : first + batch_size]))
                 inputs = view.centre_view(decoded.to(self._device))

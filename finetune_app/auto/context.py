@@ -1,6 +1,7 @@
 """What the search and its rules go by: the run, the candidates, and their time and error."""
 
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,7 +46,8 @@ class Choice(NamedTuple):
 class SearchContext:
     """What a rule is given, on rank 0 alone."""
 
-    config: Config
+    request: Config  # as typed
+    config: Config  # with what needs no measurement filled in
     source: Source
     task: Task
     precision: str
@@ -53,11 +55,15 @@ class SearchContext:
     costs: "Costs"
     leader: Candidate  # the best so far, which still has its backbone
     candidates: list[Candidate]  # all that were measured, in that order
+    early_choice: Choice | None = None  # of a model other than the leader, by an early rule
+
+    def is_open(self, key: str) -> bool:
+        """Whether the user has left this dotted key to the run."""
+        return attrgetter(key)(self.request) in (None, "auto")
 
     def must_leave_out_images(self, share: float) -> bool:
         """Whether `data.fraction` has to fall, if there is time for this share of the images."""
-        is_open = self.config.data.fraction is None
-        return is_open and bool(self.costs.deadline.minutes) and share < 1
+        return self.is_open("data.fraction") and bool(self.costs.deadline.minutes) and share < 1
 
 
 @dataclass

@@ -19,7 +19,7 @@ from finetune_app.core.deadline import (
 )
 from finetune_app.core.errors import UserError
 from finetune_app.core.hardware import autocast, cores_per_rank
-from finetune_app.data.images.fitting import typical_size
+from finetune_app.data.images.choose_preprocessing import typical_size
 from finetune_app.models.backbone import Backbone
 from finetune_app.models.build import new_backbone, resolve_head_type
 from finetune_app.models.heads.head import HEAD, head_input
@@ -118,7 +118,7 @@ def choose_patch_head(context: SearchContext) -> Choice | None:
     if context.must_leave_out_images(share):
         values["data.fraction"] = round(share, 3)
         choice += f", on {share:.0%} of the images (data.fraction)"
-    if context.config.train.update_batchnorm is None:
+    if context.is_open("train.update_batchnorm"):
         values["train.update_batchnorm"] = "new"  # a few large images give poor batch statistics
     return Choice(values, Decision("Which model?", choice, reason, evidence))
 

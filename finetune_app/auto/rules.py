@@ -1,7 +1,7 @@
 """The rules that turn the search's measurements into values of the plan.
 
 A rule is a function of a `SearchContext`. It returns a `Choice`, or None if it does not apply, and
-sets only keys that the user left open. To add one, write it and list it at the end of this file.
+sets only keys that are `is_open`. To add one, write it and list it at the end of this file.
 """
 
 from collections.abc import Callable
@@ -29,6 +29,8 @@ _MIRROR_ERROR = 0.5  # below this, a head tells most images from their mirrors
 
 def choose_model(context: SearchContext) -> Choice:
     """The leader at its size and with its best head, on as many images as the time allows."""
+    if context.early_choice:
+        return context.early_choice
     winner = context.leader
     costs = context.costs
     if context.config.thaw.planner == "auto" and _thaw_steps(context) > _SHORT_THAW_STEPS:
@@ -56,7 +58,7 @@ def choose_short_thaw(context: SearchContext) -> Choice | None:
     config = context.config
     if config.thaw.planner != "auto" or not _has_time_to_thaw(context):
         return None
-    if config.data.batch_size is not None or config.train.update_batchnorm is not None:
+    if not (context.is_open("data.batch_size") and context.is_open("train.update_batchnorm")):
         return None
     steps = _thaw_steps(context)
     batch_size = DEFAULT_BATCH_SIZE // 2
@@ -71,7 +73,8 @@ def choose_short_thaw(context: SearchContext) -> Choice | None:
 def choose_mirroring(context: SearchContext) -> Choice | None:
     """No mirrors where they can be told from the real images, as new images will not look so."""
     config = context.config
-    if not (config.search.flip and config.augment.flip and _has_time_to_thaw(context)):
+    may_choose = config.search.flip and context.is_open("augment.flip")
+    if not (may_choose and config.augment.flip and _has_time_to_thaw(context)):
         return None
     leader = context.leader
     features = leader.features(FIRST_IMAGES)
@@ -94,6 +97,8 @@ def choose_mirroring(context: SearchContext) -> Choice | None:
 
 
 def _has_time_to_thaw(context: SearchContext) -> bool:
+    if context.early_choice:  # the leader's timings say nothing of that model
+        return False
     return context.costs.passes(context.leader.image_seconds) > _MIN_PASSES_TO_THAW
 
 
@@ -139,11 +144,10 @@ def _error_of_telling_apart(differences: torch.Tensor) -> float:
     sides = torch.eye(2).repeat_interleave(count, 0)
     pairs = np.tile(np.arange(count), 2)
     ridge = Ridge(features, sides.__getitem__, torch.ones(2 * count), pairs)
-    errors = ridge.choose(any_scale=True)[3]
-    return float(errors.mean())
+    return float(ridge.choose(any_scale=True).errors.mean())
 
 
-# Asked as soon as the first candidate is measured. The first choice ends the search.
+# Asked as soon as the first candidate is measured. The first choice ends the comparison.
 EARLY_RULES: list[Rule] = [choose_patch_head]
-# Otherwise all of these are asked, in this order, once the candidates have been compared.
+# All of these are then asked, in this order.
 RULES: list[Rule] = [choose_model, choose_short_thaw, choose_mirroring]

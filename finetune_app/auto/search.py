@@ -35,8 +35,8 @@ from finetune_app.core.errors import UserError, first_line, listing
 from finetune_app.core.hardware import cores_per_rank
 from finetune_app.core.world import World
 from finetune_app.data.dataset import decodes_lazily
+from finetune_app.data.images.choose_preprocessing import choose_preprocessing
 from finetune_app.data.images.decode import examine
-from finetune_app.data.images.fitting import choose_preprocessing
 from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.data.samples import SPLITS, Source
 from finetune_app.models.backbone import Backbone
@@ -75,10 +75,15 @@ class SearchResult(NamedTuple):
 
 
 def search_model(
-    config: Config, source: Source, deadline: Deadline, precision: str, world: World
+    request: Config,
+    config: Config,
+    source: Source,
+    deadline: Deadline,
+    precision: str,
+    world: World,
 ) -> SearchResult:
-    """For rank 0 alone."""
-    search = Search(config, source, deadline, precision, world)
+    """For rank 0 alone. `config` is the request with what needs no measurement filled in."""
+    search = Search(request, config, source, deadline, precision, world)
     choices = search.run()
     values: dict[str, Any] = {}
     for choice in choices:
@@ -101,8 +106,15 @@ def entries(config: Config) -> list[Entry]:
 
 class Search:
     def __init__(
-        self, config: Config, source: Source, deadline: Deadline, precision: str, world: World
+        self,
+        request: Config,
+        config: Config,
+        source: Source,
+        deadline: Deadline,
+        precision: str,
+        world: World,
     ) -> None:
+        self._request = request
         self._config = config
         self._source = source
         self._deadline = deadline
@@ -131,6 +143,13 @@ class Search:
         self.warnings: list[str] = []
 
     def run(self) -> list[Choice]:
+        early_choice = self._compare_candidates()
+        context = replace(self._context(), early_choice=early_choice)
+        choices = [rule(context) for rule in RULES]
+        return [choice for choice in choices if choice]
+
+    def _compare_candidates(self) -> Choice | None:
+        """Returns the choice of an early rule, if one ends the comparison."""
         for entry in entries(self._config):
             if self._relative_has_lost(entry.profile):
                 continue
@@ -138,18 +157,17 @@ class Search:
             if entered and len(self._candidates) == 1:
                 for rule in EARLY_RULES:
                     if choice := rule(self._context()):
-                        return [choice]
+                        return choice
         if not self._candidates:
             raise UserError(f"No candidate can be used:{listing(self.warnings)}")
 
         while self._try_another_size() or self._double_the_sample():
             pass
-        context = self._context()
-        choices = [rule(context) for rule in RULES]
-        return [choice for choice in choices if choice]
+        return None
 
     def _context(self) -> SearchContext:
         return SearchContext(
+            request=self._request,
             config=self._config,
             source=self._source,
             task=self._task,
@@ -162,7 +180,7 @@ class Search:
 
     def _ranking(self) -> list[Candidate]:
         """The candidates in the running, the best first. Those that do not fit the time go last."""
-        return sorted((c for c in self._candidates if c.backbone), key=self._standing)
+        return sorted((c for c in self._candidates if c.is_running), key=self._standing)
 
     def _standing(self, candidate: Candidate) -> tuple[bool, float]:
         is_too_slow = self._costs.seconds_missing(candidate.image_seconds) > 0
@@ -170,7 +188,7 @@ class Search:
 
     def _relative_has_lost(self, profile: Profile) -> bool:
         relatives = [c for c in self._candidates if c.entry.profile.name == profile.follows]
-        return bool(relatives) and not any(relative.backbone for relative in relatives)
+        return bool(relatives) and not any(relative.is_running for relative in relatives)
 
     def _try_another_size(self) -> bool:
         """Enter the leader at a size next to its present one."""
@@ -204,7 +222,7 @@ class Search:
         self._sample.grow_to(count)
         self._count = min(count, self._sample.count)
         for candidate in ranking[kept:]:
-            candidate.backbone = None
+            candidate.eliminate()
         for candidate in ranking[:kept]:
             candidate.measure(self._task, self._count)
         self._drop_losers()
@@ -217,7 +235,7 @@ class Search:
         leader, *others = self._ranking()
         for other in others:
             if is_behind(self._expected_errors(other), self._expected_errors(leader)):
-                other.backbone = None
+                other.eliminate()
 
     def _expected_errors(self, candidate: Candidate) -> np.ndarray:
         """Its errors on the sample, scaled to the mean that is expected after training."""

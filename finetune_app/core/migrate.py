@@ -1,19 +1,20 @@
 """Read what any release stored as if it had today's format.
 
-Only this module knows earlier formats, with data/migrate.py for their splits. Apart from
-`drop_outdated_files`, it changes no file: the next launch stores everything in today's format.
+Only this module knows earlier formats, with data/migrate.py for their splits. Apart from the
+`drop_` functions, it changes no file: the next launch stores everything in today's format.
 """
 
 import shutil
 from collections.abc import Iterable
-from dataclasses import asdict, fields, is_dataclass
+from dataclasses import fields, is_dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import yaml
 from omegaconf.errors import OmegaConfBaseException
 
-from finetune_app.core.config import Config, flatten
+from finetune_app.core.config import Config
 from finetune_app.core.config.stored import StoredConfigs, from_settings
 from finetune_app.core.errors import UserError, first_line
 from finetune_app.core.files import FORMAT_VERSION, read_record
@@ -55,18 +56,20 @@ _SUMMARY_OF_FORMAT_1 = {
 
 def read_configs(folder: RunFolder, request: Config | None = None) -> StoredConfigs:
     """`request` is that of a launch that wants to resume the run."""
-    plan, version = _read_config(folder.config, folder)
+    plan = _read_config(folder.config, folder)
     stored_request = plan  # before format 3, only the plan was stored
     if folder.request.exists():
-        stored_request, version = _read_config(folder.request, folder)
-    if version < 4:
-        stored_request = _with_unset_keys(stored_request, request)
-    if folder.dataset.exists() and not folder.relations.exists():  # it was split before this key
-        plan = plan.with_values({"data.group_look_alikes": False})
+        stored_request = _read_config(folder.request, folder)
+    if folder.dataset.exists():
+        began_in_format = read_record(folder.dataset)["format_version"]  # a resume keeps this file
+        if request and began_in_format < 4:
+            stored_request = _with_defaults_as_in(request, stored_request)
+        if not folder.relations.exists():  # it was split before this key
+            plan = plan.with_values({"data.group_look_alikes": False})
     return StoredConfigs(stored_request, plan)
 
 
-def _read_config(path: Path, folder: RunFolder) -> tuple[Config, int]:
+def _read_config(path: Path, folder: RunFolder) -> Config:
     try:
         settings = restored(yaml.safe_load(path.read_bytes()))
         version = settings.pop("format_version")
@@ -79,17 +82,19 @@ def _read_config(path: Path, folder: RunFolder) -> tuple[Config, int]:
             config = config.with_values(_ADDED_AFTER[earlier])
         if version == 1:
             config = config.with_values(_preprocessing_keys(folder))
-        return config, version
+        return config
     except (yaml.YAMLError, AttributeError, KeyError, TypeError, OmegaConfBaseException) as error:
         raise UserError(f"{path} is damaged: {first_line(error)}") from error
 
 
-def _with_unset_keys(stored: Config, request: Config | None) -> Config:
-    """Whether such a default was typed is not known, so it counts as whatever the resume has."""
-    before = flatten(asdict(stored))
-    now = flatten(asdict(request or Config()))
-    unset = [key for key, value in _DEFAULTS_BEFORE_4.items() if before[key] == value != now[key]]
-    return stored.with_values(dict.fromkeys(unset))
+def _with_defaults_as_in(request: Config, stored: Config) -> Config:
+    """Such a run could not tell an unset key from its typed default, so both count as the same."""
+    for key, default in _DEFAULTS_BEFORE_4.items():
+        before = attrgetter(key)(stored)
+        now = attrgetter(key)(request)
+        if {before, now} == {None, default}:
+            stored = stored.with_values({key: now})
+    return stored
 
 
 def _without_removed_keys(settings: Any, section: Any) -> Any:
@@ -202,15 +207,16 @@ def has_first_model(folder: RunFolder) -> bool:
     return config.exists() and "is_first_model" in read_record(config)
 
 
-def drop_outdated_files(folder: RunFolder) -> None:
-    """Before a launch trains."""
-    # The next model may be of another library, so none of the first one's files may stay.
+def drop_first_model(folder: RunFolder) -> None:
+    """The next model may be of another library, so none of this one's files may stay."""
     scratch = folder.path / ".first_model"
     shutil.rmtree(scratch, ignore_errors=True)
     if has_first_model(folder):
         shutil.rmtree(folder.model.rename(scratch))
 
-    # In format 3, a second model could score some folds. Then all train again, on one plan.
+
+def drop_rival_folds(folder: RunFolder) -> None:
+    """In format 3, a second model could score some folds. Then all train again, on one plan."""
     rival = RunFolder(folder.folds / "rival")
     if rival.config.exists():
         for number in range(read_configs(folder).plan.data.folds or 0, 0, -1):

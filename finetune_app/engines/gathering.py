@@ -106,7 +106,7 @@ class Gathering:
 
 def keeps_frozen(config: EngineConfig, frozen_bytes: int, device: torch.device) -> bool:
     """What `engine.keep_frozen` means for frozen units of this size."""
-    setting = config.keep_frozen.lower()
+    setting = config.keep_frozen
     if setting == "auto":
         return not config.cpu_offload and frozen_bytes <= spare_bytes(device)
     return setting == "true"

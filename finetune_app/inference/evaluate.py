@@ -31,7 +31,7 @@ def score_labelled(
     def keep(_: Path, target: np.ndarray, outputs: np.ndarray) -> None:
         logits = outputs[:-1]
         targets.append(target)
-        reduced.append(task.table(logits[None], target[None]))
+        reduced.append(task.reduce_arrays(logits[None], target[None]))
         fields.append(answers.of(outputs))
 
     left_out = predict_labelled(predictor, path, split, data, keep)

@@ -24,7 +24,7 @@ from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.inference.export_check import Check, Labelled, open_session, quantise
 from finetune_app.inference.predictor import Predictor
 from finetune_app.models.heads.head import allow_tracing
-from finetune_app.models.network import head_inputs
+from finetune_app.models.network import capture_features
 from finetune_app.models.novelty import Observed, pixel_statistics
 
 # How far the file's scores may be from PyTorch's, as a share of the largest score.
@@ -181,7 +181,7 @@ class _EndToEnd(_Rescaled):
     def forward(self, images: torch.Tensor) -> tuple[torch.Tensor, ...]:
         if self.novelty:
             pixels = pixel_statistics(images)
-            with head_inputs(self.model.get_submodule(self.novelty.layer)) as features:
+            with capture_features(self.model.get_submodule(self.novelty.layer)) as features:
                 logits = self.model(images)
                 novelty = self.novelty(Observed(logits, features().reshape(1, -1), pixels))
         else:

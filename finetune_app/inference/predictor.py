@@ -25,7 +25,7 @@ from finetune_app.data.images.formats import UnreadableImage
 from finetune_app.data.store import content_digest
 from finetune_app.models.heads.head import HEAD, design_of
 from finetune_app.models.model_folder import Classifier, read_model
-from finetune_app.models.network import head_inputs
+from finetune_app.models.network import capture_features
 from finetune_app.models.novelty import UNFAMILIAR_ABOVE, Novelty, Observed, pixel_statistics
 from finetune_app.tasks.task import Question, Scores, Task
 
@@ -134,14 +134,14 @@ class Predictor(Classifier):
             return nn.functional.pad(self.logits(decoded), (0, 1), value=torch.nan)
         inputs = self.inputs(decoded)
         pixels = pixel_statistics(inputs)
-        with head_inputs(self.module.get_submodule(self.novelty.layer)) as features:
+        with capture_features(self.module.get_submodule(self.novelty.layer)) as features:
             logits = self.forward(inputs)
             observed = Observed(logits, features().reshape(len(logits), -1).cpu(), pixels.cpu())
         return torch.column_stack([logits, self.novelty(observed)])
 
     def logits_and_embeddings(self, decoded: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """An embedding is what the last layer takes, averaged over any positions or tokens."""
-        with head_inputs(self.last_layer) as features:
+        with capture_features(self.last_layer) as features:
             logits = self.logits(decoded)
             return logits, features().cpu()
 

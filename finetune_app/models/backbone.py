@@ -54,7 +54,7 @@ class Backbone:
     def head_has_own_fit(self) -> bool:
         """Such a fit takes about as long as a thaw, where a linear head's is nearly free."""
         head = self.architecture.head
-        return bool(head and head.max_fit_images)
+        return bool(head and head.has_own_fit)
 
     @property
     def feature_widths(self) -> tuple[int, ...]:

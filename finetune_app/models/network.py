@@ -137,7 +137,7 @@ def _skip_until(
 
 
 @contextmanager
-def head_inputs(layer: nn.Module) -> Iterator[Callable[[], torch.Tensor]]:
+def capture_features(layer: nn.Module) -> Iterator[Callable[[], torch.Tensor]]:
     """Yields a function for the last pass's (N, D) features, averaged over positions or tokens."""
 
     def pop_features() -> torch.Tensor:

@@ -16,7 +16,7 @@ from finetune_app.core.imports import needs_trust
 from finetune_app.core.migrate import upgraded_model_config
 from finetune_app.core.secrets import hidden, restored
 from finetune_app.data.images.preprocessing import Preprocessing
-from finetune_app.models.heads.head import Head
+from finetune_app.models.heads.head import HeadDesign
 from finetune_app.models.heads.kinds import stored_head
 from finetune_app.models.mapped import Weights
 from finetune_app.models.peft_adapters import adapter_in
@@ -50,7 +50,7 @@ class Architecture:
     args: dict[str, Any]  # for the library's constructor
     adapters: Adapters | None = None
     licence: str | None = None  # of the starting weights, in the hub's spelling
-    head: Head | None = None  # None is the library's own
+    head: HeadDesign | None = None  # None is the library's own
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Architecture":
@@ -82,7 +82,7 @@ class Origin:
     preprocessing: Preprocessing | None = None
     task: dict[str, Any] = field(default_factory=dict)
     licence: str | None = None
-    head: Head | None = None
+    head: HeadDesign | None = None
 
 
 def read_origin(path: Path) -> Origin:

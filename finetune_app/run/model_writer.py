@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from finetune_app.core.migrate import drop_first_model
 from finetune_app.core.run_folder import RunFolder
 from finetune_app.data.copies import Seen
 from finetune_app.data.samples import SPLITS, TRAIN, VALIDATION
@@ -41,6 +42,7 @@ class ModelWriter:
         if self._state.progress.best is self._written:
             return
         weights = self._gather_best_weights()
+        self._parts.world.on_main(lambda: drop_first_model(self._folder))
         self._parts.world.on_main(lambda: self._write(weights, self._provisional_task(), {}, False))
         self._written = self._state.progress.best
 

@@ -105,9 +105,10 @@ def store_start(
     file_phases = phase_configs(thaw, backbone.layout.stages) if thaw.file else []
     if state.stored:
         _refuse(folder, _changed_inputs(folder, plan, file_phases))
+        migrate.drop_rival_folds(folder)
     else:
         _claim(folder, plan, file_phases)
-    migrate.drop_outdated_files(folder)
+        migrate.drop_first_model(folder)  # of a failed start, which may have had other data
 
     if not (state.stored and state.stored.has_start):
         if head := backbone.architecture.head:

@@ -18,7 +18,7 @@ from finetune_app.core.errors import UserError
 from finetune_app.core.run_folder import RunFolder
 from finetune_app.core.world import World
 from finetune_app.data.dataset import Dataset, decodes_lazily, load_dataset
-from finetune_app.data.images.fitting import choose_bands, choose_preprocessing
+from finetune_app.data.images.choose_preprocessing import choose_bands, choose_preprocessing
 from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.data.look_alikes import Earlier
 from finetune_app.data.sampler import Sampler
@@ -142,7 +142,7 @@ def build_schedule(config: Config, backbone: Backbone, strategy: Strategy) -> Sc
     stages = backbone.layout.stages
     phases = phase_configs(thaw, stages)
     fits_head = thaw.planner == "auto" or any(
-        phase.solve.lower() != "false" or phase.refit_head for phase in phases
+        phase.solve != "false" or phase.refit_head for phase in phases
     )
     # A BatchNorm that keeps updating would move the features from under a fitted head.
     can_fit = config.train.update_batchnorm != "all"
@@ -193,11 +193,9 @@ def _choose_model(request: Config, source: Source, launch: Launch) -> tuple[Conf
         first_candidate = entries(config)[0].model
         return config.with_values({"model": first_candidate}), []
 
-    if request.augment.flip != "auto":  # the search sees the config with `auto` filled in
-        config = config.with_values({"search.flip": False})
     images = pooled(source) if config.data.folds else source
     values, decisions, warnings = world.on_main(
-        lambda: search_model(config, images, launch.deadline, precision, world)
+        lambda: search_model(request, config, images, launch.deadline, precision, world)
     )
     source.warnings.extend(warnings)
     return config.with_values(_head_augmentation(request.with_values(values)) | values), decisions

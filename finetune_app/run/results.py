@@ -59,10 +59,10 @@ def wants_refit(setup: Setup, best: BestModel) -> bool:
     is_users_split = dataset.source.splits[dataset.splits[VALIDATION]].any()
     if is_users_split or dataset.folds.any():
         return False
-    if config.train.refit.lower() == "auto":
+    if config.train.refit == "auto":
         wanted = best.has_fitted_head and config.thaw.planner == "auto"
     else:
-        wanted = config.train.refit.lower() == "true"
+        wanted = config.train.refit == "true"
     return wanted and bool(fittable_parameters(setup.backbone))
 
 

@@ -179,7 +179,7 @@ def _finish(
     if trainer.decisions.made and world.is_main:
         is_cut_short = trainer.schedule.steps_left(trainer.progress) > 0
         max_steps = trainer.progress.step if is_cut_short else None
-        config = plan.config.with_values({"train.refit": str(refit).lower()})
+        config = plan.config.with_values({"train.refit": refit})
         write_found_config(folder.schedule, config, trainer.schedule.phase_configs, max_steps)
     summary["peak_memory_bytes"] = max(world.gather(hardware.peak_memory_bytes(world.device)))
     if distillation := plan.distillation:

@@ -38,23 +38,25 @@ class Grade(SingleLabel):
         # Kappa leads even where the grades are unbalanced.
         return super().prepare(replace(config, select=_KAPPA), targets)
 
-    def scores(self, table: np.ndarray, targets: np.ndarray) -> Scores:
-        return super().scores(table, targets) | {_KAPPA: self._kappa(table, targets)}
+    def scores(self, reduced: np.ndarray, targets: np.ndarray) -> Scores:
+        return super().scores(reduced, targets) | {_KAPPA: self._kappa(reduced, targets)}
 
-    def context(self, table: np.ndarray, targets: np.ndarray, groups: np.ndarray | None) -> Scores:
+    def baseline_and_intervals(
+        self, reduced: np.ndarray, targets: np.ndarray, groups: np.ndarray | None
+    ) -> Scores:
         def measure(rows: np.ndarray) -> dict[str, float]:
-            return {_KAPPA: self._kappa(table[rows], targets[rows])}
+            return {_KAPPA: self._kappa(reduced[rows], targets[rows])}
 
         variance = bootstrap_variances(measure, len(targets), groups=groups)[_KAPPA]
-        interval = normal_interval(self._kappa(table, targets), variance, bounds=(-1.0, 1.0))
-        context = super().context(table, targets, groups)
+        interval = normal_interval(self._kappa(reduced, targets), variance, bounds=(-1.0, 1.0))
+        context = super().baseline_and_intervals(reduced, targets, groups)
         context["baseline"] = {_KAPPA: 0.0, **context["baseline"]}
         context["interval"] = {_KAPPA: interval, **context["interval"]}
         return context
 
-    def _kappa(self, table: np.ndarray, targets: np.ndarray) -> float:
+    def _kappa(self, reduced: np.ndarray, targets: np.ndarray) -> float:
         """Cohen's, with quadratic weights: the squared error against that of shuffled answers."""
-        predicted = self._ranks[predicted_classes(table)]
+        predicted = self._ranks[predicted_classes(reduced)]
         truth = self._ranks[targets]
         by_chance = predicted.var() + truth.var() + (predicted.mean() - truth.mean()) ** 2
         if not by_chance:

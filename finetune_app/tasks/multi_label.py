@@ -89,14 +89,14 @@ class MultiLabel(Output):
         prior_logit = ((positives + 1) / (labelled + 2)).logit()
         return scale * varies, shift.where(varies, prior_logit)
 
-    # Scoring. The table is the logits.
+    # Scoring. `reduce` keeps the logits whole.
 
-    def scores(self, table: np.ndarray, targets: np.ndarray) -> Scores:
+    def scores(self, reduced: np.ndarray, targets: np.ndarray) -> Scores:
         truth = targets > 0
-        counts = Counts.of_labels(truth, self._predicted(table, targets))
-        precisions = average_precision(truth, _unknown_last(table, targets))
+        counts = Counts.of_labels(truth, self._predicted(reduced, targets))
+        precisions = average_precision(truth, _unknown_last(reduced, targets))
         with np.errstate(invalid="ignore"):
-            losses = np.logaddexp(0, table) - targets * table
+            losses = np.logaddexp(0, reduced) - targets * reduced
             loss = losses.mean(dtype=float, where=~np.isnan(targets))
         return {
             "loss": float(loss),
@@ -107,10 +107,12 @@ class MultiLabel(Output):
             ),
         }
 
-    def context(self, table: np.ndarray, targets: np.ndarray, groups: np.ndarray | None) -> Scores:
+    def baseline_and_intervals(
+        self, reduced: np.ndarray, targets: np.ndarray, groups: np.ndarray | None
+    ) -> Scores:
         truth = targets > 0
-        predicted = self._predicted(table, targets)
-        ranking = _unknown_last(table, targets)
+        predicted = self._predicted(reduced, targets)
+        ranking = _unknown_last(reduced, targets)
 
         def measure(rows: np.ndarray) -> dict[str, float]:
             counts = Counts.of_labels(truth[rows], predicted[rows])
@@ -172,8 +174,8 @@ class MultiLabel(Output):
         after = self.calibration_error(logits, targets) if helps.any() else before
         return {"error_before": before, "error_after": after}
 
-    def calibration_error(self, table: np.ndarray, targets: np.ndarray) -> float:
-        return _error_on_known_cells(self.values(table), targets)
+    def calibration_error(self, reduced: np.ndarray, targets: np.ndarray) -> float:
+        return _error_on_known_cells(self.values(reduced), targets)
 
     def doubt(self, values: np.ndarray) -> np.ndarray:
         return np.asarray(1 - np.abs(2 * values - 1).min(1))

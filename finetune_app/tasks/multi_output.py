@@ -88,18 +88,18 @@ def per_class(by_output: Mapping[Output, Scores]) -> Scores:
 
 
 def column_report(
-    output: Output, table: np.ndarray, targets: np.ndarray, groups: np.ndarray | None
+    output: Output, reduced: np.ndarray, targets: np.ndarray, groups: np.ndarray | None
 ) -> Scores:
     """All that `evaluate` would say of a model with only this output."""
-    context = output.context(table, targets, groups)
+    context = output.baseline_and_intervals(reduced, targets, groups)
     return {
         "task": output.kind,
         "classes": output.classes,
         "select": output.select,
-        **output.scores(table, targets),
+        **output.scores(reduced, targets),
         **context,
         "beats_guessing": beats_guessing(context, output.select, output.lower_is_better),
-        "calibration_error": output.calibration_error(table, targets),
+        "calibration_error": output.calibration_error(reduced, targets),
     }
 
 

@@ -65,11 +65,13 @@ class Output(ABC):
         """The training loss, summed over the rows."""
 
     @abstractmethod
-    def scores(self, table: np.ndarray, targets: np.ndarray) -> Scores:
+    def scores(self, reduced: np.ndarray, targets: np.ndarray) -> Scores:
         """The plain loss, the number of samples, each of `metrics`, and details."""
 
     @abstractmethod
-    def context(self, table: np.ndarray, targets: np.ndarray, groups: np.ndarray | None) -> Scores:
+    def baseline_and_intervals(
+        self, reduced: np.ndarray, targets: np.ndarray, groups: np.ndarray | None
+    ) -> Scores:
         """What a reader needs beside the scores: `baseline`, `interval` and `never_right`.
 
         The baseline is what the best constant answer scores on these targets. In the intervals,
@@ -125,7 +127,7 @@ class Output(ABC):
     # Defaults for scoring
 
     def reduce(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        """The table that `scores` takes, with a row for each image."""
+        """The logits, reduced to what `scores` needs. There is a row for each image."""
         return logits.float()
 
     def undefined_metrics(self, targets: np.ndarray) -> tuple[str, ...]:
@@ -153,7 +155,7 @@ class Output(ABC):
         """
         return None
 
-    def calibration_error(self, table: np.ndarray, targets: np.ndarray) -> float | None:
+    def calibration_error(self, reduced: np.ndarray, targets: np.ndarray) -> float | None:
         return None
 
     def doubt(self, values: np.ndarray) -> np.ndarray:

@@ -53,7 +53,7 @@ def concatenate(parts: Sequence[Predictions]) -> Predictions:
 def reduced_rows(task: Task, predictions: Predictions) -> np.ndarray:
     if len(predictions.reduced):
         return predictions.reduced
-    return task.table(predictions.logits, predictions.targets)
+    return task.reduce_arrays(predictions.logits, predictions.targets)
 
 
 def scores(task: Task, predictions: Predictions) -> Scores:

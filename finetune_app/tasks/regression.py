@@ -82,10 +82,10 @@ class Regression(Output):
     def as_outputs(self, targets: np.ndarray) -> torch.Tensor:
         return super().as_outputs((targets - self.units.mean.array) / self.units.std.array)
 
-    # Scoring. The table is the logits.
+    # Scoring. `reduce` keeps the logits whole.
 
-    def scores(self, table: np.ndarray, targets: np.ndarray) -> Scores:
-        by_column = _metrics_by_column(targets, self.values(table))
+    def scores(self, reduced: np.ndarray, targets: np.ndarray) -> Scores:
+        by_column = _metrics_by_column(targets, self.values(reduced))
         counts = (~np.isnan(targets)).sum(0)
         is_measured = counts > 0
         losses = np.square(by_column["rmse"] / self.units.std.array[is_measured])
@@ -96,8 +96,10 @@ class Regression(Output):
             "per_target": by_class(list(compress(self.classes, is_measured)), **by_column),
         }
 
-    def context(self, table: np.ndarray, targets: np.ndarray, groups: np.ndarray | None) -> Scores:
-        values = self.values(table)
+    def baseline_and_intervals(
+        self, reduced: np.ndarray, targets: np.ndarray, groups: np.ndarray | None
+    ) -> Scores:
+        values = self.values(reduced)
 
         def measure(rows: np.ndarray) -> dict[str, float]:
             return _means(_metrics_by_column(targets[rows], values[rows]))

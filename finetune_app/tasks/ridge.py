@@ -39,7 +39,7 @@ class Problem(Protocol):
     def row_weights(self, targets: np.ndarray) -> np.ndarray: ...
 
 
-class FittedHead(NamedTuple):
+class RidgeSolution(NamedTuple):
     weight: torch.Tensor  # (C, D), on the features as they came
     bias: torch.Tensor
     penalty: float
@@ -48,7 +48,7 @@ class FittedHead(NamedTuple):
 
 def fit(
     output: Output, features: torch.Tensor, targets: np.ndarray, groups: np.ndarray | None
-) -> FittedHead:
+) -> RidgeSolution:
     inputs, mean, divisors = standardised(features)
     weight = torch.zeros(len(output.classes), inputs.shape[1])
     bias = torch.zeros(len(output.classes))
@@ -70,7 +70,7 @@ def fit(
     table = output.reduce(held_out * scale + shift, truth)
     scores = output.scores(table.numpy(), truth.numpy())
     weight = (weight * scale[:, None] / divisors).contiguous()
-    return FittedHead(
+    return RidgeSolution(
         weight=weight,
         bias=bias * scale + shift - weight @ mean,
         penalty=median_low(block.choice.penalty for block in blocks),

@@ -30,7 +30,7 @@ from finetune_app.tasks.output import (
     named_values,
 )
 
-# The columns of the table that `reduce` gives.
+# The columns that `reduce` gives.
 _PREDICTED = 0
 _CONFIDENCE = 1
 _LOSS = 2
@@ -144,19 +144,21 @@ class SingleLabel(Output):
         loss = functional.cross_entropy(logits, targets, reduction="none")
         return torch.stack([logits.argmax(1).float(), confidence, loss], dim=1)
 
-    def scores(self, table: np.ndarray, targets: np.ndarray) -> Scores:
-        predicted = predicted_classes(table)
+    def scores(self, reduced: np.ndarray, targets: np.ndarray) -> Scores:
+        predicted = predicted_classes(reduced)
         counts = Counts.of_classes(targets, predicted, len(self.classes))
         return {
-            "loss": float(table[:, _LOSS].mean(dtype=float)),
+            "loss": float(reduced[:, _LOSS].mean(dtype=float)),
             **_metrics(counts),
             "samples": len(targets),
             "per_class": counts.per_class(self.classes),
             **confusion(targets, predicted, len(self.classes)),
         }
 
-    def context(self, table: np.ndarray, targets: np.ndarray, groups: np.ndarray | None) -> Scores:
-        predicted = predicted_classes(table)
+    def baseline_and_intervals(
+        self, reduced: np.ndarray, targets: np.ndarray, groups: np.ndarray | None
+    ) -> Scores:
+        predicted = predicted_classes(reduced)
         counts = Counts.of_classes(targets, predicted, len(self.classes))
         scores = _metrics(counts)
 
@@ -220,8 +222,8 @@ class SingleLabel(Output):
         self.scale = np.full(len(self.classes), scale)
         return {"temperature": 1 / scale, "error_before": before, "error_after": after}
 
-    def calibration_error(self, table: np.ndarray, targets: np.ndarray) -> float:
-        return calibration_error(table[:, _CONFIDENCE], table[:, _PREDICTED] == targets)
+    def calibration_error(self, reduced: np.ndarray, targets: np.ndarray) -> float:
+        return calibration_error(reduced[:, _CONFIDENCE], reduced[:, _PREDICTED] == targets)
 
     def doubt(self, values: np.ndarray) -> np.ndarray:
         second, first = np.partition(values, -2, 1)[:, -2:].T
@@ -291,8 +293,8 @@ class SingleLabel(Output):
         return words
 
 
-def predicted_classes(table: np.ndarray) -> np.ndarray:
-    return table[:, _PREDICTED].astype(np.int64)
+def predicted_classes(reduced: np.ndarray) -> np.ndarray:
+    return reduced[:, _PREDICTED].astype(np.int64)
 
 
 def _metrics(counts: Counts) -> dict[str, float]:

@@ -44,11 +44,11 @@ class _Labelled:
     def cells(self, matrix: np.ndarray) -> np.ndarray:
         return matrix[self.rows, self.output.span]
 
-    def table(self, table: np.ndarray) -> np.ndarray:
-        """The output's table, from the task's. That of a task with columns is the logits."""
+    def share_of(self, reduced: np.ndarray) -> np.ndarray:
+        """The output's reduced logits, from the task's. A task with columns keeps them whole."""
         if not self.output.is_column:
-            return table
-        logits = torch.from_numpy(self.cells(table))
+            return reduced
+        logits = torch.from_numpy(self.cells(reduced))
         return self.output.reduce(logits, torch.tensor(self.targets)).numpy()
 
     def groups(self, groups: np.ndarray | None) -> np.ndarray | None:
@@ -193,14 +193,14 @@ class Task:
             return logits.float()
         return self.outputs[0].reduce(logits, targets)
 
-    def table(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    def reduce_arrays(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """`reduce`, for arrays."""
         return self.reduce(torch.from_numpy(logits), torch.tensor(targets)).numpy()
 
-    def scores(self, table: np.ndarray, targets: np.ndarray) -> Scores:
+    def scores(self, reduced: np.ndarray, targets: np.ndarray) -> Scores:
         by_output = {}
         for part in self._labelled(targets):
-            by_output[part.output] = part.output.scores(part.table(table), part.targets)
+            by_output[part.output] = part.output.scores(part.share_of(reduced), part.targets)
         scores = self._joined_scores(by_output, len(targets))
         if self.has_columns:
             scores["per_class"] = multi_output.per_class(by_output)
@@ -211,39 +211,39 @@ class Task:
             return multi_output.joined_scores(self.metrics, by_output, samples)
         return by_output[self.outputs[0]]
 
-    def scores_of_part(self, table: np.ndarray, targets: np.ndarray) -> Scores:
+    def scores_of_part(self, reduced: np.ndarray, targets: np.ndarray) -> Scores:
         """The metrics of some of a split's images, which may lack some of its labels."""
-        scores = self.scores(table, targets)
+        scores = self.scores(reduced, targets)
         for part in self._labelled(targets):
             for metric in part.output.undefined_metrics(part.targets):
                 scores[multi_output.metric_name(part.output, metric)] = None
         return {key: scores[key] for key in ("samples", *self.metrics)}
 
-    def context(
-        self, table: np.ndarray, targets: np.ndarray, groups: np.ndarray | None = None
+    def baseline_and_intervals(
+        self, reduced: np.ndarray, targets: np.ndarray, groups: np.ndarray | None = None
     ) -> Scores:
         if not self.has_columns:
-            return self.outputs[0].context(table, targets, groups)
+            return self.outputs[0].baseline_and_intervals(reduced, targets, groups)
         reports = {}
         for part in self._labelled(targets):
             reports[part.output] = multi_output.column_report(
-                part.output, part.table(table), part.targets, part.groups(groups)
+                part.output, part.share_of(reduced), part.targets, part.groups(groups)
             )
         return multi_output.joined_context(reports)
 
     def judged_scores(
-        self, table: np.ndarray, targets: np.ndarray, groups: np.ndarray | None = None
+        self, reduced: np.ndarray, targets: np.ndarray, groups: np.ndarray | None = None
     ) -> Scores:
         """The scores in their context, and whether their whole interval beats the baseline."""
-        context = self.context(table, targets, groups)
+        context = self.baseline_and_intervals(reduced, targets, groups)
         beats = beats_guessing(context, self.select, self._lower_is_better())
-        return self.scores(table, targets) | context | {"beats_guessing": beats}
+        return self.scores(reduced, targets) | context | {"beats_guessing": beats}
 
-    def calibration_error(self, table: np.ndarray, targets: np.ndarray) -> float | None:
+    def calibration_error(self, reduced: np.ndarray, targets: np.ndarray) -> float | None:
         """The mean over the outputs that give probabilities, if there are any."""
         errors = []
         for part in self._labelled(targets):
-            error = part.output.calibration_error(part.table(table), part.targets)
+            error = part.output.calibration_error(part.share_of(reduced), part.targets)
             if error is not None:
                 errors.append(error)
         return fmean(errors) if errors else None

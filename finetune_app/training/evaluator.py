@@ -13,7 +13,7 @@ from finetune_app.core.world import World
 from finetune_app.data.dataset import Dataset
 from finetune_app.data.samples import TRAIN
 from finetune_app.engines.engine import Engine
-from finetune_app.models.network import Cut, head_inputs
+from finetune_app.models.network import Cut, capture_features
 from finetune_app.tasks.predictions import Predictions
 from finetune_app.tasks.task import Task
 from finetune_app.training.trunk_cache import Reader
@@ -65,7 +65,7 @@ class Evaluator:
         return Predictions.of(self.dataset, indices, logits=logits.numpy())
 
     def features(self, inputs: SplitInputs, positions: np.ndarray, layer: str) -> Predictions:
-        with head_inputs(self.engine.modules[layer]) as take:
+        with capture_features(self.engine.modules[layer]) as take:
             features = self._collect(inputs, positions, lambda *_: take(), self.training_precision)
         indices = self.dataset.splits[inputs.split][positions]
         return Predictions.of(self.dataset, indices, features=features)
@@ -74,7 +74,7 @@ class Evaluator:
         self, inputs: SplitInputs, positions: np.ndarray, layer: str
     ) -> Predictions:
         """From one pass."""
-        with head_inputs(self.engine.modules[layer]) as take:
+        with capture_features(self.engine.modules[layer]) as take:
 
             def join(logits: torch.Tensor, _: np.ndarray) -> torch.Tensor:
                 return torch.cat([logits, take().reshape(len(logits), -1)], 1)

@@ -12,7 +12,7 @@ from finetune_app.core.hardware import autocast
 from finetune_app.engines.engine import Engine
 from finetune_app.engines.shards import Tensors
 from finetune_app.models.backbone import Backbone
-from finetune_app.models.heads.head import HEAD, Head
+from finetune_app.models.heads.head import HEAD, HeadDesign
 from finetune_app.models.network import layer_inputs
 from finetune_app.tasks.predictions import Predictions, concatenate
 from finetune_app.training.evaluator import Evaluator, SplitInputs, raise_if_stopped
@@ -118,7 +118,9 @@ def _fit_linear(
     return FittedHead(evidence, took_effect, first_features)
 
 
-def _use_own_fit(evaluator: Evaluator, head: Head, splits: Sequence[SplitInputs]) -> FittedHead:
+def _use_own_fit(
+    evaluator: Evaluator, head: HeadDesign, splits: Sequence[SplitInputs]
+) -> FittedHead:
     """Rank 0 fits. Every rank runs every batch, as rank 0 needs their shards."""
     engine = evaluator.engine
     dataset = evaluator.dataset

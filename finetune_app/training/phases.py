@@ -83,9 +83,11 @@ def resolve_phases(
         try:
             _check_phase(config, optim)
             trainable = _trainable_in(index, config, trainable, stages)
-            solves = config.solve.lower() != "false" and trainable.keys() == head
-            if config.solve.lower() == "true" and not solves:
-                raise UserError("solve needs a head of one linear layer, and all else frozen.")
+            solves = config.solve != "false" and trainable.keys() == head
+            if config.solve == "true" and not solves:
+                raise UserError(
+                    "solve needs a head of one linear layer or a patch head, and all else frozen."
+                )
         except UserError as error:
             raise UserError(f"Thaw phase {index}: {error}") from None
 

@@ -49,8 +49,8 @@ class Trainer:
         self.time_is_up = False
         self._drift = Drift(self.engine, self.schedule.stages)
 
-    def train(self, resumed: OptimizerState | None = None) -> Iterator[None]:
-        """Yields after each checkpoint, where the caller may write out the best model so far."""
+    def train(self, resumed: OptimizerState | None = None) -> Iterator[int]:
+        """Yields the step of each checkpoint, where the caller may write out the best model."""
         if resumed:
             phase = self.schedule.phases[len(self.progress.phases) - 1]
             self.optimizer.enter(phase)
@@ -112,7 +112,7 @@ class Trainer:
         progress.phases.append(self.schedule.open_record(phase, progress.step))
         self.events.phase(phase, from_step)
 
-    def _train_phase(self, phase: Phase) -> Iterator[None]:
+    def _train_phase(self, phase: Phase) -> Iterator[int]:
         schedule = self.schedule
         progress = self.progress
         record = self._record
@@ -130,7 +130,7 @@ class Trainer:
                 if not schedule.validation_is_due(progress):  # a resumed run may still owe one
                     if self._must_end():
                         break
-                    if phase.solves:
+                    if phase.solves:  # it fits the head directly, as the first does by default
                         self._solve(phase, inputs)
                     else:
                         signals = self._step(phase, step, batches)
@@ -146,11 +146,19 @@ class Trainer:
             yield from self._save()
             raise
         yield from self._save()
+        self._validate_if_cut_short(phase, inputs)
 
-        # A phase that was cut short is validated after its checkpoint and unseen by the schedule,
-        # so that this cannot change the course of a run that is later resumed.
-        owes_head = phase.refits_head and record.steps and not schedule.phase_is_over(progress)
-        if record.validated_at < record.steps or owes_head:
+    def _validate_if_cut_short(self, phase: Phase, inputs: PhaseInputs) -> None:
+        """Score the last steps of a phase that run.max_steps or the deadline has ended.
+
+        This comes after the checkpoint and is hidden from the schedule, so that a run which is
+        resumed later ends with the same weights as one that never stopped.
+        """
+        record = self._record
+        has_unscored_steps = record.validated_at < record.steps
+        # Only a phase's last validation refits the head, and this phase has not got there.
+        missed_refit = phase.refits_head and not self.schedule.phase_is_over(self.progress)
+        if has_unscored_steps or (record.steps and missed_refit):
             self._validate(inputs, phase.refits_head)
 
     def _inputs(self, phase: Phase) -> PhaseInputs:
@@ -205,7 +213,7 @@ class Trainer:
                 )
 
     def _solve(self, phase: Phase, inputs: PhaseInputs) -> None:
-        """Fit the head directly, which counts as one step."""
+        """Fit the head to the frozen features, as by ridge regression. It counts as one step."""
         fitted = self.parts.fit_head(inputs)
         self.progress.step += 1
         self._record.steps += 1
@@ -261,13 +269,14 @@ class Trainer:
         # Where validation scores must not choose, the latest model wins.
         rival = self.progress.best if self.parts.evaluator.dataset.may_choose else None
         if rival and candidate.has_new_head and rival.step > self._record.first_step:
-            # It has annealed, so it wins a tie with its own phase, whose heads are only more sure.
+            # A refitted head at the end of a phase wins a tie with that phase's earlier models.
+            # Their loss may be lower only because their heads are more confident.
             rival = replace(rival, loss=math.inf)
         return candidate.beats(rival, self.config.train.tie_margin, images, self.progress.top)
 
-    def _save(self) -> Iterator[None]:
+    def _save(self) -> Iterator[int]:
         self.checkpointer.save(self.optimizer.state())
-        yield
+        yield self.progress.step
 
     def _announce(self, decision: Decision) -> None:
         self.events.record("decision", **decision.event_fields())

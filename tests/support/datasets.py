@@ -4,7 +4,7 @@ from finetune_app.core.cache import Cache
 from finetune_app.core.config import Config, DataConfig
 from finetune_app.core.world import World
 from finetune_app.data.dataset import load_dataset
-from finetune_app.data.images.fitting import choose_preprocessing
+from finetune_app.data.images.choose_preprocessing import choose_preprocessing
 from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.data.labels.flags import Flags
 from finetune_app.data.labels.one_class import OneClass

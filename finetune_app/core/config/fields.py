@@ -25,7 +25,9 @@ def section(cls: type[T]) -> type[T]:
     def set_once(self: object, name: str, value: Any) -> None:
         if name in vars(self):
             raise FrozenInstanceError(f"{name} cannot be set. Use Config.with_values.")
-        object.__setattr__(self, name, value)
+        is_switch = vars(cls)["__dataclass_fields__"][name].metadata.get("limit") is SWITCH
+        # Hydra gives YAML's true to a text field as "True".
+        object.__setattr__(self, name, str(value).lower() if is_switch else value)
 
     cls.__setattr__ = set_once  # type: ignore[method-assign, assignment, unused-ignore]
     return dataclass(cls)
@@ -71,8 +73,7 @@ def auto_or(limit: Limit) -> Limit:
 
 POSITIVE = Limit(lambda value: is_number(value) and value > 0, "a number above 0")
 NOT_NEGATIVE = Limit(lambda value: is_number(value) and value >= 0, "a number, 0 or above")
-# Hydra gives YAML's true to a text field as "True".
-SWITCH = Limit(lambda value: value.lower() in ("auto", "true", "false"), "one of auto, true, false")
+SWITCH = one_of("auto", "true", "false")
 
 
 def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:

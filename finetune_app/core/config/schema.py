@@ -319,9 +319,6 @@ class CacheConfig:
     trunk: str = setting("auto", SWITCH)
     views: int = setting(2, POSITIVE)
 
-    def __post_init__(self) -> None:
-        vars(self)["trunk"] = self.trunk.lower()  # YAML's true arrives as "True"
-
 
 @section
 class CheckpointConfig:
@@ -372,7 +369,7 @@ class Config:
     def check(self) -> None:
         if self.model.name == "auto" and (self.model.weights or self.model._target_):
             raise UserError("model=auto picks published weights. Name your model with model=.")
-        if self.distill.teacher and self.train.refit.lower() == "true":
+        if self.distill.teacher and self.train.refit == "true":
             raise UserError("train.refit=true would fit the head without distill.teacher.")
         if self.distill.teacher and self.data.folds:
             raise UserError(

@@ -112,7 +112,8 @@ class StoredConfigs:
             if self._lengthens(key, old, new, phases_begun):
                 is_longer = True
             else:
-                differences.append(f"{key}: was {old}, is {new}")
+                used = resolved.get(key) if old is None else old
+                differences.append(f"{key}: was {used}, is {new}")
 
         has_other_length = is_longer or request.run.max_steps != self.request.run.max_steps
         if self.request.data.folds and has_other_length:

@@ -96,7 +96,7 @@ class Teacher:
             targets = self._columns[student_targets]
         else:
             targets = student_targets[:, self._columns.argsort()]
-        scores = self.task.scores(self.task.table(logits, targets), targets)
+        scores = self.task.scores(self.task.reduce_arrays(logits, targets), targets)
         return {key: scores[key] for key in ("samples", *self.task.metrics)}
 
     def _cached_logits(

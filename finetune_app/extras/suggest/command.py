@@ -21,8 +21,8 @@ from finetune_app.core import hardware, terminal
 from finetune_app.core.config import Config, DataConfig
 from finetune_app.core.errors import UserError
 from finetune_app.core.world import World
+from finetune_app.data.images.choose_preprocessing import choose_bands, choose_preprocessing
 from finetune_app.data.images.decode import decode_with_sketch, upright
-from finetune_app.data.images.fitting import choose_bands, choose_preprocessing
 from finetune_app.data.images.formats import UnreadableImage, read_file
 from finetune_app.data.labels.readers import reason
 from finetune_app.data.sources.folders import list_images, unlabelled_source

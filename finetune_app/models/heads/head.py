@@ -31,40 +31,36 @@ _tapped: ContextVar[dict[int, torch.Tensor]] = ContextVar("tapped")
 
 @dataclass(frozen=True)
 class Tap:
-    """The end of a stage: the input of the next one's first module, or its own last output."""
+    """The end of a stage: the input of the next one's first module."""
 
     module: str
     width: int
     channel_axis: int  # 1, or -1 for tokens and for maps with their channels last
-    is_output: bool = False
 
 
 class HeadFit(Protocol):
     """One fit of a head to a frozen body, for a head that least squares cannot fit."""
 
     def add(self, inputs: torch.Tensor) -> None:
-        """Take in what `Head.join` gave for the next batch of images."""
+        """Take in what `HeadDesign.join` gave for the next batch of images."""
 
     def finish(self, targets: np.ndarray) -> tuple[nn.Module, dict[str, Any]]:
         """The fitted head on the CPU, and how it was fitted."""
 
 
 @dataclass(frozen=True)
-class Head(ABC):
-    """A head, and where it joins the library's model. Each kind is a subclass."""
+class HeadDesign(ABC):
+    """How to build a head's module, and where it joins the library's model. Subclassed by kind."""
 
     earlier_stages: ClassVar[int]  # how many it taps, at most
     # Whether it also takes what the library's classifier would. If not, the last tap ends the pass.
     takes_pooled: ClassVar[bool]
-    takes_last_map: ClassVar[bool] = False  # as one more tap, beside the pooled features
     # Whether it scores every position. Then a large image goes in tiles, and the head's own map
     # explains its answers.
     is_local: ClassVar[bool] = False
     # What `auto` stands for under `augment`, where that differs from the task's choice.
     augmentation: ClassVar[Mapping[str, Any]] = {}
-    # How many images `start_fit` takes. With 0, one linear layer is fitted by ridge regression,
-    # and any other head is trained by steps.
-    max_fit_images: ClassVar[int] = 0
+    max_fit_images: ClassVar[int] = 10_000  # for `start_fit`
     about: ClassVar[str] = ""  # for the model card
 
     kind: str
@@ -106,26 +102,29 @@ class Head(ABC):
         """Adapt a new head to the training data, before the starting weights are stored."""
 
     def start_fit(self, weights: Mapping[str, torch.Tensor], task: Task, images: int) -> HeadFit:
-        """For a head with `max_fit_images`. `weights` are the whole model's starting weights."""
+        """Override it to bring a fit. `weights` are the whole model's starting weights.
+
+        Otherwise one linear layer is fitted by ridge regression, and any other head by steps.
+        """
         raise NotImplementedError
 
+    @property
+    def has_own_fit(self) -> bool:
+        return type(self).start_fit is not HeadDesign.start_fit
 
-def attach_head(module: nn.Module, design: Head, classes: int) -> None:
+
+def attach_head(module: nn.Module, design: HeadDesign, classes: int) -> None:
     """Change the library's model in place."""
     for name in design.dropped:
         module.set_submodule(name, nn.Identity() if design.takes_pooled else _Stop())
     for index, tap in enumerate(design.taps):
-        layer = module.get_submodule(tap.module)
-        if tap.is_output:
-            layer.register_forward_hook(partial(_record_tap, index))
-        else:
-            layer.register_forward_pre_hook(partial(_record_tap, index))
+        module.get_submodule(tap.module).register_forward_pre_hook(partial(_record_tap, index))
     module.add_module(HEAD, design.create(classes))
     module.__class__ = _class_with_head(module.__class__)  # type: ignore[arg-type]
     module.head_design = design  # type: ignore[assignment]
 
 
-def design_of(module: nn.Module) -> Head | None:
+def design_of(module: nn.Module) -> HeadDesign | None:
     """None for a model with its library's own head."""
     return module.head_design if isinstance(module, _WithHead) else None
 
@@ -150,7 +149,7 @@ def allow_tracing(module: nn.Module) -> None:
 class _WithHead(nn.Module):
     """Runs the library's forward pass, and then the head on what the taps saw."""
 
-    head_design: Head
+    head_design: HeadDesign
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         size = images.shape[2:]
@@ -193,11 +192,8 @@ class _Stop(nn.Module):
         raise _StopForward
 
 
-def _record_tap(index: int, _module: nn.Module, inputs: Any, output: Any = None) -> None:
-    value = inputs if output is None else output
-    if isinstance(value, tuple):
-        value = value[0]
-    _tapped.get({}).setdefault(index, value)
+def _record_tap(index: int, _module: nn.Module, inputs: tuple[Any, ...]) -> None:
+    _tapped.get({}).setdefault(index, inputs[0])
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Our heads. A new one is a subclass of `Head`, and a line in `HEADS`."""
+"""Our heads. A new one is a subclass of `HeadDesign`, and a line in `HEADS`."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,15 +12,15 @@ from torch.nn import functional
 from finetune_app.core.errors import UserError
 from finetune_app.data.dataset import Dataset
 from finetune_app.data.images.preprocessing import Preprocessing
-from finetune_app.models.heads.head import HEAD, Head, HeadFit, Tap
+from finetune_app.models.heads.head import HEAD, HeadDesign, HeadFit, Tap
 from finetune_app.models.heads.patch_fit import PatchFit, prime_on
 from finetune_app.models.heads.patches import PatchHead, as_map
 from finetune_app.tasks.task import Task
 
-POOLED = "pooled"  # the library's own head, for which there is no `Head`
+POOLED = "pooled"  # the library's own head, for which there is no `HeadDesign`
 
 
-class Depths(Head):
+class Depths(HeadDesign):
     """One linear layer on the means of earlier stages and on the library's own features."""
 
     earlier_stages = 2
@@ -52,7 +52,7 @@ class Grid(Depths):
         return torch.cat([*quarters, super().join(tapped, images)], 1)
 
 
-class Patches(Head):
+class Patches(HeadDesign):
     """A `PatchHead` on every position of the middle stages."""
 
     earlier_stages = 4
@@ -60,7 +60,6 @@ class Patches(Head):
     is_local = True
     # A crop would cut off the very spot that the label is about.
     augmentation: ClassVar[Mapping[str, Any]] = {"min_area": 1.0, "max_aspect": 1.0}
-    max_fit_images = 10_000
     about = (
         "Its head scores every position of an image. `predict(..., spots=5)` lists the "
         "strongest, and `full_resolution=True` takes a larger area at the scale of training."
@@ -96,13 +95,13 @@ class Patches(Head):
 
 
 # By the names that `model.head_type` and model folders give them.
-HEADS: dict[str, type[Head]] = {"depths": Depths, "grid": Grid, "patches": Patches}
+HEADS: dict[str, type[HeadDesign]] = {"depths": Depths, "grid": Grid, "patches": Patches}
 
 
-def head_class(kind: str) -> type[Head]:
-    """For the library's own head, it is `Head` itself with its defaults."""
+def head_class(kind: str) -> type[HeadDesign]:
+    """For the library's own head, it is `HeadDesign` itself with its defaults."""
     if kind == POOLED:
-        return Head
+        return HeadDesign
     if kind not in HEADS:
         choices = ", ".join(["auto", POOLED, *HEADS])
         raise UserError(f"model.head_type must be one of {choices}, not the text {kind!r}.")
@@ -113,11 +112,12 @@ def is_local(kind: str) -> bool:
     return head_class(kind).is_local
 
 
-def stored_head(record: dict[str, Any] | None) -> Head | None:
+def stored_head(record: dict[str, Any] | None) -> HeadDesign | None:
     if not record:
         return None
     head = HEADS[record["kind"]](**record)
-    return replace(head, taps=[Tap(**tap) for tap in record["taps"]])
+    taps = [Tap(tap["module"], tap["width"], tap["channel_axis"]) for tap in record["taps"]]
+    return replace(head, taps=taps)
 
 
 def _halves(side: int) -> tuple[slice, slice]:

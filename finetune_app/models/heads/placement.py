@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from finetune_app.core.errors import UserError
-from finetune_app.models.heads.head import Head, Tap
+from finetune_app.models.heads.head import HeadDesign, Tap
 from finetune_app.models.heads.kinds import HEADS, POOLED
 from finetune_app.models.probe import Probe, Shape, head_gives_logits
 from finetune_app.models.stages import Layout
@@ -16,14 +16,13 @@ _FEATURE_MAP_DIMS = (3, 4)  # a batch of token sequences, or of maps
 
 @dataclass(frozen=True)
 class _StageEnd:
-    """A stage's feature map, and the two points at which it can be tapped."""
+    """A stage's feature map, and where it can be tapped."""
 
     positions: int  # tokens, or rows times columns
-    output: Tap
     next_input: Tap | None  # None if no later stage of the body takes it as a map
 
 
-def design_head(kind: str, module: nn.Module, probe: Probe, layout: Layout) -> Head:
+def design_head(kind: str, module: nn.Module, probe: Probe, layout: Layout) -> HeadDesign:
     head_class = HEADS[kind]
     ends = _stage_ends(probe, layout)
     if not any(end.next_input for end in ends):
@@ -40,9 +39,6 @@ def design_head(kind: str, module: nn.Module, probe: Probe, layout: Layout) -> H
 
     if not head_gives_logits(module, probe):
         raise UserError(f"model.head_type={kind} needs a model that ends in a linear layer.")
-    if head_class.takes_last_map:
-        maps = [end.output for end in ends if end.positions > 1]
-        taps.append(maps[-1])
     pooled_width = module.get_parameter(f"{probe.head[-1]}.weight").shape[1]
     return head_class(kind, taps, dropped=list(probe.head), pooled_width=pooled_width)
 
@@ -58,7 +54,6 @@ def _stage_ends(probe: Probe, layout: Layout) -> list[_StageEnd]:
         axis = _channel_axis(shape, probe)
         end = _StageEnd(
             positions=math.prod(shape[1:]) // shape[axis],
-            output=Tap(modules[-1], shape[axis], axis, is_output=True),
             next_input=_input_tap(next_modules[0], probe) if next_modules else None,
         )
         ends.append(end)
