@@ -4,7 +4,7 @@ defaults:
   - task: single_label
   - wrap: stages
   - thaw: gradual
-  - model: resnet18  # after thaw, so that a model can choose its schedule
+  - model: default  # after thaw, so that a model can choose its schedule
   - engine: auto
   - data: digits
   - optim: adamw

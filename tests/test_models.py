@@ -93,7 +93,8 @@ def test_every_timm_option_names_real_weights():
 
 
 def _presets():
-    return [path for path in (CONF / "model").glob("*.yaml") if "\nname:" in path.read_text()]
+    paths = [path for path in (CONF / "model").glob("*.yaml") if path.stem != "default"]
+    return [path for path in paths if "\nname:" in path.read_text()]
 
 
 def test_the_user_can_name_the_stages(runs):

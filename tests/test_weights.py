@@ -18,9 +18,11 @@ from support.backbones import build, write
 from support.nets import HeadFirst, Net
 from support.runs import assert_same_weights
 
+from finetune_app.cli.compose import compose
 from finetune_app.core.config import ModelConfig
 from finetune_app.core.errors import UserError
 from finetune_app.models.libraries.registry import library_named
+from finetune_app.models.origin import model_keys_for_weights
 
 NET = "support.nets.Net"
 VIT = {"depth": 1}
@@ -235,3 +237,23 @@ def test_plain_timm_loads_a_model_folder(deit_folder):
     assert json.loads((folder / "config.json").read_text())["task"] == {}
     modes = {path.stat().st_mode for path in folder.iterdir()}
     assert len(modes) == 1, "the weights are as readable as the config"
+
+
+@pytest.mark.parametrize(
+    ("typed", "expected"),
+    [
+        ([], "resnet10t"),
+        (["model=resnet18"], "resnet18.a1_in1k"),
+        (["model.name=resnet18.a1_in1k"], "resnet18.a1_in1k"),
+    ],
+)
+def test_a_model_folder_names_the_model_unless_one_was_typed(tmp_path, typed, expected):
+    parent = build(tmp_path, ModelConfig(name="resnet10t", pretrained=False))
+    folder = write(tmp_path / "parent", parent)
+    request = compose(["+experiment=folder", "data.root=a", f"model.weights={folder}", *typed])
+    assert request.with_values(model_keys_for_weights(request.model)).model.name == expected
+
+
+def test_a_bare_file_of_weights_is_for_the_default_model(tmp_path):
+    request = compose([f"model.weights={tmp_path / 'weights.pth'}"])
+    assert model_keys_for_weights(request.model)["model.name"] == compose([]).model.name

@@ -1,6 +1,5 @@
 # @package _global_
 defaults:
-  - override /model: resnet18
   - override /data: torchvision
   - override /thaw: gradual
 

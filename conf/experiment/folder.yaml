@@ -1,7 +1,6 @@
 # @package _global_
 # Your own photos, as in data.root=photos/
 defaults:
-  - override /model: resnet18
   - override /data: folder
 
 thaw:

@@ -22,7 +22,7 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from finetune_app.core.config import Config, ModelConfig, flatten
+from finetune_app.core.config import DEFAULT_MODEL, Config, ModelConfig, flatten
 from finetune_app.core.config.fields import literal, section
 from finetune_app.core.config.schema import check_config
 from finetune_app.core.config.stored import from_settings
@@ -31,6 +31,11 @@ from finetune_app.core.errors import UserError, first_line, suggestion
 _PACKAGE = Path(__file__).absolute().parents[1]
 # Inside the package in a wheel, and beside it in a checkout.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+# For conf/model/default.yaml.
+OmegaConf.register_new_resolver(
+    "default_model", lambda weights: None if weights else DEFAULT_MODEL, replace=True
+)
 
 PATH_KEYS = {
     "run.dir",

@@ -50,22 +50,22 @@ def train() -> None:
         resume(existing_run, overrides)
         return
 
-    with _launching() as launch:
+    with _launching() as command:
         os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra prints each error itself, on every rank
         sys.argv[1:] = quote_overrides(overrides)
-        scratch = str(launch.scratch)  # Hydra insists on a folder for its own notes on a sweep
+        scratch = str(command.scratch)  # Hydra insists on a folder for its own notes on a sweep
         OmegaConf.register_new_resolver("scratch_dir", lambda: scratch, replace=True)
-        hydra_main = hydra.main(str(CONF), "config", version_base="1.3")(launch.hydra_job)
+        hydra_main = hydra.main(str(CONF), "config", version_base="1.3")(command.hydra_job)
         with explaining_config_errors():
             hydra_main()
 
 
 def resume(folder: Path, overrides: Sequence[str], trust_code: bool = False) -> None:
-    with _launching() as launch:
+    with _launching() as command:
         try:
-            launch.run(enter_run(folder, overrides, trust_code))
+            command.run(enter_run(folder, overrides, trust_code))
         except Exception as error:
-            launch.fail(error)
+            command.fail(error)
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class _SweepJob:
     overrides: Sequence[str]
 
 
-class _Launch:
+class _Command:
     """What the jobs of one command share. A parallel launcher gives each job a copy of it."""
 
     def __init__(self, scratch: Path) -> None:
@@ -143,20 +143,20 @@ class _Launch:
 
 
 @contextmanager
-def _launching() -> Iterator[_Launch]:
+def _launching() -> Iterator[_Command]:
     """Wraps all jobs of a command. At their end it shows any sweep and leaves the other ranks."""
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     with tempfile.TemporaryDirectory() as scratch:
-        launch = _Launch(Path(scratch))
+        command = _Command(Path(scratch))
         try:
-            yield launch
+            yield command
         except UserError as error:
-            launch.fail(error)
+            command.fail(error)
         except KeyboardInterrupt:
             sys.exit(128 + signal.SIGINT)
-        _show_sweep(launch.scratch)
-    if launch.world:
-        launch.world.leave()
+        _show_sweep(command.scratch)
+    if command.world:
+        command.world.leave()
 
 
 def _import_torch_and_join() -> "World":

@@ -38,6 +38,7 @@ _ADDED_AFTER: dict[int, Record] = {
 _DEFAULTS_BEFORE_4 = {
     "data.batch_size": 32,
     "data.fraction": 1.0,
+    "model.name": "resnet18.a1_in1k",
     "train.update_batchnorm": "thawed",
 }
 _FIT_OF_CROP_MODE = {"center": "crop", "squash": "squash", "border": "pad"}

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from finetune_app.core.config import ModelConfig
+from finetune_app.core.config import DEFAULT_MODEL, ModelConfig
 from finetune_app.core.errors import UserError, as_user_error
 from finetune_app.core.files import read_record
 from finetune_app.core.imports import needs_trust
@@ -28,7 +28,6 @@ CARD = "README.md"
 # The part of a timm `pretrained_cfg` that is about images.
 TIMM_KEYS = ("input_size", "mean", "std", "interpolation", "crop_pct", "crop_mode")
 
-_DEFAULT_MODEL_NAMES = (None, "auto", "resnet18.a1_in1k")  # what the configs give if none is typed
 _MAX_CLASSES_LISTED = 10
 
 
@@ -130,15 +129,17 @@ def timm_preprocessing(pretrained_cfg: dict[str, Any]) -> Preprocessing:
 
 def model_keys_for_weights(model: ModelConfig) -> dict[str, Any]:
     """The `model` keys that build what a run wrote to `model.weights`, unless others were given."""
-    names_a_model = model._target_ or model.args or model.name not in _DEFAULT_MODEL_NAMES
-    if not model.weights or names_a_model:
+    if not model.weights or model.name or model._target_:
         return {}
+    default = {"model.name": DEFAULT_MODEL}
+    if model.args:
+        return default
     path = model_path(model.weights)
     if adapter := adapter_in(path):
         return {"model.library": "huggingface", "model.name": str(adapter)}
     origin = read_origin(path)
     if not origin.folder or not origin.classes:
-        return {}
+        return default
 
     stored = read_record(origin.folder / CONFIG)
     library = stored["library"]

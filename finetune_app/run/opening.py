@@ -116,12 +116,12 @@ def store_start(
         save_start(folder.start, backbone, plan.dataset.classes)
 
 
-def begin_launch(folder: RunFolder, request: Config, plan: Config, state: FolderState) -> None:
+def begin_launch(folder: RunFolder, request: Config, resolved: Config, state: FolderState) -> None:
     """Once the model and any checkpoint have loaded, so that a failed launch changes nothing."""
     launch = {"format_version": FORMAT_VERSION, "cwd": os.getcwd()}
     write_record(folder.identity, read_record(folder.identity) | launch)
     write_config(folder.request, request)
-    write_config(folder.config, plan)
+    write_config(folder.config, resolved)
     for outdated in folder.results():
         outdated.unlink(missing_ok=True)
     for path in state.damaged:

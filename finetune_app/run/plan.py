@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from finetune_app.auto.search import entries, search_model
 from finetune_app.core import hardware
 from finetune_app.core.cache import Cache
-from finetune_app.core.config import DEFAULT_BATCH_SIZE, Config
+from finetune_app.core.config import DEFAULT_BATCH_SIZE, Config, ModelConfig
 from finetune_app.core.deadline import Deadline
 from finetune_app.core.errors import UserError
 from finetune_app.core.run_folder import RunFolder
@@ -180,13 +180,12 @@ def check_batch_size(plan: Plan, backbone: Backbone, ranks: int) -> None:
 def _choose_model(request: Config, source: Source, launch: Launch) -> tuple[Config, list[Decision]]:
     world = launch.world
     precision = hardware.choose_precision(request.precision, world)
+    # Where two of these set one key, the later one wins.
     task_augmentation = task_type(request.task.name).augmentation_for(source.classes)
-    config = request.with_values(
-        _open_augment_keys(request, task_augmentation)
-        | _head_augmentation(request)
-        | model_keys_for_weights(request.model)
-        | _band_values(request, source, world)
-    )
+    config = request.with_values(_open_augment_keys(request, task_augmentation))
+    config = config.with_values(_head_augmentation(request, request.model))
+    config = config.with_values(model_keys_for_weights(request.model))
+    config = config.with_values(_band_values(request, source, world))
     if not config.needs_search:
         return config.with_values({"search.image_sizes": []}), []  # so the plan shows none ran
     if launch.is_preview:
@@ -198,7 +197,8 @@ def _choose_model(request: Config, source: Source, launch: Launch) -> tuple[Conf
         lambda: search_model(request, config, images, launch.deadline, precision, world)
     )
     source.warnings.extend(warnings)
-    return config.with_values(_head_augmentation(request.with_values(values)) | values), decisions
+    config = config.with_values(values)
+    return config.with_values(_head_augmentation(request, config.model)), decisions
 
 
 def _open_augment_keys(request: Config, values: Mapping[str, Any]) -> Values:
@@ -209,8 +209,8 @@ def _open_augment_keys(request: Config, values: Mapping[str, Any]) -> Values:
     }
 
 
-def _head_augmentation(request: Config) -> Values:
-    return _open_augment_keys(request, head_class(resolve_head_type(request.model)).augmentation)
+def _head_augmentation(request: Config, model: ModelConfig) -> Values:
+    return _open_augment_keys(request, head_class(resolve_head_type(model)).augmentation)
 
 
 def _band_values(request: Config, source: Source, world: World) -> Values:

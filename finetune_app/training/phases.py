@@ -72,10 +72,10 @@ def resolve_phases(
     optim: dict[str, Any],
     stages: Sequence[Stage],
     depth_decay: float = 1.0,
-    linear_head: Collection[str] = (),
+    fittable_head: Collection[str] = (),
 ) -> list[Phase]:
-    """`linear_head` names the head's parameters, if it can be fitted directly."""
-    head = set(linear_head)
+    """`fittable_head` names the head's parameters, if it can be fitted directly."""
+    head = set(fittable_head)
     trainable: dict[str, _Thaw] = {}
     phases = []
     for index, config in enumerate(configs):

@@ -133,14 +133,14 @@ class Schedule:
     phase_configs: Sequence[PhaseConfig]
     optim: dict[str, Any]
     stages: Sequence[Stage]
-    linear_head: Collection[str] = ()  # the head's parameters, if it can be fitted directly
+    fittable_head: Collection[str] = ()  # the head's parameters, if it can be fitted directly
     steps_per_epoch: int = 1
     validation_epochs: float = 1.0
 
     @cached_property
     def phases(self) -> list[Phase]:
         return resolve_phases(
-            self.phase_configs, self.optim, self.stages, self.config.depth_decay, self.linear_head
+            self.phase_configs, self.optim, self.stages, self.config.depth_decay, self.fittable_head
         )
 
     @property

@@ -70,7 +70,7 @@ class Trainer:
 
     @property
     def _record(self) -> PhaseRecord:
-        """That of the current phase."""
+        """What has happened in the current phase so far."""
         return self.progress.phases[-1]
 
     def _next_phase(self) -> Phase | None:

@@ -5,6 +5,7 @@
 from finetune_app.core.config.data import DEFAULT_BATCH_SIZE, AugmentConfig, DataConfig
 from finetune_app.core.config.fields import flatten
 from finetune_app.core.config.schema import (
+    DEFAULT_MODEL,
     CheckpointConfig,
     Config,
     EngineConfig,

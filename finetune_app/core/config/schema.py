@@ -19,6 +19,8 @@ from finetune_app.core.config.fields import (
 )
 from finetune_app.core.errors import UserError
 
+DEFAULT_MODEL = "resnet18.a1_in1k"  # timm's
+
 
 @section
 class LoraConfig:
@@ -64,7 +66,8 @@ class ModelConfig:
     lora: LoraConfig = field(default_factory=LoraConfig)
 
     def check(self) -> None:
-        if not self.name and not self._target_:
+        may_stay_open = self.weights and self.library == "timm"  # as under model=default
+        if not (self.name or self._target_ or may_stay_open):
             raise UserError(
                 "Name the model with model.name=, or your own class with model._target_=."
             )

@@ -93,8 +93,8 @@ def prepare_distillation(
     decisions: list[Decision] = []
     unlabelled = find_unlabelled(config, world) if config.distill.unlabelled else None
     teacher = Teacher(config, task, cache, world)
-    asking = Asking(teacher, deadline, world)
-    logits = asking.labelled(dataset)
+    inference = Asking(teacher, deadline, world)
+    logits = inference.labelled(dataset)
     if requested_augment:
         views = check_views(
             teacher, dataset, logits, requested_augment, config.augment, deadline, world
@@ -114,7 +114,7 @@ def prepare_distillation(
         rows = np.random.default_rng(0).permutation(len(unlabelled))[:wanted]
         rows = rows[: MAX_LABEL_CELLS // len(task.classes)]
         is_timed = bool(deadline.minutes) and wanted is None
-        answers = asking.unlabelled(unlabelled, rows, dataset, is_timed)
+        answers = inference.unlabelled(unlabelled, rows, dataset, is_timed)
         rows = rows[: len(answers)]
         logits = np.concatenate([logits, answers])
         if wanted is None:
