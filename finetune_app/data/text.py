@@ -43,7 +43,7 @@ DECIMAL_MARKS = {"point": _number_pattern(".", ","), "comma": _number_pattern(",
 
 
 def normalized(name: str) -> str:
-    """macOS spells accented letters in two code points, and other systems in one."""
+    """With each accented letter as one code point. macOS writes two."""
     return unicodedata.normalize("NFC", name)
 
 
@@ -60,12 +60,12 @@ def spelling(label: str) -> str:
 
 
 def is_unknown(cell: str) -> bool:
-    """In place of a flag or a number."""
+    """Whether it means unknown where a flag or a number is expected."""
     return cell.lower() in _UNKNOWN_AMONG_VALUES
 
 
 def is_unknown_name(cell: str) -> bool:
-    """In place of a class name."""
+    """Whether it means unknown where a class name is expected."""
     return cell.lower() in _UNKNOWN_AMONG_NAMES
 
 

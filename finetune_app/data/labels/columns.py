@@ -154,7 +154,7 @@ class Roles:
 
 
 def read_groups(column: Column) -> np.ndarray:
-    """Two spellings of one patient would let it cross the split."""
+    """Each row's group in one spelling, as two spellings would let a patient cross the split."""
     return column.map(lambda cell: spelling(normalize("NFKC", cell)))
 
 
@@ -218,7 +218,7 @@ def _columns_of_known_classes(table: Table, kind: type[Labels]) -> list[Column]:
 def _refuse_rivals(
     chosen: list[Column], unread: list[Column], file: Column, kind: type[Labels]
 ) -> None:
-    """Without a header, nothing tells a class from the corner of a box."""
+    """Asks which column is meant, as without a header a class looks like the corner of a box."""
 
     def is_rival(column: Column) -> bool:
         repeats = len(column.cells) < len(column.codes)
@@ -243,7 +243,7 @@ def _refuse_rivals(
 def _refuse_lost_labels(
     table: Table, kind: type[Labels], chosen: list[Column], unread: list[Column]
 ) -> None:
-    """Going by the earlier labels would pass over a new column of labels, or a misspelt one."""
+    """Refuses a file of `data.more_labels` whose new or misspelt label column would go unread."""
     guessed = kind.guess_columns(table)
     lacks_a_column = len(chosen) < len(kind.headers(table.known))
     classes = set(table.known)
@@ -321,7 +321,7 @@ def _numbers_the_rows(column: Column) -> bool:
 
 
 class Locator:
-    """Finds the images that a cell fits: in some spelling, the one is the end of the other."""
+    """Finds the images that a cell names: its path ends in the image's, or the other way round."""
 
     def __init__(self, root: Path, walker: Walker, lists_all: bool = True) -> None:
         """Without `lists_all`, the root is walked only for a cell that is no file's path."""
@@ -346,7 +346,7 @@ class Locator:
         return self._matches(path, _parts) or self._matches(path, _unpadded_parts)
 
     def loosely(self, cell: str) -> list[str]:
-        """After a tool changed extensions or folders, or put a prefix before the names.
+        """The images that the cell could mean under another extension, folder or prefix.
 
         Only for a column of which no cell fits exactly: one odd row rather means a lost file.
         """
@@ -364,7 +364,7 @@ class Locator:
         return is_unlisted and any(map(globs.fit, self._without_exclusions.exactly(cell)))
 
     def unlisted(self, listed: Container[str]) -> list[str]:
-        """Empty where all rows gave absolute paths: the root may then be any folder, and huge."""
+        """The other images, unless all rows gave absolute paths: the root may then be huge."""
         if not self._has_walked:
             return []
         return [image for image in self._images if image not in listed]

@@ -63,7 +63,7 @@ class Flags(Labels):
             has_mark_for_none = not targets[~is_empty].any(1).all()
             _warn_if_columns_share_no_label(table)
 
-        # Trained as "none of the labels", the rows that nobody has labelled would teach silence.
+        # An empty row may just be unlabelled, and would then teach the model to give no labels.
         targets[is_empty] = np.nan
         is_ambiguous = is_empty
         if not (table.may_be_unlabelled & ~is_empty).any():  # a test split without any labels
@@ -114,7 +114,7 @@ def _warn_if_columns_share_no_label(table: Table) -> None:
 
 def are_flags(table: Table) -> bool:
     columns = _ignored_as_unknown(table).columns
-    return all(column.share(_is_no_flag) <= _MAX_STRAY_SHARE for column in columns)
+    return all(column.share(_is_stray) <= _MAX_STRAY_SHARE for column in columns)
 
 
 def read_flags(table: Table, empty_labels: str) -> np.ndarray:
@@ -122,7 +122,7 @@ def read_flags(table: Table, empty_labels: str) -> np.ndarray:
     table = _ignored_as_unknown(table)
     problem = "where 0 or 1 is expected. Correct it, or name the columns in data.label_column."
     for column in table.columns:
-        column.refuse(_is_no_flag, problem)
+        column.refuse(_is_stray, problem)
     filled = table.filled()
     gaps = ~filled & filled.any(1, keepdims=True)
     guesses_gaps = empty_labels == "auto" and table.conventions.empty_flag_is_no is None
@@ -173,12 +173,12 @@ def flag_values(table: Table, empty_labels: str, gaps: np.ndarray) -> np.ndarray
     return flags
 
 
-def _is_no_flag(cell: str) -> bool:
+def _is_stray(cell: str) -> bool:
     return not is_flag(cell)
 
 
 def _ignored_as_unknown(table: Table) -> Table:
-    """Yes and no stay, as `x` or 1 in `data.ignore_labels` is the name of a label."""
+    """With `?` for each ignored cell but yes and no: an ignored `x` or 1 is a label's name."""
     ignored = IgnoredLabels(table.config.ignore_labels)
 
     def marked(cell: str) -> str:

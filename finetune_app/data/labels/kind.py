@@ -135,7 +135,7 @@ class Labels(ABC):
         return np.where(rarity.any(1), rarity.argmax(1), len(self.classes))
 
     def text(self, row: int) -> str:
-        """Runs store it, to notice that an image was relabelled."""
+        """An image's labels as text. Runs store it, to notice that the image was relabelled."""
         parts = []
         for output in np.flatnonzero(self._occurring(row)).tolist():
             name = self.classes[output]
@@ -298,7 +298,7 @@ def for_scoring(source: Source, config: DataConfig, classes: Sequence[str]) -> S
 
 
 def _loosest_key(classes: Sequence[str]) -> Callable[[str], str]:
-    """A model's class stands for any spelling that fits no other of its classes."""
+    """The loosest way to compare class names that still tells all of these apart."""
     for key_of in (_without_case_or_zeros, str.casefold):
         if len({key_of(spelling(name)) for name in classes}) == len(classes):
             return key_of

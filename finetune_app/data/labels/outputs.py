@@ -153,7 +153,7 @@ def _readings_by_decimal_mark(
                 misfits.append(cell)
                 break
             values[cell] = value
-        if len(values) == len(column_of):
+        else:
             readings[mark] = values
     if not readings:
         problems = ", and ".join(column_of[cell].where(cell) for cell in dict.fromkeys(misfits))
@@ -305,7 +305,7 @@ def _settled_flag_columns(
 
 
 def _is_yes_and_no(cells: Sequence[str]) -> bool:
-    """`x` and `y` each say yes, and together are two classes."""
+    """Whether these are flags with one word for yes. `x` beside `y` makes two classes."""
     yes_words = {cell.casefold() if cell.isalpha() else "1" for cell in cells if flag(cell) == 1}
     return len(yes_words) == 1 and all(flag(cell) in (0, 1, -1) for cell in cells if cell)
 

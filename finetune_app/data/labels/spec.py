@@ -7,7 +7,7 @@ from typing import Any
 from finetune_app.core.config import DataConfig
 
 # The keys of `data` that say how a table is read.
-_READING_KEYS = (
+READING_KEYS = (
     "file_column",
     "label_column",
     "split_column",
@@ -26,7 +26,7 @@ _READING_KEYS = (
 class Conventions:
     """What the first label file showed. Reading a file fills in the fields that are still None.
 
-    A small file may not show what its marks mean: -1 is no, unless some other row has a 0.
+    A later file may be too small to show the same: -1 means no, unless some other row has a 0.
     """
 
     has_header: bool | None = None
@@ -65,5 +65,5 @@ class LabelSpec:
 
 def _reading_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
     defaults = vars(DataConfig())
-    keys = [key for key in _READING_KEYS if key in settings]
+    keys = [key for key in READING_KEYS if key in settings]
     return {key: settings[key] for key in keys if settings[key] != defaults[key]}

@@ -48,8 +48,8 @@ _USUAL_HEADERS = {
     "measurement": ("label target value score",),
     "split": ("split set subset partition dataset", "isvalid"),
 }
-# Headers over no labels: an index that pandas wrote, a key, a fold, a model's guess, and Label
-# Studio's metadata.
+# Headers of columns that hold no labels: an index that pandas wrote, a key, a fold, a model's
+# guess, and Label Studio's metadata.
 _BOOKKEEPING = re.compile(
     r"|#|unnamed\W*[\d.]+|level_\d|(.*[ _.-])?(id|idx|index|no|nr|row|k?fold)|.*(?-i:[a-z]I[Dd])"
     r"|index\..+|guess|annotator|created_at|updated_at|lead_time",
@@ -86,7 +86,7 @@ class Column:
         return self.map(bool, bool)
 
     def share(self, test: CellTest) -> float:
-        """The share of known cells that pass. A stray cell must not hide what its column is."""
+        """The share of rows whose cell passes, of those whose cell is not unknown."""
         counts = np.bincount(self.codes).tolist()
         total = 0
         passed = 0
@@ -126,13 +126,16 @@ class Column:
             if is_wrong(cell):
                 raise TableError(f"{self.where(cell)}, {problem}")
 
+    def refuse_empty(self) -> None:
+        self.refuse(lambda cell: not cell, "which cannot be empty. Fill it in, or delete the row.")
+
     def refuse_open_quote(self) -> None:
         self.refuse(lambda cell: "\n" in cell, "as a quote is left open.")
 
 
 @dataclass(frozen=True)
 class Table:
-    """Columns, with all that bears on how they are read.
+    """Columns, with the config, conventions and known classes by which they are read.
 
     Copies made by `replace` share the conventions, the warnings and the notes, and add to them.
     """

@@ -20,7 +20,7 @@ from finetune_app.core.world import World, main_rank_first
 from finetune_app.data.labels.columns import FROM_FOLDERS
 from finetune_app.data.labels.kind import Labels, for_scoring, stacked
 from finetune_app.data.labels.one_class import OneClass
-from finetune_app.data.labels.spec import Conventions, LabelSpec
+from finetune_app.data.labels.spec import READING_KEYS, Conventions, LabelSpec
 from finetune_app.data.labels.table import NoSuchColumn
 from finetune_app.data.samples import MAX_IMAGES, Coded, PackedNames, Source, check_limit
 from finetune_app.data.sources.folders import list_class_folders, list_images, split_of
@@ -29,21 +29,7 @@ from finetune_app.data.sources.walk import Globs, existing_folder, file_state, s
 from finetune_app.data.text import spelling
 
 # The keys of `data` that say where labels are and how they are read. A model fixes the others.
-_SCORING_KEYS = (
-    "root",
-    "file_column",
-    "label_column",
-    "split_column",
-    "header",
-    "encoding",
-    "decimal",
-    "label_separator",
-    "plain_labels",
-    "ignore_labels",
-    "empty_labels",
-    "exclude",
-    "skip_unreadable",
-)
+_SCORING_KEYS = {"root", "exclude", "skip_unreadable", *READING_KEYS} - {"column_kinds"}
 
 
 def find(config: Config, world: World, kind: type[Labels]) -> Source:
@@ -123,7 +109,8 @@ class TrainedLabels:
 def find_labelled(path: Path, trained: TrainedLabels, overrides: Mapping[str, Any]) -> Source:
     """Class folders or a label file, read as in training. `overrides` are keys of `data`."""
     settings = {**trained.spec.keys, **_scoring_settings(path, overrides)}
-    # This file may have other headers. One column of numbers could be taken for another.
+    # This file may lack a column that training named, which is then found as in any label file.
+    # Not so a column of measurements, as any other column of numbers could be taken for it.
     droppable = {"file_column", "split_column"}
     if not trained.kind.numbers_among(trained.classes).all():
         droppable.add("label_column")
@@ -166,10 +153,9 @@ def list_labelled(
 
 def _scoring_settings(path: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """The path and the overrides, as the fields of a DataConfig."""
-    if unknown := sorted(overrides.keys() - set(_SCORING_KEYS)):
-        raise UserError(
-            f"evaluate takes no {unknown[0]}. Its data keys: {', '.join(_SCORING_KEYS)}."
-        )
+    if unknown := sorted(overrides.keys() - _SCORING_KEYS):
+        allowed = ", ".join(sorted(_SCORING_KEYS))
+        raise UserError(f"evaluate takes no {unknown[0]}. Its data keys: {allowed}.")
     if not path.exists():
         raise UserError(f"The folder or label file to score does not exist: {path.absolute()}")
     settings: dict[str, Any] = {"source": "csv", "labels": str(path)}

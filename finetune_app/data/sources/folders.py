@@ -50,7 +50,7 @@ _MAX_FOLDERS_NAMED = 10
 
 
 def list_class_folders(root: Path, config: DataConfig) -> Source:
-    walker = Walker(config)
+    walker = Walker(config.exclude)
     names = list(walker.names(root))
     check_limit(len(names), MAX_IMAGES, f"images under {root}")
     masks, warnings = find_masks(root, names)

@@ -20,7 +20,7 @@ import pandas as pd
 import torch
 
 from finetune_app.core.errors import UserError
-from finetune_app.core.files import replacing
+from finetune_app.core.files import write_bytes
 from finetune_app.data.images.arrays import are_deep, as_content, as_file, is_picture
 from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.data.labels.columns import Locator, is_image_name
@@ -28,7 +28,7 @@ from finetune_app.data.labels.readers import read_json
 from finetune_app.data.labels.spec import LabelSpec
 from finetune_app.data.labels.table import TableError, is_bookkeeping, named, usual
 from finetune_app.data.sources.files import TrainedLabels
-from finetune_app.data.sources.label_file import Context, read_samples
+from finetune_app.data.sources.label_file import read_images
 from finetune_app.data.sources.walk import Walker, existing_folder
 
 
@@ -41,7 +41,6 @@ def save_frame(
     by a trained model's `preprocessing`, or else by what all of them show.
     """
     frame = _flattened(frame)
-    folder.mkdir(parents=True, exist_ok=True)
     if preprocessing is None:
         columns = (frame[name] for name in frame.columns if frame[name].dtype == object)
         pictures = filter(is_picture, chain.from_iterable(columns))
@@ -49,8 +48,7 @@ def save_frame(
 
     def save(content: bytes, suffix: str) -> Path:
         path = folder.absolute() / f"{hashlib.sha256(content).hexdigest()[:16]}{suffix}"
-        with replacing(path) as scratch:
-            scratch.write_bytes(content)
+        write_bytes(path, content)
         return path
 
     def save_picture(picture: Any) -> str:
@@ -92,10 +90,10 @@ def images_of(
     locator = Locator(existing_folder(root, "root"), Walker(), lists_all=False)
     try:
         as_text = read_json(_as_json_lines(frame, name_picture=lambda _: ""))
-        samples = read_samples(as_text, spec, Context(locator))
+        images = read_images(as_text, spec, locator)
     except TableError as error:
         raise UserError(f"The DataFrame: {error}") from None
-    return [root / row.image for row in samples.rows]
+    return [root / image for image in images]
 
 
 def _picture_column(frame: pd.DataFrame, spec: LabelSpec) -> str | None:

@@ -352,7 +352,7 @@ class _LabelColumns:
         if not self._roles.group:
             return None
         column = self._as_text(self._arrow, self._roles.group[0].name)
-        column.refuse(lambda cell: cell == "", "where a group is expected.")
+        column.refuse_empty()
         distinct_cells = replace(column, codes=np.arange(len(column.cells)))
         groups = Coded.of(read_groups(distinct_cells))
         return Coded(groups.values, groups.codes[column.codes])

@@ -1,13 +1,14 @@
 """Turn a table into samples: each row's image under `data.root`, its labels, split and group.
 
-`read_samples` does so for training, `evaluate`, `predict` and `suggest` alike, whichever file or
-DataFrame the table came from. `list_label_files` makes a `Source` of the label files in a config.
+`read_samples` does so for training, `evaluate` and `suggest` alike, whichever file or DataFrame the
+table came from. `read_images` finds just the images, for `predict`. `list_label_files` makes a
+`Source` of the label files in a config.
 """
 
 import os
 from collections.abc import Collection, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -25,6 +26,7 @@ from finetune_app.data.labels.columns import (
 )
 from finetune_app.data.labels.flags import without_brackets
 from finetune_app.data.labels.kind import Labels, stacked
+from finetune_app.data.labels.one_class import OneClass
 from finetune_app.data.labels.readers import read_label_file, without_guesses
 from finetune_app.data.labels.spec import Conventions, LabelSpec
 from finetune_app.data.labels.table import Column, NoSuchColumn, Table, TableError
@@ -59,10 +61,10 @@ class NoPhotos(UserError):
 
 @dataclass(frozen=True)
 class Context:
-    """What bears on a table beside its LabelSpec."""
+    """What is needed to read a table, and is not stored in its LabelSpec."""
 
     locator: Locator
-    kind: type[Labels] | None = None  # None reads no labels, as for `predict`
+    kind: type[Labels] = OneClass
     known: Sequence[str] = ()  # a model's classes, or those of the first label file
     is_addition: bool = False  # whether its labels add to those of another file
     group_column: str | None = None
@@ -75,20 +77,19 @@ class Context:
 class Row(NamedTuple):
     image: str  # its path from the root. Empty if it is missing or excluded
     line: int
-    split: str = ""  # empty if the table does not say
-    group: str = ""
+    split: str  # empty if the table does not say
+    group: str
     missing: str = ""  # the cell, if the row needs an image and fits none
     is_excluded: bool = False  # whether data.exclude takes a row that has a label
 
 
-@dataclass(frozen=True)
-class Samples:
+class Samples(NamedTuple):
     """One for each row of a table."""
 
     rows: list[Row]
-    labels: Labels | None = None
-    warnings: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    labels: Labels
+    warnings: list[str]
+    notes: list[str]
 
 
 def read_samples(frame: "pd.DataFrame", spec: LabelSpec, context: Context) -> Samples:
@@ -96,13 +97,10 @@ def read_samples(frame: "pd.DataFrame", spec: LabelSpec, context: Context) -> Sa
     table = _as_table(frame, spec, context)
     roles = Roles(table)
     file = roles.file(context.locator)
-    if context.kind is None:
-        return Samples(_rows_to_predict(table, roles, file, context.locator))
-
     split_columns = roles.split()
     label_table = roles.labels(context.kind)
     for column in (file, *roles.group):
-        column.refuse(_is_empty, "which cannot be empty. Fill it in, or delete the row.")
+        column.refuse_empty()
         column.refuse_open_quote()
     splits = np.full(len(frame), context.split, object)
     if split_columns and context.split in ("", TRAIN):
@@ -131,6 +129,26 @@ def read_samples(frame: "pd.DataFrame", spec: LabelSpec, context: Context) -> Sa
     return Samples(rows, labels, table.warnings, table.notes)
 
 
+def read_images(frame: "pd.DataFrame", spec: LabelSpec, locator: Locator) -> list[str]:
+    """Each row's image, as a path from the root. None may be missing, as each gets an answer."""
+    roles = Roles(_as_table(frame, spec, Context(locator)))
+    file = roles.file(locator)
+    file.refuse_empty()
+    matches = {cell: locator.exactly(cell) for cell in file.cells}
+    # Only as training did, since a few rows of lost files would fit other images loosely.
+    if spec.conventions.has_loose_names and not any(matches.values()):
+        matches = {cell: locator.loosely(cell) for cell in file.cells}
+    problem = f"which fits no image in {locator.root.absolute()}."
+    file.refuse(lambda cell: not matches[cell], problem)
+
+    splits = np.full(len(frame), "", object)
+    is_ambiguous = any(len(images) > 1 for images in matches.values())
+    if is_ambiguous and (split_columns := roles.split()):
+        splits = read_splits(split_columns[0])
+    rows = zip(file.map(), file.lines, splits, strict=True)
+    return [_choose_image(matches[cell], cell, line, split, locator) for cell, line, split in rows]
+
+
 def _as_table(frame: "pd.DataFrame", spec: LabelSpec, context: Context) -> Table:
     config = DataConfig(**spec.keys, group_column=context.group_column)
     table = replace(
@@ -147,17 +165,13 @@ def _as_table(frame: "pd.DataFrame", spec: LabelSpec, context: Context) -> Table
     for column in table.columns:
         bare = without_brackets(column, table)
         # Under multi_label, a list of one is a list, unless it is a flag.
-        is_list = context.kind and context.kind.are_lists and not _holds_flags(bare, table)
+        is_list = context.kind.are_lists and not _holds_flags(bare, table)
         columns.append(column if is_list else bare)
     return table.with_columns(columns)
 
 
 def _holds_flags(column: Column, table: Table) -> bool:
     return all(cell and is_flag(cell) and cell not in table.known for cell in column.cells)
-
-
-def _is_empty(cell: str) -> bool:
-    return not cell
 
 
 def _match_cells(file: Column, table: Table, context: Context) -> dict[str, list[str]]:
@@ -180,26 +194,6 @@ def _match_cells(file: Column, table: Table, context: Context) -> dict[str, list
         if len(images) > 1:  # an addition's images are listed without data.exclude
             matches[cell] = [image for image in images if not excluded.fit(image)] or images
     return matches
-
-
-def _rows_to_predict(table: Table, roles: Roles, file: Column, locator: Locator) -> list[Row]:
-    """Every row needs its image, as each gets an answer."""
-    file.refuse(_is_empty, "which cannot be empty.")
-    matches = {cell: locator.exactly(cell) for cell in file.cells}
-    # Only as training did, since a few rows of lost files would fit other images loosely.
-    if table.conventions.has_loose_names and not any(matches.values()):
-        matches = {cell: locator.loosely(cell) for cell in file.cells}
-    problem = f"which fits no image in {locator.root.absolute()}."
-    file.refuse(lambda cell: not matches[cell], problem)
-
-    splits = np.full(len(file.codes), "", object)
-    is_ambiguous = any(len(images) > 1 for images in matches.values())
-    if is_ambiguous and (split_columns := roles.split()):
-        splits = read_splits(split_columns[0])
-    rows = []
-    for cell, line, split in zip(file.map(), file.lines, splits, strict=True):
-        rows.append(Row(_choose_image(matches[cell], cell, line, split, locator), line, split))
-    return rows
 
 
 def _choose_image(images: list[str], cell: str, line: int, split: str, locator: Locator) -> str:
@@ -232,7 +226,7 @@ def list_label_files(
     root = existing_folder(config.root or images_root(config), "data.root")
     spec = LabelSpec.of(config, deepcopy(conventions))
     # A folder of unlabelled images is excluded so that it is no class. A sheet may label them.
-    walker = Walker(None if is_addition else config, paths.values())
+    walker = Walker(() if is_addition else config.exclude, paths.values())
     locator = Locator(root, walker)
     context = Context(locator, kind, known, is_addition, config.group_column, config.exclude)
     rows, labels, warnings, notes = _read_files(paths, spec, context)
@@ -297,31 +291,26 @@ def _label_paths(config: DataConfig) -> dict[str, Path]:
     return paths
 
 
-def _read_files(
-    paths: dict[str, Path], spec: LabelSpec, context: Context
-) -> tuple[list[Row], Labels, list[str], list[str]]:
+def _read_files(paths: dict[str, Path], spec: LabelSpec, context: Context) -> Samples:
     """The rows, labels and warnings of all the files, and the notes on the first."""
     locator = context.locator
     config = DataConfig(**spec.keys)
     files: list[Samples] = []
-    labels: list[Labels] = []
     for split, path in paths.items():
         if len(paths) > 1:
             folder = os.path.relpath(path.parent, locator.root)
             context = replace(context, split=split, folder=folder)
         try:
             frame = read_label_file(path, config, (locator.exactly, locator.loosely))
-            samples = read_samples(frame, spec, context)
+            files.append(read_samples(frame, spec, context))
         except TableError as error:
             raise UserError(f"Label file {path}: {error}") from error
-        assert samples.labels is not None
-        files.append(samples)
-        labels.append(samples.labels)
         # Another split's file is read in terms of the first.
-        context = replace(context, known=labels[0].classes)
+        context = replace(context, known=files[0].labels.classes)
     rows = [row for samples in files for row in samples.rows]
     warnings = [warning for samples in files for warning in samples.warnings]
-    return rows, stacked(labels), warnings, files[0].notes
+    labels = stacked([samples.labels for samples in files])
+    return Samples(rows, labels, warnings, files[0].notes)
 
 
 def _merge_repeated_images(rows: list[Row], labels: Labels, path: Path) -> dict[str, int]:

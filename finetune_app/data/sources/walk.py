@@ -19,7 +19,6 @@ from pathlib import Path
 
 import numpy as np
 
-from finetune_app.core.config import DataConfig
 from finetune_app.core.errors import UserError
 from finetune_app.data.images import dicom, formats
 from finetune_app.data.images.formats import UnreadableImage, opened, read_file
@@ -68,9 +67,9 @@ _NEARLY_BLACK = 32
 class Walker:
     """Lists images, and counts the files that it passes over so that none is dropped in silence."""
 
-    def __init__(self, config: DataConfig | None = None, ignoring: Iterable[Path] = ()) -> None:
+    def __init__(self, exclude: Sequence[str] = (), ignoring: Iterable[Path] = ()) -> None:
         """`ignoring` are files that need no warning, such as the label files."""
-        self.excluded = Globs(config.exclude if config else ())
+        self.excluded = Globs(exclude)
         self.broken_links: set[str] = set()
         self._ignored = {os.path.abspath(path) for path in ignoring}
         self._skipped_extensions: Counter[str] = Counter()
