@@ -45,10 +45,6 @@ _SCRATCH_PREFIX = "partial-"
 Fill = Callable[[np.ndarray], Sequence[torch.Tensor]]
 
 
-class CacheError(UserError):
-    """The cache cannot be written. All ranks raise it together."""
-
-
 class DamagedCache(UserError):
     """A cache file changed while a run was reading from it."""
 
@@ -217,7 +213,7 @@ class Cache:
         self._error = None
         for stop_signal, error in states:
             if error:
-                raise CacheError(error)
+                raise UserError(error)
             if stop_signal:
                 raise Interrupted
 

@@ -2,7 +2,6 @@
 
 import zlib
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 from PIL import Image
@@ -26,7 +25,7 @@ from finetune_app.data.images.formats import UnreadableImage
 from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.data.look_alikes import Earlier, Relations, in_sequences, relate, relate_files
 from finetune_app.data.migrate import format_3_student_splits, with_stored_sides
-from finetune_app.data.samples import TEST, TRAIN, VALIDATION, Source
+from finetune_app.data.samples import SPLITS, TEST, TRAIN, VALIDATION, Source
 from finetune_app.data.split import (
     FOLD,
     POOL,
@@ -44,6 +43,11 @@ _LARGE_SET = 100_000
 # So many images decode quickly enough to do it where no full pass is planned.
 _MAX_QUICKLY_DECODED = 2_000
 _MAX_UNREADABLE_NAMED = 50
+_LAZY_NOTE = (
+    "The {:,} images are decoded when they are met, so copies are known only as whole files, and "
+    "shots of one object only by following each other. data.decode=first checks all images "
+    "beforehand, finds look-alikes, and caches them if they fit."
+)
 
 
 @dataclass(frozen=True)
@@ -199,8 +203,91 @@ def load_dataset(
 
     `quick` is for a plan: it decodes all images only if they are few or already in the cache.
     """
-    loader = _Loader(source, config, world, quick, earlier or Earlier())
-    return loader.load(preprocessing, cache, embedder)
+    data = config.data
+    earlier = earlier or Earlier()
+    is_lazy = decodes_lazily(source, config)
+    # A copy, to which the steps below add their notes and warnings.
+    source = replace(source, notes=list(source.notes), warnings=list(source.warnings))
+    if data.folds and (count := np.count_nonzero(source.is_in(VALIDATION))):
+        source.notes.append(f"The {count:,} validation image(s) join the folds.")
+        source = pooled(source)
+
+    # Check the images.
+    threads = data.workers or cores_per_rank(world)
+    images = ImageStore(source, preprocessing, data, threads, embedder)
+    checks = None
+    if is_lazy:
+        _refuse_different_nodes(sampled_digests(source), world)
+        source.notes.append(_LAZY_NOTE.format(len(source)))
+    else:
+        checks = _check_images(source, images, cache, world, quick)
+
+    # Find those that belong together.
+    if checks:
+        relations = world.on_main(lambda: relate(source, images, checks, data, earlier))
+    elif quick:
+        relations = Relations.of_copies(source, np.arange(len(source)))
+    else:
+        relations = world.on_main(lambda: relate_files(source, images, earlier))
+    # The split obeys these, while `relations` is what gets reported.
+    constraints = relations
+    if is_lazy and data.group_look_alikes and not source.groups:
+        constraints = replace(relations, families=in_sequences(source, relations.families))
+    elif earlier.has_unlisted_sides:
+        constraints = replace(relations, was_learned=np.zeros(len(source), bool))
+
+    # Split them.
+    usable = checks.readable if checks else np.arange(len(source))
+    users_splits = {split: usable[source.is_in(split)[usable]] for split in SPLITS}
+    # With folds, each fold makes its own validation split.
+    fraction = 0.0 if data.folds else data.validation_fraction
+    assigned = assign_splits(source, users_splits, constraints, fraction, config.seed)
+    left_out = {
+        split: np.setdiff1d(users_splits[split], assigned[split]) for split in (VALIDATION, TEST)
+    }
+    source.warnings.extend(
+        findings.not_scored(source, left_out, users_splits[TRAIN], relations.copies_and_groups)
+    )
+
+    # Narrow the splits to the images that the run uses.
+    splits = dict(assigned)
+    required = [TRAIN] if data.folds else [TRAIN, VALIDATION]
+    if data.fraction and data.fraction < 1:
+        splits |= {split: subsample(source, splits[split], data.fraction) for split in required}
+        source.notes.append(
+            f"{data.fraction:.0%} of the images train and validate (data.fraction)."
+        )
+    if is_lazy and data.skip_unreadable and not quick:
+        for split in (TRAIN if data.folds else VALIDATION, TEST):
+            splits[split] = _scorable(source, images, split, splits[split], world)
+    if earlier.has_unlisted_sides and config.distill.teacher:
+        splits = format_3_student_splits(source, splits, relations, config.seed)
+    _refuse_unusable(source, splits, required)
+
+    folds = np.zeros(len(source), np.int64)
+    if data.folds:
+        folds = assign_folds(source, splits[TRAIN], constraints, data.folds, config.seed)
+
+    dataset = Dataset(
+        source=source,
+        splits=splits,
+        assigned=assigned,
+        relations=relations,
+        inherited=earlier.seen,
+        left_out=left_out,
+        images=images,
+        preprocessing=preprocessing,
+        warnings=source.warnings,
+        notes=source.notes,
+        is_lazy=is_lazy,
+        checks=checks,
+        folds=folds,
+    )
+    if earlier.sides:
+        dataset = with_stored_sides(dataset, earlier.sides)
+    dataset.notes.extend(findings.notes_about(dataset))
+    dataset.warnings.extend(findings.warnings_about(dataset))
+    return dataset
 
 
 def decodes_lazily(source: Source, config: Config) -> bool:
@@ -209,180 +296,62 @@ def decodes_lazily(source: Source, config: Config) -> bool:
     return config.data.decode == "lazy"
 
 
-class _Loader:
-    """The steps of `load_dataset`, and the warnings and notes that they gather."""
-
-    def __init__(
-        self, source: Source, config: Config, world: World, quick: bool, earlier: Earlier
-    ) -> None:
-        self.config = config
-        self.world = world
-        self.quick = quick
-        self.earlier = earlier
-        self.is_lazy = decodes_lazily(source, config)
-        self.warnings = list(source.warnings)
-        self.notes = list(source.notes)
-        validation_count = np.count_nonzero(source.is_in(VALIDATION))
-        if config.data.folds and validation_count:
-            self.notes.append(f"The {validation_count:,} validation image(s) join the folds.")
-            source = pooled(source)
-        self.source = source
-
-    def load(
-        self, preprocessing: Preprocessing, cache: Cache, embedder: Embedder | None
-    ) -> Dataset:
-        source = self.source
-        data = self.config.data
-        seed = self.config.seed
-
-        threads = data.workers or cores_per_rank(self.world)
-        images = ImageStore(source, preprocessing, data, threads, embedder)
-        checks = self._check_images(images, cache)
-        usable = checks.readable if checks else np.arange(len(source))
-
-        relations = self._relate(images, checks)
-        constraints = self._split_constraints(relations)
-
-        # With folds, each fold makes its own validation split.
-        fraction = 0.0 if data.folds else data.validation_fraction
-        assigned = assign_splits(source, usable, constraints, fraction, seed)
-        left_out = self._left_out(usable, assigned, relations)
-        splits = self._used_images(assigned, images)
-        if self.earlier.has_unlisted_sides and self.config.distill.teacher:
-            splits = format_3_student_splits(source, splits, relations, seed)
-        self._refuse_unusable(splits)
-
-        folds = np.zeros(len(source), np.int64)
-        if data.folds:
-            folds = assign_folds(source, splits[TRAIN], constraints, data.folds, seed)
-
-        dataset = Dataset(
-            source=source,
-            splits=splits,
-            assigned=assigned,
-            relations=relations,
-            inherited=self.earlier.seen,
-            left_out=left_out,
-            images=images,
-            preprocessing=preprocessing,
-            warnings=self.warnings,
-            notes=self.notes,
-            is_lazy=self.is_lazy,
-            checks=checks,
-            folds=folds,
+def _check_images(
+    source: Source, images: ImageStore, cache: Cache, world: World, quick: bool
+) -> Checks | None:
+    """The full pass, which decodes each image once. None if a plan skips it."""
+    entry = images.plan_storage(cache)
+    if quick and len(source) > _MAX_QUICKLY_DECODED and not cache.has(entry):
+        source.notes.append(
+            f"The {len(source):,} images were not decoded. A run checks each before it starts."
         )
-        if self.earlier.sides:
-            dataset = with_stored_sides(dataset, self.earlier.sides)
-        dataset.notes.extend(findings.notes_about(dataset))
-        dataset.warnings.extend(findings.warnings_about(dataset))
-        return dataset
+        return None
+    checks = images.decode_all(cache, entry)
+    try:
+        _refuse_different_nodes(zlib.crc32(checks.content_digests.tobytes()), world)
+        _report_unreadable(source, images, checks, world)
+    except UserError:
+        cache.discard(entry)  # the cause may pass, as when a share is mounted again
+        raise
+    return checks
 
-    def _check_images(self, images: ImageStore, cache: Cache) -> Checks | None:
-        """The full pass, which decodes each image once. None where it is skipped."""
-        count = len(self.source)
-        if self.is_lazy:
-            self._refuse_different_nodes(sampled_digests(self.source))
-            self.notes.append(
-                f"The {count:,} images are decoded when they are met, so copies are known only as "
-                "whole files, and shots of one object only by following each other. "
-                "data.decode=first checks all images beforehand, finds look-alikes, and caches "
-                "them if they fit."
-            )
-            return None
-        entry = images.plan_storage(cache)
-        if self.quick and count > _MAX_QUICKLY_DECODED and not cache.has(entry):
-            self.notes.append(
-                f"The {count:,} images were not decoded. A run checks each before it starts."
-            )
-            return None
-        checks = images.decode_all(cache, entry)
-        try:
-            self._refuse_different_nodes(zlib.crc32(checks.content_digests.tobytes()))
-            self._report_unreadable(images, checks)
-        except UserError:
-            cache.discard(entry)  # the cause may pass, as when a share is mounted again
-            raise
-        return checks
 
-    def _refuse_different_nodes(self, digest: object) -> None:
-        if any(other != digest for other in self.world.gather(digest)):
-            raise UserError("The nodes do not all have the same images under data.root.")
+def _refuse_different_nodes(digest: object, world: World) -> None:
+    if any(other != digest for other in world.gather(digest)):
+        raise UserError("The nodes do not all have the same images under data.root.")
 
-    def _report_unreadable(self, images: ImageStore, checks: Checks) -> None:
-        unreadable = np.flatnonzero(checks.content_digests == 0).tolist()
-        if not unreadable:
-            return
 
-        def explain() -> list[str]:
-            named = unreadable[:_MAX_UNREADABLE_NAMED]
-            return [f"{self.source.name(i)}: {images.why_unreadable(i)}" for i in named]
+def _report_unreadable(source: Source, images: ImageStore, checks: Checks, world: World) -> None:
+    unreadable = np.flatnonzero(checks.content_digests == 0).tolist()
+    if not unreadable:
+        return
 
-        reasons = self.world.on_main(explain)
-        reasons += [""] * (len(unreadable) - len(reasons))  # so that `listing` counts the rest
-        problem = f"{len(unreadable)} image(s) cannot be read:"
-        problem += listing(reasons, _MAX_UNREADABLE_NAMED)
-        if not self.config.data.skip_unreadable:
-            raise UserError(f"{problem}\nSet data.skip_unreadable=true to train without them.")
-        self.warnings.append(problem)
+    def explain() -> list[str]:
+        named = unreadable[:_MAX_UNREADABLE_NAMED]
+        return [f"{source.name(i)}: {images.why_unreadable(i)}" for i in named]
 
-    def _relate(self, images: ImageStore, checks: Checks | None) -> Relations:
-        source = self.source
-        if checks:
-            data = self.config.data
-            return self.world.on_main(lambda: relate(source, images, checks, data, self.earlier))
-        if self.quick:
-            return Relations.of_copies(source, np.arange(len(source)))
-        return self.world.on_main(lambda: relate_files(source, images, self.earlier))
+    reasons = world.on_main(explain)
+    reasons += [""] * (len(unreadable) - len(reasons))  # so that `listing` counts the rest
+    problem = f"{len(unreadable)} image(s) cannot be read:"
+    problem += listing(reasons, _MAX_UNREADABLE_NAMED)
+    if not images.skips_unreadable:
+        raise UserError(f"{problem}\nSet data.skip_unreadable=true to train without them.")
+    source.warnings.append(problem)
 
-    def _split_constraints(self, relations: Relations) -> Relations:
-        """The relations that the split obeys, where they differ from those that are reported."""
-        source = self.source
-        if self.is_lazy and self.config.data.group_look_alikes and not source.groups:
-            return replace(relations, families=in_sequences(source, relations.families))
-        if self.earlier.has_unlisted_sides:
-            return replace(relations, was_learned=np.zeros(len(source), bool))
-        return relations
 
-    def _left_out(self, usable: np.ndarray, assigned: Splits, relations: Relations) -> Splits:
-        """The images that the user held out, and that `assign_splits` dropped."""
-        source = self.source
-        left_out = {}
-        for split in (VALIDATION, TEST):
-            held_out = usable[source.is_in(split)[usable]]
-            left_out[split] = np.setdiff1d(held_out, assigned[split])
-        train = usable[source.is_in(TRAIN)[usable]]
-        self.warnings += findings.not_scored(source, left_out, train, relations.copies_and_groups)
-        return left_out
+def _scorable(
+    source: Source, images: ImageStore, split: str, indices: np.ndarray, world: World
+) -> np.ndarray:
+    """A lazy run puts a blank in place of an unreadable image, and a blank must not be scored."""
+    readable = world.on_main(lambda: images.readable(indices))
+    if lost := len(indices) - len(readable):
+        source.warnings.append(f"{lost} {split} image(s) cannot be read, and are not scored.")
+    return readable
 
-    def _used_images(self, assigned: Splits, images: ImageStore) -> Splits:
-        data = self.config.data
-        splits = dict(assigned)
-        if data.fraction and data.fraction < 1:
-            for split in self._required_splits:
-                splits[split] = subsample(self.source, splits[split], data.fraction)
-            self.notes.append(
-                f"{data.fraction:.0%} of the images train and validate (data.fraction)."
-            )
-        # A lazy run puts a blank in place of an unreadable image, and a blank must not be scored.
-        if self.is_lazy and data.skip_unreadable and not self.quick:
-            scored_split = TRAIN if data.folds else VALIDATION
-            for split in (scored_split, TEST):
-                readable = self.world.on_main(partial(images.readable, splits[split]))
-                if lost := len(splits[split]) - len(readable):
-                    self.warnings.append(
-                        f"{lost} {split} image(s) cannot be read, and are not scored."
-                    )
-                splits[split] = readable
-        return splits
 
-    @property
-    def _required_splits(self) -> list[str]:
-        return [TRAIN] if self.config.data.folds else [TRAIN, VALIDATION]
-
-    def _refuse_unusable(self, splits: Splits) -> None:
-        labels = self.source.labels
-        if len(labels.present(splits[TRAIN])) < labels.min_classes:
-            raise UserError("The training split has readable images of fewer than two classes.")
-        for split in self._required_splits:
-            if not len(splits[split]):
-                raise UserError(f"The {split} split has no readable images.")
+def _refuse_unusable(source: Source, splits: Splits, required: list[str]) -> None:
+    if len(source.labels.present(splits[TRAIN])) < source.labels.min_classes:
+        raise UserError("The training split has readable images of fewer than two classes.")
+    for split in required:
+        if not len(splits[split]):
+            raise UserError(f"The {split} split has no readable images.")

@@ -32,14 +32,14 @@ _MIN_COVERED = 0.75
 
 
 def assign_splits(
-    source: Source, usable: np.ndarray, relations: Relations, fraction: float, seed: int
+    source: Source, users_splits: Splits, relations: Relations, fraction: float, seed: int
 ) -> Splits:
     """Keep the user's splits, and hold out a `fraction` for validation if there is none.
 
     An image that the user held out is dropped if a copy of it, or one of its group, is in the
     training split or was learned by an earlier model.
     """
-    splits = {split: usable[source.is_in(split)[usable]] for split in SPLITS}
+    splits = dict(users_splits)
     groups = relations.copies_and_groups
     for split in (VALIDATION, TEST):
         has_leaked = np.isin(groups[splits[split]], groups[splits[TRAIN]])

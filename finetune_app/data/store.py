@@ -82,7 +82,7 @@ class ImageStore:
     ) -> None:
         self.preprocessing = preprocessing
         self._source = source
-        self._skips_unreadable = config.skip_unreadable
+        self.skips_unreadable = config.skip_unreadable
         self._embedder = embedder
         # Pillow releases the interpreter lock, so there is no need for worker processes.
         self.threads = max(1, threads)
@@ -207,7 +207,6 @@ class ImageStore:
         return chunk
 
     def _examine(self, index: int, preview_side: int = 0) -> _Examined:
-        preview = np.zeros((preview_side, preview_side, 3), np.uint8)
         try:
             content = self._source.load(index)
             decoded = examine(content, self.preprocessing, preview_side)
@@ -216,12 +215,11 @@ class ImageStore:
                 raise self._unavailable(index, reason) from None
             facts = np.zeros(_FACTS_COLUMN.shape, np.int64)
             sketch = np.zeros(_SKETCH_COLUMN.shape, np.uint8)
+            preview = np.zeros((preview_side, preview_side, 3), np.uint8)
             return _Examined(facts, sketch, self._blank(), preview)
         width, height = decoded.size
         facts = np.array([content_digest(content), decoded.digest, width, height, decoded.is_deep])
-        if decoded.preview is not None:
-            preview = decoded.preview
-        return _Examined(facts, decoded.sketch, decoded.pixels, preview)
+        return _Examined(facts, decoded.sketch, decoded.pixels, decoded.preview)
 
     def _stream(self, index: int) -> np.ndarray:
         try:
@@ -250,7 +248,7 @@ class ImageStore:
     def _allow_blank(self, index: int, reason: UnreadableImage) -> None:
         """A blank depends on the file alone, so it is the same on any rank and after a resume."""
         problem = f"{self._source.name(index)} cannot be read: {reason}"
-        if not self._skips_unreadable:
+        if not self.skips_unreadable:
             raise UserError(
                 f"{problem}\nRun the same command with data.skip_unreadable=true to resume, with "
                 "a blank image in place of each that cannot be read."

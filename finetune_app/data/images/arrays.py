@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 import tifffile
 import torch
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 
 from finetune_app.core.errors import UserError
 from finetune_app.data.images import levels
-from finetune_app.data.images.decode import SIDEWAYS
+from finetune_app.data.images.decode import SIDEWAYS, turned
 from finetune_app.data.images.formats import UnreadableImage, decoding, read_file
 from finetune_app.data.images.preprocessing import Preprocessing
 
@@ -143,9 +143,7 @@ def _upright_copy(image: Image.Image) -> Image.Image:
     is_edited = image.format is None
     if is_edited and orientation in SIDEWAYS and _is_turned_already(image, exif):
         return copy
-    # Pillow fails on other tags that are malformed, so it gets this one alone.
-    copy.getexif()[ExifTags.Base.Orientation] = orientation
-    return ImageOps.exif_transpose(copy)
+    return turned(copy, orientation)
 
 
 def _is_turned_already(image: Image.Image, exif: Image.Exif) -> bool:

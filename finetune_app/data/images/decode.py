@@ -57,7 +57,7 @@ class Decoded:
     size: tuple[int, int]  # upright (width, height); a large JPEG's is scaled down
     is_deep: bool  # over 8 bits
     sketch: np.ndarray
-    preview: np.ndarray | None  # the whole image as a small RGB square, if that was asked for
+    preview: np.ndarray  # the whole image as a small RGB square, or empty if not asked for
 
 
 @dataclass(frozen=True)
@@ -89,14 +89,13 @@ def examine(
     content: bytes | Image.Image, preprocessing: Preprocessing, preview_side: int = 0
 ) -> Decoded:
     with _load_for_model(content, preprocessing) as loaded:
-        preview = _preview(loaded, content, preprocessing, preview_side) if preview_side else None
         return Decoded(
             pixels=_fit(loaded, preprocessing),
             digest=_pixel_digest(loaded.planes),
             size=loaded.planes[0].size,
             is_deep=loaded.is_deep,
             sketch=_sketch(loaded),
-            preview=preview,
+            preview=_preview(loaded, content, preprocessing, preview_side),
         )
 
 
@@ -166,7 +165,7 @@ def _load(
 
 def _load_bands(content: bytes | Image.Image, preprocessing: Preprocessing) -> _Loaded:
     bands = levels.read_bands(content)
-    planes = [_turned(plane, bands.orientation) for plane in levels.as_planes(bands, preprocessing)]
+    planes = [turned(plane, bands.orientation) for plane in levels.as_planes(bands, preprocessing)]
     width, height = planes[0].size
     is_deep = bands.values.dtype != np.uint8
     return _Loaded(planes, is_deep, (width, height), box=(0, 0, width, height))
@@ -188,7 +187,7 @@ def _load_picture(
     else:
         size = picture.size
         filled = picture.size
-    picture = _turned(picture, orientation)
+    picture = turned(picture, orientation)
     if orientation in SIDEWAYS:
         size = size[::-1]
         filled = filled[::-1]
@@ -198,7 +197,7 @@ def _load_picture(
     return _Loaded([picture], is_deep, size, box, is_jpeg=bool(draft))
 
 
-def _turned(image: Image.Image, orientation: int) -> Image.Image:
+def turned(image: Image.Image, orientation: int) -> Image.Image:
     """Pillow's exif_transpose also rewrites the other tags, and fails on a malformed one."""
     return image.transpose(_TO_UPRIGHT[orientation]) if orientation in _TO_UPRIGHT else image
 
@@ -341,6 +340,8 @@ def _preview(
     loaded: _Loaded, content: bytes | Image.Image, preprocessing: Preprocessing, side: int
 ) -> np.ndarray:
     """Decodes a JPEG again if the model's draft is not the preview's."""
+    if not side:
+        return np.zeros((0, 0, 3), np.uint8)
     left, _, right, _ = loaded.box
     reduction = round(loaded.size[0] / (right - left))
     max_reduction = max(1, min(loaded.size) // _PREVIEW_DRAFT_SIDE)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
+import imagecodecs
 import numpy as np
 from PIL import Image
 
@@ -17,6 +18,10 @@ ADVICE = "DICOM needs the dicom extra: pip install pydicom"
 
 _BEYOND_ANY_WINDOW = 2**30
 _MAX_REASON_LENGTH = 300
+# The transfer syntaxes that `decode_frame` takes, by their keywords in the standard.
+_JPEG = ("JPEGExtended12Bit", "JPEGLossless", "JPEGLosslessSV1")
+_JPEG_LS = ("JPEGLSLossless", "JPEGLSNearLossless")
+_JPEG_2000 = ("JPEG2000Lossless", "JPEG2000", "HTJ2KLossless", "HTJ2KLosslessRPCL", "HTJ2K")
 
 # Scanners break the standard's rules on text all the time, and no pixel depends on that.
 warnings.filterwarnings("ignore", category=UserWarning, module=r"pydicom\.(valuerep|charset)")
@@ -44,14 +49,12 @@ def open_dicom(content: bytes, max_pixels: int) -> Image.Image:
     import pydicom
     from pydicom import pixels
 
-    from finetune_app.data.images.dicom_codecs import stored_values
-
     try:
         file = pydicom.dcmread(io.BytesIO(content))
         _refuse_unsupported(file, max_pixels)
         _fill_missing_tags(file)
         _lift_frame_tags(file)
-        stored = stored_values(file)
+        stored = _stored_values(file)
         bits = file.BitsStored
         if file.PhotometricInterpretation == "PALETTE COLOR":
             stored = pixels.apply_color_lut(stored, file)
@@ -105,6 +108,50 @@ def _lift_frame_tags(file: Any) -> None:
             for keyword in ("PixelValueTransformationSequence", "FrameVOILUTSequence"):
                 for item in group.get(keyword) or ():
                     file.update(item)
+
+
+def _stored_values(file: Any) -> np.ndarray:
+    """With colours as RGB.
+
+    pydicom's plugin for lossless JPEG is under the GPL. So this module is a plugin itself, which
+    decompresses with imagecodecs: TIFF needs that anyway.
+    """
+    from pydicom import pixels
+    from pydicom.pixels.decoders.base import Decoder
+
+    syntax = file.file_meta.TransferSyntaxUID
+    if not is_available(syntax):
+        return pixels.pixel_array(file)
+    decoder = Decoder(syntax)  # our own, so that other users of pydicom are not affected
+    decoder.add_plugin("imagecodecs", (__name__, decode_frame.__name__))
+    values, _ = decoder.as_array(file, **pixels.as_pixel_options(file))
+    return values
+
+
+def is_available(syntax: Any) -> bool:
+    """pydicom asks this of a plugin's module."""
+    return syntax.keyword in _JPEG + _JPEG_LS + _JPEG_2000
+
+
+def decode_frame(frame: bytes, runner: Any) -> bytes:
+    syntax = runner.transfer_syntax.keyword
+    if syntax in _JPEG_LS:
+        values = imagecodecs.jpegls_decode(frame)
+    elif syntax in _JPEG_2000:
+        values = imagecodecs.jpeg2k_decode(frame)
+    else:
+        # The same space in and out converts nothing: pydicom does that, by the file's own tag.
+        space = "RGB" if runner.samples_per_pixel == 3 else None
+        values = imagecodecs.jpeg_decode(frame, colorspace=space, outcolorspace=space)
+    if values.shape[:2] != (runner.rows, runner.columns):
+        raise ValueError("the compressed image has another size than the file states")
+    runner.set_option("planar_configuration", 0)
+    values = values.astype(runner.pixel_dtype)
+    if syntax not in _JPEG_2000:
+        # The others store no sign. Shifting up and back extends it from the top stored bit.
+        unused_bits = 8 * values.itemsize - runner.bits_stored
+        values = (values << unused_bits) >> unused_bits
+    return values.tobytes()
 
 
 def _grey_image(file: Any, stored: np.ndarray, white: int) -> Image.Image:
