@@ -190,7 +190,8 @@ def _held_shares(world, config):
     """For each phase, this rank's share of the bytes of the weights and of AdamW's two moments."""
     _, backbone, schedule = prepared(config, world)
     total = sum(parameter.numel() for parameter in backbone.module.parameters())
-    engine = Engine(backbone.module, backbone.layout, choose_strategy(config, world), config, world)
+    strategy = choose_strategy(config, world)
+    engine = Engine(backbone.module, backbone.layout, strategy, config, world, "fp32")
     optimizer = PhasedOptimizer(engine)
     shares = []
     for phase in schedule.phases:

@@ -12,9 +12,8 @@ from torch import nn
 from finetune_app.core.config import EngineConfig, TrainConfig
 from finetune_app.core.world import World
 from finetune_app.engines.gathering import Gathering, keeps_frozen, rounded_by_autocast
-from finetune_app.engines.strategy import Strategy, small_batch_warnings
+from finetune_app.engines.strategy import Strategy, small_batch_warnings, wrap
 from finetune_app.engines.trainable import named_parameters, set_trainable
-from finetune_app.engines.wrappers import wrap
 
 FSDP = ["fsdp1", "fsdp2"]
 # Wide enough for its convolutions to dwarf its norms, as in a real model.

@@ -21,7 +21,7 @@ from support.runs import assert_same_weights
 from finetune_app.cli.compose import compose
 from finetune_app.core.config import ModelConfig
 from finetune_app.core.errors import UserError
-from finetune_app.models.libraries.registry import library_named
+from finetune_app.models.libraries import library_named
 from finetune_app.models.origin import model_keys_for_weights
 
 NET = "support.nets.Net"

@@ -1,8 +1,7 @@
 """single, ddp, fsdp1 and fsdp2 behind one interface. Outside, an engine is only a name to log.
 
 engine.py          the interface that training uses
-strategy.py        which engine runs, and which modules become FSDP units
-wrappers.py        puts the network inside FSDP1, FSDP2 or DDP
+strategy.py        chooses the engine and the FSDP units, and wraps the network
 trainable.py       `set_trainable`, which thaws a wrapped model
 torch_private.py   the repairs behind it, and every other use of torch's private names
 shards.py          a rank's parameters and buffers, in one form for all engines

@@ -13,11 +13,10 @@ from finetune_app.core.world import World
 from finetune_app.engines import torch_private, trainable
 from finetune_app.engines.gathering import Gathering, rounded_by_autocast
 from finetune_app.engines.shards import Buffers, Shards, Tensors, checksum, local
-from finetune_app.engines.strategy import Strategy, choose_units
-from finetune_app.engines.wrappers import recompute_activations, wrap
+from finetune_app.engines.strategy import Strategy, choose_units, recompute_activations, wrap
 from finetune_app.models.mapped import structural_copy
 from finetune_app.models.network import PREFIX, Cut, Network
-from finetune_app.models.stages import Layout, is_within
+from finetune_app.models.stages import Layout, is_within_any
 
 # A block is compiled for training and evaluation, in two precisions, with two batch sizes.
 _GRAPHS_PER_BLOCK = 8
@@ -36,7 +35,7 @@ class Engine:
         strategy: Strategy,
         config: Config,
         world: World,
-        precision: str = "fp32",
+        precision: str,
     ) -> None:
         self.start = {name: parameter.detach() for name, parameter in backbone.named_parameters()}
         # The parameters that may differ from `start`. Only these are ever copied or saved.
@@ -157,7 +156,7 @@ class Engine:
 
         modules_above = [module for stage in self._stages[stages:] for module in stage.modules]
         for name, buffer in self.buffers.averaged().items():
-            if not any(is_within(name, module) for module in modules_above):
+            if not is_within_any(name, modules_above):
                 checksums.append(int(checksum(buffer)))
         return checksums
 

@@ -22,7 +22,7 @@ from finetune_app.core.config import EngineConfig
 from finetune_app.core.hardware import spare_bytes
 from finetune_app.core.world import World
 from finetune_app.engines import torch_private, trainable
-from finetune_app.engines.wrappers import reshards_after_forward
+from finetune_app.engines.strategy import reshards_after_forward
 from finetune_app.models.lora import AdaptedConv2d, AdaptedLinear
 
 # If more of a unit has to travel exactly, the list of those positions would cost more memory than

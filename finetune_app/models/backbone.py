@@ -18,7 +18,7 @@ from finetune_app.core.errors import as_user_error
 from finetune_app.core.files import read_record, write_record
 from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.models.heads.head import HEAD, design_of
-from finetune_app.models.libraries.registry import library_named
+from finetune_app.models.libraries import library_named
 from finetune_app.models.mapped import assign_weights, save_weights
 from finetune_app.models.origin import Architecture
 from finetune_app.models.probe import Probe, head_gives_logits, probe_model

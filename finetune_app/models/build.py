@@ -15,8 +15,8 @@ from finetune_app.core.hardware import seed_everything
 from finetune_app.data.images.preprocessing import channels_for
 from finetune_app.models.backbone import Backbone, lay_out
 from finetune_app.models.heads.head import attach_head, tile_side
-from finetune_app.models.heads.kinds import POOLED, is_local
-from finetune_app.models.heads.placement import design_head
+from finetune_app.models.heads.kinds import POOLED, design_head, head_class
+from finetune_app.models.libraries import library_for
 from finetune_app.models.libraries.library import (
     DEPTH_DECAY,
     Blueprint,
@@ -24,15 +24,15 @@ from finetune_app.models.libraries.library import (
     Size,
     default_learning_rate,
 )
-from finetune_app.models.libraries.registry import library_for
 from finetune_app.models.lora import add_adapters, choose_adapters
 from finetune_app.models.mapped import OnDisk, Weights, unmapped
 from finetune_app.models.matching import Mismatch, first_convolution, strip_prefix
 from finetune_app.models.origin import (
+    CARD,
     Origin,
+    card_licence,
     keep_known_rows,
     local_licence,
-    merged_licence,
     model_path,
     read_origin,
 )
@@ -107,7 +107,7 @@ def build_backbone(
     # 1. Look the model up, and adapt it to the run's images.
     blueprint = _describe(source, image_size)
     full_size = blueprint.preprocessing.input_size
-    if is_local(head_type):
+    if head_class(head_type).is_local:
         blueprint = _for_one_tile(blueprint, source)
     blueprint = _for_bands(blueprint, library, bands)
     input_shape = blueprint.preprocessing.input_shape
@@ -119,7 +119,8 @@ def build_backbone(
     with OnDisk(scratch):
         weights = None
         if source.path:
-            weights, unused = _read_local(source.path, library.blank(architecture, num_classes))
+            model_names = library.blank(architecture, num_classes).state_dict().keys()
+            weights, unused = strip_prefix(unmapped(read_weights(source.path)), model_names)
             if unused:
                 warnings.append(
                     f"These weights lie beside the model's, unused:{listing(unused, 3)}"
@@ -275,15 +276,9 @@ def _licence(source: _WeightSource, download: bool) -> str | None:
         licence = local_licence(source.path)
     elif source.is_published and download:
         licence = source.library.licence(source.config)
-    if source.peft_adapter:
-        return merged_licence(licence, source.peft_adapter)
+    if source.peft_adapter and card_licence(source.peft_adapter / CARD) not in (None, licence):
+        return None  # weights under two licences have no single one
     return licence
-
-
-def _read_local(path: Path, blank_model: nn.Module) -> tuple[Weights, list[str]]:
-    """The model's weights in this file or folder, and the names of any others in it."""
-    weights = unmapped(read_weights(path))
-    return strip_prefix(weights, blank_model.state_dict().keys())
 
 
 def _fetch(source: _WeightSource) -> Weights:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 import torch
@@ -59,16 +60,17 @@ def load_below_head(module: nn.Module, weights: Weights, head: Sequence[str]) ->
     )
     # Inner modules convert old names when they see no version. MNASNet, a root, demands one.
     state._metadata = {"": {"version": module._version}}
-    hook = _LoadHook()
-    with module.register_load_state_dict_pre_hook(hook):
+    mismatch = Mismatch()
+    with module.register_load_state_dict_pre_hook(partial(_before_loading, mismatch)):
         module.load_state_dict(state, strict=False)
-    return hook.mismatch
+    return mismatch
 
 
 @contextmanager
 def recording_mismatch() -> Iterator[Mismatch]:
     """For a model that a library builds and loads in one call, and does not report on."""
-    hook = _LoadHook()
+    mismatch = Mismatch()
+    hook = partial(_before_loading, mismatch)
     hooked = set()
     with ExitStack() as handles:
         # The root cannot be told from other parents while it is built, so all get the hook.
@@ -78,34 +80,31 @@ def recording_mismatch() -> Iterator[Mismatch]:
                 handles.enter_context(parent.register_load_state_dict_pre_hook(hook))
 
         handles.enter_context(register_module_module_registration_hook(add_hook))
-        yield hook.mismatch
+        yield mismatch
 
 
-class _LoadHook:
-    """Runs before `load_state_dict`. It records the mismatch, and skips what has another shape."""
+def _before_loading(
+    mismatch: Mismatch, module: nn.Module, weights: Weights, prefix: str, *rest: Any
+) -> None:
+    """A hook of `load_state_dict`. It fills in `mismatch`, and skips what has another shape."""
+    if prefix:  # not the root
+        return
+    # torch appends to these two lists as it goes through the modules.
+    _metadata, _strict, missing, unexpected, _errors = rest
+    mismatch.missing = missing
+    mismatch.unexpected = unexpected
 
-    def __init__(self) -> None:
-        self.mismatch = Mismatch()
-
-    def __call__(self, module: nn.Module, weights: Weights, prefix: str, *rest: Any) -> None:
-        if prefix:  # not the root
-            return
-        # torch appends to these two lists as it goes through the modules.
-        _metadata, _strict, missing, unexpected, _errors = rest
-        self.mismatch.missing = missing
-        self.mismatch.unexpected = unexpected
-
-        current = module.state_dict()
-        for name in list(weights):
-            if name not in current:
-                continue
-            weights[name] = adapt_rgb_filters(weights[name], current[name].shape)
-            if weights[name].shape != current[name].shape:
-                self.mismatch.wrong_shape.append(name)
-                weights[name] = current[name]
-        for name, _ in module.named_buffers():
-            if name not in current:  # the model computes this buffer itself
-                weights.pop(name, None)
+    current = module.state_dict()
+    for name in list(weights):
+        if name not in current:
+            continue
+        weights[name] = adapt_rgb_filters(weights[name], current[name].shape)
+        if weights[name].shape != current[name].shape:
+            mismatch.wrong_shape.append(name)
+            weights[name] = current[name]
+    for name, _ in module.named_buffers():
+        if name not in current:  # the model computes this buffer itself
+            weights.pop(name, None)
 
 
 def strip_prefix(weights: Weights, model_names: Collection[str]) -> tuple[Weights, list[str]]:

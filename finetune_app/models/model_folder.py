@@ -17,7 +17,7 @@ from finetune_app.core.files import read_record, replacing, to_json, write_recor
 from finetune_app.core.migrate import upgraded_model_config
 from finetune_app.data.copies import Seen
 from finetune_app.data.images.preprocessing import Preprocessing
-from finetune_app.models.libraries.registry import library_named
+from finetune_app.models.libraries import library_named
 from finetune_app.models.lora import merge_adapters
 from finetune_app.models.mapped import OnDisk, save_weights
 from finetune_app.models.origin import CONFIG, Architecture, model_path

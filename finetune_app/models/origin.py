@@ -211,13 +211,6 @@ def local_licence(path: Path) -> str | None:
     return card_licence(_folder_of(path) / CARD) or read_origin(path).licence
 
 
-def merged_licence(base_licence: str | None, adapter: Path) -> str | None:
-    """Weights under two licences have no single one."""
-    if card_licence(adapter / CARD) in (None, base_licence):
-        return base_licence
-    return None
-
-
 def card_licence(card: Path | None) -> str | None:
     from huggingface_hub import metadata_load
 

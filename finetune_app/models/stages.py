@@ -46,8 +46,8 @@ def find_layout(
     model: nn.Module,
     calls: Sequence[str],
     user_stages: dict[str, list[str]],
-    classifiers: Sequence[str] = (),
-    fixed: Collection[str] = (),
+    classifiers: Sequence[str],
+    fixed: Collection[str],
 ) -> Layout:
     """`calls` lists the modules that a forward pass runs. `user_stages` may be empty.
 

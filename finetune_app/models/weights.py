@@ -137,8 +137,6 @@ def _download(repository: str, name: str) -> Path | None:
     hub_id, _, revision = repository.partition("@")
     try:
         return Path(hf_hub_download(hub_id, name, revision=revision or None))
-    except errors.HFValidationError:
-        raise UserError(f"{repository} is neither a folder nor a hub id.") from None
     except Exception as error:  # the client's errors share no narrower base class
         if type(error) is OSError and error.errno:
             raise  # such as a full disk

@@ -21,7 +21,6 @@ from finetune_app.tracking.wording import (
     split_title,
 )
 
-_MAX_RUNS_NAMED = 5
 # Of a run's path, in a chart's legend.
 _MAX_PATH_CHARACTERS = 30
 
@@ -270,7 +269,7 @@ def verdict(runs: Sequence[RunView]) -> str:
             close.append(run.name)
     if not close:
         return f"{opening} Its lead is beyond noise."
-    return f"{opening} Its lead is within noise of {names_text(close, _MAX_RUNS_NAMED)}."
+    return f"{opening} Its lead is within noise of {names_text(close, limit=5)}."
 
 
 def _differ_significantly(first: Scores, second: Scores, metric: str) -> bool:

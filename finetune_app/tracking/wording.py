@@ -25,7 +25,6 @@ _PERCENT_METRICS = (
 _FOUR_DECIMAL_METRICS = ("loss", "r2", "quadratic_kappa", "mean_score")
 # These keep a message to about one line.
 _MAX_STAGES_NAMED = 4
-_MAX_CLASSES_NAMED = 8
 _MAX_NAME_LENGTH = 40
 
 
@@ -105,7 +104,7 @@ def score_warnings(split: str, scores: Mapping[str, Any]) -> list[str]:
         names = ", ".join(weak_outputs)
         lines.append(f"Warning: the {split} images do not show that it beats guessing {names}.")
     if missed := scores.get("never_right"):
-        names = names_text([name[:_MAX_NAME_LENGTH] for name in missed], _MAX_CLASSES_NAMED)
+        names = names_text([name[:_MAX_NAME_LENGTH] for name in missed], limit=8)
         lines.append(f"Warning: on the {split} images the model never gets {names} right.")
     return lines
 

@@ -1,7 +1,7 @@
 """What a kind of head provides, and how one is put on a library's model.
 
 A head reads the ends of some stages through hooks, so every other module keeps its name.
-`kinds.py` has the heads themselves.
+`kinds.py` lists the heads themselves.
 """
 
 import math
