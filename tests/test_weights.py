@@ -234,7 +234,7 @@ def test_plain_timm_loads_a_model_folder(deit_folder):
     assert_same_weights(model.state_dict(), backbone.module.state_dict())
     assert model.pretrained_cfg["label_names"] == ["blue", "green", "red"]
     assert timm.data.resolve_data_config(model=model)["input_size"] == (3, 48, 48)
-    assert json.loads((folder / "config.json").read_text())["task"] == {}
+    assert json.loads((folder / "config.json").read_text())["task"]["name"] == "single_label"
     modes = {path.stat().st_mode for path in folder.iterdir()}
     assert len(modes) == 1, "the weights are as readable as the config"
 
