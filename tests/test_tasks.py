@@ -18,6 +18,7 @@ from finetune_app.core.config import Config, TaskConfig, TrainConfig
 from finetune_app.core.errors import UserError
 from finetune_app.tasks import registry
 from finetune_app.tasks.output import Question
+from finetune_app.tasks.predictions import Predictions, scores_of_part
 from finetune_app.tasks.registry import create_task, new_task, stored_task
 from finetune_app.tasks.regression import Regression
 
@@ -321,9 +322,12 @@ def test_a_folded_head_gives_the_labels_units_and_can_be_unfolded():
 def test_a_perfect_model_is_perfect_on_images_that_lack_some_labels():
     targets = np.eye(3, dtype=np.float32)
     task, _ = make("multi_label", targets)
-    scores = task.scores_of_part(8 * targets[:2] - 4, targets[:2])
+    rows = np.arange(3)
+    perfect = Predictions(rows, targets, rows, logits=8 * targets - 4)
+    scores = scores_of_part(task, perfect.take(rows[:2]))
+    del scores["loss"]
     assert scores == {"samples": 2} | dict.fromkeys(task.metrics, 1.0)
-    none = task.scores_of_part(targets[:1] - 4, 0 * targets[:1])
+    none = scores_of_part(task, Predictions(rows, 0 * targets, rows, logits=targets - 4))
     assert none["mean_average_precision"] is none["macro_f1"] is None
 
 

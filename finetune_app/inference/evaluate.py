@@ -1,6 +1,6 @@
 """`finetune-app evaluate`: score a model on class folders or a label file."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,97 +11,105 @@ from finetune_app.core.errors import UserError, listing
 from finetune_app.data.images.formats import UnreadableImage
 from finetune_app.data.samples import SPLITS, TRAIN, Source
 from finetune_app.data.sources.files import TrainedLabels, find_labelled
-from finetune_app.inference.predictor import Answers, Predictor, scores_by_familiarity
-from finetune_app.tasks.predictions import Predictions, judged_scores
-from finetune_app.tasks.task import Question, Scores
+from finetune_app.inference.predictor import Answers, Predictor
+from finetune_app.tasks.predictions import (
+    Predictions,
+    calibration_error,
+    judged_scores,
+    scores_of_part,
+)
+from finetune_app.tasks.task import Question, Scores, Task
 
 _MAX_UNREADABLE_LISTED = 50
+# The shares of the images that go to a person, at the points of `evaluate`'s `hand_over` curve.
+_HAND_OVER_SHARES = (0.05, 0.1, 0.2, 0.3, 0.5)
+
+
+class LabelledImages:
+    """One split of class folders or a label file. `data` has the keys of `data` that were set."""
+
+    def __init__(
+        self, predictor: Predictor, path: Path, split: str | None, data: Mapping[str, Any]
+    ) -> None:
+        self.source = find_labelled(path, trained_labels(predictor), data)
+        for warning in self.source.warnings:
+            terminal.say(f"Warning: {warning}", stderr=True)
+        self.trained_on: set[int] = set()  # the images that `rows` has left out
+        self._predictor = predictor
+        self._path = path
+        self._split = split
+        self._data = data
+
+    def rows(self) -> Iterator[tuple[int, np.ndarray]]:
+        """Each image's number, with its row of `Predictor.logits_and_novelty`."""
+        source = self.source
+        predictor = self._predictor
+        indices = _indices_of_split(source, self._path, self._split)
+        unreadable = list(source.missing)
+        scored = 0
+        results = predictor.rows(predictor.logits_and_novelty, indices, source.load, self._on_seen)
+        with terminal.progress_bar() as bar:
+            for index, row in bar.track(results, total=len(indices), description="Predicting"):
+                if isinstance(row, UnreadableImage):
+                    unreadable.append(f"{source.name(index)}: {row}")
+                elif index not in self.trained_on:
+                    scored += 1
+                    yield index, row
+        self._report_left_out(unreadable, scored)
+
+    def predictions(self, indices: np.ndarray, **arrays: Any) -> Predictions:
+        # Nothing groups these images, so each counts as one trial.
+        return Predictions(indices, self.source.targets[indices], groups=indices, **arrays)
+
+    def _on_seen(self, index: int, is_learned: bool, _is_labelled: bool) -> None:
+        if is_learned and self._split != TRAIN:
+            self.trained_on.add(index)
+
+    def _report_left_out(self, unreadable: list[str], scored: int) -> None:
+        trained_on = self.trained_on
+        if unreadable:
+            names = listing(unreadable, _MAX_UNREADABLE_LISTED)
+            problem = f"{len(unreadable)} image(s) cannot be read:{names}"
+            if not self._data.get("skip_unreadable"):
+                raise UserError(f"{problem}\nPass --skip-unreadable to score the rest.")
+            terminal.say(f"Warning: {problem}", stderr=True)
+        if trained_on and not scored:
+            raise UserError(
+                f"The model was trained on all of these {len(trained_on)} images, so their score "
+                "says nothing about new ones. Pass --split train to see it all the same."
+            )
+        if not scored:
+            raise UserError(
+                f"Found no labelled images: {self._path} should name some, or hold class folders."
+            )
+        if trained_on:
+            note = f"Left out {len(trained_on)} image(s) that the model was trained on."
+            terminal.say(note, stderr=True)
 
 
 def score_labelled(
     predictor: Predictor, path: Path, split: str | None, data: Mapping[str, Any]
 ) -> Scores:
-    """`data` has the keys of `data` that the user set."""
     task = predictor.task
+    images = LabelledImages(predictor, path, split, data)
     answers = Answers(task, predictor.novelty, Question())
-    targets = []
+    indices = []
     reduced = []  # in place of the logits, which with thousands of classes would be too many
     fields = []
-
-    def keep(_: Path, target: np.ndarray, outputs: np.ndarray) -> None:
-        logits = outputs[:-1]
-        targets.append(target)
-        reduced.append(task.reduce_arrays(logits[None], target[None]))
-        fields.append(answers.of(outputs))
-
-    left_out = predict_labelled(predictor, path, split, data, keep)
+    for index, row in images.rows():
+        indices.append(index)
+        reduced.append(task.reduce_arrays(row[None, :-1], images.source.targets[[index]]))
+        fields.append(answers.of(row))
     answers.warn_if_unusual()
-    indices = np.arange(len(targets))
-    # Nothing groups these images, so each counts as one trial.
-    predictions = Predictions(
-        indices, np.stack(targets), groups=indices, reduced=np.concatenate(reduced)
-    )
+    predictions = images.predictions(np.array(indices), reduced=np.concatenate(reduced))
 
     scores = {"task": task.name, "classes": task.classes, **judged_scores(task, predictions)}
-    scores["left_out"] = left_out
-    scores |= scores_by_familiarity(task, predictions.reduced, predictions.targets, fields)
-    calibration_error = task.calibration_error(predictions.reduced, predictions.targets)
-    if calibration_error is not None:
-        scores["calibration_error"] = calibration_error
+    scores["left_out"] = len(images.trained_on)
+    scores |= _scores_by_familiarity(task, predictions, fields)
+    error = calibration_error(task, predictions)
+    if error is not None:
+        scores["calibration_error"] = error
     return scores
-
-
-def predict_labelled(
-    predictor: Predictor,
-    path: Path,
-    split: str | None,
-    data: Mapping[str, Any],
-    keep: Callable[[Path, np.ndarray, np.ndarray], None],
-) -> int:
-    """Hands `keep` each image's file, its target, and its logits and novelty.
-
-    Returns how many it left out because the model was trained on them.
-    """
-    source = find_labelled(path, trained_labels(predictor), data)
-    for warning in source.warnings:
-        terminal.say(f"Warning: {warning}", stderr=True)
-    indices = _indices_of_split(source, path, split)
-    unreadable = list(source.missing)
-    trained_on = set()
-    scored = 0
-
-    def note_if_trained_on(index: int, is_learned: bool, _: bool) -> None:
-        if is_learned and split != TRAIN:
-            trained_on.add(index)
-
-    results = predictor.rows(predictor.logits_and_novelty, indices, source.load, note_if_trained_on)
-    with terminal.progress_bar() as bar:
-        for index, outputs in bar.track(results, total=len(indices), description="Predicting"):
-            if isinstance(outputs, UnreadableImage):
-                unreadable.append(f"{source.name(index)}: {outputs}")
-            elif index not in trained_on:
-                scored += 1
-                keep(source.path(index), source.targets[index], outputs)
-
-    if unreadable:
-        names = listing(unreadable, _MAX_UNREADABLE_LISTED)
-        problem = f"{len(unreadable)} image(s) cannot be read:{names}"
-        if not data.get("skip_unreadable"):
-            raise UserError(f"{problem}\nPass --skip-unreadable to score the rest.")
-        terminal.say(f"Warning: {problem}", stderr=True)
-    if trained_on and not scored:
-        raise UserError(
-            f"The model was trained on all of these {len(trained_on)} images, so their score says "
-            "nothing about new ones. Pass --split train to see it all the same."
-        )
-    if not scored:
-        raise UserError(
-            f"Found no labelled images: {path} should name some, or hold class folders."
-        )
-    if trained_on:
-        note = f"Left out {len(trained_on)} image(s) that the model was trained on."
-        terminal.say(note, stderr=True)
-    return len(trained_on)
 
 
 def trained_labels(predictor: Predictor) -> TrainedLabels:
@@ -134,3 +142,50 @@ def _indices_of_split(source: Source, path: Path, split: str | None) -> list[int
             f"{path} has no {split} split. Name the folder of that split, or drop --split."
         )
     return [index for index, name in enumerate(splits) if split in (None, name)]
+
+
+def _scores_by_familiarity(
+    task: Task, predictions: Predictions, answers: list[dict[str, Any]]
+) -> Scores:
+    """Scores on the familiar images, the unfamiliar ones, and those left as more go to a person.
+
+    `answers` has each image's `novelty`, `unfamiliar` and, for a class, `confidence`.
+    """
+    if answers[0]["novelty"] is None:
+        return {"familiar": None, "unfamiliar": None, "hand_over": None}
+
+    def scores_of(rows: np.ndarray) -> Scores | None:
+        if not len(rows):
+            return None
+        scores = scores_of_part(task, predictions.take(rows))
+        del scores["loss"]
+        return scores
+
+    is_unfamiliar = np.array([answer["unfamiliar"] for answer in answers])
+    familiar = np.flatnonzero(~is_unfamiliar)
+    # Once any go to a person, all the unfamiliar do. Then the least confident, or the most novel.
+    field = "confidence" if "confidence" in answers[0] else "novelty"
+    sign = -1 if field == "confidence" else 1
+    uncertainty = sign * np.array([answer[field] for answer in answers])
+
+    selections = [np.arange(len(answers))]
+    if len(familiar):
+        for share in _HAND_OVER_SHARES:
+            max_kept = len(answers) - int(share * len(answers))
+            limit = np.sort(uncertainty[familiar])[:max_kept][-1]
+            kept = familiar[uncertainty[familiar] <= limit]  # with its ties, as a user's rule would
+            if len(kept) < len(selections[-1]):
+                selections.append(kept)
+    curve = [
+        {
+            "share": round(1 - len(kept) / len(answers), 6),
+            field: sign * float(uncertainty[kept].max()),
+            **(scores_of(kept) or {}),
+        }
+        for kept in selections
+    ]
+    return {
+        "familiar": scores_of(familiar),
+        "unfamiliar": scores_of(np.flatnonzero(is_unfamiliar)),
+        "hand_over": curve,
+    }

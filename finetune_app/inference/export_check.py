@@ -24,7 +24,7 @@ from finetune_app.core.world import World
 from finetune_app.data.images.decode import decode, upright
 from finetune_app.data.images.formats import read_file
 from finetune_app.data.images.preprocessing import Preprocessing
-from finetune_app.inference.evaluate import predict_labelled
+from finetune_app.inference.evaluate import LabelledImages
 from finetune_app.inference.predictor import Predictor
 from finetune_app.models.novelty import UNFAMILIAR_ABOVE
 from finetune_app.tasks.predictions import Predictions, scores
@@ -85,27 +85,18 @@ class Check:
     @classmethod
     def on_photos(cls, predictor: Predictor, labelled: Labelled, end_to_end: bool) -> Self:
         preprocessing = predictor.preprocessing
-        paths: list[Path] = []
-        targets: list[np.ndarray] = []
-        rows: list[np.ndarray] = []
-
-        def keep(path: Path, target: np.ndarray, row: np.ndarray) -> None:
-            paths.append(path)
-            targets.append(target)
-            rows.append(row)
-
-        predict_labelled(predictor, *labelled, keep)
+        images = LabelledImages(predictor, *labelled)
+        rows = dict(images.rows())
         # Class folders come in order, and the first photos set the ranges of int8.
-        order = np.random.default_rng(0).permutation(len(paths))
-        expected = _split_columns(np.stack(rows)[order])
-        predictions = Predictions(
-            indices=order, targets=np.stack(targets)[order], groups=order, logits=expected.logits
-        )
+        indices = np.random.default_rng(0).permutation(list(rows))
+        expected = _split_columns(np.stack([rows[index] for index in indices]))
+        predictions = images.predictions(indices, logits=expected.logits)
 
         def feeds() -> Iterator[Feed]:
             read_pixels = upright if end_to_end else decode
-            for index in order:
-                pixels = np.array(read_pixels(read_file(paths[index]), preprocessing))
+            for index in indices.tolist():
+                content = read_file(images.source.path(index))
+                pixels = np.array(read_pixels(content, preprocessing))
                 yield _feed(pixels, preprocessing, end_to_end)
 
         return cls(predictor.task, feeds, expected, predictions)
@@ -157,7 +148,12 @@ class Check:
             if not task.is_error(metric) and before[metric] is not None:
                 loss = task.goodness(before, metric) - task.goodness(after, metric)
                 losses[metric_title(metric)] = loss
-        losses |= task.expected_losses(self.expected.logits, actual.logits)
+        for output in task.outputs:
+            prefix = f"{output.name} " if output.is_column else ""
+            expected_losses = output.expected_losses(
+                self.expected.logits[:, output.span], actual.logits[:, output.span]
+            )
+            losses |= {prefix + name: loss for name, loss in expected_losses.items()}
         return max((loss, metric) for metric, loss in losses.items())
 
     def novelty_errors(self, actual: Outputs) -> NoveltyErrors | None:

@@ -27,7 +27,7 @@ from finetune_app.models.heads.head import HEAD, design_of
 from finetune_app.models.model_folder import Classifier, read_model
 from finetune_app.models.network import capture_features
 from finetune_app.models.novelty import UNFAMILIAR_ABOVE, Novelty, Observed, pixel_statistics
-from finetune_app.tasks.task import Question, Scores, Task
+from finetune_app.tasks.task import Question, Task
 
 T = TypeVar("T")
 Forward = Callable[[torch.Tensor], torch.Tensor]
@@ -37,8 +37,6 @@ _BATCHES_AHEAD = 2
 # A warning needs this many times the expected share of unfamiliar images, and this p-value.
 _UNFAMILIAR_WARNING_FACTOR = 3
 _UNFAMILIAR_WARNING_P_VALUE = 0.001
-# The shares of the images that go to a person, at the points of `evaluate`'s `hand_over` curve.
-_HAND_OVER_SHARES = (0.05, 0.1, 0.2, 0.3, 0.5)
 
 
 @dataclass(frozen=True)
@@ -250,46 +248,3 @@ class Answers:
                 "and confidence may not hold for them.",
                 stderr=True,
             )
-
-
-def scores_by_familiarity(
-    task: Task, table: np.ndarray, targets: np.ndarray, answers: list[dict[str, Any]]
-) -> Scores:
-    """Scores on the familiar images, the unfamiliar ones, and those left as more go to a person.
-
-    `answers` has each image's `novelty`, `unfamiliar` and, for a class, `confidence`.
-    """
-    if answers[0]["novelty"] is None:
-        return {"familiar": None, "unfamiliar": None, "hand_over": None}
-
-    def scores_of(rows: np.ndarray) -> Scores | None:
-        return task.scores_of_part(table[rows], targets[rows]) if len(rows) else None
-
-    is_unfamiliar = np.array([answer["unfamiliar"] for answer in answers])
-    familiar = np.flatnonzero(~is_unfamiliar)
-    # Once any go to a person, all the unfamiliar do. Then the least confident, or the most novel.
-    field = "confidence" if "confidence" in answers[0] else "novelty"
-    sign = -1 if field == "confidence" else 1
-    uncertainty = sign * np.array([answer[field] for answer in answers])
-
-    selections = [np.arange(len(answers))]
-    if len(familiar):
-        for share in _HAND_OVER_SHARES:
-            max_kept = len(answers) - int(share * len(answers))
-            limit = np.sort(uncertainty[familiar])[:max_kept][-1]
-            kept = familiar[uncertainty[familiar] <= limit]  # with its ties, as a user's rule would
-            if len(kept) < len(selections[-1]):
-                selections.append(kept)
-    curve = [
-        {
-            "share": round(1 - len(kept) / len(answers), 6),
-            field: sign * float(uncertainty[kept].max()),
-            **(scores_of(kept) or {}),
-        }
-        for kept in selections
-    ]
-    return {
-        "familiar": scores_of(familiar),
-        "unfamiliar": scores_of(np.flatnonzero(is_unfamiliar)),
-        "hand_over": curve,
-    }

@@ -164,7 +164,7 @@ def answerer(outputs: Sequence[Output], question: Question) -> Answerer:
 
 
 def to_record(outputs: Sequence[Output]) -> dict[str, Any]:
-    """`restore` reads only `outputs`. The rest is for those who use the plain library."""
+    """`Task.restore` reads only `outputs`. The rest is for those who use the plain library."""
     records = {}
     for output in outputs:
         # In the form of a whole task's record.
@@ -176,10 +176,3 @@ def to_record(outputs: Sequence[Output]) -> dict[str, Any]:
         "shift": np.concatenate([output.shift for output in outputs]).tolist(),
         "outputs": records,
     }
-
-
-def restore(outputs: Sequence[Output], record: Mapping[str, Any]) -> None:
-    for output in outputs:
-        column_record = record["outputs"][output.name]
-        output.select = column_record["select"]
-        output.restore(column_record)

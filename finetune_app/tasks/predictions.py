@@ -4,6 +4,7 @@ import csv
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 from finetune_app.core.files import as_text
 from finetune_app.data.dataset import Dataset
 from finetune_app.tasks import calibration
+from finetune_app.tasks.multi_output import metric_name
 from finetune_app.tasks.task import Scores, Task
 
 
@@ -50,7 +52,7 @@ def concatenate(parts: Sequence[Predictions]) -> Predictions:
     return Predictions(**joined)
 
 
-def reduced_rows(task: Task, predictions: Predictions) -> np.ndarray:
+def _reduced(task: Task, predictions: Predictions) -> np.ndarray:
     if len(predictions.reduced):
         return predictions.reduced
     return task.reduce_arrays(predictions.logits, predictions.targets)
@@ -58,19 +60,33 @@ def reduced_rows(task: Task, predictions: Predictions) -> np.ndarray:
 
 def scores(task: Task, predictions: Predictions) -> Scores:
     """The loss, each of the task's metrics, and their details."""
-    return task.scores(reduced_rows(task, predictions), predictions.targets)
+    return task.scores(_reduced(task, predictions), predictions.targets)
 
 
 def judged_scores(task: Task, predictions: Predictions) -> Scores:
     """The scores with their intervals, beside those of the best constant answer."""
-    rows = reduced_rows(task, predictions)
+    rows = _reduced(task, predictions)
     return task.judged_scores(rows, predictions.targets, predictions.groups)
 
 
 def scores_of_part(task: Task, predictions: Predictions) -> Scores:
     """The loss and the metrics of some of a split's images, which may lack some of its labels."""
-    metrics = task.scores_of_part(reduced_rows(task, predictions), predictions.targets)
-    return metrics | {"loss": scores(task, predictions)["loss"]}
+    result = scores(task, predictions)
+    for part in task.by_output(predictions.targets):
+        for metric in part.output.undefined_metrics(part.targets):
+            result[metric_name(part.output, metric)] = None
+    return {key: result[key] for key in ("samples", *task.metrics, "loss")}
+
+
+def calibration_error(task: Task, predictions: Predictions) -> float | None:
+    """The mean over the outputs that give probabilities, if there are any."""
+    reduced = _reduced(task, predictions)
+    errors = []
+    for part in task.by_output(predictions.targets):
+        error = part.output.calibration_error(part.reduced(reduced), part.targets)
+        if error is not None:
+            errors.append(error)
+    return fmean(errors) if errors else None
 
 
 def calibrate(task: Task, held_out: Predictions) -> Scores | None:

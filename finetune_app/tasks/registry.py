@@ -12,12 +12,11 @@ from finetune_app.data.labels.kind import Labels, spans
 from finetune_app.data.labels.outputs import Columns
 from finetune_app.data.labels.spec import Conventions, LabelSpec
 from finetune_app.tasks import multi_output
-from finetune_app.tasks.grade import Grade
 from finetune_app.tasks.metrics import is_error
 from finetune_app.tasks.multi_label import MultiLabel
 from finetune_app.tasks.output import Output
 from finetune_app.tasks.regression import Regression
-from finetune_app.tasks.single_label import SingleLabel
+from finetune_app.tasks.single_label import Grade, SingleLabel
 from finetune_app.tasks.task import Task
 
 # Each of these is a task of one output, under the name of its kind.

@@ -126,7 +126,11 @@ class Regression(Output):
         return pairs
 
     def errors(self, values: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        return np.where(np.isnan(targets), 0, np.abs(values - targets) / self.units.std.array)
+        errors = np.where(np.isnan(targets), 0, np.abs(values - targets) / self.units.std.array)
+        if self.is_column:
+            # From 0 to 1 like a confidence, or numbers would always be the worst mistakes.
+            return np.asarray(np.tanh(errors / 2))
+        return errors
 
     def verdicts(self, logits: np.ndarray, features: torch.Tensor, targets: np.ndarray) -> Verdicts:
         values = self.values(logits)

@@ -1,6 +1,7 @@
-"""The kind of output that gives one class for each image."""
+"""The kinds of output that give one class for each image: any class, or an ordered grade."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -9,13 +10,16 @@ from torch.nn import functional
 
 from finetune_app.core.config import TrainConfig
 from finetune_app.data.labels.one_class import OneClass
+from finetune_app.data.labels.outputs import is_ordered
 from finetune_app.data.labels.spec import LabelSpec
+from finetune_app.data.text import bare_number
 from finetune_app.tasks.calibration import calibration_error, softmax_scale
 from finetune_app.tasks.metrics import (
     Counts,
     bootstrap_variances,
     confusion,
     independent_share,
+    normal_interval,
     share_interval,
     wilson,
 )
@@ -35,6 +39,7 @@ _PREDICTED = 0
 _CONFIDENCE = 1
 _LOSS = 2
 
+_KAPPA = "quadratic_kappa"
 _IGNORE_INDEX = -100  # the class number that PyTorch's cross-entropy passes over
 _UNBALANCED_RATIO = 1.8  # of the largest class to the smallest
 _MIN_CLASS_SIZE = 5  # a class with fewer training images does not by itself unbalance the data
@@ -145,7 +150,7 @@ class SingleLabel(Output):
         return torch.stack([logits.argmax(1).float(), confidence, loss], dim=1)
 
     def scores(self, reduced: np.ndarray, targets: np.ndarray) -> Scores:
-        predicted = predicted_classes(reduced)
+        predicted = _predicted_classes(reduced)
         counts = Counts.of_classes(targets, predicted, len(self.classes))
         return {
             "loss": float(reduced[:, _LOSS].mean(dtype=float)),
@@ -158,7 +163,7 @@ class SingleLabel(Output):
     def baseline_and_intervals(
         self, reduced: np.ndarray, targets: np.ndarray, groups: np.ndarray | None
     ) -> Scores:
-        predicted = predicted_classes(reduced)
+        predicted = _predicted_classes(reduced)
         counts = Counts.of_classes(targets, predicted, len(self.classes))
         scores = _metrics(counts)
 
@@ -293,7 +298,55 @@ class SingleLabel(Output):
         return words
 
 
-def predicted_classes(reduced: np.ndarray) -> np.ndarray:
+class Grade(SingleLabel):
+    """A column such as a severity from 0 to 4: learned as a class, and scored by its distance."""
+
+    kind = "grade"
+    metrics = (_KAPPA, *SingleLabel.metrics)
+    class_noun = "ordered grades"
+
+    def __init__(self, classes: Sequence[str], name: str = "", span: slice | None = None) -> None:
+        super().__init__(classes, name, span)
+        self._ranks = np.arange(len(classes))
+        numbers = np.array([bare_number(grade) for grade in classes], float)
+        if not np.isnan(numbers).any():  # a later label file may have added a grade in between
+            self._ranks = numbers.argsort().argsort()
+
+    @classmethod
+    def suits(cls, column: str, classes: Sequence[str], label_spec: LabelSpec) -> bool:
+        return bool(classes) and is_ordered(column, classes, label_spec.keys)
+
+    def prepare(self, config: TrainConfig, targets: np.ndarray) -> list[str]:
+        # Kappa leads even where the grades are unbalanced.
+        return super().prepare(replace(config, select=_KAPPA), targets)
+
+    def scores(self, reduced: np.ndarray, targets: np.ndarray) -> Scores:
+        return super().scores(reduced, targets) | {_KAPPA: self._kappa(reduced, targets)}
+
+    def baseline_and_intervals(
+        self, reduced: np.ndarray, targets: np.ndarray, groups: np.ndarray | None
+    ) -> Scores:
+        def measure(rows: np.ndarray) -> dict[str, float]:
+            return {_KAPPA: self._kappa(reduced[rows], targets[rows])}
+
+        variance = bootstrap_variances(measure, len(targets), groups=groups)[_KAPPA]
+        interval = normal_interval(self._kappa(reduced, targets), variance, bounds=(-1.0, 1.0))
+        context = super().baseline_and_intervals(reduced, targets, groups)
+        context["baseline"] = {_KAPPA: 0.0, **context["baseline"]}
+        context["interval"] = {_KAPPA: interval, **context["interval"]}
+        return context
+
+    def _kappa(self, reduced: np.ndarray, targets: np.ndarray) -> float:
+        """Cohen's, with quadratic weights: the squared error against that of shuffled answers."""
+        predicted = self._ranks[_predicted_classes(reduced)]
+        truth = self._ranks[targets]
+        by_chance = predicted.var() + truth.var() + (predicted.mean() - truth.mean()) ** 2
+        if not by_chance:
+            return 0.0
+        return float(1 - np.square(predicted - truth).mean() / by_chance)
+
+
+def _predicted_classes(reduced: np.ndarray) -> np.ndarray:
     return reduced[:, _PREDICTED].astype(np.int64)
 
 

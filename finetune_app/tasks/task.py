@@ -8,7 +8,6 @@ gives those of columns their names.
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -34,7 +33,7 @@ from finetune_app.tasks.output import (
 
 
 @dataclass(frozen=True)
-class _Labelled:
+class OutputRows:
     """The rows that have a label for one output, and their targets as it takes them."""
 
     output: Output
@@ -44,11 +43,11 @@ class _Labelled:
     def cells(self, matrix: np.ndarray) -> np.ndarray:
         return matrix[self.rows, self.output.span]
 
-    def share_of(self, reduced: np.ndarray) -> np.ndarray:
+    def reduced(self, task_reduced: np.ndarray) -> np.ndarray:
         """The output's reduced logits, from the task's. A task with columns keeps them whole."""
         if not self.output.is_column:
-            return reduced
-        logits = torch.from_numpy(self.cells(reduced))
+            return task_reduced
+        logits = torch.from_numpy(self.cells(task_reduced))
         return self.output.reduce(logits, torch.tensor(self.targets)).numpy()
 
     def groups(self, groups: np.ndarray | None) -> np.ndarray | None:
@@ -79,6 +78,7 @@ class Task:
             self.name = first.kind
             self.label_kind = first.label_kind
             self.metrics = first.metrics
+        self.lower_is_better = [name for output in outputs for name in output.lower_is_better]
         self.keeps_logits = self.has_columns or first.keeps_logits
         self.numbers = self.label_kind.numbers_among(classes)  # which logits are measurements
         self.columns = {output.name: output.span for output in self.outputs}
@@ -94,25 +94,25 @@ class Task:
         task.outputs = [copy.copy(output) for output in self.outputs]
         return task
 
-    def _labelled(self, targets: np.ndarray, min_rows: int = 1) -> Iterator[_Labelled]:
-        """Leaves out a column with too few known cells."""
+    def by_output(self, targets: np.ndarray, min_rows: int = 1) -> Iterator[OutputRows]:
+        """Each output with its labelled rows. Leaves out a column with too few of them."""
         for output in self.outputs:
             if not output.is_column:
-                yield _Labelled(output, slice(None), targets)
+                yield OutputRows(output, slice(None), targets)
                 continue
             cells = targets[:, output.span]
             rows = np.flatnonzero(~np.isnan(cells[:, 0]))
             if len(rows) >= min_rows:
                 column_targets = output.from_cells(torch.from_numpy(cells[rows]))
-                yield _Labelled(output, rows, column_targets.numpy())
+                yield OutputRows(output, rows, column_targets.numpy())
 
     # Training
 
     def prepare(self, config: TrainConfig, targets: np.ndarray) -> None:
         """Set up the loss for these training targets, and choose `select`."""
         if self.has_columns:
-            by_output = {part.output: part.targets for part in self._labelled(targets, min_rows=0)}
-            self.notes = multi_output.prepare(config, by_output)
+            known = {part.output: part.targets for part in self.by_output(targets, min_rows=0)}
+            self.notes = multi_output.prepare(config, known)
             self.class_weights = config.class_weights
         else:
             [output] = self.outputs
@@ -135,7 +135,7 @@ class Task:
         return torch.stack(losses).mean()
 
     def loss_weight(self, targets: np.ndarray) -> float:
-        total = sum(part.output.loss_weight(part.targets) for part in self._labelled(targets))
+        total = sum(part.output.loss_weight(part.targets) for part in self.by_output(targets))
         return total / len(self.outputs)
 
     # Fitting a head on features (N, D). Rows of one group are held out together, and each output
@@ -149,7 +149,7 @@ class Task:
         bias = torch.zeros(len(self.classes))
         penalty = 0.0
         scores = {}
-        for part in self._labelled(targets, min_rows=2):
+        for part in self.by_output(targets, min_rows=2):
             head = ridge.fit(part.output, features[part.rows], part.targets, part.groups(groups))
             weight[part.output.span] = head.weight
             bias[part.output.span] = head.bias
@@ -163,7 +163,7 @@ class Task:
     ) -> torch.Tensor:
         """Each row's logits from a head that did not see its label, or 0 in an empty cell."""
         logits = torch.zeros(len(targets), len(self.classes))
-        for part in self._labelled(targets, min_rows=2):
+        for part in self.by_output(targets, min_rows=2):
             logits[part.rows, part.output.span] = ridge.out_of_fold(
                 part.output, features[part.rows], part.targets, part.groups(groups)
             )
@@ -171,13 +171,13 @@ class Task:
 
     def as_outputs(self, targets: np.ndarray) -> torch.Tensor:
         desired = torch.full((len(targets), len(self.classes)), torch.nan)
-        for part in self._labelled(targets):
+        for part in self.by_output(targets):
             desired[part.rows, part.output.span] = part.output.as_outputs(part.targets)
         return desired
 
     def row_weights(self, targets: np.ndarray) -> np.ndarray:
         weights = np.zeros(len(targets))
-        for part in self._labelled(targets):
+        for part in self.by_output(targets):
             weights[part.rows] += part.output.row_weights(part.targets)
         return weights / len(self.outputs)
 
@@ -198,26 +198,18 @@ class Task:
         return self.reduce(torch.from_numpy(logits), torch.tensor(targets)).numpy()
 
     def scores(self, reduced: np.ndarray, targets: np.ndarray) -> Scores:
-        by_output = {}
-        for part in self._labelled(targets):
-            by_output[part.output] = part.output.scores(part.share_of(reduced), part.targets)
-        scores = self._joined_scores(by_output, len(targets))
+        scores = {}
+        for part in self.by_output(targets):
+            scores[part.output] = part.output.scores(part.reduced(reduced), part.targets)
+        joined = self._joined_scores(scores, len(targets))
         if self.has_columns:
-            scores["per_class"] = multi_output.per_class(by_output)
-        return scores
+            joined["per_class"] = multi_output.per_class(scores)
+        return joined
 
-    def _joined_scores(self, by_output: Mapping[Output, Scores], samples: int) -> Scores:
+    def _joined_scores(self, scores: Mapping[Output, Scores], samples: int) -> Scores:
         if self.has_columns:
-            return multi_output.joined_scores(self.metrics, by_output, samples)
-        return by_output[self.outputs[0]]
-
-    def scores_of_part(self, reduced: np.ndarray, targets: np.ndarray) -> Scores:
-        """The metrics of some of a split's images, which may lack some of its labels."""
-        scores = self.scores(reduced, targets)
-        for part in self._labelled(targets):
-            for metric in part.output.undefined_metrics(part.targets):
-                scores[multi_output.metric_name(part.output, metric)] = None
-        return {key: scores[key] for key in ("samples", *self.metrics)}
+            return multi_output.joined_scores(self.metrics, scores, samples)
+        return scores[self.outputs[0]]
 
     def baseline_and_intervals(
         self, reduced: np.ndarray, targets: np.ndarray, groups: np.ndarray | None = None
@@ -225,9 +217,9 @@ class Task:
         if not self.has_columns:
             return self.outputs[0].baseline_and_intervals(reduced, targets, groups)
         reports = {}
-        for part in self._labelled(targets):
+        for part in self.by_output(targets):
             reports[part.output] = multi_output.column_report(
-                part.output, part.share_of(reduced), part.targets, part.groups(groups)
+                part.output, part.reduced(reduced), part.targets, part.groups(groups)
             )
         return multi_output.joined_context(reports)
 
@@ -236,35 +228,15 @@ class Task:
     ) -> Scores:
         """The scores in their context, and whether their whole interval beats the baseline."""
         context = self.baseline_and_intervals(reduced, targets, groups)
-        beats = beats_guessing(context, self.select, self._lower_is_better())
+        beats = beats_guessing(context, self.select, self.lower_is_better)
         return self.scores(reduced, targets) | context | {"beats_guessing": beats}
-
-    def calibration_error(self, reduced: np.ndarray, targets: np.ndarray) -> float | None:
-        """The mean over the outputs that give probabilities, if there are any."""
-        errors = []
-        for part in self._labelled(targets):
-            error = part.output.calibration_error(part.share_of(reduced), part.targets)
-            if error is not None:
-                errors.append(error)
-        return fmean(errors) if errors else None
 
     def errors(self, values: np.ndarray, targets: np.ndarray) -> np.ndarray:
         errors = np.zeros_like(values)
-        for part in self._labelled(targets):
-            output_errors = part.output.errors(part.cells(values), part.targets)
-            if self.has_columns and part.output.is_number:
-                # From 0 to 1 like a confidence, or numbers would always be the worst mistakes.
-                output_errors = np.tanh(output_errors / 2)
-            errors[part.rows, part.output.span] = output_errors
+        for part in self.by_output(targets):
+            cells = part.cells(values)
+            errors[part.rows, part.output.span] = part.output.errors(cells, part.targets)
         return errors
-
-    def expected_losses(self, before: np.ndarray, after: np.ndarray) -> dict[str, float]:
-        losses: dict[str, float] = {}
-        for output in self.outputs:
-            prefix = f"{output.name} " if output.is_column else ""
-            by_name = output.expected_losses(before[:, output.span], after[:, output.span])
-            losses |= {prefix + name: loss for name, loss in by_name.items()}
-        return losses
 
     def verdicts(self, logits: np.ndarray, features: torch.Tensor, targets: np.ndarray) -> Verdicts:
         """Among columns, an image has its worst score, and only a doubted cell is changed."""
@@ -273,7 +245,7 @@ class Task:
         doubted = np.zeros(len(targets), bool)
         scores = np.zeros(len(targets))
         suggested = targets.copy()
-        for part in self._labelled(targets, min_rows=2):
+        for part in self.by_output(targets, min_rows=2):
             column = part.output.verdicts(part.cells(logits), features[part.rows], part.targets)
             doubted[part.rows] |= column.doubted
             scores[part.rows] = np.maximum(scores[part.rows], column.scores)
@@ -289,15 +261,10 @@ class Task:
     @property
     def key_metrics(self) -> tuple[str, ...]:
         """Those that an export must not lose."""
-        if self.has_columns:
-            return self.metrics[0], self.select, *multi_output.leading_metrics(self.outputs)
-        return self.metrics[0], self.select
-
-    def _lower_is_better(self) -> list[str]:
-        return [metric for output in self.outputs for metric in output.lower_is_better]
+        return self.metrics[0], self.select, *multi_output.leading_metrics(self.outputs)
 
     def is_error(self, metric: str) -> bool:
-        return is_error(metric, self._lower_is_better())
+        return is_error(metric, self.lower_is_better)
 
     def goodness(self, scores: Scores, metric: str) -> float:
         """Higher is better, and a score that is no number is the worst."""
@@ -333,7 +300,7 @@ class Task:
     def calibrate(self, logits: np.ndarray, targets: np.ndarray) -> Scores | None:
         """Says what that changed, or None if no output gives probabilities."""
         outcomes = {}
-        for part in self._labelled(targets):
+        for part in self.by_output(targets):
             outcome = part.output.calibrate(part.cells(logits), part.targets)
             if outcome is not None:
                 outcomes[part.output] = outcome
@@ -361,10 +328,6 @@ class Task:
         indices = np.arange(len(probabilities))[among]
         return int(indices[probabilities[among].argmax()])
 
-    def evidence(self, logits: torch.Tensor, index: int) -> torch.Tensor:
-        output = next(output for output in self.outputs if index < output.span.stop)
-        return output.evidence(logits[:, output.span], index - output.span.start)
-
     def answerer(self, question: Question) -> Answerer:
         if self.has_columns:
             question.check_names(self.classes)
@@ -383,12 +346,6 @@ class Task:
             return cells_text(self.classes, self.numbers, target)
         return self.outputs[0].label_text(target)
 
-    @property
-    def headers(self) -> list[str]:
-        """Those of the label columns in a new label file."""
-        default = "labels" if self.label_kind.are_lists else "label"
-        return self.label_kind.headers(self.classes) or [default]
-
     # The model folder. `layers` names the linear layers whose mean output is the logits, if any.
 
     def to_record(self) -> dict[str, Any]:
@@ -399,10 +356,10 @@ class Task:
 
     def restore(self, record: Mapping[str, Any]) -> None:
         self.select = record["select"]
-        if self.has_columns:
-            multi_output.restore(self.outputs, record)
-        else:
-            self.outputs[0].restore(record)
+        for output in self.outputs:
+            output_record = record["outputs"][output.name] if output.is_column else record
+            output.select = output_record["select"]
+            output.restore(output_record)
 
     @property
     def _units(self) -> Units | None:

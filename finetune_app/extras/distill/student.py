@@ -3,7 +3,7 @@
 The loss is their squared error, which suits every task, and to which a head can be fitted directly.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +24,15 @@ from finetune_app.data.labels.outputs import Numbers
 from finetune_app.data.samples import MAX_LABEL_CELLS, TEST, TRAIN, VALIDATION, PackedNames, Source
 from finetune_app.data.sources.files import find_unlabelled
 from finetune_app.data.store import Checks, ImageStore
-from finetune_app.extras.distill.teacher import Asking, Teacher, size_and_latency
-from finetune_app.extras.distill.views import check_views
+from finetune_app.extras.distill.teacher import (
+    Teacher,
+    TeacherInference,
+    check_views,
+    size_and_latency,
+)
 from finetune_app.inference.predictor import Predictor
 from finetune_app.tasks.output import DeviceArray
+from finetune_app.tasks.predictions import Predictions
 from finetune_app.tasks.regression import Regression
 from finetune_app.tasks.task import Task
 from finetune_app.training.planner import Decision
@@ -67,8 +72,8 @@ class Distillation:
     loss: Task
     digests: dict[str, str]  # of what the keys of `distill` name, for a resume
     facts: dict[str, Any]  # for the summary
-    values: dict[str, Any] = field(default_factory=dict)  # for the plan
-    decisions: list[Decision] = field(default_factory=list)
+    values: dict[str, Any]  # for the plan
+    decisions: list[Decision]
 
     def summary(self, student: Path) -> dict[str, Any]:
         # This run has just written the folder.
@@ -93,7 +98,7 @@ def prepare_distillation(
     decisions: list[Decision] = []
     unlabelled = find_unlabelled(config, world) if config.distill.unlabelled else None
     teacher = Teacher(config, task, cache, world)
-    inference = Asking(teacher, deadline, world)
+    inference = TeacherInference(teacher, deadline, world)
     logits = inference.labelled(dataset)
     if requested_augment:
         views = check_views(
@@ -211,7 +216,8 @@ def _teacher_facts(teacher: Teacher, dataset: Dataset, logits: np.ndarray) -> di
         members = dataset.splits[split]
         figures[split] = None
         if len(members):
-            figures[split] = teacher.scores(logits[members], dataset.targets[members])
+            predictions = Predictions.of(dataset, members, logits=logits[members])
+            figures[split] = teacher.scores(predictions)
     was_learned = dataset.relations.was_learned
     optimistic = [split for split, members in dataset.scored.items() if was_learned[members].any()]
     return {"teacher": figures, "flattered": optimistic}

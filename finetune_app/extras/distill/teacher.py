@@ -1,13 +1,14 @@
 """Teacher inference: a trained model's logits for as many images as the time allows.
 
-They are computed once, and kept in the cache.
+They are computed once, and kept in the cache. Its logits for augmented views decide which
+augmentation the student gets.
 """
 
 import hashlib
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import astuple, replace
+from dataclasses import astuple, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,13 @@ import torch
 from finetune_app.core import hardware, terminal
 from finetune_app.core.cache import Cache, Column, key_of
 from finetune_app.core.config import AugmentConfig, Config
-from finetune_app.core.deadline import TEACHER_SHARE, Deadline, median_seconds, refuse_short_budget
+from finetune_app.core.deadline import (
+    TEACHER_SHARE,
+    VIEW_CHECK_SHARE,
+    Deadline,
+    median_seconds,
+    refuse_short_budget,
+)
 from finetune_app.core.errors import UserError, listing
 from finetune_app.core.files import read_record
 from finetune_app.core.world import World
@@ -27,12 +34,14 @@ from finetune_app.data.dataset import Dataset
 from finetune_app.data.fingerprint import hexdigest
 from finetune_app.data.images.dicom import READS_DICOM
 from finetune_app.data.images.formats import READS_HEIC, UnavailableImage
-from finetune_app.data.samples import Source
+from finetune_app.data.samples import TRAIN, Source
 from finetune_app.data.store import decoding_seconds
 from finetune_app.inference.predictor import Predictor
 from finetune_app.models.model_folder import WEIGHTS
 from finetune_app.models.origin import CONFIG, model_path
+from finetune_app.tasks.predictions import Predictions, scores
 from finetune_app.tasks.task import Scores, Task
+from finetune_app.training.planner import Decision
 
 _CPU_BATCH = 8  # larger ones leave the processor's cache
 # The latency is timed again, until that has taken this long or been done this often.
@@ -42,6 +51,20 @@ _MAX_TIMINGS = 15
 _MIN_BLOCK = 64
 _BLOCK_DIVISOR = 8  # a block holds about an eighth of the images before it
 _SECONDS_BETWEEN_LINES = 10
+
+# Each kind of view, with the values of its `augment` keys that turn it off.
+_VIEW_KINDS: dict[str, dict[str, Any]] = {
+    "mirrors": {"flip": False},
+    "crops": {"min_area": 1.0, "max_aspect": 1.0},
+    "brightness and contrast": {"jitter": 0.0},
+    "rotations": {"rotate": 0.0},
+}
+_OFF = {key: value for values in _VIEW_KINDS.values() for key, value in values.items()}
+_MIN_VIEWS = 64
+_MAX_VIEWS = 256
+_VIEWS_PER_OUTPUT = 2
+_MAX_CHANGED_SHARE = 0.04  # of the views, for a kind to be harmless
+_NUMBER_TOLERANCE = 0.25  # in standard deviations of the teacher's answers
 
 
 class Teacher:
@@ -91,13 +114,14 @@ class Teacher:
         calibrated = (logits * self.task.scale + self.task.shift)[:, self._columns]
         return ((calibrated - self._student.shift) / self._student.scale).astype(np.float32)
 
-    def scores(self, logits: np.ndarray, student_targets: np.ndarray) -> Scores:
-        if student_targets.ndim == 1:
-            targets = self._columns[student_targets]
+    def scores(self, predictions: Predictions) -> Scores:
+        """`predictions` have the teacher's logits, and targets in the student's order."""
+        if predictions.targets.ndim == 1:
+            targets = self._columns[predictions.targets]
         else:
-            targets = student_targets[:, self._columns.argsort()]
-        scores = self.task.scores(self.task.reduce_arrays(logits, targets), targets)
-        return {key: scores[key] for key in ("samples", *self.task.metrics)}
+            targets = predictions.targets[:, self._columns.argsort()]
+        result = scores(self.task, replace(predictions, targets=targets))
+        return {key: result[key] for key in ("samples", *self.task.metrics)}
 
     def _cached_logits(
         self, key: str, images: Source, rows: np.ndarray, augmenter: Augmenter | None = None
@@ -144,7 +168,7 @@ class Teacher:
         return "answers-" + key_of(self.digest, self._signature, inputs, machine)
 
 
-class Asking:
+class TeacherInference:
     """Runs the teacher in its share of the time. All ranks call it, and go by rank 0's clock."""
 
     def __init__(self, teacher: Teacher, deadline: Deadline, world: World) -> None:
@@ -277,3 +301,104 @@ def _blocks(count: int) -> Iterator[slice]:
         size = _MIN_BLOCK * max(1, start // _BLOCK_DIVISOR // _MIN_BLOCK)
         yield slice(start, min(start + size, count))
         start += size
+
+
+# Keep only the augmentation that leaves the teacher's answers as they are.
+#
+# The teacher answers each image as it is, and the student learns that answer for every view of it.
+# So the teacher is shown some views first. Any view tips a close call now and then, and only one
+# that changes what an image means overturns the answers in which the teacher has most confidence.
+
+
+@dataclass
+class ViewCheck:
+    """What the check changes in the plan, and what it has to say."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    decisions: list[Decision] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def check_views(
+    teacher: Teacher,
+    dataset: Dataset,
+    logits: np.ndarray,
+    requested: AugmentConfig,
+    planned: AugmentConfig,
+    deadline: Deadline,
+    world: World,
+) -> ViewCheck:
+    """All ranks call it, and get rank 0's result. `logits` are the teacher's for `dataset`.
+
+    Only keys that are `auto` in `requested` are turned off. A typed one gets a warning.
+    """
+    task = teacher.task
+    train = dataset.splits[TRAIN]
+    answers = task.values(logits[train])
+    sample = world.on_main(lambda: _confident_rows(task, answers))
+    reserved_seconds = (1 - VIEW_CHECK_SHARE) * deadline.seconds_left()
+
+    check = ViewCheck()
+    for kind, keys in _VIEW_KINDS.items():
+        used = {key: getattr(planned, key) for key in keys if getattr(planned, key) != _OFF[key]}
+        if not used:
+            continue
+        if world.on_main(lambda: deadline.seconds_left() < reserved_seconds):
+            is_harmless = False
+            reason = f"There is no time to see whether {kind} change the teacher's answers."
+        else:
+            this_kind_alone = replace(AugmentConfig(**_OFF), **used)
+            view_logits = teacher.logits_of_views(dataset.source, train[sample], this_kind_alone)
+            changed = _changed(task, answers, sample, task.values(view_logits))
+            share = world.gather(float(changed.mean()))[0]
+            is_harmless = share <= _MAX_CHANGED_SHARE
+            reason = f"In {len(sample)} views, {kind} changed {share:.0%} of the teacher's answers."
+
+        open_keys = [key for key in used if getattr(requested, key) == "auto"]
+        typed_keys = [key for key in used if key not in open_keys]
+        if open_keys:
+            choice = "Yes" if is_harmless else "No"
+            check.decisions.append(Decision(f"Augment the student with {kind}?", choice, reason))
+        if is_harmless:
+            continue
+        for key in open_keys:
+            check.values[f"augment.{key}"] = _OFF[key]
+        if typed_keys:
+            advice = " ".join(f"augment.{key}={str(_OFF[key]).lower()}" for key in typed_keys)
+            check.warnings.append(
+                f"{reason} The student learns each image's answer for all its views, which may "
+                f"mislead it. Your setting is kept. To turn it off: {advice}"
+            )
+    return check
+
+
+def _confident_rows(task: Task, answers: np.ndarray) -> np.ndarray:
+    """Rows from the more confident half of each answer, in turn, so that a rare one is tested too.
+
+    Rows repeat where there are few.
+    """
+    random = np.random.default_rng(0)
+    classes = _classes_as_text(task, answers)
+    shuffled = random.permutation(len(answers))
+    by_confidence = shuffled[np.argsort(task.doubt(answers)[shuffled], kind="stable")]
+    rows_by_answer: dict[str, list[int]] = {}
+    for row in by_confidence.tolist():
+        rows_by_answer.setdefault(classes[row], []).append(row)
+    halves = [random.permutation(rows[: (len(rows) + 1) // 2]) for rows in rows_by_answer.values()]
+    count = int(np.clip(_VIEWS_PER_OUTPUT * len(task.classes), _MIN_VIEWS, _MAX_VIEWS))
+    turns = np.stack([np.resize(rows, count) for rows in halves[:count]], axis=1)
+    return turns.ravel()[:count]
+
+
+def _changed(
+    task: Task, answers: np.ndarray, sample: np.ndarray, view_answers: np.ndarray
+) -> np.ndarray:
+    """For each row of `sample`, whether its view has another class or another number."""
+    other_class = _classes_as_text(task, view_answers) != _classes_as_text(task, answers[sample])
+    moved = np.abs(view_answers - answers[sample]) > _NUMBER_TOLERANCE * answers.std(0)
+    return np.asarray(other_class | moved[:, task.numbers].any(1))
+
+
+def _classes_as_text(task: Task, answers: np.ndarray) -> np.ndarray:
+    """Each row's answer without its numbers."""
+    return np.array([task.describe(row) for row in np.where(task.numbers, 0, answers)])

@@ -143,7 +143,12 @@ def heat_picture(
         blank = inputs.mean((2, 3), keepdim=True).expand_as(inputs).clone()
         difference = float((logits - module(blank).cpu())[0, output])
         scale = _CONFIDENT_LOGIT / (difference or 1.0)
-    heat = _heat_map(module, inputs[0], lambda outputs: task.evidence(outputs, output) * scale)
+    owner = next(each for each in task.outputs if output < each.span.stop)
+
+    def score(logits: torch.Tensor) -> torch.Tensor:
+        return owner.evidence(logits[:, owner.span], output - owner.span.start) * scale
+
+    heat = _heat_map(module, inputs[0], score)
 
     small = shrunk(image, max_side)
     small_heat = over_original(heat, small.size, predictor.preprocessing)

@@ -100,7 +100,8 @@ def suggest(
         raise UserError(
             "Found no image that can be read and has no label yet, nor a copy with one."
         )
-    columns = list(task.headers)
+    default_column = "labels" if task.label_kind.are_lists else "label"
+    columns = list(task.label_kind.headers(task.classes)) or [default_column]
     if data.group_column:
         columns.append(data.group_column)
     if model:
