@@ -67,7 +67,6 @@ def _columns(classes: Sequence[str], label_spec: LabelSpec) -> list[Output]:
 class TaskType:
     """What a task's name says before its classes are known. `Output` describes the fields."""
 
-    name: str
     output_class: type[Output] | None  # of its only output. None if it has columns
     label_kind: type[Labels]
     metrics: tuple[str, ...]
@@ -89,7 +88,6 @@ def task_type(name: str) -> TaskType:
     for output_class in _TASK_KINDS:
         if output_class.kind == name:
             return TaskType(
-                name=name,
                 output_class=output_class,
                 label_kind=output_class.label_kind,
                 metrics=output_class.metrics,
@@ -104,7 +102,6 @@ def task_type(name: str) -> TaskType:
     for output_class in _COLUMN_KINDS:
         lower_is_better += output_class.lower_is_better
     return TaskType(
-        name=name,
         output_class=None,
         label_kind=Columns,
         metrics=(multi_output.MEAN_SCORE,),
