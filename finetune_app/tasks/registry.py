@@ -12,12 +12,11 @@ from finetune_app.data.labels.kind import Labels, spans
 from finetune_app.data.labels.outputs import Columns
 from finetune_app.data.labels.spec import Conventions, LabelSpec
 from finetune_app.tasks import multi_output
-from finetune_app.tasks.grade import Grade
 from finetune_app.tasks.metrics import is_error
 from finetune_app.tasks.multi_label import MultiLabel
 from finetune_app.tasks.output import Output
 from finetune_app.tasks.regression import Regression
-from finetune_app.tasks.single_label import SingleLabel
+from finetune_app.tasks.single_label import Grade, SingleLabel
 from finetune_app.tasks.task import Task
 
 # Each of these is a task of one output, under the name of its kind.
@@ -68,7 +67,6 @@ def _columns(classes: Sequence[str], label_spec: LabelSpec) -> list[Output]:
 class TaskType:
     """What a task's name says before its classes are known. `Output` describes the fields."""
 
-    name: str
     output_class: type[Output] | None  # of its only output. None if it has columns
     label_kind: type[Labels]
     metrics: tuple[str, ...]
@@ -90,7 +88,6 @@ def task_type(name: str) -> TaskType:
     for output_class in _TASK_KINDS:
         if output_class.kind == name:
             return TaskType(
-                name=name,
                 output_class=output_class,
                 label_kind=output_class.label_kind,
                 metrics=output_class.metrics,
@@ -105,7 +102,6 @@ def task_type(name: str) -> TaskType:
     for output_class in _COLUMN_KINDS:
         lower_is_better += output_class.lower_is_better
     return TaskType(
-        name=name,
         output_class=None,
         label_kind=Columns,
         metrics=(multi_output.MEAN_SCORE,),
