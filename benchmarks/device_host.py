@@ -27,8 +27,7 @@ from finetune_app.auto.search import Search, search_model
 from finetune_app.cli.compose import compose
 from finetune_app.core.deadline import Deadline
 from finetune_app.core.hardware import peak_memory_bytes
-from finetune_app.core.launch import join_world
-from finetune_app.core.world import World
+from finetune_app.core.world import World, join_world
 from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.run.plan import open_labelled_source
 from finetune_app.run.train import run_training

@@ -28,7 +28,7 @@ from support.stand_in import kernels, timeline
 
 from finetune_app.cli.compose import compose
 from finetune_app.core import hardware
-from finetune_app.core.launch import join_world
+from finetune_app.core.world import join_world
 from finetune_app.run.train import run_training
 from finetune_app.training.step import Feed
 

@@ -22,8 +22,7 @@ import timm
 from bare_loop import CLASSES, bare_step
 
 from finetune_app.cli.compose import compose
-from finetune_app.core.launch import join_world
-from finetune_app.core.world import World
+from finetune_app.core.world import World, join_world
 from finetune_app.run.train import run_training
 from finetune_app.training.events import TrainingEvents
 

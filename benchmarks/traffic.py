@@ -17,7 +17,7 @@ from support.photos import make_photos
 from support.traffic import last_step_bytes
 
 from finetune_app.cli.compose import compose
-from finetune_app.core.launch import join_world
+from finetune_app.core.world import join_world
 
 
 def main() -> None:

@@ -60,7 +60,7 @@ def _lose_a_gradient(self, *arguments):
 
 
 def _nudge_frozen(self, *arguments):
-    self._engine.shards.tensors()["conv.bias"].add_(1e-6)
+    self._engine.shards.tensors(["conv.bias"])["conv.bias"].add_(1e-6)
     _real_step(self, *arguments)
 
 

@@ -10,7 +10,7 @@ from scipy import stats
 from support.photos import picture
 
 from finetune_app.core.config import AugmentConfig
-from finetune_app.data.augment import Augmenter, uniform_draws
+from finetune_app.data.batches import Augmenter, uniform_draws
 from finetune_app.data.images.decode import decode
 from finetune_app.data.images.preprocessing import Preprocessing
 

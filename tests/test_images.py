@@ -15,10 +15,10 @@ from support.photos import picture
 from timm.data import create_transform, resolve_data_config
 
 from finetune_app.core.migrate import upgraded_model_config
+from finetune_app.data.batches import Sampler
 from finetune_app.data.images.decode import decode
 from finetune_app.data.images.formats import UnreadableImage
 from finetune_app.data.images.preprocessing import Preprocessing
-from finetune_app.data.sampler import Sampler
 
 AS_IS = Preprocessing(32, crop_pct=1.0)
 COLOURS = np.zeros((32, 32, 3), np.uint8)

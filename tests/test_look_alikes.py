@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 from scipy.stats import binomtest
 from support.datasets import load_folder
+from support.scores import judged
 from support.specimens import save, shot, specimen, specimen_of
 
 from finetune_app.data import neighbours
@@ -217,7 +218,7 @@ def test_repeating_each_image_in_its_group_does_not_narrow_an_interval():
     truth, rows = random.integers(2, size=60), np.repeat(np.arange(60), 5)
     task = new_task("single_label", ["a", "b"])
     logits = (np.eye(2)[truth] + random.normal(size=(60, 2))).astype(np.float32)
-    found = task.judged_scores(task.reduce_arrays(logits[rows], truth[rows]), truth[rows], rows)
+    found = judged(task, task.reduce_arrays(logits[rows], truth[rows]), truth[rows], rows)
     right = int((logits.argmax(1) == truth).sum())
     expected = binomtest(right, 60).proportion_ci(method="wilson")
     assert found["interval"]["accuracy"] == pytest.approx(list(expected))

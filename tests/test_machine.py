@@ -12,17 +12,17 @@ import torch
 import torch.distributed as dist
 from support.ranks import TIMEOUT, Ranks, free_port
 
-from finetune_app.core import hardware, launch
+from finetune_app.core import hardware
 from finetune_app.core.errors import UserError
-from finetune_app.core.launch import join_world
+from finetune_app.core.world import choose_gloo_interface, interface_towards, join_world
 
 EXIT_WHILE_POLLING = """
 import time
-from finetune_app.core import launch, world
+from finetune_app.core import world
 
-launch._POLL_SECONDS = 0
+world._POLL_SECONDS = 0
 for _ in range(8):
-    launch._watch_for_failure(world.World())
+    world._watch_for_failure(world.World())
 time.sleep(0.1)
 """
 
@@ -101,16 +101,16 @@ def test_gloo_avoids_loopback_across_nodes(host_address, rendezvous, as_others_s
         mock.patch(
             "socket.gethostbyname", lambda host: rendezvous if host == "first" else host_address
         ),
-        mock.patch.object(launch, "interface_towards", "towards {}".format),
+        mock.patch("finetune_app.core.world.interface_towards", "towards {}".format),
     ):
-        launch.choose_gloo_interface(store, rank=0, size=2)
+        choose_gloo_interface(store, rank=0, size=2)
         assert os.environ.get("GLOO_SOCKET_IFNAME") == expected
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="asks Linux for its interfaces")
 def test_an_address_leads_to_its_interface(monkeypatch):
     monkeypatch.setenv("MASTER_PORT", str(free_port()))
-    assert launch.interface_towards("127.0.0.1") == "lo"
+    assert interface_towards("127.0.0.1") == "lo"
 
 
 @pytest.mark.parametrize("allocate", [torch.empty, np.empty, bytearray])

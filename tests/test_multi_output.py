@@ -19,6 +19,7 @@ from support.commands import command
 from support.datasets import load
 from support.photos import picture
 from support.runs import Runs, assert_same_weights
+from support.scores import judged
 from torch.nn import functional
 
 from finetune_app import evaluate, load_model, predict
@@ -184,14 +185,14 @@ def test_a_wrong_cell_is_the_first_suspect():
     targets[7, 3:] = [0, 0, 1]
     targets[8, :3] = NAN
     task = prepared("multi_output", OUTPUTS[:6], targets)
-    verdicts = task.verdicts(task.out_of_fold(features, targets).numpy(), features, targets)
-    assert np.flatnonzero(verdicts.doubted).tolist() == [7] == [verdicts.scores.argmax()]
-    assert task.label_text(verdicts.suggested[7]) == "colour=blue, level=1"
+    review = task.review_labels(task.out_of_fold(features, targets).numpy(), features, targets)
+    assert np.flatnonzero(review.doubted).tolist() == [7] == [review.scores.argmax()]
+    assert task.label_text(review.suggested[7]) == "colour=blue, level=1"
 
 
 def test_a_column_without_known_cells_has_no_score(cells):
     task, _, targets, *_ = cells
-    scores = task.judged_scores(np.zeros((4, 7), np.float32), targets[5:9])
+    scores = judged(task, np.zeros((4, 7), np.float32), targets[5:9])
     assert list(scores["outputs"]) == ["grams"]
     assert (scores["colour/accuracy"], scores["mean_score"]) == (None, scores["grams/r2"])
 

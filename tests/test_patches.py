@@ -22,7 +22,7 @@ from finetune_app.extras.review.pictures import spot_picture
 from finetune_app.inference.predictor import Predictor
 from finetune_app.inference.spots import Scanner
 from finetune_app.models.heads.head import stitched, tile_side
-from finetune_app.models.heads.patch_fit import Bag, counted
+from finetune_app.models.heads.patches import Bag, counted
 from finetune_app.tasks.registry import create_task
 
 NET = "model._target_=test_patches.local_net"

@@ -12,12 +12,13 @@ from scipy.special import expit, softmax
 from scipy.stats import binomtest
 from sklearn import metrics
 from sklearn.dummy import DummyClassifier, DummyRegressor
+from support.scores import judged
 from torch.nn import functional
 
 from finetune_app.core.config import Config, TaskConfig, TrainConfig
 from finetune_app.core.errors import UserError
 from finetune_app.tasks import registry
-from finetune_app.tasks.output import Question
+from finetune_app.tasks.output import PredictOptions
 from finetune_app.tasks.predictions import Predictions, scores_of_part
 from finetune_app.tasks.registry import create_task, new_task, stored_task
 from finetune_app.tasks.regression import Regression
@@ -230,12 +231,12 @@ def test_high_accuracy_on_unbalanced_classes_does_not_beat_guessing():
     truth = np.repeat([0, 1], [90, 10])
     always = np.tile([1.0, 0.0], (100, 1))
     task, _ = make("single_label", truth, "ab")
-    assert not task.judged_scores(table_of(task, always, truth), truth)["beats_guessing"]
-    assert task.judged_scores(table_of(task, np.eye(2)[truth], truth), truth)["beats_guessing"]
+    assert not judged(task, table_of(task, always, truth), truth)["beats_guessing"]
+    assert judged(task, table_of(task, np.eye(2)[truth], truth), truth)["beats_guessing"]
     numbers = np.arange(100.0)[:, None]
     task, _ = make("regression", numbers, "a", select="mae")
-    assert not task.judged_scores(np.ones((100, 1)), numbers)["beats_guessing"]
-    assert task.judged_scores((numbers - 49) / 29, numbers)["beats_guessing"]
+    assert not judged(task, np.ones((100, 1)), numbers)["beats_guessing"]
+    assert judged(task, (numbers - 49) / 29, numbers)["beats_guessing"]
 
 
 def test_above_a_thousand_classes_the_confusion_matrix_is_sparse():
@@ -288,18 +289,18 @@ def test_calibrated_thresholds_give_nearly_the_best_f1_on_other_images():
 
 
 @pytest.mark.parametrize(
-    ("question", "label", "confidence"),
+    ("options", "label", "confidence"),
     [
-        (Question(), "b", 0.6),
-        (Question(threshold=0.7), "unsure", 0.6),
-        (Question(thresholds={"c": 0.1}), "c", 0.1),
-        (Question(thresholds={"c": 0.11}), "b", 0.6),
-        (Question(thresholds={"b": 0.9}), "a", 0.3),
-        (Question(threshold=0.5, thresholds={"b": 0.9}), "unsure", 0.6),
+        (PredictOptions(), "b", 0.6),
+        (PredictOptions(threshold=0.7), "unsure", 0.6),
+        (PredictOptions(thresholds={"c": 0.1}), "c", 0.1),
+        (PredictOptions(thresholds={"c": 0.11}), "b", 0.6),
+        (PredictOptions(thresholds={"b": 0.9}), "a", 0.3),
+        (PredictOptions(threshold=0.5, thresholds={"b": 0.9}), "unsure", 0.6),
     ],
 )
-def test_a_class_is_answered_just_when_it_reaches_its_threshold(question, label, confidence):
-    answer = new_task("single_label", "abc").answerer(question)(np.array([0.3, 0.6, 0.1]))
+def test_a_class_is_answered_just_when_it_reaches_its_threshold(options, label, confidence):
+    answer = new_task("single_label", "abc").answerer(options)(np.array([0.3, 0.6, 0.1]))
     assert answer == {"label": label, "confidence": confidence}
 
 

@@ -13,6 +13,7 @@ from support.datasets import load
 from support.photos import picture
 from support.planted import _picture
 from support.runs import assert_same_weights
+from support.scores import judged
 from torch.nn import functional
 
 from finetune_app import evaluate, load_model, predict
@@ -77,7 +78,7 @@ def test_multi_label_scores_match_scikit_learn_on_the_known_cells():
     }
     # A label of which nothing is known takes no part.
     logits, targets = (np.c_[a, np.full(120, v)] for a, v in ((logits, 1.0), (targets, np.nan)))
-    found = make("multi_label", targets).judged_scores(logits, targets)
+    found = judged(make("multi_label", targets), logits, targets)
     assert {name: found[name] for name in expected} == pytest.approx(expected)
     shares = [truth.mean() for truth, _ in columns]
     assert found["baseline"]["mean_average_precision"] == pytest.approx(np.mean(shares))
@@ -89,7 +90,7 @@ def test_regression_scores_match_scikit_learn_on_the_known_cells():
     task = make("regression", targets)
     targets[:, 0] = np.nan  # as in a test split without this measurement
     columns = dict(zip("bc", columns_of(task.values(logits), targets)[1:], strict=True))
-    found = task.judged_scores(logits, targets)
+    found = judged(task, logits, targets)
     assert list(found["per_target"]) == list(found["pairs"]) == ["b", "c"]
     for name, metric in (("r2", metrics.r2_score), ("mae", metrics.mean_absolute_error)):
         expected = [metric(*pair) for pair in columns.values()]
@@ -147,7 +148,7 @@ def test_the_search_and_the_review_see_through_the_gaps(name):
     row = features[:, 0].argmax()
     targets[row] = [0, np.nan, np.nan]
     logits = task.out_of_fold(features, targets).numpy()
-    assert task.verdicts(logits, features, targets).scores.argmax() == row
+    assert task.review_labels(logits, features, targets).scores.argmax() == row
 
 
 def test_near_copies_stay_on_one_side_and_a_sparse_column_reaches_both(tmp_path):

@@ -23,15 +23,15 @@ from finetune_app.data.images.choose_preprocessing import typical_size
 from finetune_app.models.backbone import Backbone
 from finetune_app.models.build import new_backbone, resolve_head_type
 from finetune_app.models.heads.head import HEAD, head_input
-from finetune_app.models.heads.patch_fit import (
+from finetune_app.models.heads.patches import (
     PRIMING_IMAGES,
     bag_of,
     counted,
     fit_patches,
     logits_of,
+    patch_head,
     prime,
 )
-from finetune_app.models.heads.patches import patch_head
 from finetune_app.models.mapped import structural_copy
 from finetune_app.models.network import layer_inputs
 from finetune_app.tasks.ridge import held_out_errors

@@ -98,11 +98,13 @@ def _explain(options: argparse.Namespace) -> int:
 
 def _predict(options: argparse.Namespace) -> int:
     from finetune_app.inference.predict import write_predictions
-    from finetune_app.tasks.task import Question
+    from finetune_app.tasks.task import PredictOptions
 
     class_thresholds = dict(options.threshold)
     default_threshold = class_thresholds.pop(None, None)
-    question = Question(options.top_k, options.probabilities, default_threshold, class_thresholds)
+    predict_options = PredictOptions(
+        options.top_k, options.probabilities, default_threshold, class_thresholds
+    )
 
     as_json = options.format == "jsonl"
     if options.output:
@@ -115,7 +117,7 @@ def _predict(options: argparse.Namespace) -> int:
         unreadable = write_predictions(
             predictor,
             options.images,
-            question,
+            predict_options,
             output,
             as_json,
             options.spots,

@@ -166,7 +166,7 @@ def _import_torch_and_join() -> "World":
     import_module("finetune_app.run.train")
     gc.freeze()
     gc.enable()
-    from finetune_app.core.launch import join_world
+    from finetune_app.core.world import join_world
 
     return join_world()
 

@@ -10,7 +10,6 @@ import resource
 import shutil
 import sys
 import sysconfig
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -22,8 +21,8 @@ import joblib
 import numpy as np
 import torch
 
-from finetune_app.core.errors import UserError, first_line
-from finetune_app.core.world import World
+from finetune_app.core.errors import UserError
+from finetune_app.core.world import World, usable_gpus
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -54,21 +53,6 @@ Result = TypeVar("Result")
 
 
 # The device and its settings
-
-
-def usable_gpus() -> int:
-    """GPUs that are visible but do not work are an error: the CPU would be far too slow."""
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        is_available = torch.cuda.is_available()
-        visible = torch.cuda.device_count()
-    if visible and not is_available:
-        reason = f" {first_line(Warning(caught[0].message))}" if caught else ""
-        raise UserError(
-            f"{visible} GPU(s) are visible, but torch cannot use them.{reason}\n"
-            f"Update the NVIDIA driver to one for CUDA {torch.version.cuda}, install a torch that "
-            "is built for your driver, or set CUDA_VISIBLE_DEVICES= to run on the CPU."
-        )
-    return visible
 
 
 def inference_device() -> torch.device:

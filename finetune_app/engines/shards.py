@@ -77,10 +77,8 @@ class Shards:
             offset = sum(self._sizes_by_rank[rank][name] for rank in earlier_ranks)
             self.by_name[name] = Shard(parameters[name], shape, offset)
 
-    def tensors(self, names: Iterable[str] | None = None) -> Tensors:
-        """This rank's elements of the named parameters, or of all. They are not copies."""
-        if names is None:
-            names = self.by_name
+    def tensors(self, names: Iterable[str]) -> Tensors:
+        """This rank's elements of the named parameters. They are not copies."""
         return {name: local(self.by_name[name].parameter) for name in names}
 
     def gather(self, name: str, elements: torch.Tensor, whole: torch.Tensor | None) -> None:

@@ -17,8 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from finetune_app.core.config import Config, EngineConfig, TrainConfig, WrapConfig
 from finetune_app.core.errors import UserError
 from finetune_app.core.hardware import spare_bytes
-from finetune_app.core.launch import start_process_group
-from finetune_app.core.world import World
+from finetune_app.core.world import World, start_process_group
 from finetune_app.models.stages import Stage, is_within
 
 # With fewer images in a pass, BatchNorm's statistics are noisy.

@@ -24,7 +24,7 @@ from finetune_app.inference.predict import find_images
 from finetune_app.inference.predictor import Predictor
 from finetune_app.inference.spots import PredictionPass
 from finetune_app.models.model_folder import read_model
-from finetune_app.tasks.task import Question
+from finetune_app.tasks.task import PredictOptions
 
 Picture = str | Path | bytes | Image.Image | np.ndarray | torch.Tensor
 Pictures: TypeAlias = Picture | pd.DataFrame | Iterable[Picture]
@@ -69,9 +69,9 @@ def predict(
     the working folder, or for a DataFrame that of training. `spots` and `full_resolution` are for
     a model with a patch head.
     """
-    question = Question(top_k, probabilities, threshold, thresholds or {})
+    options = PredictOptions(top_k, probabilities, threshold, thresholds or {})
     with _predictor(model, batch_size) as predictor:
-        reading = PredictionPass(predictor, question, spots, full_resolution)
+        reading = PredictionPass(predictor, options, spots, full_resolution)
         is_folder = _is_folder(images, root)
         answers = []
         for image, fields in _run(predictor, reading.fields, images, root):

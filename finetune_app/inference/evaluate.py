@@ -18,7 +18,7 @@ from finetune_app.tasks.predictions import (
     judged_scores,
     scores_of_part,
 )
-from finetune_app.tasks.task import Question, Scores, Task
+from finetune_app.tasks.task import PredictOptions, Scores, Task
 
 _MAX_UNREADABLE_LISTED = 50
 # The shares of the images that go to a person, at the points of `evaluate`'s `hand_over` curve.
@@ -92,7 +92,7 @@ def score_labelled(
 ) -> Scores:
     task = predictor.task
     images = LabelledImages(predictor, path, split, data)
-    answers = Answers(task, predictor.novelty, Question())
+    answers = Answers(task, predictor.novelty, PredictOptions())
     indices = []
     reduced = []  # in place of the logits, which with thousands of classes would be too many
     fields = []

@@ -15,7 +15,7 @@ from finetune_app.data.images.formats import UnreadableImage, read_file
 from finetune_app.data.sources.folders import list_images
 from finetune_app.inference.predictor import Answers, Predictor
 from finetune_app.inference.spots import PredictionPass
-from finetune_app.tasks.task import Question
+from finetune_app.tasks.task import PredictOptions
 
 T = TypeVar("T")
 
@@ -23,20 +23,20 @@ T = TypeVar("T")
 def write_predictions(
     predictor: Predictor,
     inputs: Sequence[Path],
-    question: Question,
+    options: PredictOptions,
     output: TextIO,
     as_json: bool,
     spots: int = 0,
     full_resolution: bool = False,
 ) -> int:
     """Write a CSV row or a JSON line for each image. Returns how many could not be read."""
-    reading = PredictionPass(predictor, question, spots, full_resolution)
+    reading = PredictionPass(predictor, options, spots, full_resolution)
     paths, total = find_images(inputs)
     writer = csv.writer(output)
     if not as_json:
         # From a made-up answer, so that there is a header even if no image can be read.
         blank_row = np.zeros(len(predictor.task.classes) + 1)
-        example = Answers(predictor.task, None, question).of(blank_row)
+        example = Answers(predictor.task, None, options).of(blank_row)
         header = _header({"path": "", **example})
         if spots:
             header.append("spots")

@@ -27,7 +27,7 @@ from finetune_app.models.heads.head import HEAD, design_of
 from finetune_app.models.model_folder import Classifier, read_model
 from finetune_app.models.network import capture_features
 from finetune_app.models.novelty import UNFAMILIAR_ABOVE, Novelty, Observed, pixel_statistics
-from finetune_app.tasks.task import Question, Task
+from finetune_app.tasks.task import PredictOptions, Task
 
 T = TypeVar("T")
 Forward = Callable[[torch.Tensor], torch.Tensor]
@@ -206,10 +206,10 @@ def _run_batch(
 class Answers:
     """Gives the fields of each image's prediction, and counts the unfamiliar images."""
 
-    def __init__(self, task: Task, novelty: Novelty | None, question: Question) -> None:
+    def __init__(self, task: Task, novelty: Novelty | None, options: PredictOptions) -> None:
         self._task = task
         self._novelty = novelty
-        self._answer = task.answerer(question)
+        self._answer = task.answerer(options)
         self._image_count = 0
         self._unfamiliar_count = 0
 

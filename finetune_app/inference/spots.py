@@ -21,7 +21,7 @@ from finetune_app.inference.predictor import Answers, Predictor
 from finetune_app.models.heads.head import design_of, head_input, stitched
 from finetune_app.models.heads.patches import PatchHead, patch_head
 from finetune_app.models.network import layer_inputs
-from finetune_app.tasks.task import Question, Task
+from finetune_app.tasks.task import PredictOptions, Task
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ class PredictionPass:
     def __init__(
         self,
         predictor: Predictor,
-        question: Question,
+        options: PredictOptions,
         spots: int = 0,
         full_resolution: bool = False,
     ) -> None:
@@ -47,7 +47,7 @@ class PredictionPass:
         self._scanner = Scanner(predictor, full_resolution) if spots or full_resolution else None
         # Novelty compares an image with whole training images, so it says nothing of a larger one.
         novelty = None if full_resolution else predictor.novelty
-        self._answers = Answers(predictor.task, novelty, question)
+        self._answers = Answers(predictor.task, novelty, options)
 
         self._max_area: float | None = None
         self._oversized: list[object] = []  # a list, as the decoding threads append to it

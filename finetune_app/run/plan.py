@@ -17,11 +17,11 @@ from finetune_app.core.deadline import Deadline
 from finetune_app.core.errors import UserError
 from finetune_app.core.run_folder import RunFolder
 from finetune_app.core.world import World
+from finetune_app.data.batches import Sampler
 from finetune_app.data.dataset import Dataset, decodes_lazily, load_dataset
 from finetune_app.data.images.choose_preprocessing import choose_bands, choose_preprocessing
 from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.data.look_alikes import Earlier
-from finetune_app.data.sampler import Sampler
 from finetune_app.data.samples import TRAIN, Source
 from finetune_app.data.sources import open_source
 from finetune_app.data.split import pooled

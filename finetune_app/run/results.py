@@ -25,7 +25,7 @@ from finetune_app.models.novelty import UNFAMILIAR_ABOVE, Novelty, Observed, pix
 from finetune_app.run.assemble import Setup
 from finetune_app.tasks import predictions
 from finetune_app.tasks.predictions import Predictions
-from finetune_app.tasks.task import Question, Scores, Task
+from finetune_app.tasks.task import PredictOptions, Scores, Task
 from finetune_app.training.best_model import BestModel
 from finetune_app.training.head_fit import fittable_parameters
 
@@ -232,7 +232,7 @@ def _write_mistakes(best: BestModel, scored: Predictions, split: str, folder: Ru
 
 
 def _as_csv(out_of_fold: OutOfFold, dataset: Dataset, task: Task) -> str:
-    answer = task.answerer(Question())
+    answer = task.answerer(PredictOptions())
     indices = out_of_fold.predictions.indices.tolist()
     values = task.values(out_of_fold.predictions.logits)
     novelties = out_of_fold.novelty.astype(float).round(6).tolist()

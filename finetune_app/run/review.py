@@ -19,7 +19,7 @@ from finetune_app.core.errors import Interrupted, first_line
 from finetune_app.core.files import read_record, write_record
 from finetune_app.core.run_folder import RunFolder
 from finetune_app.core.world import World
-from finetune_app.data.augment import Augmenter
+from finetune_app.data.batches import Augmenter
 from finetune_app.data.dataset import Dataset
 from finetune_app.data.samples import SPLITS, TRAIN
 from finetune_app.extras.review import gallery, labels

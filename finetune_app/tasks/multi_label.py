@@ -22,10 +22,10 @@ from finetune_app.tasks.metrics import (
 from finetune_app.tasks.output import (
     Answerer,
     DeviceArray,
+    LabelReview,
     Output,
-    Question,
+    PredictOptions,
     Scores,
-    Verdicts,
     listed_weights,
     named_values,
     stored_row,
@@ -141,11 +141,13 @@ class MultiLabel(Output):
         is_wrong = (values < self.thresholds) == targets  # never for an unknown cell
         return np.where(is_wrong, np.abs(values - targets), 0)
 
-    def verdicts(self, logits: np.ndarray, features: torch.Tensor, targets: np.ndarray) -> Verdicts:
+    def review_labels(
+        self, logits: np.ndarray, features: torch.Tensor, targets: np.ndarray
+    ) -> LabelReview:
         # An image is judged by the logit that contradicts its label most.
         against = np.nanmax(logits * (1 - 2 * targets), 1).astype(float)
         scores = (1 + np.tanh(against / 2)) / 2  # the sigmoid, without an overflow
-        return Verdicts(against > 0, scores, logits > 0)
+        return LabelReview(against > 0, scores, logits > 0)
 
     # Probabilities
 
@@ -182,18 +184,18 @@ class MultiLabel(Output):
 
     # Answers
 
-    def answerer(self, question: Question) -> Answerer:
-        if question.top_k > 1:
+    def answerer(self, options: PredictOptions) -> Answerer:
+        if options.top_k > 1:
             raise UserError(
                 "A multi-label model gives every label that reaches its threshold, so --top-k "
                 "does not apply. Use --probabilities or --threshold."
             )
-        thresholds = question.thresholds_for(self.classes, self.thresholds)
+        thresholds = options.thresholds_for(self.classes, self.thresholds)
 
         def answer(row: np.ndarray) -> dict[str, Any]:
             present = sorted(np.flatnonzero(row >= thresholds), key=lambda index: -row[index])
             fields: dict[str, Any] = {"labels": [self.classes[index] for index in present]}
-            if question.probabilities:
+            if options.probabilities:
                 fields["probabilities"] = named_values(self.classes, row)
             return fields
 

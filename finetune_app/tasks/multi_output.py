@@ -17,7 +17,7 @@ from finetune_app.core.errors import UserError
 from finetune_app.data.labels.kind import column_and_label, output_name
 from finetune_app.data.labels.spec import LabelSpec
 from finetune_app.tasks.metrics import beats_guessing
-from finetune_app.tasks.output import Answerer, Output, Question, Scores
+from finetune_app.tasks.output import Answerer, Output, PredictOptions, Scores
 
 NAME = "multi_output"
 MEAN_SCORE = "mean_score"
@@ -137,9 +137,9 @@ def _flattened(by_output: Mapping[Output, Scores]) -> Scores:
 # Answers
 
 
-def answerer(outputs: Sequence[Output], question: Question) -> Answerer:
+def answerer(outputs: Sequence[Output], options: PredictOptions) -> Answerer:
     thresholds: dict[str, dict[str, float]] = {output.name: {} for output in outputs}
-    for name, threshold in question.thresholds.items():
+    for name, threshold in options.thresholds.items():
         column, label = column_and_label(name)
         if not label:
             raise UserError("A column of numbers takes no threshold.")
@@ -148,10 +148,10 @@ def answerer(outputs: Sequence[Output], question: Question) -> Answerer:
     has_classes = not all(output.is_number for output in outputs)
     answerers = {}
     for output in outputs:
-        column_question = replace(question, thresholds=thresholds[output.name])
-        if output.is_number and has_classes:  # the question is meant for the other columns
-            column_question = Question()
-        answerers[output] = output.answerer(column_question)
+        column_options = replace(options, thresholds=thresholds[output.name])
+        if output.is_number and has_classes:  # the options are meant for the other columns
+            column_options = PredictOptions()
+        answerers[output] = output.answerer(column_options)
 
     def answer(row: np.ndarray) -> dict[str, Any]:
         answers = {output.name: answerers[output](row[output.span]) for output in outputs}

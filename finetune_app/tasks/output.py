@@ -83,14 +83,14 @@ class Output(ABC):
         """How far each value is wrong, or 0. For a class, the confidence in the wrong answer."""
 
     @abstractmethod
-    def verdicts(
+    def review_labels(
         self, logits: np.ndarray, features: torch.Tensor, targets: np.ndarray
-    ) -> "Verdicts":
+    ) -> "LabelReview":
         """Judge the labels by logits from models that never saw them."""
 
     @abstractmethod
-    def answerer(self, question: "Question") -> Answerer:
-        """Refuses a question that does not apply."""
+    def answerer(self, options: "PredictOptions") -> Answerer:
+        """Refuses options that do not apply."""
 
     @abstractmethod
     def describe(self, row: np.ndarray) -> str:
@@ -193,8 +193,8 @@ class Output(ABC):
 
 
 @dataclass(frozen=True)
-class Question:
-    """What the user asks of `predict`."""
+class PredictOptions:
+    """How `predict` turns an image's values into its answer."""
 
     top_k: int = 1
     probabilities: bool = False
@@ -225,7 +225,7 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Verdicts:
+class LabelReview:
     """What held-out predictions say of each image's label."""
 
     doubted: np.ndarray  # whether they disagree with it

@@ -13,6 +13,7 @@ import torch
 from finetune_app.core.files import as_text
 from finetune_app.data.dataset import Dataset
 from finetune_app.tasks import calibration
+from finetune_app.tasks.metrics import beats_guessing
 from finetune_app.tasks.multi_output import metric_name
 from finetune_app.tasks.task import Scores, Task
 
@@ -65,8 +66,10 @@ def scores(task: Task, predictions: Predictions) -> Scores:
 
 def judged_scores(task: Task, predictions: Predictions) -> Scores:
     """The scores with their intervals, beside those of the best constant answer."""
-    rows = _reduced(task, predictions)
-    return task.judged_scores(rows, predictions.targets, predictions.groups)
+    reduced = _reduced(task, predictions)
+    context = task.baseline_and_intervals(reduced, predictions.targets, predictions.groups)
+    beats = beats_guessing(context, task.select, task.lower_is_better)
+    return task.scores(reduced, predictions.targets) | context | {"beats_guessing": beats}
 
 
 def scores_of_part(task: Task, predictions: Predictions) -> Scores:

@@ -14,11 +14,11 @@ from finetune_app.data.labels.spec import LabelSpec
 from finetune_app.tasks.metrics import bootstrap_variances, by_class, normal_interval
 from finetune_app.tasks.output import (
     Answerer,
+    LabelReview,
     Output,
-    Question,
+    PredictOptions,
     Scores,
     Units,
-    Verdicts,
     named_values,
     stored_row,
 )
@@ -132,12 +132,14 @@ class Regression(Output):
             return np.asarray(np.tanh(errors / 2))
         return errors
 
-    def verdicts(self, logits: np.ndarray, features: torch.Tensor, targets: np.ndarray) -> Verdicts:
+    def review_labels(
+        self, logits: np.ndarray, features: torch.Tensor, targets: np.ndarray
+    ) -> LabelReview:
         values = self.values(logits)
         errors = np.abs(values - targets)[:, _is_measured(targets)]
         spread = np.nanquantile(errors, _SPREAD_QUANTILE, axis=0).clip(min=1e-12)
         worst = np.nanmax(errors / spread, 1)
-        return Verdicts(worst > _DOUBTED_SPREADS, worst / (worst + _DOUBTED_SPREADS), values)
+        return LabelReview(worst > _DOUBTED_SPREADS, worst / (worst + _DOUBTED_SPREADS), values)
 
     def label_text(self, target: np.ndarray) -> str:
         if len(self.classes) == 1:
@@ -146,8 +148,8 @@ class Regression(Output):
 
     # Answers
 
-    def answerer(self, question: Question) -> Answerer:
-        if question != Question():
+    def answerer(self, options: PredictOptions) -> Answerer:
+        if options != PredictOptions():
             raise UserError(
                 "A regression model gives numbers, so --top-k, --probabilities and --threshold "
                 "do not apply."

@@ -26,10 +26,10 @@ from finetune_app.tasks.metrics import (
 from finetune_app.tasks.output import (
     Answerer,
     DeviceArray,
+    LabelReview,
     Output,
-    Question,
+    PredictOptions,
     Scores,
-    Verdicts,
     listed_weights,
     named_values,
 )
@@ -199,13 +199,15 @@ class SingleLabel(Output):
         of_new_answer = probabilities[np.arange(len(after)), after.argmax(1)]
         return {"expected accuracy": float((probabilities.max(1) - of_new_answer).mean())}
 
-    def verdicts(self, logits: np.ndarray, features: torch.Tensor, targets: np.ndarray) -> Verdicts:
+    def review_labels(
+        self, logits: np.ndarray, features: torch.Tensor, targets: np.ndarray
+    ) -> LabelReview:
         odds = np.exp(logits - logits.max(1, keepdims=True))
         trust = odds[np.arange(len(odds)), targets] / odds.sum(1, dtype=float)
         can_be_learned = np.bincount(targets)[targets] >= _MIN_JUDGED_CLASS_SIZE
         doubted = (logits.argmax(1) != targets) & can_be_learned
         trust[doubted] *= _neighbours_agreeing(features, targets, np.flatnonzero(doubted))
-        return Verdicts(doubted, (1 - trust) * can_be_learned, logits.argmax(1))
+        return LabelReview(doubted, (1 - trust) * can_be_learned, logits.argmax(1))
 
     def label_text(self, target: np.ndarray) -> str:
         return self.classes[int(target)]
@@ -242,9 +244,9 @@ class SingleLabel(Output):
 
     # Answers
 
-    def answerer(self, question: Question) -> Answerer:
-        thresholds = question.thresholds_for(self.classes, np.zeros(len(self.classes)))
-        is_named = np.array([name in question.thresholds for name in self.classes])
+    def answerer(self, options: PredictOptions) -> Answerer:
+        thresholds = options.thresholds_for(self.classes, np.zeros(len(self.classes)))
+        is_named = np.array([name in options.thresholds for name in self.classes])
         unsure = "unsure"
         while unsure in self.classes:
             unsure += "?"
@@ -256,13 +258,13 @@ class SingleLabel(Output):
             if not preferred.any():
                 preferred = reached
             fields: dict[str, Any] = {}
-            for rank, index in enumerate(_top_classes(row, preferred, question.top_k), 1):
+            for rank, index in enumerate(_top_classes(row, preferred, options.top_k), 1):
                 suffix = f"_{rank}" if rank > 1 else ""
                 fields[f"label{suffix}"] = self.classes[index]
                 fields[f"confidence{suffix}"] = round(float(row[index]), 6)
             if not reached.any():
                 fields["label"] = unsure
-            if question.probabilities:
+            if options.probabilities:
                 fields["probabilities"] = named_values(self.classes, row)
             return fields
 

@@ -19,14 +19,14 @@ from finetune_app.data.labels.kind import Labels
 from finetune_app.data.labels.outputs import Columns
 from finetune_app.data.labels.spec import LabelSpec
 from finetune_app.tasks import multi_output, ridge
-from finetune_app.tasks.metrics import beats_guessing, goodness, is_error
+from finetune_app.tasks.metrics import goodness, is_error
 from finetune_app.tasks.output import (
     Answerer,
+    LabelReview,
     Output,
-    Question,
+    PredictOptions,
     Scores,
     Units,
-    Verdicts,
     Weights,
     cells_text,
 )
@@ -223,14 +223,6 @@ class Task:
             )
         return multi_output.joined_context(reports)
 
-    def judged_scores(
-        self, reduced: np.ndarray, targets: np.ndarray, groups: np.ndarray | None = None
-    ) -> Scores:
-        """The scores in their context, and whether their whole interval beats the baseline."""
-        context = self.baseline_and_intervals(reduced, targets, groups)
-        beats = beats_guessing(context, self.select, self.lower_is_better)
-        return self.scores(reduced, targets) | context | {"beats_guessing": beats}
-
     def errors(self, values: np.ndarray, targets: np.ndarray) -> np.ndarray:
         errors = np.zeros_like(values)
         for part in self.by_output(targets):
@@ -238,15 +230,19 @@ class Task:
             errors[part.rows, part.output.span] = part.output.errors(cells, part.targets)
         return errors
 
-    def verdicts(self, logits: np.ndarray, features: torch.Tensor, targets: np.ndarray) -> Verdicts:
+    def review_labels(
+        self, logits: np.ndarray, features: torch.Tensor, targets: np.ndarray
+    ) -> LabelReview:
         """Among columns, an image has its worst score, and only a doubted cell is changed."""
         if not self.has_columns:
-            return self.outputs[0].verdicts(logits, features, targets)
+            return self.outputs[0].review_labels(logits, features, targets)
         doubted = np.zeros(len(targets), bool)
         scores = np.zeros(len(targets))
         suggested = targets.copy()
         for part in self.by_output(targets, min_rows=2):
-            column = part.output.verdicts(part.cells(logits), features[part.rows], part.targets)
+            column = part.output.review_labels(
+                part.cells(logits), features[part.rows], part.targets
+            )
             doubted[part.rows] |= column.doubted
             scores[part.rows] = np.maximum(scores[part.rows], column.scores)
             cells = column.suggested[column.doubted]
@@ -254,7 +250,7 @@ class Task:
                 cells = part.output.as_outputs(cells).numpy()
             doubted_rows = np.arange(len(targets))[part.rows][column.doubted]
             suggested[doubted_rows, part.output.span] = cells
-        return Verdicts(doubted, scores, suggested)
+        return LabelReview(doubted, scores, suggested)
 
     # Metrics by name
 
@@ -328,11 +324,11 @@ class Task:
         indices = np.arange(len(probabilities))[among]
         return int(indices[probabilities[among].argmax()])
 
-    def answerer(self, question: Question) -> Answerer:
+    def answerer(self, options: PredictOptions) -> Answerer:
         if self.has_columns:
-            question.check_names(self.classes)
-            return multi_output.answerer(self.outputs, question)
-        return self.outputs[0].answerer(question)
+            options.check_names(self.classes)
+            return multi_output.answerer(self.outputs, options)
+        return self.outputs[0].answerer(options)
 
     def describe(self, row: np.ndarray) -> str:
         texts = []

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from finetune_app.core.config import TrainConfig
 from finetune_app.core.world import World
+from finetune_app.data.batches import Sampler
 from finetune_app.data.dataset import Dataset
-from finetune_app.data.sampler import Sampler
 from finetune_app.data.samples import TRAIN
 from finetune_app.engines.engine import Engine
 from finetune_app.engines.shards import Tensors

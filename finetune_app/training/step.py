@@ -17,7 +17,7 @@ import torch
 from finetune_app.core.config import TrainConfig
 from finetune_app.core.hardware import autocast, prefetched, seed_everything, to_device
 from finetune_app.core.world import World
-from finetune_app.data.sampler import DROPOUT, MIXUP, Sampler
+from finetune_app.data.batches import DROPOUT, MIXUP, Sampler
 from finetune_app.engines.engine import Engine
 from finetune_app.engines.shards import BufferBackup, local
 from finetune_app.models.network import Cut

@@ -16,7 +16,7 @@ from finetune_app.core.cache import Cache, Column, key_of
 from finetune_app.core.config import AugmentConfig
 from finetune_app.core.hardware import autocast, cache_bytes, to_device, to_device_early
 from finetune_app.core.world import World
-from finetune_app.data.augment import Augmenter
+from finetune_app.data.batches import Augmenter
 from finetune_app.data.dataset import Dataset
 from finetune_app.data.samples import TRAIN, VALIDATION
 from finetune_app.engines.engine import Engine

@@ -33,7 +33,7 @@ def rank_environments(size):
 def _serve(environment, folder, pipe, prepare):
     import torch
 
-    from finetune_app.core.launch import join_world
+    from finetune_app.core.world import join_world
 
     os.environ.update(environment)
     os.chdir(folder)

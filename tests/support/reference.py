@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from finetune_app.data.sampler import MIXUP
+from finetune_app.data.batches import MIXUP
 from finetune_app.training.trunk_cache import ImageViews
 from support.runs import prepared
 

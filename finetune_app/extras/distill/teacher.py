@@ -29,7 +29,7 @@ from finetune_app.core.deadline import (
 from finetune_app.core.errors import UserError, listing
 from finetune_app.core.files import read_record
 from finetune_app.core.world import World
-from finetune_app.data.augment import Augmenter
+from finetune_app.data.batches import Augmenter
 from finetune_app.data.dataset import Dataset
 from finetune_app.data.fingerprint import hexdigest
 from finetune_app.data.images.dicom import READS_DICOM

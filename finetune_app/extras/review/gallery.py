@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from finetune_app.data.augment import Augmenter
+from finetune_app.data.batches import Augmenter
 from finetune_app.data.dataset import Dataset
 from finetune_app.data.samples import TEST, TRAIN, VALIDATION
 from finetune_app.extras.review.heat import heat_picture

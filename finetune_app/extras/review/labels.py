@@ -46,7 +46,7 @@ def with_frozen_logits(task: Task, dataset: Dataset, rows: Predictions) -> Predi
 
 def find_suspects(task: Task, dataset: Dataset, rows: Predictions, path: Path) -> dict[str, Any]:
     """Write suspects.csv, and return its first rows with their thumbnails for the report."""
-    verdicts = task.verdicts(rows.logits, rows.features, rows.targets)
+    review = task.review_labels(rows.logits, rows.features, rows.targets)
     originals = _rows_of_originals(dataset, rows)
     split_of = np.zeros(len(dataset.source), int)
     for code, split in enumerate(SPLITS):
@@ -58,18 +58,18 @@ def find_suspects(task: Task, dataset: Dataset, rows: Predictions, path: Path) -
             "path": dataset.name(index),
             "split": SPLITS[split_of[index]],
             "label": task.label_text(rows.targets[row]),
-            "suggested": task.label_text(verdicts.suggested[row]),
-            "score": round(float(verdicts.scores[row]), 6),
+            "suggested": task.label_text(review.suggested[row]),
+            "score": round(float(review.scores[row]), 6),
             "duplicate_of": dataset.name(rows.indices[originals[row]]) if row in originals else "",
         }
 
     def with_thumbnail(row: int) -> dict[str, Any]:
         return describe(row) | {"thumbnail": thumbnail(dataset.original(rows.indices[row]))}
 
-    ranked = np.argsort(-verdicts.scores, kind="stable").tolist()
-    listed = [row for row in ranked if verdicts.doubted[row] or row in originals]
+    ranked = np.argsort(-review.scores, kind="stable").tolist()
+    listed = [row for row in ranked if review.doubted[row] or row in originals]
     write_suspects(path, [describe(row) for row in listed])
-    doubted = [row for row in ranked if verdicts.doubted[row]]
+    doubted = [row for row in ranked if review.doubted[row]]
     pairs = list(originals.items())[:_DUPLICATES_SHOWN]
     return {
         "checked": len(rows),

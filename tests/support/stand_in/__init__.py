@@ -52,11 +52,11 @@ def install():
     torch.ops.load_library(build())
     torch.utils.rename_privateuse1_backend(NAME)
 
-    from finetune_app.core import hardware, launch
+    from finetune_app.core import hardware, world
     from support.stand_in import group, kernels, timeline
 
     torch._register_device_module(NAME, timeline.DeviceModule)
     timeline.replace_native_streams()
     kernels.register()
     group.register()
-    launch._device_of_rank = hardware.inference_device = lambda *_: torch.device(NAME, 0)
+    world._device_of_rank = hardware.inference_device = lambda *_: torch.device(NAME, 0)

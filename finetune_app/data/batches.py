@@ -1,7 +1,8 @@
-"""Augment whole batches on the device, without waiting for it.
+"""What each step trains on: which images, and how they are augmented.
 
-An image's augmentation is a function of the seed, the view's number and the image's position, so
-it is the same in any batch, on any rank and after a resume.
+A batch is a function of the seed and the step. An image's augmentation is a function of the seed,
+the view's number and the image's position, so it is the same in any batch, on any rank and after a
+resume. Whole batches are augmented on the device, without waiting for it.
 """
 
 import math
@@ -13,7 +14,12 @@ from torch.nn import functional
 from finetune_app.core.config import AugmentConfig
 from finetune_app.core.hardware import to_device
 from finetune_app.data.images.preprocessing import Preprocessing
-from finetune_app.data.sampler import VIEWS
+
+# Independent random streams under one seed.
+ORDER = 0
+VIEWS = 1
+MIXUP = 2
+DROPOUT = 3
 
 _DRAWS_PER_IMAGE = 9
 # A CPU takes a few images at a time through all steps, which is over twice as fast.
@@ -24,6 +30,35 @@ _AFFINE = slice(0, 6)  # where x, y and 1 of the input lead in the window, each 
 _BRIGHTNESS = 6
 _CONTRAST = 7
 _WINDOW = 8  # counted through all windows of the batch
+
+
+class Sampler:
+    """Deals batches of positions in the training split, in a new random order each epoch."""
+
+    def __init__(self, count: int, batch_size: int, seed: int) -> None:
+        self.batch_size = min(batch_size, count)
+        self.steps_per_epoch = math.ceil(count / self.batch_size)
+        self._count = count
+        self._seed = seed
+        # The order of the epoch that was asked for last.
+        self._epoch = -1
+        self._order = np.arange(0)
+
+    def batch(self, step: int) -> np.ndarray:
+        """An epoch's last batch is filled from its first, as a small one would upset BatchNorm."""
+        epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
+        if epoch != self._epoch:
+            self._order = self._shuffled(epoch)
+            self._epoch = epoch
+        start = step_in_epoch * self.batch_size
+        return self._order.take(range(start, start + self.batch_size), mode="wrap")
+
+    def drawn_in(self, steps: int) -> np.ndarray:
+        """The positions that the first steps train on, up to one epoch."""
+        return self._shuffled(0)[: steps * self.batch_size]
+
+    def _shuffled(self, epoch: int) -> np.ndarray:
+        return np.random.default_rng([self._seed, ORDER, epoch]).permutation(self._count)
 
 
 class Augmenter:
