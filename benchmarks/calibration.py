@@ -35,7 +35,7 @@ def measure(task, logits, targets):
 for run in map(Path, sys.argv[1:]):
     predictor = Predictor.open(run, trust_code=False, batch_size=32, precision="fp32")
     task, test = predictor.task, logits_and_targets(run, predictor, "test")
-    task.scale[:] = 1
+    task.scale = np.ones_like(task.scale)
     before = measure(task, *test)
     fitted = task.calibrate(*logits_and_targets(run, predictor, "validation"))
     print(

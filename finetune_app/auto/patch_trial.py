@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from finetune_app.auto.candidate import Sample, area, patch_side
-from finetune_app.auto.context import Choice, SearchContext
+from finetune_app.auto.context import PRETRAINED_SIZE, Choice, SearchContext
 from finetune_app.core.deadline import (
     PATCH_EXTRA_IMAGES,
     PATCH_FITS_TO_REPORT,
@@ -18,7 +18,7 @@ from finetune_app.core.deadline import (
     PATCH_TRIAL_SHARE,
 )
 from finetune_app.core.errors import UserError
-from finetune_app.core.hardware import autocast, cores_per_rank
+from finetune_app.core.hardware import autocast, decoding_threads
 from finetune_app.data.images.choose_preprocessing import typical_size
 from finetune_app.models.backbone import Backbone
 from finetune_app.models.build import new_backbone, resolve_head_type
@@ -49,7 +49,7 @@ _TO_BEAT_FOR_COUNTS = 1.1
 _MAX_OUTPUTS = 24  # more than this name things, and not kinds of defect
 _TRIAL_EFFORT = 0.2  # of a full fit
 _TRIAL_FOLDS = 3
-_PRETRAINED_PIXELS = 224**2
+_PRETRAINED_PIXELS = PRETRAINED_SIZE**2
 _LARGE_PIXELS = 320**2
 _MIN_PIXELS = _PRETRAINED_PIXELS / 4
 # Images are left out before the others shrink below so many pixels, down to so many images.
@@ -227,7 +227,7 @@ def _trial_error(context: SearchContext, backbone: Backbone) -> float:
     device = context.world.device
     image_size = backbone.preprocessing.image_size
     view = replace(context.leader.sample.preprocessing, image_size=image_size, windows=1)
-    threads = context.config.data.workers or cores_per_rank(context.world)
+    threads = decoding_threads(context.config.data.workers, context.world)
     sample = Sample(context.source, view, threads)
     sample.grow_to(len(context.leader.errors))
     targets, groups = sample.labels(sample.count)

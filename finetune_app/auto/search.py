@@ -32,7 +32,7 @@ from finetune_app.core.deadline import (
     Workload,
 )
 from finetune_app.core.errors import UserError, first_line, listing
-from finetune_app.core.hardware import cores_per_rank
+from finetune_app.core.hardware import decoding_threads
 from finetune_app.core.world import World
 from finetune_app.data.dataset import decodes_lazily
 from finetune_app.data.images.choose_preprocessing import choose_preprocessing
@@ -365,7 +365,7 @@ class Search:
             max_size = max(PRETRAINED_SIZE, self._sizes[0], image_side)
             self._sizes = [size for size in self._sizes if size <= max_size]
             preprocessing = replace(preprocessing, image_size=self._sizes[-1])
-        threads = self._config.data.workers or cores_per_rank(self._world)
+        threads = decoding_threads(self._config.data.workers, self._world)
         self._sample = Sample(source, preprocessing, threads)
         self._sample.grow_to(FIRST_IMAGES)
         self._count = self._sample.count

@@ -24,7 +24,7 @@ from finetune_app.data.samples import TEST, TRAIN, VALIDATION
 from finetune_app.models.network import Cut
 from finetune_app.tasks.predictions import scores
 from finetune_app.training.evaluator import SplitInputs
-from finetune_app.training.head_fit import MAX_FIT_IMAGES
+from finetune_app.training.head_fit import MAX_FIT_IMAGES, sample_positions
 from finetune_app.training.parts import PhaseParts, restoring_weights
 from finetune_app.training.phases import Phase
 from finetune_app.training.schedule import Progress, Schedule, TrunkPlan
@@ -90,8 +90,7 @@ class Trials:
         inputs = phase_inputs(plans[begun:], parts.trunk_planner, parts.trunk)
         record = schedule.open_record(phase, self.progress.step)
         progress = replace(self.progress, phases=[*self.progress.phases, record])
-        shuffled = np.random.default_rng(0).permutation(len(parts.dataset.splits[VALIDATION]))
-        positions = np.sort(shuffled[:_IMAGES_SCORED])
+        positions = sample_positions(len(parts.dataset.splits[VALIDATION]), _IMAGES_SCORED)
 
         with self._trial(phase, inputs, progress) as take_step:
             if schedule.phases[begun - 1].solves:

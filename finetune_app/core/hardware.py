@@ -83,6 +83,11 @@ def cores_per_rank(world: World) -> int:
     return max(1, int(joblib.cpu_count()) // world.local_size)
 
 
+def decoding_threads(workers: int | None, world: World) -> int:
+    """What `data.workers` comes to on this rank."""
+    return workers or cores_per_rank(world)
+
+
 def tune_gpu() -> None:
     torch.backends.cudnn.benchmark = True  # all batches but a split's last have one shape
     # Mixed precision has no use for TF32, and whatever runs in fp32 needs all of its digits.

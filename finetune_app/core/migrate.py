@@ -62,8 +62,8 @@ def read_configs(folder: RunFolder, request: Config | None = None) -> StoredConf
     if folder.request.exists():
         stored_request = _read_config(folder.request, folder)
     if folder.dataset.exists():
-        began_in_format = read_record(folder.dataset)["format_version"]  # a resume keeps this file
-        if request and began_in_format < 4:
+        # A resume keeps this file, so it has the format that the run began in.
+        if request and read_record(folder.dataset)["format_version"] < 4:
             stored_request = _with_defaults_as_in(request, stored_request)
         if not folder.relations.exists():  # it was split before this key
             plan = plan.with_values({"data.group_look_alikes": False})

@@ -285,7 +285,8 @@ class Seen:
         self, marks: np.ndarray, sketches: np.ndarray | None
     ) -> tuple[np.ndarray, np.ndarray]:
         """For each image, whether it or a copy of it was learned, and whether one had a label."""
-        signatures = None if sketches is None else _signatures(sketches)
+        # Most runs have no earlier model, and so nothing to compare signatures with.
+        signatures = None if sketches is None or not len(self) else _signatures(sketches)
         rows = self._find_rows(marks, signatures)
         is_learned, is_labelled = self._roles_by_row
         return is_learned[rows], is_labelled[rows]

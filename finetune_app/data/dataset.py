@@ -9,7 +9,7 @@ from PIL import Image
 from finetune_app.core.cache import Cache
 from finetune_app.core.config import Config
 from finetune_app.core.errors import UserError, listing
-from finetune_app.core.hardware import cores_per_rank
+from finetune_app.core.hardware import decoding_threads
 from finetune_app.core.world import World
 from finetune_app.data import findings
 from finetune_app.data.copies import Seen
@@ -213,7 +213,7 @@ def load_dataset(
         source = pooled(source)
 
     # Check the images.
-    threads = data.workers or cores_per_rank(world)
+    threads = decoding_threads(data.workers, world)
     images = ImageStore(source, preprocessing, data, threads, embedder)
     checks = None
     if is_lazy:

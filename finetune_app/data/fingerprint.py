@@ -2,11 +2,12 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Iterable
 
 import numpy as np
 
+from finetune_app.core.hardware import cores_per_rank
+from finetune_app.core.world import World
 from finetune_app.data.samples import MAX_IMAGES, VALIDATION, Source
 from finetune_app.data.split import FOLD, Splits
 from finetune_app.data.store import Checks, content_digest
@@ -146,7 +147,7 @@ def _changed_images(before: Fingerprint, source: Source, unused_count: int) -> l
     """`unused_count` images were there all along, and are in no fingerprint."""
     index_of = {source.name(index): index for index in range(len(source))}
     kept = {name: index for name, index in index_of.items() if name in before}
-    digests = source.survey(list(kept.values()), content_digest, os.cpu_count() or 1)
+    digests = source.survey(list(kept.values()), content_digest, cores_per_rank(World()))
     now = {}
     for name, index in kept.items():
         now[name] = [before[name][_SPLIT], source.label(index), _as_hex(digests.get(index, 0))]

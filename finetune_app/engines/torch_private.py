@@ -1,4 +1,4 @@
-"""Every use that the engines make of torch's private names.
+"""Every use that the engines make of the private names of FSDP, DDP and the compiler.
 
 They are kept together so that a new torch means reviewing one file. If a name has gone, each
 entry point raises, because a repair that is skipped would train wrong weights in silence.

@@ -42,6 +42,11 @@ class Layout:
     blocks: list[str]  # the repeated parts of the stages, such as `layer1.0`
 
 
+def parameter_sizes(stages: Sequence[Stage]) -> dict[str, int]:
+    """The elements of every parameter, by its name."""
+    return {name: size for stage in stages for name, size in stage.parameters.items()}
+
+
 def find_layout(
     model: nn.Module,
     calls: Sequence[str],

@@ -18,6 +18,7 @@ from finetune_app.data.samples import TRAIN, VALIDATION
 from finetune_app.data.split import FOLD
 from finetune_app.engines.engine import Engine
 from finetune_app.models.backbone import Backbone, load_start
+from finetune_app.models.stages import parameter_sizes
 from finetune_app.run.plan import Launch, Plan, build_schedule, laid_out
 from finetune_app.tracking.console import ConsoleSink, FoldConsoleSink
 from finetune_app.tracking.recorder import Recorder, Sink
@@ -59,7 +60,7 @@ def set_up(plan: Plan, folder: RunFolder, launch: Launch) -> Setup:
 
     backbone = load_start(folder.start, config.model)
     schedule = laid_out(build_schedule(config, backbone, launch.strategy), plan)
-    hardware.tune_allocator(sum(sum(stage.parameters.values()) for stage in schedule.stages))
+    hardware.tune_allocator(sum(parameter_sizes(schedule.stages).values()))
     shorter_side = min(plan.dataset.preprocessing.input_size)
     precision = hardware.choose_precision(config.precision, world, shorter_side)
     engine = Engine(backbone.module, backbone.layout, launch.strategy, config, world, precision)

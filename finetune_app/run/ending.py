@@ -125,7 +125,7 @@ def _summarize(trainer: Trainer, engine_name: str) -> dict[str, Any]:
         "precision": parts.precision,
         "steps": progress.step,
         "steps_left": trainer.schedule.steps_left(progress),
-        "seconds": sum(phase.seconds for phase in progress.phases),
+        "seconds": progress.seconds,
         "out_of_time": trainer.time_is_up,
         "searched": trainer.config.thaw.planner == "auto",
         "classes": list(dataset.classes),

@@ -220,7 +220,7 @@ class CrossValidation:
                 "test": None,
                 "step": best.step,
                 "steps": progress.step,
-                "seconds": sum(phase.seconds for phase in progress.phases),
+                "seconds": progress.seconds,
                 "unplanned_seconds": time.perf_counter() - started,
                 "is_fitted_head": best.is_only_a_fitted_head,
                 "is_shortened": is_revised or was_stopped,

@@ -20,7 +20,7 @@ from finetune_app.run.plan import Plan
 from finetune_app.tasks.predictions import Predictions, calibrate
 from finetune_app.tasks.registry import stored_task
 from finetune_app.tasks.task import Task
-from finetune_app.training.head_fit import positions_to_fit
+from finetune_app.training.head_fit import sample_positions
 from finetune_app.training.schedule import Best
 from finetune_app.training.trainer import Trainer
 
@@ -116,7 +116,7 @@ class ModelWriter:
         if not has_met_all:
             positions = np.unique(parts.sampler.drawn_in(steps))
             if self._fits_head or refitted:
-                positions = np.union1d(positions, positions_to_fit(len(learned)))
+                positions = np.union1d(positions, sample_positions(len(learned)))
             learned = learned[positions]
         splits = self._plan.dataset.splits
         if refitted:

@@ -16,6 +16,7 @@ from finetune_app.engines.gathering import keeps_frozen
 from finetune_app.engines.strategy import choose_strategy, choose_units, small_batch_warnings
 from finetune_app.models.backbone import Backbone
 from finetune_app.models.probe import updatable_norms
+from finetune_app.models.stages import parameter_sizes
 from finetune_app.run.plan import (
     Launch,
     Plan,
@@ -147,11 +148,6 @@ def _open_choices(request: Config) -> list[str]:
     return choices
 
 
-def _parameter_counts(backbone: Backbone) -> dict[str, int]:
-    stages = backbone.layout.stages
-    return {name: count for stage in stages for name, count in stage.parameters.items()}
-
-
 def _show_stages(backbone: Backbone) -> None:
     rows = [
         [stage.name, f"{sum(stage.parameters.values()):,}", ", ".join(stage.modules)]
@@ -163,7 +159,7 @@ def _show_stages(backbone: Backbone) -> None:
 def _show_units(config: Config, backbone: Backbone) -> None:
     layout = backbone.layout
     units = choose_units(backbone.module, layout.stages, layout.blocks, config.wrap)
-    units["(root)"] = sum(_parameter_counts(backbone).values()) - sum(units.values())
+    units["(root)"] = sum(parameter_sizes(backbone.layout.stages).values()) - sum(units.values())
     terminal.say(f"FSDP units under wrap={config.wrap.policy}:")
     terminal.show_table(["Unit", "Parameters"], [[name, f"{n:,}"] for name, n in units.items()])
 
@@ -176,7 +172,7 @@ def _show_phases(
     trunk_planner = TrunkPlanner(plan.config, plan.dataset, cuts, gpu)
     trunk_plans = trunk_planner.plans(schedule)
     images_per_pass = plan.sampler.batch_size / launch.ranks / plan.config.train.accumulate
-    total = sum(_parameter_counts(backbone).values())
+    total = sum(parameter_sizes(backbone.layout.stages).values())
 
     for phase, span, trunk in zip(schedule.phases, schedule.spans(), trunk_plans, strict=True):
         length = f"{len(span)} steps ({len(span) / schedule.steps_per_epoch:.3g} epochs)"
@@ -225,7 +221,7 @@ def _activation_bytes(config: Config, backbone: Backbone, frozen_stages: int) ->
 def _memory(
     config: Config, backbone: Backbone, phase: Phase, launch: Launch, activations: float
 ) -> _Memory:
-    counts = _parameter_counts(backbone)
+    counts = parameter_sizes(backbone.layout.stages)
     total = sum(counts.values())
     trainable = sum(counts[name] for name in phase.trainable)
     frozen = total - trainable

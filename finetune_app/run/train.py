@@ -169,7 +169,7 @@ def _finish(
 
     if out_of_fold:
         summary, novelty = results.score_with_folds(best, out_of_fold, setup, folder)
-        summary["seconds"] += sum(phase.seconds for phase in trainer.progress.phases)
+        summary["seconds"] += trainer.progress.seconds
     else:
         summary, novelty = results.score_with_validation(best, refit, setup, folder)
     if refit:

@@ -6,7 +6,6 @@ import numpy as np
 
 from finetune_app.core.errors import TrainingError
 from finetune_app.data.samples import TEST, TRAIN, VALIDATION
-from finetune_app.models.network import Cut
 from finetune_app.tasks.predictions import Predictions
 from finetune_app.training.evaluator import SplitInputs
 from finetune_app.training.head_fit import fit_head
@@ -88,10 +87,9 @@ class BestModel:
         sizes = {name: len(members) for name, members in self.dataset.assigned.items()}
         # No plan counts the test split. With few labels it may be the largest, and still small.
         has_room = sizes[split] <= max(sizes[TRAIN], sizes[VALIDATION], _ALWAYS_CACHED_IMAGES)
-        cached_stages = phase.trunk.cached_stages if phase.trunk and has_room else 0
-        cut = self._parts.trunk_planner.cuts.deepest(cached_stages)
+        cut = self._parts.trunk_planner.cut(phase.trunk) if phase.trunk and has_room else None
         trunk = self._parts.trunk
-        if isinstance(cut, Cut):
+        if cut:
             read = trunk.reader(cut, split, view=0 if split == TRAIN else None)
             if read:
                 return SplitInputs(split, read, cut)

@@ -110,7 +110,7 @@ class TrainingEvents:
             phase=len(phases) - 1,
             epoch=epoch,
             **figures,
-            seconds=sum(record.seconds for record in phases),
+            seconds=self._progress.seconds,
             moved=moved,
         )
 

@@ -54,7 +54,7 @@ def fit_head(
     return _fit_linear(evaluator, backbone.probe.head[-1], splits, first_features)
 
 
-def positions_to_fit(count: int, limit: int = MAX_FIT_IMAGES) -> np.ndarray:
+def sample_positions(count: int, limit: int = MAX_FIT_IMAGES) -> np.ndarray:
     return np.sort(np.random.default_rng(0).permutation(count)[:limit])
 
 
@@ -96,7 +96,7 @@ def _fit_linear(
     splits: Sequence[SplitInputs],
     first_features: Predictions | None,
 ) -> FittedHead:
-    positions = [positions_to_fit(len(evaluator.dataset.splits[s.split])) for s in splits]
+    positions = [sample_positions(len(evaluator.dataset.splits[s.split])) for s in splits]
     if first_features is None:
         first_features = evaluator.features(splits[0], positions[0], layer)
     rows = first_features
@@ -132,7 +132,7 @@ def _use_own_fit(
     indices = []
     for inputs in splits:
         members = dataset.splits[inputs.split]
-        positions = positions_to_fit(len(members), round(share * len(members)))
+        positions = sample_positions(len(members), round(share * len(members)))
         indices.append(members[positions])
         engine.prepare(inputs.cut, training=False)
         for start in range(0, len(positions), evaluator.batch_size):

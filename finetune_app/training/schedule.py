@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from finetune_app.core.config import PhaseConfig, ThawConfig
-from finetune_app.models.stages import Stage
+from finetune_app.models.stages import Stage, parameter_sizes
 from finetune_app.training.phases import Phase, describe, resolve_phases
 
 # The defaults of torch's OneCycleLR.
@@ -98,6 +98,11 @@ class Progress:
     steps_at_this_scale: int = 0
 
     @property
+    def seconds(self) -> float:
+        """Spent in all phases so far."""
+        return sum(phase.seconds for phase in self.phases)
+
+    @property
     def last_gain(self) -> float:
         """The share by which the last phase cut the lowest loss that an earlier one ended on."""
         losses = []
@@ -152,7 +157,7 @@ class Schedule:
         return replace(self, phase_configs=[*self.phase_configs[:kept], *following])
 
     def open_record(self, phase: Phase, step: int) -> PhaseRecord:
-        sizes = {name: size for stage in self.stages for name, size in stage.parameters.items()}
+        sizes = parameter_sizes(self.stages)
         trainable_parameters = sum(sizes[name] for name in phase.trainable)
         stages = describe(phase.trainable, self.stages)
         return PhaseRecord(phase.name, step, stages, trainable_parameters)

@@ -13,7 +13,7 @@ from PIL import Image
 
 from finetune_app.core.config import Config
 from finetune_app.core.errors import UserError
-from finetune_app.core.hardware import cores_per_rank
+from finetune_app.core.hardware import decoding_threads
 from finetune_app.core.world import World
 from finetune_app.data.images import levels
 from finetune_app.data.images.decode import SIDEWAYS, decode, size_of, upright_size
@@ -133,7 +133,7 @@ def typical_size(source: Source, config: Config) -> tuple[int, int]:
 def _survey(
     source: Source, indices: list[int], measure: Callable[[Any], Any], config: Config, world: World
 ) -> dict[int, Any]:
-    threads = config.data.workers or cores_per_rank(world)
+    threads = decoding_threads(config.data.workers, world)
     return world.on_main(lambda: source.survey(indices, measure, threads))
 
 

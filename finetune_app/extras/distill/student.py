@@ -14,7 +14,7 @@ from finetune_app.core.cache import Cache
 from finetune_app.core.config import AugmentConfig, Config, DataConfig
 from finetune_app.core.deadline import Deadline
 from finetune_app.core.errors import listing
-from finetune_app.core.hardware import cores_per_rank
+from finetune_app.core.hardware import decoding_threads
 from finetune_app.core.world import World
 from finetune_app.data.copies import find_copies
 from finetune_app.data.dataset import Dataset
@@ -127,7 +127,7 @@ def prepare_distillation(
             decisions.append(_how_many(len(rows), len(unlabelled)))
 
     joint = joint_source(dataset.source, unlabelled, rows)
-    threads = config.data.workers or cores_per_rank(world)
+    threads = decoding_threads(config.data.workers, world)
     images = ImageStore(joint, dataset.preprocessing, config.data, threads)
     checks = images.decode_all(cache, images.plan_storage(cache))
     added = np.arange(0)

@@ -133,7 +133,7 @@ def untrained(config: Config, inputs: Sequence[Path], batch_size: int, precision
     Its bands and its range of values are those that training would choose for the inputs.
     """
     task = new_task("single_label", ["0", "1"])
-    task.scale[:] = 0
+    task.scale = np.zeros_like(task.scale)
     sources = [list_images(path) for path in inputs if path.suffix.lower() != ".npz"]
     images = unlabelled_source(
         [str(source.path(index)) for source in sources for index in range(len(source))]
