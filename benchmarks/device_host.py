@@ -22,13 +22,11 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from support import stand_in
 from support.stand_in import kernels
 
-from finetune_app.auto.candidate import Sample
 from finetune_app.auto.search import Search, search_model
 from finetune_app.cli.compose import compose
 from finetune_app.core.deadline import Deadline
 from finetune_app.core.hardware import peak_memory_bytes
 from finetune_app.core.world import World, join_world
-from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.run.plan import open_labelled_source
 from finetune_app.run.train import run_training
 from finetune_app.training.step import TrainStep
@@ -96,17 +94,14 @@ def steps(data: list[str], world: World) -> None:
 
 
 def search(data: list[str], world: World) -> None:
-    """Beside a sample that has grown to its limit, as when the candidates stay close."""
     config = compose([*data, "model=auto", f"search.models=[{SEARCHED}]", "data.image_size=448"])
     source = open_labelled_source(config, world)
-    sample = Sample(source, Preprocessing(448), threads=1)
-    sample.grow_to(len(source))
 
-    with mock.patch.multiple(Search, _may_win=lambda *_: True, _double_the_sample=lambda _: False):
+    with mock.patch.multiple(Search, _is_affordable=lambda *_: True, _double_the_sample=lambda _: False):
         result = search_model(config, config, source, Deadline(None, time.time()), "fp32", world)
     candidates = result.decisions[0].evidence
     peak = peak_memory_bytes(torch.device("cpu")) / 1e9
-    print(f"{len(candidates)} candidates and {sample.count:,} images: {peak:.2f} GB")
+    print(f"{len(candidates)} candidates: {peak:.2f} GB")
 
 
 def main() -> None:

@@ -18,6 +18,7 @@ from support.runs import Run, assert_same_weights
 from support.wandb_server import offline_records, offline_rows
 
 from finetune_app import load_model, predict
+from finetune_app.auto.search import SearchResult
 from finetune_app.core.config import PhaseConfig, ThawConfig
 from finetune_app.core.errors import UserError
 from finetune_app.data.split import deal
@@ -168,7 +169,7 @@ def test_a_fold_may_hold_the_only_other_value(runs):
 def _search(_request, _config, source, *_):
     """Notes which images it may read."""
     evidence = [{"path": source.name(i)} for i in np.flatnonzero(source.splits == 0)]
-    return {"data.image_size": 24}, [Decision("Which model?", "24", "", evidence)], []
+    return SearchResult({"data.image_size": 24}, [Decision("Which model?", "24", "", evidence)], [])
 
 
 def _stopping_before(fold):

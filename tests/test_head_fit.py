@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 import torch
-from sklearn.linear_model import Ridge
+from sklearn.linear_model import Ridge, RidgeClassifierCV
+from sklearn.metrics import r2_score
 from test_tasks import make
 
 from finetune_app.core.errors import TrainingError
 from finetune_app.tasks import ridge as ours
+from finetune_app.tasks.clusters import clusters_of
 
 TASKS = ["single_label", "multi_label", "regression"]
 
@@ -123,7 +125,7 @@ def test_few_images_with_many_dead_features_can_be_fitted(seed):
 
 
 def test_features_of_any_width_are_scored_on_the_same_rows(monkeypatch):
-    monkeypatch.setattr("finetune_app.tasks.ridge._CELLS_AT_ONCE", 400)
+    monkeypatch.setattr("finetune_app.tasks.ridge_solver._CELLS_AT_ONCE", 400)
     torch.manual_seed(0)
     wanted, features = torch.randn(300, 2), torch.randn(300, 40)
     narrow, wide = (
@@ -131,3 +133,68 @@ def test_features_of_any_width_are_scored_on_the_same_rows(monkeypatch):
         for own in (features[:, :2], features)
     )
     assert narrow.tolist() == wide.tolist()
+
+
+def _shots(random, specimens, width=200):
+    """Eight shots of each specimen. Its own marks dwarf the faint sign of its class."""
+    labels = np.arange(specimens) % 2
+    features = random.normal(size=(specimens, width))
+    features[:, :60] += 0.4 * labels[:, None]
+    shots = features.repeat(8, 0) + 0.3 * random.normal(size=(8 * specimens, width))
+    return torch.tensor(shots).float(), labels.repeat(8)
+
+
+def test_shots_of_one_specimen_share_a_cluster_and_groups_stay_whole():
+    features, targets = _shots(np.random.default_rng(0), 60)
+    clusters = clusters_of(ours.standardised(features)[0], targets, None).reshape(60, 8)
+    assert (clusters == clusters[:, :1]).all(1).mean() > 0.7
+    groups = np.random.default_rng(1).integers(100, size=480)
+    clusters = clusters_of(ours.standardised(features)[0], targets, groups)
+    assert len(set(zip(groups, clusters, strict=True))) == len(set(groups))
+    assert len(set(clusters)) < len(set(groups))
+
+
+def test_unmarked_shots_do_not_lower_the_penalty_as_leaving_one_out_would():
+    random = np.random.default_rng(0)
+    features, targets = _shots(random, 60)
+    new_features, new_targets = _shots(random, 400)
+    task, _ = make("single_label", targets, "ab")
+    weight, bias, evidence = task.fit_head(features, targets)
+    accuracy = ((new_features @ weight.T + bias).argmax(1).numpy() == new_targets).mean()
+    inputs, mean, divisors = ours.standardised(features)
+    one_out = RidgeClassifierCV([100, 10, 1, 0.1, 0.01, 0.001]).fit(inputs, targets)
+    assert evidence["regularisation"] > one_out.alpha_
+    assert accuracy > one_out.score((new_features - mean) / divisors, new_targets)
+
+
+@pytest.mark.parametrize("noise", [0.01, 3.0])
+def test_a_validation_split_chooses_the_penalty_that_is_best_on_it(noise):
+    random = np.random.default_rng(0)
+    features = torch.tensor(random.normal(size=(300, 20))).float()
+    targets = (features[:, :5].sum(1, True)).numpy()
+    validation = ours.Validation(features[200:] + noise * torch.randn(100, 20), targets[200:])
+    task, _ = make("regression", targets[:200], "a")
+    evidence = task.fit_head(features[:200], targets[:200], None, validation)[2]
+
+    inputs, mean, divisors = ours.standardised(features[:200])
+    held_out = ((validation.features - mean) / divisors).numpy()
+
+    def score(penalty):
+        return Ridge(penalty).fit(inputs.numpy(), targets[:200]).score(held_out, targets[200:])
+
+    best = max(map(score, (100, 30, 10, 3, 1, 0.3, 0.1, 0.03, 0.01, 0.001)))
+    assert score(evidence["regularisation"]) == pytest.approx(best, abs=1e-5)
+
+
+def test_many_columns_with_a_few_gaps_each_share_one_fit_that_is_nearly_their_own():
+    random = np.random.default_rng(0)
+    features = torch.tensor(random.normal(size=(2000, 10))).float()
+    whole = features.numpy() @ random.normal(size=(10, 40)).astype(np.float32) + 5
+    targets = np.where(random.random(whole.shape) < 0.1, np.nan, whole)
+    task, _ = make("regression", targets, [f"column {n}" for n in range(40)])
+    weight, bias, _ = task.fit_head(features, targets)
+    fitted = task.values((features @ weight.T + bias).numpy())
+    assert r2_score(whole, fitted, multioutput="raw_values").min() > 0.995
+    assert task.seconds_to_fit(targets, 10) == task.seconds_to_fit(whole, 10)
+    sparse = np.where(random.random(whole.shape) < 0.5, np.nan, whole)
+    assert task.seconds_to_fit(sparse, 10) > 20 * task.seconds_to_fit(whole, 10)

@@ -1,7 +1,6 @@
 """The search for a backbone and a size, and `+experiment=auto` from photos to its report."""
 
 import json
-import time
 
 import numpy as np
 import pytest
@@ -10,15 +9,16 @@ import yaml
 from PIL import Image
 from support.datasets import load_folder
 from support.photos import make_photos
-from support.runs import Run, assert_same_weights
+from support.runs import Run, assert_same_weights, do_nothing
 
 from finetune_app import evaluate, load_model
 from finetune_app.auto.candidate import Candidate
-from finetune_app.auto.context import Choice, Costs
+from finetune_app.auto.context import Choice
 from finetune_app.auto.rules import RULES
-from finetune_app.core.deadline import Deadline, ImageSeconds, Workload
+from finetune_app.core.deadline import ImageSeconds
 from finetune_app.core.errors import UserError
 from finetune_app.training.planner import Decision
+from finetune_app.training.trunk_cache import TrunkCache
 
 AUTO_MODEL = (
     "model=auto",
@@ -112,52 +112,117 @@ def test_left_and_right_get_a_grid_head_and_no_mirrors(runs, place_matters):
     assert run.summary["validation"]["accuracy"] > 0.9
 
 
-@pytest.mark.parametrize(("steps", "expected"), [(10, "grid"), (100, "depths")])
-def test_a_long_thaw_does_without_a_grid_head_that_gains_little(runs, steps, expected):
-    def measure(candidate, _task, count):
-        errors = {"pooled": 0.6, "depths": 0.5, "grid": 0.4}
-        candidate._errors = {kind: np.full(count, error) for kind, error in errors.items()}
-
-    patches = [
-        (MEASURE, measure),
-        (THAW_STEPS, lambda *_: steps),
-    ]
-    run = runs.train("run", *SEARCH, HEAD, "thaw=auto", "run.max_steps=1", patches=patches)
-    assert plan_of(run)["model"]["head_type"] == expected
-
-
 @pytest.mark.parametrize("words", [SEARCH, ("thaw=auto", "search.image_sizes=[16,32]")])
 def test_a_budget_that_cannot_do_is_refused_with_one_that_would(runs, words):
     with pytest.raises(UserError, match=r"too short.*run.minutes=[\d.]+ would do"):
         runs.train("run", *words, HEAD, "run.minutes=0.001")
 
 
-def test_a_quicker_candidate_is_tried_past_the_deadline_before_a_run_is_refused(runs):
+def as_if(measured):
+    """Patches under which each (name, size) has this mean error, and these seconds per image."""
+
+    def measure(candidate, _task):
+        key = candidate.name, candidate.size
+        noise = np.random.default_rng(list(measured).index(key)).normal(0, 0.3, 96)
+        errors = measured[key][0] + noise - noise.mean()
+        candidate._errors = dict.fromkeys(("pooled", "depths", "grid"), errors)
+
     def image_seconds(candidate):
-        return ImageSeconds(1, 1).times(60 if candidate.name == "test_vit" else 0.001)
+        return ImageSeconds(1, 1).times(measured[candidate.name, candidate.size][1])
 
-    def expected_error(_costs, candidate):  # the slow one is by far the better
-        return 0.001 if candidate.name == "test_vit" else 0.5
-
-    patches = [
-        ("finetune_app.auto.context.Costs.expected_error", expected_error),
+    return [
+        (MEASURE, measure),
         ("finetune_app.auto.candidate.Candidate.image_seconds", property(image_seconds)),
-        ("finetune_app.auto.search.SEARCH_SHARE", 0),
     ]
+
+
+@pytest.mark.parametrize(
+    ("vit", "resnet", "winner"),
+    [
+        ((0.3, 0.1), (0.5, 0.001), "test_vit"),  # however much time the other leaves to thaw
+        ((0.5, 0.001), (0.3, 0.1), "test_resnet"),
+        ((0.3, 0.1), (0.31, 0.001), "test_resnet"),  # a tie
+        ((0.001, 60), (0.5, 0.001), "test_resnet"),  # the better one's pass does not fit
+    ],
+)
+def test_the_lowest_error_that_fits_the_time_wins(runs, vit, resnet, winner):
+    patches = as_if({("test_vit", 32): vit, ("test_resnet", 32): resnet})
+    run = runs.train("run", *VIT_THEN_RESNET, HEAD, "run.minutes=5", patches=patches)
+    assert run.summary["model"] == winner
+
+
+def test_a_quicker_candidate_is_tried_past_the_deadline_before_a_run_is_refused(runs):
+    patches = as_if({("test_vit", 32): (0.001, 60), ("test_resnet", 32): (0.5, 0.001)})
+    patches.append(("finetune_app.auto.search.SEARCH_SHARE", 0))
     run = runs.train("run", *VIT_THEN_RESNET, HEAD, "run.minutes=5", patches=patches)
     assert run.summary["model"] == "test_resnet"
 
 
-def test_more_time_never_raises_the_expected_error():
-    random = np.random.default_rng(0)
-    for error, gain, seconds in random.uniform(0.001, 1, (50, 3)):
-        image = ImageSeconds(seconds / 10, seconds / 5)
-        errors = []
-        for minutes in (1, 3, 10, 100):
-            deadline = Deadline(minutes, time.time(), startup_seconds=5)
-            costs = Costs(deadline, Workload(train=720, validation=180, test=100), ranks=1)
-            errors.append(costs.error_after_training(error, gain, image))
-        assert errors == sorted(errors, reverse=True)
+@pytest.mark.parametrize(("side", "tried"), [(32, [32, 64]), (64, [64])])
+def test_no_size_far_below_the_images_is_tried_while_theirs_fits(runs, side, tried):
+    root = make_photos(runs.folder / "photos", {"red": 20, "blue": 20})
+    for path in root.rglob("*.png"):
+        Image.open(path).resize((side, side)).save(path)
+    patches = as_if({("test_resnet", size): (0.3, size * 1e-5) for size in (16, 32, 64)})
+    words = *SEARCH[:-1], "search.image_sizes=[16,32,64]", f"data.root={root}"
+    run = runs.train("run", *words, HEAD, patches=patches)
+    assert sorted(row["image_size"] for row in choices(run)["Which model?"]["evidence"]) == tried
+    assert plan_of(run)["data"]["image_size"] == side
+
+
+def test_the_users_validation_split_scores_the_candidates(runs):
+    """Its labels are the wrong way round, which the training images alone could not show."""
+    root = runs.folder / "photos"
+    make_photos(root / "train", {"red": 30, "blue": 30})
+    words = *SEARCH, HEAD, f"data.root={root}", "model.head_type=pooled"
+    alone = runs.train("alone", *words)
+    make_photos(root / "val", {"red": 25, "blue": 25}, seed=1)
+    for old, new in ("red", "x"), ("blue", "red"), ("x", "blue"):
+        (root / "val" / old).rename(root / "val" / new)
+    given = runs.train("given", *words)
+    without, with_split = (choices(run)["Which model?"]["evidence"][0] for run in (alone, given))
+    assert (without["images"], without["error"] < 0.5) == (60, True)
+    assert (with_split["images"], with_split["error"] > 0.95) == (50, True)
+
+
+class CountingTrunk:
+    """Notes how many images each pass through the trunk takes, in a file that all ranks share."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __get__(self, trunk, _owner):
+        def activations(inputs, *rest):
+            with self.path.open("a") as file:
+                print(len(inputs), file=file)
+            return ACTIVATIONS(trunk, inputs, *rest)
+
+        return activations
+
+
+ACTIVATIONS = TrunkCache.activations
+
+
+@pytest.mark.parametrize("head", ["pooled", "depths", "grid"])
+@pytest.mark.parametrize(("ranks", "engine"), [(1, "single"), (2, "fsdp1")])
+def test_the_winners_features_are_reused_and_give_the_same_head(
+    runs, two_ranks, ranks, engine, head
+):
+    root = make_photos(runs.folder / "photos", {"red": 60, "blue": 60})
+    on = two_ranks if ranks == 2 else None
+    words = *SEARCH[:-1], "search.image_sizes=[32]", f"model.head_type={head}", f"engine={engine}"
+    images = {}
+    heads = {}
+    for name in ("reused", "anew"):
+        log = runs.folder / f"{name}.txt"
+        patches = [("finetune_app.training.trunk_cache.TrunkCache.activations", CountingTrunk(log))]
+        if name == "anew":
+            patches.append(("finetune_app.auto.candidate.Candidate.known_features", do_nothing))
+        places = f"data.root={root}", f"cache.dir={runs.folder / f'{name}-cache'}"
+        heads[name] = runs.train(name, *words, HEAD, *places, on=on, patches=patches).best_weights()
+        images[name] = sum(map(int, log.read_text().split()))
+    assert images["anew"] - images["reused"] >= 80  # of the 96 that the search has measured
+    assert_same_weights(heads["reused"], heads["anew"], 1e-2)
 
 
 def test_a_fraction_keeps_every_class_and_all_test_images(tmp_path):

@@ -1,36 +1,25 @@
-"""A frozen backbone at one image size, and the sample of training images that it is measured on."""
+"""A frozen backbone at one image size, with its speed and its error on the search's sample."""
 
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
-from torch.nn import functional
 
+from finetune_app.auto.sample import Sample
 from finetune_app.core.config import ModelConfig
 from finetune_app.core.deadline import ImageSeconds
-from finetune_app.core.errors import UserError
-from finetune_app.core.hardware import autocast, scoring_precision, spare_bytes, tune_allocator
-from finetune_app.data.images.decode import examine
-from finetune_app.data.images.preprocessing import Preprocessing
-from finetune_app.data.samples import Source
+from finetune_app.core.hardware import autocast, scoring_precision, tune_allocator
 from finetune_app.models.backbone import Backbone
 from finetune_app.models.network import capture_features
-from finetune_app.tasks.ridge import held_out_errors
+from finetune_app.tasks.ridge import Validation, held_out_errors, validation_errors
 from finetune_app.tasks.task import Task
+from finetune_app.training.trunk_cache import KnownFeatures
 
-FIRST_IMAGES = 96  # that every candidate is measured on
-_MIN_IMAGES = 16
-_MAX_IMAGES = 3072
-_MAX_SAMPLE_BYTES = 1e9
-_DRAWN_FROM = 20_000
-_IMAGES_PER_CLASS = 4  # with fewer, a head learns too little for backbones to differ
-_CPU_BATCH = 8
+_CPU_BATCH = 8  # a CPU is no faster with more
 _GPU_BATCH = 32
 _GPU_BATCH_PIXELS = _GPU_BATCH * 224**2  # so that larger images need no more memory
 # Other work on the machine only ever adds time, so a quick batch is the true one.
@@ -41,10 +30,9 @@ class Profile(NamedTuple):
     """What is known of a backbone before it is measured."""
 
     name: str
-    size: int  # where it is tried first, on a CPU
+    size: int  # where it is tried first on a CPU. Larger sizes gain little for their cost
     cost: float = 0  # of an image at 224 px, against MobileNetV3. 0 is unknown
     patch: int | None = None  # its sizes are multiples of this
-    is_broad: bool = False  # pretrained on far more than ImageNet-1k
     follows: str | None = None  # it is not tried once this cheaper relative has lost
 
 
@@ -60,36 +48,34 @@ class Candidate:
     """
 
     def __init__(
-        self,
-        entry: Entry,
-        backbone: Backbone,
-        sample: "Sample",
-        device: torch.device,
-        precision: str,
+        self, entry: Entry, backbone: Backbone, sample: Sample, device: torch.device, precision: str
     ) -> None:
         self.entry = entry
         self.name = str(entry.model._target_ or entry.model.name)
+        self.preprocessing = backbone.preprocessing
         self.size: Any = backbone.preprocessing.image_size
+        self.patch = patch_side(backbone)
         self.backbone: Backbone | None = backbone  # until it is out of the running
         self.sample = sample
-        self._may_take_grid = True
         self._device = device
         self._precision = precision
         self._first_column = _first_columns(backbone)
         self._errors: dict[str, np.ndarray] = {}  # of each image, by head type
+        self._features: dict[int, torch.Tensor] = {}  # by the image's index
+        self._timings: list[float] = []
 
-        self._batch_size = _CPU_BATCH
+        self._batch_size = backbone.preprocessing.at_once(_CPU_BATCH)
         if device.type != "cpu":
             fitting = _GPU_BATCH_PIXELS // math.prod(backbone.preprocessing.input_size)
             self._batch_size = max(2, min(_GPU_BATCH, fitting))
 
         # Only the second batch is timed, as the first warms up. `measure` goes on from there.
-        self._features, timings = self._forward(sample.pixels[: 2 * self._batch_size], precision)
-        self._timings = timings[-1:]
+        self.features(sample.train[: 2 * self._batch_size])
+        del self._timings[:-1]
         self._score_to_forward = 1.0
         scoring = scoring_precision(precision, device)
         if scoring != precision:
-            _, timings = self._forward(sample.pixels[: self._batch_size], scoring, parts=2)
+            _, timings = self._forward(sample.train[: self._batch_size], scoring, parts=2)
             self._score_to_forward = min(timings) / self._timings[0]
 
     @property
@@ -99,30 +85,23 @@ class Candidate:
         return ImageSeconds(forward, forward * self._score_to_forward)
 
     @property
-    def gain_from_depths(self) -> float:
-        """The share of the error that earlier stages take off."""
-        return float(1 - self._errors["depths"].mean() / max(self._errors["pooled"].mean(), 1e-9))
-
-    @property
     def head_type(self) -> str:
         model = self.entry.model
         if model.head_type != "auto" or model.weights:
             return model.head_type
-        # Any gain from earlier stages counts, as a small sample understates it. Grid cells must
-        # gain clearly, as new images may be framed in other ways.
-        simpler = "depths" if self.gain_from_depths > 0 else "pooled"
-        if self._may_take_grid and is_behind(self._errors[simpler], self._errors["grid"]):
-            return "grid"
-        return simpler
+        simpler = min(("pooled", "depths"), key=lambda kind: self._errors[kind].mean())
+        # Grid cells must gain clearly, as new images may be framed in other ways.
+        return "grid" if is_behind(self._errors[simpler], self._errors["grid"]) else simpler
 
     @property
     def errors(self) -> np.ndarray:
-        """Of each image of the sample, under a head that did not see it."""
+        """Of each scored image of the sample, under a head that did not see it."""
         return self._errors.get(self.head_type, self._errors["pooled"])
 
-    def forgo_grid_head(self) -> None:
-        """Unless it has under half the error of the `depths` head."""
-        self._may_take_grid = 2 * self._errors["grid"].mean() <= self._errors["depths"].mean()
+    @property
+    def error(self) -> float:
+        """1 for guessing, and 0 for a head that is always right."""
+        return float(self.errors.mean())
 
     @property
     def is_running(self) -> bool:
@@ -132,30 +111,42 @@ class Candidate:
         """Its measurements stay, as evidence, and its memory is freed."""
         self.backbone = None
 
-    def seconds_to_measure(self, count: int) -> float:
-        return max(0, count - len(self._features)) * self.image_seconds.forward
-
-    def measure(self, task: Task, count: int) -> None:
-        """Find each head's errors on the first images of the sample."""
-        features = self.features(count)
-        targets, groups = self.sample.labels(count)
+    def measure(self, task: Task) -> None:
+        """Find each head's errors: on the validation images, or with each cluster left out."""
+        sample = self.sample
+        features = self.features(sample.train)
         by_first_column = {}
         for first in set(self._first_column.values()):
-            by_first_column[first] = held_out_errors(task, features[:, first:], targets, groups)
+            if sample.validation:
+                validation = Validation(
+                    self.features(sample.validation)[:, first:],
+                    sample.source.targets[sample.validation],
+                )
+                errors = validation_errors(task, features[:, first:], sample.targets, validation)
+            else:
+                errors = held_out_errors(task, features[:, first:], sample.targets, sample.clusters)
+            by_first_column[first] = errors
         self._errors = {head: by_first_column[first] for head, first in self._first_column.items()}
 
-    def features(self, count: int) -> torch.Tensor:
-        """Of the first images of the sample. Each goes through the backbone only once."""
-        new_pixels = self.sample.pixels[len(self._features) : count]
-        if new_pixels:
-            features, timings = self._forward(new_pixels, self._precision)
-            self._features = torch.cat([self._features, features])
+    def features(self, indices: Sequence[int]) -> torch.Tensor:
+        """Each image goes through the backbone only once."""
+        new_indices = [index for index in indices if index not in self._features]
+        if new_indices:
+            features, timings = self._forward(new_indices, self._precision)
+            self._features.update(zip(new_indices, features, strict=True))
             self._timings += timings
-        return self._features[:count]
+        return torch.stack([self._features[index] for index in indices])
 
-    def features_of(self, pixels: Sequence[np.ndarray]) -> torch.Tensor:
-        features, _ = self._forward(pixels, self._precision)
+    def mirrored_features(self, indices: Sequence[int]) -> torch.Tensor:
+        features, _ = self._forward(indices, self._precision, mirror=True)
         return features
+
+    def known_features(self) -> KnownFeatures:
+        """All that it has computed, as its best head takes them."""
+        first = self._first_column.get(self.head_type, self._first_column["pooled"])
+        indices = sorted(self._features)
+        features = self.features(indices)[:, first:].contiguous()
+        return KnownFeatures(self.preprocessing, np.array(indices), features)
 
     def earlier_stages(self, features: torch.Tensor) -> torch.Tensor:
         """The columns that the `depths` head adds, or all if the model cannot take that head."""
@@ -163,31 +154,23 @@ class Candidate:
 
     @torch.no_grad()
     def _forward(
-        self, pixels: Sequence[np.ndarray], precision: str, parts: int = 1
+        self, indices: Sequence[int], precision: str, parts: int = 1, mirror: bool = False
     ) -> tuple[torch.Tensor, list[float]]:
         """The head's inputs, and each batch's seconds per image. `parts` splits the batches."""
         assert self.backbone
         module = self.backbone.module.eval()
-        expected = self.backbone.preprocessing
-        view = self.sample.preprocessing
-        if view.channels == 3:  # the normalisation of more bands follows from the data
-            view = replace(view, mean=expected.mean, std=expected.std)
         # As in training, or page faults would slow convolutions more than they do there.
         tune_allocator(sum(parameter.numel() for parameter in module.parameters()))
         module.to(self._device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-        batch_size = self._batch_size // parts
+        batch_size = max(1, self._batch_size // parts)
         last_layer = module.get_submodule(self.backbone.probe.head[-1])
         features = []
         timings = []
         with autocast(self._device, precision), capture_features(last_layer) as take_features:
-            for first in range(0, len(pixels), batch_size):
-                decoded = torch.from_numpy(np.stack(pixels[first : first + batch_size]))
-                inputs = view.centre_view(decoded.to(self._device))
-                if inputs.shape[2:] != expected.input_size:
-                    inputs = functional.interpolate(
-                        inputs, expected.input_size, mode="bilinear", antialias=True
-                    )
+            for first in range(0, len(indices), batch_size):
+                inputs = self.sample.inputs(indices[first : first + batch_size], self.preprocessing)
+                inputs = (inputs.flip(3) if mirror else inputs).to(self._device)
                 started = time.perf_counter()
                 module(inputs.contiguous(memory_format=torch.channels_last))
                 features.append(take_features().cpu())
@@ -196,55 +179,10 @@ class Candidate:
         return torch.cat(features), timings
 
 
-class Sample:
-    """Training images, each decoded once. It grows at its end, so that features stay valid."""
-
-    def __init__(self, source: Source, preprocessing: Preprocessing, threads: int) -> None:
-        self.preprocessing = preprocessing
-        self.pixels: list[np.ndarray] = []
-        self.decode_seconds = 0.0  # per image, on one rank
-        self._source = source
-        self._threads = threads
-        self._indices: list[int] = []
-        room = min(_MAX_SAMPLE_BYTES, spare_bytes(torch.device("cpu")))
-        capacity = np.clip(room // math.prod(preprocessing.decoded_shape), _MIN_IMAGES, _MAX_IMAGES)
-        self._waiting = _drawing_order(source)[: int(capacity)].tolist()
-
-    @property
-    def count(self) -> int:
-        return len(self._indices)
-
-    @property
-    def max_count(self) -> int:
-        return self.count + len(self._waiting)
-
-    def labels(self, count: int) -> tuple[np.ndarray, np.ndarray | None]:
-        """The targets and the groups of its first images."""
-        indices = self._indices[:count]
-        groups = self._source.groups
-        return self._source.targets[indices], groups.codes[indices] if groups else None
-
-    def grow_to(self, count: int) -> None:
-        """Images that cannot be read are left out, so it may stay a little smaller."""
-        drawn = self._waiting[: max(0, count - self.count)]
-        if not drawn:
-            return
-        self._waiting = self._waiting[len(drawn) :]
-        started = time.perf_counter()
-        # A run examines each image before training, so this times the same work.
-        decode = partial(examine, preprocessing=self.preprocessing)
-        for index, decoded in self._source.survey(drawn, decode, self._threads).items():
-            self._indices.append(index)
-            self.pixels.append(decoded.pixels)
-        self.decode_seconds = (time.perf_counter() - started) / len(drawn)
-        if self.count < 2:
-            raise UserError("Fewer than two of the training images can be read.")
-
-
-def is_behind(errors: np.ndarray, other_errors: np.ndarray) -> bool:
-    """By two standard errors of the difference, image by image."""
+def is_behind(errors: np.ndarray, other_errors: np.ndarray, standard_errors: float = 2) -> bool:
+    """By so many standard errors of the difference, image by image."""
     gaps = errors - other_errors
-    return bool(gaps.mean() > 2 * gaps.std() / len(gaps) ** 0.5)
+    return bool(gaps.mean() > standard_errors * gaps.std() / len(gaps) ** 0.5)
 
 
 def patch_side(backbone: Backbone) -> int:
@@ -267,18 +205,3 @@ def _first_columns(backbone: Backbone) -> dict[str, int]:
     head = backbone.architecture.head
     grid_width = widths[0] if head and head.kind == "grid" else 0
     return {"pooled": sum(widths[:-1]), "depths": grid_width, "grid": 0}
-
-
-def _drawing_order(source: Source) -> np.ndarray:
-    """Shuffled. Classes come a handful of images at a time, so a short sample has few classes."""
-    random = np.random.default_rng(0)
-    indices = random.permutation(source.fixed_sample(_DRAWN_FROM))
-    if source.targets.ndim > 1:
-        return indices
-    classes = random.permutation(len(source.classes))[source.targets[indices]]
-    by_class = np.argsort(classes, kind="stable")
-    sorted_classes = classes[by_class]
-    rank_in_class = np.arange(len(indices)) - np.searchsorted(sorted_classes, sorted_classes)
-    by_turn = np.argsort(rank_in_class // _IMAGES_PER_CLASS, kind="stable")
-    ordered: np.ndarray = indices[by_class[by_turn]]
-    return ordered

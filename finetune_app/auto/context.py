@@ -1,12 +1,11 @@
-"""What the search and its rules go by: the run, the candidates, and their time and error."""
+"""What the search and its rules go by: the run, the candidates, and the time that they need."""
 
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from finetune_app.auto.candidate import FIRST_IMAGES, Candidate, area
+from finetune_app.auto.candidate import Candidate
+from finetune_app.auto.sample import FIRST_IMAGES
 from finetune_app.core.config import Config
 from finetune_app.core.deadline import (
     PLANNED_SHARE,
@@ -23,15 +22,11 @@ from finetune_app.tasks.task import Task
 from finetune_app.training.planner import Decision
 
 PRETRAINED_SIZE = 224  # that the backbones were trained at
-# Errors fall as a power of the images, and as a far smaller power of the passes over them. The
-# latter grows with what earlier stages add to the last, which is what thawing brings out.
-_IMAGES_POWER = 0.2
-_MIN_PASSES_POWER = 0.05
-_MAX_PASSES_POWER = 0.15
-_MAX_PASSES = 30  # more gain nothing
-# A small sample understates what broad pretraining and a full-sized image gain on many new images.
-_BROAD_DISCOUNT = 0.9
-_SIZE_POWER = 0.1
+# A pass fits if there is time for this share of the images, or for so many. The rest would lower
+# the error by about a tenth, which is less than backbones and sizes differ by.
+_ENOUGH_SHARE = 2 / 3
+_ENOUGH_IMAGES = 5000
+_MAX_PASSES = 100  # over the images. Training has no use for more time than that
 _HEAD_ALONE = ImageSeconds(0.0, 0.0)  # on cached features
 
 
@@ -55,7 +50,7 @@ class SearchContext:
     costs: "Costs"
     leader: Candidate  # the best so far, which still has its backbone
     candidates: list[Candidate]  # all that were measured, in that order
-    early_choice: Choice | None = None  # of a model other than the leader, by an early rule
+    patch_choice: Choice | None = None  # where a patch head has beaten the leader
 
     def is_open(self, key: str) -> bool:
         """Whether the user has left this dotted key to the run."""
@@ -68,7 +63,7 @@ class SearchContext:
 
 @dataclass
 class Costs:
-    """What a frozen backbone can do in the time that is left, and the error to expect of it.
+    """What a frozen backbone can do in the time that is left.
 
     Every `image` is a backbone's seconds per image on one rank.
     """
@@ -77,7 +72,6 @@ class Costs:
     workload: Workload
     ranks: int
     trainings: int = 1  # that share the time, as the folds and the shipped model do
-    full_size: int = PRETRAINED_SIZE  # or that of the images, if they are smaller
     typed_share: float | None = None  # data.fraction
 
     @property
@@ -108,6 +102,10 @@ class Costs:
         seconds = self.planned_seconds() - after_seconds - self._fixed_seconds(image)
         return seconds / self._pass_seconds(image)
 
+    def fits(self, image: ImageSeconds) -> bool:
+        enough = self.typed_share or min(_ENOUGH_SHARE, _ENOUGH_IMAGES / self.images)
+        return self.passes(image) >= enough
+
     def thaw_steps(self, image: ImageSeconds, batch_size: int) -> float:
         """For each training, in the time that fitting the head leaves."""
         seconds = self.planned_seconds() - self._fixed_seconds(image) - self._pass_seconds(image)
@@ -118,24 +116,6 @@ class Costs:
         """Whether this backbone would have no use for them, as on a small set."""
         return self.passes(image, seconds) >= _MAX_PASSES
 
-    def expected_error(self, candidate: Candidate) -> float:
-        """On new images, at the end of a run with this candidate."""
-        error = candidate.errors.mean()
-        if candidate.entry.profile.is_broad:
-            error *= _BROAD_DISCOUNT
-        shrinkage = self.full_size / area(candidate.size) ** 0.5
-        error *= max(1, shrinkage) ** _SIZE_POWER
-        return self.error_after_training(error, candidate.gain_from_depths, candidate.image_seconds)
-
-    def error_after_training(self, frozen_error: float, gain: float, image: ImageSeconds) -> float:
-        """`gain` is the share of the frozen error that earlier stages take off."""
-        passes = float(np.clip(self.passes(image), 1e-9, _MAX_PASSES))
-        if passes > 1:
-            power = min(_MIN_PASSES_POWER + max(0, gain) / 2, _MAX_PASSES_POWER)
-        else:
-            power = _IMAGES_POWER
-        return float(frozen_error * passes**-power)
-
     def _pass_seconds(self, image: ImageSeconds) -> float:
         return self.workload.pass_seconds(image) / self.ranks
 
@@ -143,4 +123,5 @@ class Costs:
         """What a run takes beside its training."""
         whole = image.times(1 / self.ranks)
         closing = self.deadline.closing_seconds(self.workload, whole, _HEAD_ALONE)
-        return self.decoding_seconds() + SETUP_IMAGES * image.score + closing
+        setup = self.decoding_seconds() + SETUP_IMAGES * image.score
+        return setup + self.trainings * self.deadline.rates.fit + closing

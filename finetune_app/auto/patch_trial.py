@@ -1,4 +1,4 @@
-"""The search rule for small details: whether a patch head pays, and at what image size."""
+"""One more candidate of the search: a patch head, at the largest size that the time allows."""
 
 import copy
 import math
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from finetune_app.auto.candidate import Sample, area, patch_side
+from finetune_app.auto.candidate import area, is_behind
 from finetune_app.auto.context import PRETRAINED_SIZE, Choice, SearchContext
 from finetune_app.core.deadline import (
     PATCH_EXTRA_IMAGES,
@@ -18,7 +18,7 @@ from finetune_app.core.deadline import (
     PATCH_TRIAL_SHARE,
 )
 from finetune_app.core.errors import UserError
-from finetune_app.core.hardware import autocast, decoding_threads
+from finetune_app.core.hardware import autocast
 from finetune_app.data.images.choose_preprocessing import typical_size
 from finetune_app.models.backbone import Backbone
 from finetune_app.models.build import new_backbone, resolve_head_type
@@ -34,24 +34,20 @@ from finetune_app.models.heads.patches import (
 )
 from finetune_app.models.mapped import structural_copy
 from finetune_app.models.network import layer_inputs
-from finetune_app.tasks.ridge import held_out_errors
+from finetune_app.tasks.ridge import Validation, held_out_errors, validation_errors
 from finetune_app.training.planner import Decision
 
 # Errors on the sample, where 1 is guessing.
 _SOLVED_ERROR = 0.1  # a larger size could not lower it by much
 _GOOD_ERROR = 0.25  # below this, a pooled head sees what matters
-_POOR_ERROR = 0.65
-_GUESSING_ERROR = 0.95
-# The share of the pooled error to beat. Other pooled candidates would do a little better than the
-# first, but a sum gains more than they do from further images.
-_TO_BEAT = 0.85
-_TO_BEAT_FOR_COUNTS = 1.1
+_POOR_ERROR = 0.65  # and below this, where the images have little more detail to show
+_GUESSING_ERROR = 0.95  # the best of several penalties takes this much off by luck
 _MAX_OUTPUTS = 24  # more than this name things, and not kinds of defect
 _TRIAL_EFFORT = 0.2  # of a full fit
 _TRIAL_FOLDS = 3
 _PRETRAINED_PIXELS = PRETRAINED_SIZE**2
-_LARGE_PIXELS = 320**2
-_MIN_PIXELS = _PRETRAINED_PIXELS / 4
+_LARGE_PIXELS = 320**2  # the most that a pooled candidate sees
+_MIN_PIXELS = _PRETRAINED_PIXELS / 4  # leaves 7 x 7 positions
 # Images are left out before the others shrink below so many pixels, down to so many images.
 _PREFERRED_PIXELS = 384**2
 _PREFERRED_IMAGES = 600
@@ -66,17 +62,24 @@ class _Affordable(NamedTuple):
     share: float  # of the images. 0 if too few would fit
 
 
+def only_patches_can_win(context: SearchContext) -> bool:
+    """After the first candidate. Other pooled heads would miss a small detail just as it does."""
+    if _is_asked_for(context):
+        return True
+    image_size = typical_size(context.source, context.config)
+    is_large = math.prod(image_size) > _LARGE_PIXELS
+    return is_large and _may_pay(context, is_large) and _may_be_guessing(context.leader.errors)
+
+
 def choose_patch_head(context: SearchContext) -> Choice | None:
-    """None where a pooled head, such as the leader's, is as good."""
-    model = context.config.model
-    is_asked_for = resolve_head_type(model) == "patches"
-    if not is_asked_for and (model.head_type != "auto" or model.weights):
-        return None
+    """On the first candidate's backbone, which is a cheap one. None where the leader is as good."""
+    is_asked_for = _is_asked_for(context)
     image_size = typical_size(context.source, context.config)
     is_large = math.prod(image_size) > _LARGE_PIXELS
     if not (is_asked_for or _may_pay(context, is_large)):
         return None
 
+    first = context.candidates[0]
     try:
         backbone = _trial_backbone(context, image_size)
     except UserError:  # not every model takes this head
@@ -94,27 +97,26 @@ def choose_patch_head(context: SearchContext) -> Choice | None:
             )
         return None
 
-    pooled_errors = context.leader.errors
-    pooled_error = float(pooled_errors.mean())
-    evidence = [_evidence("pooled", context.leader.size, pooled_error)]
+    leader = context.leader
+    evidence = [_evidence(leader.head_type, leader.size, leader.error)]
     reason = "It is the largest size that the time allows, up to the images' own."
-    if _may_be_guessing(pooled_errors) and is_large and pixels > _PRETRAINED_PIXELS:
+    if _may_be_guessing(leader.errors) and is_large and pixels > _PRETRAINED_PIXELS:
         reason = f"A pooled head does no better than guessing. {reason}"
     elif not is_asked_for:
         trial_size = backbone.preprocessing.input_size
-        error = _trial_error(context, backbone)
-        to_beat = _TO_BEAT_FOR_COUNTS if _has_counts(context) else _TO_BEAT
-        if not error < pooled_error * to_beat:  # NaN loses too
+        errors = _trial_errors(context, backbone)
+        if errors is None or not _wins(context, errors):
             return None
+        error = float(errors.mean())
         evidence.append(_evidence("patches", list(trial_size), error))
         if error < _SOLVED_ERROR and math.prod(trial_size) < pixels:
             pixels = math.prod(trial_size)
             reason = "A larger size would add little."
         reason = f"On a sample, it promises more than a pooled head. {reason}"
 
-    size = _input_size(context, image_size, pixels, patch_side(backbone))
+    size = _input_size(context, image_size, pixels, first.patch)
     values = _values(context, size)
-    choice = f"{context.leader.name} at {size[0]} x {size[1]} px, with a head on every position"
+    choice = f"{first.name} at {size[0]} x {size[1]} px, with a head on every position"
     if context.must_leave_out_images(share):
         values["data.fraction"] = round(share, 3)
         choice += f", on {share:.0%} of the images (data.fraction)"
@@ -123,17 +125,27 @@ def choose_patch_head(context: SearchContext) -> Choice | None:
     return Choice(values, Decision("Which model?", choice, reason, evidence))
 
 
+def _is_asked_for(context: SearchContext) -> bool:
+    return resolve_head_type(context.config.model) == "patches"
+
+
+def _wins(context: SearchContext, errors: np.ndarray) -> bool:
+    """The leader is the quicker, and so wins a tie. But not for counts, which only a sum learns."""
+    if _has_counts(context):
+        return not is_behind(errors, context.leader.errors, standard_errors=1)
+    return is_behind(context.leader.errors, errors, standard_errors=1)
+
+
 def _may_pay(context: SearchContext, is_large: bool) -> bool:
-    if len(context.task.classes) > _MAX_OUTPUTS:
+    model = context.config.model
+    if model.head_type != "auto" or model.weights or len(context.task.classes) > _MAX_OUTPUTS:
         return False
     min_error = _GOOD_ERROR if is_large or _has_counts(context) else _POOR_ERROR
-    return float(context.leader.errors.mean()) > min_error
+    return context.leader.error > min_error
 
 
 def _has_counts(context: SearchContext) -> bool:
-    sample = context.leader.sample
-    targets, _ = sample.labels(sample.count)
-    return bool(counted(context.task, targets).any())
+    return bool(counted(context.task, context.leader.sample.targets).any())
 
 
 def _may_be_guessing(errors: np.ndarray) -> bool:
@@ -146,7 +158,7 @@ def _evidence(head_type: str, size: Any, error: float) -> dict[str, Any]:
 
 
 def _values(context: SearchContext, size: list[int]) -> dict[str, Any]:
-    model = replace(context.leader.entry.model, head_type="patches")
+    model = replace(context.candidates[0].entry.model, head_type="patches")
     return {"model": model, "data.image_size": size}
 
 
@@ -163,13 +175,12 @@ def _input_size(
 
 
 def _trial_backbone(context: SearchContext, image_size: tuple[int, int]) -> Backbone:
-    """The leader with a patch head, at a size that gets the sample through in the trial's time."""
-    leader = context.leader
-    assert leader.backbone
-    seconds_per_image = PATCH_TRIAL_SHARE * context.costs.planned_seconds() / len(leader.errors)
-    seconds_per_pixel = leader.image_seconds.forward / area(leader.size)
+    """At a size that gets the sample through in the trial's time."""
+    first = context.candidates[0]
+    seconds_per_image = PATCH_TRIAL_SHARE * context.costs.planned_seconds() / len(first.sample)
+    seconds_per_pixel = first.image_seconds.forward / area(first.size)
     pixels = max(_PRETRAINED_PIXELS, seconds_per_image / seconds_per_pixel)
-    size = _input_size(context, image_size, pixels, patch_side(leader.backbone))
+    size = _input_size(context, image_size, pixels, first.patch)
     return new_backbone(context.config.with_values(_values(context, size)), context.source.classes)
 
 
@@ -196,7 +207,7 @@ def _affordable(context: SearchContext, backbone: Backbone, max_pixels: int) -> 
 
     images = max(total_pixels / pixels - other_images, _PREFERRED_IMAGES)
     images = min(images, in_time / pixels - other_images)
-    if images < 0.99 * min(costs.images, len(context.leader.errors)):
+    if images < 0.99 * min(costs.images, len(context.leader.sample)):
         return _Affordable(pixels, 0.0)
     if images > 0.99 * costs.images:
         return _Affordable(pixels, 1.0)
@@ -221,40 +232,44 @@ def _measure_pixel(context: SearchContext, backbone: Backbone) -> tuple[float, f
     return float(np.median(times[1:])) / pixels, maps.nbytes / pixels
 
 
-def _trial_error(context: SearchContext, backbone: Backbone) -> float:
-    """Cross-validated on the images that the pooled head was measured on, and in the same terms."""
+def _trial_errors(context: SearchContext, backbone: Backbone) -> np.ndarray | None:
+    """Of the images that the leader was scored on, in the same terms. None if it fails."""
     task = context.task
     device = context.world.device
-    image_size = backbone.preprocessing.image_size
-    view = replace(context.leader.sample.preprocessing, image_size=image_size, windows=1)
-    threads = decoding_threads(context.config.data.workers, context.world)
-    sample = Sample(context.source, view, threads)
-    sample.grow_to(len(context.leader.errors))
-    targets, groups = sample.labels(sample.count)
-    images = [torch.tensor(pixels)[None] for pixels in sample.pixels]
+    sample = context.leader.sample
+    view = replace(sample.preprocessing, image_size=backbone.preprocessing.image_size, windows=1)
+    indices = sample.train + sample.validation
+    targets = sample.source.targets[indices]
 
-    prime(backbone.module, map(view.centre_view, images[: PRIMING_IMAGES // 2]), task, targets)
+    priming = (sample.inputs([index], view) for index in indices[: PRIMING_IMAGES // 2])
+    prime(backbone.module, priming, task, targets)
     head = patch_head(backbone.module)
     assert head
     trunk = structural_copy(backbone.module).to(device)
     bags = []
     with layer_inputs(trunk.get_submodule(HEAD)) as maps, torch.no_grad():
-        for image in images:
+        for index in indices:
             with autocast(device, context.precision):
-                trunk(view.centre_view(image.to(device)))
-            bags.append(bag_of(head, maps[0][0], len(images)))
+                trunk(sample.inputs([index], view).to(device))
+            bags.append(bag_of(head, maps[0][0], len(indices)))
 
-    if groups is None:
-        fold_of_image = np.arange(len(bags)) % _TRIAL_FOLDS
+    rows = np.arange(len(indices))
+    if sample.validation:
+        folds = [rows[len(sample.train) :]]
     else:
-        fold_of_image = np.unique(groups, return_inverse=True)[1] % _TRIAL_FOLDS
+        fold_of_row = np.unique(sample.clusters, return_inverse=True)[1] % _TRIAL_FOLDS
+        folds = [rows[fold_of_row == fold] for fold in range(_TRIAL_FOLDS)]
     logits = torch.zeros(len(bags), len(task.classes))
-    for fold in range(_TRIAL_FOLDS):
-        held_out = np.flatnonzero(fold_of_image == fold)
-        train = np.flatnonzero(fold_of_image != fold)
+    for held_out in folds:
+        train = np.setdiff1d(rows, held_out)
         if len(held_out) == 0 or len(train) < 2:
-            return math.inf
+            return None
         fitted = copy.deepcopy(head)
         fit_patches(fitted, task, [bags[row] for row in train], targets[train], _TRIAL_EFFORT)
         logits[held_out] = logits_of(fitted, [bags[row] for row in held_out])
-    return float(held_out_errors(task, logits, targets, groups).mean())
+    if not logits.isfinite().all():
+        return None
+    if sample.validation:
+        validation = Validation(logits[folds[0]], targets[folds[0]])
+        return validation_errors(task, *validation, validation)  # which only sets the scale
+    return held_out_errors(task, logits, targets, sample.clusters)

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from finetune_app.auto.candidate import FIRST_IMAGES, Candidate, is_behind
+from finetune_app.auto.candidate import Candidate, is_behind
 from finetune_app.auto.context import Choice, Costs, SearchContext
-from finetune_app.auto.patch_trial import choose_patch_head
+from finetune_app.auto.sample import FIRST_IMAGES
 from finetune_app.core.config import DEFAULT_BATCH_SIZE
 from finetune_app.core.deadline import refuse_short_budget
-from finetune_app.tasks.ridge import Ridge, held_out_errors, standardised
+from finetune_app.tasks.ridge import held_out_errors, standardised
+from finetune_app.tasks.ridge_solver import Ridge
 from finetune_app.training.planner import Decision
 
 Rule = Callable[[SearchContext], Choice | None]
@@ -29,12 +30,10 @@ _MIRROR_ERROR = 0.5  # below this, a head tells most images from their mirrors
 
 def choose_model(context: SearchContext) -> Choice:
     """The leader at its size and with its best head, on as many images as the time allows."""
-    if context.early_choice:
-        return context.early_choice
+    if context.patch_choice:
+        return context.patch_choice
     winner = context.leader
     costs = context.costs
-    if context.config.thaw.planner == "auto" and _thaw_steps(context) > _SHORT_THAW_STEPS:
-        winner.forgo_grid_head()  # with time to learn where things lie, a body ends as well
     model = replace(winner.entry.model, head_type=winner.head_type)
     values = {"model": model, "data.image_size": winner.size}
     choice = f"{winner.name} at {winner.size} px, head_type={winner.head_type}"
@@ -49,7 +48,12 @@ def choose_model(context: SearchContext) -> Choice:
             choice += f", on {share:.0%} of the images (data.fraction)"
 
     evidence = [_evidence(candidate, costs) for candidate in context.candidates]
-    reason = f"Of {len(evidence)} frozen candidate(s), it should do best in the time left."
+    rivals = [rival for rival in context.candidates if rival.is_running]
+    if any(rival.error < winner.error and costs.fits(rival.image_seconds) for rival in rivals):
+        merit = "ties for the lowest error, and is the quickest of those"
+    else:
+        merit = "has the lowest error of those that fit the time"
+    reason = f"Of {len(evidence)} frozen candidate(s), it {merit}."
     return Choice(values, Decision("Which model?", choice, reason, evidence))
 
 
@@ -77,9 +81,9 @@ def choose_mirroring(context: SearchContext) -> Choice | None:
     if not (may_choose and config.augment.flip and _has_time_to_thaw(context)):
         return None
     leader = context.leader
-    features = leader.features(FIRST_IMAGES)
-    mirrored_pixels = [pixels[:, ::-1] for pixels in leader.sample.pixels[:FIRST_IMAGES]]
-    mirrored = leader.features_of(mirrored_pixels)
+    indices = leader.sample.train[:FIRST_IMAGES]
+    features = leader.features(indices)
+    mirrored = leader.mirrored_features(indices)
     # Pretraining with mirrors has made the last stage blind to them, but not the earlier ones.
     error = _error_of_telling_apart(leader.earlier_stages(features - mirrored))
 
@@ -97,7 +101,7 @@ def choose_mirroring(context: SearchContext) -> Choice | None:
 
 
 def _has_time_to_thaw(context: SearchContext) -> bool:
-    if context.early_choice:  # the leader's timings say nothing of that model
+    if context.patch_choice:  # the leader's timings say nothing of that model
         return False
     return context.costs.passes(context.leader.image_seconds) > _MIN_PASSES_TO_THAW
 
@@ -112,10 +116,8 @@ def _evidence(candidate: Candidate, costs: Costs) -> dict[str, Any]:
         "image_size": candidate.size,
         "head_type": candidate.head_type,
         "images": len(candidate.errors),
-        "error": round(float(candidate.errors.mean()), 3),
-        "gain_from_depths": round(candidate.gain_from_depths, 3),
+        "error": round(candidate.error, 3),
         "passes": round(costs.passes(candidate.image_seconds), 1),
-        "expected_error": round(costs.expected_error(candidate), 3),
     }
 
 
@@ -124,9 +126,10 @@ def _mirrors_mislead(
 ) -> bool:
     """Whether a head does worse for learning mirrors under their images' labels."""
     count = len(features)
-    targets, groups = context.leader.sample.labels(count)
-    if groups is None:
-        groups = np.arange(count)  # an image is held out together with its mirror
+    sample = context.leader.sample
+    targets = sample.targets[:count]
+    # An image is held out together with its mirror.
+    groups = np.arange(count) if sample.groups is None else sample.groups[:count]
     without_mirrors = held_out_errors(context.task, features, targets, groups)
     with_mirrors = held_out_errors(
         context.task,
@@ -147,7 +150,5 @@ def _error_of_telling_apart(differences: torch.Tensor) -> float:
     return float(ridge.choose(any_scale=True).errors.mean())
 
 
-# Asked as soon as the first candidate is measured. The first choice ends the comparison.
-EARLY_RULES: list[Rule] = [choose_patch_head]
-# All of these are then asked, in this order.
+# All are asked, in this order.
 RULES: list[Rule] = [choose_model, choose_short_thaw, choose_mirroring]

@@ -1,6 +1,7 @@
 """Choose a backbone and an image size, by comparing frozen candidates on a sample of the images.
 
-The sample grows while the best candidates are in doubt. The rules in rules.py then make the plan.
+Among those whose pass over the images fits the time, the lowest error wins. The sample grows while
+the best are in doubt. The rules in rules.py then make the plan.
 """
 
 import math
@@ -11,18 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from finetune_app.auto.candidate import (
-    FIRST_IMAGES,
-    Candidate,
-    Entry,
-    Profile,
-    Sample,
-    area,
-    is_behind,
-    patch_side,
-)
+from finetune_app.auto.candidate import Candidate, Entry, Profile, area, is_behind, patch_side
 from finetune_app.auto.context import PRETRAINED_SIZE, Choice, Costs, SearchContext
-from finetune_app.auto.rules import EARLY_RULES, RULES
+from finetune_app.auto.patch_trial import choose_patch_head, only_patches_can_win
+from finetune_app.auto.rules import RULES
+from finetune_app.auto.sample import Sample
 from finetune_app.core.config import Config, ModelConfig
 from finetune_app.core.deadline import (
     SEARCH_SHARE,
@@ -42,29 +36,37 @@ from finetune_app.data.samples import SPLITS, Source
 from finetune_app.models.backbone import Backbone
 from finetune_app.models.build import download_weights, new_backbone
 from finetune_app.models.embedder import embedder_side
+from finetune_app.tasks.clusters import clusters_of
 from finetune_app.tasks.registry import create_task
+from finetune_app.tasks.ridge import standardised
+from finetune_app.training.head_fit import sample_positions
 from finetune_app.training.planner import Decision
+from finetune_app.training.trunk_cache import KnownFeatures
 
 _MOBILENET = "timm/mobilenetv3_large_100.ra_in1k"
 _DINOV2 = "facebook/dinov2-small"
 _SIGLIP = "google/siglip-base-patch16-224"
-# The backbones of `model=auto`, in the order of trying: the best cheap network, the quickest to
-# thaw, then by worth for the cost.
+# The backbones of `model=auto`, in the order of trying: the best cheap network, which fits any
+# budget, and then by how often each has won.
 _PROFILES = (
     Profile(_MOBILENET, size=224, cost=1, patch=1),
-    Profile("timm/resnet18.a1_in1k", size=64, cost=3, patch=1),
-    Profile("timm/convnext_tiny.fb_in22k_ft_in1k", size=160, cost=9, patch=1, is_broad=True),
-    Profile(_DINOV2, size=168, cost=11, patch=14, is_broad=True),
-    Profile("facebook/dinov2-base", size=168, cost=38, patch=14, is_broad=True, follows=_DINOV2),
-    Profile(_SIGLIP, size=224, cost=33, patch=16, is_broad=True, follows=_DINOV2),
+    Profile("timm/convnext_tiny.fb_in22k_ft_in1k", size=160, cost=9, patch=1),
+    Profile(_DINOV2, size=160, cost=11, patch=14),
+    Profile("timm/resnet18.a1_in1k", size=224, cost=3, patch=1, follows=_MOBILENET),
+    Profile("facebook/dinov2-base", size=160, cost=38, patch=14, follows=_DINOV2),
+    Profile(_SIGLIP, size=224, cost=33, patch=16, follows=_DINOV2),
     Profile("timm/efficientnet_b0.ra_in1k", size=224, cost=2, patch=1, follows=_MOBILENET),
 )
-_SIZE_WITHOUT_PROFILE = 128
+_SIZE_WITHOUT_PROFILE = 160
+# Small images are enlarged to this at first, as pretrained features fade below half their size.
+_MIN_FIRST_SIZE = 128
+# Smaller still, a costly backbone does no better than a cheap one at its full size.
+_MIN_SIZE_TO_FIT = 96
+_SAME_SIZE = 0.9  # a side that is this share of another loses nothing that matters
+# Errors this close are a tie. The quicker candidate wins it, as it leaves more time to thaw.
+_TIE_STANDARD_ERRORS = 1
 _EMBEDDER_COST = 0.5  # of the network that finds look-alikes. See `Profile.cost`
-# The lowest error to hope for from a new candidate, as a share of the leader's.
-_BEST_CASE = 0.9  # if its pretraining is of the same kind
-_BEST_CASE_IF_BROAD = 2 / 3  # or unknown
-_MIN_PASSES_AT_FIRST_SIZE = 2 / 3
+_TYPICAL_FEATURES = 1400  # of these backbones under a `depths` head, for the time of a fit
 _IMAGES_FOR_FULL_SIZE = 8
 
 
@@ -72,6 +74,7 @@ class SearchResult(NamedTuple):
     values: dict[str, Any]  # for the plan, by their dotted keys
     decisions: list[Decision]
     warnings: list[str]
+    features: KnownFeatures | None = None  # the winner's
 
 
 def search_model(
@@ -84,11 +87,14 @@ def search_model(
 ) -> SearchResult:
     """For rank 0 alone. `config` is the request with what needs no measurement filled in."""
     search = Search(request, config, source, deadline, precision, world)
-    choices = search.run()
+    context = search.run()
+    choices = [choice for rule in RULES if (choice := rule(context))]
     values: dict[str, Any] = {}
     for choice in choices:
         values |= choice.values
-    return SearchResult(values, [choice.decision for choice in choices], search.warnings)
+    decisions = [choice.decision for choice in choices]
+    features = None if context.patch_choice else context.leader.known_features()
+    return SearchResult(values, decisions, search.warnings, features)
 
 
 def entries(config: Config) -> list[Entry]:
@@ -132,40 +138,35 @@ class Search:
         )
         train_targets = source.targets[source.splits == 0]
         self._task = create_task(config, source.classes, train_targets, source.conventions)
+        fitted = train_targets[sample_positions(len(train_targets))]
+        deadline.rates.fit = self._task.seconds_to_fit(fitted, _TYPICAL_FEATURES)
 
         self._sizes = [] if config.data.image_size else sorted(config.search.image_sizes)
+        self._image_side = PRETRAINED_SIZE  # the longer one of the images, once that is known
         self._tried_sizes: set[tuple[str, int]] = set()  # with the model's name
         self._candidates: list[Candidate] = []
         # The seconds for a pixel, also of the backbones that proved too slow.
         self._pixel_seconds: dict[Profile, ImageSeconds] = {}
-        self._sample: Sample  # drawn for the first backbone that can be built
-        self._count = 0  # the images of it that all running candidates are compared on
+        self._sample: Sample | None = None  # drawn for the first backbone that can be built
         self.warnings: list[str] = []
 
-    def run(self) -> list[Choice]:
-        early_choice = self._compare_candidates()
-        context = replace(self._context(), early_choice=early_choice)
-        choices = [rule(context) for rule in RULES]
-        return [choice for choice in choices if choice]
-
-    def _compare_candidates(self) -> Choice | None:
-        """Returns the choice of an early rule, if one ends the comparison."""
+    def run(self) -> SearchContext:
         for entry in entries(self._config):
             if self._relative_has_lost(entry.profile):
                 continue
             entered = self._enter(entry, self._first_size(entry.profile))
-            if entered and len(self._candidates) == 1:
-                for rule in EARLY_RULES:
-                    if choice := rule(self._context()):
-                        return choice
+            if entered and len(self._candidates) == 1 and only_patches_can_win(self._context()):
+                break
         if not self._candidates:
             raise UserError(f"No candidate can be used:{listing(self.warnings)}")
 
+        if patch_choice := choose_patch_head(self._context()):
+            return self._context(patch_choice)
         while self._try_another_size() or self._double_the_sample():
             pass
-        return None
+        return self._context()
 
-    def _context(self) -> SearchContext:
+    def _context(self, patch_choice: Choice | None = None) -> SearchContext:
         return SearchContext(
             request=self._request,
             config=self._config,
@@ -174,94 +175,121 @@ class Search:
             precision=self._precision,
             world=self._world,
             costs=self._costs,
-            leader=self._ranking()[0],
+            leader=self._leader(),
             candidates=self._candidates,
+            patch_choice=patch_choice,
         )
 
-    def _ranking(self) -> list[Candidate]:
-        """The candidates in the running, the best first. Those that do not fit the time go last."""
-        return sorted((c for c in self._candidates if c.is_running), key=self._standing)
+    # The rule
 
-    def _standing(self, candidate: Candidate) -> tuple[bool, float]:
-        is_too_slow = self._costs.seconds_missing(candidate.image_seconds) > 0
-        return is_too_slow, self._costs.expected_error(candidate)
+    def _leader(self) -> Candidate:
+        contenders = self._contenders()
+        best = contenders[0]
+        tied = [best]
+        for other in contenders[1:]:
+            is_shrunk = area(other.size) ** 0.5 < self._least_full_size(other.entry.profile)
+            if not (is_shrunk or is_behind(other.errors, best.errors, _TIE_STANDARD_ERRORS)):
+                tied.append(other)
+        return min(tied, key=lambda candidate: candidate.image_seconds.forward)
+
+    def _contenders(self) -> list[Candidate]:
+        """Those in the running that fit the time, from the lowest error. Or else the quickest."""
+        running = self._running()
+        fitting = [c for c in running if self._costs.fits(c.image_seconds)]
+        quickest = min(running, key=lambda candidate: candidate.image_seconds.forward)
+        return sorted(fitting, key=lambda candidate: candidate.error) or [quickest]
+
+    def _running(self) -> list[Candidate]:
+        return [candidate for candidate in self._candidates if candidate.is_running]
+
+    def _measure(self, candidates: list[Candidate]) -> None:
+        """All on the same clusters, which follow from all their features and so favour none."""
+        sample = candidates[0].sample
+        features = [standardised(candidate.features(sample.train))[0] for candidate in candidates]
+        sample.clusters = clusters_of(torch.cat(features, 1), sample.targets, sample.groups)
+        for candidate in candidates:
+            candidate.measure(self._task)
+
+    def _drop_losers(self) -> None:
+        """The quickest stays, in case the time runs short for the others."""
+        best = self._contenders()[0]
+        running = self._running()
+        quickest = min(running, key=lambda candidate: candidate.image_seconds.forward)
+        for candidate in running:
+            if candidate is not quickest and is_behind(candidate.errors, best.errors):
+                candidate.eliminate()
+
+    # What to measure next
 
     def _relative_has_lost(self, profile: Profile) -> bool:
         relatives = [c for c in self._candidates if c.entry.profile.name == profile.follows]
-        return bool(relatives) and not any(relative.is_running for relative in relatives)
+        return bool(relatives) and not set(relatives) & set(self._in_doubt())
+
+    def _in_doubt(self) -> list[Candidate]:
+        """The best contender, and those that are not clearly behind it."""
+        contenders = self._contenders()
+        return [c for c in contenders if not is_behind(c.errors, contenders[0].errors)]
 
     def _try_another_size(self) -> bool:
-        """Enter the leader at a size next to its present one."""
+        """Enter the leader at the next larger size, or at the next smaller that loses no detail."""
         if not self._sizes:
             return False
-        leader = self._ranking()[0]
+        leader = self._leader()
+        profile = leader.entry.profile
         nearest = self._nearest_size(leader.size)
         self._tried_sizes.add((leader.name, nearest))
-        index = self._sizes.index(nearest)
-        for size in self._sizes[max(0, index - 1) : index + 2]:
-            if (leader.name, size) not in self._tried_sizes:
-                self._tried_sizes.add((leader.name, size))
-                if self._enter(leader.entry, size, leader.backbone):
-                    return True
+        larger = [size for size in self._sizes if size > nearest]
+        smaller = [size for size in self._sizes if self._least_full_size(profile) <= size < nearest]
+        for size in larger[:1] + smaller[-1:]:
+            if (leader.name, size) in self._tried_sizes:
+                continue
+            self._tried_sizes.add((leader.name, size))
+            fits_whole = self._costs.passes(self._guess_seconds(profile, size)) >= 1
+            if fits_whole and self._enter(leader.entry, size, leader.backbone):
+                return True
         return False
 
     def _double_the_sample(self) -> bool:
-        """For as many of the best candidates as the time allows, if that is two or more."""
-        ranking = self._ranking()
-        count = self._doubled_count()
-        seconds = max(0, count - self._sample.count) * self._sample.decode_seconds
-        kept = 0
-        for candidate in ranking:
-            seconds += candidate.seconds_to_measure(count)
+        """For as many of the candidates in doubt as the time allows, if that is two or more."""
+        sample = self._candidates[0].sample
+        leader = self._leader()
+        kept: list[Candidate] = []
+        seconds = len(sample) * sample.decode_seconds
+        for candidate in [leader, *(c for c in self._in_doubt() if c is not leader)]:
+            seconds += self._seconds_to_measure(candidate.image_seconds)
             if not self._has_time(seconds):
                 break
-            kept += 1
-        if kept < 2 or count == self._count:
+            kept.append(candidate)
+        if len(kept) < 2 or not sample.can_grow:
             return False
 
-        self._sample.grow_to(count)
-        self._count = min(count, self._sample.count)
-        for candidate in ranking[kept:]:
-            candidate.eliminate()
-        for candidate in ranking[:kept]:
-            candidate.measure(self._task, self._count)
+        for candidate in self._running():
+            if candidate not in kept:
+                candidate.eliminate()
+        sample.grow_to(2 * len(sample.train))
+        self._measure(kept)
         self._drop_losers()
         return True
 
-    def _doubled_count(self) -> int:
-        return min(2 * self._count, self._sample.max_count)
+    # Time
 
-    def _drop_losers(self) -> None:
-        leader, *others = self._ranking()
-        for other in others:
-            if is_behind(self._expected_errors(other), self._expected_errors(leader)):
-                other.eliminate()
+    def _is_affordable(self, image: ImageSeconds) -> bool:
+        """Whether there is time to measure a backbone of this speed, and then to use it."""
+        if not self._candidates:
+            return True
+        leader = self._leader().image_seconds
+        if not self._costs.fits(leader) and image.forward < leader.forward:
+            return True  # the run may be refused without it
+        return self._costs.fits(image) and self._has_time(self._seconds_to_measure(image))
 
-    def _expected_errors(self, candidate: Candidate) -> np.ndarray:
-        """Its errors on the sample, scaled to the mean that is expected after training."""
-        errors = candidate.errors
-        scaled: np.ndarray = errors * self._costs.expected_error(candidate)
-        return scaled / max(float(errors.mean()), 1e-9)
+    def _seconds_to_measure(self, image: ImageSeconds) -> float:
+        assert self._sample
+        return len(self._sample) * (image.forward + self._sample.decode_seconds)
 
     def _has_time(self, seconds: float) -> bool:
         if self._deadline.seconds_used() + seconds <= self._ends_at:
             return True
-        return self._costs.can_spare(seconds, self._ranking()[0].image_seconds)
-
-    def _may_win(self, profile: Profile, image: ImageSeconds) -> bool:
-        """Whether a backbone of this speed could beat the leader, at best."""
-        if not self._candidates:
-            return True
-        costs = self._costs
-        leader = self._ranking()[0]
-        if costs.seconds_missing(leader.image_seconds) > 0 > costs.seconds_missing(image):
-            return True  # the run would be refused without it
-        # One that could not be measured on more images would only take the time of those that can.
-        if not self._has_time(image.forward * self._doubled_count()):
-            return False
-        best_case = _BEST_CASE_IF_BROAD if profile.is_broad or not profile.cost else _BEST_CASE
-        error = costs.error_after_training(best_case * leader.errors.mean(), 0, image)
-        return error < costs.expected_error(leader)
+        return self._costs.can_spare(seconds, self._leader().image_seconds)
 
     def _guess_seconds(self, profile: Profile, size: int | None) -> ImageSeconds:
         """From the same backbone at another size, or else from the nearest one in cost."""
@@ -274,48 +302,52 @@ class Search:
         nearest = min(timed, key=lambda other: abs(math.log(other.cost / profile.cost)))
         return self._pixel_seconds[nearest].times(pixels * profile.cost / nearest.cost)
 
+    # Sizes
+
     def _nearest_size(self, wanted: int) -> int:
         return min(self._sizes, key=lambda size: abs(size - wanted))
 
-    def _first_size(self, profile: Profile) -> int | None:
-        """The profile's, or the next smaller if most of the images would not get through.
+    def _least_full_size(self, profile: Profile) -> float:
+        """Below this, the backbone sees less than both it and the images have."""
+        return _SAME_SIZE * min(profile.size, self._image_side)
 
-        Smaller still, a costly backbone does no better than a cheap one at full size.
-        """
+    def _first_size(self, profile: Profile) -> int | None:
+        """That of the backbone or of the images, whichever is smaller, or the next that fits."""
         if not self._sizes:
             return None
-        on_cpu = self._world.device.type == "cpu"
-        size = self._nearest_size(profile.size if on_cpu else PRETRAINED_SIZE)
-        if self._costs.passes(self._guess_seconds(profile, size)) > _MIN_PASSES_AT_FIRST_SIZE:
-            return size
-        return max((smaller for smaller in self._sizes if smaller < size), default=size)
+        usual = profile.size if self._world.device.type == "cpu" else PRETRAINED_SIZE
+        wanted = self._nearest_size(min(usual, max(self._image_side, _MIN_FIRST_SIZE)))
+        sizes = [size for size in self._sizes if _MIN_SIZE_TO_FIT <= size < wanted] + [wanted]
+        fitting = [size for size in sizes if self._costs.fits(self._guess_seconds(profile, size))]
+        return max(fitting, default=sizes[0])
+
+    # Building a candidate
 
     def _enter(self, entry: Entry, size: int | None, built: Backbone | None = None) -> bool:
-        """Measure a candidate, unless it is too slow to win. `built` is it at another size."""
-        if not self._may_win(entry.profile, self._guess_seconds(entry.profile, size)):
+        """Measure a candidate, unless it is too slow. `built` is it at another size."""
+        if not self._is_affordable(self._guess_seconds(entry.profile, size)):
             return False
         try:
             with self._deadline.paused():
                 download_weights(entry.model)
-            if size:
-                patch = entry.profile.patch or self._find_patch_side(entry.model)
+            if size and not entry.profile.patch:
+                patch = self._find_patch_side(entry.model)
                 entry = Entry(entry.model, entry.profile._replace(patch=patch))
-                size = max(1, round(size / patch)) * patch
             candidate = self._time_candidate(entry, size, built)
-            if size and not built:
-                smaller = self._first_size(entry.profile)
-                if smaller and smaller < 0.9 * size:  # it is slower than guessed
-                    return self._enter(entry, smaller, candidate.backbone)
-            if not self._may_win(entry.profile, candidate.image_seconds):
+            if size and not built:  # its speed and the images' size were only guessed
+                better_size = self._first_size(entry.profile)
+                if better_size and better_size < size:
+                    return self._enter(entry, better_size, candidate.backbone)
+            if not self._is_affordable(candidate.image_seconds):
                 return False
-            candidate.measure(self._task, self._count)
+            self._measure([*self._running(), candidate])
         except (UserError, torch.OutOfMemoryError) as error:
             name = f"{entry.profile.name} at {size} px" if size else entry.profile.name
             self.warnings.append(f"The search left out {name}. {first_line(error)}")
             return False
 
         if not self._candidates:
-            self._deadline.rates.decode += self._embedder_seconds(entry.profile) / self._world.size
+            self._deadline.rates.decode += self._embedder_seconds(candidate) / self._world.size
         self._candidates.append(candidate)
         self._drop_losers()
         return True
@@ -325,16 +357,15 @@ class Search:
         return patch_side(new_backbone(config, self._source.classes, download=False))
 
     def _time_candidate(self, entry: Entry, size: int | None, built: Backbone | None) -> Candidate:
+        if size and entry.profile.patch:
+            size = max(1, round(size / entry.profile.patch)) * entry.profile.patch
         if built and entry.profile.patch == 1 and entry.profile.cost:  # it takes any size as it is
-            backbone = _with_preprocessing(built, image_size=size)
+            backbone = replace(built, preprocessing=replace(built.preprocessing, image_size=size))
         else:
             backbone = self._build_with_widest_head(entry, size)
-        if not self._count:
-            self._draw_sample(backbone.preprocessing)
-        if self._config.data.mean:
-            backbone = _with_preprocessing(backbone, mean=self._sample.preprocessing.mean)
-        if self._config.data.std:
-            backbone = _with_preprocessing(backbone, std=self._sample.preprocessing.std)
+        if self._sample is None:
+            self._sample = self._draw_sample(backbone.preprocessing)
+        backbone = replace(backbone, preprocessing=self._as_in_a_run(backbone.preprocessing))
         candidate = Candidate(entry, backbone, self._sample, self._world.device, self._precision)
         self._pixel_seconds[entry.profile] = candidate.image_seconds.times(1 / area(candidate.size))
         return candidate
@@ -352,33 +383,44 @@ class Search:
             return new_backbone(config.with_values({"model.head_type": widest}), classes)
         return new_backbone(config, classes)
 
-    def _draw_sample(self, preprocessing: Preprocessing) -> None:
-        """At the largest size, from which the others are resized."""
+    def _draw_sample(self, expected: Preprocessing) -> Sample:
         source = replace(self._source, notes=[], warnings=[])  # the run will make its own
+        preprocessing = choose_preprocessing(source, expected, self._config, World())
         if self._sizes:
-            preprocessing = replace(preprocessing, image_size=self._sizes[-1])
-        preprocessing = choose_preprocessing(source, preprocessing, self._config, World())
-        if self._sizes:
-            image_side = _longest_side(source, preprocessing)
-            self._costs.full_size = min(PRETRAINED_SIZE, image_side)
+            largest = replace(preprocessing, image_size=self._sizes[-1])
+            self._image_side = _longest_side(source, largest)
             # Enlarging images past the pretrained size shows nothing new.
-            max_size = max(PRETRAINED_SIZE, self._sizes[0], image_side)
+            max_size = max(PRETRAINED_SIZE, self._sizes[0], self._image_side)
             self._sizes = [size for size in self._sizes if size <= max_size]
-            preprocessing = replace(preprocessing, image_size=self._sizes[-1])
         threads = decoding_threads(self._config.data.workers, self._world)
-        self._sample = Sample(source, preprocessing, threads)
-        self._sample.grow_to(FIRST_IMAGES)
-        self._count = self._sample.count
-        self._deadline.rates.decode = self._sample.decode_seconds / self._world.size
+        sample = Sample(source, preprocessing, threads)
+        self._deadline.rates.decode = sample.decode_seconds / self._world.size
+        return sample
 
-    def _embedder_seconds(self, timed: Profile) -> float:
+    def _as_in_a_run(self, expected: Preprocessing) -> Preprocessing:
+        """What the images have settled is as for the first backbone, and the rest is this one's."""
+        assert self._sample
+        chosen = self._sample.preprocessing
+        data = self._config.data
+        has_bands = chosen.channels != 3  # whose normalisation follows from the data
+        return replace(
+            chosen,
+            image_size=expected.image_size,
+            interpolation=expected.interpolation,
+            crop_pct=expected.crop_pct if chosen.fit == "crop" else chosen.crop_pct,
+            mean=chosen.mean if data.mean or has_bands else expected.mean,
+            std=chosen.std if data.std or has_bands else expected.std,
+        )
+
+    def _embedder_seconds(self, timed: Candidate) -> float:
         """What finding look-alikes adds to decoding an image, going by a backbone that is timed."""
-        if not (timed.cost and self._config.data.group_look_alikes):
+        profile = timed.entry.profile
+        if not (profile.cost and self._config.data.group_look_alikes):
             return 0.0
         if decodes_lazily(self._source, self._config):
             return 0.0
-        pixels = area(embedder_side(self._source, self._sample.preprocessing))
-        return self._pixel_seconds[timed].score * pixels * _EMBEDDER_COST / timed.cost
+        pixels = area(embedder_side(self._source, timed.preprocessing))
+        return self._pixel_seconds[profile].score * pixels * _EMBEDDER_COST / profile.cost
 
 
 def _model_named(name: str, base: ModelConfig) -> ModelConfig:
@@ -393,10 +435,6 @@ def _workload(config: Config, source: Source) -> Workload:
         validation = train * config.data.validation_fraction
         train -= validation
     return Workload(train, validation, test)
-
-
-def _with_preprocessing(backbone: Backbone, **changes: Any) -> Backbone:
-    return replace(backbone, preprocessing=replace(backbone.preprocessing, **changes))
 
 
 def _longest_side(source: Source, preprocessing: Preprocessing) -> int:

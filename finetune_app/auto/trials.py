@@ -78,7 +78,7 @@ class Trials:
         image = self._image_seconds(cut)
         seconds = self._workload.validation_seconds(image) + self._closing_seconds(cut)
         if phase.refits_head:
-            seconds += self._workload.head_fit_seconds(image)
+            seconds += self._head_fit_seconds(image)
         self.deadline.reserve = seconds - OVERRUN_SHARE * 60 * self.deadline.minutes
 
     def loss_after(self, schedule: Schedule) -> float:
@@ -125,7 +125,13 @@ class Trials:
         validations = math.ceil(steps / schedule.steps_between_validations)
         seconds += validations * self._workload.validation_seconds(image)
         if phase.solves or phase.refits_head:
-            seconds += self._workload.head_fit_seconds(image)
+            seconds += self._head_fit_seconds(image)
+        return seconds
+
+    def _head_fit_seconds(self, image: ImageSeconds) -> float:
+        seconds = self._workload.head_fit_seconds(image) + self._rates.fit
+        if self.parts.dataset.has_users_validation:  # which chooses the penalty
+            seconds += self._workload.validation_seconds(image)
         return seconds
 
     def _caching_seconds(self, plan: TrunkPlan, cut: Cut | None, earlier: list[TrunkPlan]) -> float:
@@ -152,11 +158,18 @@ class Trials:
 
     @cached_property
     def _rates(self) -> Rates:
-        """The deadline's, once reading is timed. Passes and steps are timed as they are needed."""
+        """The deadline's, with reading and fitting. Passes and steps are timed when needed."""
         world = self.parts.world
         seconds = world.on_main(lambda: self.parts.dataset.images.reading_seconds)
         self.deadline.rates.read = seconds / world.size
+        self.deadline.rates.fit = world.on_main(self._fit_seconds)
         return self.deadline.rates
+
+    def _fit_seconds(self) -> float:
+        dataset = self.parts.dataset
+        train = dataset.splits[TRAIN]
+        targets = dataset.targets[train[sample_positions(len(train))]]
+        return self.parts.task.seconds_to_fit(targets, sum(self.parts.backbone.feature_widths))
 
     def _image_seconds(self, cut: Cut | None) -> ImageSeconds:
         """Scoring is timed on the whole model only, and taken to slow all stages alike."""

@@ -67,6 +67,7 @@ class Rates:
     forward: dict[Hashable, float] = field(default_factory=dict)
     # For a step, by the cut that it starts from and the parameters that it trains.
     step: dict[Hashable, float] = field(default_factory=dict)
+    fit: float = 0.0  # to fit a linear head, once its features are at hand
     teacher: float = 0.0  # for teacher inference on an image
 
 
@@ -147,7 +148,8 @@ class Deadline:
         review = min(images.reviewed * self.rates.read, self.review_seconds)
         report = self.report_seconds + CLOSING_IMAGES * whole.forward
         results = testing + finding_duplicates + calibration_and_refit + novelty
-        return results + reading + review + report
+        fits = 2 * self.rates.fit  # the shipped head's, and the review's
+        return results + fits + reading + review + report
 
 
 def refuse_short_budget(minutes: float, seconds_missing: float) -> None:

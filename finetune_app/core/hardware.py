@@ -10,9 +10,10 @@ import resource
 import shutil
 import sys
 import sysconfig
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -26,6 +27,7 @@ from finetune_app.core.world import World, usable_gpus
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
+_GENERATORS_LOCK = threading.RLock()
 # Images this small shrink to a feature map of one pixel, on which oneDNN's bf16 convolutions can
 # give wrong gradients.
 _MAX_SIDE_UNSAFE_IN_CPU_BF16 = 32
@@ -109,6 +111,17 @@ def seed_everything(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.manual_seed(seed)
+
+
+@contextmanager
+def seeded(key: Sequence[int], device: torch.device) -> Iterator[None]:
+    """What the block draws from the global generators follows from these numbers alone.
+
+    One thread at a time, as the feed augments the next batch while a step draws its dropout.
+    """
+    with _GENERATORS_LOCK:
+        seed_everything(int(np.random.SeedSequence(key).generate_state(1)[0]), device)
+        yield
 
 
 # Precision

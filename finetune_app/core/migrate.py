@@ -61,6 +61,8 @@ def read_configs(folder: RunFolder, request: Config | None = None) -> StoredConf
     stored_request = plan  # before format 3, only the plan was stored
     if folder.request.exists():
         stored_request = _read_config(folder.request, folder)
+    if "policy" not in yaml.safe_load(folder.config.read_bytes()).get("augment", {}):
+        plan = plan.with_values({"augment.policy": "none"})  # it began before this key
     if folder.dataset.exists():
         # A resume keeps this file, so it has the format that the run began in.
         if request and read_record(folder.dataset)["format_version"] < 4:

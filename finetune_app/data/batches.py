@@ -14,6 +14,7 @@ from torch.nn import functional
 from finetune_app.core.config import AugmentConfig
 from finetune_app.core.hardware import to_device
 from finetune_app.data.images.preprocessing import Preprocessing
+from finetune_app.data.transforms import ImageTransforms
 
 # Independent random streams under one seed.
 ORDER = 0
@@ -62,7 +63,7 @@ class Sampler:
 
 
 class Augmenter:
-    """A random crop, flip and rotation in one resampling, then brightness and contrast."""
+    """Any transforms, a crop, flip and rotation in one resampling, then brightness and contrast."""
 
     def __init__(
         self,
@@ -76,12 +77,24 @@ class Augmenter:
         self._preprocessing = preprocessing
         self._seed = seed
         self._strongest = strongest
+        self.transforms = ImageTransforms(config, preprocessing, seed)
 
-    def view(self, decoded: torch.Tensor, positions: np.ndarray, view: int) -> torch.Tensor:
+    def view(
+        self,
+        decoded: torch.Tensor,
+        positions: np.ndarray,
+        view: int,
+        device: torch.device | None = None,
+    ) -> torch.Tensor:
         """From uint8 images (N, H, W, C) to the model's input (N, C, H, W).
 
-        `positions` are those of the images in the training split.
+        `positions` are those of the images in the training split. The result is on `device`, or
+        else where `decoded` is.
         """
+        device = device or decoded.device
+        if self.transforms.changes(view):
+            decoded = self.transforms.apply(decoded.cpu(), positions, view)
+        decoded = to_device(decoded, device)
         preprocessing = self._preprocessing
         parameters = torch.from_numpy(self._parameters(positions, view)).float()
         parameters = to_device(parameters, decoded.device)

@@ -89,6 +89,11 @@ class Dataset:
         return {VALIDATION: validation, TEST: self.splits[TEST]}
 
     @property
+    def has_users_validation(self) -> bool:
+        """Whether the user gave the validation split, where the run would else hold one out."""
+        return bool(self.source.splits[self.splits[VALIDATION]].any())
+
+    @property
     def may_choose(self) -> bool:
         """Whether validation scores may pick a model. Those on a fold's own images must not."""
         return not np.isin(self.splits[VALIDATION], self.splits.get(FOLD, [])).all()

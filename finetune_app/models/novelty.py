@@ -13,12 +13,14 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from finetune_app.tasks.clusters import spherical_kmeans
+
 UNFAMILIAR_ABOVE = 0.95
 
 _PREFIX = "novelty_"  # of its arrays in a model folder
 _MAX_CLUSTERS = 256
 _MAX_AXES = 64
-_ITERATIONS = 5  # of k-means, and of the search for the axes
+_ITERATIONS = 5  # of the search for the axes
 # Colour and blur count only this many standard deviations out. Below that they would add noise.
 _PIXEL_THRESHOLD = 2.5
 _PIXEL_WEIGHT = 6.0
@@ -67,11 +69,12 @@ class Novelty(nn.Module):
         std = features.std(0, correction=0)
         weights = (std + 0.1 * std.mean() + 1e-12).rsqrt()
         directions = functional.normalize(features * weights)
+        clusters = min(_MAX_CLUSTERS, (len(directions) + 1) // 2)
         novelty = cls(
             layer,
             logit_scale,
             weights=weights,
-            centres=_spherical_kmeans(directions).half(),
+            centres=spherical_kmeans(directions, clusters).half(),
             axes=_principal_axes(directions),
             pixel_mean=pixels.mean(0),
             whitening=_whitening(pixels),
@@ -140,16 +143,6 @@ def _detail(x: torch.Tensor) -> torch.Tensor:
     neighbours = x[..., :-2, 1:-1] + x[..., 2:, 1:-1] + x[..., 1:-1, :-2] + x[..., 1:-1, 2:]
     laplacian = x[..., 1:-1, 1:-1] - neighbours / 4
     return ((laplacian * laplacian).mean((2, 3)) + 1e-5).log().nan_to_num()
-
-
-def _spherical_kmeans(directions: torch.Tensor) -> torch.Tensor:
-    count = min(_MAX_CLUSTERS, (len(directions) + 1) // 2)
-    centres = directions[:count]
-    for _ in range(_ITERATIONS):
-        nearest = (directions @ centres.T).argmax(1)
-        sums = torch.zeros_like(centres).index_add_(0, nearest, directions)
-        centres = functional.normalize(sums[nearest.unique()])  # without empty clusters
-    return centres
 
 
 def _principal_axes(directions: torch.Tensor) -> torch.Tensor:

@@ -119,9 +119,15 @@ def _phase_parts(setup: Setup) -> PhaseParts:
     # A fitted head and folds both need every image as it is, so that pass is also the first view.
     first_is_plain = setup.schedule.phases[0].solves or bool(config.data.folds)
     views = ImageViews(learned, config.augment, config.seed, world.device, first_is_plain)
-    architecture = setup.backbone.architecture
     trunk = TrunkCache(
-        setup.engine, views, plan.cache, architecture, setup.precision, scoring_precision, world
+        engine=setup.engine,
+        views=views,
+        cache=plan.cache,
+        architecture=setup.backbone.architecture,
+        precision=setup.precision,
+        validation_precision=scoring_precision,
+        world=world,
+        known=plan.known_features,
     )
     gpu = gpu_cache_bytes(world)
     return PhaseParts(

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from finetune_app.auto.search import entries, search_model
+from finetune_app.auto.search import SearchResult, entries, search_model
 from finetune_app.core import hardware
 from finetune_app.core.cache import Cache
 from finetune_app.core.config import DEFAULT_BATCH_SIZE, Config, ModelConfig
@@ -25,6 +25,7 @@ from finetune_app.data.look_alikes import Earlier
 from finetune_app.data.samples import TRAIN, Source
 from finetune_app.data.sources import open_source
 from finetune_app.data.split import pooled
+from finetune_app.data.transforms import ImageTransforms
 from finetune_app.engines.strategy import Strategy
 from finetune_app.extras.distill.student import Distillation, prepare_distillation
 from finetune_app.models.backbone import Backbone, load_start
@@ -41,9 +42,11 @@ from finetune_app.training.optimizer import check_optimizer
 from finetune_app.training.phases import phase_configs
 from finetune_app.training.planner import Decision
 from finetune_app.training.schedule import Schedule
+from finetune_app.training.trunk_cache import KnownFeatures
 
 Values = dict[str, Any]  # by their dotted keys
 
+_NO_SEARCH = SearchResult({}, [], [])
 _NO_EMBEDDER = (
     f"The weights of timm/{NETWORK} are not at hand, so only mirrored or recoloured copies are "
     "found as look-alikes. Other shots of one object may lie on both sides of the split. A run "
@@ -61,6 +64,7 @@ class Plan:
     cache: Cache
     distillation: Distillation | None = None
     decisions: list[Decision] = field(default_factory=list)  # that this launch has measured
+    known_features: KnownFeatures | None = None  # from its search
 
     @property
     def learned_dataset(self) -> Dataset:
@@ -107,11 +111,11 @@ def open_labelled_source(request: Config, world: World) -> Source:
 def resolve(request: Config, source: Source, launch: Launch) -> tuple[Plan, Backbone | None]:
     """All ranks call it and get the plan. Rank 0 alone builds the backbone, and gets it."""
     world = launch.world
-    decisions: list[Decision] = []
+    searched = _NO_SEARCH
     if launch.stored:
         config = request.with_values(launch.stored.values)
     else:
-        config, decisions = _choose_model(request, source, launch)
+        config, searched = _choose_model(request, source, launch)
 
     # As for a huge model, until the size is known: the heap would keep gaps as large as it.
     hardware.tune_allocator(sys.maxsize)
@@ -121,7 +125,7 @@ def resolve(request: Config, source: Source, launch: Launch) -> tuple[Plan, Back
         if earlier_parents:
             plan, backbone = _plan_for_model(config.with_values(earlier_parents), source, launch)
             plan.dataset.notes.extend(map(parents.BEFORE_REFIT.format, earlier_parents))
-    plan = replace(plan, decisions=decisions)
+    plan = replace(plan, decisions=searched.decisions, known_features=searched.features)
 
     if config.distill.teacher and not launch.is_preview:
         plan = _add_teacher(plan, request, launch)
@@ -177,28 +181,30 @@ def check_batch_size(plan: Plan, backbone: Backbone, ranks: int) -> None:
 # First the model and the image size, from the request or from a search.
 
 
-def _choose_model(request: Config, source: Source, launch: Launch) -> tuple[Config, list[Decision]]:
+def _choose_model(request: Config, source: Source, launch: Launch) -> tuple[Config, SearchResult]:
     world = launch.world
     precision = hardware.choose_precision(request.precision, world)
     # Where two of these set one key, the later one wins.
     task_augmentation = task_type(request.task.name).augmentation_for(source.classes)
     config = request.with_values(_open_augment_keys(request, task_augmentation))
     config = config.with_values(_head_augmentation(request, request.model))
+    if request.distill.teacher:  # a student learns the answer for the plain image from every view
+        config = config.with_values(_open_augment_keys(request, {"policy": "none"}))
     config = config.with_values(model_keys_for_weights(request.model))
     config = config.with_values(_band_values(request, source, world))
     if not config.needs_search:
-        return config.with_values({"search.image_sizes": []}), []  # so the plan shows none ran
+        return config.with_values({"search.image_sizes": []}), _NO_SEARCH  # as the plan then shows
     if launch.is_preview:
         first_candidate = entries(config)[0].model
-        return config.with_values({"model": first_candidate}), []
+        return config.with_values({"model": first_candidate}), _NO_SEARCH
 
     images = pooled(source) if config.data.folds else source
-    values, decisions, warnings = world.on_main(
+    searched = world.on_main(
         lambda: search_model(request, config, images, launch.deadline, precision, world)
     )
-    source.warnings.extend(warnings)
-    config = config.with_values(values)
-    return config.with_values(_head_augmentation(request, config.model)), decisions
+    source.warnings.extend(searched.warnings)
+    config = config.with_values(searched.values)
+    return config.with_values(_head_augmentation(request, config.model)), searched
 
 
 def _open_augment_keys(request: Config, values: Mapping[str, Any]) -> Values:
@@ -222,7 +228,7 @@ def _band_values(request: Config, source: Source, world: World) -> Values:
     bands = choose_bands(source, request, world, of_weights)
     values: Values = {"data.bands": bands}
     if bands:  # a band's level is a measurement, which a change of brightness would drown
-        values |= _open_augment_keys(request, {"jitter": 0.0})
+        values |= _open_augment_keys(request, {"jitter": 0.0, "policy": "none"})
     return values
 
 
@@ -238,6 +244,7 @@ def _plan_for_model(config: Config, source: Source, launch: Launch) -> tuple[Pla
         backbone = _open_backbone(config, source, launch)
         resolved = config.with_values(_backbone_values(config, backbone))
         build_schedule(resolved, backbone, launch.strategy)  # for its checks
+        ImageTransforms(config.augment, backbone.preprocessing, config.seed).check()
         size = sum(parameter.numel() for parameter in backbone.module.parameters())
         return resolved, backbone.preprocessing, size
 

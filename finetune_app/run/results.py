@@ -56,8 +56,7 @@ def wants_refit(setup: Setup, best: BestModel) -> bool:
     """Whether the shipped head is fitted on the validation images too."""
     dataset = setup.plan.dataset
     config = setup.plan.config
-    is_users_split = dataset.source.splits[dataset.splits[VALIDATION]].any()
-    if is_users_split or dataset.folds.any():
+    if dataset.has_users_validation or dataset.folds.any():
         return False
     if config.train.refit == "auto":
         wanted = best.has_fitted_head and config.thaw.planner == "auto"

@@ -80,7 +80,8 @@ class TaskType:
     def augmentation_for(self, classes: Sequence[str]) -> Mapping[str, Any]:
         """What `auto` stands for under `augment`."""
         if self.label_kind.numbers_among(classes).any():  # a size or a shade changes with the image
-            return {"min_area": 1.0, "max_aspect": 1.0, "flip": False, "jitter": 0.0}
+            no_crop = {"min_area": 1.0, "max_aspect": 1.0}
+            return no_crop | {"flip": False, "jitter": 0.0, "policy": "none"}
         return {"min_area": 0.6, "max_aspect": 1.33, "flip": True, "jitter": 0.2}
 
 

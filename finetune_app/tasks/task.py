@@ -142,21 +142,41 @@ class Task:
     # has its own penalty and class weights, just as in a model of its own.
 
     def fit_head(
-        self, features: torch.Tensor, targets: np.ndarray, groups: np.ndarray | None = None
+        self,
+        features: torch.Tensor,
+        targets: np.ndarray,
+        groups: np.ndarray | None = None,
+        validation: ridge.Validation | None = None,
     ) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
         """The weight (C, D), the bias, and the regularisation with its held-out scores."""
         weight = torch.zeros(len(self.classes), features.shape[1])
         bias = torch.zeros(len(self.classes))
         penalty = 0.0
         scores = {}
+        validations = {}
+        if validation:
+            for part in self.by_output(validation.targets):
+                rows = validation.features[part.rows]
+                validations[part.output] = ridge.Validation(rows, part.targets)
         for part in self.by_output(targets, min_rows=2):
-            head = ridge.fit(part.output, features[part.rows], part.targets, part.groups(groups))
+            head = ridge.fit(
+                part.output,
+                features[part.rows],
+                part.targets,
+                part.groups(groups),
+                validations.get(part.output),
+            )
             weight[part.output.span] = head.weight
             bias[part.output.span] = head.bias
             penalty = max(penalty, head.penalty)
             scores[part.output] = head.held_out_scores
         held_out = self._joined_scores(scores, len(targets))
         return weight, bias, {"method": "ridge", "regularisation": penalty, "held_out": held_out}
+
+    def seconds_to_fit(self, targets: np.ndarray, width: int) -> float:
+        """An estimate for `fit_head` or `out_of_fold`, on so many features."""
+        parts = self.by_output(targets, min_rows=2)
+        return sum(ridge.seconds_to_fit(part.output, part.targets, width) for part in parts)
 
     def out_of_fold(
         self, features: torch.Tensor, targets: np.ndarray, groups: np.ndarray | None = None

@@ -15,9 +15,11 @@ from finetune_app.models.backbone import Backbone
 from finetune_app.models.heads.head import HEAD, HeadDesign
 from finetune_app.models.network import layer_inputs
 from finetune_app.tasks.predictions import Predictions, concatenate
+from finetune_app.tasks.ridge import Validation
 from finetune_app.training.evaluator import Evaluator, SplitInputs, raise_if_stopped
 
 MAX_FIT_IMAGES = 50_000  # of a split, for a linear head: every rank holds their features
+_MAX_VALIDATION_IMAGES = 1000  # are enough to choose among ten penalties
 _IMAGES_CHECKED = 8
 _LINEAR_ROUNDING = 0.02  # of the sizes of a logit's terms, as in 16 bits
 _LOGIT_ROUNDING = 0.05  # from a GPU's shorter products
@@ -46,12 +48,16 @@ def fit_head(
     backbone: Backbone,
     splits: Sequence[SplitInputs],
     first_features: Predictions | None = None,
+    validation: SplitInputs | None = None,
 ) -> FittedHead:
-    """`first_features` save a pass, if an earlier fit on the same body has returned them."""
+    """`first_features` save a pass, if an earlier fit on the same body has returned them.
+
+    `validation` chooses the penalty of a linear head.
+    """
     head = backbone.architecture.head
     if head and backbone.head_has_own_fit:
         return _use_own_fit(evaluator, head, splits)
-    return _fit_linear(evaluator, backbone.probe.head[-1], splits, first_features)
+    return _fit_linear(evaluator, backbone.probe.head[-1], splits, first_features, validation)
 
 
 def sample_positions(count: int, limit: int = MAX_FIT_IMAGES) -> np.ndarray:
@@ -95,6 +101,7 @@ def _fit_linear(
     layer: str,
     splits: Sequence[SplitInputs],
     first_features: Predictions | None,
+    validation: SplitInputs | None,
 ) -> FittedHead:
     positions = [sample_positions(len(evaluator.dataset.splits[s.split])) for s in splits]
     if first_features is None:
@@ -105,8 +112,15 @@ def _fit_linear(
     if not rows.features.isfinite().all():
         raise NotFinite("Fitting the head needs finite features.")
 
+    held_out = None
+    if validation:
+        count = len(evaluator.dataset.splits[validation.split])
+        chosen = sample_positions(count, _MAX_VALIDATION_IMAGES)
+        scored = evaluator.logits_and_features(validation, chosen, layer)
+        held_out = Validation(scored.features, scored.targets)
+
     weight, bias, evidence = evaluator.world.on_main(
-        lambda: evaluator.task.fit_head(rows.features, rows.targets, rows.groups)
+        lambda: evaluator.task.fit_head(rows.features, rows.targets, rows.groups, held_out)
     )
     _load_head(evaluator.engine, {f"{layer}.weight": weight, f"{layer}.bias": bias})
 

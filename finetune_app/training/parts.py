@@ -8,12 +8,13 @@ from finetune_app.core.config import TrainConfig
 from finetune_app.core.world import World
 from finetune_app.data.batches import Sampler
 from finetune_app.data.dataset import Dataset
-from finetune_app.data.samples import TRAIN
+from finetune_app.data.samples import TRAIN, VALIDATION
 from finetune_app.engines.engine import Engine
 from finetune_app.engines.shards import Tensors
 from finetune_app.models.backbone import Backbone
 from finetune_app.models.network import Cut
 from finetune_app.models.probe import eval_mode_modules
+from finetune_app.tasks.ridge import MIN_VALIDATION_IMAGES
 from finetune_app.tasks.task import Task
 from finetune_app.training.audit import Audit
 from finetune_app.training.evaluator import Evaluator, SplitInputs
@@ -83,7 +84,11 @@ class PhaseParts:
         """To what the steps would learn, and without augmentation where that is at hand."""
         evaluator = replace(self.evaluator, dataset=self.dataset, task=self.task)
         train = SplitInputs(TRAIN, inputs.plain or inputs.training(0), inputs.cut)
-        return fit_head(evaluator, self.backbone, [train])
+        validation = None
+        is_large = len(self.dataset.splits[VALIDATION]) >= MIN_VALIDATION_IMAGES
+        if self.dataset.has_users_validation and is_large:
+            validation = SplitInputs(VALIDATION, inputs.validation, inputs.cut)
+        return fit_head(evaluator, self.backbone, [train], validation=validation)
 
     def leave_fitted_head(self, phase: Phase) -> None:
         """Before a phase that starts from a fitted head, and trains it on with the body."""

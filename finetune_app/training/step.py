@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from finetune_app.core.config import TrainConfig
-from finetune_app.core.hardware import autocast, prefetched, seed_everything, to_device
+from finetune_app.core.hardware import autocast, prefetched, seeded, to_device
 from finetune_app.core.world import World
 from finetune_app.data.batches import DROPOUT, MIXUP, Sampler
 from finetune_app.engines.engine import Engine
@@ -102,13 +102,12 @@ class TrainStep:
         """Take the step after `progress.step`. The flags are this rank's own requests."""
         world = self.world
         self.engine.prepare(self.cut, training=True, evaluating=self.evaluating)
-        # Seeding each step leaves no random state to save.
-        seeds = np.random.SeedSequence([self.seed, DROPOUT, self.progress.step, world.rank])
-        seed_everything(int(seeds.generate_state(1)[0]), world.device)
         self._buffer_backup.take()
 
         scale = self._loss_scale.value if self._loss_scale else 1.0
-        local_loss = self._forward_backward(batch, scale)
+        # Seeding each step leaves no random state to save.
+        with seeded([self.seed, DROPOUT, self.progress.step, world.rank], world.device):
+            local_loss = self._forward_backward(batch, scale)
         gradients = [local(p.grad) for p in self._parameters if p.grad is not None]
         loss, scaled_norm = self._global_loss_and_norm(local_loss, gradients)
         grad_norm = scaled_norm / scale

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from finetune_app.core.hardware import autocast, cache_bytes, to_device, to_devi
 from finetune_app.core.world import World
 from finetune_app.data.batches import Augmenter
 from finetune_app.data.dataset import Dataset
+from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.data.samples import TRAIN, VALIDATION
 from finetune_app.engines.engine import Engine
 from finetune_app.models.network import Cut
@@ -26,6 +28,9 @@ from finetune_app.training.trunk_plan import BYTES_PER_ELEMENT, TrunkPlanner
 
 # From positions in a split to a batch on the device.
 Reader = Callable[[np.ndarray], torch.Tensor]
+
+# How far the features of one image may differ between two batches, as a share of their length.
+_ROUNDING = {"fp32": 1e-4, "bf16": 3e-2, "fp16": 1e-2}
 
 
 @dataclass(frozen=True)
@@ -99,29 +104,37 @@ class ImageViews:
     seed: int
     device: torch.device
     # A directly fitted head wants plain images, and later phases can then reuse that pass.
-    first_is_plain: bool = False
+    firstis_plain: bool = False
 
     def reader(self, split: str, view: int | None = None) -> Reader:
         preprocessing = self.dataset.preprocessing
         members = self.dataset.splits[split]
         # These number an image's random draws, so that it looks the same in every fold.
         _, stored_positions = self.dataset.stored_with(split)
-        augmenter = Augmenter(self.augment, preprocessing, self.seed)
+        augmenter = self._augmenter
         images = self._images
 
         def read(positions: np.ndarray) -> torch.Tensor:
-            pixels = images.read(members[positions])
-            if view is None or self._is_plain(view):
-                return preprocessing.centre_view(pixels)
-            return augmenter.view(pixels, stored_positions[positions], view)
+            if view is None or self.is_plain(view):
+                return preprocessing.centre_view(images.read(members[positions]))
+            # Transforms work on the host, which would have to wait for a copy from the device.
+            store = self.dataset.images if augmenter.transforms.changes(view) else images
+            pixels = store.read(members[positions])
+            return augmenter.view(pixels, stored_positions[positions], view, self.device)
 
         return read
 
     def key(self, split: str, view: int | None) -> tuple[object, ...]:
         """All that the pixels of `reader(split, view)` follow from."""
-        draws = None if self._is_plain(view) else (self.seed, view, astuple(self.augment))
+        draws = None
+        if not self.is_plain(view):
+            draws = self.seed, view, astuple(self.augment), self._augmenter.transforms.signature
         members = self.dataset.splits[split].tolist()
         return self.dataset.images.key, self.dataset.preprocessing, members, draws
+
+    @cached_property
+    def _augmenter(self) -> Augmenter:
+        return Augmenter(self.augment, self.dataset.preprocessing, self.seed)
 
     @cached_property
     def _images(self) -> "_DeviceRows":
@@ -130,8 +143,16 @@ class ImageViews:
         keep = count * column.row_bytes <= cache_bytes(self.device)
         return _DeviceRows(self.dataset.images.read, count, column, self.device, keep)
 
-    def _is_plain(self, view: int | None) -> bool:
-        return view is None or (view == 0 and self.first_is_plain)
+    def is_plain(self, view: int | None) -> bool:
+        return view is None or (view == 0 and self.firstis_plain)
+
+
+class KnownFeatures(NamedTuple):
+    """What the search has computed with the winner: the head's input, for some plain images."""
+
+    preprocessing: Preprocessing
+    indices: np.ndarray  # in the source, ascending
+    features: torch.Tensor
 
 
 @dataclass(frozen=True)
@@ -145,6 +166,7 @@ class TrunkCache:
     precision: str
     validation_precision: str
     world: World
+    known: KnownFeatures | None = None
 
     def reader(
         self,
@@ -174,6 +196,8 @@ class TrunkCache:
         start = None
         for stop, key in zip(chain, keys, strict=True):
             compute = self._through_trunk(read, start, stop, precision)
+            if self.views.is_plain(view):
+                compute = self._skipping_known(compute, stored_split, stop, precision)
             read = self._cached(compute, key, count, stop, keep=keep and stop is cut)
             start = stop
         return lambda positions: read(stored_positions[positions])
@@ -188,6 +212,40 @@ class TrunkCache:
 
     def _through_trunk(self, read: Reader, start: Cut | None, stop: Cut, precision: str) -> Reader:
         return lambda positions: self.activations(read(positions), start, stop, precision)
+
+    def _skipping_known(self, compute: Reader, split: str, cut: Cut, precision: str) -> Reader:
+        """Unless they are not what this trunk gives, as after a thaw or in another precision."""
+        known = self.known
+        dataset = self.views.dataset
+        if not known or known.preprocessing != dataset.preprocessing:
+            return compute
+        members = dataset.splits[split]
+        is_known = np.isin(members, known.indices)
+        if known.features.shape[1] != cut.elements or not is_known.any():
+            return compute
+
+        def look_up(positions: np.ndarray) -> torch.Tensor:
+            rows = known.features[np.searchsorted(known.indices, members[positions])]
+            return to_device(rows, self.world.device)
+
+        first = np.flatnonzero(is_known)[:1]
+        example = compute(first)
+        difference = (example.flatten(1) - look_up(first)).norm() / look_up(first).norm()
+        if example.ndim != 2 or not all(self.world.gather(bool(difference < _ROUNDING[precision]))):
+            return compute
+
+        def read(positions: np.ndarray) -> torch.Tensor:
+            activations = example.new_empty(len(positions), cut.elements)
+            found = np.flatnonzero(is_known[positions])
+            missing = np.flatnonzero(~is_known[positions])
+            activations[found] = look_up(positions[found]).to(example.dtype)
+            if len(missing):
+                activations[missing] = compute(positions[missing])
+            elif self.world.size > 1:
+                compute(first)  # the other ranks wait for this one's shards
+            return activations
+
+        return read
 
     def _cached(self, compute: Reader, key: str, count: int, cut: Cut, keep: bool) -> Reader:
         """Store what `compute` gives, unless that is done, and read from the store instead."""

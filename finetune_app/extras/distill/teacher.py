@@ -58,6 +58,8 @@ _VIEW_KINDS: dict[str, dict[str, Any]] = {
     "crops": {"min_area": 1.0, "max_aspect": 1.0},
     "brightness and contrast": {"jitter": 0.0},
     "rotations": {"rotate": 0.0},
+    "the policy's changes": {"policy": "none"},
+    "the transform's changes": {"transform": {}},
 }
 _OFF = {key: value for values in _VIEW_KINDS.values() for key, value in values.items()}
 _MIN_VIEWS = 64
@@ -106,7 +108,9 @@ class Teacher:
         # Views of the teacher's own crop, so that nothing but `augment` tells them from it.
         uncropped = replace(self._predictor.preprocessing, crop_pct=1.0, windows=1)
         augmenter = Augmenter(augment, uncropped, seed=0, strongest=True)
-        key = f"{self._key(images, rows)}-{key_of(astuple(augment))}"
+        key = (
+            f"{self._key(images, rows)}-{key_of(astuple(augment), augmenter.transforms.signature)}"
+        )
         return self._cached_logits(key, images, rows, augmenter)
 
     def for_the_student(self, logits: np.ndarray) -> np.ndarray:

@@ -58,8 +58,12 @@ class Patches(HeadDesign):
     earlier_stages = 4
     takes_pooled = False
     is_local = True
-    # A crop would cut off the very spot that the label is about.
-    augmentation: ClassVar[Mapping[str, Any]] = {"min_area": 1.0, "max_aspect": 1.0}
+    # A crop or a shift would cut off the very spot that the label is about.
+    augmentation: ClassVar[Mapping[str, Any]] = {
+        "min_area": 1.0,
+        "max_aspect": 1.0,
+        "policy": "none",
+    }
     about = (
         "Its head scores every position of an image. `predict(..., spots=5)` lists the "
         "strongest, and `full_resolution=True` takes a larger area at the scale of training."
