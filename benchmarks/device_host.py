@@ -97,7 +97,9 @@ def search(data: list[str], world: World) -> None:
     config = compose([*data, "model=auto", f"search.models=[{SEARCHED}]", "data.image_size=448"])
     source = open_labelled_source(config, world)
 
-    with mock.patch.multiple(Search, _is_affordable=lambda *_: True, _double_the_sample=lambda _: False):
+    with mock.patch.multiple(
+        Search, _is_affordable=lambda *_: True, _double_the_sample=lambda _: False
+    ):
         result = search_model(config, config, source, Deadline(None, time.time()), "fp32", world)
     candidates = result.decisions[0].evidence
     peak = peak_memory_bytes(torch.device("cpu")) / 1e9

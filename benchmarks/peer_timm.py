@@ -38,6 +38,9 @@ def create_model(name: str, classes: int) -> tuple[nn.Module, float]:
     model = AutoModelForImageClassification.from_pretrained(
         name, num_labels=classes, drop_path_rate=DROP_PATH
     )
+    layers = model.dinov2.encoder.layer
+    for depth, layer in enumerate(layers):  # it rises with depth in timm, and not in transformers
+        layer.drop_path.drop_prob = DROP_PATH * depth / (len(layers) - 1)
     model.group_matcher = lambda coarse=False: DINOV2_LAYERS
     model.register_forward_hook(lambda _model, _inputs, output: output.logits)
     return model, 0.75

@@ -45,7 +45,7 @@ def test_a_search_leaves_out_what_cannot_be_had_and_is_not_run_twice(runs):
     words = *SEARCH, "thaw.phases=[{thaw:[head],steps:3}]"
     run = runs.train("run", *words, "run.max_steps=1")
     [decision] = run.events("decision")
-    assert sorted(row["image_size"] for row in decision["evidence"]) == [16, 32]
+    assert [row["model"] for row in decision["evidence"]] == ["test_resnet"]
     assert "left out no_such_net" in run.events("warning")[0]["message"]
     size = plan_of(run)["data"]["image_size"]
     assert decision["choice"].startswith(f"test_resnet at {size} px")

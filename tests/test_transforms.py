@@ -1,4 +1,4 @@
-"""`augment.policy` and `augment.transform`: one image at a time, and still a function of the seed."""
+"""`augment.policy` and `augment.transform`: for each image, and still a function of the seed."""
 
 import sys
 import threading
@@ -81,7 +81,7 @@ def test_a_feed_thread_and_a_step_do_not_take_each_others_draws():
 @pytest.mark.parametrize(
     ("transform", "message"),
     [
-        ({"_target_": f"{V2}.Resize", "size": 8}, r"shape, \[3, 16, 16\].*\[3, 8, 8\]"),
+        ({"_target_": f"{V2}.Resize", "size": 8}, r"image.s shape.*of shape \[3, 8, 8\]"),
         ({"_target_": f"{V2}.ToPILImage"}, "returned a Image"),
         ({"_target_": f"{V2}.GaussianBlur"}, "Cannot build.*kernel_size"),
         ({"_target_": f"{V2}.Nothing"}, "Cannot import"),

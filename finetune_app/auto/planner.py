@@ -36,7 +36,7 @@ _TOP_HALF = _Depth("top:50%", "top half")
 _DEPTHS = (_TOP_QUARTER, _TOP_HALF, _Depth("all", "all", 0.5))
 # Batch statistics keep every layer's output in scale, so the body can take a far higher Adam rate.
 # The first layers stay frozen, as such a rate would undo their filters.
-_BATCHNORM_LR_FACTOR = 8
+_BATCHNORM_LR_FACTOR = 4
 _BATCHNORM_DEPTHS = (_TOP_QUARTER, _TOP_HALF, _Depth("top:75%", "top three quarters", 0.5))
 
 # The first thaw lasts an epoch, within these.
@@ -56,6 +56,9 @@ _LARGE_GAIN = 0.15  # it shows that the pretrained features do not suit the data
 # phase must have time for this many times the steps of the last.
 _GROWTH_TO_DEEPEN = 8
 _GROWTH_TO_DEEPEN_AFTER_LARGE_GAIN = 5
+
+# Half of what a thaw needs, so that an estimate which is too high does not cost the thaw.
+_MIN_SPARE_SHARE = MIN_THAW_SHARE / 2
 
 _WHAT_NEXT = "What trains next?"
 _NO_TIME = "The time left is too short for another phase."
@@ -132,10 +135,7 @@ class AutoPlanner:
     def decide(self, schedule: Schedule, progress: Progress) -> list[Decision]:
         begun = len(progress.phases)
         if begun == 0:
-            if self.minutes and not self.was_searched:
-                head_seconds = self.measure.seconds_for(schedule.revised(1, []))
-                refuse_short_budget(self.minutes, head_seconds - self.measure.seconds_left())
-            return []
+            return self._before_the_head(schedule)
 
         done = schedule.revised(begun, [])
         options = _Options(done, self.measure, self.uses_batch_statistics, self.may_refit)
@@ -146,6 +146,20 @@ class AutoPlanner:
         if spare_seconds < MIN_THAW_SHARE * progress.phases[0].seconds:
             return [options.stop("The time left is too short for a thaw to pay.")]
         return self._first_thaw(options)
+
+    def _before_the_head(self, schedule: Schedule) -> list[Decision]:
+        """Without time to thaw, the head's pass need not cache the trunks of the guessed phases."""
+        if not self.minutes:
+            return []
+        head_alone = schedule.revised(1, [])
+        head_seconds = self.measure.seconds_for(head_alone)
+        spare_seconds = self.measure.seconds_left() - head_seconds
+        if not self.was_searched:
+            refuse_short_budget(self.minutes, -spare_seconds)
+        if spare_seconds > _MIN_SPARE_SHARE * head_seconds:
+            return []
+        reason = f"Its pass and the report need about {head_seconds:.0f} s."
+        return [Decision(_WHAT_NEXT, "The head alone", reason, [], list(head_alone.phase_configs))]
 
     def _first_thaw(self, options: "_Options") -> list[Decision]:
         """Short enough to leave time for acting on its outcome, or else the only one."""

@@ -17,13 +17,7 @@ from finetune_app.models.backbone import Backbone, lay_out
 from finetune_app.models.heads.head import attach_head, tile_side
 from finetune_app.models.heads.kinds import POOLED, design_head, head_class
 from finetune_app.models.libraries import library_for
-from finetune_app.models.libraries.library import (
-    DEPTH_DECAY,
-    Blueprint,
-    Library,
-    Size,
-    default_learning_rate,
-)
+from finetune_app.models.libraries.library import Blueprint, Library, Size
 from finetune_app.models.lora import add_adapters, choose_adapters
 from finetune_app.models.mapped import OnDisk, Weights, unmapped
 from finetune_app.models.matching import Mismatch, first_convolution, strip_prefix
@@ -38,6 +32,7 @@ from finetune_app.models.origin import (
 )
 from finetune_app.models.peft_adapters import adapter_in, has_base_weights, merge_adapter, pinned
 from finetune_app.models.probe import probe_model
+from finetune_app.models.recipes import recipe_for
 from finetune_app.models.stages import Stage
 from finetune_app.models.weights import read_weights
 
@@ -154,7 +149,7 @@ def build_backbone(
         probe = probe_model(module.eval(), input_shape, num_classes)
     if weights and origin.classes:
         notes.append(keep_known_rows(module, probe.head, classes, weights, origin))
-    learning_rate = default_learning_rate(blueprint, None if weights is None else module)
+    recipe = recipe_for(blueprint, None if weights is None else module)
 
     # 4. Add LoRA adapters.
     if adapters:
@@ -176,8 +171,8 @@ def build_backbone(
         probe=probe,
         layout=layout,
         no_decay=library.no_decay(module),
-        learning_rate=learning_rate,
-        depth_decay=DEPTH_DECAY,
+        learning_rate=recipe.learning_rate,
+        depth_decay=recipe.depth_decay,
         notes=notes,
         warnings=warnings + _fixed_layer_warnings(layout.stages),
     )

@@ -104,7 +104,7 @@ class ImageViews:
     seed: int
     device: torch.device
     # A directly fitted head wants plain images, and later phases can then reuse that pass.
-    firstis_plain: bool = False
+    first_is_plain: bool = False
 
     def reader(self, split: str, view: int | None = None) -> Reader:
         preprocessing = self.dataset.preprocessing
@@ -144,7 +144,7 @@ class ImageViews:
         return _DeviceRows(self.dataset.images.read, count, column, self.device, keep)
 
     def is_plain(self, view: int | None) -> bool:
-        return view is None or (view == 0 and self.firstis_plain)
+        return view is None or (view == 0 and self.first_is_plain)
 
 
 class KnownFeatures(NamedTuple):

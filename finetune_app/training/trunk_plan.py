@@ -32,6 +32,10 @@ from finetune_app.training.schedule import PhaseRecord, Schedule, TrunkPlan
 BYTES_PER_ELEMENT = 4  # even under autocast, a transformer's activations are fp32
 # Past this, reading an activation back costs about as much as computing it.
 _MAX_ELEMENTS_PER_INPUT_ELEMENT = 2
+# A thaw fits a view after a few meetings, and later ones teach it nothing. On a tiny set it takes
+# some steps all the same.
+_MAX_EPOCHS_PER_VIEW = 4
+_MIN_STEPS_TO_MEMORISE = 400
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,10 @@ class TrunkPlanner:
         epochs = 1 if phase.solves else steps / schedule.steps_per_epoch
         views = phase.config.views or self.config.augment.views or self.config.cache.views
         views = min(views, math.ceil(epochs))
-        if objection := self._objection(cut, views, epochs, stored):
+        # Where all phases have fixed views, a cache takes nothing away.
+        is_long = steps > _MIN_STEPS_TO_MEMORISE and epochs > _MAX_EPOCHS_PER_VIEW * views
+        repeats_views = is_long and not self.config.augment.views
+        if objection := self._objection(cut, views, epochs, repeats_views, stored):
             return self._uncached(objection)
         why = f"after {schedule.stages[cut.frozen_stages - 1].name}"
         if not phase.solves:
@@ -99,7 +106,9 @@ class TrunkPlanner:
             return "mixup blends pixels"
         return None
 
-    def _objection(self, cut: Cut, views: int, epochs: float, stored: dict[int, int]) -> str | None:
+    def _objection(
+        self, cut: Cut, views: int, epochs: float, repeats_views: bool, stored: dict[int, int]
+    ) -> str | None:
         """Why a cache at this cut would not fit, or not pay."""
         size = self.size(cut, views)
         room = self.config.cache.max_gb * 1e9
@@ -116,6 +125,8 @@ class TrunkPlanner:
             return "the phase is too short to gain"
         if cut.module == HEAD:  # it saves the whole body
             return None
+        if repeats_views:
+            return "so long a phase would learn its few fixed views by heart"
         image_elements = cut.image.numel()  # of one byte each, as they are stored
         if cut.frozen_stages < 2 or cut.elements > _MAX_ELEMENTS_PER_INPUT_ELEMENT * image_elements:
             return "the trunk is too shallow to gain"

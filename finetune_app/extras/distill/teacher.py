@@ -368,12 +368,18 @@ def check_views(
         for key in open_keys:
             check.values[f"augment.{key}"] = _OFF[key]
         if typed_keys:
-            advice = " ".join(f"augment.{key}={str(_OFF[key]).lower()}" for key in typed_keys)
+            advice = " ".join(map(_override_to_turn_off, typed_keys))
             check.warnings.append(
                 f"{reason} The student learns each image's answer for all its views, which may "
                 f"mislead it. Your setting is kept. To turn it off: {advice}"
             )
     return check
+
+
+def _override_to_turn_off(key: str) -> str:
+    if key == "transform":  # an empty one would be merged into it
+        return "leave out augment.transform"
+    return f"augment.{key}={str(_OFF[key]).lower()}"
 
 
 def _confident_rows(task: Task, answers: np.ndarray) -> np.ndarray:

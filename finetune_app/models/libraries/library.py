@@ -1,7 +1,5 @@
-"""What finetune-app asks of a library of models, and the learning rate that suits its weights."""
+"""What finetune-app asks of a library of models."""
 
-import re
-import statistics
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -26,16 +24,6 @@ Size = int | tuple[int, int]  # a square's side, or (height, width)
 
 # Our own argument for the input's channels, where a library's constructors have none.
 CHANNELS = "_channels_"
-DEPTH_DECAY = 1.0  # `thaw.depth_decay=auto`, for every family
-
-_DEFAULT_LR = 1e-4
-_DINOV2_LR = 5e-5
-# Before a BatchNorm only a weight's direction counts, so larger weights need larger steps. The
-# ResNets of timm's a1 training, which microsoft/resnet-50 is a copy of, barely move at 1e-4.
-_LARGE_RESNET_LR = 1.5e-3
-_MOBILE_LR = 3e-4  # their weights lie between those and the usual ones
-_LARGE_FILTER_NORM = 2.5
-_LARGE_RESNET_NAMES = re.compile(r"resnet\w+\.a1_in1k|microsoft/resnet-50")
 
 
 @dataclass(frozen=True)
@@ -45,7 +33,7 @@ class Blueprint:
     architecture: Architecture
     preprocessing: Preprocessing  # what the weights expect, at the run's image size
     pretrained_size: tuple[int, int]  # the image size that the weights were trained at
-    family: str = ""  # picks the learning rate
+    family: str = ""  # picks the recipe
     weights_name: str = ""  # of the published weights, in one spelling
     warnings: tuple[str, ...] = ()
     is_bgr: bool = False  # the weights expect blue first, and are turned to RGB as they load
@@ -167,29 +155,3 @@ def building(name: str) -> AbstractContextManager[None]:
         AssertionError,
         advice="Check model.args and data.image_size.",
     )
-
-
-def default_learning_rate(blueprint: Blueprint, pretrained: nn.Module | None) -> float:
-    """The AdamW rate that `optim.lr=auto` stands for.
-
-    `pretrained` is the model if it has its weights. Otherwise their name must do.
-    """
-    if "dinov2" in blueprint.family:
-        return _DINOV2_LR
-    if blueprint.family.startswith(("mobilenet", "efficientnet")):
-        return _MOBILE_LR
-    if not blueprint.family.startswith("resnet"):
-        return _DEFAULT_LR
-    if pretrained is None:
-        is_large = bool(_LARGE_RESNET_NAMES.fullmatch(blueprint.weights_name))
-    else:
-        is_large = _has_large_filters(pretrained)
-    return _LARGE_RESNET_LR if is_large else _DEFAULT_LR
-
-
-def _has_large_filters(model: nn.Module) -> bool:
-    norms = []
-    for weight in model.parameters():
-        if weight.shape[2:] == (3, 3):
-            norms.append(float(weight.detach().flatten(1).norm(dim=1).mean()))
-    return bool(norms) and statistics.median(norms) > _LARGE_FILTER_NORM
