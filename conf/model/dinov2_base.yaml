@@ -1,7 +1,2 @@
-# @package _global_
-defaults:
-  - override /thaw: top
-
-model:
-  library: huggingface
-  name: facebook/dinov2-base
+library: huggingface
+name: facebook/dinov2-base

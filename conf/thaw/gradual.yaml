@@ -6,4 +6,4 @@ depth_decay: auto
 phases:
   - {name: head, thaw: [head], solve: auto, epochs: 3, min_steps: 200, lr_scale: 5, views: 1}
   - {name: top half, thaw: ["top:50%"], epochs: 1, min_steps: 100}
-  - {name: all, thaw: [all], epochs: 2, min_steps: 60, lr_scale: 0.5, optional: true}
+  - {name: all, thaw: [all], epochs: 3, min_steps: 100, optional: true}

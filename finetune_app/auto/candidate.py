@@ -89,7 +89,10 @@ class Candidate:
         model = self.entry.model
         if model.head_type != "auto" or model.weights:
             return model.head_type
-        simpler = min(("pooled", "depths"), key=lambda kind: self._errors[kind].mean())
+        # A small sample understates the wider head, which on all images is mostly the better one.
+        is_harmed = is_behind(self._errors["depths"], self._errors["pooled"], standard_errors=1)
+        has_no_depths = self._first_column["depths"] == self._first_column["pooled"]
+        simpler = "pooled" if is_harmed or has_no_depths else "depths"
         # Grid cells must gain clearly, as new images may be framed in other ways.
         return "grid" if is_behind(self._errors[simpler], self._errors["grid"]) else simpler
 

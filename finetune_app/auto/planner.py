@@ -143,7 +143,10 @@ class AutoPlanner:
         if begun > 1:
             return [self._next_thaw(options, progress)]
         # Timing a thaw takes long for a slow model, so it is ruled out first.
-        if spare_seconds < MIN_THAW_SHARE * progress.phases[0].seconds:
+        pass_seconds = progress.phases[0].seconds
+        if len(schedule.phases) == 1:  # no trunk was cached for it
+            spare_seconds -= pass_seconds
+        if spare_seconds < MIN_THAW_SHARE * pass_seconds:
             return [options.stop("The time left is too short for a thaw to pay.")]
         return self._first_thaw(options)
 
