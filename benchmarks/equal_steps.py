@@ -35,7 +35,7 @@ MODELS = {
 def our_error(data: Path, name: str, steps: int, overrides: list[str]) -> float:
     model = MODELS[name]
     steps_per_epoch = len(list(data.glob("train/*/*"))) // model.batch
-    _head, *thaws = compose(overrides).thaw.phases
+    _head, *thaws = compose([f"model={name}", *overrides]).thaw.phases
     usual_steps = sum(max(phase.epochs * steps_per_epoch, phase.min_steps) for phase in thaws)
     command = product(
         f"data.root={data.absolute()}",

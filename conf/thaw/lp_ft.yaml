@@ -5,4 +5,4 @@ warmup_steps: 20
 depth_decay: auto
 phases:
   - {name: linear probe, thaw: [head], solve: auto, epochs: 3, min_steps: 200, lr_scale: 5, views: 1}
-  - {name: fine-tune, thaw: [all], epochs: 2, min_steps: 100, lr_scale: 0.7}
+  - {name: fine-tune, thaw: [all], epochs: 3, min_steps: 150}

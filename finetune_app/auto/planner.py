@@ -33,7 +33,7 @@ class _Depth(NamedTuple):
 
 _TOP_QUARTER = _Depth("top:25%", "top quarter")
 _TOP_HALF = _Depth("top:50%", "top half")
-_DEPTHS = (_TOP_QUARTER, _TOP_HALF, _Depth("all", "all", 0.5))
+_DEPTHS = (_TOP_QUARTER, _TOP_HALF, _Depth("all", "all"))
 # Batch statistics keep every layer's output in scale, so the body can take a far higher Adam rate.
 # The first layers stay frozen, as such a rate would undo their filters.
 _BATCHNORM_LR_FACTOR = 4
@@ -50,7 +50,9 @@ _TRIAL_STEPS = 12
 _TRIAL_LR_SCALES = (1 / 3, 1.0, 3.0)
 _TRIAL_TIE = 1.03  # a loss within this factor of the lowest is as good
 # Gains are the share by which a phase lowered the validation loss.
-_MIN_GAIN = 0.03  # to go on in a run without run.minutes
+_MIN_GAIN = 0.03  # less is within the noise of a validation split
+_MAX_DIP = 0.5  # a short thaw of DINOv2 at a good rate raises the loss by up to a third
+_LONG_PHASE_STEPS = 1000  # where so many gain nothing, the rest of run.minutes is given back
 _LARGE_GAIN = 0.15  # it shows that the pretrained features do not suit the data
 # Going deeper costs steps, which is worth more where the features do not suit the data. A deeper
 # phase must have time for this many times the steps of the last.
@@ -207,12 +209,13 @@ class AutoPlanner:
         scored_higher = self.goodness(last) > max(map(self.goodness, earlier))
         direction = "rose" if gain < 0 else "fell"
         outcome = f"Validation loss {direction} by {abs(gain):.0%} in {last.seconds:.0f} s."
-        if not self.minutes and gain < _MIN_GAIN and not (scored_higher and gain > 0):
+        # The first thaw begins with a dip, as the features move from under the fitted head, and
+        # most of all under new batch statistics. A lower rate would only recover more slowly.
+        is_dip = len(progress.phases) == 2 and (self.uses_batch_statistics or gain > -_MAX_DIP)
+        has_gained = gain >= _MIN_GAIN or (scored_higher and gain > 0)
+        has_had_its_chance = last.steps >= _LONG_PHASE_STEPS if self.minutes else not is_dip
+        if has_had_its_chance and not has_gained:
             return options.stop(f"{outcome} More time would not pay.")
-
-        # The head was fitted under the stored BatchNorm statistics, so the first thaw begins with
-        # a dip, from which a lower rate would only recover more slowly.
-        is_dip = self.uses_batch_statistics and len(progress.phases) == 2
         did_harm = gain < 0 and not scored_higher and not is_dip
 
         last_config = options.done.phase_configs[-1]
