@@ -81,8 +81,30 @@ def _auto(machine, losses, budget=True, batch_statistics=False):
 @pytest.mark.parametrize("seconds", [60, 300, 1000, 5000, 40_000])
 def test_auto_uses_its_budget_and_no_more(seconds):
     machine = Machine(seconds)
-    _auto(machine, [1, 0.9, 0.8])
+    _auto(machine, [1, 0.9, 0.8, 0.7, 0.6])
     assert 0 <= machine.seconds <= 0.1 * seconds + 15
+
+
+def test_auto_gives_back_the_time_that_a_long_phase_shows_to_be_useless():
+    machine = Machine(10**6)
+    phases = _auto(machine, [1, 0.5, 0.5, 0.5, 0.5, 0.5])
+    assert [phase.steps > 1000 for phase in phases[1:]] == [False, False, True]
+    assert machine.seconds > 0.9 * 10**6
+
+
+def test_a_dip_in_the_first_thaw_lowers_neither_the_depth_nor_the_rate():
+    _, _, second, *_ = _auto(Machine(5000), [1, 1.2])
+    assert (second.thaw, second.lr_scale, second.restore_best) == (["all"], 1, False)
+
+
+@pytest.mark.parametrize(("seconds", "phases_left"), [(6.5, 1), (100, 2)])
+def test_the_guessed_thaws_are_dropped_before_the_head_if_none_will_fit(seconds, phases_left):
+    phases = [HEAD, PhaseConfig(thaw=["all"], epochs=1)]
+    schedule = Schedule(ThawConfig(), phases, OPTIM, STAGES, ["head.weight"], 50)
+    planner = AutoPlanner(Machine(seconds), seconds / 60, lambda record: 0)
+    for decision in planner.decide(schedule, Progress()):
+        schedule = schedule.revised(0, decision.phases)
+    assert len(schedule.phases) == phases_left
 
 
 def test_auto_goes_deeper_only_where_thawing_gained_much():
@@ -90,7 +112,7 @@ def test_auto_goes_deeper_only_where_thawing_gained_much():
     assert after == {0.5: ["all"], 0.95: ["top:50%"]}
 
 
-@pytest.mark.parametrize(("optimizer", "body_rate"), [("AdamW", 0.8), ("SGD", 0.1)])
+@pytest.mark.parametrize(("optimizer", "body_rate"), [("AdamW", 0.4), ("SGD", 0.1)])
 def test_batch_statistics_raise_adams_rate_for_the_body_and_spare_the_first_layers(
     optimizer, body_rate
 ):

@@ -1,3 +1,4 @@
+# Everything at once, under a random head: for training from scratch, and as a baseline.
 shape: cosine
 warmup_steps: 20
 depth_decay: auto

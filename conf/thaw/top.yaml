@@ -1,5 +1,5 @@
-# For strong pretrained features, such as DINOv2's: thaw only the top third. One pass over the
-# images fills the trunk cache for both phases.
+# A cheap thaw of a large model: only the top third. One pass over the images fills the trunk cache
+# for both phases.
 shape: cosine
 shape_over: phase
 warmup_steps: 10

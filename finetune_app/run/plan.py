@@ -283,11 +283,14 @@ def _open_backbone(config: Config, source: Source, launch: Launch) -> Backbone:
 
 
 def _backbone_values(config: Config, backbone: Backbone) -> Values:
-    values = {}
+    depth_decay = config.thaw.depth_decay
+    if depth_decay == "auto":
+        depth_decay = backbone.depth_decay
+    values = {"thaw.depth_decay": depth_decay}
     if config.optim.get("lr") == "auto":
-        values["optim.lr"] = backbone.learning_rate
-    if config.thaw.depth_decay == "auto":
-        values["thaw.depth_decay"] = backbone.depth_decay
+        # Under less decay than the recipe's, this keeps the rate of the middle stages.
+        scale = min(1, backbone.depth_decay / depth_decay) ** 0.5
+        values["optim.lr"] = backbone.learning_rate * scale
     return values
 
 

@@ -60,7 +60,7 @@ class TrainingEvents:
     def head_fit(self, phase: Phase, evidence: dict[str, Any]) -> None:
         message = "Fitted the head directly"
         if "regularisation" in evidence:
-            message += ", with its regularisation chosen on the training split"
+            message += ", with its regularisation chosen on held-out images"
         message += f". To train it by steps, set thaw.phases.{phase.index}.solve=false."
         self.record("note", message=message, evidence=evidence)
 

@@ -1,0 +1,61 @@
+"""What `auto` stands for in a thaw's keys, and how the presets and long phases use it."""
+
+import pytest
+from support.runs import REPOSITORY, prepared
+
+from finetune_app.cli.compose import compose
+
+CONVNEXT = (
+    "model._target_=null",
+    "model.pretrained=false",
+    "model.name=convnext_atto",
+    "data.image_size=32",
+    "optim=adamw",
+    "thaw.phases=[{thaw:[all],steps:1}]",
+)
+PRESETS = {path.stem for path in (REPOSITORY / "conf/thaw").glob("*.yaml")}
+
+
+def _rates(runs, *overrides):
+    """From the head down to the stem."""
+    _, _, schedule = prepared(runs.config("run", *CONVNEXT, *overrides))
+    return [group.peak_lr for group in schedule.phases[0].groups]
+
+
+def test_a_family_gets_its_rate_at_the_head_and_its_decay_at_the_stem(runs):
+    head, *_, stem = _rates(runs, "optim.lr=auto", "thaw.depth_decay=auto")
+    assert (head, stem) == pytest.approx((3e-4, 3e-5))
+
+
+def test_without_decay_all_stages_get_the_recipes_middle_rate(runs):
+    rates = _rates(runs, "optim.lr=auto", "thaw.depth_decay=1")
+    assert rates == pytest.approx([(3e-4 * 3e-5) ** 0.5] * len(rates))
+
+
+def test_a_typed_rate_is_the_heads_under_any_decay(runs):
+    for decay in ("auto", 1, 0.5):
+        assert _rates(runs, "optim.lr=0.002", f"thaw.depth_decay={decay}")[0] == 0.002
+
+
+@pytest.mark.parametrize("preset", sorted(PRESETS - {"file", "full", "quick"}))
+def test_a_preset_scores_a_fitted_head_before_it_thaws(preset):
+    first = compose([f"thaw={preset}"]).thaw.phases[0]
+    assert first.thaw == ["head"]
+    assert first.solve == "auto" or first.refit_head
+
+
+@pytest.mark.parametrize(
+    ("steps", "overrides", "views"),
+    [
+        (100, [], 2),
+        (5000, [], None),
+        (5000, ["cache.trunk=true"], 2),
+        (5000, ["augment.views=3"], 3),
+    ],
+)
+def test_a_long_thaw_gets_new_views_in_place_of_a_cache(runs, steps, overrides, views):
+    phases = f"thaw.phases=[{{thaw:[layer3,head],steps:{steps}}}]"
+    words = phases, "cache.trunk=auto", "run.max_steps=1", *overrides
+    [note] = [note for note in runs.train("run", *words).events("note") if "why" in note]
+    assert note["views"] == views
+    assert bool(note["cached_stages"]) == bool(views)
