@@ -12,14 +12,14 @@ from torch import nn
 from finetune_app.auto.sample import Sample
 from finetune_app.core.config import ModelConfig
 from finetune_app.core.deadline import ImageSeconds
-from finetune_app.core.hardware import autocast, scoring_precision, tune_allocator
+from finetune_app.core.hardware import autocast, cpu_batch_size, scoring_precision, tune_allocator
 from finetune_app.models.backbone import Backbone
 from finetune_app.models.network import capture_features
 from finetune_app.tasks.ridge import Validation, held_out_errors, validation_errors
 from finetune_app.tasks.task import Task
 from finetune_app.training.trunk_cache import KnownFeatures
 
-_CPU_BATCH = 8  # a CPU is no faster with more
+_MAX_CPU_BATCH = 8  # so that timing a slow backbone takes little
 _GPU_BATCH = 32
 _GPU_BATCH_PIXELS = _GPU_BATCH * 224**2  # so that larger images need no more memory
 # Other work on the machine only ever adds time, so a quick batch is the true one.
@@ -64,10 +64,10 @@ class Candidate:
         self._features: dict[int, torch.Tensor] = {}  # by the image's index
         self._timings: list[float] = []
 
-        self._batch_size = backbone.preprocessing.at_once(_CPU_BATCH)
+        pixels = math.prod(backbone.preprocessing.input_size)
+        self._batch_size = min(_MAX_CPU_BATCH, cpu_batch_size(pixels))
         if device.type != "cpu":
-            fitting = _GPU_BATCH_PIXELS // math.prod(backbone.preprocessing.input_size)
-            self._batch_size = max(2, min(_GPU_BATCH, fitting))
+            self._batch_size = max(2, min(_GPU_BATCH, _GPU_BATCH_PIXELS // pixels))
 
         # Only the second batch is timed, as the first warms up. `measure` goes on from there.
         self.features(sample.train[: 2 * self._batch_size])

@@ -19,7 +19,7 @@ from finetune_app.core.deadline import (
     median_seconds,
 )
 from finetune_app.core.errors import Interrupted
-from finetune_app.core.hardware import autocast
+from finetune_app.core.hardware import autocast, cpu_batch_size
 from finetune_app.data.samples import TEST, TRAIN, VALIDATION
 from finetune_app.models.network import Cut
 from finetune_app.tasks.predictions import scores
@@ -183,7 +183,11 @@ class Trials:
         if key not in self._rates.forward:
             engine = self.parts.engine
             world = self.parts.world
-            inputs = self._one_batch(cut, _CPU_IMAGES_TIMED if world.device.type == "cpu" else None)
+            max_images = None
+            if world.device.type == "cpu":
+                pixels = math.prod(self.parts.dataset.preprocessing.input_size)
+                max_images = min(_CPU_IMAGES_TIMED, cpu_batch_size(pixels))
+            inputs = self._one_batch(cut, max_images)
             engine.prepare(cut, training=False)
             with torch.no_grad(), autocast(world.device, precision):
                 seconds = self._time(lambda: engine.model(inputs.clone()).sum().item())

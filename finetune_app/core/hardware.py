@@ -33,6 +33,9 @@ _GENERATORS_LOCK = threading.RLock()
 _MAX_SIDE_UNSAFE_IN_CPU_BF16 = 32
 # ResNet-50, ConvNeXt-T and ViT-S lie below, and their memory is rarely what runs out.
 _MAX_SMALL_MODEL_PARAMETERS = 30_000_000
+# For each thread. Past this, feature maps leave the CPU's caches: MobileNetV3 takes 66 ms for a
+# 592 px image alone, and 187 ms for each in a batch of 26.
+_CPU_BATCH_PIXELS = 4 * 224**2
 # The parameters of glibc's `mallopt`, from malloc.h.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
@@ -175,6 +178,11 @@ def tune_allocator(parameters: int) -> None:
         mallopt(_M_MMAP_MAX, 1 << 16)
         mallopt(_M_MMAP_THRESHOLD, 1 << 20)
         mallopt(_M_TRIM_THRESHOLD, 1 << 24)
+
+
+def cpu_batch_size(image_pixels: int) -> int:
+    """The most images that a CPU should take in one pass without gradients."""
+    return max(1, torch.get_num_threads() * _CPU_BATCH_PIXELS // image_pixels)
 
 
 def memory_bytes(device: torch.device) -> int:

@@ -1,5 +1,6 @@
 """Run the model over a split with each image counted once, on any number of ranks."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 
 from finetune_app.core.errors import Interrupted
-from finetune_app.core.hardware import autocast, prefetched, to_device
+from finetune_app.core.hardware import autocast, cpu_batch_size, prefetched, to_device
 from finetune_app.core.world import World
 from finetune_app.data.dataset import Dataset
 from finetune_app.data.samples import TRAIN
@@ -94,6 +95,9 @@ class Evaluator:
         engine = self.engine
         world = self.world
         batch_size = max(world.size, self.batch_size)
+        if world.device.type == "cpu" and not inputs.cut:
+            pixels = math.prod(self.dataset.preprocessing.input_size)
+            batch_size = min(batch_size, world.size * cpu_batch_size(pixels))
         boundaries = range(batch_size, len(positions), batch_size)
         global_batches = np.split(np.arange(len(positions)), boundaries)
         shares = [batch[world.rank :: world.size] for batch in global_batches]

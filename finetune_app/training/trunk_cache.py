@@ -4,6 +4,7 @@ A view is one numbered draw of the augmentation over all images, and None is the
 trunk's activations for a fixed view never change, so they are computed once.
 """
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
@@ -15,7 +16,13 @@ import torch
 
 from finetune_app.core.cache import Cache, Column, key_of
 from finetune_app.core.config import AugmentConfig
-from finetune_app.core.hardware import autocast, cache_bytes, to_device, to_device_early
+from finetune_app.core.hardware import (
+    autocast,
+    cache_bytes,
+    cpu_batch_size,
+    to_device,
+    to_device_early,
+)
 from finetune_app.core.world import World
 from finetune_app.data.batches import Augmenter
 from finetune_app.data.dataset import Dataset
@@ -207,8 +214,12 @@ class TrunkCache:
     ) -> torch.Tensor:
         """Run the model from `start`, or from the images, up to `stop`."""
         self.engine.prepare(start, training=False, stop=stop)
+        batch_size = len(inputs)
+        # Several ranks must all make the same number of passes.
+        if self.world.device.type == "cpu" and self.world.size == 1:
+            batch_size = cpu_batch_size(math.prod(self.views.dataset.preprocessing.input_size))
         with torch.no_grad(), autocast(self.world.device, precision):
-            return self.engine.model(inputs)
+            return torch.cat([self.engine.model(batch) for batch in inputs.split(batch_size)])
 
     def _through_trunk(self, read: Reader, start: Cut | None, stop: Cut, precision: str) -> Reader:
         return lambda positions: self.activations(read(positions), start, stop, precision)
