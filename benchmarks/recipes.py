@@ -1,9 +1,10 @@
-"""Compare settings on a sample of each data set: the last validation, CPU time and peak memory.
+"""Compare settings on a sample of each data set: accuracy, CPU time and peak memory.
 
     python benchmarks/recipes.py photos/ --common model=dinov2_small data.image_size=56 \\
-        --each thaw=top thaw=lora 'thaw=top optim.lr=2e-4'
+        --each 'thaw=top run.max_steps=1' thaw=top thaw=lora
 
-Each data set is a folder with train/ and validation/. The times leave out the imports.
+The first of those is a fitted head alone. Each data set is a folder with train/ and validation/.
+The times leave out the imports.
 """
 
 import argparse
@@ -23,10 +24,15 @@ from finetune_app.run.train import run_training
 
 
 def link_sample(source: Path, target: Path, count: int) -> None:
-    for split in ("train", "validation"):
-        files = sorted((source / split).glob("*/*"))
-        for file in random.Random(0).sample(files, min(count, len(files))):
-            link = target / file.relative_to(source)
+    """The validation images are halved. One half picks the best model, and the other scores it."""
+    train = sorted(source.glob("train/*/*"))
+    held_out = sorted(source.glob("validation/*/*"))
+    random.Random(0).shuffle(train)
+    random.Random(0).shuffle(held_out)
+    splits = {"train": train, "validation": held_out[::2], "test": held_out[1::2]}
+    for split, files in splits.items():
+        for file in files[:count]:
+            link = target / split / file.parent.name / file.name
             link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(file.absolute())
 
@@ -45,11 +51,12 @@ def train_in_child(overrides: list[str], run: Path) -> str:
     if status:
         return "failed"
     events = map(json.loads, (run / "events.jsonl").read_text().splitlines())
-    first, *_, last = 2 * [event for event in events if event["event"] == "validation"]
+    validations = [event for event in events if event["event"] == "validation"]
+    test = json.loads((run / "summary.json").read_text())["test"]
     return (
-        f"accuracy {first['accuracy']:.1%} at first, {last['accuracy']:.1%} at last, loss "
-        f"{last['loss']:.3f}; {usage.ru_utime + usage.ru_stime:.0f} CPU s, "
-        f"{usage.ru_maxrss / 1e3:.0f} MB"
+        f"validation {validations[0]['accuracy']:.1%} at first and "
+        f"{validations[-1]['accuracy']:.1%} at last; test {test['accuracy']:.1%}; "
+        f"{usage.ru_utime + usage.ru_stime:.0f} CPU s, {usage.ru_maxrss / 1e3:.0f} MB"
     )
 
 
@@ -67,14 +74,14 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             link_sample(data, folder / "images", options.images)
-            for number, own in enumerate(options.each):
+            for number, setting in enumerate(options.each):
                 overrides = [
                     *("+experiment=folder", f"data.root={folder / 'images'}", "tracker=none"),
                     f"cache.dir={folder / f'cache-{0 if options.warm else number}'}",
-                    *("run.threads=1", *options.common, *own.split()),
+                    *("run.threads=1", *options.common, *setting.split()),
                 ]
                 result = train_in_child(overrides, folder / f"run-{number}")
-                print(f"{data.name}, {own}: {result}", flush=True)
+                print(f"{data.name}, {setting}: {result}", flush=True)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from statistics import mean
 
 from measure import BENCHMARKS, machine, measure, product
 
-TUNED_ON = ("cells", "clothing", "digits", "signs")
+TUNED_ON = ("cells", "clothing", "digits", "grocery", "signs")
 FROZEN = {
     "MobileNetV3": ("mobilenetv3_large_100.ra_in1k", "224"),
     "ConvNeXt": ("convnext_tiny.fb_in22k_ft_in1k", "160"),
@@ -35,7 +35,7 @@ def main() -> None:
     for data in options.sets or sorted(path.name for path in options.suite.iterdir()):
         cells = []
         for name in names:
-            seeds = range(1 if name in FROZEN else options.seeds)  # they draw nothing by lot
+            seeds = range(1 if name in FROZEN else options.seeds)  # they draw nothing at random
             runs = [result(name, data, seed, options) for seed in seeds]
             recall, seconds = (mean(column) for column in zip(*runs, strict=True))
             cells.append(f"{100 * recall:.1f} ({seconds:.0f} s)")

@@ -244,7 +244,7 @@ def test_the_summary_predict_and_evaluate_agree_with_scikit_learn(trained):
     for scores in (run.summary["validation"], scored):
         assert {key: scores[key] for key in expected} == pytest.approx(expected, abs=1e-3)
     temperatures = [own["temperature"] for own in run.summary["calibration"]["outputs"].values()]
-    assert len(set(temperatures) - {1}) == 2
+    assert len(set(temperatures)) == 2  # one for each column of classes
 
     (other := runs.folder / "other.csv").write_text("Level,image\n2,080.png\n2,081.png\n")
     assert list(evaluate(model, other, root=runs.photos)["outputs"]) == ["level"]

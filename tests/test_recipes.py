@@ -59,3 +59,18 @@ def test_a_long_thaw_gets_new_views_in_place_of_a_cache(runs, steps, overrides, 
     [note] = [note for note in runs.train("run", *words).events("note") if "why" in note]
     assert note["views"] == views
     assert bool(note["cached_stages"]) == bool(views)
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "policy"),
+    [
+        ("vit_small_patch14_dinov2", [], "auto"),
+        ("vit_small_patch14_dinov2", ["model.head_type=patches"], "none"),
+        ("test_resnet", [], "none"),
+        ("test_resnet", ["augment.policy=rand"], "rand"),
+    ],
+)
+def test_a_policy_is_the_familys_unless_it_is_typed_or_would_do_harm(runs, name, overrides, policy):
+    words = *CONVNEXT, f"model.name={name}", "data.image_size=56", *overrides
+    plan, _, _ = prepared(runs.config("run", *words))
+    assert plan.config.augment.policy == policy

@@ -129,8 +129,10 @@ def test_each_output_of_the_head_is_ridge_on_its_known_rows():
         best = min(fits, key=lambda fit: np.abs(fit.predict(inputs) - found[:, at]).max())
         close = {"abs": 1e-4 * float(truth[rows].std())}
         assert found[:, at] == pytest.approx(best.predict(inputs), **close)
-        without = Ridge(best.alpha).fit(inputs[rows[1:]], truth[rows[1:]])
-        assert held_out[rows[0], at] == pytest.approx(without.predict(inputs)[rows[0]], **close)
+        # These leave out one row at a time, also to choose their penalty.
+        without = [Ridge(fit.alpha).fit(inputs[rows[1:]], truth[rows[1:]]) for fit in fits]
+        gaps = [abs(fit.predict(inputs)[rows[0]] - held_out[rows[0], at]) for fit in without]
+        assert min(gaps) < close["abs"]
 
 
 @pytest.mark.parametrize("name", TASKS)

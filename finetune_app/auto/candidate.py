@@ -20,7 +20,7 @@ from finetune_app.tasks.task import Task
 from finetune_app.training.trunk_cache import KnownFeatures
 
 _MAX_CPU_BATCH = 8  # so that timing a slow backbone takes little
-_GPU_BATCH = 32
+_GPU_BATCH = 32  # as in training, whose speed it predicts
 _GPU_BATCH_PIXELS = _GPU_BATCH * 224**2  # so that larger images need no more memory
 # Other work on the machine only ever adds time, so a quick batch is the true one.
 _TIMING_QUANTILE = 0.4

@@ -43,18 +43,19 @@ _GOOD_ERROR = 0.25  # below this, a pooled head sees what matters
 _POOR_ERROR = 0.65  # and below this, where the images have little more detail to show
 _GUESSING_ERROR = 0.95  # the best of several penalties takes this much off by luck
 _MAX_OUTPUTS = 24  # more than this name things, and not kinds of defect
-_TRIAL_EFFORT = 0.2  # of a full fit
-_TRIAL_FOLDS = 3
+_TRIAL_EFFORT = 0.2  # of a full fit, as the sample is small
+_TRIAL_FOLDS = 3  # each costs a fit
 _PRETRAINED_PIXELS = PRETRAINED_SIZE**2
 _LARGE_PIXELS = 320**2  # the most that a pooled candidate sees
 _MIN_PIXELS = _PRETRAINED_PIXELS / 4  # leaves 7 x 7 positions
-# Images are left out before the others shrink below so many pixels, down to so many images.
+# Shrinking loses a small flaw for good, so images are left out before the others shrink below so
+# many pixels, down to so many images.
 _PREFERRED_PIXELS = 384**2
 _PREFERRED_IMAGES = 600
 _MAX_SIDE = 8192  # the limit of data.image_size
 _BYTES_PER_DECODED_PIXEL = 3
-_USABLE_BYTES_PER_GB = 0.9e9  # of cache.max_gb
-_TIMED_PASSES = 3
+_USABLE_BYTES_PER_GB = 0.9e9  # of cache.max_gb, as the size is rounded to whole cells
+_TIMED_PASSES = 3  # the fewest whose median ignores a disturbed one
 
 
 class _Affordable(NamedTuple):

@@ -39,15 +39,17 @@ _DEPTHS = (_TOP_QUARTER, _TOP_HALF, _Depth("all", "all"))
 _BATCHNORM_LR_FACTOR = 4
 _BATCHNORM_DEPTHS = (_TOP_QUARTER, _TOP_HALF, _Depth("top:75%", "top three quarters", 0.5))
 
-# The first thaw lasts an epoch, within these.
+# The first thaw lasts an epoch, within these: fewer steps show nothing, and more delay the choice.
 _MIN_FIRST_STEPS = 30
 _MAX_FIRST_STEPS = 400
-_MIN_STEPS = 8
-_MIN_STEPS_FOR_HALF = 20  # with time for fewer, only the top quarter thaws
-_MAX_GROWTH = 12  # of a phase's steps, against those of all thaws before it
-_MAX_VIEWS = 4
-_TRIAL_STEPS = 12
-_TRIAL_LR_SCALES = (1 / 3, 1.0, 3.0)
+_MIN_STEPS = 8  # a shorter phase is mostly warm-up
+_MIN_STEPS_FOR_HALF = 20  # with time for fewer, the top quarter's extra steps are worth more
+# Of a phase's steps, against those of all thaws before it. So a wrong rate shows before much time
+# is spent, and the last phase still gets nearly all of it.
+_MAX_GROWTH = 12
+_MAX_VIEWS = 4  # of a cached trunk. Each costs a pass over the images
+_TRIAL_STEPS = 12  # enough for a rate that is too high to raise the loss
+_TRIAL_LR_SCALES = (1 / 3, 1.0, 3.0)  # rates that are closer do about equally well
 _TRIAL_TIE = 1.03  # a loss within this factor of the lowest is as good
 # Gains are the share by which a phase lowered the validation loss.
 _MIN_GAIN = 0.03  # less is within the noise of a validation split
@@ -148,7 +150,9 @@ class AutoPlanner:
         pass_seconds = progress.phases[0].seconds
         if len(schedule.phases) == 1:  # no trunk was cached for it
             spare_seconds -= pass_seconds
-        if spare_seconds < MIN_THAW_SHARE * pass_seconds:
+        # Timing the steps and taking them cost at least two forward passes for each.
+        fewest_steps_share = 2 * _MIN_STEPS / schedule.steps_per_epoch
+        if spare_seconds < max(MIN_THAW_SHARE, fewest_steps_share) * pass_seconds:
             return [options.stop("The time left is too short for a thaw to pay.")]
         return self._first_thaw(options)
 

@@ -57,7 +57,7 @@ _PROFILES = (
     Profile(_SIGLIP, size=224, cost=33, patch=16, follows=_DINOV2),
     Profile("timm/efficientnet_b0.ra_in1k", size=224, cost=2, patch=1, follows=_MOBILENET),
 )
-_SIZE_WITHOUT_PROFILE = 160
+_SIZE_WITHOUT_PROFILE = 160  # as for the costly ones above, since it may be one
 # Small images are enlarged to this at first, as pretrained features fade below half their size.
 _MIN_FIRST_SIZE = 128
 # Smaller still, a costly backbone does no better than a cheap one at its full size.
@@ -67,7 +67,7 @@ _SAME_SIZE = 0.9  # a side that is this share of another loses nothing that matt
 _TIE_STANDARD_ERRORS = 1
 _EMBEDDER_COST = 0.5  # of the network that finds look-alikes. See `Profile.cost`
 _TYPICAL_FEATURES = 1400  # of these backbones under a `depths` head, for the time of a fit
-_IMAGES_FOR_FULL_SIZE = 8
+_IMAGES_FOR_FULL_SIZE = 8  # one camera makes most images of a set
 
 
 class SearchResult(NamedTuple):

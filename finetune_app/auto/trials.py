@@ -35,7 +35,7 @@ _SECONDS_TO_TIME = 0.2
 _MAX_TIMINGS = 8
 _MIN_STEPS_TIMED = 2  # as the length of a whole phase follows from them
 _CPU_IMAGES_TIMED = 8  # a CPU is no faster with more
-_IMAGES_SCORED = 192  # after a trial
+_IMAGES_SCORED = 192  # after a trial, to cost about as much as its steps
 
 
 @dataclass

@@ -44,6 +44,7 @@ class Backbone:
     depth_decay: float
     notes: list[str]
     warnings: list[str]
+    augment_policy: str = "auto"  # not stored, as a run's plan has it
 
     @cached_property
     def output_layers(self) -> tuple[str, ...]:

@@ -173,6 +173,7 @@ def build_backbone(
         no_decay=library.no_decay(module),
         learning_rate=recipe.learning_rate,
         depth_decay=recipe.depth_decay,
+        augment_policy=recipe.augment_policy,
         notes=notes,
         warnings=warnings + _fixed_layer_warnings(layout.stages),
     )

@@ -13,13 +13,14 @@ from finetune_app.models.libraries.library import Blueprint
 class Recipe(NamedTuple):
     learning_rate: float  # optim.lr, for AdamW
     depth_decay: float = 1.0  # thaw.depth_decay
+    augment_policy: str = "none"  # augment.policy. A small network has no capacity to spare for it
 
 
 # By the family's name. The first match counts. docs/performance.md has what was tried beside these.
 _RECIPES = {
     # A transformer's first blocks lose their general features at the rate that its last ones need.
     # Over twelve blocks, this is the usual 0.75 for each.
-    "*dinov2*": Recipe(1e-4, depth_decay=0.03),
+    "*dinov2*": Recipe(1e-4, depth_decay=0.03, augment_policy="auto"),
     "convnext*": Recipe(3e-4, depth_decay=0.1),
     # Their weights are larger than usual, though not as large as those below.
     "mobilenet*": Recipe(3e-4),

@@ -291,7 +291,7 @@ def _backbone_values(config: Config, backbone: Backbone) -> Values:
         # Under less decay than the recipe's, this keeps the rate of the middle stages.
         scale = min(1, backbone.depth_decay / depth_decay) ** 0.5
         values["optim.lr"] = backbone.learning_rate * scale
-    return values
+    return values | _open_augment_keys(config, {"policy": backbone.augment_policy})
 
 
 def _load_dataset(

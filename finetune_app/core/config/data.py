@@ -174,8 +174,8 @@ class AugmentConfig:
     rotate: float = setting(0.0, between(0, 180))
     # The largest change of brightness and contrast.
     jitter: Any = setting("auto", auto_or(between(0, 1)))
-    # trivial is TrivialAugment, and rand is RandAugment. auto is trivial from the ninth epoch on,
-    # and none for regression, bands, a patch head or a student.
+    # trivial is TrivialAugment, and rand is RandAugment. auto is trivial from the ninth epoch on
+    # where the model's recipe has it, and none for regression, bands, a patch head or a student.
     policy: str = setting("auto", one_of("auto", "none", "trivial", "rand"))
     # The _target_ and arguments of a callable from a uint8 image (C, H, W) to one of that shape.
     transform: dict[str, Any] = field(default_factory=dict)
