@@ -44,6 +44,15 @@ def test_a_preset_scores_a_fitted_head_before_it_thaws(preset):
     assert first.solve == "auto" or first.refit_head
 
 
+def test_a_linear_probe_ends_on_the_head_that_a_direct_fit_gives(runs):
+    """Also from a cached trunk, whose views could all be augmented."""
+    fitted = runs.train("fitted", "thaw.phases=[{thaw:[head],solve:true,steps:1}]")
+    phases = "thaw.phases=[{thaw:[head],epochs:2,refit_head:true}]"
+    probe = runs.train("probe", phases, "cache.trunk=true")
+    losses = [run.events("validation")[-1]["loss"] for run in (fitted, probe)]
+    assert losses[1] == pytest.approx(losses[0], rel=1e-3)
+
+
 @pytest.mark.parametrize(
     ("steps", "overrides", "views"),
     [

@@ -117,7 +117,8 @@ def _phase_parts(setup: Setup) -> PhaseParts:
     )
 
     # A fitted head and folds both need every image as it is, so that pass is also the first view.
-    first_is_plain = setup.schedule.phases[0].solves or bool(config.data.folds)
+    first_phase = setup.schedule.phases[0]
+    first_is_plain = first_phase.solves or first_phase.refits_head or bool(config.data.folds)
     views = ImageViews(learned, config.augment, config.seed, world.device, first_is_plain)
     trunk = TrunkCache(
         engine=setup.engine,
