@@ -293,3 +293,8 @@ def test_a_fitted_head_a_budget_and_the_review_work_in_bf16(runs, cached):
     first, expected = (one.events("validation")[0]["loss"] for one in (run, exact))
     assert first == pytest.approx(expected, abs=0.05)
     assert json.loads((run.path / "review.json").read_text())["notes"] == []
+
+
+def test_a_budget_takes_a_head_of_any_form(runs):
+    run = runs.train("run", "model._target_=support.nets.WithPrototypes", "run.minutes=10")
+    assert not run.summary["out_of_time"]

@@ -186,6 +186,17 @@ def test_a_validation_split_chooses_the_penalty_that_is_best_on_it(noise):
     assert score(evidence["regularisation"]) == pytest.approx(best, abs=1e-5)
 
 
+def test_a_column_that_the_validation_split_lacks_is_fitted_as_without_that_split():
+    random = np.random.default_rng(0)
+    features = torch.tensor(random.normal(size=(300, 10))).float()
+    targets = features[:, :2].numpy().copy()
+    targets[190:, 1] = np.nan
+    task, _ = make("regression", targets[:200], "ab")
+    validation = ours.Validation(features[200:], targets[200:])
+    weight = task.fit_head(features[:200], targets[:200], None, validation)[0]
+    torch.testing.assert_close(weight[1], task.fit_head(features[:200], targets[:200])[0][1])
+
+
 def test_many_columns_with_a_few_gaps_each_share_one_fit_that_is_nearly_their_own():
     random = np.random.default_rng(0)
     features = torch.tensor(random.normal(size=(2000, 10))).float()

@@ -1,6 +1,8 @@
 """What `auto` stands for in a thaw's keys, and how the presets and long phases use it."""
 
 import pytest
+import timm
+from safetensors.torch import save_file
 from support.runs import REPOSITORY, prepared
 
 from finetune_app.cli.compose import compose
@@ -18,7 +20,11 @@ PRESETS = {path.stem for path in (REPOSITORY / "conf/thaw").glob("*.yaml")}
 
 def _rates(runs, *overrides):
     """From the head down to the stem."""
-    _, _, schedule = prepared(runs.config("run", *CONVNEXT, *overrides))
+    weights = runs.folder / "convnext.safetensors"
+    save_file(timm.create_model("convnext_atto").state_dict(), weights)
+    words = *CONVNEXT, "model.pretrained=true", f"model.weights={weights}", *overrides
+    config = runs.config("run", *words)
+    _, _, schedule = prepared(config)
     return [group.peak_lr for group in schedule.phases[0].groups]
 
 
@@ -30,6 +36,11 @@ def test_a_family_gets_its_rate_at_the_head_and_its_decay_at_the_stem(runs):
 def test_without_decay_all_stages_get_the_recipes_middle_rate(runs):
     rates = _rates(runs, "optim.lr=auto", "thaw.depth_decay=1")
     assert rates == pytest.approx([(3e-4 * 3e-5) ** 0.5] * len(rates))
+
+
+def test_random_weights_get_no_decay(runs):
+    rates = _rates(runs, "thaw.depth_decay=auto", "model.weights=null", "model.pretrained=false")
+    assert len(set(rates)) == 1
 
 
 def test_a_typed_rate_is_the_heads_under_any_decay(runs):

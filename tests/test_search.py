@@ -185,6 +185,24 @@ def test_the_users_validation_split_scores_the_candidates(runs):
     assert (with_split["images"], with_split["error"] > 0.95) == (50, True)
 
 
+def test_validation_images_of_classes_outside_the_sample_score_nothing(runs):
+    """The sample has 24 of the 60 classes, whose 24 validation images are too few."""
+    root = runs.folder / "photos"
+    for split, count in ("train", 4), ("val", 1):
+        make_photos(root / split, {f"kind {n}": count for n in range(60)}, seed=count)
+    run = runs.train("run", *SEARCH, HEAD, f"data.root={root}", "run.max_steps=1")
+    assert choices(run)["Which model?"]["evidence"][0]["images"] == 96
+
+
+def test_the_other_backbones_are_tried_where_a_patch_head_was_hoped_for_in_vain(runs):
+    patches = [
+        ("finetune_app.auto.search.only_patches_can_win", lambda _context: True),
+        ("finetune_app.auto.search.choose_patch_head", do_nothing),
+    ]
+    run = runs.train("run", *VIT_THEN_RESNET, HEAD, patches=patches)
+    assert len(choices(run)["Which model?"]["evidence"]) == 2
+
+
 class CountingTrunk:
     """Notes how many images each pass through the trunk takes, in a file that all ranks share."""
 

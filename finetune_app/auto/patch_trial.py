@@ -34,7 +34,7 @@ from finetune_app.models.heads.patches import (
 )
 from finetune_app.models.mapped import structural_copy
 from finetune_app.models.network import layer_inputs
-from finetune_app.tasks.ridge import Validation, held_out_errors, validation_errors
+from finetune_app.tasks.ridge import held_out_errors
 from finetune_app.training.planner import Decision
 
 # Errors on the sample, where 1 is guessing.
@@ -270,7 +270,7 @@ def _trial_errors(context: SearchContext, backbone: Backbone) -> np.ndarray | No
         logits[held_out] = logits_of(fitted, [bags[row] for row in held_out])
     if not logits.isfinite().all():
         return None
+    # A ridge on the logits brings them to the scale of the leader's errors.
     if sample.validation:
-        validation = Validation(logits[folds[0]], targets[folds[0]])
-        return validation_errors(task, *validation, validation)  # which only sets the scale
+        return held_out_errors(task, logits[folds[0]], targets[folds[0]], None)
     return held_out_errors(task, logits, targets, sample.clusters)

@@ -49,7 +49,9 @@ def choose_model(context: SearchContext) -> Choice:
 
     evidence = [_evidence(candidate, costs) for candidate in context.candidates]
     rivals = [rival for rival in context.candidates if rival.is_running]
-    if any(rival.error < winner.error and costs.fits(rival.image_seconds) for rival in rivals):
+    if not costs.fits(winner.image_seconds):
+        merit = "is the quickest, and none has time for enough of the images"
+    elif any(rival.error < winner.error and costs.fits(rival.image_seconds) for rival in rivals):
         merit = "ties for the lowest error, and is the quickest of those"
     else:
         merit = "has the lowest error of those that fit the time"

@@ -34,10 +34,11 @@ class Sample:
         self.clusters = np.arange(0)  # of the training images, as the search last found them
         self.decode_seconds = 0.0  # per image, on one rank
         self._threads = threads
-        self._waiting = {TRAIN: _drawing_order(source, TRAIN), VALIDATION: []}
-        if source.is_in(VALIDATION).sum() >= MIN_VALIDATION_IMAGES:
-            self._waiting[VALIDATION] = _drawing_order(source, VALIDATION)
+        self._waiting = {split: _drawing_order(source, split) for split in (TRAIN, VALIDATION)}
         self.grow_to(FIRST_IMAGES)
+        if len(self.validation) < MIN_VALIDATION_IMAGES:
+            self.validation = []
+            self._waiting[VALIDATION] = []
         if len(self.train) < 2:
             raise UserError("Fewer than two of the training images can be read.")
 
@@ -72,8 +73,13 @@ class Sample:
         return preprocessing.centre_view(torch.from_numpy(np.stack([pixels[i] for i in indices])))
 
     def _draw(self, split: str, count: int) -> list[int]:
-        drawn = self._waiting[split][:count]
-        del self._waiting[split][:count]
+        waiting = np.array(self._waiting[split], int)
+        eligible = waiting
+        if split == VALIDATION and self.source.targets.ndim == 1:
+            # Every candidate would fail alike on a class that its head has not seen.
+            eligible = waiting[np.isin(self.source.targets[waiting], self.targets)]
+        drawn = eligible[:count].tolist()
+        self._waiting[split] = waiting[~np.isin(waiting, drawn)].tolist()
         if not drawn:
             return []
         started = time.perf_counter()
@@ -87,7 +93,8 @@ class Sample:
 
 def _drawing_order(source: Source, split: str) -> list[int]:
     """Shuffled. Classes come a handful of images at a time, so a short sample has few classes."""
-    indices = np.random.default_rng(0).permutation(source.fixed_sample(_DRAWN_FROM, split))
+    indices = np.array(source.fixed_sample(_DRAWN_FROM, split), int)
+    indices = np.random.default_rng(0).permutation(indices)
     if source.targets.ndim == 1:
         class_order = np.random.default_rng(0).permutation(len(source.classes))  # in both splits
         classes = class_order[source.targets[indices]]

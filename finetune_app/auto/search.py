@@ -151,16 +151,19 @@ class Search:
         self.warnings: list[str] = []
 
     def run(self) -> SearchContext:
+        has_tried_patches = False
         for entry in entries(self._config):
             if self._relative_has_lost(entry.profile):
                 continue
             entered = self._enter(entry, self._first_size(entry.profile))
             if entered and len(self._candidates) == 1 and only_patches_can_win(self._context()):
-                break
+                if patch_choice := choose_patch_head(self._context()):
+                    return self._context(patch_choice)
+                has_tried_patches = True
         if not self._candidates:
             raise UserError(f"No candidate can be used:{listing(self.warnings)}")
 
-        if patch_choice := choose_patch_head(self._context()):
+        if not has_tried_patches and (patch_choice := choose_patch_head(self._context())):
             return self._context(patch_choice)
         while self._try_another_size() or self._double_the_sample():
             pass
@@ -359,7 +362,8 @@ class Search:
     def _time_candidate(self, entry: Entry, size: int | None, built: Backbone | None) -> Candidate:
         if size and entry.profile.patch:
             size = max(1, round(size / entry.profile.patch)) * entry.profile.patch
-        if built and entry.profile.patch == 1 and entry.profile.cost:  # it takes any size as it is
+        takes_any_size = entry.profile.patch == 1 and entry.profile.cost
+        if built and size and takes_any_size:
             backbone = replace(built, preprocessing=replace(built.preprocessing, image_size=size))
         else:
             backbone = self._build_with_widest_head(entry, size)

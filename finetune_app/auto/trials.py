@@ -186,7 +186,7 @@ class Trials:
             max_images = None
             if world.device.type == "cpu":
                 pixels = math.prod(self.parts.dataset.preprocessing.input_size)
-                max_images = min(_CPU_IMAGES_TIMED, cpu_batch_size(pixels))
+                max_images = min(_CPU_IMAGES_TIMED, world.on_main(lambda: cpu_batch_size(pixels)))
             inputs = self._one_batch(cut, max_images)
             engine.prepare(cut, training=False)
             with torch.no_grad(), autocast(world.device, precision):

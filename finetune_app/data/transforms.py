@@ -40,7 +40,7 @@ class ImageTransforms:
         return bool(self._config.transform) or self._has_policy(view)
 
     def apply(self, decoded: torch.Tensor, positions: np.ndarray, view: int) -> torch.Tensor:
-        transforms = []
+        transforms: list[Transform] = []
         if self._config.transform:
             transforms.append(self._users_transform)
         if self._has_policy(view):

@@ -62,7 +62,10 @@ class Backbone:
         """Of the blocks in the last layer's input. The library's own features come last."""
         if head := self.architecture.head:
             return head.widths
-        return (self.module.get_parameter(f"{self.probe.head[-1]}.weight").shape[1],)
+        weight = getattr(self.module.get_submodule(self.probe.head[-1]), "weight", None)
+        if isinstance(weight, torch.Tensor) and weight.ndim > 1:
+            return (weight.shape[1],)
+        return (0,)  # a user's own head may have any form
 
 
 def lay_out(module: nn.Module, probe: Probe, config: ModelConfig) -> Layout:

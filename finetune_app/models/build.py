@@ -149,6 +149,7 @@ def build_backbone(
         probe = probe_model(module.eval(), input_shape, num_classes)
     if weights and origin.classes:
         notes.append(keep_known_rows(module, probe.head, classes, weights, origin))
+    has_weights = weights is not None or source.is_published
     recipe = recipe_for(blueprint, None if weights is None else module)
 
     # 4. Add LoRA adapters.
@@ -172,7 +173,7 @@ def build_backbone(
         layout=layout,
         no_decay=library.no_decay(module),
         learning_rate=recipe.learning_rate,
-        depth_decay=recipe.depth_decay,
+        depth_decay=recipe.depth_decay if has_weights else 1.0,  # random layers need no sparing
         augment_policy=recipe.augment_policy,
         notes=notes,
         warnings=warnings + _fixed_layer_warnings(layout.stages),

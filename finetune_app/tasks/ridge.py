@@ -53,6 +53,12 @@ class Validation(NamedTuple):
     features: torch.Tensor
     targets: np.ndarray
 
+    def known_rows(self, columns: np.ndarray) -> int:
+        """How many have a label in any of these columns."""
+        if self.targets.ndim == 1:
+            return len(self.targets)
+        return int((~np.isnan(self.targets[:, columns])).any(1).sum())
+
 
 def fit(
     output: Output,
@@ -62,21 +68,19 @@ def fit(
     validation: Validation | None = None,
 ) -> RidgeSolution:
     inputs, mean, divisors = standardised(features)
-    if validation and len(validation.targets) >= MIN_VALIDATION_IMAGES:
+    if validation:
         validation = Validation((validation.features - mean) / divisors, validation.targets)
-        clusters = None
-    else:
-        validation = None
-        clusters = clusters_of(inputs, targets, groups)
+    clusters = None
 
     weight = torch.zeros(len(output.classes), inputs.shape[1])
     bias = torch.zeros(len(output.classes))
     blocks = []
     for ridge, rows, columns in _solved_blocks(output, inputs, targets, groups):
-        if validation:
+        if validation and validation.known_rows(columns) >= MIN_VALIDATION_IMAGES:
             penalty = _choose_on(ridge, output, columns, validation).penalty
         else:
-            assert clusters is not None
+            if clusters is None:
+                clusters = clusters_of(inputs, targets, groups)
             penalty = ridge.regrouped(clusters[rows]).choose(_any_scale(output)).penalty
         weight[columns], bias[columns] = ridge.solve(penalty)
         # Whole clusters are harder than new images, and would leave the head too unsure.
@@ -149,12 +153,12 @@ def validation_errors(
     inputs, mean, divisors = standardised(features)
     validation = Validation((validation.features - mean) / divisors, validation.targets)
     errors = []
-    widths = []
+    weights = []
     for ridge, _, columns in _solved_blocks(problem, inputs, targets, None):
         errors.append(_choose_on(ridge, problem, columns, validation).errors.numpy())
-        widths.append(len(columns))
+        weights.append(len(columns) * max(validation.known_rows(columns), 1e-6))
     count = min(map(len, errors))
-    return np.asarray(np.average([part[:count] for part in errors], 0, widths))
+    return np.asarray(np.average([part[:count] for part in errors], 0, weights))
 
 
 def seconds_to_fit(output: Output, targets: np.ndarray, width: int) -> float:

@@ -97,7 +97,8 @@ class Evaluator:
         batch_size = max(world.size, self.batch_size)
         if world.device.type == "cpu" and not inputs.cut:
             pixels = math.prod(self.dataset.preprocessing.input_size)
-            batch_size = min(batch_size, world.size * cpu_batch_size(pixels))
+            on_each_rank = world.on_main(lambda: cpu_batch_size(pixels))  # their cores may differ
+            batch_size = min(batch_size, world.size * on_each_rank)
         boundaries = range(batch_size, len(positions), batch_size)
         global_batches = np.split(np.arange(len(positions)), boundaries)
         shares = [batch[world.rank :: world.size] for batch in global_batches]

@@ -36,6 +36,23 @@ class Net(nn.Module):
         return self.fc(self.drop(x.mean((2, 3))))
 
 
+class Prototypes(nn.Module):
+    def __init__(self, width, num_classes):
+        super().__init__()
+        self.prototypes = nn.Parameter(torch.randn(num_classes, width))
+
+    def forward(self, x):
+        return x @ self.prototypes.T
+
+
+class WithPrototypes(Net):
+    """Its head has no `weight`."""
+
+    def __init__(self, num_classes):
+        super().__init__(num_classes)
+        self.fc = Prototypes(5, num_classes)
+
+
 def build_net(num_classes):
     return Net(num_classes)
 
