@@ -8,4 +8,5 @@ thaw:
 
 train:
   label_smoothing: 0.1
+  tie_margin: 1  # or a lucky score would put a short thaw before a better fitted head
   update_batchnorm: new
