@@ -16,7 +16,11 @@ CLASSES = 10
 
 
 def bare_step(
-    model: nn.Module, input_shape: tuple[int, ...], engine: str, world: World
+    model: nn.Module,
+    input_shape: tuple[int, ...],
+    engine: str,
+    world: World,
+    capturable: bool = False,
 ) -> Callable[[], None]:
     """With autocast, channels-last tensors and fused AdamW."""
     model = model.to(world.device)
@@ -33,7 +37,7 @@ def bare_step(
         model = model.to(memory_format=torch.channels_last)
         if engine == "ddp":
             model = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True, capturable=capturable)
     inputs = torch.randn(input_shape, device=world.device)
     if inputs.ndim == 4:
         inputs = inputs.contiguous(memory_format=torch.channels_last)
@@ -48,3 +52,17 @@ def bare_step(
         optimizer.zero_grad()
 
     return step
+
+
+def as_cuda_graph(step: Callable[[], None]) -> Callable[[], None]:
+    """The step's kernels, recorded once and launched by one call: what the GPU alone needs."""
+    side_stream = torch.cuda.Stream()
+    side_stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side_stream):
+        for _ in range(3):  # cuDNN's tuning and the optimizer's state cannot be recorded
+            step()
+    torch.cuda.current_stream().wait_stream(side_stream)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    return graph.replay

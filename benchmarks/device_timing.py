@@ -1,4 +1,4 @@
-"""Time finetune-app's steps on one GPU beside a bare loop's and timm's, for device_check.py."""
+"""Time finetune-app's steps on one GPU beside a bare loop's, a CUDA graph's and timm's."""
 
 import gc
 import time
@@ -12,7 +12,7 @@ from unittest import mock
 import numpy as np
 import timm
 import torch
-from bare_loop import CLASSES, bare_step
+from bare_loop import CLASSES, as_cuda_graph, bare_step
 from PIL import Image
 from timm.data import ImageDataset, create_loader
 from timm.loss import LabelSmoothingCrossEntropy
@@ -42,10 +42,12 @@ class Model(NamedTuple):
 MODELS = {
     "resnet": Model("resnet50", "layer4", (1024, 14, 14)),
     "vit": Model("vit_base_patch16_224", "blocks.9,blocks.10,blocks.11,norm", (197, 768)),
+    "small": Model("resnet18", "layer4", (256, 8, 8), side=128, batch=32),  # bound by the host
 }
 SMALL_MODELS = {
     "resnet": Model("test_resnet", "layer4", (192, 2, 2), 32, 16, 1, 1),
     "vit": Model("test_vit", "blocks.3,blocks.4,blocks.5,norm", (5, 64), 32, 16, 1, 1),
+    "small": Model("test_resnet", "layer4", (192, 2, 2), 32, 8, 1, 1),
 }
 
 
@@ -78,6 +80,8 @@ def time_against_other_loops(
         "ms": partial(_ours, compose(words), world),
         "bare_ms": partial(_bare, model, batch, cached, world),
     }
+    if world.device.type == "cuda":
+        loops["graph_ms"] = partial(_bare, model, batch, cached, world, graph=True)
     if not cached:
         loops["timm_ms"] = partial(_timms, model, batch, photos, world)
     figures = {name: 1000 * _seconds_a_step(model, world.device, loops[name]) for name in loops}
@@ -116,13 +120,16 @@ def _ours(config: Config, world: World, tick: Tick) -> None:
         run_training(config, world)
 
 
-def _bare(model: Model, batch: int, cached: bool, world: World, tick: Tick) -> None:
+def _bare(
+    model: Model, batch: int, cached: bool, world: World, tick: Tick, graph: bool = False
+) -> None:
     network = _network(model)
     shape = batch, *(model.activations if cached else (3, model.side, model.side))
-    step = bare_step(_top_of(network) if cached else network, shape, "single", world)
+    step = bare_step(_top_of(network) if cached else network, shape, "single", world, graph)
+    take_step = as_cuda_graph(step) if graph else step
     while True:
         tick()
-        step()
+        take_step()
 
 
 def _timms(model: Model, batch: int, photos: Path, world: World, tick: Tick) -> None:
