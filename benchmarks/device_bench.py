@@ -92,8 +92,7 @@ class Bench:
             off = (weights[name] - expected).double().norm()
             moved = (start[name] - expected).double().norm()
             assert off <= 0.03 * moved + 1e-5, f"{name} is off by {off / moved:.0%} of its change"
-        loss = on_device.summary["validation"]["loss"]
-        torch.testing.assert_close(loss, on_cpu.summary["validation"]["loss"], rtol=0.01, atol=1e-3)
+        assert_same_loss(on_device, on_cpu)
         return on_device, on_cpu
 
     def command(self, *words: object, uses_the_device: bool = True) -> str:
@@ -106,6 +105,11 @@ class Bench:
         cpu = torch.device("cpu")
         with mock.patch("finetune_app.core.hardware.inference_device", return_value=cpu):
             return command(*words).out
+
+
+def assert_same_loss(on_device: Run, on_cpu: Run) -> None:
+    loss = on_device.summary["validation"]["loss"]
+    torch.testing.assert_close(loss, on_cpu.summary["validation"]["loss"], rtol=0.01, atol=1e-3)
 
 
 def _command(_world: World, words: Sequence[object]) -> tuple[str, bool]:

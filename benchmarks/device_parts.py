@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from device_bench import FITTED, Bench, Part
+from device_bench import FITTED, Bench, Part, assert_same_loss
 from device_timing import MODELS, SMALL_MODELS, time_against_other_loops
 from PIL import Image
 from support.devices import GPU, count_waits
@@ -90,7 +90,14 @@ def several_outputs(bench: Bench) -> None:
 
 
 def head(kind: str, bench: Bench) -> None:
-    bench.train_as_on_the_cpu(*TIMM, "model.name=test_resnet", f"model.head_type={kind}")
+    model = *TIMM, "model.name=test_resnet", f"model.head_type={kind}"
+    if kind == "patches":
+        # Its fit draws positions by their rank, so noise of 1e-6 moves the weights after it by 20%.
+        # The fit is held to the CPU's loss, and the weights to those of a head that steps train.
+        on_device = bench.runs.train("fit", FITTED, *model, on=bench.devices.one)
+        assert_same_loss(on_device, bench.runs.train("cpu-fit", FITTED, *model))
+        model = *model, "thaw.phases=[{thaw:[head],steps:2},{thaw:[top:50%],steps:4}]"
+    bench.train_as_on_the_cpu(*model)
 
 
 def transformers_model(bench: Bench) -> None:

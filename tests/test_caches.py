@@ -10,10 +10,10 @@ import torch
 from support.nets import Block
 from support.photos import picture
 from support.runs import assert_same_weights
+from support.trunk import TrunkLog
 
 from finetune_app.core.errors import UserError
 from finetune_app.data import store
-from finetune_app.training.trunk_cache import TrunkCache
 
 SAME_VIEWS = (
     "augment.views=2",
@@ -64,17 +64,9 @@ def test_a_cached_phase_never_runs_its_trunk_for_a_step(runs):
 
 
 def _images_through_trunk(runs, name, *overrides):
-    counts = Counter()
-    run = TrunkCache.activations
-
-    def counting(self, inputs, start, stop, precision):
-        if len(inputs) > 1:  # one image only shows the shape
-            counts[start and start.frozen_stages, stop.frozen_stages] += len(inputs)
-        return run(self, inputs, start, stop, precision)
-
-    with mock.patch.object(TrunkCache, "activations", counting):
-        runs.train(name, *overrides)
-    return counts
+    log = TrunkLog(runs.folder / f"{name}.txt")
+    runs.train(name, *overrides, patches=[log.patch])
+    return log.images()
 
 
 def test_a_deeper_cut_is_filled_from_the_shallower_and_both_are_reused(runs):

@@ -15,6 +15,7 @@ from support.datasets import load_folder
 from support.photos import make_photos, picture
 from support.planted import planted_set
 from support.runs import Run, assert_same_weights
+from support.trunk import TrunkLog
 from support.wandb_server import offline_records, offline_rows
 
 from finetune_app import load_model, predict
@@ -26,7 +27,6 @@ from finetune_app.models.stages import Stage
 from finetune_app.run.folds import CrossValidation, path_to_best
 from finetune_app.training.planner import Decision
 from finetune_app.training.schedule import Best, PhaseRecord, Progress, Schedule
-from finetune_app.training.trunk_cache import TrunkCache
 
 FOLDS = "data.folds=3"
 HEAD = "thaw.phases=[{thaw:[head],solve:true,steps:1}]"
@@ -77,17 +77,12 @@ def test_groups_and_near_copies_share_a_fold_and_test_images_have_none(tmp_path)
 
 
 def test_a_frozen_trunk_sees_each_image_once_and_the_results_are_of_all_of_them(runs):
-    computed, activations = [], TrunkCache.activations
-
-    def counting(self, inputs, *rest):
-        computed.extend(inputs[: len(inputs) * (len(inputs) > 1)])  # not the probes for a shape
-        return activations(self, inputs, *rest)
-
-    patches = [("finetune_app.training.trunk_cache.TrunkCache.activations", counting)]
+    log = TrunkLog(runs.folder / "trunk.txt")
+    patches = [log.patch]
     run = runs.train("run", FOLDS, HEAD, patches=patches, report=True)
-    assert len(computed) == 61
+    assert log.images().total() == 61
     runs.train("steps", FOLDS, "thaw.phases=[{thaw:[head],epochs:2}]", patches=patches)
-    assert len(computed) == 61 * 2  # one augmented view more
+    assert log.images().total() == 61 * 2  # one augmented view more
 
     rows, pooled = _rows(run), run.summary["cross_validation"]
     files = sorted(str(path.relative_to(runs.photos)) for path in runs.photos.rglob("*.png"))

@@ -15,7 +15,7 @@ from support.datasets import load, load_folder
 from support.photos import picture
 from support.ranks import CONTEXT
 
-from finetune_app.core.cache import Cache, Column
+from finetune_app.core.cache import Cache, Column, Fill
 from finetune_app.core.errors import UserError
 from finetune_app.core.world import World
 
@@ -29,7 +29,7 @@ def _entry(cache, calls, during=None, **options):
             during()
         return [torch.from_numpy(indices)[:, None].repeat(1, 600)]
 
-    [rows] = cache.entry("key", 70, [Column((600,), torch.int64)], fill, "Filling", **options)
+    [rows] = cache.entry("key", 70, [Column((600,), torch.int64)], Fill(fill), "Filling", **options)
     return rows
 
 

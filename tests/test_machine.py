@@ -44,6 +44,25 @@ def test_gpus_that_are_visible_but_unusable_are_an_error():
         join_world()
 
 
+@pytest.mark.parametrize("open_device", [join_world, hardware.inference_device])
+def test_a_gpu_without_kernels_gets_one_message(open_device):
+    failure = RuntimeError("CUDA error: no kernel image is available\nCompile with TORCH_USE_CUDA")
+    with (
+        mock.patch.multiple(
+            "torch.cuda",
+            is_available=lambda: True,
+            device_count=lambda: 1,
+            set_device=lambda _: None,
+            get_device_name=lambda: "Tesla P100",
+            get_device_capability=lambda: (6, 0),
+            get_arch_list=lambda: ["sm_75", "sm_80"],
+        ),
+        mock.patch("torch.ones", side_effect=failure),
+        pytest.raises(UserError, match=r"P100 \(sm_60\).*no kernel image.*\n.*sm_75, sm_80"),
+    ):
+        open_device()
+
+
 def _uses_triton_without_a_compiler(world):
     os.environ.pop("CC", None)
     os.environ["PATH"] = ""

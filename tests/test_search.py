@@ -10,6 +10,7 @@ from PIL import Image
 from support.datasets import load_folder
 from support.photos import make_photos
 from support.runs import Run, assert_same_weights, do_nothing
+from support.trunk import TrunkLog
 
 from finetune_app import evaluate, load_model
 from finetune_app.auto.candidate import Candidate
@@ -18,7 +19,6 @@ from finetune_app.auto.rules import RULES
 from finetune_app.core.deadline import ImageSeconds
 from finetune_app.core.errors import UserError
 from finetune_app.training.planner import Decision
-from finetune_app.training.trunk_cache import TrunkCache
 
 AUTO_MODEL = (
     "model=auto",
@@ -203,24 +203,6 @@ def test_the_other_backbones_are_tried_where_a_patch_head_was_hoped_for_in_vain(
     assert len(choices(run)["Which model?"]["evidence"]) == 2
 
 
-class CountingTrunk:
-    """Notes how many images each pass through the trunk takes, in a file that all ranks share."""
-
-    def __init__(self, path):
-        self.path = path
-
-    def __get__(self, trunk, _owner):
-        def activations(inputs, *rest):
-            with self.path.open("a") as file:
-                print(len(inputs), file=file)
-            return ACTIVATIONS(trunk, inputs, *rest)
-
-        return activations
-
-
-ACTIVATIONS = TrunkCache.activations
-
-
 @pytest.mark.parametrize("head", ["pooled", "depths", "grid"])
 @pytest.mark.parametrize(("ranks", "engine"), [(1, "single"), (2, "fsdp1")])
 def test_the_winners_features_are_reused_and_give_the_same_head(
@@ -232,13 +214,13 @@ def test_the_winners_features_are_reused_and_give_the_same_head(
     images = {}
     heads = {}
     for name in ("reused", "anew"):
-        log = runs.folder / f"{name}.txt"
-        patches = [("finetune_app.training.trunk_cache.TrunkCache.activations", CountingTrunk(log))]
+        log = TrunkLog(runs.folder / f"{name}.txt")
+        patches = [log.patch]
         if name == "anew":
             patches.append(("finetune_app.auto.candidate.Candidate.known_features", do_nothing))
         places = f"data.root={root}", f"cache.dir={runs.folder / f'{name}-cache'}"
         heads[name] = runs.train(name, *words, HEAD, *places, on=on, patches=patches).best_weights()
-        images[name] = sum(map(int, log.read_text().split()))
+        images[name] = log.images().total()
     assert images["anew"] - images["reused"] >= 80  # of the 96 that the search has measured
     assert_same_weights(heads["reused"], heads["anew"], 1e-2)
 

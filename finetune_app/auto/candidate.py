@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +13,14 @@ from torch import nn
 from finetune_app.auto.sample import Sample
 from finetune_app.core.config import ModelConfig
 from finetune_app.core.deadline import ImageSeconds
-from finetune_app.core.hardware import autocast, cpu_batch_size, scoring_precision, tune_allocator
+from finetune_app.core.hardware import (
+    batches_of,
+    count_parameters,
+    scoring_precision,
+    tune_allocator,
+)
 from finetune_app.models.backbone import Backbone
-from finetune_app.models.network import capture_features
+from finetune_app.models.frozen import FrozenNetwork, cpu_batch_size
 from finetune_app.tasks.ridge import Validation, held_out_errors, validation_errors
 from finetune_app.tasks.task import Task
 from finetune_app.training.trunk_cache import KnownFeatures
@@ -58,24 +64,35 @@ class Candidate:
         self.backbone: Backbone | None = backbone  # until it is out of the running
         self.sample = sample
         self._device = device
-        self._precision = precision
+        module = backbone.module.eval()
+        module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self._first_column = _first_columns(backbone)
         self._errors: dict[str, np.ndarray] = {}  # of each image, by head type
         self._features: dict[int, torch.Tensor] = {}  # by the image's index
         self._timings: list[float] = []
 
         pixels = math.prod(backbone.preprocessing.input_size)
-        self._batch_size = min(_MAX_CPU_BATCH, cpu_batch_size(pixels))
+        values = math.prod(backbone.preprocessing.input_shape)
+        self._batch_size = min(_MAX_CPU_BATCH, cpu_batch_size(values))
         if device.type != "cpu":
             self._batch_size = max(2, min(_GPU_BATCH, _GPU_BATCH_PIXELS // pixels))
+        self._batch_size = min(self._batch_size, len(sample.train))
 
+        example = sample.inputs(sample.train[:1], self.preprocessing).to(device)
+        self._network = FrozenNetwork(module, precision)
+        self._network.fold(example)
+
+        if device.type != "cpu":  # cuDNN plans each new shape at length, which is not its speed
+            self._forward(sample.train[: self._batch_size], self._network)
         # Only the second batch is timed, as the first warms up. `measure` goes on from there.
         self.features(sample.train[: 2 * self._batch_size])
         del self._timings[:-1]
         self._score_to_forward = 1.0
         scoring = scoring_precision(precision, device)
         if scoring != precision:
-            _, timings = self._forward(sample.train[: self._batch_size], scoring, parts=2)
+            scorer = FrozenNetwork(module, scoring)
+            scorer.fold(example)
+            _, timings = self._forward(sample.train[: self._batch_size], scorer, parts=2)
             self._score_to_forward = min(timings) / self._timings[0]
 
     @property
@@ -113,6 +130,7 @@ class Candidate:
     def eliminate(self) -> None:
         """Its measurements stay, as evidence, and its memory is freed."""
         self.backbone = None
+        del self._network
 
     def measure(self, task: Task) -> None:
         """Find each head's errors: on the validation images, or with each cluster left out."""
@@ -135,13 +153,13 @@ class Candidate:
         """Each image goes through the backbone only once."""
         new_indices = [index for index in indices if index not in self._features]
         if new_indices:
-            features, timings = self._forward(new_indices, self._precision)
+            features, timings = self._forward(new_indices, self._network)
             self._features.update(zip(new_indices, features, strict=True))
             self._timings += timings
         return torch.stack([self._features[index] for index in indices])
 
     def mirrored_features(self, indices: Sequence[int]) -> torch.Tensor:
-        features, _ = self._forward(indices, self._precision, mirror=True)
+        features, _ = self._forward(indices, self._network, mirror=True)
         return features
 
     def known_features(self) -> KnownFeatures:
@@ -155,30 +173,29 @@ class Candidate:
         """The columns that the `depths` head adds, or all if the model cannot take that head."""
         return features[:, self._first_column["depths"] : self._first_column["pooled"] or None]
 
-    @torch.no_grad()
     def _forward(
-        self, indices: Sequence[int], precision: str, parts: int = 1, mirror: bool = False
+        self, indices: Sequence[int], network: FrozenNetwork, parts: int = 1, mirror: bool = False
     ) -> tuple[torch.Tensor, list[float]]:
-        """The head's inputs, and each batch's seconds per image. `parts` splits the batches."""
+        """The head's inputs, and the seconds per image of each full batch, which `parts` splits."""
         assert self.backbone
-        module = self.backbone.module.eval()
+        module = self.backbone.module
         # As in training, or page faults would slow convolutions more than they do there.
-        tune_allocator(sum(parameter.numel() for parameter in module.parameters()))
-        module.to(self._device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        tune_allocator(count_parameters(module))
+        last_layer = module.get_submodule(self.backbone.probe.head[-1])
 
         batch_size = max(1, self._batch_size // parts)
-        last_layer = module.get_submodule(self.backbone.probe.head[-1])
+        batches = [indices[i : i + batch_size] for i in range(0, len(indices), batch_size)]
+        read = partial(self.sample.inputs, preprocessing=self.preprocessing)
         features = []
         timings = []
-        with autocast(self._device, precision), capture_features(last_layer) as take_features:
-            for first in range(0, len(indices), batch_size):
-                inputs = self.sample.inputs(indices[first : first + batch_size], self.preprocessing)
-                inputs = (inputs.flip(3) if mirror else inputs).to(self._device)
-                started = time.perf_counter()
-                module(inputs.contiguous(memory_format=torch.channels_last))
-                features.append(take_features().cpu())
-                timings.append((time.perf_counter() - started) / len(inputs))
-        module.cpu()  # the next candidate needs the room
+        # On a CPU, decoding beside the model would be counted as the model's time.
+        for inputs in batches_of(read, batches, self._device, decodes=False):
+            inputs = (inputs.flip(3) if mirror else inputs).to(self._device)
+            started = time.perf_counter()
+            _, batch_features = network.with_features(last_layer, inputs)
+            features.append(batch_features.cpu())
+            if len(inputs) == batch_size:  # a short one has a new shape
+                timings.append((time.perf_counter() - started) / batch_size)
         return torch.cat(features), timings
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from finetune_app.auto.candidate import Candidate, is_behind
-from finetune_app.auto.context import Choice, Costs, SearchContext
+from finetune_app.auto.candidate import Candidate, area, is_behind
+from finetune_app.auto.context import PRETRAINED_SIZE, Choice, Costs, SearchContext
 from finetune_app.auto.sample import FIRST_IMAGES
 from finetune_app.core.config import DEFAULT_BATCH_SIZE
 from finetune_app.core.deadline import refuse_short_budget
@@ -25,6 +25,9 @@ Rule = Callable[[SearchContext], Choice | None]
 _MIN_PASSES_TO_THAW = 1.4  # over the images. With fewer, a run only fits the head
 # In fewer steps, a body does not recover from the change to batch statistics.
 _SHORT_THAW_STEPS = 64
+_GPU_BATCH = 64  # at the pretrained size. An H100 takes as long for these as its host for any
+_BATCH_MULTIPLE = 16
+_MIN_EPOCH_STEPS = 16
 _MIRROR_ERROR = 0.5  # below this, a head tells most images from their mirrors
 
 
@@ -62,11 +65,11 @@ def choose_model(context: SearchContext) -> Choice:
 def choose_short_thaw(context: SearchContext) -> Choice | None:
     """Twice the steps, under the stored BatchNorm statistics, where there is time for few."""
     config = context.config
-    if config.thaw.planner != "auto" or not _has_time_to_thaw(context):
+    if not (_plans_a_thaw(context) and context.world.device.type == "cpu"):
         return None
     if not (context.is_open("data.batch_size") and context.is_open("train.update_batchnorm")):
         return None
-    steps = _thaw_steps(context)
+    steps = context.costs.thaw_steps(context.leader.image_seconds, DEFAULT_BATCH_SIZE)
     batch_size = DEFAULT_BATCH_SIZE // 2
     if steps > _SHORT_THAW_STEPS or batch_size < context.world.size * config.train.accumulate:
         return None
@@ -74,6 +77,21 @@ def choose_short_thaw(context: SearchContext) -> Choice | None:
     choice = f"In batches of {batch_size}, with any BatchNorm statistics kept"
     reason = f"There is time for only about {steps:.0f} steps of {DEFAULT_BATCH_SIZE} images."
     return Choice(values, Decision("How does it thaw?", choice, reason))
+
+
+def choose_gpu_batch(context: SearchContext) -> Choice | None:
+    """A GPU takes a larger batch in about the same time, as the host's queueing bounds its step."""
+    on_gpu = context.world.device.type != "cpu"
+    if not (on_gpu and _plans_a_thaw(context) and context.is_open("data.batch_size")):
+        return None
+    on_each_gpu = _GPU_BATCH * min(1, PRETRAINED_SIZE**2 / area(context.leader.size))
+    most = min(on_each_gpu * context.world.size, context.costs.workload.train / _MIN_EPOCH_STEPS)
+    batch_size = int(most // _BATCH_MULTIPLE) * _BATCH_MULTIPLE
+    if batch_size <= DEFAULT_BATCH_SIZE:
+        return None
+    reason = f"That fills {context.world.size} GPU(s) better, and leaves enough steps in an epoch."
+    decision = Decision("How does it thaw?", f"In batches of {batch_size}", reason)
+    return Choice({"data.batch_size": batch_size}, decision)
 
 
 def choose_mirroring(context: SearchContext) -> Choice | None:
@@ -102,14 +120,14 @@ def choose_mirroring(context: SearchContext) -> Choice | None:
     return Choice({"augment.flip": flip}, decision)
 
 
+def _plans_a_thaw(context: SearchContext) -> bool:
+    return context.config.thaw.planner == "auto" and _has_time_to_thaw(context)
+
+
 def _has_time_to_thaw(context: SearchContext) -> bool:
     if context.patch_choice:  # the leader's timings say nothing of that model
         return False
     return context.costs.passes(context.leader.image_seconds) > _MIN_PASSES_TO_THAW
-
-
-def _thaw_steps(context: SearchContext) -> float:
-    return context.costs.thaw_steps(context.leader.image_seconds, DEFAULT_BATCH_SIZE)
 
 
 def _evidence(candidate: Candidate, costs: Costs) -> dict[str, Any]:
@@ -153,4 +171,4 @@ def _error_of_telling_apart(differences: torch.Tensor) -> float:
 
 
 # All are asked, in this order.
-RULES: list[Rule] = [choose_model, choose_short_thaw, choose_mirroring]
+RULES: list[Rule] = [choose_model, choose_short_thaw, choose_gpu_batch, choose_mirroring]

@@ -44,19 +44,25 @@ from finetune_app.training.planner import Decision
 from finetune_app.training.trunk_cache import KnownFeatures
 
 _MOBILENET = "timm/mobilenetv3_large_100.ra_in1k"
+_CONVNEXT = "timm/convnext_tiny.fb_in22k_ft_in1k"
+_RESNET = "timm/resnet18.a1_in1k"
+_DINOV2_BASE = "facebook/dinov2-base"
 _DINOV2 = "facebook/dinov2-small"
 _SIGLIP = "google/siglip-base-patch16-224"
 # The backbones of `model=auto`, in the order of trying: the best cheap network, which fits any
 # budget, and then by how often each has won.
 _PROFILES = (
     Profile(_MOBILENET, size=224, cost=1, patch=1),
-    Profile("timm/convnext_tiny.fb_in22k_ft_in1k", size=160, cost=9, patch=1),
+    Profile(_CONVNEXT, size=160, cost=9, patch=1),
     Profile(_DINOV2, size=160, cost=11, patch=14),
-    Profile("timm/resnet18.a1_in1k", size=224, cost=3, patch=1, follows=_MOBILENET),
-    Profile("facebook/dinov2-base", size=160, cost=38, patch=14, follows=_DINOV2),
+    Profile(_RESNET, size=224, cost=3, patch=1, follows=_MOBILENET),
+    Profile(_DINOV2_BASE, size=160, cost=38, patch=14, follows=_DINOV2),
     Profile(_SIGLIP, size=224, cost=33, patch=16, follows=_DINOV2),
     Profile("timm/efficientnet_b0.ra_in1k", size=224, cost=2, patch=1, follows=_MOBILENET),
 )
+# On a GPU the cheap network is ResNet-18. The mobile ones have more layers for the host to queue,
+# and cuDNN takes 9 s to compile MobileNetV3's kernels for a thaw.
+_ORDER_ON_GPU = (_RESNET, _CONVNEXT, _DINOV2, _DINOV2_BASE, _SIGLIP, _MOBILENET)
 _SIZE_WITHOUT_PROFILE = 160  # as for the costly ones above, since it may be one
 # Small images are enlarged to this at first, as pretrained features fade below half their size.
 _MIN_FIRST_SIZE = 128
@@ -97,12 +103,13 @@ def search_model(
     return SearchResult(values, decisions, search.warnings, features)
 
 
-def entries(config: Config) -> list[Entry]:
+def entries(config: Config, on_gpu: bool = False) -> list[Entry]:
     """The models to try, in that order."""
     profiles = {profile.name: profile for profile in _PROFILES}
     models = [config.model]
     if config.model.name == "auto":
-        models = [_model_named(name, config.model) for name in config.search.models or profiles]
+        names = config.search.models or (_ORDER_ON_GPU if on_gpu else profiles)
+        models = [_model_named(name, config.model) for name in names]
     listed = []
     for model in models:
         unknown = Profile(str(model._target_ or model.name), _SIZE_WITHOUT_PROFILE)
@@ -152,7 +159,7 @@ class Search:
 
     def run(self) -> SearchContext:
         has_tried_patches = False
-        for entry in entries(self._config):
+        for entry in entries(self._config, on_gpu=self._world.device.type != "cpu"):
             if self._relative_has_lost(entry.profile):
                 continue
             entered = self._enter(entry, self._first_size(entry.profile))

@@ -19,8 +19,8 @@ from finetune_app.core.deadline import (
     median_seconds,
 )
 from finetune_app.core.errors import Interrupted
-from finetune_app.core.hardware import autocast, cpu_batch_size
 from finetune_app.data.samples import TEST, TRAIN, VALIDATION
+from finetune_app.models.frozen import cpu_batch_size
 from finetune_app.models.network import Cut
 from finetune_app.tasks.predictions import scores
 from finetune_app.training.evaluator import SplitInputs
@@ -122,7 +122,7 @@ class Trials:
         if not phase.solves:
             seconds += (steps + PHASE_EXTRA_STEPS) * self._step_seconds(phase, cut)
         image = self._image_seconds(cut)
-        validations = math.ceil(steps / schedule.steps_between_validations)
+        validations = math.ceil(steps / schedule.steps_between_validations(phase))
         seconds += validations * self._workload.validation_seconds(image)
         if phase.solves or phase.refits_head:
             seconds += self._head_fit_seconds(image)
@@ -130,7 +130,7 @@ class Trials:
 
     def _head_fit_seconds(self, image: ImageSeconds) -> float:
         seconds = self._workload.head_fit_seconds(image) + self._rates.fit
-        if self.parts.dataset.has_users_validation:  # which chooses the penalty
+        if self.parts.validation_chooses_penalty:
             seconds += self._workload.validation_seconds(image)
         return seconds
 
@@ -181,16 +181,15 @@ class Trials:
     def _forward_seconds(self, cut: Cut | None, precision: str) -> float:
         key = (cut, precision)
         if key not in self._rates.forward:
-            engine = self.parts.engine
             world = self.parts.world
             max_images = None
             if world.device.type == "cpu":
-                pixels = math.prod(self.parts.dataset.preprocessing.input_size)
-                max_images = min(_CPU_IMAGES_TIMED, world.on_main(lambda: cpu_batch_size(pixels)))
+                values = math.prod(self.parts.dataset.preprocessing.input_shape)
+                max_images = min(_CPU_IMAGES_TIMED, world.on_main(lambda: cpu_batch_size(values)))
             inputs = self._one_batch(cut, max_images)
-            engine.prepare(cut, training=False)
-            with torch.no_grad(), autocast(world.device, precision):
-                seconds = self._time(lambda: engine.model(inputs.clone()).sum().item())
+            model = self.parts.engine.frozen(cut, precision)
+            model.fold(inputs)
+            seconds = self._time(lambda: model(inputs.clone()).sum().item())
             reading = 0.0 if cut else self._rates.read
             self._rates.forward[key] = seconds / (len(inputs) * world.size) + reading
         return self._rates.forward[key]
@@ -216,7 +215,7 @@ class Trials:
         size = math.ceil(parts.sampler.batch_size / (parts.world.size * parts.config.accumulate))
         images = parts.trunk.views.reader(TRAIN)(np.arange(size)[:max_images])
         if cut:
-            return parts.trunk.activations(images, None, cut, parts.precision)
+            return parts.engine.frozen(None, parts.precision, stop=cut)(images)
         return images
 
     def _time(self, work: Callable[[], object], min_timings: int = 1) -> float:

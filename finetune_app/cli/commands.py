@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 from finetune_app.core import terminal
 from finetune_app.core.errors import UserError, explain
 from finetune_app.core.files import replacing, require_writable, to_json
+from finetune_app.core.imports import loading_libraries
 from finetune_app.core.run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -56,7 +57,10 @@ def _plan(options: argparse.Namespace) -> None:
 
     config = compose(options.overrides, options.config_dir)
 
-    from finetune_app.run.preview import show_plan
+    with loading_libraries():
+        import timm  # noqa: F401
+
+        from finetune_app.run.preview import show_plan
 
     show_plan(config, options.ranks)
 
@@ -68,7 +72,8 @@ def _resume(options: argparse.Namespace) -> None:
 
 
 def _report(options: argparse.Namespace) -> None:
-    from finetune_app.report.page import write_report
+    with loading_libraries():
+        from finetune_app.report.page import write_report
 
     folders = [RunFolder(path) for path in options.runs]
     runs = []
@@ -81,10 +86,11 @@ def _report(options: argparse.Namespace) -> None:
 
 
 def _explain(options: argparse.Namespace) -> int:
-    from finetune_app.extras.review.heat import explain_images
-    from finetune_app.inference.predictor import Predictor
+    with loading_libraries():
+        from finetune_app.extras.review.heat import explain_images
+        from finetune_app.inference.predictor import Predictor
 
-    predictor = Predictor.open(options.model, options.trust_code)
+        predictor = Predictor.open(options.model, options.trust_code)
     unreadable = explain_images(
         predictor,
         options.images,
@@ -97,8 +103,9 @@ def _explain(options: argparse.Namespace) -> int:
 
 
 def _predict(options: argparse.Namespace) -> int:
-    from finetune_app.inference.predict import write_predictions
-    from finetune_app.tasks.task import PredictOptions
+    with loading_libraries():
+        from finetune_app.inference.predict import write_predictions
+        from finetune_app.tasks.task import PredictOptions
 
     class_thresholds = dict(options.threshold)
     default_threshold = class_thresholds.pop(None, None)
@@ -127,7 +134,8 @@ def _predict(options: argparse.Namespace) -> int:
 
 
 def _evaluate(options: argparse.Namespace) -> None:
-    from finetune_app.inference.evaluate import score_labelled
+    with loading_libraries():
+        from finetune_app.inference.evaluate import score_labelled
 
     data_keys = _data_keys(options)
     scores = score_labelled(_open_predictor(options), options.labelled, options.split, data_keys)
@@ -135,7 +143,8 @@ def _evaluate(options: argparse.Namespace) -> None:
 
 
 def _embed(options: argparse.Namespace) -> int:
-    from finetune_app.inference.predict import write_embeddings
+    with loading_libraries():
+        from finetune_app.inference.predict import write_embeddings
 
     require_writable(options.output, "file of embeddings")
     unreadable = write_embeddings(_open_predictor(options), options.images, options.output)
@@ -147,7 +156,8 @@ def _suggest(options: argparse.Namespace) -> int:
     if options.count > _MAX_SUGGESTED:
         raise UserError(f"--count is {options.count:,}, and the limit is {_MAX_SUGGESTED:,}.")
 
-    from finetune_app.extras.suggest.sheet import require_replaceable
+    with loading_libraries():
+        from finetune_app.extras.suggest.sheet import require_replaceable
 
     require_replaceable(options.output)
 
@@ -177,10 +187,11 @@ def _export(options: argparse.Namespace) -> None:
         )
     require_writable(options.output, "ONNX export")
 
-    from finetune_app.inference.export import export_onnx
-    from finetune_app.inference.predictor import Predictor
+    with loading_libraries():
+        from finetune_app.inference.export import export_onnx
+        from finetune_app.inference.predictor import Predictor
 
-    predictor = Predictor.on_cpu(options.model, options.trust_code)
+        predictor = Predictor.on_cpu(options.model, options.trust_code)
     labelled = None
     if options.check:
         labelled = (options.check, options.split, _data_keys(options))
@@ -189,9 +200,15 @@ def _export(options: argparse.Namespace) -> None:
 
 
 def _open_predictor(options: argparse.Namespace) -> "Predictor":
-    from finetune_app.inference.predictor import Predictor
+    with loading_libraries():  # the model's own library too
+        from finetune_app.core.hardware import count_parameters, tune_allocator
+        from finetune_app.inference.predictor import Predictor
 
-    return Predictor.open(options.model, options.trust_code, options.batch_size, options.precision)
+        predictor = Predictor.open(
+            options.model, options.trust_code, options.batch_size, options.precision
+        )
+    tune_allocator(count_parameters(predictor.module))
+    return predictor
 
 
 def _backbone_config(model: Path) -> "Config | None":

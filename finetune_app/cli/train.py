@@ -30,6 +30,7 @@ from finetune_app.cli.resume import enter_run, run_named_alone
 from finetune_app.core import terminal
 from finetune_app.core.config import Config
 from finetune_app.core.errors import Interrupted, UserError, explain
+from finetune_app.core.imports import loading_libraries
 from finetune_app.core.migrate import read_summary
 from finetune_app.core.run_folder import RunFolder, fresh_path
 from finetune_app.tracking.wording import metric_text, metric_title
@@ -160,12 +161,9 @@ def _launching() -> Iterator[_Command]:
 
 
 def _import_torch_and_join() -> "World":
-    # Collecting garbage while torch and timm load costs a quarter of their import time.
-    gc.disable()
-    import_module("timm")
-    import_module("finetune_app.run.train")
-    gc.freeze()
-    gc.enable()
+    with loading_libraries():
+        import_module("timm")
+        import_module("finetune_app.run.train")
     from finetune_app.core.world import join_world
 
     return join_world()

@@ -16,10 +16,11 @@ import uuid
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +28,7 @@ import torch
 from finetune_app.core import terminal
 from finetune_app.core.errors import Interrupted, UserError
 from finetune_app.core.files import flush_to_disk
+from finetune_app.core.hardware import prefetched
 from finetune_app.core.world import World
 
 # Part of every key. Raise it when the same inputs come to give other contents.
@@ -42,7 +44,14 @@ _MAX_SHARE_OF_FREE_DISK = 0.9
 _SCRATCH_PREFIX = "partial-"
 
 # From row numbers to each column's rows.
-Fill = Callable[[np.ndarray], Sequence[torch.Tensor]]
+
+
+class Fill(NamedTuple):
+    """How a chunk of an entry is made."""
+
+    compute: Callable[[Any], Sequence[torch.Tensor]]  # a tensor for each column
+    # From the rows' numbers to what that takes. It runs a chunk ahead, in a thread.
+    read: Callable[[np.ndarray], Any] = np.asarray
 
 
 class DamagedCache(UserError):
@@ -89,8 +98,8 @@ class Cache:
     ) -> list["Rows"]:
         """Open the entry. If it is missing or damaged, `fill` first makes it, by chunks of rows.
 
-        `doing` labels the progress bar. With `lockstep`, all ranks call `fill` equally often, so
-        that it may run collectives.
+        `doing` labels the progress bar. With `lockstep`, all ranks compute equally often, so
+        that this may run collectives.
         """
         world = self._world
         leads_node = world.local_rank == 0
@@ -185,19 +194,20 @@ class Cache:
             chunks = range(world.local_rank, layout.chunk_count, world.local_size)
         turns = max(world.gather(len(chunks))) if lockstep else len(chunks)
 
-        with terminal.progress_bar(world.is_main) as bar:
+        # A rank with no chunk left computes the first, to take part in the others' collectives.
+        schedule = [*chunks, *[0] * (turns - len(chunks))]
+        inputs = prefetched(fill.read, map(layout.rows_of, schedule), world.device)
+        with terminal.progress_bar(world.is_main) as bar, closing(inputs):
             for turn in bar.track(range(turns), description=doing):
                 must_stop = bool(world.stop_signal or self._error)
                 if lockstep:
                     must_stop = bool(world.sum(torch.tensor([int(must_stop)])).item())
                 if must_stop:
                     return
+                tensors = fill.compute(next(inputs))
                 if scratch and turn < len(chunks):
-                    tensors = fill(layout.rows_of(chunks[turn]))
                     with self._deferring_errors():
                         layout.write_chunk(scratch, chunks[turn], tensors)
-                else:
-                    fill(layout.rows_of(0))  # only to take part in the other ranks' collectives
 
     @contextmanager
     def _deferring_errors(self) -> Iterator[None]:

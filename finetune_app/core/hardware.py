@@ -11,7 +11,7 @@ import shutil
 import sys
 import sysconfig
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -23,7 +23,7 @@ import numpy as np
 import torch
 
 from finetune_app.core.errors import UserError
-from finetune_app.core.world import World, usable_gpus
+from finetune_app.core.world import World, require_kernels, usable_gpus
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -33,9 +33,6 @@ _GENERATORS_LOCK = threading.RLock()
 _MAX_SIDE_UNSAFE_IN_CPU_BF16 = 32
 # ResNet-50, ConvNeXt-T and ViT-S lie below, and their memory is rarely what runs out.
 _MAX_SMALL_MODEL_PARAMETERS = 30_000_000
-# For each thread. Past this, feature maps leave the CPU's caches: MobileNetV3 takes 66 ms for a
-# 592 px image alone, and 187 ms for each in a batch of 26.
-_CPU_BATCH_PIXELS = 4 * 224**2
 # The parameters of glibc's `mallopt`, from malloc.h.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
@@ -64,6 +61,7 @@ def inference_device() -> torch.device:
     """A GPU that is set up, if there is one."""
     if not usable_gpus():
         return torch.device("cpu")
+    require_kernels()
     tune_gpu()
     return torch.device("cuda")
 
@@ -94,7 +92,7 @@ def decoding_threads(workers: int | None, world: World) -> int:
 
 
 def tune_gpu() -> None:
-    torch.backends.cudnn.benchmark = True  # all batches but a split's last have one shape
+    # cudnn.benchmark stays off. On an H100 it took 24 s to tune a step of MobileNetV3, for no gain.
     # Mixed precision has no use for TF32, and whatever runs in fp32 needs all of its digits.
     torch.backends.cudnn.allow_tf32 = False
     # torch 2.14 sends some shapes of bmm to Triton, which builds a C extension on first use.
@@ -180,9 +178,8 @@ def tune_allocator(parameters: int) -> None:
         mallopt(_M_TRIM_THRESHOLD, 1 << 24)
 
 
-def cpu_batch_size(image_pixels: int) -> int:
-    """The most images that a CPU should take in one pass without gradients."""
-    return max(1, torch.get_num_threads() * _CPU_BATCH_PIXELS // image_pixels)
+def count_parameters(module: torch.nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
 
 
 def memory_bytes(device: torch.device) -> int:
@@ -275,9 +272,18 @@ def to_host(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return copies
 
 
+def batches_of(
+    read: Callable[[Item], Result], items: Iterable[Item], device: torch.device, decodes: bool
+) -> Iterator[Result]:
+    """Read ahead of the model, unless a CPU only copies stored rows, which needs no idle core."""
+    if device.type == "cpu" and not decodes:
+        return map(read, items)
+    return prefetched(read, items, device)
+
+
 def prefetched(
     make: Callable[[Item], Result], items: Iterable[Item], device: torch.device
-) -> Iterator[Result]:
+) -> Generator[Result, None, None]:
     """As `map`, with a thread that makes the next result while the caller uses this one."""
 
     def enter_device() -> None:

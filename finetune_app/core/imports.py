@@ -1,5 +1,6 @@
-"""Look up the class or function that a `_target_` names, and tell whose code that would run."""
+"""Load libraries quickly, look up what a `_target_` names, and tell whose code that would run."""
 
+import gc
 import inspect
 import os
 import pkgutil
@@ -8,11 +9,26 @@ import site
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
 from finetune_app.core.errors import UserError
+
+
+@contextmanager
+def loading_libraries() -> Iterator[None]:
+    """For a command's first imports, of whose time the garbage collector would take a quarter.
+
+    What they made is never looked at again, which also shortens the process's exit.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def import_target(target: str) -> Callable[..., Any]:

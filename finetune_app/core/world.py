@@ -209,6 +209,23 @@ def usable_gpus() -> int:
     return visible
 
 
+def require_kernels() -> None:
+    """A GPU that is too old or too new for this torch fails at its first kernel."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # torch's own, which says the same at length
+            torch.ones(1, device="cuda").item()
+    except RuntimeError as error:
+        if "out of memory" in str(error):
+            raise
+        major, minor = torch.cuda.get_device_capability()
+        raise UserError(
+            f"torch {torch.__version__} cannot run on this {torch.cuda.get_device_name()} "
+            f"(sm_{major}{minor}): {first_line(error)}\n"
+            f"It has kernels for {', '.join(torch.cuda.get_arch_list())}. Install a torch that is "
+            "built for this GPU, or set CUDA_VISIBLE_DEVICES= to run on the CPU."
+        ) from error
+
+
 def _device_of_rank(local_rank: int, local_size: int) -> torch.device:
     gpus = usable_gpus()
     if not gpus:
@@ -219,6 +236,7 @@ def _device_of_rank(local_rank: int, local_size: int) -> torch.device:
             "--nproc-per-node gpu, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
         )
     torch.cuda.set_device(local_rank)
+    require_kernels()
     return torch.device("cuda", local_rank)
 
 

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from finetune_app.core import terminal
-from finetune_app.core.cache import Cache, Column, DamagedCache, Rows, key_of
+from finetune_app.core.cache import Cache, Column, DamagedCache, Fill, Rows, key_of
 from finetune_app.core.config import DataConfig
 from finetune_app.core.errors import UserError
 from finetune_app.data.images.decode import SKETCH_SIDE, decode, digest, examine
@@ -118,7 +118,8 @@ class ImageStore:
         if self._embedder:
             columns.append(Column((sum(self._embedder.widths),), torch.float16))
         count = len(self._source)
-        cached = cache.entry(entry, count, columns, self._decode_chunk, "Decoding images")
+        fill = Fill(self._columns_of, read=self._examine_chunk)
+        cached = cache.entry(entry, count, columns, fill, "Decoding images")
         if not self.streams:
             self._cached_pixels = cached[2]
         if self._embedder:
@@ -193,11 +194,13 @@ class ImageStore:
             return str(reason)
         return "could not be read when the cache was made"
 
-    def _decode_chunk(self, indices: np.ndarray) -> list[torch.Tensor]:
-        """A tensor for each column of the entry that `decode_all` fills."""
+    def _examine_chunk(self, indices: np.ndarray) -> list[_Examined]:
         preview_side = self._embedder.side if self._embedder else 0
         examine_one = partial(self._examine, preview_side=preview_side)
-        examined = self._pool.map(examine_one, indices.tolist())
+        return list(self._pool.map(examine_one, indices.tolist()))
+
+    def _columns_of(self, examined: list[_Examined]) -> list[torch.Tensor]:
+        """A tensor for each column of the entry that `decode_all` fills."""
         facts, sketches, pixels, previews = zip(*examined, strict=True)
         chunk = [torch.from_numpy(np.stack(facts)), torch.from_numpy(np.stack(sketches))]
         if not self.streams:

@@ -14,6 +14,7 @@ from finetune_app.engines import torch_private, trainable
 from finetune_app.engines.gathering import Gathering, rounded_by_autocast
 from finetune_app.engines.shards import Buffers, Shards, Tensors, checksum, local
 from finetune_app.engines.strategy import Strategy, choose_units, recompute_activations, wrap
+from finetune_app.models.frozen import FrozenNetwork, WrappedNetwork
 from finetune_app.models.mapped import structural_copy
 from finetune_app.models.network import PREFIX, Cut, Network
 from finetune_app.models.stages import Layout, is_within_any
@@ -44,6 +45,7 @@ class Engine:
         self.compiled = config.engine.compile
         self._start_buffers = dict(backbone.named_buffers())
         self._stages = layout.stages
+        self._is_sharded = strategy.shards_parameters
         self._mode: tuple[bool, Collection[str]] | None = None  # as `prepare` last set it
 
         backbone = structural_copy(backbone).train()  # drops what modules cache in evaluation mode
@@ -117,6 +119,13 @@ class Engine:
         self.model.train(training)
         for name in evaluating:
             self.modules[name].training = False
+
+    def frozen(self, start: Cut | None, precision: str, stop: Cut | None = None) -> FrozenNetwork:
+        """For one pass without gradients between these cuts. Use it up before any other call."""
+        self.prepare(start, training=False, stop=stop)
+        if self._is_sharded or self.compiled:
+            return WrappedNetwork(self.model, precision)
+        return FrozenNetwork(self._network.backbone, precision, start, stop)
 
     def accumulating(self, more_to_come: bool) -> AbstractContextManager[object]:
         """The context for one micro-batch's forward and backward pass."""

@@ -10,6 +10,7 @@ rank's values differ until they are averaged here.
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -30,7 +31,8 @@ _CHECKSUM_MULTIPLIER = 0x2545F4914F6CDD1D
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """The elements on this rank, sharing the tensor's memory."""
-    tensor = tensor.detach()
+    if tensor.requires_grad:  # a step asks this of every gradient, and need not pay for a view
+        tensor = tensor.detach()
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
@@ -148,9 +150,12 @@ class Buffers:
 
     @property
     def live(self) -> Tensors:
+        return dict(zip(self._owners, self.named(self._owners), strict=True))
+
+    def named(self, names: Iterable[str]) -> list[Any]:
         """Looked up each time, because a module may replace a buffer instead of updating it."""
-        owners = self._owners.items()
-        return {name: getattr(module, attribute) for name, (module, attribute) in owners}
+        owners = (self._owners[name] for name in names)
+        return [module._buffers[attribute] for module, attribute in owners]
 
     def packed(self) -> torch.Tensor:
         """This rank's values in one host vector. Doubles hold them, and sums of them, exactly."""
@@ -176,6 +181,9 @@ class Buffers:
     @contextmanager
     def shared(self) -> Iterator[None]:
         """All ranks hold the average inside the block, and their own values again after it."""
+        if self._world.size == 1:
+            yield
+            return
         before = self._packed_on_device()
         self.load(self._mean_over_ranks(before.clone()))
         try:
@@ -208,20 +216,18 @@ class BufferBackup:
         self._after = [_FlatCopy(tensors) for tensors in by_dtype.values()]
 
     def take(self) -> None:
-        live = self._buffers.live
         for before in self._before:
-            before.copy_from(live)
+            before.copy_from(self._buffers)
 
     def restore_if(self, skipped: torch.Tensor) -> None:
         if skipped.is_cpu and not skipped:
             return
         # Reading `skipped` on a GPU would make the host wait, so the device picks the values.
-        live = self._buffers.live
         for before, after in zip(self._before, self._after, strict=True):
-            after.copy_from(live)
+            after.copy_from(self._buffers)
             condition = to_device(skipped, after.vector.device)
             torch.where(condition, before.vector, after.vector, out=after.vector)
-            after.copy_to(live)
+            after.copy_to(self._buffers)
 
 
 class _FlatCopy:
@@ -235,8 +241,10 @@ class _FlatCopy:
             part.view_as(tensor) for part, tensor in zip(parts, tensors.values(), strict=True)
         ]
 
-    def copy_from(self, tensors: Tensors) -> None:
-        torch._foreach_copy_(self._views, [tensors[name].detach() for name in self._names])
+    @torch.no_grad()
+    def copy_from(self, buffers: Buffers) -> None:
+        torch._foreach_copy_(self._views, buffers.named(self._names))
 
-    def copy_to(self, tensors: Tensors) -> None:
-        torch._foreach_copy_([tensors[name].detach() for name in self._names], self._views)
+    @torch.no_grad()
+    def copy_to(self, buffers: Buffers) -> None:
+        torch._foreach_copy_(buffers.named(self._names), self._views)

@@ -129,14 +129,12 @@ def _predictor(model: nn.Module, batch_size: int) -> Iterator[Predictor]:
         raise UserError(f"batch_size must be above 0, not {batch_size}.")
     task, preprocessing, seen = vars(model)["_finetune_app"]
     cudnn = torch.backends.cudnn
-    benchmark = cudnn.benchmark
     allow_tf32 = cudnn.allow_tf32
     try:
         if next(model.parameters()).device.type != "cpu":
             hardware.tune_gpu()
         yield Predictor(model, task, preprocessing, seen, batch_size)
     finally:
-        cudnn.benchmark = benchmark
         cudnn.allow_tf32 = allow_tf32
 
 

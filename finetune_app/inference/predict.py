@@ -2,6 +2,9 @@
 
 import csv
 import json
+import shutil
+import tempfile
+import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO, TypeVar
@@ -57,16 +60,25 @@ def write_predictions(
 def write_embeddings(predictor: Predictor, inputs: Sequence[Path], output: Path) -> int:
     """Write an .npz file of paths and embeddings. Returns how many images could not be read."""
     paths, total = find_images(inputs)
-    with replacing(output) as scratch, scratch.open("wb") as file:
-        names = []
-        embeddings = []
+    names = []
+    # The rows wait on disk, since the file must begin with their number.
+    with replacing(output) as scratch, tempfile.TemporaryFile(dir=scratch.parent) as rows:
         results = predictor.rows(predictor.embeddings, paths, read_file)
         for path, embedding in skip_unreadable(results, total):
             names.append(str(path))
-            embeddings.append(embedding)
+            rows.write(embedding.tobytes())
         if not names:
             raise UserError("None of the images can be read.")
-        np.savez(file, paths=np.array(names), embeddings=np.stack(embeddings))
+
+        header = np.lib.format.header_data_from_array_1_0(embedding)
+        header["shape"] = (len(names), *embedding.shape)
+        rows.seek(0)
+        with zipfile.ZipFile(scratch, "w") as archive:
+            with archive.open("paths.npy", "w", force_zip64=True) as member:
+                np.save(member, np.array(names))
+            with archive.open("embeddings.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array_header_1_0(member, header)
+                shutil.copyfileobj(rows, member)
     return total - len(names)
 
 

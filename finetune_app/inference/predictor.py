@@ -23,9 +23,9 @@ from finetune_app.data.copies import Seen
 from finetune_app.data.images.decode import decode, decode_with_sketch
 from finetune_app.data.images.formats import UnreadableImage
 from finetune_app.data.store import content_digest
+from finetune_app.models.frozen import FrozenNetwork
 from finetune_app.models.heads.head import HEAD, design_of
 from finetune_app.models.model_folder import Classifier, read_model
-from finetune_app.models.network import capture_features
 from finetune_app.models.novelty import UNFAMILIAR_ABOVE, Novelty, Observed, pixel_statistics
 from finetune_app.tasks.task import PredictOptions, Task
 
@@ -105,23 +105,11 @@ class Predictor(Classifier):
 
     def inputs(self, decoded: torch.Tensor) -> torch.Tensor:
         """The normalised images, on the model's device."""
-        device = next(self.module.parameters()).device
-        return self.preprocessing.centre_view(hardware.to_device(decoded, device))
+        return self.preprocessing.centre_view(hardware.to_device(decoded, self._device))
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         """The logits of normalised images that are on the model's device."""
-        device = inputs.device
-        requested = self.precision
-        # 16 bits hold three digits, which is too few for numbers in the labels' own units.
-        if requested == "auto" and (device.type == "cpu" or self.task.numbers.any()):
-            requested = "fp32"
-        precision = hardware.choose_precision(requested, World(device=device))
-        with torch.no_grad(), hardware.autocast(device, precision):
-            logits: torch.Tensor = self.module(inputs).float().cpu()
-        if not logits.isfinite().all():
-            advice = "" if precision == "fp32" else " Try --precision fp32."
-            raise UserError(f"In {precision} the model gives outputs that are no numbers.{advice}")
-        return logits
+        return self._checked(self._frozen(inputs))
 
     def logits(self, decoded: torch.Tensor) -> torch.Tensor:
         return self.forward(self.inputs(decoded))
@@ -132,16 +120,16 @@ class Predictor(Classifier):
             return nn.functional.pad(self.logits(decoded), (0, 1), value=torch.nan)
         inputs = self.inputs(decoded)
         pixels = pixel_statistics(inputs)
-        with capture_features(self.module.get_submodule(self.novelty.layer)) as features:
-            logits = self.forward(inputs)
-            observed = Observed(logits, features().reshape(len(logits), -1).cpu(), pixels.cpu())
+        layer = self.module.get_submodule(self.novelty.layer)
+        logits, features = self._frozen.with_features(layer, inputs)
+        logits = self._checked(logits)
+        observed = Observed(logits, features.reshape(len(logits), -1).cpu(), pixels.cpu())
         return torch.column_stack([logits, self.novelty(observed)])
 
     def logits_and_embeddings(self, decoded: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """An embedding is what the last layer takes, averaged over any positions or tokens."""
-        with capture_features(self.last_layer) as features:
-            logits = self.logits(decoded)
-            return logits, features().cpu()
+        logits, features = self._frozen.with_features(self.last_layer, self.inputs(decoded))
+        return self._checked(logits), features.cpu()
 
     def embeddings(self, decoded: torch.Tensor) -> torch.Tensor:
         return self.logits_and_embeddings(decoded)[1]
@@ -185,6 +173,30 @@ class Predictor(Classifier):
                     item, future = pending.popleft()
                     batch.append((item, future.result()))
                 yield from _run_batch(forward, batch)
+
+    @cached_property
+    def _device(self) -> torch.device:
+        return next(self.module.parameters()).device
+
+    @cached_property
+    def _precision(self) -> str:
+        requested = self.precision
+        # 16 bits hold three digits, which is too few for numbers in the labels' own units.
+        if requested == "auto" and (self._device.type == "cpu" or self.task.numbers.any()):
+            requested = "fp32"
+        return hardware.choose_precision(requested, World(device=self._device))
+
+    @cached_property
+    def _frozen(self) -> FrozenNetwork:
+        return FrozenNetwork(self.module, self._precision)
+
+    def _checked(self, logits: torch.Tensor) -> torch.Tensor:
+        logits = logits.float().cpu()
+        if not logits.isfinite().all():
+            precision = self._precision
+            advice = "" if precision == "fp32" else " Try --precision fp32."
+            raise UserError(f"In {precision} the model gives outputs that are no numbers.{advice}")
+        return logits
 
 
 def _run_batch(
@@ -237,6 +249,8 @@ class Answers:
         unfamiliar_ranks = int((np.arange(ranks) / held_out > UNFAMILIAR_ABOVE).sum())
         expected_share = unfamiliar_ranks / ranks
         if unfamiliar <= _UNFAMILIAR_WARNING_FACTOR * expected_share * images:
+            return
+        if expected_share**images >= _UNFAMILIAR_WARNING_P_VALUE:  # too few images to tell
             return
         from scipy.stats import betabinom  # slow to import
 

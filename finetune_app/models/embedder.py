@@ -12,6 +12,7 @@ from finetune_app.core.errors import UserError
 from finetune_app.data.images.decode import size_of
 from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.data.samples import Source
+from finetune_app.models.frozen import FrozenNetwork
 from finetune_app.models.mapped import Weights
 from finetune_app.models.weights import cached_file, hub_file
 
@@ -33,7 +34,6 @@ class SmallEmbedder:
         self.side = side
         self.key = f"{NETWORK} {side}"
 
-    @torch.no_grad()
     def __call__(self, previews: np.ndarray) -> torch.Tensor:
         """From uint8 images (N, side, side, 3) to half-precision features on the CPU."""
         features = []
@@ -41,19 +41,22 @@ class SmallEmbedder:
             pixels = batch.to(self._device).permute(0, 3, 1, 2).float()
             # Another exposure of the same thing must give the same features.
             std, mean = torch.std_mean(pixels, (1, 2, 3), keepdim=True)
-            maps = self._network((pixels - mean) / (std + 1))
-            pooled = torch.cat([feature_map.mean((2, 3)) for feature_map in maps], 1)
-            features.append(pooled.half().cpu())
+            features.append(self._network((pixels - mean) / (std + 1)).half().cpu())
         return torch.cat(features)
 
     @cached_property
-    def _network(self) -> nn.Module:
+    def _network(self) -> FrozenNetwork:
         import timm
 
         with torch.device("meta"):  # quicker, and it leaves the random state alone
             network = timm.create_model(NETWORK, features_only=True, out_indices=(2, 3, 4))
         network.load_state_dict(self._weights, strict=False, assign=True)
-        return network.eval().to(self._device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        network.register_forward_hook(_joined_means)
+        return FrozenNetwork(network.eval().to(self._device), "fp32")
+
+
+def _joined_means(_network: nn.Module, _inputs: object, maps: list[torch.Tensor]) -> torch.Tensor:
+    return torch.cat([feature_map.mean((2, 3)) for feature_map in maps], 1)
 
 
 def embedder_weights(download: bool) -> Weights | None:

@@ -140,14 +140,16 @@ def _skip_until(
 def capture_features(layer: nn.Module) -> Iterator[Callable[[], torch.Tensor]]:
     """Yields a function for the last pass's (N, D) features, averaged over positions or tokens."""
 
-    def pop_features() -> torch.Tensor:
-        features = captured.pop().float()
-        if isinstance(layer, nn.Linear):  # channels come last
-            features = features.movedim(-1, 1)
-        return features.reshape(*features.shape[:2], -1).mean(2)
-
     with layer_inputs(layer) as captured:
-        yield pop_features
+        yield lambda: pooled(captured.pop(), layer)
+
+
+def pooled(inputs: torch.Tensor, layer: nn.Module) -> torch.Tensor:
+    """The layer's inputs as (N, D) features in fp32, averaged over any positions or tokens."""
+    features = inputs.float()
+    if isinstance(layer, nn.Linear):  # channels come last
+        features = features.movedim(-1, 1)
+    return features.reshape(*features.shape[:2], -1).mean(2)
 
 
 @contextmanager

@@ -24,6 +24,8 @@ _ITERATIONS = 5  # of the search for the axes
 # Colour and blur count only this many standard deviations out. Below that they would add noise.
 _PIXEL_THRESHOLD = 2.5
 _PIXEL_WEIGHT = 6.0
+# Of a score, so that a held-out image never outranks itself in another batch or on another device.
+_ROUNDING = 1e-3
 
 
 class Observed(NamedTuple):
@@ -84,7 +86,7 @@ class Novelty(nn.Module):
 
     def forward(self, observed: Observed) -> torch.Tensor:
         scores = self._score(self.signs(observed))
-        return (scores[:, None] > self.held_out).float().mean(1)
+        return (scores[:, None] > self.held_out + _ROUNDING).float().mean(1)
 
     def signs(self, observed: Observed) -> torch.Tensor:
         """(N, 3): the features' distance, the head's uncertainty, and the pixels' distance."""

@@ -245,7 +245,7 @@ def _plan_for_model(config: Config, source: Source, launch: Launch) -> tuple[Pla
         resolved = config.with_values(_backbone_values(config, backbone))
         build_schedule(resolved, backbone, launch.strategy)  # for its checks
         ImageTransforms(config.augment, backbone.preprocessing, config.seed).check()
-        size = sum(parameter.numel() for parameter in backbone.module.parameters())
+        size = hardware.count_parameters(backbone.module)
         return resolved, backbone.preprocessing, size
 
     config, expected, parameter_count = world.on_main(build_on_main)

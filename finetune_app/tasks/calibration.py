@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
-from scipy.special import betaincinv, expit
 
 # Those of `threshold_rows`.
 COLUMNS = ("class", "threshold", "precision", "recall", "flagged", "sure_recall")
@@ -76,7 +75,7 @@ def _platt_loss(
     scale, shift = line
     rescaled = scale * logits + shift
     loss = (np.logaddexp(0, rescaled) - soft_targets * rescaled).mean()
-    residuals = expit(rescaled) - soft_targets
+    residuals = np.exp(-np.logaddexp(0, -rescaled)) - soft_targets
     return loss, np.array([(residuals * logits).mean(), residuals.mean()])
 
 
@@ -87,6 +86,8 @@ def threshold_rows(
 
     `sure_recall` is the least that new images will show, with 95% confidence (Clopper-Pearson).
     """
+    from scipy.special import betaincinv  # slow to import, and prediction does not need it
+
     for index, (name, column) in enumerate(zip(classes, probabilities.T, strict=True)):
         flags = targets == index if targets.ndim == 1 else targets[:, index]
         positives = np.sort(column[flags > 0])

@@ -7,7 +7,7 @@ is left out of the fit are (I - H_GG)^-1 times its residuals in the fit.
 import copy
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple, Self
 
@@ -58,16 +58,18 @@ class Ridge:
         self._choosing_size = max(2, min(_MAX_CHOOSING_ROWS, _CELLS_AT_ONCE // outputs))
 
         chunks = np.array_split(np.arange(count), math.ceil(count / self._chunk_size))
-        if count < width:  # the smaller of the two Gram matrices has the same eigenvalues
+        is_wide = count < width  # the smaller of the two Gram matrices has the same eigenvalues
+        if is_wide:
             rows = self._weighted_features(np.arange(count))
-            values, vectors = torch.linalg.eigh(rows @ rows.T)
-            vectors = rows.T @ vectors / values.clamp(min=1e-12).sqrt()
+            gram = rows @ rows.T
         else:
             gram = sum(rows.T @ rows for rows in map(self._weighted_features, chunks))
-            values, vectors = torch.linalg.eigh(gram)
+        values, vectors = torch.linalg.eigh(gram)
         is_kept = values > 1e-7
         self._eigenvalues = values[is_kept]
-        self._whitening = vectors[:, is_kept] / self._eigenvalues.sqrt()
+        # The features' left singular vectors if there are `_wide_rows`, and else the right ones.
+        self._vectors = vectors[:, is_kept]
+        self._wide_rows = rows if is_wide else None
         self._projected = torch.zeros(())  # the targets in the coordinates of `_basis`
         for chunk in chunks:
             self._projected = self._projected + self._basis(chunk).T @ self._weighted_targets(chunk)
@@ -78,12 +80,10 @@ class Ridge:
         `any_scale` forgives the outputs for being too small or too large as a whole.
         """
         rows = self.chunks(self._choosing_size)[0]
-        basis = self._basis(rows)
         targets = self._targets_of(rows)
         root_weights = self._root_weights[rows].float()
         choices = []
-        for penalty in penalties:
-            outputs = self.held_out(penalty, rows, basis)
+        for penalty, outputs in zip(penalties, self._held_out_under(penalties, rows), strict=True):
             errors = self._errors(outputs, targets, root_weights, any_scale)
             choices.append(Choice(penalty, rows, outputs, errors))
         return _lowest(choices)
@@ -115,27 +115,17 @@ class Ridge:
     def solve(self, penalty: float) -> tuple[torch.Tensor, torch.Tensor]:
         """The weight (C, D) and the bias."""
         shrunk = self._shrinkage(penalty)[:, None] * self._projected
-        weight = (self._whitening @ shrunk[:-1]).T
+        if self._wide_rows is None:
+            weight = (self._vectors @ (shrunk[:-1] / self._eigenvalues.sqrt()[:, None])).T
+        else:
+            row_weights = self._vectors @ (shrunk[:-1] / self._eigenvalues[:, None])
+            weight = row_weights.T @ self._wide_rows
         bias = shrunk[-1] / self._root_count - weight @ self._centre
         return weight.float(), bias.float()
 
-    def held_out(
-        self, penalty: float, rows: np.ndarray, basis: torch.Tensor | None = None
-    ) -> torch.Tensor:
+    def held_out(self, penalty: float, rows: np.ndarray) -> torch.Tensor:
         """The outputs for whole groups of rows, each from a fit without its group."""
-        if basis is None:
-            basis = self._basis(rows)
-        root_shrinkage = self._shrinkage(penalty).sqrt()
-        factor = basis * root_shrinkage  # the hat matrix is its Gram matrix
-        targets = self._weighted_targets(rows)
-        residuals = targets - factor @ (root_shrinkage[:, None] * self._projected)
-        # Groups of one size are solved as one batch.
-        by_group = np.argsort(self._groups[rows], kind="stable")
-        sizes = np.bincount(self._groups)[self._groups[rows[by_group]]]
-        for size in np.unique(sizes):
-            members = torch.from_numpy(by_group[sizes == size].reshape(-1, size))
-            residuals[members] = _left_out_residuals(factor[members], residuals[members])
-        return ((targets - residuals) / self._root_weights[rows]).float()
+        return next(self._held_out_under([penalty], rows))
 
     def chunks(self, size: int | None = None) -> list[np.ndarray]:
         """All rows, in shuffled chunks of about `size` that keep the groups whole."""
@@ -143,6 +133,30 @@ class Ridge:
         chunk_of_group = np.random.default_rng(0).permutation(self._groups.max() + 1) % count
         chunk_of_row = chunk_of_group[self._groups]
         return [np.flatnonzero(chunk_of_row == chunk) for chunk in np.unique(chunk_of_row)]
+
+    def _held_out_under(
+        self, penalties: Sequence[float], rows: np.ndarray
+    ) -> Iterator[torch.Tensor]:
+        # In this order, the groups of each size lie side by side, and are solved as one batch.
+        groups = self._groups[rows]
+        sizes = np.bincount(groups)[groups]
+        order = np.lexsort((groups, sizes))
+        group_sizes, row_counts = np.unique(sizes, return_counts=True)
+        rows = rows[order]
+        basis = self._basis(rows)
+        targets = self._weighted_targets(rows)
+
+        for penalty in penalties:
+            root_shrinkage = self._shrinkage(penalty).sqrt()
+            factor = basis * root_shrinkage  # the hat matrix is its Gram matrix
+            residuals = targets - factor @ (root_shrinkage[:, None] * self._projected)
+            factors = factor.split(row_counts.tolist())
+            parts = residuals.split(row_counts.tolist())
+            for size, part_factor, part in zip(group_sizes.tolist(), factors, parts, strict=True):
+                by_group = part.unflatten(0, (-1, size))
+                by_group.copy_(_left_out_residuals(part_factor.unflatten(0, (-1, size)), by_group))
+            outputs = (targets - residuals) / self._root_weights[rows]
+            yield outputs.float()[np.argsort(order)]
 
     def _errors(
         self,
@@ -169,7 +183,11 @@ class Ridge:
     def _basis(self, rows: np.ndarray) -> torch.Tensor:
         """These rows of the left singular vectors, of which the last is the intercept's."""
         intercept = self._root_weights[rows] / self._root_count
-        return torch.cat([self._weighted_features(rows) @ self._whitening, intercept], 1)
+        if self._wide_rows is None:
+            vectors = self._weighted_features(rows) @ self._vectors / self._eigenvalues.sqrt()
+        else:
+            vectors = self._vectors[rows]
+        return torch.cat([vectors, intercept], 1)
 
     def _shrinkage(self, penalty: float) -> torch.Tensor:
         """For each vector of the basis. The intercept has no penalty."""
@@ -202,7 +220,7 @@ def _left_out_residuals(factor: torch.Tensor, residuals: torch.Tensor) -> torch.
 def seconds_to_solve(rows: int, width: int, outputs: int) -> float:
     """Roughly, on this machine. The factors count passes, in terms of a product of matrices."""
     rank = min(rows, width)
-    decomposition = 5 * rows * width * rank + 8 * rank**3
+    decomposition = (1 if rows < width else 4) * rows * width * rank + 8 * rank**3
     choosing_rows = min(rows, _MAX_CHOOSING_ROWS, _CELLS_AT_ONCE // outputs)
     # Elementwise work is bound by memory, and costs as much as hundreds of multiplications.
     choosing = len(_PENALTIES) * choosing_rows * (rank * outputs + 200 * (rank + outputs))

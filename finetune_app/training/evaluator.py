@@ -1,7 +1,6 @@
 """Run the model over a split with each image counted once, on any number of ranks."""
 
-import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,18 +8,19 @@ import numpy as np
 import torch
 
 from finetune_app.core.errors import Interrupted
-from finetune_app.core.hardware import autocast, cpu_batch_size, prefetched, to_device
+from finetune_app.core.hardware import batches_of, to_device
 from finetune_app.core.world import World
 from finetune_app.data.dataset import Dataset
 from finetune_app.data.samples import TRAIN
 from finetune_app.engines.engine import Engine
-from finetune_app.models.network import Cut, capture_features
+from finetune_app.models.frozen import FrozenNetwork
+from finetune_app.models.network import Cut
 from finetune_app.tasks.predictions import Predictions
 from finetune_app.tasks.task import Task
 from finetune_app.training.trunk_cache import Reader
 
-# From a batch's logits and its positions in the split to a row for each image.
-_RowMaker = Callable[[torch.Tensor, np.ndarray], torch.Tensor]
+# From the model, a batch and its positions in the split to a row for each image.
+_RowMaker = Callable[[FrozenNetwork, torch.Tensor, np.ndarray], torch.Tensor]
 
 
 class SplitInputs(NamedTuple):
@@ -52,22 +52,26 @@ class Evaluator:
         if positions is None:
             positions = np.arange(len(members))
 
-        def reduce(logits: torch.Tensor, batch: np.ndarray) -> torch.Tensor:
-            targets = torch.from_numpy(self.dataset.targets[members[batch]])
-            return self.task.reduce(logits, to_device(targets, logits.device))
+        def reduce(model: FrozenNetwork, batch: torch.Tensor, chosen: np.ndarray) -> torch.Tensor:
+            targets = torch.from_numpy(self.dataset.targets[members[chosen]])
+            return self.task.reduce(model(batch).float(), to_device(targets, batch.device))
 
         rows = self._collect(inputs, positions, reduce, self._scoring_precision(inputs))
         return Predictions.of(self.dataset, members[positions], reduced=rows.numpy())
 
     def logits(self, inputs: SplitInputs, positions: np.ndarray) -> Predictions:
-        precision = self._scoring_precision(inputs)
-        logits = self._collect(inputs, positions, lambda logits, _: logits, precision)
+        def run(model: FrozenNetwork, batch: torch.Tensor, _: np.ndarray) -> torch.Tensor:
+            return model(batch).float()
+
+        logits = self._collect(inputs, positions, run, self._scoring_precision(inputs))
         indices = self.dataset.splits[inputs.split][positions]
         return Predictions.of(self.dataset, indices, logits=logits.numpy())
 
     def features(self, inputs: SplitInputs, positions: np.ndarray, layer: str) -> Predictions:
-        with capture_features(self.engine.modules[layer]) as take:
-            features = self._collect(inputs, positions, lambda *_: take(), self.training_precision)
+        def run(model: FrozenNetwork, batch: torch.Tensor, _: np.ndarray) -> torch.Tensor:
+            return model.with_features(self.engine.modules[layer], batch)[1]
+
+        features = self._collect(inputs, positions, run, self.training_precision)
         indices = self.dataset.splits[inputs.split][positions]
         return Predictions.of(self.dataset, indices, features=features)
 
@@ -75,12 +79,12 @@ class Evaluator:
         self, inputs: SplitInputs, positions: np.ndarray, layer: str
     ) -> Predictions:
         """From one pass."""
-        with capture_features(self.engine.modules[layer]) as take:
 
-            def join(logits: torch.Tensor, _: np.ndarray) -> torch.Tensor:
-                return torch.cat([logits, take().reshape(len(logits), -1)], 1)
+        def join(model: FrozenNetwork, batch: torch.Tensor, _: np.ndarray) -> torch.Tensor:
+            logits, features = model.with_features(self.engine.modules[layer], batch)
+            return torch.cat([logits.float(), features.reshape(len(logits), -1)], 1)
 
-            rows = self._collect(inputs, positions, join, self._scoring_precision(inputs))
+        rows = self._collect(inputs, positions, join, self._scoring_precision(inputs))
         logits, features = rows.tensor_split([len(self.task.classes)], dim=1)
         indices = self.dataset.splits[inputs.split][positions]
         return Predictions.of(self.dataset, indices, logits=logits.numpy(), features=features)
@@ -88,34 +92,26 @@ class Evaluator:
     def _scoring_precision(self, inputs: SplitInputs) -> str:
         return self.training_precision if inputs.split == TRAIN else self.precision
 
-    @torch.no_grad()  # a first forward pass under inference_mode breaks FSDP for training
     def _collect(
         self, inputs: SplitInputs, positions: np.ndarray, make_rows: _RowMaker, precision: str
     ) -> torch.Tensor:
         engine = self.engine
         world = self.world
         batch_size = max(world.size, self.batch_size)
-        if world.device.type == "cpu" and not inputs.cut:
-            pixels = math.prod(self.dataset.preprocessing.input_size)
-            on_each_rank = world.on_main(lambda: cpu_batch_size(pixels))  # their cores may differ
-            batch_size = min(batch_size, world.size * on_each_rank)
         boundaries = range(batch_size, len(positions), batch_size)
         global_batches = np.split(np.arange(len(positions)), boundaries)
         shares = [batch[world.rank :: world.size] for batch in global_batches]
         # A rank with nothing left runs a filler, or the others would wait for its shards.
         batches = [positions[share] if len(share) else positions[:1] for share in shares]
-        tensors: Iterable[torch.Tensor] = map(inputs.read, batches)
-        if world.device.type != "cpu":
-            tensors = prefetched(inputs.read, batches, world.device)
+        decodes = self.dataset.images.streams and not inputs.cut
+        tensors = batches_of(inputs.read, batches, world.device, decodes)
 
         parts = []
-        engine.prepare(inputs.cut, training=False)
         with engine.buffers.shared():
+            model = engine.frozen(inputs.cut, precision)
             for share, batch, tensor in zip(shares, batches, tensors, strict=True):
                 raise_if_stopped(world)  # the rest could outlast the grace period
-                with autocast(world.device, precision):
-                    logits = engine.model(tensor)
-                parts.append(make_rows(logits.float(), batch)[: len(share)])
+                parts.append(make_rows(model, tensor, batch)[: len(share)])
 
         # Each rank fills in its rows, so the sum over the ranks has them all.
         local_rows = torch.cat(parts).cpu()

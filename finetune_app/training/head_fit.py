@@ -8,12 +8,10 @@ import torch
 from torch import nn
 
 from finetune_app.core.errors import TrainingError
-from finetune_app.core.hardware import autocast
 from finetune_app.engines.engine import Engine
 from finetune_app.engines.shards import Tensors
 from finetune_app.models.backbone import Backbone
 from finetune_app.models.heads.head import HEAD, HeadDesign
-from finetune_app.models.network import layer_inputs
 from finetune_app.tasks.predictions import Predictions, concatenate
 from finetune_app.tasks.ridge import Validation
 from finetune_app.training.evaluator import Evaluator, SplitInputs, raise_if_stopped
@@ -148,30 +146,22 @@ def _use_own_fit(
         members = dataset.splits[inputs.split]
         positions = sample_positions(len(members), round(share * len(members)))
         indices.append(members[positions])
-        engine.prepare(inputs.cut, training=False)
+        model = engine.frozen(inputs.cut, evaluator.training_precision)
         for start in range(0, len(positions), evaluator.batch_size):
+            raise_if_stopped(world)
             batch = inputs.read(positions[start : start + evaluator.batch_size])
-            _, head_inputs = _forward(evaluator, batch)
+            _, head_inputs = model.with_inputs_of(engine.modules[HEAD], batch)
             if world.is_main:
                 fit.add(head_inputs)
     targets = dataset.targets[np.concatenate(indices)]
     fitted, evidence = world.on_main(lambda: fit.finish(targets))
     _load_head(engine, dict(fitted.named_parameters(HEAD)))
 
-    engine.prepare(splits[0].cut, training=False)
-    actual, head_inputs = _forward(evaluator, splits[0].read(np.arange(1)))
+    model = engine.frozen(splits[0].cut, evaluator.training_precision)
+    actual, head_inputs = model.with_inputs_of(engine.modules[HEAD], splits[0].read(np.arange(1)))
     expected = fitted(head_inputs.cpu())
     agrees = torch.allclose(actual.float().cpu(), expected, _LOGIT_ROUNDING, _LOGIT_ROUNDING)
     return FittedHead(evidence, all(world.gather(agrees)))
-
-
-@torch.no_grad()
-def _forward(evaluator: Evaluator, batch: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The logits, and the head's input."""
-    raise_if_stopped(evaluator.world)
-    precision = autocast(evaluator.world.device, evaluator.training_precision)
-    with layer_inputs(evaluator.engine.modules[HEAD]) as head_inputs, precision:
-        return evaluator.engine.model(batch), head_inputs[0]
 
 
 def _load_head(engine: Engine, whole: Tensors) -> None:

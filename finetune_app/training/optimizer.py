@@ -4,6 +4,7 @@ A configured optimizer is also tried on a toy parameter here, before a run depen
 """
 
 import inspect
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -46,19 +47,23 @@ class PhasedOptimizer:
         if "weight_decay" in inspect.signature(optimizer_class).parameters:
             without_decay = {"weight_decay": 0.0}
 
+        # Stages at one rate share a group, as each group costs the host a few calls in every step.
+        first_at_rate: dict[tuple[float, int], int] = {}
+        members: dict[tuple[int, bool], list[str]] = defaultdict(list)
+        for index, group in enumerate(phase.groups):
+            rate_index = first_at_rate.setdefault((group.peak_lr, group.thawed_in), index)
+            for name in group.parameters:
+                members[rate_index, not self._decays(name)].append(name)
+
         self._parameters = {}
         self._rate_indices = []
         param_groups = []
-        for index, group in enumerate(phase.groups):
-            decayed = [name for name in group.parameters if self._decays(name)]
-            exempt = [name for name in group.parameters if not self._decays(name)]
-            for names, options in ((decayed, {}), (exempt, without_decay)):
-                if not names:
-                    continue
-                members = {name: self._engine.shards.by_name[name].parameter for name in names}
-                param_groups.append({"params": list(members.values()), **options})
-                self._parameters.update(members)
-                self._rate_indices.append(index)
+        for (rate_index, is_exempt), names in sorted(members.items()):
+            parameters = {name: self._engine.shards.by_name[name].parameter for name in names}
+            options = without_decay if is_exempt else {}
+            param_groups.append({"params": list(parameters.values()), **options})
+            self._parameters.update(parameters)
+            self._rate_indices.append(rate_index)
 
         self._optimizer = _create_optimizer(phase.optim, param_groups)
         self._phase = phase

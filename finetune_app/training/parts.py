@@ -80,13 +80,18 @@ class PhaseParts:
         frozen_norms_update = self.config.update_batchnorm == "all"
         return Audit(self.engine, self.backbone.probe, phase, frozen_norms_update, self.world)
 
+    @property
+    def validation_chooses_penalty(self) -> bool:
+        """Of a fitted head. Otherwise held-out training images do."""
+        is_large = len(self.dataset.splits[VALIDATION]) >= MIN_VALIDATION_IMAGES
+        return self.dataset.has_users_validation and is_large
+
     def fit_head(self, inputs: PhaseInputs) -> FittedHead:
         """To what the steps would learn, and without augmentation where that is at hand."""
         evaluator = replace(self.evaluator, dataset=self.dataset, task=self.task)
         train = SplitInputs(TRAIN, inputs.plain or inputs.training(0), inputs.cut)
         validation = None
-        is_large = len(self.dataset.splits[VALIDATION]) >= MIN_VALIDATION_IMAGES
-        if self.dataset.has_users_validation and is_large:
+        if self.validation_chooses_penalty:
             validation = SplitInputs(VALIDATION, inputs.validation, inputs.cut)
         return fit_head(evaluator, self.backbone, [train], validation=validation)
 

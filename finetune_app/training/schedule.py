@@ -148,9 +148,13 @@ class Schedule:
             self.phase_configs, self.optim, self.stages, self.config.depth_decay, self.fittable_head
         )
 
-    @property
-    def steps_between_validations(self) -> int:
-        return max(1, round(self.validation_epochs * self.steps_per_epoch))
+    def steps_between_validations(self, phase: Phase) -> int:
+        """A phase that `min_steps` lengthens is validated no more often in all for that."""
+        config = phase.config
+        epoch_steps: float = self.steps_per_epoch
+        if config.epochs and not (config.steps or config.patience):
+            epoch_steps = max(epoch_steps, config.min_steps / config.epochs)
+        return max(1, round(self.validation_epochs * epoch_steps))
 
     def revised(self, kept: int, following: Sequence[PhaseConfig]) -> "Schedule":
         """With other phases after the first `kept`."""
@@ -180,10 +184,11 @@ class Schedule:
         return rates
 
     def validation_is_due(self, progress: Progress) -> bool:
-        record = progress.phases[-1]
+        phase, record = self._current(progress)
         if record.validated_at >= record.steps:
             return False
-        return self.is_at_last_step(progress) or record.steps % self.steps_between_validations == 0
+        is_at_interval = record.steps % self.steps_between_validations(phase) == 0
+        return is_at_interval or self.is_at_last_step(progress)
 
     def observe(self, record: PhaseRecord, goodness: float) -> None:
         """Count the validations since `thaw.monitor` last improved. Higher is better."""

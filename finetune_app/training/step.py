@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from finetune_app.core.config import TrainConfig
-from finetune_app.core.hardware import autocast, prefetched, seeded, to_device
+from finetune_app.core.hardware import autocast, batches_of, seeded, to_device
 from finetune_app.core.world import World
 from finetune_app.data.batches import DROPOUT, MIXUP, Sampler
 from finetune_app.engines.engine import Engine
@@ -154,7 +154,9 @@ class TrainStep:
         self, local_loss: torch.Tensor, gradients: list[torch.Tensor]
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """In one all-reduce. One norm over all shards serves every engine alike."""
-        local_square = torch.nn.utils.get_total_norm(gradients).double().square()
+        # As nn.utils.get_total_norm, without its Python for each tensor.
+        norms = torch._foreach_norm(gradients) if gradients else [torch.zeros(())]
+        local_square = torch.stack(norms).norm().double().square()
         pair = [to_device(local_loss, self._device), to_device(local_square, self._device)]
         loss, square = self.world.sum(torch.stack(pair))
         replicas = self.world.size // self.engine.shards.shard_size  # each added the same gradients
@@ -211,9 +213,7 @@ class Feed:
     def batches(self, step: int) -> Iterator[Batch]:
         """From this step on, without end."""
         steps = itertools.count(step)
-        if self.world.device.type == "cpu" and not self.inputs.streams:
-            return map(self.batch, steps)  # no idle core would do the reading
-        return prefetched(self.batch, steps, self.world.device)
+        return batches_of(self.batch, steps, self.world.device, decodes=self.inputs.streams)
 
     def batch(self, step: int) -> Batch:
         read = self.inputs.training(self._view(step))

@@ -4,25 +4,18 @@ A view is one numbered draw of the augmentation over all images, and None is the
 trunk's activations for a fixed view never change, so they are computed once.
 """
 
-import math
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from finetune_app.core.cache import Cache, Column, key_of
+from finetune_app.core.cache import Cache, Column, Fill, key_of
 from finetune_app.core.config import AugmentConfig
-from finetune_app.core.hardware import (
-    autocast,
-    cache_bytes,
-    cpu_batch_size,
-    to_device,
-    to_device_early,
-)
+from finetune_app.core.hardware import cache_bytes, to_device, to_device_early
 from finetune_app.core.world import World
 from finetune_app.data.batches import Augmenter
 from finetune_app.data.dataset import Dataset
@@ -162,6 +155,16 @@ class KnownFeatures(NamedTuple):
     features: torch.Tensor
 
 
+class _Pass(NamedTuple):
+    """From positions in a split to activations, in two halves, so that reading can run ahead."""
+
+    read: Callable[[np.ndarray], Any]
+    compute: Callable[[Any], torch.Tensor]
+
+    def __call__(self, positions: np.ndarray) -> torch.Tensor:
+        return self.compute(self.read(positions))
+
+
 @dataclass(frozen=True)
 class TrunkCache:
     """Fills through the wrapped model, so all ranks call it together and none needs a copy."""
@@ -202,72 +205,63 @@ class TrunkCache:
         read = self.views.reader(stored_split, view)
         start = None
         for stop, key in zip(chain, keys, strict=True):
-            compute = self._through_trunk(read, start, stop, precision)
+            through = _Pass(read, self.engine.frozen(start, precision, stop))
             if self.views.is_plain(view):
-                compute = self._skipping_known(compute, stored_split, stop, precision)
-            read = self._cached(compute, key, count, stop, keep=keep and stop is cut)
+                through = self._skipping_known(through, stored_split, stop, precision)
+            read = self._cached(through, key, count, stop, keep=keep and stop is cut)
             start = stop
         return lambda positions: read(stored_positions[positions])
 
-    def activations(
-        self, inputs: torch.Tensor, start: Cut | None, stop: Cut, precision: str
-    ) -> torch.Tensor:
-        """Run the model from `start`, or from the images, up to `stop`."""
-        self.engine.prepare(start, training=False, stop=stop)
-        batch_size = len(inputs)
-        # Several ranks must all make the same number of passes.
-        if self.world.device.type == "cpu" and self.world.size == 1:
-            batch_size = cpu_batch_size(math.prod(self.views.dataset.preprocessing.input_size))
-        with torch.no_grad(), autocast(self.world.device, precision):
-            return torch.cat([self.engine.model(batch) for batch in inputs.split(batch_size)])
-
-    def _through_trunk(self, read: Reader, start: Cut | None, stop: Cut, precision: str) -> Reader:
-        return lambda positions: self.activations(read(positions), start, stop, precision)
-
-    def _skipping_known(self, compute: Reader, split: str, cut: Cut, precision: str) -> Reader:
+    def _skipping_known(self, through: _Pass, split: str, cut: Cut, precision: str) -> _Pass:
         """Unless they are not what this trunk gives, as after a thaw or in another precision."""
         known = self.known
         dataset = self.views.dataset
         if not known or known.preprocessing != dataset.preprocessing:
-            return compute
+            return through
         members = dataset.splits[split]
         is_known = np.isin(members, known.indices)
         if known.features.shape[1] != cut.elements or not is_known.any():
-            return compute
+            return through
 
         def look_up(positions: np.ndarray) -> torch.Tensor:
             rows = known.features[np.searchsorted(known.indices, members[positions])]
             return to_device(rows, self.world.device)
 
         first = np.flatnonzero(is_known)[:1]
-        example = compute(first)
+        example = through(first)
         difference = (example.flatten(1) - look_up(first)).norm() / look_up(first).norm()
         if example.ndim != 2 or not all(self.world.gather(bool(difference < _ROUNDING[precision]))):
-            return compute
+            return through
 
-        def read(positions: np.ndarray) -> torch.Tensor:
+        def read(positions: np.ndarray) -> tuple[np.ndarray, torch.Tensor | None]:
+            unknown = positions[~is_known[positions]]
+            return positions, through.read(unknown) if len(unknown) else None
+
+        def compute(chunk: tuple[np.ndarray, torch.Tensor | None]) -> torch.Tensor:
+            positions, inputs = chunk
             activations = example.new_empty(len(positions), cut.elements)
             found = np.flatnonzero(is_known[positions])
             missing = np.flatnonzero(~is_known[positions])
             activations[found] = look_up(positions[found]).to(example.dtype)
             if len(missing):
-                activations[missing] = compute(positions[missing])
+                activations[missing] = through.compute(inputs)
             elif self.world.size > 1:
-                compute(first)  # the other ranks wait for this one's shards
+                through(first)  # the other ranks wait for this one's shards
             return activations
 
-        return read
+        return _Pass(read, compute)
 
-    def _cached(self, compute: Reader, key: str, count: int, cut: Cut, keep: bool) -> Reader:
-        """Store what `compute` gives, unless that is done, and read from the store instead."""
+    def _cached(self, through: _Pass, key: str, count: int, cut: Cut, keep: bool) -> Reader:
+        """Store what the pass gives, unless that is done, and read from the store instead."""
 
-        def fill(positions: np.ndarray) -> list[torch.Tensor]:
-            activations = compute(positions)
+        def compute(inputs: Any) -> list[torch.Tensor]:
+            activations = through.compute(inputs)
             if cut.channels_last:  # stored as they lie in memory, so reading needs no copy
                 activations = activations.permute(0, 2, 3, 1)
             return [activations]
 
-        (example,) = fill(np.arange(1))
+        fill = Fill(compute, through.read)
+        (example,) = compute(through.read(np.arange(1)))
         column = Column(tuple(example.shape[1:]), example.dtype)
         (rows,) = self.cache.entry(key, count, [column], fill, "Caching the trunk", lockstep=True)
         device_rows = _DeviceRows(rows.read, count, column, self.world.device, keep)

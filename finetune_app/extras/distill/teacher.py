@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from finetune_app.core import hardware, terminal
-from finetune_app.core.cache import Cache, Column, key_of
+from finetune_app.core.cache import Cache, Column, Fill, key_of
 from finetune_app.core.config import AugmentConfig, Config
 from finetune_app.core.deadline import (
     TEACHER_SHARE,
@@ -85,7 +85,7 @@ class Teacher:
         self._columns = np.array([self.task.classes.index(name) for name in student.classes])
 
         self.digest = world.on_main(lambda: _digest(folder))
-        hardware.tune_allocator(_count_parameters(predictor))
+        hardware.tune_allocator(hardware.count_parameters(predictor.module))
         self._signature = world.on_main(lambda: _signature(predictor))
         self.figures = world.on_main(lambda: size_and_latency(folder, predictor))
 
@@ -145,7 +145,7 @@ class Teacher:
             return [torch.tensor(np.stack(logits), dtype=torch.float32)]
 
         column = Column((width,), torch.float32)
-        [stored] = self._cache.entry(key, len(rows), [column], compute, "Running the teacher")
+        [stored] = self._cache.entry(key, len(rows), [column], Fill(compute), "Running the teacher")
         logits = stored.read(np.arange(len(rows))).numpy()
         if any(self._world.gather(unavailable)):  # the next run may be able to read those
             self._cache.discard(key)
@@ -258,14 +258,10 @@ def size_and_latency(folder: Path, predictor: Predictor) -> dict[str, Any]:
     return {
         "model": read_record(folder / CONFIG)["architecture"],
         "image_size": list(predictor.preprocessing.input_size),
-        "parameters": _count_parameters(predictor),
+        "parameters": hardware.count_parameters(predictor.module),
         "bytes": (folder / WEIGHTS).stat().st_size,
         "latency_ms": 1000 * seconds,
     }
-
-
-def _count_parameters(predictor: Predictor) -> int:
-    return sum(parameter.numel() for parameter in predictor.module.parameters())
 
 
 def _digest(folder: Path) -> str:
