@@ -15,11 +15,12 @@ AS_THE_PEER = (
 
 
 def main() -> None:
-    contenders = ("peer", "same_schedule", *PRESETS)
+    contenders = ("peer", "same_schedule", *PRESETS, "auto")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="holds train/ and validation/")
     parser.add_argument("--target", type=float, default=0.85)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--minutes", type=float, default=1.25, help="for auto")
     parser.add_argument("--only", nargs="+", choices=contenders, default=contenders)
     options = parser.parse_args()
     data = options.data.absolute()
@@ -29,6 +30,9 @@ def main() -> None:
         for name, runs in results.items():
             recipe = AS_THE_PEER if name == "same_schedule" else [f"thaw={name}"]
             ours = product(f"data.root={data}", "data.image_size=128", f"seed={seed}", *recipe)
+            if name == "auto":  # with a model of its own choice
+                words = f"data.root={data}", f"seed={seed}", f"run.minutes={options.minutes}"
+                ours = product(*words, experiment="auto")
             runs.append(measure(peer(data, seed) if name == "peer" else ours))
             curve = " ".join(f"{accuracy:.1%}@{at:.0f}s" for at, accuracy in runs[-1].validations)
             print(f"{name}, seed {seed}: {curve}", flush=True)

@@ -71,9 +71,15 @@ def test_phases_end_by_steps_epochs_deadline_or_plateau():
         {"epochs": 9, "patience": 2},
         {"epochs": 2, "patience": 2},
     )
-    before_plateau = [9] * 6
+    before_plateau = [9] * 5
     lengths, _ = _walk(schedule, [*before_plateau, 5, 6, 4, 4, 4.5])
     assert lengths == [3, 15, 12, 10, 50, 20]
+
+
+def test_min_steps_add_no_validations_unless_they_count_for_patience():
+    long = {"thaw": ["head"], "epochs": 8, "min_steps": 400}
+    schedule = _schedule(long, long | {"patience": 2})
+    assert [schedule.steps_between_validations(phase) for phase in schedule.phases] == [50, 10]
 
 
 @pytest.mark.parametrize("shape", ["cosine", "one_cycle"])
