@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from finetune_app.cli.from_python import train
     from finetune_app.engines.trainable import set_trainable
+    from finetune_app.extras.compare.api import compare
     from finetune_app.inference.api import embed, evaluate, load_model, predict
 
-__all__ = ["embed", "evaluate", "load_model", "predict", "set_trainable", "train"]
+__all__ = ["compare", "embed", "evaluate", "load_model", "predict", "set_trainable", "train"]
 
 # Imported on first use, so that `finetune-app --help` does not wait for torch.
 _MODULE_OF = {
+    "compare": "finetune_app.extras.compare.api",
     "embed": "finetune_app.inference.api",
     "evaluate": "finetune_app.inference.api",
     "load_model": "finetune_app.inference.api",

@@ -70,6 +70,8 @@ _NO_TIME = "The time left is too short for another phase."
 
 def choose_planner(config: Config, trials: Trials) -> Planner:
     minutes = config.run.minutes
+    if trials.parts.evaluator.gone:
+        return HeadPlanner()
     if config.thaw.planner != "auto":
         return BudgetPlanner(trials, minutes) if minutes else FixedPlanner()
     backbone = trials.parts.backbone
@@ -84,6 +86,17 @@ def choose_planner(config: Config, trials: Trials) -> Planner:
         was_searched=bool(config.search.image_sizes),
         may_refit=not backbone.head_has_own_fit,  # whose fit takes as long as a thaw
     )
+
+
+class HeadPlanner(FixedPlanner):
+    """For an update without the old images, whose stored features hold for this body alone."""
+
+    def decide(self, schedule: Schedule, progress: Progress) -> list[Decision]:
+        if progress.phases:
+            return []
+        reason = "Without the old images, a thaw would make the model forget them."
+        head_alone = list(schedule.phase_configs[:1])
+        return [Decision(_WHAT_NEXT, "The head alone", reason, [], head_alone)]
 
 
 @dataclass(frozen=True)

@@ -70,13 +70,13 @@ class Trials:
                 seconds += self._caching_seconds(plan, cut, plans[: phase.index])
             if times:
                 seconds += times * self._phase_seconds(schedule, phase, cut, steps)
-        return seconds + self._closing_seconds(cuts[-1])
+        return seconds + self._closing_seconds(schedule.phases[-1], cuts[-1])
 
     def reserve_time_to_close(self, phase: Phase, cut: Cut | None) -> None:
         if not self.deadline.minutes:
             return
         image = self._image_seconds(cut)
-        seconds = self._workload.validation_seconds(image) + self._closing_seconds(cut)
+        seconds = self._workload.validation_seconds(image) + self._closing_seconds(phase, cut)
         if phase.refits_head:
             seconds += self._head_fit_seconds(image)
         self.deadline.reserve = seconds - OVERRUN_SHARE * 60 * self.deadline.minutes
@@ -152,9 +152,14 @@ class Trials:
         above_the_cut = missing.pass_seconds(self._image_seconds(cut))
         return max(0.0, whole - above_the_cut)
 
-    def _closing_seconds(self, cut: Cut | None) -> float:
+    def _closing_seconds(self, phase: Phase, cut: Cut | None) -> float:
         whole = self._image_seconds(None)
-        return self.deadline.closing_seconds(self._workload, whole, self._image_seconds(cut))
+        cached = self._image_seconds(cut)
+        seconds = self.deadline.closing_seconds(self._workload, whole, cached)
+        # The model folder stores the training images' features, which only a fit leaves behind.
+        if not (phase.solves or phase.refits_head or self.parts.backbone.head_has_own_fit):
+            seconds += self._workload.head_fit_seconds(cached)
+        return seconds
 
     @cached_property
     def _rates(self) -> Rates:

@@ -7,15 +7,15 @@ seconds, which neither `--help` nor a mistyped option should wait for.
 import argparse
 import io
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from finetune_app.core import terminal
-from finetune_app.core.errors import UserError, explain
-from finetune_app.core.files import replacing, require_writable, to_json
+from finetune_app.core.errors import UserError, explain, listing
+from finetune_app.core.files import TEXT_OPTIONS, require_writable, to_json, writing_text
 from finetune_app.core.imports import loading_libraries
 from finetune_app.core.run_folder import RunFolder
 
@@ -26,8 +26,6 @@ if TYPE_CHECKING:
 _MAX_SUGGESTED = 10_000
 _JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 _ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
-# A file name that is not UTF-8 comes out as the bytes that it has on disk.
-_TEXT_OPTIONS: dict[str, Any] = {"encoding": "utf-8", "errors": "surrogateescape", "newline": ""}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -120,7 +118,7 @@ def _predict(options: argparse.Namespace) -> int:
             as_json = options.output.suffix.lower() in _JSON_SUFFIXES
 
     predictor = _open_predictor(options)
-    with _file_or_stdout(options.output) as output:
+    with writing_text(options.output) if options.output else nullcontext(_utf8_stdout()) as output:
         unreadable = write_predictions(
             predictor,
             options.images,
@@ -135,11 +133,45 @@ def _predict(options: argparse.Namespace) -> int:
 
 def _evaluate(options: argparse.Namespace) -> None:
     with loading_libraries():
-        from finetune_app.inference.evaluate import score_labelled
+        from finetune_app.inference.evaluate import score_labelled, show_scores
 
     data_keys = _data_keys(options)
-    scores = score_labelled(_open_predictor(options), options.labelled, options.split, data_keys)
-    print(to_json(scores, indent=1))
+    predictor = _open_predictor(options)
+    scores = score_labelled(predictor, options.labelled, options.split, data_keys, options.output)
+    _print_result(scores, show_scores)
+
+
+def _compare(options: argparse.Namespace) -> None:
+    if options.output:
+        require_writable(options.output, "comparison")
+    with loading_libraries():
+        from finetune_app.extras.compare.comparison import compare_models
+        from finetune_app.extras.compare.output import show, write_page
+
+    data_keys = _data_keys(options)
+    old = _open_predictor(options, options.old)
+    new = _open_predictor(options, options.new)
+    comparison = compare_models(old, new, options.labelled, options.split, data_keys)
+    result = comparison.result
+    _print_result(result, show)
+    if options.output:
+        write_page(comparison, str(options.old), str(options.new), options.output)
+        terminal.say(f"Wrote {options.output}", stderr=True)
+
+    if not options.fail_if_worse:
+        return
+    if result["verdict"] == "worse":
+        raise UserError("The new model is worse (--fail-if-worse).")
+    if lost := [name for name, row in result["dropped_classes"].items() if row["samples"]]:
+        raise UserError(f"The new model has lost classes (--fail-if-worse):{listing(lost)}")
+
+
+def _print_result(result: dict[str, Any], show: Callable[[dict[str, Any]], None]) -> None:
+    """As tables for a person, and as JSON for a program."""
+    if sys.stdout.isatty():
+        show(result)
+    else:
+        print(to_json(result, indent=1))
 
 
 def _embed(options: argparse.Namespace) -> int:
@@ -199,13 +231,13 @@ def _export(options: argparse.Namespace) -> None:
     terminal.say(report)
 
 
-def _open_predictor(options: argparse.Namespace) -> "Predictor":
+def _open_predictor(options: argparse.Namespace, model: Path | None = None) -> "Predictor":
     with loading_libraries():  # the model's own library too
         from finetune_app.core.hardware import count_parameters, tune_allocator
         from finetune_app.inference.predictor import Predictor
 
         predictor = Predictor.open(
-            options.model, options.trust_code, options.batch_size, options.precision
+            model or options.model, options.trust_code, options.batch_size, options.precision
         )
     tune_allocator(count_parameters(predictor.module))
     return predictor
@@ -245,18 +277,9 @@ def _data_keys(options: argparse.Namespace) -> dict[str, Any]:
     return values
 
 
-@contextmanager
-def _file_or_stdout(path: Path | None) -> Iterator[TextIO]:
-    if path is None:
-        yield _utf8_stdout()
-    else:
-        with replacing(path) as scratch, scratch.open("w", **_TEXT_OPTIONS) as file:
-            yield file
-
-
 def _utf8_stdout() -> TextIO:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(**_TEXT_OPTIONS)
+        sys.stdout.reconfigure(**TEXT_OPTIONS)
     return sys.stdout
 
 
@@ -343,7 +366,18 @@ def _parser() -> argparse.ArgumentParser:
     _add_model_arguments(evaluate)
     _add_batch_arguments(evaluate)
     evaluate.add_argument("labelled", type=_path, help="class folders, or a label file")
+    evaluate.add_argument("--output", type=_path, help="a CSV file with a row for each image")
     _add_data_arguments(evaluate)
+
+    compare = add_command("compare", _compare, "test whether a new model beats an old one")
+    _add_model_arguments(compare, "old", "new")
+    _add_batch_arguments(compare)
+    compare.add_argument("labelled", type=_path, help="class folders, or a label file")
+    compare.add_argument("--output", type=_path, help="a page of the images that changed")
+    compare.add_argument(
+        "--fail-if-worse", action="store_true", help="exit with 1 if it is worse, or lost a class"
+    )
+    _add_data_arguments(compare)
 
     embed = add_command("embed", _embed, "write each image's features")
     _add_model_arguments(embed)
@@ -381,8 +415,9 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_model_arguments(command: argparse.ArgumentParser) -> None:
-    command.add_argument("model", type=_path, help="a model folder, such as runs/NAME/model")
+def _add_model_arguments(command: argparse.ArgumentParser, *names: str) -> None:
+    for name in names or ["model"]:
+        command.add_argument(name, type=_path, help="a model folder, such as runs/NAME/model")
     command.add_argument("--trust-code", action="store_true", help="run code that the folder names")
 
 

@@ -9,11 +9,13 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from finetune_app.core.errors import UserError
 
 FORMAT_VERSION = 4
+# A file name that is not UTF-8 comes out as the bytes that it has on disk.
+TEXT_OPTIONS: dict[str, Any] = {"encoding": "utf-8", "errors": "surrogateescape", "newline": ""}
 HEAT_MAP_MARK = "finetune-app heat map"
 
 # How each kind of output is recognised. The patterns match from the start of the file.
@@ -28,6 +30,8 @@ _SIGNATURES = {
     "ONNX export": rb"\x08.\x12\x07pytorch.*format_version",
     "report": rb"<!doctype html>.{,100000}? - finetune-app</title>",
     "contact sheet": rb'<!doctype html>.{,100}content="finetune-app suggest ',
+    "comparison": rb'<!doctype html>.{,100}content="finetune-app compare"',
+    "list of scored images": rb"path,truth,[^\n]*novelty,unfamiliar,is_right\r",
     "heat map": rb"\x89PNG.{,200}" + HEAT_MAP_MARK.encode(),
 }
 _FORMULA_START = re.compile(r"\s*[=+\-@]|[\t\r]")
@@ -58,6 +62,13 @@ def flush_to_disk(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+@contextmanager
+def writing_text(path: Path) -> Iterator[TextIO]:
+    """As `replacing`, for rows that come one by one."""
+    with replacing(path) as scratch, scratch.open("w", **TEXT_OPTIONS) as file:
+        yield file
 
 
 def write_bytes(path: Path, content: bytes) -> None:

@@ -225,3 +225,10 @@ def drop_rival_folds(folder: RunFolder) -> None:
         for number in range(read_configs(folder).plan.data.folds or 0, 0, -1):
             folder.fold(number).forget_training()
         shutil.rmtree(rival.path)
+
+
+def data_of_run(run: RunFolder, model: Path) -> tuple[Config, str] | None:
+    """A model folder without a history: the plan of the run around it, and where that started."""
+    if not (run.config.is_file() and run.identity.is_file()) or model.resolve() != run.model:
+        return None
+    return read_configs(run).plan, read_record(run.identity).get("cwd") or ""

@@ -25,6 +25,7 @@ class RunFolder:
         self.dataset = path / "dataset.json"
         self.relations = path / "relations.npz"
         self.start = path / "start"
+        self.parent = path / "parent"  # of an update
         self.schedule = path / "schedule.yaml"
         self.events = path / "events.jsonl"
         self.summary = path / "summary.json"
@@ -33,6 +34,7 @@ class RunFolder:
         self.thresholds = path / "thresholds.csv"
         self.suspects = path / "suspects.csv"
         self.review = path / "review.json"
+        self.held_out = path / "held_out.npz"
         self.out_of_fold = path / "out_of_fold.csv"
         self.folds = path / "folds"
         self.checkpoints = path / "checkpoints"
@@ -55,7 +57,7 @@ class RunFolder:
 
     def results(self) -> list[Path]:
         """The files that a launch writes at its end, which the next launch outdates."""
-        reviews = [self.mistakes, self.suspects, self.review, self.thresholds]
+        reviews = [self.mistakes, self.suspects, self.review, self.thresholds, self.held_out]
         return [self.summary, self.report, self.schedule, *reviews]
 
     @contextmanager

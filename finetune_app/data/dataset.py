@@ -355,7 +355,8 @@ def _scorable(
 
 
 def _refuse_unusable(source: Source, splits: Splits, required: list[str]) -> None:
-    if len(source.labels.present(splits[TRAIN])) < source.labels.min_classes:
+    learned = source.inherited_classes.union(source.labels.present(splits[TRAIN]))
+    if len(learned) < source.labels.min_classes:
         raise UserError("The training split has readable images of fewer than two classes.")
     for split in required:
         if not len(splits[split]):

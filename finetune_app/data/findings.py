@@ -101,8 +101,9 @@ def _classes_in_one_fold(dataset: "Dataset") -> list[str]:
 
 def _absent_classes(dataset: "Dataset") -> list[str]:
     source = dataset.source
-    not_learned = source.labels.counts(dataset.splits[TRAIN]) == 0
-    not_measured = source.labels.counts(dataset.scored[VALIDATION]) == 0
+    needs_images = np.array([name not in source.inherited_classes for name in source.classes])
+    not_learned = needs_images & (source.labels.counts(dataset.splits[TRAIN]) == 0)
+    not_measured = needs_images & (source.labels.counts(dataset.scored[VALIDATION]) == 0)
     return [
         *_about_classes("Classes with no train images cannot be learned", source, not_learned),
         *_about_classes("Classes with no validation images are not measured", source, not_measured),

@@ -48,6 +48,10 @@ class Source:
     # Each file's size in bytes, or 0 if unknown. With lazy decoding it stands for the content.
     sizes: np.ndarray | None = None
     deliberate: frozenset[str] = frozenset()  # class names that are known not to be typos
+    # Those that stored features teach in an update, so that they need no images.
+    inherited_classes: frozenset[str] = frozenset()
+    # Those that a model to score does not know, with the number of their labels that are left out.
+    unknown_classes: dict[str, int] = field(default_factory=dict)
     conventions: Conventions = field(default_factory=Conventions)  # of its label file
     missing: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

@@ -97,6 +97,13 @@ class Shards:
             if sizes[rank]:
                 dist.recv(parts[rank], rank, group=world.control)
 
+    def whole(self, name: str) -> torch.Tensor:
+        """A host copy of a small parameter, on every rank."""
+        shard = self.by_name[name]
+        tensor = torch.zeros(shard.shape)
+        shard.part_of(tensor).copy_(local(shard.parameter))
+        return self.total(tensor)
+
     def checksums(self, names: Iterable[str]) -> dict[str, int]:
         """Of this rank's elements. Those of a parameter's shards add up to that of the whole."""
         tensors = self.tensors(names)

@@ -70,7 +70,7 @@ def predict(
     a model with a patch head.
     """
     options = PredictOptions(top_k, probabilities, threshold, thresholds or {})
-    with _predictor(model, batch_size) as predictor:
+    with predictor_of(model, batch_size) as predictor:
         reading = PredictionPass(predictor, options, spots, full_resolution)
         is_folder = _is_folder(images, root)
         answers = []
@@ -85,7 +85,7 @@ def embed(
     model: nn.Module, images: Pictures, *, root: str | Path | None = None, batch_size: int = 32
 ) -> np.ndarray:
     """The features that the model's head takes: a float32 row for each image."""
-    with _predictor(model, batch_size) as predictor:
+    with predictor_of(model, batch_size) as predictor:
         rows = _run(predictor, partial(predictor.rows, predictor.embeddings), images, root)
         return np.array([row for _, row in rows], dtype=np.float32)
 
@@ -95,19 +95,33 @@ def evaluate(
     labelled: str | Path | pd.DataFrame,
     *,
     split: str | None = None,
+    output: str | Path | None = None,
     batch_size: int = 32,
     **data: Any,
 ) -> dict[str, Any]:
     """What `finetune-app evaluate` prints for class folders, a label file or a DataFrame.
 
-    Other keywords are keys of `data` as in training, such as `root` or `label_column`.
+    `output` names a CSV file for a row for each image. Other keywords are keys of `data` as in
+    training, such as `root` or `label_column`.
     """
-    with _predictor(model, batch_size) as predictor:
-        if not isinstance(labelled, pd.DataFrame):
-            return score_labelled(predictor, Path(labelled).expanduser(), split, data)
-        trained = trained_labels(predictor)
-        with as_label_file(labelled, trained, predictor.preprocessing) as (path, keys):
-            return score_labelled(predictor, path, split, keys | data)
+    table = Path(output).expanduser() if output else None
+    with (
+        predictor_of(model, batch_size) as predictor,
+        as_labelled_path(labelled, predictor) as (path, keys),
+    ):
+        return score_labelled(predictor, path, split, keys | data, table)
+
+
+@contextmanager
+def as_labelled_path(
+    labelled: str | Path | pd.DataFrame, predictor: Predictor
+) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """A folder or a label file, and the keys of `data` that it needs."""
+    if isinstance(labelled, pd.DataFrame):
+        with as_label_file(labelled, trained_labels(predictor), predictor.preprocessing) as file:
+            yield file
+    else:
+        yield Path(labelled).expanduser(), {}
 
 
 def _preprocess(preprocessing: Preprocessing, image: Picture) -> torch.Tensor:
@@ -119,7 +133,7 @@ def _preprocess(preprocessing: Preprocessing, image: Picture) -> torch.Tensor:
 
 
 @contextmanager
-def _predictor(model: nn.Module, batch_size: int) -> Iterator[Predictor]:
+def predictor_of(model: nn.Module, batch_size: int) -> Iterator[Predictor]:
     """A GPU is set up as for the commands, and the caller gets its cuDNN settings back."""
     if not hasattr(model, "_finetune_app"):
         raise UserError("Pass the model that load_model returned.")

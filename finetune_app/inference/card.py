@@ -17,7 +17,14 @@ from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.models.heads.kinds import stored_head
 from finetune_app.models.origin import CONFIG
 from finetune_app.tasks.registry import task_type
-from finetune_app.tracking.wording import metric_text, metric_title, split_title
+from finetune_app.tracking.wording import (
+    UPDATE_HEADER,
+    metric_text,
+    metric_title,
+    split_title,
+    update_rows,
+    update_sentences,
+)
 
 Record = Mapping[str, Any]
 
@@ -49,6 +56,7 @@ def write_card(folder: Path, config: Config, summary: Record) -> None:
     paragraphs = [
         _front_matter(config, summary, stored),
         f"# {_escaped(model_name)}, fine-tuned on {_escaped(_data_name(config.data))}",
+        *_update_section(summary),
         *_data_section(config, summary, preprocessing),
         *_schedule_section(config, summary),
         *_results_section(summary),
@@ -86,6 +94,13 @@ def _front_matter(config: Config, summary: Record, stored: Record) -> str:
     model_name = Path(summary["model"]).name
     metadata["model-index"] = [{"name": f"{model_name}-{data_name}", "results": results}]
     return f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---"
+
+
+def _update_section(summary: Record) -> list[str]:
+    if "update" not in summary:
+        return []
+    sentences = " ".join(map(_escaped, update_sentences(summary)))
+    return ["## Update", sentences, _table(UPDATE_HEADER, update_rows(summary))]
 
 
 def _data_section(config: Config, summary: Record, preprocessing: Preprocessing) -> list[str]:

@@ -1,5 +1,6 @@
 """`finetune-app evaluate`: score a model on class folders or a label file."""
 
+import io
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,14 @@ import numpy as np
 
 from finetune_app.core import terminal
 from finetune_app.core.errors import UserError, listing
+from finetune_app.core.files import require_writable, writing_text
 from finetune_app.data.images.formats import UnreadableImage
 from finetune_app.data.samples import SPLITS, TRAIN, Source
 from finetune_app.data.sources.files import TrainedLabels, find_labelled
+from finetune_app.inference.predict import write_table
 from finetune_app.inference.predictor import Answers, Predictor
+from finetune_app.models.for_updates import History
+from finetune_app.tasks.metrics import scores_by_class
 from finetune_app.tasks.predictions import (
     Predictions,
     calibration_error,
@@ -19,8 +24,11 @@ from finetune_app.tasks.predictions import (
     scores_of_part,
 )
 from finetune_app.tasks.task import PredictOptions, Scores, Task
+from finetune_app.tracking import wording
 
 _MAX_UNREADABLE_LISTED = 50
+_WEAKEST_SHOWN = 10
+_FAMILIARITY_FIELDS = ("novelty", "unfamiliar", "confidence")
 # The shares of the images that go to a person, at the points of `evaluate`'s `hand_over` curve.
 _HAND_OVER_SHARES = (0.05, 0.1, 0.2, 0.3, 0.5)
 
@@ -29,13 +37,19 @@ class LabelledImages:
     """One split of class folders or a label file. `data` has the keys of `data` that were set."""
 
     def __init__(
-        self, predictor: Predictor, path: Path, split: str | None, data: Mapping[str, Any]
+        self,
+        predictor: Predictor,
+        path: Path,
+        split: str | None,
+        data: Mapping[str, Any],
+        is_quiet: bool = False,
     ) -> None:
         self.source = find_labelled(path, trained_labels(predictor), data)
+        self._is_quiet = is_quiet
         for warning in self.source.warnings:
-            terminal.say(f"Warning: {warning}", stderr=True)
+            self._say(f"Warning: {warning}")
         self.trained_on: set[int] = set()  # the images that `rows` has left out
-        self._predictor = predictor
+        self.predictor = predictor
         self._path = path
         self._split = split
         self._data = data
@@ -43,7 +57,7 @@ class LabelledImages:
     def rows(self) -> Iterator[tuple[int, np.ndarray]]:
         """Each image's number, with its row of `Predictor.logits_and_novelty`."""
         source = self.source
-        predictor = self._predictor
+        predictor = self.predictor
         indices = _indices_of_split(source, self._path, self._split)
         unreadable = list(source.missing)
         scored = 0
@@ -57,9 +71,17 @@ class LabelledImages:
                     yield index, row
         self._report_left_out(unreadable, scored)
 
+    def logits(self) -> Predictions:
+        indices, rows = zip(*self.rows(), strict=True)
+        return self.predictions(np.array(indices), logits=np.stack(rows)[:, :-1])
+
     def predictions(self, indices: np.ndarray, **arrays: Any) -> Predictions:
-        # Nothing groups these images, so each counts as one trial.
-        return Predictions(indices, self.source.targets[indices], groups=indices, **arrays)
+        groups = self.source.groups.codes[indices] if self.source.groups else indices
+        return Predictions(indices, self.source.targets[indices], groups, **arrays)
+
+    def _say(self, text: str) -> None:
+        if not self._is_quiet:
+            terminal.say(text, stderr=True)
 
     def _on_seen(self, index: int, is_learned: bool, _is_labelled: bool) -> None:
         if is_learned and self._split != TRAIN:
@@ -72,7 +94,7 @@ class LabelledImages:
             problem = f"{len(unreadable)} image(s) cannot be read:{names}"
             if not self._data.get("skip_unreadable"):
                 raise UserError(f"{problem}\nPass --skip-unreadable to score the rest.")
-            terminal.say(f"Warning: {problem}", stderr=True)
+            self._say(f"Warning: {problem}")
         if trained_on and not scored:
             raise UserError(
                 f"The model was trained on all of these {len(trained_on)} images, so their score "
@@ -83,38 +105,76 @@ class LabelledImages:
                 f"Found no labelled images: {self._path} should name some, or hold class folders."
             )
         if trained_on:
-            note = f"Left out {len(trained_on)} image(s) that the model was trained on."
-            terminal.say(note, stderr=True)
+            self._say(f"Left out {len(trained_on)} image(s) that the model was trained on.")
 
 
 def score_labelled(
-    predictor: Predictor, path: Path, split: str | None, data: Mapping[str, Any]
+    predictor: Predictor,
+    path: Path,
+    split: str | None,
+    data: Mapping[str, Any],
+    table: Path | None = None,
 ) -> Scores:
+    """`table` names a CSV file for a row for each image."""
     task = predictor.task
+    if table:
+        require_writable(table, "list of scored images")
     images = LabelledImages(predictor, path, split, data)
     answers = Answers(task, predictor.novelty, PredictOptions())
     indices = []
     reduced = []  # in place of the logits, which with thousands of classes would be too many
-    fields = []
-    for index, row in images.rows():
-        indices.append(index)
-        reduced.append(task.reduce_arrays(row[None, :-1], images.source.targets[[index]]))
-        fields.append(answers.of(row))
+    familiarity = []
+
+    def table_rows() -> Iterator[dict[str, Any]]:
+        source = images.source
+        for index, row in images.rows():
+            logits = row[None, :-1]
+            targets = source.targets[[index]]
+            fields = answers.of(row)
+            indices.append(index)
+            reduced.append(task.reduce_arrays(logits, targets))
+            familiarity.append({key: fields[key] for key in _FAMILIARITY_FIELDS if key in fields})
+            if table:
+                errors = task.errors(task.values(logits), targets)[0, ~task.numbers]
+                is_right = not errors.any() if len(errors) else None  # numbers are never exact
+                image = {"path": str(source.path(index)), "truth": source.label(index)}
+                yield image | fields | {"is_right": is_right}
+
+    with writing_text(table) if table else io.StringIO() as file:
+        write_table(table_rows(), file)
     answers.warn_if_unusual()
     predictions = images.predictions(np.array(indices), reduced=np.concatenate(reduced))
 
     scores = {"task": task.name, "classes": task.classes, **judged_scores(task, predictions)}
     scores["left_out"] = len(images.trained_on)
-    scores |= _scores_by_familiarity(task, predictions, fields)
+    scores["unknown_classes"] = images.source.unknown_classes
+    scores |= _scores_by_familiarity(task, predictions, familiarity)
     error = calibration_error(task, predictions)
     if error is not None:
         scores["calibration_error"] = error
     return scores
 
 
+def show_scores(scores: Scores) -> None:
+    """For a terminal: the metrics, and the weakest classes."""
+    rows = wording.score_rows("labelled", scores)
+    terminal.show_table(["Images", "Metric", "Score", "95% interval", "Guessing"], rows)
+    weakest = sorted(scores_by_class(scores).items(), key=lambda item: item[1].value)
+    rows = []
+    for name, (metric, value, samples) in weakest[:_WEAKEST_SHOWN]:
+        score = f"{wording.metric_title(metric)} {wording.metric_text(metric, value)}"
+        rows.append([name, f"{samples:,}", score])
+    terminal.show_table(["Weakest first", "Images", "Score"], rows)
+    for warning in wording.score_warnings("labelled", scores):
+        terminal.say(warning)
+    terminal.say("Into a pipe or a file, this command prints all of its figures as JSON.")
+
+
 def trained_labels(predictor: Predictor) -> TrainedLabels:
     task = predictor.task
-    return TrainedLabels(task.label_kind, task.classes, task.label_spec, _training_root(predictor))
+    grouping = History.from_arrays(predictor.seen).grouping
+    root = _training_root(predictor)
+    return TrainedLabels(task.label_kind, task.classes, task.label_spec, root, grouping)
 
 
 def _training_root(predictor: Predictor) -> Path | None:

@@ -25,6 +25,7 @@ from finetune_app.models.origin import (
     CARD,
     Origin,
     card_licence,
+    dropped_classes,
     keep_known_rows,
     local_licence,
     model_path,
@@ -148,7 +149,8 @@ def build_backbone(
         architecture = replace(architecture, head=head)
         probe = probe_model(module.eval(), input_shape, num_classes)
     if weights and origin.classes:
-        notes.append(keep_known_rows(module, probe.head, classes, weights, origin))
+        keep_known_rows(module, probe.head, classes, weights, origin)
+        warnings += dropped_classes(classes, origin)
     has_weights = weights is not None or source.is_published
     recipe = recipe_for(blueprint, None if weights is None else module)
 

@@ -169,7 +169,7 @@ class _Trace(TorchFunctionMode):
             self._made_by[result] = id(args[1])
         return result
 
-    def layers_run(self) -> Collection[int]:
+    def layers_run(self) -> set[int]:
         return {*self._users, *self._sources}
 
     def pairs(self, module: nn.Module) -> list[tuple[Any, Any]]:

@@ -17,6 +17,7 @@ from finetune_app.core.files import read_record, replacing, to_json, write_recor
 from finetune_app.core.migrate import upgraded_model_config
 from finetune_app.data.copies import Seen
 from finetune_app.data.images.preprocessing import Preprocessing
+from finetune_app.models.for_updates import FEATURES
 from finetune_app.models.libraries import library_named
 from finetune_app.models.lora import merge_adapters
 from finetune_app.models.mapped import OnDisk, save_weights
@@ -55,6 +56,7 @@ def write_model(
             weights = merge_adapters(weights, architecture.adapters)
         if not architecture.head:
             weights = library.export_weights(architecture, len(classes), dict(weights))
+    (folder / FEATURES).unlink(missing_ok=True)  # they are those of the weights before
     save_weights(folder / WEIGHTS, weights)
     with replacing(folder / SEEN) as scratch:
         np.savez(scratch, **(seen or {}))

@@ -165,8 +165,8 @@ def keep_known_rows(
     classes: Sequence[str],
     weights: Weights,
     origin: Origin,
-) -> str:
-    """Copy the head's rows for the classes that `weights` knew. Returns a note on what it did."""
+) -> None:
+    """Start the head's rows for the classes that `weights` knew from those, for steps to train."""
     old_row_of = {name: row for row, name in enumerate(origin.classes)}
     new_rows = [row for row, name in enumerate(classes) if name in old_row_of]
     kept = [classes[row] for row in new_rows]
@@ -181,23 +181,26 @@ def keep_known_rows(
         name in weights and weights[name].shape == (len(origin.classes), *parameter.shape[1:])
         for name, parameter in per_class.items()
     )
-    if not (kept and per_class and is_same_head):
-        old_classes = _listed(origin.classes)
-        return f"The head is new, and the model folder's classes are dropped: {old_classes}."
+    if kept and per_class and is_same_head:
+        trained = stored_task(origin.task, origin.classes).undo_export(weights, head)
+        for name, parameter in per_class.items():
+            parameter[new_rows] = trained[name][old_rows].to(parameter.dtype)
 
-    trained = stored_task(origin.task, origin.classes).undo_export(weights, head)
-    for name, parameter in per_class.items():
-        parameter[new_rows] = trained[name][old_rows].to(parameter.dtype)
-    added = [name for name in classes if name not in old_row_of]
-    dropped = sorted(set(origin.classes) - set(classes))
-    return (
-        f"The head keeps its rows for {len(kept)} known class(es): {_listed(kept)}. "
-        f"New: {_listed(added)}. Dropped: {_listed(dropped)}."
-    )
+
+def dropped_classes(classes: Sequence[str], origin: Origin) -> list[str]:
+    """A warning, if the model that a run starts from knows classes that the new one will not."""
+    kept = set(classes)
+    dropped = [name for name in origin.classes if name not in kept]
+    if not dropped:
+        return []
+    return [
+        f"The new model will not know {len(dropped):,} of the {len(origin.classes):,} classes of "
+        f"the model that it starts from: {_listed(dropped)}. To keep them, use +experiment=update."
+    ]
 
 
 def _listed(classes: Sequence[str]) -> str:
-    text = ", ".join(classes[:_MAX_CLASSES_LISTED]) or "none"
+    text = ", ".join(classes[:_MAX_CLASSES_LISTED])
     if len(classes) > _MAX_CLASSES_LISTED:
         text += f" and {len(classes) - _MAX_CLASSES_LISTED} more"
     return text

@@ -1,6 +1,5 @@
 """What a report shows of one run, and what sets several apart: settings, scores and images."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -11,8 +10,7 @@ from finetune_app.core.migrate import read_configs, read_mistakes, read_summary
 from finetune_app.core.run_folder import Event, RunFolder
 from finetune_app.data.fingerprint import split_digest
 from finetune_app.data.samples import TEST, VALIDATION
-from finetune_app.tasks.registry import task_type
-from finetune_app.tasks.task import Scores
+from finetune_app.tasks import paired
 from finetune_app.tracking.wording import (
     describe_setup,
     metric_text,
@@ -72,7 +70,7 @@ class RunView:
     @property
     def split(self) -> str:
         """The title of the split that `scores` are from."""
-        return TEST if self.summary.get(TEST) else self.title_of(VALIDATION)
+        return self.title_of(TEST if self.summary.get(TEST) else VALIDATION)
 
     def title_of(self, split: str) -> str:
         return split_title(split, self.summary)
@@ -241,44 +239,37 @@ def _setting_text(key: str, value: Any) -> str:
 
 
 def verdict(runs: Sequence[RunView]) -> str:
-    """Names the best run by validation score, and the runs that it does not significantly beat."""
+    """Names the best run and those that it does not clearly beat, if all share held-out images."""
     runs = [run for run in runs if run.summary.get(VALIDATION)]
-    if len(runs) < 2 or len({run.task for run in runs}) > 1:
-        return ""
-    task = task_type(runs[0].task)
-    metric = runs[0].select
-    if any(run.select != metric for run in runs):
-        metric = task.metrics[0]  # runs that chose by different metrics still share this one
-
-    runs = [run for run in runs if isinstance(run.summary[VALIDATION].get(metric), int | float)]
     if len(runs) < 2:
         return ""
-    runs.sort(key=lambda run: run.summary[VALIDATION][metric], reverse=not task.is_error(metric))
-    scores = [run.summary[VALIDATION] for run in runs]
-    opening = (
-        f"Best: {runs[0].name}, with a validation {metric_title(metric)} of "
-        f"{metric_text(metric, scores[0][metric])} against "
-        f"{metric_text(metric, scores[1][metric])} for {runs[1].name}."
+    for split in (VALIDATION, TEST):
+        scored = [paired.read_held_out(run.folder.held_out, split) for run in runs]
+        if paired.are_of_the_same_images(scored):
+            return _ranking(dict(zip((run.name for run in runs), scored, strict=True)), split)
+    return (
+        "No run is named the best, as they have not all kept their predictions for the same "
+        "held-out images and classes. `finetune-app compare` tests two on any labelled images."
     )
 
-    if any(metric not in run_scores.get("interval", {}) for run_scores in scores):
-        return f"{opening} This score has no interval to tell its lead from noise."
+
+def _ranking(scored: dict[str, Any], split: str) -> str:
+    metric = paired.shared_metric([model.task for model in scored.values()])
+    scores = {name: model.scores() for name, model in scored.items()}
+    task = next(iter(scored.values())).task
+    best, *others = sorted(scores, key=lambda name: -task.goodness(scores[name], metric))
     close = []
-    for run in runs[1:]:
-        if not _differ_significantly(scores[0], run.summary[VALIDATION], metric):
-            close.append(run.name)
+    for name in others:
+        if paired.paired_test(scored[name], scored[best], metric).verdict != paired.BETTER:
+            close.append(name)
+    opening = (
+        f"Best: {best}, with a {split} {metric_title(metric)} of "
+        f"{metric_text(metric, scores[best][metric])} against "
+        f"{metric_text(metric, scores[others[0]][metric])} for {others[0]}."
+    )
     if not close:
         return f"{opening} Its lead is beyond noise."
     return f"{opening} Its lead is within noise of {names_text(close, limit=5)}."
-
-
-def _differ_significantly(first: Scores, second: Scores, metric: str) -> bool:
-    """Whether Newcombe's 95% interval for the difference, from the two intervals, leaves out 0."""
-    lower, higher = sorted((first, second), key=lambda scores: scores[metric])
-    margin_above_lower = lower["interval"][metric][1] - lower[metric]
-    margin_below_higher = higher[metric] - higher["interval"][metric][0]
-    difference = higher[metric] - lower[metric]
-    return bool(difference > math.hypot(margin_above_lower, margin_below_higher))
 
 
 def unfair_comparisons(runs: Sequence[RunView]) -> list[str]:

@@ -114,6 +114,8 @@ def _phase_parts(setup: Setup) -> PhaseParts:
         precision=scoring_precision,
         training_precision=setup.precision,
         world=world,
+        head_layer=setup.backbone.probe.head[-1],
+        gone=plan.gone,
     )
 
     # A fitted head and folds both need every image as it is, so that pass is also the first view.

@@ -13,7 +13,7 @@ from finetune_app.core.world import World
 from finetune_app.data.samples import TRAIN, VALIDATION
 from finetune_app.inference.card import write_card
 from finetune_app.run.results import split_scores
-from finetune_app.tasks.predictions import Predictions
+from finetune_app.run.update import scores_apart
 from finetune_app.tracking.recorder import Recorder
 from finetune_app.training.trainer import Trainer
 
@@ -41,6 +41,8 @@ def concluding(
         if not world.is_main:
             return
         summary = {"status": status, **_summarize(trainer, engine_name), **results}
+        if "update" in summary:
+            summary["update"] |= scores_apart(summary)
         try:
             recorder.record("end", trainer.progress.step, status=status, error=results["error"])
             if status == "finished":
@@ -113,8 +115,10 @@ def _summarize(trainer: Trainer, engine_name: str) -> dict[str, Any]:
     reduced = trainer.state.best_validation
     validation = None
     if progress.best and reduced is not None:
-        scored = Predictions.of(dataset, dataset.splits[VALIDATION], reduced=reduced)
+        scored = parts.evaluator.validation_with(reduced=reduced)
         validation = {"step": progress.best.step, **split_scores(task, scored, dataset, VALIDATION)}
+        if gone := parts.evaluator.gone:
+            validation["learned_before"] += int(gone.stored.held_out.was_learned.sum())
     return {
         "model": parts.backbone.architecture.name,
         "task": task.name,

@@ -1,6 +1,7 @@
 """Keep the run's model/ folder at the best model so far, so that a run may stop at any time."""
 
 import copy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,14 @@ from finetune_app.data.copies import Seen
 from finetune_app.data.samples import SPLITS, TRAIN, VALIDATION
 from finetune_app.data.sources.label_file import images_root
 from finetune_app.engines.shards import Tensors
+from finetune_app.models.for_updates import History, StoredFeatures
 from finetune_app.models.mapped import OnDisk
 from finetune_app.models.model_folder import write_model
 from finetune_app.models.novelty import Novelty
 from finetune_app.models.origin import CONFIG, read_origin
 from finetune_app.run.plan import Plan
-from finetune_app.tasks.predictions import Predictions, calibrate
+from finetune_app.run.update import data_settings
+from finetune_app.tasks.predictions import calibrate
 from finetune_app.tasks.registry import stored_task
 from finetune_app.tasks.task import Task
 from finetune_app.training.head_fit import sample_positions
@@ -46,11 +49,15 @@ class ModelWriter:
         self._parts.world.on_main(lambda: self._write(weights, self._provisional_task(), {}, False))
         self._written = self._state.progress.best
 
-    def write_final(self, novelty: Novelty, refitted: bool) -> None:
+    def write_final(
+        self, novelty: Novelty, features: StoredFeatures | None, refitted: bool
+    ) -> None:
         """Once the plan's task has been calibrated."""
         weights = self._gather_best_weights()
         task = self._plan.task
         self._parts.world.on_main(lambda: self._write(weights, task, novelty.to_arrays(), refitted))
+        if features:  # only rank 0 has them
+            features.save(self._folder.model)
 
     def _gather_best_weights(self) -> Tensors:
         """On rank 0, every tensor of the model: mapped from start/, or gathered into a file."""
@@ -74,7 +81,7 @@ class ModelWriter:
         task = copy.copy(self._plan.task)
         logits = self._state.best_validation
         if task.keeps_logits and logits is not None:
-            calibrate(task, Predictions.of(dataset, dataset.splits[VALIDATION], logits=logits))
+            calibrate(task, self._parts.evaluator.validation_with(logits=logits))
         elif not task.keeps_logits and (self._folder.model / CONFIG).exists():
             # The temperature of a run that had finished, and now goes on.
             task.scale = stored_task(read_origin(self._folder.model).task, dataset.classes).scale
@@ -87,6 +94,7 @@ class ModelWriter:
         state_dict = {key: weights[name] for key, name in self._parts.engine.state_names.items()}
         exported, task_record = task.export(state_dict, backbone.output_layers)
         seen: dict[str, Any] = {**self._seen_so_far(refitted).to_arrays(), **novelty}
+        seen |= self._history().to_arrays()
         seen["root"] = data.root or "."
         seen["absolute_root"] = images_root(data)
         write_model(
@@ -98,6 +106,20 @@ class ModelWriter:
             task_record,
             seen,
         )
+
+    def _history(self) -> History:
+        config = self._plan.config
+        dataset = self._plan.dataset
+        history = History(data_settings(config.data, dataset.classes), config.augment.flip)
+        if dataset.checks:  # else the files have not all been read
+            marks = dataset.checks.content_digests
+            validation = dataset.splits[VALIDATION]
+            history = replace(
+                history,
+                marks=np.union1d(marks[dataset.splits[TRAIN]], marks[validation]),
+                held_out_marks=marks[validation[~dataset.relations.was_learned[validation]]],
+            )
+        return self._plan.update.history_with(history) if self._plan.update else history
 
     def _seen_so_far(self, refitted: bool) -> Seen:
         """A run without a full pass over its images may end before it has met them all."""

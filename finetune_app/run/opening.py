@@ -26,7 +26,7 @@ from finetune_app.data.fingerprint import changes_since, listing_of
 from finetune_app.data.samples import Source
 from finetune_app.models.backbone import Backbone, has_start, save_start
 from finetune_app.run.ending import write_run_report
-from finetune_app.run.plan import Plan, StoredPlan, open_labelled_source
+from finetune_app.run.plan import Plan, StoredPlan, open_data
 from finetune_app.tracking.wandb_sink import new_run_id
 from finetune_app.training.checkpoint import MANIFEST, CheckpointStore, set_aside
 from finetune_app.training.phases import phase_configs
@@ -131,15 +131,18 @@ def begin_launch(folder: RunFolder, request: Config, resolved: Config, state: Fo
 def report_finished(folder: RunFolder, request: Config, world: World) -> None:
     """Say that there is nothing to do, or refuse if the images have changed. All ranks call it."""
     try:
-        source = open_labelled_source(request, world)
+        source, update = open_data(request, world, folder)
     except UserError as error:
         # A run stays finished when its images have been put away.
-        if world.on_main(lambda: _data_paths_exist(request)):
+        if world.on_main(lambda: _data_paths_exist(request)) and not request.model.update:
             raise UserError(
                 f"The run in {folder.path} has finished, and its images have changed since. {error}"
             ) from error
     else:
-        world.on_main(lambda: _refuse_changed_images(folder, source))
+        # An update stays finished when its old images have been put away, too.
+        updated = world.on_main(lambda: migrate.read_summary(folder).get("update"))
+        if not (update and update.has_old_images != updated["has_old_images"]):
+            world.on_main(lambda: _refuse_changed_images(folder, source))
     world.on_main(lambda: _say_finished(folder))
 
 
@@ -188,6 +191,8 @@ def _claim(folder: RunFolder, plan: Plan, file_phases: Sequence[PhaseConfig]) ->
     folder.decisions.unlink(missing_ok=True)
     shutil.rmtree(folder.folds, ignore_errors=True)
 
+    if plan.update:
+        plan.update.parent.copy_to(folder.parent)
     dataset = plan.dataset
     with replacing(folder.relations) as scratch:
         links = dataset.relations.look_alikes._asdict()

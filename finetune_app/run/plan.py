@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from finetune_app.auto.search import SearchResult, entries, search_model
 from finetune_app.core import hardware
 from finetune_app.core.cache import Cache
@@ -31,10 +33,12 @@ from finetune_app.extras.distill.student import Distillation, prepare_distillati
 from finetune_app.models.backbone import Backbone, load_start
 from finetune_app.models.build import download_weights, new_backbone, resolve_head_type
 from finetune_app.models.embedder import NETWORK, SmallEmbedder, embedder_side, embedder_weights
+from finetune_app.models.for_updates import GoneImages
 from finetune_app.models.heads.kinds import head_class
 from finetune_app.models.origin import model_keys_for_weights, model_path, read_origin
 from finetune_app.models.probe import updatable_norms
 from finetune_app.run import parents
+from finetune_app.run.update import Update, open_update
 from finetune_app.tasks.registry import create_task, task_type
 from finetune_app.tasks.task import Task
 from finetune_app.training.head_fit import fittable_parameters
@@ -65,6 +69,8 @@ class Plan:
     distillation: Distillation | None = None
     decisions: list[Decision] = field(default_factory=list)  # that this launch has measured
     known_features: KnownFeatures | None = None  # from its search
+    update: Update | None = None
+    gone: GoneImages | None = None  # the old images of an update, where it does without them
 
     @property
     def learned_dataset(self) -> Dataset:
@@ -96,6 +102,17 @@ class Launch:
     deadline: Deadline
     stored: StoredPlan | None = None
     is_preview: bool = False  # nothing is downloaded or measured, and few images are decoded
+    update: Update | None = None
+
+
+def open_data(
+    request: Config, world: World, resumed: RunFolder | None = None
+) -> tuple[Source, Update | None]:
+    """The images of a run. Those of an update depend on the model that it updates."""
+    if not request.model.update:
+        return open_labelled_source(request, world), None
+    update = open_update(request, world, resumed)
+    return update.source, update
 
 
 def open_labelled_source(request: Config, world: World) -> Source:
@@ -112,6 +129,8 @@ def resolve(request: Config, source: Source, launch: Launch) -> tuple[Plan, Back
     """All ranks call it and get the plan. Rank 0 alone builds the backbone, and gets it."""
     world = launch.world
     searched = _NO_SEARCH
+    if launch.update:
+        request = request.with_values(launch.update.values)
     if launch.stored:
         config = request.with_values(launch.stored.values)
     else:
@@ -120,7 +139,8 @@ def resolve(request: Config, source: Source, launch: Launch) -> tuple[Plan, Back
     # As for a huge model, until the size is known: the heap would keep gaps as large as it.
     hardware.tune_allocator(sys.maxsize)
     plan, backbone = _plan_for_model(config, source, launch)
-    if not launch.stored:
+    knows_its_held_out = launch.update and len(launch.update.parent.history.held_out_marks)
+    if not (launch.stored or knows_its_held_out):
         earlier_parents = world.on_main(lambda: parents.before_refit(config, plan.dataset))
         if earlier_parents:
             plan, backbone = _plan_for_model(config.with_values(earlier_parents), source, launch)
@@ -243,7 +263,12 @@ def _plan_for_model(config: Config, source: Source, launch: Launch) -> tuple[Pla
         nonlocal backbone  # it is too large to send to the other ranks
         backbone = _open_backbone(config, source, launch)
         resolved = config.with_values(_backbone_values(config, backbone))
-        build_schedule(resolved, backbone, launch.strategy)  # for its checks
+        schedule = build_schedule(resolved, backbone, launch.strategy)  # for its checks
+        if source.inherited_classes and not schedule.phases[0].solves:
+            raise UserError(
+                "Without the model's old images, an update can only fit its head directly. Drop "
+                "the settings of thaw, model and train.update_batchnorm."
+            )
         ImageTransforms(config.augment, backbone.preprocessing, config.seed).check()
         size = hardware.count_parameters(backbone.module)
         return resolved, backbone.preprocessing, size
@@ -254,7 +279,19 @@ def _plan_for_model(config: Config, source: Source, launch: Launch) -> tuple[Pla
     cache = Cache(config.cache.dir, config.cache.max_gb, world)
     dataset = _load_dataset(config, source, expected, cache, launch)
     train_targets = dataset.targets[dataset.splits[TRAIN]]
-    task = create_task(config, dataset.classes, train_targets, source.conventions)
+    gone = None
+    if update := launch.update:
+        update.check_preprocessing(dataset.preprocessing)
+        gone = world.on_main(lambda: update.gone_images(dataset.source))
+    if gone:
+        train_targets = np.concatenate([train_targets, gone.train.targets])
+    task_config = config
+    conventions = source.conventions
+    if update and source.labels.headers(source.classes):
+        # Later files are read by the names of all of its outputs, not of this file's alone.
+        task_config = config.with_values({"data.label_column": None})
+        conventions = replace(conventions, label_column=None)
+    task = create_task(task_config, dataset.classes, train_targets, conventions)
     if config.thaw.monitor != "select":
         task.check_metric("thaw.monitor", config.thaw.monitor)
 
@@ -270,7 +307,8 @@ def _plan_for_model(config: Config, source: Source, launch: Launch) -> tuple[Pla
         "train.select": task.select,
         "train.class_weights": task.class_weights,
     }
-    return Plan(config.with_values(values), dataset, task, cache), backbone
+    plan = Plan(config.with_values(values), dataset, task, cache, update=update, gone=gone)
+    return plan, backbone
 
 
 def _open_backbone(config: Config, source: Source, launch: Launch) -> Backbone:
@@ -309,7 +347,8 @@ def _load_dataset(
     if stored:
         earlier = world.on_main(lambda: parents.read_earlier(stored.folder, config, source))
     else:
-        earlier = Earlier(world.on_main(lambda: parents.seen_by_parents(config)))
+        seen = world.on_main(lambda: parents.seen_by_parents(config))
+        earlier = Earlier(launch.update.without_held_out(seen) if launch.update else seen)
 
     preprocessing = choose_preprocessing(source, expected, config, world)
     embedder = None

@@ -22,7 +22,7 @@ from finetune_app.run.plan import (
     Plan,
     build_schedule,
     laid_out,
-    open_labelled_source,
+    open_data,
     resolve,
 )
 from finetune_app.tracking.wording import describe_setup
@@ -55,8 +55,10 @@ def show_plan(request: Config, ranks: int | None) -> None:
     planned_world = World(size=ranks, local_size=ranks, device=world.device)
     strategy = choose_strategy(request, planned_world)
     hardware.tune(world, request.run.threads)
-    launch = Launch(world, ranks, strategy, Deadline(None, time.time()), is_preview=True)
-    plan, backbone = resolve(request, open_labelled_source(request, world), launch)
+    source, update = open_data(request, world)
+    deadline = Deadline(None, time.time())
+    launch = Launch(world, ranks, strategy, deadline, is_preview=True, update=update)
+    plan, backbone = resolve(request, source, launch)
     assert backbone
     schedule = laid_out(build_schedule(plan.config, backbone, strategy), plan)
 

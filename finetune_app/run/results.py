@@ -7,8 +7,8 @@ All ranks call these functions.
 import io
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,9 +21,18 @@ from finetune_app.data.dataset import Dataset
 from finetune_app.data.samples import TEST, TRAIN, VALIDATION
 from finetune_app.extras.review.pictures import thumbnail
 from finetune_app.inference.predict import write_table
-from finetune_app.models.novelty import UNFAMILIAR_ABOVE, Novelty, Observed, pixel_statistics
+from finetune_app.models.for_updates import StoredFeatures
+from finetune_app.models.novelty import UNFAMILIAR_ABOVE, Novelty, Observed
 from finetune_app.run.assemble import Setup
+from finetune_app.run.features import (
+    features_to_store,
+    marks_of,
+    pixels_of,
+    stores_features,
+    training_pixels,
+)
 from finetune_app.tasks import predictions
+from finetune_app.tasks.paired import write_held_out
 from finetune_app.tasks.predictions import Predictions
 from finetune_app.tasks.task import PredictOptions, Scores, Task
 from finetune_app.training.best_model import BestModel
@@ -33,13 +42,17 @@ _MISTAKES_KEPT = 24
 # With more classes come more images, so all of their logits would grow with the square.
 _MAX_LOGITS = 10_000_000
 _ALWAYS_KEPT_IMAGES = 1000  # these also set the scale of novelty
-# Novelty clusters the features of so many training images, and reads the pixels of fewer.
+# Novelty clusters the features of so many training images.
 _MIN_CLUSTERED = 64
 _MAX_CLUSTERED = 2048
-_PIXEL_BATCHES = 16
-_PIXEL_BATCH_SIZE = 16
 
 Summary = dict[str, Any]
+
+
+class Scored(NamedTuple):
+    summary: Summary  # some of its fields
+    novelty: Novelty
+    features: StoredFeatures | None  # for updates, on rank 0 alone
 
 
 @dataclass(frozen=True)
@@ -65,9 +78,7 @@ def wants_refit(setup: Setup, best: BestModel) -> bool:
     return wanted and bool(fittable_parameters(setup.backbone))
 
 
-def score_with_validation(
-    best: BestModel, refit: bool, setup: Setup, folder: RunFolder
-) -> tuple[Summary, Novelty]:
+def score_with_validation(best: BestModel, refit: bool, setup: Setup, folder: RunFolder) -> Scored:
     """This calibrates the task, so the final model folder and validation scores come after it."""
     if refit and not best.has_fitted_head:  # what is scored must be of the kind that ships
         best.replace_head()
@@ -77,6 +88,7 @@ def score_with_validation(
     started = time.perf_counter()
     with_features = best.logits_and_features(VALIDATION, first)
     seconds_per_image = (time.perf_counter() - started) / len(first)
+    with_features = predictions.concatenate([with_features, *best.gone_validation()])
     held_out = with_features
     if len(rest):
         held_out = predictions.concatenate([with_features, _validation_logits(best, rest)])
@@ -85,15 +97,20 @@ def score_with_validation(
     limits = setup.plan.config.run
     count = best.world.on_main(lambda: images_to_cluster(limits, seconds_per_image))
     novelty = fit_novelty(best, count, with_features, setup)
+    features = None
+    if stores_features(best, setup):
+        others = [best.logits_and_features(VALIDATION, rest)] if refit and len(rest) else []
+        features = features_to_store(best, with_features, others, refit, setup)
     if refit:
         best.refit()
-    test = _score_test(best, held_out, VALIDATION, folder)
-    return {"calibration": calibration, "test": test, "refit": refit}, novelty
+    validation = best.reduced(VALIDATION)
+    test = _score_test(best, validation, held_out, VALIDATION, folder)
+    return Scored({"calibration": calibration, "test": test, "refit": refit}, novelty, features)
 
 
 def score_with_folds(
     best: BestModel, out_of_fold: OutOfFold, setup: Setup, folder: RunFolder
-) -> tuple[Summary, Novelty]:
+) -> Scored:
     """For a model that has no validation images of its own. `seconds` are those of the folds."""
     dataset = best.dataset
     task = best.task
@@ -107,7 +124,7 @@ def score_with_folds(
 
     held_out = everything.take(_sample(dataset, VALIDATION))
     calibration = _calibrate(best, held_out, folder)
-    test = _score_test(best, held_out, "out-of-fold", folder)
+    test = _score_test(best, everything, held_out, "out-of-fold", folder)
     best.world.on_main(lambda: write_text(folder.out_of_fold, _as_csv(out_of_fold, dataset, task)))
 
     pooled = split_scores(task, everything, dataset, VALIDATION)
@@ -125,7 +142,10 @@ def score_with_folds(
         "validation": {"step": best.step, **pooled},
         "cross_validation": pooled | {"folds": folds},
     }
-    return summary, novelty
+    features = None
+    if stores_features(best, setup):
+        features = features_to_store(best, None, [], True, setup)
+    return Scored(summary, novelty, features)
 
 
 def split_scores(task: Task, scored: Predictions, dataset: Dataset, split: str) -> Scores:
@@ -134,7 +154,7 @@ def split_scores(task: Task, scored: Predictions, dataset: Dataset, split: str) 
         "left_out": len(dataset.left_out.get(split, ())),
         "groups": len(np.unique(scored.groups)),
         "look_alikes": len(dataset.look_alikes_across(split)),
-        "learned_before": int(dataset.relations.was_learned[scored.indices].sum()),
+        "learned_before": int(dataset.relations.was_learned[scored.at_hand().indices].sum()),
     }
 
 
@@ -149,33 +169,29 @@ def fit_novelty(best: BestModel, count: int, held_out: Predictions, setup: Setup
     """From `count` training images, and scaled on the held-out ones, which have features."""
     train = best.dataset.splits[TRAIN]
     positions = np.random.default_rng(0).permutation(len(train))
-    features = best.logits_and_features(TRAIN, positions[:count]).features.nan_to_num(0, 0, 0)
+    if stores_features(best, setup):  # which needs them all anyway
+        gone = [best.gone.train] if best.gone else []
+        features = predictions.concatenate([best.training_features, *gone]).features
+        features = features[np.random.default_rng(0).permutation(len(features))[:count]]
+    else:
+        features = best.logits_and_features(TRAIN, positions[:count]).features
 
     def fit() -> Novelty:
-        pixel_count = _PIXEL_BATCHES * best.dataset.preprocessing.at_once(_PIXEL_BATCH_SIZE)
-        pixels = _pixel_statistics(train[positions[:pixel_count]], setup)
-        scale = best.task.softmax_scale
-        return Novelty.fit(features, pixels, observed(held_out, setup), best.feature_layer, scale)
+        return Novelty.fit(
+            features.nan_to_num(0, 0, 0),
+            training_pixels(setup),
+            observed(held_out, setup),
+            best.feature_layer,
+            best.task.softmax_scale,
+        )
 
     return best.world.on_main(fit)
 
 
 def observed(held_out: Predictions, setup: Setup) -> Observed:
     """All that novelty looks at."""
-    pixels = _pixel_statistics(held_out.indices, setup)
+    pixels = pixels_of(held_out.indices, setup)
     return Observed(torch.from_numpy(held_out.logits), held_out.features, pixels)
-
-
-def _pixel_statistics(indices: np.ndarray, setup: Setup) -> torch.Tensor:
-    dataset = setup.plan.dataset
-    computed = setup.pixel_statistics
-    missing = np.setdiff1d(indices, list(computed))
-    batch_size = dataset.preprocessing.at_once(_PIXEL_BATCH_SIZE)
-    for start in range(0, len(missing), batch_size):
-        batch = missing[start : start + batch_size]
-        rows = pixel_statistics(dataset.preprocessing.centre_view(dataset.images.read(batch)))
-        computed.update(zip(batch.tolist(), rows, strict=True))
-    return torch.stack([computed[index] for index in indices.tolist()])
 
 
 def _sample(dataset: Dataset, split: str) -> np.ndarray:
@@ -200,17 +216,29 @@ def _calibrate(best: BestModel, held_out: Predictions, folder: RunFolder) -> Sco
 
 
 def _score_test(
-    best: BestModel, held_out: Predictions, held_out_name: str, folder: RunFolder
+    best: BestModel, validation: Predictions, sample: Predictions, name: str, folder: RunFolder
 ) -> Scores | None:
-    """Also writes the test split's worst mistakes, or without one those of the held-out images."""
+    """Also keeps both splits' predictions, and writes the worst mistakes.
+
+    Those are the test split's, or without one the validation `sample`'s, under this name.
+    """
     dataset = best.dataset
-    if not len(dataset.splits[TEST]):
-        best.world.on_main(lambda: _write_mistakes(best, held_out, held_out_name, folder))
-        return None
-    sample = best.logits(TEST, np.sort(_sample(dataset, TEST)))
-    whole = sample if len(sample) == len(dataset.splits[TEST]) else best.reduced(TEST)
-    best.world.on_main(lambda: _write_mistakes(best, sample, TEST, folder))
-    return split_scores(best.task, whole, dataset, TEST)
+    scored = {VALIDATION: validation}
+    if len(dataset.splits[TEST]):
+        name = TEST
+        sample = best.logits(TEST, np.sort(_sample(dataset, TEST)))
+        scored[TEST] = sample if len(sample) == len(dataset.splits[TEST]) else best.reduced(TEST)
+    best.world.on_main(lambda: _write_mistakes(best, sample.at_hand(), name, folder))
+    best.world.on_main(lambda: _write_held_out(best, scored, folder))
+    return split_scores(best.task, scored[TEST], dataset, TEST) if TEST in scored else None
+
+
+def _write_held_out(best: BestModel, scored: dict[str, Predictions], folder: RunFolder) -> None:
+    """For paired tests between runs, in which an image goes by its file's digest."""
+    by_mark = {}
+    for split, rows in scored.items():
+        by_mark[split] = replace(rows, indices=marks_of(rows.indices, best))
+    write_held_out(folder.held_out, best.task, by_mark)
 
 
 def _write_mistakes(best: BestModel, scored: Predictions, split: str, folder: RunFolder) -> None:

@@ -23,7 +23,7 @@ from finetune_app.run.assemble import Setup, Trackers, assemble_trainer, set_up
 from finetune_app.run.folds import CrossValidation
 from finetune_app.run.model_writer import ModelWriter
 from finetune_app.run.opening import FolderState
-from finetune_app.run.plan import Launch, open_labelled_source, resolve
+from finetune_app.run.plan import Launch, open_data, resolve
 from finetune_app.run.results import OutOfFold
 from finetune_app.run.review import review_run
 from finetune_app.tracking.recorder import Recorder
@@ -77,8 +77,8 @@ def _launch(request: Config, folder: RunFolder, world: World, started: float) ->
 
         strategy = choose_strategy(request, world)
         hardware.tune(world, request.run.threads)
-        launch = Launch(world, world.size, strategy, deadline, state.stored)
-        source = open_labelled_source(request, world)
+        source, update = open_data(request, world, folder if state.stored else None)
+        launch = Launch(world, world.size, strategy, deadline, state.stored, update=update)
         plan, backbone = resolve(request, source, launch)
 
         # A new folder is made only once there is a model to put into it.
@@ -168,13 +168,15 @@ def _finish(
     world.on_main(lambda: parents.keep_before_refit(folder, refit))
 
     if out_of_fold:
-        summary, novelty = results.score_with_folds(best, out_of_fold, setup, folder)
+        summary, novelty, features = results.score_with_folds(best, out_of_fold, setup, folder)
         summary["seconds"] += trainer.progress.seconds
     else:
-        summary, novelty = results.score_with_validation(best, refit, setup, folder)
+        summary, novelty, features = results.score_with_validation(best, refit, setup, folder)
+    if plan.update:
+        summary["update"] = plan.update.summary()
     if refit:
         trainer.events.record("note", message=_REFITTED)
-    writer.write_final(novelty, refit)
+    writer.write_final(novelty, features, refit)
 
     if trainer.decisions.made and world.is_main:
         is_cut_short = trainer.schedule.steps_left(trainer.progress) > 0

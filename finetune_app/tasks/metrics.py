@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -148,6 +148,7 @@ def bootstrap_variances(
     rows: int,
     columns: int = 1,
     groups: np.ndarray | None = None,
+    resample_count: int = _RESAMPLES,
 ) -> dict[str, float]:
     """The variance of each metric that `measure` gives for an array of row numbers.
 
@@ -164,7 +165,7 @@ def bootstrap_variances(
 
     random = np.random.default_rng(0)
     resamples = []
-    for _ in range(_RESAMPLES):
+    for _ in range(resample_count):
         drawn = random.integers(len(sizes), size=groups_drawn)
         lengths = sizes[drawn]
         ends = lengths.cumsum()
@@ -179,6 +180,25 @@ def bootstrap_variances(
 
 
 # Comparing scores
+
+
+class ClassScore(NamedTuple):
+    metric: str
+    value: float
+    samples: int
+
+
+def scores_by_class(scores: Mapping[str, Any]) -> dict[str, ClassScore]:
+    """From a split's scores, the usual figure of each class, label or measurement that it has."""
+    by_name = {}
+    for name, row in scores.get("per_class", {}).items():
+        metric = "average_precision" if "average_precision" in row else "recall"
+        if row["samples"]:
+            by_name[name] = ClassScore(metric, row[metric], row["samples"])
+    for part in (scores, *scores.get("outputs", {}).values()):
+        for name, row in part.get("per_target", {}).items():
+            by_name[name] = ClassScore("r2", row["r2"], part["samples"])
+    return by_name
 
 
 def is_error(metric: str, lower_is_better: Collection[str]) -> bool:

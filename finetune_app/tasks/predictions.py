@@ -41,6 +41,10 @@ class Predictions:
         arrays = [getattr(self, each.name) for each in fields(self)]
         return Predictions(*(array[rows] if len(array) else array for array in arrays))
 
+    def at_hand(self) -> "Predictions":
+        """Without the old images of an update, of which only features are left."""
+        return self.take(self.indices >= 0)
+
 
 def concatenate(parts: Sequence[Predictions]) -> Predictions:
     """An array that some of the parts lack is left out."""
@@ -53,7 +57,7 @@ def concatenate(parts: Sequence[Predictions]) -> Predictions:
     return Predictions(**joined)
 
 
-def _reduced(task: Task, predictions: Predictions) -> np.ndarray:
+def reduced_of(task: Task, predictions: Predictions) -> np.ndarray:
     if len(predictions.reduced):
         return predictions.reduced
     return task.reduce_arrays(predictions.logits, predictions.targets)
@@ -61,12 +65,12 @@ def _reduced(task: Task, predictions: Predictions) -> np.ndarray:
 
 def scores(task: Task, predictions: Predictions) -> Scores:
     """The loss, each of the task's metrics, and their details."""
-    return task.scores(_reduced(task, predictions), predictions.targets)
+    return task.scores(reduced_of(task, predictions), predictions.targets)
 
 
 def judged_scores(task: Task, predictions: Predictions) -> Scores:
     """The scores with their intervals, beside those of the best constant answer."""
-    reduced = _reduced(task, predictions)
+    reduced = reduced_of(task, predictions)
     context = task.baseline_and_intervals(reduced, predictions.targets, predictions.groups)
     beats = beats_guessing(context, task.select, task.lower_is_better)
     return task.scores(reduced, predictions.targets) | context | {"beats_guessing": beats}
@@ -83,7 +87,7 @@ def scores_of_part(task: Task, predictions: Predictions) -> Scores:
 
 def calibration_error(task: Task, predictions: Predictions) -> float | None:
     """The mean over the outputs that give probabilities, if there are any."""
-    reduced = _reduced(task, predictions)
+    reduced = reduced_of(task, predictions)
     errors = []
     for part in task.by_output(predictions.targets):
         error = part.output.calibration_error(part.reduced(reduced), part.targets)

@@ -63,7 +63,9 @@ class Ridge:
             rows = self._weighted_features(np.arange(count))
             gram = rows @ rows.T
         else:
-            gram = sum(rows.T @ rows for rows in map(self._weighted_features, chunks))
+            gram = torch.zeros(width, width, dtype=torch.float64)
+            for rows in map(self._weighted_features, chunks):
+                gram += rows.T @ rows
         values, vectors = torch.linalg.eigh(gram)
         is_kept = values > 1e-7
         self._eigenvalues = values[is_kept]

@@ -9,6 +9,7 @@ from typing import Any
 from finetune_app.core import terminal
 from finetune_app.core.run_folder import Event, RunFolder
 from finetune_app.tracking.wording import (
+    UPDATE_HEADER,
     describe_setup,
     distillation_rows,
     metric_text,
@@ -17,6 +18,8 @@ from finetune_app.tracking.wording import (
     score_warnings,
     split_title,
     stages_text,
+    update_rows,
+    update_sentences,
 )
 
 # Without a terminal, progress comes as lines, which should not flood a log.
@@ -168,5 +171,8 @@ def _show_scores(summary: dict[str, Any]) -> None:
     terminal.show_table(["Images", "Metric", "Score", "95% interval", "Guessing"], rows)
     if "distillation" in summary:
         terminal.show_table(["", "Teacher", "Student"], distillation_rows(summary))
+    if "update" in summary:
+        terminal.show_table(UPDATE_HEADER, update_rows(summary))
+        warnings = update_sentences(summary) + warnings
     for warning in warnings:
         terminal.say(warning)

@@ -21,10 +21,13 @@ _PERCENT_METRICS = (
     "macro_f1",
     "micro_f1",
     "mean_average_precision",
+    "average_precision",
+    "recall",
 )
 _FOUR_DECIMAL_METRICS = ("loss", "r2", "quadratic_kappa", "mean_score")
 # These keep a message to about one line.
 _MAX_STAGES_NAMED = 4
+_MAX_CLASSES_NAMED = 10
 _MAX_NAME_LENGTH = 40
 
 
@@ -63,9 +66,15 @@ def number_text(value: float) -> str:
 
 
 def split_title(split: str, summary: Mapping[str, Any]) -> str:
-    if split == "validation" and "cross_validation" in summary:
-        return "out-of-fold"
-    return split
+    is_out_of_fold = split == "validation" and "cross_validation" in summary
+    split_name = "out-of-fold" if is_out_of_fold else split
+    # An update's score must not pass for the model's where it leaves old classes out.
+    update = summary.get("update")
+    unmeasured = set(update[split]["unmeasured"]) if update and update[split] else set()
+    if update and unmeasured.intersection(update["old_classes"]):
+        total = len(update["old_classes"]) + len(update["new_classes"])
+        return f"{split_name} ({total - len(unmeasured):,} of {total:,} classes)"
+    return split_name
 
 
 def stages_text(stages: Sequence[str]) -> str:
@@ -120,6 +129,46 @@ def confusion_cells(scores: Mapping[str, Any]) -> list[list[int]]:
             if count:
                 cells.append([actual, predicted, count])
     return cells or list(scores.get("confusion_pairs") or [])
+
+
+UPDATE_HEADER = ("Images", "Classes", "Mean score")
+
+
+def update_sentences(summary: Mapping[str, Any]) -> list[str]:
+    """What an update changed, and what it could not measure."""
+    update = summary["update"]
+    added = names_text(update["new_classes"], _MAX_CLASSES_NAMED)
+    change = f"adds {added}" if added else "adds no class"
+    if update["has_old_images"]:
+        basis = "It was trained on the old images and the new."
+    else:
+        basis = (
+            "The old images were gone, so its body is unchanged, and their stored features took "
+            "their place in fitting and validating its head."
+        )
+    sentences = [
+        f"This update of {update['parent']} keeps its {len(update['old_classes']):,} class(es) "
+        f"and {change}. {basis}"
+    ]
+    for split in ("validation", "test"):
+        if update[split] and update[split]["unmeasured"]:
+            names = names_text(update[split]["unmeasured"], _MAX_CLASSES_NAMED)
+            sentences.append(f"No {split} image measures {names}.")
+    return sentences
+
+
+def update_rows(summary: Mapping[str, Any]) -> list[list[str]]:
+    """The old and the new classes apart, under UPDATE_HEADER."""
+    update = summary["update"]
+    rows = []
+    for split in ("validation", "test"):
+        for age in ("old", "new"):
+            if update[split] and update[f"{age}_classes"]:
+                means = update[split][age].items()
+                texts = [f"{metric_title(name)} {metric_text(name, mean)}" for name, mean in means]
+                classes = f"{len(update[f'{age}_classes']):,} {age}"
+                rows.append([split, classes, ", ".join(texts) or "not measured"])
+    return rows
 
 
 def distillation_rows(summary: Mapping[str, Any]) -> list[list[str]]:

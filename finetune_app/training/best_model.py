@@ -1,6 +1,7 @@
 """The best model of a training that has ended: its predictions, and a last fit of its head."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from finetune_app.core.errors import TrainingError
 from finetune_app.data.samples import TEST, TRAIN, VALIDATION
 from finetune_app.tasks.predictions import Predictions
 from finetune_app.training.evaluator import SplitInputs
-from finetune_app.training.head_fit import fit_head
+from finetune_app.training.head_fit import fit_head, sample_positions
 from finetune_app.training.schedule import PhaseRecord
 from finetune_app.training.trainer import Trainer
 
@@ -30,9 +31,10 @@ class BestModel:
         self._evaluator = trainer.parts.evaluator
         self.dataset = self._evaluator.dataset
         self.task = self._evaluator.task
+        self.gone = self._evaluator.gone
         self.world = self._evaluator.world
         self.step = progress.best.step
-        self.feature_layer = trainer.parts.backbone.probe.head[-1]  # its inputs are the features
+        self.feature_layer = self._evaluator.head_layer  # its inputs are the features
 
         phase_index = progress.phase_of(self.step)
         self._phase = progress.phases[phase_index]
@@ -45,7 +47,7 @@ class BestModel:
         """Enough to score the whole split."""
         stored = self._state.best_validation
         if split == VALIDATION and stored is not None:
-            return Predictions.of(self.dataset, self.dataset.splits[split], reduced=stored)
+            return self._evaluator.validation_with(reduced=stored)
         return self._evaluator.reduced(self._load(split))
 
     def logits(self, split: str, positions: np.ndarray) -> Predictions:
@@ -53,6 +55,20 @@ class BestModel:
 
     def logits_and_features(self, split: str, positions: np.ndarray) -> Predictions:
         return self._evaluator.logits_and_features(self._load(split), positions, self.feature_layer)
+
+    @cached_property
+    def training_features(self) -> Predictions:
+        """Of the images that a head is fitted to. A fit may have left them."""
+        stored = self._state.best_features
+        if stored and self._parts.dataset is self.dataset:  # a student's fit has other images
+            return stored
+        positions = sample_positions(len(self.dataset.splits[TRAIN]))
+        return self._evaluator.features(self._load(TRAIN), positions, self.feature_layer)
+
+    def gone_validation(self) -> list[Predictions]:
+        if self.gone:
+            self._parts.engine.load(self._state.best_weights)
+        return self._evaluator.gone_validation()
 
     def pretrained_features(self, split: str, positions: np.ndarray) -> Predictions:
         """Under the starting weights, which have seen no label."""
@@ -64,7 +80,7 @@ class BestModel:
     def replace_head(self) -> None:
         """Put a fitted head in place of a trained one, and score the validation images anew."""
         self._fit_head([TRAIN])
-        self._state.best_validation = self._evaluator.reduced(self._load(VALIDATION)).reduced
+        self._state.best_validation = self._evaluator.validate(self._load(VALIDATION)).reduced
 
     def refit(self) -> None:
         """Fit the head on the validation images too. `reduced` keeps their held-out scores."""

@@ -1,7 +1,7 @@
 """Run the model over a split with each image counted once, on any number of ranks."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +11,12 @@ from finetune_app.core.errors import Interrupted
 from finetune_app.core.hardware import batches_of, to_device
 from finetune_app.core.world import World
 from finetune_app.data.dataset import Dataset
-from finetune_app.data.samples import TRAIN
+from finetune_app.data.samples import TRAIN, VALIDATION
 from finetune_app.engines.engine import Engine
+from finetune_app.models.for_updates import GoneImages
 from finetune_app.models.frozen import FrozenNetwork
 from finetune_app.models.network import Cut
-from finetune_app.tasks.predictions import Predictions
+from finetune_app.tasks.predictions import Predictions, concatenate
 from finetune_app.tasks.task import Task
 from finetune_app.training.trunk_cache import Reader
 
@@ -45,6 +46,29 @@ class Evaluator:
     precision: str  # for scores
     training_precision: str  # for features, and for what is cached of the training split
     world: World
+    head_layer: str  # the last one
+    gone: GoneImages | None = None  # in an update without the old images
+
+    def validate(self, inputs: SplitInputs) -> Predictions:
+        """`reduced`, for all validation images: those at hand, and then those that are gone."""
+        return concatenate([self.reduced(inputs), *self.gone_validation()])
+
+    def validation_with(self, **arrays: np.ndarray) -> Predictions:
+        """The same images, with arrays that were kept from `validate`."""
+        at_hand = Predictions.of(self.dataset, self.dataset.splits[VALIDATION])
+        images = concatenate([at_hand, self.gone.validation]) if self.gone else at_hand
+        return replace(images, **arrays)  # type: ignore[arg-type]
+
+    def gone_validation(self) -> list[Predictions]:
+        """What the head now makes of their stored features, if there are any."""
+        if not self.gone or not len(self.gone.validation):
+            return []
+        images = self.gone.validation
+        weight = self.engine.shards.whole(f"{self.head_layer}.weight")
+        bias = self.engine.shards.whole(f"{self.head_layer}.bias")
+        logits = torch.nn.functional.linear(images.features, weight, bias).numpy()
+        reduced = self.task.reduce_arrays(logits, images.targets)
+        return [replace(images, logits=logits, reduced=reduced)]
 
     def reduced(self, inputs: SplitInputs, positions: np.ndarray | None = None) -> Predictions:
         """Only what scores need, for the whole split unless `positions` are given."""

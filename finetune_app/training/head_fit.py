@@ -107,6 +107,11 @@ def _fit_linear(
     rows = first_features
     for inputs, chosen in zip(splits[1:], positions[1:], strict=True):
         rows = concatenate([rows, evaluator.features(inputs, chosen, layer)])
+    if gone := evaluator.gone:
+        rows = concatenate([rows, gone.train])
+        is_refitted = gone.stored.held_out.is_refitted
+        if len(splits) > 1 and is_refitted.any():  # which is a refit, on the validation split too
+            rows = concatenate([rows, gone.validation.take(is_refitted)])
     if not rows.features.isfinite().all():
         raise NotFinite("Fitting the head needs finite features.")
 
@@ -115,6 +120,7 @@ def _fit_linear(
         count = len(evaluator.dataset.splits[validation.split])
         chosen = sample_positions(count, _MAX_VALIDATION_IMAGES)
         scored = evaluator.logits_and_features(validation, chosen, layer)
+        scored = concatenate([scored, *evaluator.gone_validation()])
         held_out = Validation(scored.features, scored.targets)
 
     weight, bias, evidence = evaluator.world.on_main(

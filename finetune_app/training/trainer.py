@@ -47,6 +47,7 @@ class Trainer:
         self.schedule = self.decisions.applied_to(self.schedule, len(self.progress.phases) - 1)
         self.optimizer = self.parts.optimizer()
         self.time_is_up = False
+        self._solved_features: predictions.Predictions | None = None  # of the current phase
         self._drift = Drift(self.engine, self.schedule.stages)
 
     def train(self, resumed: OptimizerState | None = None) -> Iterator[int]:
@@ -96,6 +97,7 @@ class Trainer:
     def _begin_phase(self, phase: Phase) -> None:
         """What happens once in a phase, and not again when a run resumes inside it."""
         progress = self.progress
+        self._solved_features = None
         from_step = progress.step
         head_is_fitted = False
         if phase.config.restore_best and progress.best:
@@ -215,6 +217,7 @@ class Trainer:
     def _solve(self, phase: Phase, inputs: PhaseInputs) -> None:
         """Fit the head to the frozen features, as by ridge regression. It counts as one step."""
         fitted = self.parts.fit_head(inputs)
+        self._solved_features = fitted.features
         self.progress.step += 1
         self._record.steps += 1
         self.events.head_fit(phase, fitted.evidence)
@@ -246,7 +249,7 @@ class Trainer:
             self.events.record("drift", phase=len(progress.phases) - 1, moved=self._drift.measure())
             return 0.0
 
-        validation = evaluator.reduced(SplitInputs(VALIDATION, inputs.validation, inputs.cut))
+        validation = evaluator.validate(SplitInputs(VALIDATION, inputs.validation, inputs.cut))
         scores = predictions.scores(task, validation)
         self._record.note_scores(scores, task.select)
         goodness = task.goodness(scores, task.select)
@@ -257,7 +260,7 @@ class Trainer:
             progress.best = candidate
             self.state.best_weights = self.engine.snapshot()
             self.state.best_validation = validation.reduced
-            self.state.best_features = new_head.features if new_head else None
+            self.state.best_features = new_head.features if new_head else self._solved_features
 
         figures = {key: scores[key] for key in (*task.metrics, "loss", "samples")}
         epoch = progress.step / self.schedule.steps_per_epoch

@@ -49,6 +49,8 @@ class ModelConfig:
     pretrained: bool = True
     # A local file of weights, or a model folder.
     weights: str | None = None
+    # Keep that model's classes and what it knows of them, as +experiment=update does.
+    update: bool = False
     # Arguments for the model's constructor.
     args: dict[str, Any] = field(default_factory=dict)
     # pooled is the library's own head, depths one head on several pooled stages, grid the same with
@@ -66,6 +68,8 @@ class ModelConfig:
     lora: LoraConfig = field(default_factory=LoraConfig)
 
     def check(self) -> None:
+        if self.update and not self.weights:
+            raise UserError("Name the model to update with model.weights=.")
         may_stay_open = self.weights and self.library == "timm"  # as under model=default
         if not (self.name or self._target_ or may_stay_open):
             raise UserError(

@@ -110,6 +110,11 @@ class Roles:
         if not chosen:
             hint = multi_output_hint([column for column in free if column.may_hold_labels])
             raise TableError(kind.no_column_message.format(self._header_text) + hint)
+        has_a_column_each = len(chosen) > 1 or bool(kind.headers(table.known))
+        if table.may_add_outputs and has_a_column_each and not self._labels:
+            guessed = kind.guess_columns(candidates)
+            passed_over = table.conventions.unread_columns  # in the model's first file
+            chosen += [c for c in guessed if c not in chosen and c.name not in passed_over]
 
         unread = [column for column in free if column not in chosen and any(column.cells)]
         if is_guess and not table.has_header:

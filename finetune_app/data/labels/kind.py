@@ -237,12 +237,18 @@ def spans(outputs: Sequence[str]) -> dict[str, Span]:
 # A source's classes: one spelling for each, and those that a model has or can learn
 
 
-def for_training(source: Source, config: DataConfig) -> Source:
-    """With the classes of the training split, and the images that have a label among them."""
+def for_training(source: Source, config: DataConfig, known: Sequence[str] = ()) -> Source:
+    """With the classes of the training split, and the images that have a label among them.
+
+    The `known` classes of a model to update come first, whether they have images or not.
+    """
     check_limit(len(source), MAX_IMAGES, "images")
     check_limit(len(source.classes), MAX_CLASSES, "classes", "Are these the right labels?")
     earlier_warnings = listing(source.warnings)
     labels = _spelled_once(source, config)
+    if known:
+        names = {name: name for name in labels.classes} | as_in_model(labels.classes, known)
+        labels = labels.renamed(names, list(dict.fromkeys(names.values())))
 
     is_usable = labels.labelled
     unlabelled = np.sum(~is_usable)
@@ -254,16 +260,20 @@ def for_training(source: Source, config: DataConfig) -> Source:
     learned = list(labels.present(source.splits == SPLITS.index(TRAIN)))
     if not learned:
         raise UserError(f"Found no labelled images to train on.{earlier_warnings}")
-    if len(learned) < labels.min_classes:
+    if len({*learned, *known}) < labels.min_classes:
         raise UserError(
             f"Found only one class, '{min(learned)}'. Training needs two classes or more, each "
             f"in a folder of data.root or named in a label file.{earlier_warnings}"
         )
+    learned = list(dict.fromkeys([*known, *learned]))
     if labels.has_classes:
         for split in (VALIDATION, TEST):
             if not _can_be_scored(source, labels, split, learned):
                 is_usable &= source.splits != SPLITS.index(split)
         labels = labels.renamed({name: name for name in learned})
+    if known:
+        classes = list(dict.fromkeys([*known, *labels.classes]))
+        labels = labels.renamed({name: name for name in classes}, classes)
     source = replace(source, labels=labels).take(is_usable & labels.labelled)
 
     source.warnings.extend(source.labels.doubts())
@@ -271,22 +281,23 @@ def for_training(source: Source, config: DataConfig) -> Source:
         marks = "such as NA, or -1 for unsure" if labels.are_lists else "empty or NA"
         note = f"The loss and the scores leave out {unknown:,} unknown cell(s) ({marks})."
         source.notes.append(note)
-    return replace(source, groups=source.groups or _groups_by_pattern(source, config))
+    return with_groups(source, config)
 
 
 def for_scoring(source: Source, config: DataConfig, classes: Sequence[str]) -> Source:
     """With a trained model's classes in its order, and the images that have a label."""
     labels = _spelled_once(source, replace(config, label_case="keep"))
-    key_of = _loosest_key(classes)
-    class_by_key = {key_of(spelling(name)): name for name in classes}
-    names = {}
-    for name in labels.classes:
-        if model_class := class_by_key.get(key_of(spelling(name))):
-            names[name] = model_class
-    unknown = [name for name in labels.present() if name not in names]
-    if unknown:
+    names = as_in_model(labels.classes, classes)
+    counts = labels.present()
+    unknown = {name: count for name, count in counts.items() if name not in names}
+    if unknown and len(unknown) == len(counts):
         raise UserError(
             f"The model has no such classes:{listing(unknown)}\nIt knows:{listing(classes)}"
+        )
+    if unknown:
+        source.warnings.append(
+            f"The scores leave out {sum(unknown.values()):,} label(s) of classes that the model "
+            f"does not know:{listing(unknown)}"
         )
 
     labels = labels.renamed(names, list(classes))
@@ -294,7 +305,16 @@ def for_scoring(source: Source, config: DataConfig, classes: Sequence[str]) -> S
         unlabelled = listing(compress(classes, np.isnan(labels.targets).all(0)))
         if unlabelled:
             source.warnings.append(f"The scores leave out what has no labels here:{unlabelled}")
-    return replace(source, labels=labels).take(labels.labelled)
+    source = replace(source, labels=labels, unknown_classes=unknown)
+    return with_groups(source.take(labels.labelled), config)
+
+
+def as_in_model(names: Sequence[str], classes: Sequence[str]) -> dict[str, str]:
+    """The model's class for each of these names that stands for one."""
+    key_of = _loosest_key(classes)
+    class_by_key = {key_of(spelling(name)): name for name in classes}
+    keys = {name: key_of(spelling(name)) for name in names}
+    return {name: class_by_key[key] for name, key in keys.items() if key in class_by_key}
 
 
 def _loosest_key(classes: Sequence[str]) -> Callable[[str], str]:
@@ -389,6 +409,10 @@ def _can_be_scored(source: Source, labels: Labels, split: str, learned: list[str
             f"label(s) are left out of the scores: {examples}."
         )
     return True
+
+
+def with_groups(source: Source, config: DataConfig) -> Source:
+    return replace(source, groups=source.groups or _groups_by_pattern(source, config))
 
 
 def _groups_by_pattern(source: Source, config: DataConfig) -> Coded | None:

@@ -148,6 +148,7 @@ class Table:
     typed_numbers: Collection[str] = ()
     known: Sequence[str] = ()  # a model's classes, or those of the first label file
     is_addition: bool = False  # whether its labels add to those of another file
+    may_add_outputs: bool = False  # to the known ones, as in an update
     may_be_unlabelled: np.ndarray | np.bool_ = np.True_  # by row, as in a test split
     has_row_per_label: bool = False  # whether an image has a row for each of its labels
     conventions: Conventions = field(default_factory=Conventions)

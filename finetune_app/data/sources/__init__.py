@@ -4,6 +4,7 @@ To add one, write its module and add a line to `_MODULES`. `digits.py` is the sh
 """
 
 from importlib import import_module
+from typing import TYPE_CHECKING
 
 from finetune_app.core.config import Config, DataConfig
 from finetune_app.core.errors import UserError
@@ -11,6 +12,9 @@ from finetune_app.core.world import World
 from finetune_app.data.labels.kind import Labels, for_training
 from finetune_app.data.labels.one_class import OneClass
 from finetune_app.data.samples import Source
+
+if TYPE_CHECKING:
+    from finetune_app.data.sources.files import TrainedLabels
 
 # The module for each value of `data.source`. Its libraries are imported only when it is used.
 _MODULES = {
@@ -22,19 +26,26 @@ _MODULES = {
 }
 
 
-def open_source(config: Config, world: World, kind: type[Labels] = OneClass) -> Source:
+def open_source(
+    config: Config,
+    world: World,
+    kind: type[Labels] = OneClass,
+    trained: "TrainedLabels | None" = None,
+) -> Source:
+    """`trained` are the labels of a model to update."""
     data = config.data
     if data.source not in _MODULES:
         raise UserError(f"data.source must be one of {', '.join(_MODULES)}, not {data.source}.")
     _check_file_keys(data)
     module = import_module(f"{__name__}.{_MODULES[data.source]}")
-    source = module.find(config, world, kind)
+    options = {"trained": trained} if data.labels else {}  # only a table can be read in two ways
+    source = module.find(config, world, kind, **options)
     if not isinstance(source.labels, kind):
         raise UserError(
             f"data={data.source} gives one class for each image, which is task=single_label. For "
             "this task, name a label file with data=csv data.labels=."
         )
-    return for_training(source, data)
+    return for_training(source, data, trained.classes if trained else ())
 
 
 def _check_file_keys(data: DataConfig) -> None:

@@ -5,7 +5,7 @@ import os
 import shutil
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -18,7 +18,7 @@ from finetune_app.core.config import Config, DataConfig
 from finetune_app.core.errors import UserError, first_line, listing
 from finetune_app.core.world import World, main_rank_first
 from finetune_app.data.labels.columns import FROM_FOLDERS
-from finetune_app.data.labels.kind import Labels, for_scoring, stacked
+from finetune_app.data.labels.kind import Labels, for_scoring, stacked, with_groups
 from finetune_app.data.labels.one_class import OneClass
 from finetune_app.data.labels.spec import READING_KEYS, Conventions, LabelSpec
 from finetune_app.data.labels.table import NoSuchColumn
@@ -28,11 +28,15 @@ from finetune_app.data.sources.label_file import NoPhotos, list_label_files
 from finetune_app.data.sources.walk import Globs, existing_folder, file_state, subfolders
 from finetune_app.data.text import spelling
 
+GROUP_KEYS = ("group_column", "group_pattern")
 # The keys of `data` that say where labels are and how they are read. A model fixes the others.
-_SCORING_KEYS = {"root", "exclude", "skip_unreadable", *READING_KEYS} - {"column_kinds"}
+_SCORING_KEYS = {"root", "exclude", "skip_unreadable", *GROUP_KEYS, *READING_KEYS}
+_SCORING_KEYS.remove("column_kinds")
 
 
-def find(config: Config, world: World, kind: type[Labels]) -> Source:
+def find(
+    config: Config, world: World, kind: type[Labels], trained: "TrainedLabels | None" = None
+) -> Source:
     data = config.data
     root = Path(str(data.root)).expanduser()
     if not data.labels and world.on_main(lambda: _is_archive(root)):
@@ -41,7 +45,13 @@ def find(config: Config, world: World, kind: type[Labels]) -> Source:
         data = replace(data, root=str(folder))
 
     def list_all() -> Source:
-        source = _list_files(data, kind)
+        if trained:
+            conventions = trained.spec.conventions
+            source = list_label_files(
+                data, kind, trained.classes, conventions, may_add_outputs=True
+            )
+        else:
+            source = _list_files(data, kind)
         for path in data.more_label_files:
             source = _with_more_labels(source, Path(path).expanduser(), data)
         return _stamped(source, data)
@@ -93,6 +103,33 @@ def _stamped(source: Source, config: DataConfig) -> Source:
     return replace(source, stamp=stamp.hexdigest(), sizes=sizes, missing=[])
 
 
+def joined_sources(parts: Sequence[Source]) -> Source:
+    """Sources of files as one, which has the first's root, notes and warnings."""
+    first, *others = parts
+    if not others:
+        return first
+    real_root = os.path.realpath(first.root)
+    names = [first.name(index) for index in range(len(first))]
+    for part in others:
+        files = (os.path.realpath(part.path(index)) for index in range(len(part)))
+        names += [Path(os.path.relpath(file, real_root)).as_posix() for file in files]
+
+    groups = None
+    if any(part.groups for part in parts):
+        group_names = [name for part in parts for name in _group_names(part) or [""] * len(part)]
+        groups = Coded.of(group or name for group, name in zip(group_names, names, strict=True))
+    return replace(
+        first,
+        name_row=PackedNames(names),
+        taken=None,
+        splits=np.concatenate([part.splits for part in parts]),
+        labels=stacked([part.labels for part in parts]),
+        groups=groups,
+        stamp=key_of([(part.stamp, part.rows.tolist()) for part in parts]),
+        sizes=np.concatenate([np.asarray(part.sizes) for part in parts]),
+    )
+
+
 # Labelled images to score a trained model on
 
 
@@ -104,14 +141,18 @@ class TrainedLabels:
     classes: Sequence[str]
     spec: LabelSpec
     root: Path | None = None  # where training found its images, if that folder is at hand
+    grouping: Mapping[str, Any] = field(default_factory=dict)  # its values of GROUP_KEYS
 
 
 def find_labelled(path: Path, trained: TrainedLabels, overrides: Mapping[str, Any]) -> Source:
     """Class folders or a label file, read as in training. `overrides` are keys of `data`."""
     settings = {**trained.spec.keys, **_scoring_settings(path, overrides)}
+    grouping = {} if overrides.keys() & GROUP_KEYS else trained.grouping
+    if not path.is_dir():
+        settings.setdefault("group_column", grouping.get("group_column"))
     # This file may lack a column that training named, which is then found as in any label file.
     # Not so a column of measurements, as any other column of numbers could be taken for it.
-    droppable = {"file_column", "split_column"}
+    droppable = {"file_column", "split_column", "group_column"}
     if not trained.kind.numbers_among(trained.classes).all():
         droppable.add("label_column")
     droppable -= overrides.keys()
@@ -136,7 +177,16 @@ def find_labelled(path: Path, trained: TrainedLabels, overrides: Mapping[str, An
             warnings.append(f"Using other columns than training did. {first_line(error)}")
         else:
             source.warnings.extend(warnings)
-            return source
+            return _grouped_if_possible(source, grouping.get("group_pattern"))
+
+
+def _grouped_if_possible(source: Source, pattern: str | None) -> Source:
+    """By the pattern of training, which other files need not follow."""
+    try:
+        return with_groups(source, DataConfig(group_pattern=pattern))
+    except UserError as error:
+        source.warnings.append(f"Each image counts as its own group: {first_line(error)}")
+        return source
 
 
 def list_labelled(

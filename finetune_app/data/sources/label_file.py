@@ -72,6 +72,7 @@ class Context:
     # Where each split has its own label file: this one's split, and its folder from the root.
     split: str = ""
     folder: str = ""
+    may_add_outputs: bool = False  # to the known ones, as in an update
 
 
 class Row(NamedTuple):
@@ -155,6 +156,7 @@ def _as_table(frame: "pd.DataFrame", spec: LabelSpec, context: Context) -> Table
         without_guesses(Table.of(frame, config)),
         known=context.known,
         is_addition=context.is_addition,
+        may_add_outputs=context.may_add_outputs,
         conventions=spec.conventions,
     )
     # A DataFrame of a file without a header has its columns' numbers for one.
@@ -219,6 +221,7 @@ def list_label_files(
     known: Sequence[str] = (),
     conventions: Conventions | None = None,
     is_addition: bool = False,
+    may_add_outputs: bool = False,
 ) -> Source:
     """`known` and `conventions` are a trained model's, or of the labels that these add to."""
     paths = _label_paths(config)
@@ -229,6 +232,7 @@ def list_label_files(
     walker = Walker(() if is_addition else config.exclude, paths.values())
     locator = Locator(root, walker)
     context = Context(locator, kind, known, is_addition, config.group_column, config.exclude)
+    context = replace(context, may_add_outputs=may_add_outputs)
     rows, labels, warnings, notes = _read_files(paths, spec, context)
     if excluded := sum(row.is_excluded for row in rows):
         notes.append(f"Left out {excluded:,} labelled row(s) by data.exclude.")

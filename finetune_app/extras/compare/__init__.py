@@ -1,0 +1,1 @@
+"""`finetune-app compare`: whether a new model is better than an old one, and where."""
