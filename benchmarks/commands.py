@@ -20,7 +20,7 @@ from PIL import Image
 
 APP = [sys.executable, str(Path(sys.executable).with_name("finetune-app"))]
 COMMANDS = ("train", "resume", "plan", "report", "predict", "evaluate", "embed", "suggest")
-JOBS = (*COMMANDS, "explain", "export", "train()", "predict()", "evaluate()", "embed()")
+JOBS = (*COMMANDS, "compare", "explain", "export", "train()", "predict()", "evaluate()", "embed()")
 WITHOUT_PEER = ("resume", "plan", "report")
 TILE = 128
 EXPLAINED_SHARE = 0.1  # of the images, as nobody looks at more heat maps
@@ -62,6 +62,7 @@ def time_job(job: str, model: Path, images: Path, size: int) -> tuple[Usage, Usa
             "resume": ["run", "run.max_steps=null"],
             "report": ["run"],
             "export": [model],
+            "compare": [model, model, images],
         }
         ours = usage_of([*APP, job, *words.get(job, [model, images])], folder)
     if job in WITHOUT_PEER:

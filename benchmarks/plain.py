@@ -46,6 +46,15 @@ def evaluate(model: nn.Module, images: Path) -> str:
     return classification_report(ImageFolder(images).targets, predict(model, images).argmax(1))
 
 
+def compare(model: nn.Module, images: Path) -> object:
+    """The model against itself, as what that costs does not depend on the weights."""
+    from scipy.stats import bootstrap
+
+    truth = ImageFolder(images).targets
+    old, new = (predict(model, images).argmax(1) == truth for _ in range(2))
+    return bootstrap([new.astype(float) - old], np.mean, n_resamples=1000, method="percentile")
+
+
 def train(model: nn.Module, images: Path) -> object:
     from sklearn.linear_model import RidgeClassifierCV
 

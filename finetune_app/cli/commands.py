@@ -86,9 +86,8 @@ def _report(options: argparse.Namespace) -> None:
 def _explain(options: argparse.Namespace) -> int:
     with loading_libraries():
         from finetune_app.extras.review.heat import explain_images
-        from finetune_app.inference.predictor import Predictor
 
-        predictor = Predictor.open(options.model, options.trust_code)
+    predictor = _open_predictor(options)
     unreadable = explain_images(
         predictor,
         options.images,
@@ -193,8 +192,9 @@ def _suggest(options: argparse.Namespace) -> int:
 
     require_replaceable(options.output)
 
-    from finetune_app.extras.suggest.command import suggest, untrained
-    from finetune_app.models.origin import model_path
+    with loading_libraries():
+        from finetune_app.extras.suggest.command import suggest, untrained
+        from finetune_app.models.origin import model_path
 
     config = _backbone_config(options.model)
     if config:
@@ -336,6 +336,7 @@ def _parser() -> argparse.ArgumentParser:
 
     explain = add_command("explain", _explain, "draw heat maps")
     _add_model_arguments(explain)
+    explain.set_defaults(batch_size=1, precision="auto")
     explain.add_argument("images", type=_path, nargs="+")
     explain.add_argument("--output", type=_path, default="heat", help="a folder")
     explain.add_argument("--label", help="the class, label or target. Default: the likeliest")
