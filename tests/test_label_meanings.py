@@ -155,8 +155,7 @@ def test_a_later_file_is_read_as_the_first(write, kind, header, first, later, ex
 def test_a_class_that_lost_its_zeros_is_scored_unless_two_fit(write):
     config = DataConfig(**write("label", "12 7"))
     assert list_labelled(config, KINDS["one"], ["007", "012"]).targets.tolist() == [1, 0]
-    with pytest.raises(UserError, match="no such classes"):
-        list_labelled(config, KINDS["one"], ["007", "07", "12"])
+    assert list_labelled(config, KINDS["one"], ["007", "07", "12"]).unknown_classes == {"7": 1}
 
 
 @pytest.mark.parametrize("kind", ["several", "columns"])

@@ -120,7 +120,8 @@ def test_evaluate_goes_by_class_name(trained, tmp_path):
         json.loads(command("evaluate", trained.path, tmp_path, "--skip-unreadable").out) == scores
     )
     make_photos(tmp_path, {"unknown": 1})
-    assert "no such classes" in command("evaluate", trained.path, tmp_path, status=1).err
+    counted = json.loads(command("evaluate", trained.path, tmp_path, "--skip-unreadable").out)
+    assert counted == scores | {"unknown_classes": {"unknown": 1}}
     splits = trained.path.parent / "photos"
     assert "several splits" in command("evaluate", trained.path, splits, status=1).err
     scores = json.loads(command("evaluate", trained.path, splits, "--split=test").out)

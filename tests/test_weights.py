@@ -218,9 +218,7 @@ def test_continuing_keeps_the_rows_of_known_classes(tmp_path, deit_folder):
     before = first.module(second.probe.images)
     torch.testing.assert_close(second.probe.logits[0, [0, 2]], before[0, [2, 0]])
     assert not second.module.head.weight[1].equal(first.module.head.weight[1])
-    assert second.notes == [
-        "The head keeps its rows for 2 known class(es): red, blue. New: x. Dropped: green."
-    ]
+    assert "green. To keep them, use +experiment=update." in " ".join(second.warnings)
 
 
 def test_another_architecture_s_folder_is_named(tmp_path, deit_folder):
