@@ -10,9 +10,19 @@ if TYPE_CHECKING:
     from finetune_app.cli.from_python import train
     from finetune_app.engines.trainable import set_trainable
     from finetune_app.extras.compare.api import compare
+    from finetune_app.extras.zero_shot.api import zero_shot
     from finetune_app.inference.api import embed, evaluate, load_model, predict
 
-__all__ = ["compare", "embed", "evaluate", "load_model", "predict", "set_trainable", "train"]
+__all__ = [
+    "compare",
+    "embed",
+    "evaluate",
+    "load_model",
+    "predict",
+    "set_trainable",
+    "train",
+    "zero_shot",
+]
 
 # Imported on first use, so that `finetune-app --help` does not wait for torch.
 _MODULE_OF = {
@@ -23,6 +33,7 @@ _MODULE_OF = {
     "predict": "finetune_app.inference.api",
     "set_trainable": "finetune_app.engines.trainable",
     "train": "finetune_app.cli.from_python",
+    "zero_shot": "finetune_app.extras.zero_shot.api",
 }
 
 

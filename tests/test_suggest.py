@@ -96,7 +96,7 @@ def test_nothing_labelled_and_no_copy_is_suggested(trained, tmp_path):
     assert lists[0] == lists[1]
     answers = predict(load_model(run, trust_code=True), [row["path"] for row in rows])
     assert [(row["label"], row["guess"]) for row in rows] == [("", a["label"]) for a in answers]
-    assert (tmp_path / "next.html").read_text().count("data:image/jpeg;base64,/9j/") == 10
+    assert (tmp_path / "next.html").read_text().count('"thumbnail": "/9j/') == 10
 
 
 def test_a_model_without_its_run_still_knows_what_it_was_trained_on(trained, tmp_path):
@@ -133,7 +133,7 @@ def test_a_backbone_is_shown_deep_images_in_their_own_range(backbone, tmp_path, 
         values = np.full((bands, 16, 16), black + 100 * step, kind)
         tifffile.imwrite(pool / f"{step}.tif", values, photometric="minisblack")
     suggested(backbone, pool, output=tmp_path / "deep.csv")
-    thumbnails = re.findall(r"base64,([\w+/=]+)", (tmp_path / "deep.html").read_text())
+    thumbnails = re.findall(r'"thumbnail": "([\w+/=]+)', (tmp_path / "deep.html").read_text())
     greys = [np.mean(Image.open(io.BytesIO(base64.b64decode(text)))) for text in thumbnails]
     assert sorted(greys) == pytest.approx([0, 85, 170, 255], abs=2)
 

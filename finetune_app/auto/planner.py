@@ -71,7 +71,9 @@ _NO_TIME = "The time left is too short for another phase."
 def choose_planner(config: Config, trials: Trials) -> Planner:
     minutes = config.run.minutes
     if trials.parts.evaluator.gone:
-        return HeadPlanner()
+        return HeadPlanner("Without the old images, a thaw would make the model forget them.")
+    if trials.parts.dataset.source.inherited_classes:
+        return HeadPlanner("With so few labels, a thaw would lose what the classes' names say.")
     if config.thaw.planner != "auto":
         return BudgetPlanner(trials, minutes) if minutes else FixedPlanner()
     backbone = trials.parts.backbone
@@ -88,15 +90,17 @@ def choose_planner(config: Config, trials: Trials) -> Planner:
     )
 
 
+@dataclass
 class HeadPlanner(FixedPlanner):
-    """For an update without the old images, whose stored features hold for this body alone."""
+    """For an update that rests on stored features or on names, which hold for this body alone."""
+
+    reason: str
 
     def decide(self, schedule: Schedule, progress: Progress) -> list[Decision]:
         if progress.phases:
             return []
-        reason = "Without the old images, a thaw would make the model forget them."
         head_alone = list(schedule.phase_configs[:1])
-        return [Decision(_WHAT_NEXT, "The head alone", reason, [], head_alone)]
+        return [Decision(_WHAT_NEXT, "The head alone", self.reason, [], head_alone)]
 
 
 @dataclass(frozen=True)

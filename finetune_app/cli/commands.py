@@ -6,6 +6,7 @@ seconds, which neither `--help` nor a mistyped option should wait for.
 
 import argparse
 import io
+import shlex
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -184,7 +185,7 @@ def _embed(options: argparse.Namespace) -> int:
 
 
 def _suggest(options: argparse.Namespace) -> int:
-    if options.count > _MAX_SUGGESTED:
+    if options.count and options.count > _MAX_SUGGESTED:
         raise UserError(f"--count is {options.count:,}, and the limit is {_MAX_SUGGESTED:,}.")
 
     with loading_libraries():
@@ -207,6 +208,20 @@ def _suggest(options: argparse.Namespace) -> int:
         predictor, model_folder, options.images, options.labelled, options.count, options.output
     )
     return _exit_status(unreadable)
+
+
+def _zero_shot(options: argparse.Namespace) -> None:
+    with loading_libraries():
+        from finetune_app.extras.zero_shot.api import with_descriptions, zero_shot
+
+    names = options.names
+    if options.descriptions:
+        names = with_descriptions(names, options.descriptions)
+    model = zero_shot(names, options.output, options.model)
+    terminal.say(
+        f"Wrote {model}, with {len(names):,} classes. It has no scores yet.\n"
+        f"Next: finetune-app suggest {shlex.quote(str(model))} PHOTOS"
+    )
 
 
 def _export(options: argparse.Namespace) -> None:
@@ -391,7 +406,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_model_arguments(suggest)
     _add_batch_arguments(suggest)
     suggest.add_argument("images", type=_path, nargs="+", help="or a file of embed")
-    suggest.add_argument("--count", type=_count, default=50)
+    suggest.add_argument("--count", type=_count, help="default: 50, or one for each name")
     suggest.add_argument("--output", type=_path, default="next.csv")
     suggest.add_argument(
         "--labelled",
@@ -400,6 +415,12 @@ def _parser() -> argparse.ArgumentParser:
         default=[],
         help="a folder or label file whose images have labels already; may be repeated",
     )
+
+    zero_shot = add_command("zero-shot", _zero_shot, "make a model from the names of its classes")
+    zero_shot.add_argument("names", nargs="*")
+    zero_shot.add_argument("--output", type=_path, default="runs/zero-shot", help="a folder")
+    zero_shot.add_argument("--descriptions", type=_path, help="lines of 'name: description'")
+    zero_shot.add_argument("--model", help="a SigLIP or CLIP model. Default: SigLIP-B")
 
     export = add_command("export", _export, "write an ONNX file")
     _add_model_arguments(export)

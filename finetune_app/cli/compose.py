@@ -49,6 +49,7 @@ PATH_KEYS = {
     "data.validation_labels",
     "data.test_labels",
     "data.more_labels",
+    "data.corrections",
 }
 # Keys whose value is taken as text, whatever it holds.
 _TEXT_KEYS = PATH_KEYS | {
@@ -62,7 +63,13 @@ _TEXT_KEYS = PATH_KEYS | {
     "tracker.group",
 }
 # Keys that take a list of such texts.
-_LIST_KEYS = {"data.exclude", "data.ignore_labels", "data.label_column", "data.more_labels"}
+_LIST_KEYS = {
+    "data.exclude",
+    "data.ignore_labels",
+    "data.label_column",
+    "data.more_labels",
+    "data.corrections",
+}
 # Sections that pass any key on to the code that they name.
 _OPEN_SECTIONS = ("optim.", "model.", "data.args.")
 

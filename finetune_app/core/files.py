@@ -34,7 +34,7 @@ _SIGNATURES = {
     "list of scored images": rb"path,truth,[^\n]*novelty,unfamiliar,is_right\r",
     "heat map": rb"\x89PNG.{,200}" + HEAT_MAP_MARK.encode(),
 }
-_FORMULA_START = re.compile(r"\s*[=+\-@]|[\t\r]")
+_FORMULA_START = re.compile(r"'*(\s*[=+\-@]|[\t\r])")  # with apostrophes, so that it can be undone
 _SIGNED_NUMBER = re.compile(r"[+-]\d+(\.\d+)?")
 
 
@@ -136,3 +136,8 @@ def as_text(cell: str) -> str:
     if _FORMULA_START.match(cell) and not _SIGNED_NUMBER.fullmatch(cell):
         return f"'{cell}"
     return cell
+
+
+def from_text(cell: str) -> str:
+    """The reverse of `as_text`."""
+    return cell.removeprefix("'") if _FORMULA_START.match(cell) else cell

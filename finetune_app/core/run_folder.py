@@ -33,6 +33,7 @@ class RunFolder:
         self.decisions = path / "decisions.json"
         self.thresholds = path / "thresholds.csv"
         self.suspects = path / "suspects.csv"
+        self.suspects_page = path / "suspects.html"
         self.review = path / "review.json"
         self.held_out = path / "held_out.npz"
         self.out_of_fold = path / "out_of_fold.csv"
@@ -58,7 +59,7 @@ class RunFolder:
     def results(self) -> list[Path]:
         """The files that a launch writes at its end, which the next launch outdates."""
         reviews = [self.mistakes, self.suspects, self.review, self.thresholds, self.held_out]
-        return [self.summary, self.report, self.schedule, *reviews]
+        return [self.summary, self.report, self.suspects_page, self.schedule, *reviews]
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -245,7 +245,8 @@ def load_dataset(
     usable = checks.readable if checks else np.arange(len(source))
     users_splits = {split: usable[source.is_in(split)[usable]] for split in SPLITS}
     # With folds, each fold makes its own validation split.
-    fraction = 0.0 if data.folds else data.validation_fraction
+    needs_validation = not (data.folds or _has_one_label_a_class(source, constraints))
+    fraction = data.validation_fraction if needs_validation else 0.0
     assigned = assign_splits(source, users_splits, constraints, fraction, config.seed)
     left_out = {
         split: np.setdiff1d(users_splits[split], assigned[split]) for split in (VALIDATION, TEST)
@@ -256,7 +257,7 @@ def load_dataset(
 
     # Narrow the splits to the images that the run uses.
     splits = dict(assigned)
-    required = [TRAIN] if data.folds else [TRAIN, VALIDATION]
+    required = [TRAIN, VALIDATION] if needs_validation else [TRAIN]
     if data.fraction and data.fraction < 1:
         splits |= {split: subsample(source, splits[split], data.fraction) for split in required}
         source.notes.append(
@@ -293,6 +294,15 @@ def load_dataset(
     dataset.notes.extend(findings.notes_about(dataset))
     dataset.warnings.extend(findings.warnings_about(dataset))
     return dataset
+
+
+def _has_one_label_a_class(source: Source, relations: Relations) -> bool:
+    """That is enough where the classes' names help, and leaves no image to hold out."""
+    if not source.has_class_names:
+        return False
+    train = source.is_in(TRAIN)
+    _, firsts = np.unique(relations.families[train], return_index=True)
+    return bool(np.bincount(source.targets[train][firsts]).max() == 1)
 
 
 def decodes_lazily(source: Source, config: Config) -> bool:

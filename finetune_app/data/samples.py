@@ -48,8 +48,10 @@ class Source:
     # Each file's size in bytes, or 0 if unknown. With lazy decoding it stands for the content.
     sizes: np.ndarray | None = None
     deliberate: frozenset[str] = frozenset()  # class names that are known not to be typos
-    # Those that stored features teach in an update, so that they need no images.
+    # Those that stored features or their names teach in an update, and that need no images.
     inherited_classes: frozenset[str] = frozenset()
+    has_class_names: bool = False  # whether that model knows classes by their names
+    answered: int = 0  # how many images a teacher was asked to label, where there are no labels
     # Those that a model to score does not know, with the number of their labels that are left out.
     unknown_classes: dict[str, int] = field(default_factory=dict)
     conventions: Conventions = field(default_factory=Conventions)  # of its label file

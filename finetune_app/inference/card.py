@@ -60,26 +60,31 @@ def write_card(folder: Path, config: Config, summary: Record) -> None:
         *_data_section(config, summary, preprocessing),
         *_schedule_section(config, summary),
         *_results_section(summary),
-        *_use_section(summary, stored, preprocessing),
+        *_use_section(summary["task"], stored, preprocessing),
+    ]
+    write_text(folder / "README.md", "\n\n".join(paragraphs) + "\n")
+
+
+def write_zero_shot_card(folder: Path, model: str, texts: Mapping[str, str]) -> None:
+    """`texts` are what was read for each class."""
+    stored = read_record(folder / CONFIG)
+    base_model = _base_model(ModelConfig(name=model), "huggingface")
+    metadata = _metadata(stored, "single_label", base_model)
+    rows = [[_escaped(name), _escaped(text)] for name, text in texts.items()]
+    paragraphs = [
+        f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
+        f"# {_escaped(Path(model).name)}, with a head from class names",
+        "This model has no scores: it has seen no labelled image. Its confidence is not "
+        "calibrated. Measure it with `finetune-app evaluate` before you rely on it.",
+        _table(["Class", "Read as"], rows[:_MAX_CLASSES_LISTED]),
+        *_use_section("single_label", stored, Preprocessing.from_record(stored["preprocessing"])),
     ]
     write_text(folder / "README.md", "\n\n".join(paragraphs) + "\n")
 
 
 def _front_matter(config: Config, summary: Record, stored: Record) -> str:
     """The YAML that the hub reads."""
-    library_name = _HUB_LIBRARY_NAMES.get(stored["library"])
-    if not library_name or stored_head(stored.get("head")):  # no other library loads our heads
-        library_name = "finetune-app"
-    metadata: dict[str, Any] = {
-        "library_name": library_name,
-        "pipeline_tag": "image-classification",
-        "tags": ["finetune-app", summary["task"]],
-    }
-    if base_model := _base_model(config.model, stored["library"]):
-        metadata["base_model"] = base_model
-    if stored.get("license"):
-        metadata["license"] = stored["license"]
-
+    metadata = _metadata(stored, summary["task"], _base_model(config.model, stored["library"]))
     data_name = _data_name(config.data)
     results = []
     for split, scores in _scores_by_split(summary).items():
@@ -96,11 +101,30 @@ def _front_matter(config: Config, summary: Record, stored: Record) -> str:
     return f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---"
 
 
+def _metadata(stored: Record, task: str, base_model: str | None) -> dict[str, Any]:
+    library_name = _HUB_LIBRARY_NAMES.get(stored["library"])
+    if not library_name or stored_head(stored.get("head")):  # no other library loads our heads
+        library_name = "finetune-app"
+    metadata: dict[str, Any] = {
+        "library_name": library_name,
+        "pipeline_tag": "image-classification",
+        "tags": ["finetune-app", task],
+    }
+    if base_model:
+        metadata["base_model"] = base_model
+    if stored.get("license"):
+        metadata["license"] = stored["license"]
+    return metadata
+
+
 def _update_section(summary: Record) -> list[str]:
     if "update" not in summary:
         return []
     sentences = " ".join(map(_escaped, update_sentences(summary)))
-    return ["## Update", sentences, _table(UPDATE_HEADER, update_rows(summary))]
+    paragraphs = ["## Update", sentences]
+    if rows := update_rows(summary):
+        paragraphs.append(_table(UPDATE_HEADER, rows))
+    return paragraphs
 
 
 def _data_section(config: Config, summary: Record, preprocessing: Preprocessing) -> list[str]:
@@ -134,6 +158,8 @@ def _schedule_section(config: Config, summary: Record) -> list[str]:
             f"This model learned from all {config.data.folds} folds. Each fold was scored by "
             "another model, which had not seen it."
         )
+    elif not summary["validation"]:
+        selection = "No image was held out."
     else:
         selection = (
             f"These are the weights of step {summary['validation']['step']}, which had the best "
@@ -149,6 +175,8 @@ def _schedule_section(config: Config, summary: Record) -> list[str]:
 
 def _results_section(summary: Record) -> list[str]:
     splits = _scores_by_split(summary)
+    if not splits:
+        return ["## Results", "This model has no scores. Measure it with `finetune-app evaluate`."]
     rows = []
     for split, scores in splits.items():
         for metric, (low, high) in scores["interval"].items():
@@ -183,7 +211,7 @@ def _results_section(summary: Record) -> list[str]:
     return paragraphs
 
 
-def _use_section(summary: Record, stored: Record, preprocessing: Preprocessing) -> list[str]:
+def _use_section(task: str, stored: Record, preprocessing: Preprocessing) -> list[str]:
     """How to run the model with this package, and with its library alone where that is right."""
     library = stored["library"]
     head = stored_head(stored.get("head"))
@@ -205,7 +233,7 @@ def _use_section(summary: Record, stored: Record, preprocessing: Preprocessing) 
         paragraphs += [
             f"With {_HUB_LIBRARY_NAMES[library]} alone:",
             f"```python\n{_LIBRARY_USAGE[library]}\n```",
-            task_type(summary["task"]).about_outputs + _LIBRARY_USAGE_LIMITS,
+            task_type(task).about_outputs + _LIBRARY_USAGE_LIMITS,
         ]
     return paragraphs
 

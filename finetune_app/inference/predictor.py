@@ -23,6 +23,7 @@ from finetune_app.data.copies import Seen
 from finetune_app.data.images.decode import decode, decode_with_sketch
 from finetune_app.data.images.formats import UnreadableImage
 from finetune_app.data.store import content_digest
+from finetune_app.models.for_updates import History
 from finetune_app.models.frozen import FrozenNetwork
 from finetune_app.models.heads.head import HEAD, design_of
 from finetune_app.models.model_folder import Classifier, read_model
@@ -67,6 +68,11 @@ class Predictor(Classifier):
         """Whether its head scores every position."""
         design = design_of(self.module)
         return bool(design and design.is_local)
+
+    @property
+    def has_class_names(self) -> bool:
+        """Whether `zero-shot` made it, or a model that it is an update of."""
+        return History.from_arrays(self.seen).names is not None
 
     @property
     def blank(self) -> torch.Tensor:

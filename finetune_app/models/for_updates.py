@@ -31,6 +31,7 @@ class History:
     flip: bool | None = None  # augment.flip
     marks: np.ndarray = field(default_factory=_no_marks)  # of the training and validation images
     held_out_marks: np.ndarray = field(default_factory=_no_marks)  # which at most its head learned
+    names: np.ndarray | None = None  # the head that `zero-shot` made for its first classes
 
     @property
     def grouping(self) -> dict[str, Any]:
@@ -39,11 +40,12 @@ class History:
         return {key: latest[key] for key in GROUP_KEYS if latest.get(key)}
 
     def to_arrays(self) -> dict[str, Any]:
-        return {
+        arrays: dict[str, Any] = {
             "history": json.dumps({"sources": self.sources, "flip": self.flip}),
             "history_marks": self.marks,
             "history_held_out_marks": self.held_out_marks,
         }
+        return arrays if self.names is None else arrays | {"history_names": self.names}
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
@@ -53,6 +55,7 @@ class History:
             **json.loads(str(arrays["history"])),
             marks=arrays["history_marks"],
             held_out_marks=arrays["history_held_out_marks"],
+            names=arrays.get("history_names"),
         )
 
 

@@ -116,6 +116,7 @@ def _phase_parts(setup: Setup) -> PhaseParts:
         world=world,
         head_layer=setup.backbone.probe.head[-1],
         gone=plan.gone,
+        names=plan.update.names if plan.update else None,
     )
 
     # A fitted head and folds both need every image as it is, so that pass is also the first view.

@@ -50,12 +50,13 @@ class ModelWriter:
         self._written = self._state.progress.best
 
     def write_final(
-        self, novelty: Novelty, features: StoredFeatures | None, refitted: bool
+        self, novelty: Novelty | None, features: StoredFeatures | None, refitted: bool
     ) -> None:
         """Once the plan's task has been calibrated."""
         weights = self._gather_best_weights()
         task = self._plan.task
-        self._parts.world.on_main(lambda: self._write(weights, task, novelty.to_arrays(), refitted))
+        arrays = novelty.to_arrays() if novelty else {}
+        self._parts.world.on_main(lambda: self._write(weights, task, arrays, refitted))
         if features:  # only rank 0 has them
             features.save(self._folder.model)
 

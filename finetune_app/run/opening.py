@@ -31,7 +31,7 @@ from finetune_app.tracking.wandb_sink import new_run_id
 from finetune_app.training.checkpoint import MANIFEST, CheckpointStore, set_aside
 from finetune_app.training.phases import phase_configs
 
-_DATA_PATH_KEYS = ("more_labels", "root", "labels")
+_DATA_PATH_KEYS = ("more_labels", "corrections", "root", "labels")
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,8 @@ def report_finished(folder: RunFolder, request: Config, world: World) -> None:
         source, update = open_data(request, world, folder)
     except UserError as error:
         # A run stays finished when its images have been put away.
-        if world.on_main(lambda: _data_paths_exist(request)) and not request.model.update:
+        has_plain_data = not (request.model.update or request.has_no_labels)
+        if world.on_main(lambda: _data_paths_exist(request)) and has_plain_data:
             raise UserError(
                 f"The run in {folder.path} has finished, and its images have changed since. {error}"
             ) from error

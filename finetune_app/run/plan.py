@@ -17,6 +17,7 @@ from finetune_app.core.cache import Cache
 from finetune_app.core.config import DEFAULT_BATCH_SIZE, Config, ModelConfig
 from finetune_app.core.deadline import Deadline
 from finetune_app.core.errors import UserError
+from finetune_app.core.migrate import read_configs
 from finetune_app.core.run_folder import RunFolder
 from finetune_app.core.world import World
 from finetune_app.data.batches import Sampler
@@ -30,6 +31,7 @@ from finetune_app.data.split import pooled
 from finetune_app.data.transforms import ImageTransforms
 from finetune_app.engines.strategy import Strategy
 from finetune_app.extras.distill.student import Distillation, prepare_distillation
+from finetune_app.extras.distill.without_labels import labelled_by_teacher
 from finetune_app.models.backbone import Backbone, load_start
 from finetune_app.models.build import download_weights, new_backbone, resolve_head_type
 from finetune_app.models.embedder import NETWORK, SmallEmbedder, embedder_side, embedder_weights
@@ -106,13 +108,26 @@ class Launch:
 
 
 def open_data(
-    request: Config, world: World, resumed: RunFolder | None = None
+    request: Config,
+    world: World,
+    resumed: RunFolder | None = None,
+    deadline: Deadline | None = None,
 ) -> tuple[Source, Update | None]:
-    """The images of a run. Those of an update depend on the model that it updates."""
-    if not request.model.update:
+    """The images of a run. Those of an update depend on the model that it updates.
+
+    Only a launch has a `deadline`.
+    """
+    if request.model.update:
+        update = open_update(request, world, resumed)
+        return update.source, update
+    if not request.has_no_labels:
         return open_labelled_source(request, world), None
-    update = open_update(request, world, resumed)
-    return update.source, update
+    if not deadline:
+        raise UserError("Without data.root, the labels come from the teacher, which no plan runs.")
+    if resumed:
+        count = world.on_main(lambda: read_configs(resumed).plan.distill.images)
+        request = request.with_values({"distill.images": count})
+    return labelled_by_teacher(request, deadline, world), None
 
 
 def open_labelled_source(request: Config, world: World) -> Source:
@@ -266,8 +281,9 @@ def _plan_for_model(config: Config, source: Source, launch: Launch) -> tuple[Pla
         schedule = build_schedule(resolved, backbone, launch.strategy)  # for its checks
         if source.inherited_classes and not schedule.phases[0].solves:
             raise UserError(
-                "Without the model's old images, an update can only fit its head directly. Drop "
-                "the settings of thaw, model and train.update_batchnorm."
+                "Some of the model's classes have few images here or none, so an update can only "
+                "fit its head directly. Drop the settings of thaw, model and "
+                "train.update_batchnorm."
             )
         ImageTransforms(config.augment, backbone.preprocessing, config.seed).check()
         size = hardware.count_parameters(backbone.module)

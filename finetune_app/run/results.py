@@ -51,7 +51,7 @@ Summary = dict[str, Any]
 
 class Scored(NamedTuple):
     summary: Summary  # some of its fields
-    novelty: Novelty
+    novelty: Novelty | None
     features: StoredFeatures | None  # for updates, on rank 0 alone
 
 
@@ -69,7 +69,7 @@ def wants_refit(setup: Setup, best: BestModel) -> bool:
     """Whether the shipped head is fitted on the validation images too."""
     dataset = setup.plan.dataset
     config = setup.plan.config
-    if dataset.has_users_validation or dataset.folds.any():
+    if dataset.has_users_validation or not len(dataset.splits[VALIDATION]):
         return False
     if config.train.refit == "auto":
         wanted = best.has_fitted_head and config.thaw.planner == "auto"
@@ -106,6 +106,19 @@ def score_with_validation(best: BestModel, refit: bool, setup: Setup, folder: Ru
     validation = best.reduced(VALIDATION)
     test = _score_test(best, validation, held_out, VALIDATION, folder)
     return Scored({"calibration": calibration, "test": test, "refit": refit}, novelty, features)
+
+
+def score_without_validation(best: BestModel, setup: Setup, folder: RunFolder) -> Scored:
+    """For one label a class. Calibration and novelty need held-out images, so it has neither."""
+    test = None
+    if len(best.dataset.splits[TEST]):
+        rows = best.logits(TEST, np.arange(len(best.dataset.splits[TEST])))
+        test = split_scores(best.task, rows, best.dataset, TEST)
+        best.world.on_main(lambda: _write_mistakes(best, rows, TEST, folder))
+    else:
+        best.world.on_main(lambda: write_record(folder.mistakes, {"split": TEST, "mistakes": []}))
+    summary = {"calibration": None, "test": test, "refit": False, "searched": False}
+    return Scored(summary, None, features_to_store(best, None, [], True, setup))
 
 
 def score_with_folds(

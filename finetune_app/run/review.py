@@ -164,7 +164,7 @@ def _with_logits_of(rows: Predictions, out_of_fold: Predictions) -> Predictions:
 
 
 def _review_labels(review: Review, best: BestModel, judged: Predictions, folder: RunFolder) -> None:
-    review |= labels.find_suspects(best.task, best.dataset, judged, folder.suspects)
+    review |= labels.find_suspects(best.task, best.dataset, judged, folder)
     total = sum(map(len, best.dataset.splits.values()))
     if len(judged) < total:
         review["notes"].append(f"Labels were checked in a sample of the {total:,} images.")
@@ -172,6 +172,8 @@ def _review_labels(review: Review, best: BestModel, judged: Predictions, folder:
         f"Labels to check, the most doubtful first, and {review['duplicate_count']:,} "
         f"look-alike(s) across the split: {folder.suspects}"
     )
+    if folder.suspects_page.exists():
+        terminal.say(f"To correct them, open {folder.suspects_page}")
 
 
 def _heat_maps(

@@ -17,6 +17,7 @@ from finetune_app.core.errors import TrainingError, UserError
 from finetune_app.core.files import FORMAT_VERSION
 from finetune_app.core.run_folder import RunFolder
 from finetune_app.core.world import World
+from finetune_app.data.samples import VALIDATION
 from finetune_app.engines.strategy import choose_strategy
 from finetune_app.run import ending, opening, parents, preview, results
 from finetune_app.run.assemble import Setup, Trackers, assemble_trainer, set_up
@@ -77,7 +78,7 @@ def _launch(request: Config, folder: RunFolder, world: World, started: float) ->
 
         strategy = choose_strategy(request, world)
         hardware.tune(world, request.run.threads)
-        source, update = open_data(request, world, folder if state.stored else None)
+        source, update = open_data(request, world, folder if state.stored else None, deadline)
         launch = Launch(world, world.size, strategy, deadline, state.stored, update=update)
         plan, backbone = resolve(request, source, launch)
 
@@ -170,8 +171,10 @@ def _finish(
     if out_of_fold:
         summary, novelty, features = results.score_with_folds(best, out_of_fold, setup, folder)
         summary["seconds"] += trainer.progress.seconds
-    else:
+    elif len(plan.dataset.splits[VALIDATION]):
         summary, novelty, features = results.score_with_validation(best, refit, setup, folder)
+    else:
+        summary, novelty, features = results.score_without_validation(best, setup, folder)
     if plan.update:
         summary["update"] = plan.update.summary()
     if refit:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from zipfile import BadZipFile
 
 import numpy as np
+import torch
 
 from finetune_app.core import migrate
 from finetune_app.core.config import Config, DataConfig, TaskConfig
@@ -43,6 +44,8 @@ from finetune_app.tracking.wording import names_text
 # Of the old images. The few that a user has thrown out since should not forbid a thaw.
 _MIN_SHARE_AT_HAND = 0.9
 _MIN_SHARE_OF_A_CLASS = 0.5
+# With fewer images of a class that has a name, a thaw would lose more of that than it could learn.
+_MIN_IMAGES_TO_THAW = 10
 _PATH_KEYS = ("root", "labels", "validation_labels", "test_labels")
 _LISTING_KEYS = ("source", "exclude", "group_column", "group_pattern", "label_case")
 
@@ -138,6 +141,11 @@ class Update:
     source: Source  # with the parent's classes first
     has_old_images: bool
 
+    @property
+    def names(self) -> torch.Tensor | None:
+        names = self.parent.history.names
+        return None if names is None else torch.from_numpy(names)
+
     def without_held_out(self, seen: Seen) -> Seen:
         """Under a new head, the images that only the parent's head learned are unseen again."""
         if not self.has_old_images:
@@ -154,7 +162,7 @@ class Update:
         """The new model's, from that of this run alone."""
         earlier = self.parent.history
         others = [settings for settings in earlier.sources if settings not in latest.sources]
-        history = replace(latest, sources=latest.sources + others)
+        history = replace(latest, sources=latest.sources + others, names=earlier.names)
         if self.has_old_images:
             return history
         return replace(
@@ -169,6 +177,7 @@ class Update:
         return {
             "parent": self.parent.name,
             "has_old_images": self.has_old_images,
+            "has_names": self.names is not None,
             "old_classes": old_classes,
             "new_classes": [name for name in self.source.classes if name not in known],
         }
@@ -207,6 +216,8 @@ def open_update(request: Config, world: World, resumed: RunFolder | None) -> Upd
     old = [] if new.load_row else world.on_main(lambda: _old_images(parent, config, threads))
     whole, marks = _joined([_Listed(new, new_marks), *old])
     lack = _what_is_lacking(parent, whole, marks)
+    if parent.history.names is not None:
+        whole = _with_names(whole, parent, config)
     if not lack:
         return _with_old_images(Update(parent, values, whole, True), request, len(new), marks)
     if not parent.features:
@@ -270,7 +281,7 @@ def _what_is_lacking(parent: Parent, source: Source, marks: np.ndarray) -> str:
     if at_hand < _MIN_SHARE_AT_HAND * len(old_marks):
         return f"{len(old_marks) - at_hand:,} of its {len(old_marks):,} images are not at hand"
     classes = parent.task.classes
-    needed = np.ones(len(classes))
+    needed = np.full(len(classes), parent.history.names is None)  # a name needs no image
     if parent.features:
         learned = parent.task.label_kind(classes, parent.features.train.targets)
         needed = _MIN_SHARE_OF_A_CLASS * learned.counts()
@@ -295,11 +306,28 @@ def _with_old_images(update: Update, request: Config, new_count: int, marks: np.
         source = pooled(source)
         if request.train.refit == "auto":
             update = replace(update, values=update.values | {"train.refit": "false"})
-    source.notes.append(
-        f"The model's old images are at hand, so it learns them again with the new ones. "
-        f"{is_old.sum():,} of them come from where it was trained."
-    )
+    if update.parent.history.sources or update.names is None:  # a zero-shot model has none
+        source.notes.append(
+            f"The model's old images are at hand, so it learns them again with the new ones. "
+            f"{is_old.sum():,} of them come from where it was trained."
+        )
     return replace(update, source=source)
+
+
+def _with_names(source: Source, parent: Parent, config: Config) -> Source:
+    """Its inherited classes are those that rest on their names, as they have few images."""
+    assert parent.history.names is not None
+    if config.distill.teacher or config.model.head_type not in ("auto", POOLED):
+        raise UserError(
+            "The names of a zero-shot model's classes go with neither another model.head_type nor "
+            "distill.teacher. To train without them, use model.weights with +experiment=folder."
+        )
+    counts = source.labels.present(source.is_in(TRAIN))
+    if len(counts) < 2 and not parent.features:
+        raise UserError("To weigh the names against labels, label images of two classes or more.")
+    named = parent.task.classes[: len(parent.history.names)]
+    few = [name for name in named if counts.get(name, 0) < _MIN_IMAGES_TO_THAW]
+    return replace(source, inherited_classes=frozenset(few), has_class_names=True)
 
 
 def _without_old_images(update: Update, config: Config, marks: np.ndarray, lack: str) -> Update:
@@ -348,6 +376,7 @@ def data_settings(
     settings = {key: getattr(data, key) for key in (*_LISTING_KEYS, *READING_KEYS)}
     settings |= {key: absolute(getattr(data, key)) for key in _PATH_KEYS if getattr(data, key)}
     settings["more_labels"] = [absolute(path) for path in data.more_label_files]
+    settings["corrections"] = [absolute(path) for path in data.correction_files]
     return [settings | {"skip_unreadable": data.skip_unreadable, "classes": classes}]
 
 

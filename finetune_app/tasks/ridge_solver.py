@@ -16,7 +16,7 @@ import torch
 from torch.nn import functional
 
 # On the sum of squared errors, for rows whose mean squared length is 1.
-_PENALTIES = (100.0, 30.0, 10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.001)
+PENALTIES = (100.0, 30.0, 10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.001)
 _MAX_CHOOSING_ROWS = 3000  # the held-out rows that choose the penalty
 _CELLS_AT_ONCE = 4_000_000  # bounds the memory, for features and for outputs
 _TIMED_SIDE = 384
@@ -76,7 +76,7 @@ class Ridge:
         for chunk in chunks:
             self._projected = self._projected + self._basis(chunk).T @ self._weighted_targets(chunk)
 
-    def choose(self, any_scale: bool, penalties: Sequence[float] = _PENALTIES) -> Choice:
+    def choose(self, any_scale: bool, penalties: Sequence[float] = PENALTIES) -> Choice:
         """The penalty with the least error, with each group left out in turn.
 
         `any_scale` forgives the outputs for being too small or too large as a whole.
@@ -102,7 +102,7 @@ class Ridge:
         targets = targets_of(rows)
         root_weights = weights[rows, None].sqrt()
         choices = []
-        for penalty in _PENALTIES:
+        for penalty in PENALTIES:
             outputs = functional.linear(features[rows], *self.solve(penalty))
             errors = self._errors(outputs, targets, root_weights, any_scale)
             choices.append(Choice(penalty, rows, outputs, errors))
@@ -225,7 +225,7 @@ def seconds_to_solve(rows: int, width: int, outputs: int) -> float:
     decomposition = (1 if rows < width else 4) * rows * width * rank + 8 * rank**3
     choosing_rows = min(rows, _MAX_CHOOSING_ROWS, _CELLS_AT_ONCE // outputs)
     # Elementwise work is bound by memory, and costs as much as hundreds of multiplications.
-    choosing = len(_PENALTIES) * choosing_rows * (rank * outputs + 200 * (rank + outputs))
+    choosing = len(PENALTIES) * choosing_rows * (rank * outputs + 200 * (rank + outputs))
     multiplications = decomposition + rows * rank * outputs + choosing + _FIXED_MULTIPLICATIONS
     return multiplications * _seconds_per_multiplication()
 

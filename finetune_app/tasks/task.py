@@ -20,6 +20,7 @@ from finetune_app.data.labels.outputs import Columns
 from finetune_app.data.labels.spec import LabelSpec
 from finetune_app.tasks import multi_output, ridge
 from finetune_app.tasks.metrics import goodness, is_error
+from finetune_app.tasks.names import fit_with_names
 from finetune_app.tasks.output import (
     Answerer,
     LabelReview,
@@ -147,8 +148,17 @@ class Task:
         targets: np.ndarray,
         groups: np.ndarray | None = None,
         validation: ridge.Validation | None = None,
+        names: torch.Tensor | None = None,
     ) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
-        """The weight (C, D), the bias, and the regularisation with its held-out scores."""
+        """The weight (C, D), the bias, and the regularisation with its held-out scores.
+
+        `names` is the head that a zero-shot model has from the names of its classes.
+        """
+        if names is not None:
+            head, trust = fit_with_names(self.outputs[0], features, targets, groups, names)
+            evidence = {"regularisation": head.penalty, "held_out": head.held_out_scores}
+            return head.weight, head.bias, {"method": "ridge", **evidence, "trust_in_names": trust}
+
         weight = torch.zeros(len(self.classes), features.shape[1])
         bias = torch.zeros(len(self.classes))
         penalty = 0.0

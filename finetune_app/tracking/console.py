@@ -140,7 +140,8 @@ def _named_score(metric: str, scores: dict[str, Any]) -> str:
 
 def _show_phases(summary: dict[str, Any]) -> None:
     metric = summary["select"]
-    has_scores = "cross_validation" not in summary  # a model from all folds is never validated
+    # A model from all folds is never validated.
+    has_scores = summary["validation"] and "cross_validation" not in summary
     header = ["Phase", "Trained", "Parameters", "Steps", "Seconds"]
     if has_scores:
         title = metric_title(metric)
@@ -168,11 +169,13 @@ def _show_scores(summary: dict[str, Any]) -> None:
             title = split_title(split, summary)
             rows += score_rows(title, scores)
             warnings += score_warnings(title, scores)
-    terminal.show_table(["Images", "Metric", "Score", "95% interval", "Guessing"], rows)
+    if rows:
+        terminal.show_table(["Images", "Metric", "Score", "95% interval", "Guessing"], rows)
     if "distillation" in summary:
         terminal.show_table(["", "Teacher", "Student"], distillation_rows(summary))
     if "update" in summary:
-        terminal.show_table(UPDATE_HEADER, update_rows(summary))
+        if rows:
+            terminal.show_table(UPDATE_HEADER, update_rows(summary))
         warnings = update_sentences(summary) + warnings
     for warning in warnings:
         terminal.say(warning)

@@ -68,6 +68,8 @@ def number_text(value: float) -> str:
 def split_title(split: str, summary: Mapping[str, Any]) -> str:
     is_out_of_fold = split == "validation" and "cross_validation" in summary
     split_name = "out-of-fold" if is_out_of_fold else split
+    if summary.get("distillation", {}).get("has_no_labels"):
+        return f"{split_name} (agreement with the teacher)"
     # An update's score must not pass for the model's where it leaves old classes out.
     update = summary.get("update")
     unmeasured = set(update[split]["unmeasured"]) if update and update[split] else set()
@@ -139,7 +141,9 @@ def update_sentences(summary: Mapping[str, Any]) -> list[str]:
     update = summary["update"]
     added = names_text(update["new_classes"], _MAX_CLASSES_NAMED)
     change = f"adds {added}" if added else "adds no class"
-    if update["has_old_images"]:
+    if update["has_old_images"] and update.get("has_names"):
+        basis = "It has learned from all the labels so far, and from the classes' names."
+    elif update["has_old_images"]:
         basis = "It was trained on the old images and the new."
     else:
         basis = (
@@ -150,6 +154,8 @@ def update_sentences(summary: Mapping[str, Any]) -> list[str]:
         f"This update of {update['parent']} keeps its {len(update['old_classes']):,} class(es) "
         f"and {change}. {basis}"
     ]
+    if not update["validation"]:
+        sentences.append("With one label a class, no image could be held out to score it.")
     for split in ("validation", "test"):
         if update[split] and update[split]["unmeasured"]:
             names = names_text(update[split]["unmeasured"], _MAX_CLASSES_NAMED)
@@ -181,7 +187,7 @@ def distillation_rows(summary: Mapping[str, Any]) -> list[list[str]]:
         rows.append([title, teacher_figure, student_figures[title]])
 
     for split in ("validation", "test"):
-        if not teacher.get(split):
+        if not teacher.get(split) or distillation.get("has_no_labels"):
             continue
         for metric in summary["metrics"]:
             title = f"{split.capitalize()} {metric_title(metric)}"

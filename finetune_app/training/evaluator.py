@@ -48,6 +48,7 @@ class Evaluator:
     world: World
     head_layer: str  # the last one
     gone: GoneImages | None = None  # in an update without the old images
+    names: torch.Tensor | None = None  # in an update of a zero-shot model, the head that it had
 
     def validate(self, inputs: SplitInputs) -> Predictions:
         """`reduced`, for all validation images: those at hand, and then those that are gone."""

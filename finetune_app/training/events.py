@@ -62,6 +62,11 @@ class TrainingEvents:
         if "regularisation" in evidence:
             message += ", with its regularisation chosen on held-out images"
         message += f". To train it by steps, set thaw.phases.{phase.index}.solve=false."
+        if "trust_in_names" in evidence:
+            message = (
+                "Fitted the head to the labels and the classes' names. The names agree with the "
+                f"labels {evidence['trust_in_names']:.0%} beyond chance, and count accordingly."
+            )
         self.record("note", message=message, evidence=evidence)
 
     def steps(self, phase: Phase, results: Sequence[StepResult], steps_left: int) -> None:

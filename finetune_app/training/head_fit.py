@@ -123,8 +123,9 @@ def _fit_linear(
         scored = concatenate([scored, *evaluator.gone_validation()])
         held_out = Validation(scored.features, scored.targets)
 
+    names = evaluator.names
     weight, bias, evidence = evaluator.world.on_main(
-        lambda: evaluator.task.fit_head(rows.features, rows.targets, rows.groups, held_out)
+        lambda: evaluator.task.fit_head(rows.features, rows.targets, rows.groups, held_out, names)
     )
     _load_head(evaluator.engine, {f"{layer}.weight": weight, f"{layer}.bias": bias})
 

@@ -193,6 +193,8 @@ class TrunkCache:
         """
         stored_split, stored_positions = self.views.dataset.stored_with(split)
         count = len(self.views.dataset.splits[stored_split])
+        if not count:  # as the validation split with one label a class
+            return self.views.reader(split)
         precision = self.precision if stored_split == TRAIN else self.validation_precision
 
         shallower = {other for other in via if other.frozen_stages < cut.frozen_stages}

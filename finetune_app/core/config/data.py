@@ -73,6 +73,8 @@ class DataConfig:
     test_labels: str | None = None
     # Label files to train on as well, such as those of `suggest`: a path or a list of paths.
     more_labels: Any = None
+    # Label files whose labels replace those that their images have, as suspects.html saves them.
+    corrections: Any = None
     # Columns whose headers are not usual ones. label_column takes a name or a list of names.
     file_column: str | None = None
     label_column: Any = None
@@ -149,8 +151,11 @@ class DataConfig:
 
     @property
     def more_label_files(self) -> list[str]:
-        paths = self.more_labels or []
-        return list(map(str, paths if isinstance(paths, list) else [paths]))
+        return _as_paths(self.more_labels)
+
+    @property
+    def correction_files(self) -> list[str]:
+        return _as_paths(self.corrections)
 
     def check(self) -> None:
         if self.group_column and self.group_pattern:
@@ -185,3 +190,8 @@ class AugmentConfig:
     def check(self) -> None:
         if self.transform and not isinstance(self.transform.get("_target_"), str):
             raise UserError("Name the transform's class with +augment.transform._target_=.")
+
+
+def _as_paths(value: Any) -> list[str]:
+    paths = value or []
+    return list(map(str, paths if isinstance(paths, list) else [paths]))

@@ -369,6 +369,11 @@ class Config:
         return config
 
     @property
+    def has_no_labels(self) -> bool:
+        """Whether this is a student whose only images are those of `distill.unlabelled`."""
+        return bool(self.distill.unlabelled) and self.data.source == "folder" and not self.data.root
+
+    @property
     def needs_search(self) -> bool:
         sizes_are_open = bool(self.search.image_sizes) and not self.data.image_size
         return sizes_are_open or self.model.name == "auto"

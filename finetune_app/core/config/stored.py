@@ -32,6 +32,7 @@ _FREE_KEYS = (
     "data.validation_labels",
     "data.test_labels",
     "data.more_labels",
+    "data.corrections",
     "data.skip_unreadable",
     "train.accumulate",
     "train.log_every_steps",

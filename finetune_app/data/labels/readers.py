@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from finetune_app.core.config import DataConfig
+from finetune_app.core.files import from_text
 from finetune_app.data.labels.columns import EXTENSION, is_image_name
 from finetune_app.data.labels.table import CellTest, Table, TableError, named, plain, usual
 from finetune_app.data.samples import MAX_IMAGES, check_limit
@@ -35,7 +36,9 @@ MAX_BYTES = 4_000_000_000
 # Columns in the CSV of `finetune-app suggest`.
 REASON = "reason"
 GUESS = "guess"
-_REASON_CELL = re.compile(r"(in doubt|typical): like \d+ image\(s\)")
+LIKELIEST = "the likeliest image of its guess"
+SUSPECT = "its label is in doubt"
+_REASON_CELL = re.compile(rf"(in doubt|typical): like \d+ image\(s\)|{LIKELIEST}|{SUSPECT}")
 
 _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _DELIMITERS = "\t;,| "  # an earlier one wins a tie
@@ -360,7 +363,11 @@ def without_guesses(table: Table) -> Table:
     if not guesses:  # renamed, and still beside the reasons
         after_reasons = table.columns.index(reasons[0]) + 1
         guesses = table.columns[after_reasons : after_reasons + 1]
-    table = table.with_columns(c for c in table.columns if c not in reasons + guesses)
+    table = table.with_columns(
+        replace(column, name=from_text(column.name), cells=list(map(from_text, column.cells)))
+        for column in table.columns
+        if column not in reasons + guesses
+    )
 
     # The keys that name columns may be meant for the file of earlier labels.
     config = replace(table.config, file_column=None, empty_labels="unlabelled")

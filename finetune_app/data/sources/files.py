@@ -54,6 +54,8 @@ def find(
             source = _list_files(data, kind)
         for path in data.more_label_files:
             source = _with_more_labels(source, Path(path).expanduser(), data)
+        for path in data.correction_files:
+            source = _corrected(source, Path(path).expanduser(), data)
         return _stamped(source, data)
 
     return world.on_main(list_all)
@@ -221,17 +223,13 @@ def _scoring_settings(path: Path, overrides: Mapping[str, Any]) -> dict[str, Any
     return settings
 
 
-# `data.more_labels`: the rows of further label files, added to class folders or a label file
+# `data.more_labels` and `data.corrections`: further label files, on class folders or a label file
 
 
 def _with_more_labels(source: Source, path: Path, config: DataConfig) -> Source:
     """The file's relative paths start at its own folder. Its rows without a label add nothing."""
-    listed = _list_addition(source, path, config)
+    listed = _list_addition(source, path, config, "data.more_labels")
     added = listed.take(listed.labels.labelled)
-    if not (len(added) or added.missing):
-        raise UserError(
-            f"{path} has no labels yet. Fill some in and save it: guesses do not count."
-        )
     warnings = added.warnings + _check_new_classes(source.labels, added.labels, path)
     labels = stacked([source.labels, added.labels])
 
@@ -276,9 +274,39 @@ def _with_more_labels(source: Source, path: Path, config: DataConfig) -> Source:
     )
 
 
-def _list_addition(source: Source, path: Path, config: DataConfig) -> Source:
+def _corrected(source: Source, path: Path, config: DataConfig) -> Source:
+    """An image keeps its split, its group, and any label whose cell the file leaves empty."""
+    config = replace(config, group_column=None, split_column=None)
+    listed = _list_addition(source, path, config, "data.corrections")
+    listed = listed.take(listed.labels.labelled)
+    warnings = listed.warnings + _check_new_classes(source.labels, listed.labels, path)
+    labels = stacked([source.labels, listed.labels])
+
+    row_of = {os.path.realpath(source.path(row)): row for row in range(len(source))}
+    files = [os.path.realpath(listed.path(index)) for index in range(len(listed))]
+    if strangers := [file for file in files if file not in row_of] + listed.missing:
+        problem = f"{path} corrects images that are not in this run's data:{listing(strangers)}"
+        if not row_of.keys() & files:
+            raise UserError(problem)
+        warnings.append(problem)  # they may have been deleted since
+    changed = 0
+    for correction, file in enumerate(files, len(source)):
+        if file in row_of:
+            changed += not labels.agree(row_of[file], correction)
+            cells = labels.targets[correction]
+            old_cells = labels.targets[row_of[file]]
+            labels.targets[row_of[file]] = np.where(np.isnan(cells), old_cells, cells)
+    return replace(
+        source,
+        labels=labels.take(np.arange(len(source))),
+        warnings=source.warnings + warnings,
+        notes=[*source.notes, f"{path} changes the labels of {changed:,} image(s)."],
+    )
+
+
+def _list_addition(source: Source, path: Path, config: DataConfig, key: str) -> Source:
     if not path.is_file():
-        raise UserError(f"data.more_labels is not a file: {path.absolute()}")
+        raise UserError(f"{key} is not a file: {path.absolute()}")
     config = replace(
         config,
         labels=str(path),
@@ -289,7 +317,12 @@ def _list_addition(source: Source, path: Path, config: DataConfig) -> Source:
         split_column=None if config.split_column == FROM_FOLDERS else config.split_column,
     )
     kind = type(source.labels)
-    return list_label_files(config, kind, source.classes, source.conventions, is_addition=True)
+    listed = list_label_files(config, kind, source.classes, source.conventions, is_addition=True)
+    if not (listed.labels.labelled.any() or listed.missing):
+        raise UserError(
+            f"{path} has no labels yet. Fill some in and save it: guesses do not count."
+        )
+    return listed
 
 
 def _group_names(source: Source) -> list[str]:

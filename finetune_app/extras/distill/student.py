@@ -96,7 +96,11 @@ def prepare_distillation(
     """
     values: dict[str, Any] = {}
     decisions: list[Decision] = []
-    unlabelled = find_unlabelled(config, world) if config.distill.unlabelled else None
+    unlabelled = None
+    if config.has_no_labels:  # they are all in `dataset`, under the teacher's answers
+        values["distill.images"] = dataset.source.answered
+    elif config.distill.unlabelled:
+        unlabelled = find_unlabelled(config, world)
     teacher = Teacher(config, task, cache, world)
     inference = TeacherInference(teacher, deadline, world)
     logits = inference.labelled(dataset)
@@ -119,7 +123,9 @@ def prepare_distillation(
         rows = np.random.default_rng(0).permutation(len(unlabelled))[:wanted]
         rows = rows[: MAX_LABEL_CELLS // len(task.classes)]
         is_timed = bool(deadline.minutes) and wanted is None
-        answers = inference.unlabelled(unlabelled, rows, dataset, is_timed)
+        answers = inference.unlabelled(
+            unlabelled, rows, dataset.preprocessing, len(dataset.source), is_timed
+        )
         rows = rows[: len(answers)]
         logits = np.concatenate([logits, answers])
         if wanted is None:
@@ -139,7 +145,7 @@ def prepare_distillation(
 
     train = dataset.splits[TRAIN]
     targets = teacher.for_the_student(logits)
-    label_weight = config.distill.label_weight
+    label_weight = 0 if config.has_no_labels else config.distill.label_weight
     targets[train] = towards_labels(targets[train], dataset.targets[train], task, label_weight)
     splits = dataset.splits | {TRAIN: np.concatenate([train, added])}
     student_dataset = replace(
@@ -159,7 +165,8 @@ def prepare_distillation(
             "teacher": teacher.digest,
             "unlabelled": hexdigest([checks.content_digests[added]]),
         },
-        facts=_teacher_facts(teacher, dataset, logits) | {"unlabelled": len(added)},
+        facts=_teacher_facts(teacher, dataset, logits)
+        | {"unlabelled": len(added), "has_no_labels": config.has_no_labels},
         values=values,
         decisions=decisions,
     )

@@ -34,6 +34,7 @@ from finetune_app.data.dataset import Dataset
 from finetune_app.data.fingerprint import hexdigest
 from finetune_app.data.images.dicom import READS_DICOM
 from finetune_app.data.images.formats import READS_HEIC, UnavailableImage
+from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.data.samples import TRAIN, Source
 from finetune_app.data.store import decoding_seconds
 from finetune_app.inference.predictor import Predictor
@@ -72,12 +73,15 @@ _NUMBER_TOLERANCE = 0.25  # in standard deviations of the teacher's answers
 class Teacher:
     """All ranks call it together, and each holds the whole model."""
 
-    def __init__(self, config: Config, student: Task, cache: Cache, world: World) -> None:
+    def __init__(self, config: Config, student: Task | None, cache: Cache, world: World) -> None:
+        """Without a `student` task, the student is to have the teacher's."""
         folder = model_path(str(config.distill.teacher))
         predictor = Predictor.on_cpu(folder, config.distill.trust_code)
+        student = student or predictor.task
         _refuse_other_outputs(predictor.task, student)
         self.task = predictor.task
-        self.knows_its_images = len(predictor.seen_images) > 0
+        self.preprocessing = predictor.preprocessing
+        self.knows_its_images = len(predictor.seen_images) > 0 or predictor.has_class_names
         self._student = student
         self._cache = cache
         self._world = world
@@ -201,20 +205,25 @@ class TeacherInference:
         return logits
 
     def unlabelled(
-        self, images: Source, rows: np.ndarray, dataset: Dataset, timed: bool
+        self,
+        images: Source,
+        rows: np.ndarray,
+        preprocessing: Preprocessing,
+        labelled_count: int,
+        timed: bool,
     ) -> np.ndarray:
         """Logits for all of `rows` or, if `timed`, for the first that fit the teacher's time.
 
-        That time also covers decoding them for the student, as `dataset` is decoded.
+        That time also covers decoding them and the labelled images, by `preprocessing`.
         """
         rates = self._deadline.rates
         all_cores = hardware.cores_per_rank(World())
         rates.decode = self._world.on_main(
-            lambda: decoding_seconds(images, rows.tolist(), dataset.preprocessing, all_cores)
+            lambda: decoding_seconds(images, rows.tolist(), preprocessing, all_cores)
         )
-        logits = [np.zeros((0, len(dataset.classes)), np.float32)]
+        logits = [np.zeros((0, len(self._teacher.task.classes)), np.float32)]
         for block in _blocks(len(rows)):
-            needed = rates.decode * (len(dataset.source) + block.stop)
+            needed = rates.decode * (labelled_count + block.stop)
             if not self._teacher.is_cached(images, rows[block]):
                 needed += rates.teacher * len(rows[block])
             if timed and needed > self._seconds_left() - self._student_seconds:

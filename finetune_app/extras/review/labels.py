@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -10,16 +11,26 @@ from typing import Any
 import numpy as np
 
 from finetune_app.core.files import as_text, write_text
+from finetune_app.core.run_folder import RunFolder
 from finetune_app.data.copies import joined
 from finetune_app.data.dataset import Dataset
+from finetune_app.data.labels.readers import SUSPECT
 from finetune_app.data.samples import SPLITS, TEST, VALIDATION
 from finetune_app.data.split import deal
+from finetune_app.extras.labelling.page import (
+    THUMBNAIL_SIDE,
+    Item,
+    fields_of,
+    guesses_of,
+    write_page,
+)
 from finetune_app.extras.review.pictures import thumbnail
 from finetune_app.tasks.predictions import Predictions, scores
 from finetune_app.tasks.task import Scores, Task
 
 _COLUMNS = ("path", "split", "label", "suggested", "score", "duplicate_of")
 _SUSPECTS_SHOWN = 32
+_SUSPECTS_ON_THE_PAGE = 64
 _DUPLICATES_SHOWN = 12
 _MIN_GROUPS = 6  # with fewer, holding one out would leave a head too little to learn from
 
@@ -44,8 +55,10 @@ def with_frozen_logits(task: Task, dataset: Dataset, rows: Predictions) -> Predi
     return replace(rows, groups=groups, logits=logits.numpy())
 
 
-def find_suspects(task: Task, dataset: Dataset, rows: Predictions, path: Path) -> dict[str, Any]:
-    """Write suspects.csv, and return its first rows with their thumbnails for the report."""
+def find_suspects(
+    task: Task, dataset: Dataset, rows: Predictions, folder: RunFolder
+) -> dict[str, Any]:
+    """Write suspects.csv and the page to correct them in. Returns the first for the report."""
     review = task.review_labels(rows.logits, rows.features, rows.targets)
     originals = _rows_of_originals(dataset, rows)
     split_of = np.zeros(len(dataset.source), int)
@@ -68,13 +81,34 @@ def find_suspects(task: Task, dataset: Dataset, rows: Predictions, path: Path) -
 
     ranked = np.argsort(-review.scores, kind="stable").tolist()
     listed = [row for row in ranked if review.doubted[row] or row in originals]
-    write_suspects(path, [describe(row) for row in listed])
+    write_suspects(folder.suspects, [describe(row) for row in listed])
     doubted = [row for row in ranked if review.doubted[row]]
+    suspects = []
+    items = []
+    for row in doubted[:_SUSPECTS_ON_THE_PAGE]:
+        image = dataset.original(rows.indices[row])
+        suspects.append(describe(row) | {"thumbnail": thumbnail(image)})
+        values = task.values(rows.logits[row : row + 1])[0]
+        items.append(
+            Item(
+                path=Path(os.path.abspath(dataset.source.path(rows.indices[row]))),
+                reason=SUSPECT,
+                thumbnail=thumbnail(image, THUMBNAIL_SIDE),
+                guess=task.describe(values),
+                guesses=guesses_of(task, values),
+                label=task.label_text(rows.targets[row]),
+            )
+        )
+    if items and not dataset.source.load_row:  # a correction names a file
+        advice = "Then train as before, with a new run.dir and data.corrections=corrections.csv."
+        write_page(
+            folder.suspects_page, items, fields_of(task), "corrections.csv", "review", advice
+        )
     pairs = list(originals.items())[:_DUPLICATES_SHOWN]
     return {
         "checked": len(rows),
         "suspect_count": len(doubted),
-        "suspects": [with_thumbnail(row) for row in doubted[:_SUSPECTS_SHOWN]],
+        "suspects": suspects[:_SUSPECTS_SHOWN],
         "duplicate_count": len(_look_alikes_across(dataset)),
         "duplicates": [[with_thumbnail(row) for row in pair] for pair in pairs],
     }

@@ -24,9 +24,10 @@ from finetune_app.core.world import World
 from finetune_app.data.images.choose_preprocessing import choose_bands, choose_preprocessing
 from finetune_app.data.images.decode import decode_with_sketch, upright
 from finetune_app.data.images.formats import UnreadableImage, read_file
-from finetune_app.data.labels.readers import reason
+from finetune_app.data.labels.readers import LIKELIEST, reason
 from finetune_app.data.sources.folders import list_images, unlabelled_source
 from finetune_app.data.store import content_digest
+from finetune_app.extras.labelling.page import THUMBNAIL_SIDE, Field, Item, fields_of, guesses_of
 from finetune_app.extras.review.pictures import thumbnail
 from finetune_app.extras.suggest.pool import (
     DistinctImages,
@@ -34,19 +35,23 @@ from finetune_app.extras.suggest.pool import (
     embed_images,
     images_of_run,
     labelled_images,
+    likeliest_classes,
     read_pool,
     run_data_config,
 )
-from finetune_app.extras.suggest.sheet import Suggestion, sheet_of, write_suggestions
+from finetune_app.extras.suggest.sheet import sheet_of, write_suggestions
 from finetune_app.inference.predictor import Predictor
 from finetune_app.models.build import build_backbone
 from finetune_app.tasks.registry import new_task
+from finetune_app.tracking.wording import names_text
 
 # Of more labelled images than this, a sample is embedded.
 _MAX_LABELLED = 5000
 # Above this uncertainty, a suggestion's reason is "in doubt" and not "typical".
 _UNCERTAIN_ABOVE = 0.5
-_THUMBNAIL_SIDE = 320
+_DEFAULT_COUNT = 50
+_TRIES_FOR_A_CLASS = 5  # its likeliest images may be copies of labelled ones
+_MAX_CLASSES_NAMED = 30
 
 # Every pair of candidates is compared, so a larger pool is sampled: this many, or a few a pick.
 _MIN_CANDIDATES = 8000
@@ -64,14 +69,15 @@ def suggest(
     model: Path | None,
     inputs: Sequence[Path],
     labelled: Sequence[Path],
-    count: int,
+    count: int | None,
     output: Path,
 ) -> int:
-    """Write a CSV to fill in and a contact sheet. Returns how many images could not be read.
+    """Write a CSV to fill in and a page to label in. Returns how many images cannot be read.
 
     `model` is the predictor's folder, or None for a backbone that was not trained.
     """
     task = predictor.task
+    count = count or max(_DEFAULT_COUNT, len(task.classes) if predictor.has_class_names else 0)
     width = predictor.embeddings(predictor.blank).shape[1]
     data = run_data_config(model)
     labelled_files = images_of_run(model, data) + labelled_images(labelled, task)
@@ -100,14 +106,15 @@ def suggest(
         raise UserError(
             "Found no image that can be read and has no label yet, nor a copy with one."
         )
-    default_column = "labels" if task.label_kind.are_lists else "label"
-    columns = list(task.label_kind.headers(task.classes)) or [default_column]
+    fields = fields_of(task) if model else [Field("label", "class")]
     if data.group_column:
-        columns.append(data.group_column)
-    if model:
-        write_suggestions(output, _with_guesses(predictor, picks), columns, task.classes)
+        fields.append(Field(data.group_column, "class"))
+    if model and predictor.has_class_names:
+        next_step = _how_to_update(model, output)
     else:
-        write_suggestions(output, picks, columns, [])
+        next_step = _how_to_train(output, data, has_labels=bool(model or labelled))
+    items = _with_guesses(predictor, picks) if model else picks
+    write_suggestions(output, items, fields, f"Save the CSV over {output}, then {next_step}")
 
     unchecked = sum(not pick.thumbnail for pick in picks)
     if unchecked:
@@ -118,11 +125,11 @@ def suggest(
         )
     if len(picks) < count:
         terminal.say(f"Only {len(picks)} different image(s) have no label yet.")
-    next_step = _how_to_train(output, data, has_labels=bool(model or labelled))
     terminal.say(
         f"Wrote {output} and {sheet_of(output)}, with {len(picks):,} of "
         f"{len(candidates.paths):,} images.\n"
-        f"Next: fill in its column(s) {', '.join(columns)}, then {next_step}"
+        f"Next: label them in the page and save over the CSV, or fill in its column(s) "
+        f"{', '.join(field.name for field in fields)}, then {next_step}"
     )
     return unreadable
 
@@ -155,38 +162,92 @@ def _pick(
     distinct: DistinctImages,
     count: int,
     is_trained: bool,
-) -> list[Suggestion]:
+) -> list[Item]:
     """The most useful candidates that are no copies of a labelled image, or of an earlier pick."""
-    preprocessing = predictor.preprocessing
-    ranked = most_useful(candidates.embeddings, candidates.uncertainty, labelled_embeddings, count)
-    picks = []
-    for row, similar_images in ranked:
+    picks: dict[int, Item] = {}
+
+    def try_to_add(row: int, why: str) -> bool:
         path = Path(os.path.abspath(candidates.paths[row]))
-        try:
-            content = read_file(path)  # one with a stored embedding has not been checked yet
-            _, sketch = decode_with_sketch(content, preprocessing)
-            _, is_labelled = predictor.seen_images.role(content_digest(content), sketch)
-            if is_labelled or not distinct.add(path, content):
-                continue
-            picture = thumbnail(upright(content, preprocessing), _THUMBNAIL_SIDE)
-        except UnreadableImage:  # its stored embedding is all that there is
-            picture = ""
+        picture = None if row in picks else _thumbnail_if_new(predictor, path, distinct)
+        if picture is not None:
+            picks[row] = Item(path, why, picture)
+        return picture is not None
+
+    if predictor.has_class_names:
+        unfound = []
+        for name, rows in _rows_by_class(predictor, candidates, labelled_embeddings).items():
+            if len(picks) == count or not any(try_to_add(row, LIKELIEST) for row in rows):
+                unfound.append(name)
+        _say_unfound(unfound, is_full=len(picks) == count)
+
+    covering = np.concatenate([labelled_embeddings, candidates.embeddings[list(picks)]])
+    ranked = most_useful(candidates.embeddings, candidates.uncertainty, covering, count)
+    while len(picks) < count and (best := next(ranked, None)):
+        row, similar_images = best
         is_uncertain = is_trained and bool(candidates.uncertainty[row] > _UNCERTAIN_ABOVE)
-        picks.append(Suggestion(path, reason(is_uncertain, similar_images), picture))
-        if len(picks) == count:
-            break
-    return picks
+        try_to_add(row, reason(is_uncertain, similar_images))
+    return list(picks.values())
 
 
-def _with_guesses(predictor: Predictor, picks: list[Suggestion]) -> list[Suggestion]:
+def _thumbnail_if_new(predictor: Predictor, path: Path, distinct: DistinctImages) -> str | None:
+    preprocessing = predictor.preprocessing
+    try:
+        content = read_file(path)  # one with a stored embedding has not been checked yet
+        _, sketch = decode_with_sketch(content, preprocessing)
+        _, is_labelled = predictor.seen_images.role(content_digest(content), sketch)
+        if is_labelled or not distinct.add(path, content):
+            return None
+        return thumbnail(upright(content, preprocessing), THUMBNAIL_SIDE)
+    except UnreadableImage:  # its stored embedding is all that there is
+        return ""
+
+
+def _rows_by_class(
+    predictor: Predictor, candidates: Pool, labelled_embeddings: np.ndarray
+) -> dict[str, list[int]]:
+    """For each class that no labelled image seems to show, the candidates that most surely do."""
+    covered, _ = likeliest_classes(predictor, labelled_embeddings)
+    guesses, confidence = likeliest_classes(predictor, candidates.embeddings)
+    order = np.argsort(-confidence, kind="stable")
+    return {
+        name: order[guesses[order] == index][:_TRIES_FOR_A_CLASS].tolist()
+        for index, name in enumerate(predictor.task.classes)
+        if index not in covered
+    }
+
+
+def _say_unfound(classes: list[str], is_full: bool) -> None:
+    if not classes:
+        return
+    advice = "There may be none. Else describe them in other words, or label some yourself."
+    if is_full:
+        advice = "Raise --count."
+    names = names_text(classes, _MAX_CLASSES_NAMED)
+    terminal.say(f"Warning: found no image for {names}. {advice}", stderr=True)
+
+
+def _with_guesses(predictor: Predictor, picks: list[Item]) -> list[Item]:
     task = predictor.task
     guessed = []
     for pick, logits in predictor.rows(predictor.logits, picks, lambda pick: read_file(pick.path)):
         if isinstance(logits, UnreadableImage):
             guessed.append(pick)
         else:
-            guessed.append(replace(pick, guess=task.describe(task.values(logits[None])[0])))
+            values = task.values(logits[None])[0]
+            guesses = guesses_of(task, values)
+            guessed.append(replace(pick, guess=task.describe(values), guesses=guesses))
     return guessed
+
+
+def _how_to_update(model: Path, output: Path) -> str:
+    """An update keeps the names, and finds the labels of earlier rounds by itself."""
+    overrides = [
+        "+experiment=update",
+        f"model.weights={model}",
+        "data=csv",
+        f"data.labels={output}",
+    ]
+    return f"run: finetune-app train {shlex.join(overrides)}"
 
 
 def _how_to_train(output: Path, data: DataConfig, has_labels: bool) -> str:

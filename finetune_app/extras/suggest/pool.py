@@ -1,6 +1,6 @@
 """What `suggest` chooses from: the images' embeddings, and which images need no label."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
@@ -113,21 +113,33 @@ def _uncertainty(task: Task, logits: torch.Tensor) -> np.ndarray:
 
 def _uncertainty_of_embeddings(predictor: Predictor, embeddings: np.ndarray) -> np.ndarray:
     """An embedding is a mean over positions, from which only a linear layer gives its logits."""
-    layer = predictor.last_layer
-    if not isinstance(layer, nn.Linear | nn.Conv2d):
+    if not isinstance(predictor.last_layer, nn.Linear | nn.Conv2d):
         terminal.say(
             "Warning: this model's doubt cannot be told from stored embeddings, so they are "
             "picked for variety alone. Name the images to let doubt count.",
             stderr=True,
         )
         return np.zeros(len(embeddings))
+    parts = [_uncertainty(predictor.task, logits) for logits in _logits(predictor, embeddings)]
+    return np.concatenate(parts)
+
+
+def likeliest_classes(
+    predictor: Predictor, embeddings: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Under a linear head, each embedding's class and its log probability."""
+    parts = [logits.log_softmax(1).max(1) for logits in _logits(predictor, embeddings)]
+    confidence, classes = map(np.concatenate, zip(*parts, strict=True))
+    return classes, confidence
+
+
+def _logits(predictor: Predictor, embeddings: np.ndarray) -> Iterator[torch.Tensor]:
+    layer = predictor.last_layer
+    assert isinstance(layer, nn.Linear | nn.Conv2d)
     weight = layer.weight.detach().reshape(*layer.weight.shape[:2], -1).sum(2).float().cpu()
     bias = None if layer.bias is None else layer.bias.detach().float().cpu()
-    parts = [
-        _uncertainty(predictor.task, nn.functional.linear(batch, weight, bias))
-        for batch in torch.from_numpy(embeddings).split(_ROWS_AT_ONCE)
-    ]
-    return np.concatenate(parts)
+    for batch in torch.from_numpy(embeddings).split(_ROWS_AT_ONCE):
+        yield nn.functional.linear(batch, weight, bias)
 
 
 def run_data_config(model: Path | None) -> DataConfig:

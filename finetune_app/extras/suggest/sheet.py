@@ -1,38 +1,25 @@
-"""Write the suggestions: a CSV to fill in, and a contact sheet beside it."""
+"""Write the suggestions: a CSV to fill in, and a page to label in beside it."""
 
 import csv
 import hashlib
 import io
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
-from jinja2 import Environment, PackageLoader
-
 from finetune_app.core.errors import UserError
-from finetune_app.core.files import as_text, require_writable, write_bytes, write_text
+from finetune_app.core.files import as_text, require_writable, write_bytes
 from finetune_app.data.labels.readers import GUESS, REASON
-
-
-@dataclass(frozen=True)
-class Suggestion:
-    path: Path  # absolute, so that the CSV may be saved anywhere
-    reason: str
-    thumbnail: str  # empty if the image cannot be read
-    guess: str = ""
+from finetune_app.extras.labelling.page import Field, Item, write_page
 
 
 def write_suggestions(
-    table: Path, suggestions: Sequence[Suggestion], columns: Sequence[str], classes: Sequence[str]
+    table: Path, suggestions: Sequence[Item], fields: Sequence[Field], advice: str
 ) -> None:
-    """`columns` are left empty for the labels, and `classes` are those that the model knows."""
-    content = _csv_content(suggestions, columns)
-    templates = Environment(loader=PackageLoader(__package__, ""), autoescape=True)
-    page = templates.get_template("sheet.html").render(
-        table=table, digest=_digest(content), suggestions=suggestions, classes=classes
-    )
+    """The columns of `fields` are left empty for the labels."""
+    content = _csv_content(suggestions, [field.name for field in fields])
     require_replaceable(table)  # somebody may have been labelling while the images were read
-    write_text(sheet_of(table), page)
+    mark = f"suggest {_digest(content)}"
+    write_page(sheet_of(table), suggestions, fields, table.name, mark, advice)
     write_bytes(table, content)
 
 
@@ -57,7 +44,7 @@ def sheet_of(table: Path) -> Path:
     return table.with_suffix(".html")
 
 
-def _csv_content(suggestions: Sequence[Suggestion], columns: Sequence[str]) -> bytes:
+def _csv_content(suggestions: Sequence[Item], columns: Sequence[str]) -> bytes:
     buffer = io.StringIO()
     writer = csv.writer(buffer)
     writer.writerow(["path", *map(as_text, columns), REASON, GUESS])

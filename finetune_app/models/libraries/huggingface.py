@@ -236,7 +236,7 @@ def _resize_positions(table: torch.Tensor, length: int, grid: tuple[int, int]) -
 
 
 def _from_weights(hf_config: Any, weights: Weights) -> tuple[nn.Module, Mismatch]:
-    with _quiet():
+    with quiet():
         model, report = configs.model_class(hf_config).from_pretrained(
             None,
             config=hf_config,
@@ -263,7 +263,7 @@ def _is_in_body(name: str, model: Any) -> bool:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """transformers would draw a progress bar, and log the mismatches that we report ourselves."""
     from transformers.utils import logging
 

@@ -1,0 +1,1 @@
+"""The page to label in, for `suggest` and for a run's suspect labels."""

@@ -1,0 +1,1 @@
+"""A model from the names of its classes, with no labelled image."""
