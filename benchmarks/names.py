@@ -16,17 +16,16 @@ import torch
 from sklearn.metrics import balanced_accuracy_score
 
 from finetune_app import embed, load_model, zero_shot
-from finetune_app.inference.predictor import Predictor
 from finetune_app.tasks.registry import new_task
 
 DRAWS = 5
 
 
-def embedded(model: Predictor, folder: Path, per_class: int) -> dict[str, np.ndarray]:
+def embedded(model: torch.nn.Module, folder: Path, per_class: int) -> dict[str, np.ndarray]:
     files = []
     targets = []
-    for index, name in enumerate(model.task.classes):
-        members = sorted((folder / name).iterdir())
+    for index, class_folder in enumerate(sorted(folder.iterdir())):
+        members = sorted(class_folder.iterdir())
         random.Random(0).shuffle(members)
         files += members[:per_class]
         targets += [index] * len(members[:per_class])
@@ -71,7 +70,7 @@ def main() -> None:
         if options.features:
             np.savez(options.features, **arrays)
 
-    names = torch.from_numpy(model.seen["history_names"])
+    names = model.head.weight.detach()
     print("| Labels a class | Names | Labels | Both |\n|---|---|---|---|")
     for count in (1, 2, 4):
         means = np.mean([scores(arrays, names, count, seed) for seed in range(DRAWS)], 0)

@@ -3,7 +3,7 @@
 set -eu
 
 case "${1:-}" in
-    train | resume | plan | report) exec finetune-app "$@" ;;
+    train | resume | plan | report | zero-shot) exec finetune-app "$@" ;;
     predict | evaluate | compare | embed | explain | export | suggest) exec finetune-app "$@" ;;
     -h | --help) exec python -m finetune_app --help ;;
 esac

@@ -141,7 +141,7 @@ def report_finished(folder: RunFolder, request: Config, world: World) -> None:
             ) from error
     else:
         # An update stays finished when its old images have been put away, too.
-        updated = world.on_main(lambda: migrate.read_summary(folder).get("update"))
+        updated = world.on_main(lambda: migrate.read_summary(folder).get("update", {}))
         if not (update and update.has_old_images != updated["has_old_images"]):
             world.on_main(lambda: _refuse_changed_images(folder, source))
     world.on_main(lambda: _say_finished(folder))

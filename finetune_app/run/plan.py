@@ -225,6 +225,9 @@ def _choose_model(request: Config, source: Source, launch: Launch) -> tuple[Conf
     config = config.with_values(_head_augmentation(request, request.model))
     if request.distill.teacher:  # a student learns the answer for the plain image from every view
         config = config.with_values(_open_augment_keys(request, {"policy": "none"}))
+    if request.has_no_labels and request.train.select == "loss":
+        # The experiment's choice suits soft targets. On hard ones the loss rises as a model gains.
+        config = config.with_values({"train.select": "auto"})
     config = config.with_values(model_keys_for_weights(request.model))
     config = config.with_values(_band_values(request, source, world))
     if not config.needs_search:

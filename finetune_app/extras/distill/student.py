@@ -97,9 +97,7 @@ def prepare_distillation(
     values: dict[str, Any] = {}
     decisions: list[Decision] = []
     unlabelled = None
-    if config.has_no_labels:  # they are all in `dataset`, under the teacher's answers
-        values["distill.images"] = dataset.source.answered
-    elif config.distill.unlabelled:
+    if config.distill.unlabelled and not config.has_no_labels:
         unlabelled = find_unlabelled(config, world)
     teacher = Teacher(config, task, cache, world)
     inference = TeacherInference(teacher, deadline, world)
@@ -116,6 +114,14 @@ def prepare_distillation(
             "The teacher's folder does not say which images it was trained on. If any of them are "
             "held out here, the scores of both models are optimistic."
         )
+
+    facts = _teacher_facts(teacher, dataset, logits) | {"has_no_labels": config.has_no_labels}
+    if config.has_no_labels:
+        # It learns the answers that are its labels. The logits of a zero-shot teacher vary with
+        # much that is not the class, and a student of those measured worse.
+        values["distill.images"] = dataset.source.answered
+        digests = {"teacher": teacher.digest}
+        return Distillation(dataset, task, digests, facts | {"unlabelled": 0}, values, decisions)
 
     rows = np.arange(0)  # of the unlabelled images that the teacher has answered
     if unlabelled:
@@ -145,7 +151,7 @@ def prepare_distillation(
 
     train = dataset.splits[TRAIN]
     targets = teacher.for_the_student(logits)
-    label_weight = 0 if config.has_no_labels else config.distill.label_weight
+    label_weight = config.distill.label_weight
     targets[train] = towards_labels(targets[train], dataset.targets[train], task, label_weight)
     splits = dataset.splits | {TRAIN: np.concatenate([train, added])}
     student_dataset = replace(
@@ -165,8 +171,7 @@ def prepare_distillation(
             "teacher": teacher.digest,
             "unlabelled": hexdigest([checks.content_digests[added]]),
         },
-        facts=_teacher_facts(teacher, dataset, logits)
-        | {"unlabelled": len(added), "has_no_labels": config.has_no_labels},
+        facts=facts | {"unlabelled": len(added)},
         values=values,
         decisions=decisions,
     )

@@ -41,7 +41,7 @@ def labelled_by_teacher(config: Config, deadline: Deadline, world: World) -> Sou
 
     source = replace(images.take(rows[: len(logits)]), labels=OneClass(classes, logits.argmax(1)))
     is_unread = np.isnan(logits[:, 0])
-    if unread := [source.name(index) for index in np.flatnonzero(is_unread)]:
+    if unread := [source.name(index) for index in np.flatnonzero(is_unread).tolist()]:
         source.warnings.append(
             f"{len(unread)} unlabelled image(s) cannot be read:{listing(unread)}"
         )

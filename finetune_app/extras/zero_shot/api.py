@@ -1,6 +1,7 @@
 """`finetune-app zero-shot`: write a model folder whose head comes from the names of its classes."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -44,12 +45,13 @@ def zero_shot(
 
     model = model or _DEFAULT_MODEL
     towers = Towers.load(model)
-    embeddings = sum(
+    by_template = [
         towers.text_embeddings([template.format(text) for text in texts.values()])
         for template in _TEMPLATES
-    )
+    ]
+    embeddings = functional.normalize(torch.stack(by_template).sum(0))
     preprocessing = towers.preprocessing
-    head = towers.as_head(functional.normalize(embeddings), _sample_photos(preprocessing))
+    head = towers.as_head(embeddings, _sample_photos(preprocessing))
     weights = towers.image_weights() | {"head.weight": head, "head.bias": torch.zeros(len(head))}
 
     classes = list(texts)
@@ -87,7 +89,8 @@ def _texts_by_class(names: Iterable[str] | Mapping[str, str]) -> dict[str, str]:
     if len(classes) < 2:
         raise UserError("Name two classes or more, each as a word or in quotes of its own.")
     descriptions = names if isinstance(names, Mapping) else {}
-    return {name: descriptions.get(name) or name.replace("_", " ") for name in classes}
+    # SigLIP's tokenizer would drop a hyphen, and so join its two words.
+    return {name: descriptions.get(name) or re.sub("[-_]", " ", name) for name in classes}
 
 
 def _refuse_repeats(names: list[str]) -> None:
