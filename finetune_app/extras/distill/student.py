@@ -118,7 +118,7 @@ def prepare_distillation(
     facts = _teacher_facts(teacher, dataset, logits) | {"has_no_labels": config.has_no_labels}
     if config.has_no_labels:
         # It learns the answers that are its labels. The logits of a zero-shot teacher vary with
-        # much that is not the class, and a student of those measured worse.
+        # much that is not the class, and a student of those agreed with it less.
         values["distill.images"] = dataset.source.answered
         digests = {"teacher": teacher.digest}
         return Distillation(dataset, task, digests, facts | {"unlabelled": 0}, values, decisions)

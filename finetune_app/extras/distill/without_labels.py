@@ -19,7 +19,7 @@ from finetune_app.extras.distill.teacher import Teacher, TeacherInference
 def labelled_by_teacher(config: Config, deadline: Deadline, world: World) -> Source:
     """`distill.images` of `distill.unlabelled`, or else as many as the teacher has time for.
 
-    Its answers stay in the cache, where the student then finds them.
+    Its answers stay in the cache, where the run then finds them.
     """
     images = find_unlabelled(config, world)
     teacher = Teacher(config, None, Cache(config.cache.dir, config.cache.max_gb, world), world)

@@ -31,6 +31,8 @@ from finetune_app.tasks.task import Scores, Task
 _COLUMNS = ("path", "split", "label", "suggested", "score", "duplicate_of")
 _SUSPECTS_SHOWN = 32
 _SUSPECTS_ON_THE_PAGE = 64
+_CORRECTIONS = "corrections.csv"
+_ADVICE = f"Then train as before, with a new run.dir and data.corrections={_CORRECTIONS}."
 _DUPLICATES_SHOWN = 12
 _MIN_GROUPS = 6  # with fewer, holding one out would leave a head too little to learn from
 
@@ -88,22 +90,9 @@ def find_suspects(
     for row in doubted[:_SUSPECTS_ON_THE_PAGE]:
         image = dataset.original(rows.indices[row])
         suspects.append(describe(row) | {"thumbnail": thumbnail(image)})
-        values = task.values(rows.logits[row : row + 1])[0]
-        items.append(
-            Item(
-                path=Path(os.path.abspath(dataset.source.path(rows.indices[row]))),
-                reason=SUSPECT,
-                thumbnail=thumbnail(image, THUMBNAIL_SIDE),
-                guess=task.describe(values),
-                guesses=guesses_of(task, values),
-                label=task.label_text(rows.targets[row]),
-            )
-        )
+        items.append(_as_item(task, dataset, rows, row, thumbnail(image, THUMBNAIL_SIDE)))
     if items and not dataset.source.load_row:  # a correction names a file
-        advice = "Then train as before, with a new run.dir and data.corrections=corrections.csv."
-        write_page(
-            folder.suspects_page, items, fields_of(task), "corrections.csv", "review", advice
-        )
+        write_page(folder.suspects_page, items, fields_of(task), _CORRECTIONS, "review", _ADVICE)
     pairs = list(originals.items())[:_DUPLICATES_SHOWN]
     return {
         "checked": len(rows),
@@ -149,6 +138,18 @@ def learning_curve(task: Task, frozen: Predictions, strata: np.ndarray) -> dict[
         "helps": bool(gain > _MIN_GAIN * (errors[-1] if is_error else 1)),
         "classes": _classes_short_of_labels(with_all),
     }
+
+
+def _as_item(task: Task, dataset: Dataset, rows: Predictions, row: int, picture: str) -> Item:
+    values = task.values(rows.logits[row : row + 1])[0]
+    return Item(
+        path=Path(os.path.abspath(dataset.source.path(rows.indices[row]))),
+        reason=SUSPECT,
+        thumbnail=picture,
+        guess=task.describe(values),
+        guesses=guesses_of(task, values),
+        label=task.label_text(rows.targets[row]),
+    )
 
 
 def _look_alikes_across(dataset: Dataset) -> dict[int, int]:
