@@ -17,6 +17,7 @@ from device_bench import FITTED, Bench, Part, assert_same_loss
 from device_timing import MODELS, SMALL_MODELS, time_against_other_loops
 from PIL import Image
 from support.devices import GPU, count_waits
+from support.image_text import image_text_model
 from support.photos import make_photos
 from support.planted import planted_set
 from support.reference import reference_weights
@@ -160,6 +161,21 @@ def printing(name: str, options: list[str], bench: Bench) -> None:
     _assert_same_text(bench.command(*words), bench.command_on_the_cpu(*words), 1e-3)
 
 
+def compare(bench: Bench) -> None:
+    words = "compare", bench.model, bench.model, bench.held_out, "--precision=fp32"
+    _assert_same_text(bench.command(*words), bench.command_on_the_cpu(*words), 1e-3)
+
+
+def zero_shot(bench: Bench) -> None:
+    """The model is made on the host, and predicts on the device."""
+    source = image_text_model(bench.runs.folder / "siglip")
+    model = bench.runs.folder / "names"
+    words = "red", "green", "blue", "--model", source, "--output", model
+    bench.command("zero-shot", *words, uses_the_device=False)
+    predict = "predict", model, bench.held_out, "--precision=fp32", "--probabilities"
+    _assert_same_text(bench.command(*predict), bench.command_on_the_cpu(*predict), 1e-3)
+
+
 def embed(bench: Bench) -> None:
     words = "embed", bench.model, bench.held_out, "--precision=fp32", "--output"
     on_device = bench.runs.folder / "device.npz"
@@ -256,6 +272,8 @@ PARTS: dict[str, Part] = {
     "command/train": train,
     "command/predict": partial(printing, "predict", ["--probabilities"]),
     "command/evaluate": partial(printing, "evaluate", []),
+    "command/compare": compare,
+    "command/zero-shot": zero_shot,
     "command/embed": embed,
     "command/explain": explain,
     "command/suggest": suggest,
