@@ -219,3 +219,10 @@ def test_a_student_learns_with_no_label_and_resumes(named, train, tmp_path):
     train("cut", *words, "run.max_steps=2")
     assert_same_weights(train("cut", *words).final_weights(), whole.final_weights())
     assert train("whole", *words).summary == whole.summary
+
+
+def test_two_ranks_fit_the_head_of_one_with_no_image_held_out(named, train, tmp_path, two_ranks):
+    root = photos(tmp_path / "few", 1)
+    words = "+experiment=update", f"model.weights={named}", f"data.root={root}"
+    sharded = train("two", *words, "engine=fsdp2", on=two_ranks)
+    assert_same_weights(sharded.best_weights(), train("one", *words).best_weights(), 0.01)
