@@ -59,6 +59,27 @@ def runs(tmp_path, photos):
     return Runs(tmp_path, photos)
 
 
+@pytest.fixture
+def train(tmp_path):
+    """Trains a run from these overrides alone, where `runs` brings a model and photos."""
+    from support.configs import quickly_composed
+    from support.runs import Run, train_here
+
+    from finetune_app.core.world import World
+
+    def run(name, *words, on=None):
+        places = f"run.dir={tmp_path / name}", f"cache.dir={tmp_path / 'cache'}"
+        fixed = "tracker=none", "precision=fp32", "data.group_look_alikes=false"
+        config = quickly_composed([*words, *places, *fixed])
+        if on:
+            on.call(train_here, config)
+        else:
+            train_here(World(), config)
+        return Run(tmp_path / name)
+
+    return run
+
+
 @pytest.fixture(scope="session")
 def _pools(tmp_path_factory):
     pools = {}

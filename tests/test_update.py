@@ -11,12 +11,10 @@ import torch
 from PIL import Image
 from sklearn.linear_model import Ridge
 from support.commands import command
-from support.configs import quickly_composed
-from support.runs import Run, assert_same_weights, train_here
+from support.runs import assert_same_weights
 
 from finetune_app import embed, evaluate, load_model, predict
 from finetune_app.core.errors import UserError
-from finetune_app.core.world import World
 from finetune_app.tasks.moments import Moments
 
 HEAD = "thaw.phases=[{thaw:[head],solve:true,steps:1}]"
@@ -42,21 +40,6 @@ def _photos(root, names, count=20, seed=0):
         for number in range(count):
             _picture(random, COLOURS[name.lower()]).save(root / name / f"{seed}-{number}.png")
     return root
-
-
-@pytest.fixture
-def train(tmp_path):
-    def run(name, *words, on=None):
-        places = f"run.dir={tmp_path / name}", f"cache.dir={tmp_path / 'cache'}"
-        fixed = "tracker=none", "precision=fp32", "data.group_look_alikes=false"
-        config = quickly_composed([*words, *places, *fixed])
-        if on:
-            on.call(train_here, config)
-        else:
-            train_here(World(), config)
-        return Run(tmp_path / name)
-
-    return run
 
 
 @pytest.fixture

@@ -9,13 +9,11 @@ import torch
 from PIL import Image
 from sklearn.linear_model import Ridge
 from support.commands import command
-from support.configs import quickly_composed
 from support.image_text import image_text_model
-from support.runs import Run, assert_same_weights, train_here
+from support.runs import assert_same_weights
 
 from finetune_app import embed, evaluate, load_model, predict, zero_shot
 from finetune_app.core.errors import UserError
-from finetune_app.core.world import World
 from finetune_app.extras.zero_shot.towers import Towers
 from finetune_app.tasks.registry import new_task
 
@@ -48,21 +46,6 @@ def named(siglip, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Towers, "text_embeddings", lambda *_: means)
         return zero_shot(COLOURS.keys(), folder / "names", str(siglip))
-
-
-@pytest.fixture
-def train(tmp_path):
-    def run(name, *words, on=None):
-        places = f"run.dir={tmp_path / name}", f"cache.dir={tmp_path / 'cache'}"
-        fixed = "tracker=none", "precision=fp32", "data.group_look_alikes=false"
-        config = quickly_composed([*words, *places, *fixed])
-        if on:
-            on.call(train_here, config)
-        else:
-            train_here(World(), config)
-        return Run(tmp_path / name)
-
-    return run
 
 
 @pytest.mark.parametrize("family", ["Siglip", "CLIP"])

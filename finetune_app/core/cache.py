@@ -43,8 +43,6 @@ _IN_USE_SECONDS = 3600
 _MAX_SHARE_OF_FREE_DISK = 0.9
 _SCRATCH_PREFIX = "partial-"
 
-# From row numbers to each column's rows.
-
 
 class Fill(NamedTuple):
     """How a chunk of an entry is made."""

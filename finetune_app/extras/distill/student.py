@@ -21,13 +21,14 @@ from finetune_app.data.dataset import Dataset
 from finetune_app.data.fingerprint import hexdigest
 from finetune_app.data.labels.kind import group_of
 from finetune_app.data.labels.outputs import Numbers
-from finetune_app.data.samples import MAX_LABEL_CELLS, TEST, TRAIN, VALIDATION, PackedNames, Source
+from finetune_app.data.samples import TEST, TRAIN, VALIDATION, PackedNames, Source
 from finetune_app.data.sources.files import find_unlabelled
 from finetune_app.data.store import Checks, ImageStore
 from finetune_app.extras.distill.teacher import (
     Teacher,
     TeacherInference,
     check_views,
+    rows_to_answer,
     size_and_latency,
 )
 from finetune_app.inference.predictor import Predictor
@@ -126,8 +127,7 @@ def prepare_distillation(
     rows = np.arange(0)  # of the unlabelled images that the teacher has answered
     if unlabelled:
         wanted = config.distill.images
-        rows = np.random.default_rng(0).permutation(len(unlabelled))[:wanted]
-        rows = rows[: MAX_LABEL_CELLS // len(task.classes)]
+        rows = rows_to_answer(unlabelled, wanted, len(task.classes))
         is_timed = bool(deadline.minutes) and wanted is None
         answers = inference.unlabelled(
             unlabelled, rows, dataset.preprocessing, len(dataset.source), is_timed

@@ -35,7 +35,7 @@ from finetune_app.data.fingerprint import hexdigest
 from finetune_app.data.images.dicom import READS_DICOM
 from finetune_app.data.images.formats import READS_HEIC, UnavailableImage
 from finetune_app.data.images.preprocessing import Preprocessing
-from finetune_app.data.samples import TRAIN, Source
+from finetune_app.data.samples import MAX_LABEL_CELLS, TRAIN, Source
 from finetune_app.data.store import decoding_seconds
 from finetune_app.inference.predictor import Predictor
 from finetune_app.models.model_folder import WEIGHTS
@@ -256,6 +256,12 @@ class TeacherInference:
         if self._world.is_main and time.monotonic() > self._last_line_time + _SECONDS_BETWEEN_LINES:
             self._last_line_time = time.monotonic()
             terminal.say(f"The teacher has answered {count:,} unlabelled image(s).")
+
+
+def rows_to_answer(images: Source, wanted: int | None, outputs: int) -> np.ndarray:
+    """In a fixed order, so that a later run finds an earlier one's answers in the cache."""
+    rows = np.random.default_rng(0).permutation(len(images))[:wanted]
+    return rows[: MAX_LABEL_CELLS // outputs]
 
 
 def size_and_latency(folder: Path, predictor: Predictor) -> dict[str, Any]:

@@ -11,9 +11,9 @@ from finetune_app.core.errors import UserError, listing
 from finetune_app.core.world import World
 from finetune_app.data.labels.kind import for_training
 from finetune_app.data.labels.one_class import OneClass
-from finetune_app.data.samples import MAX_LABEL_CELLS, Source
+from finetune_app.data.samples import Source
 from finetune_app.data.sources.files import find_unlabelled
-from finetune_app.extras.distill.teacher import Teacher, TeacherInference
+from finetune_app.extras.distill.teacher import Teacher, TeacherInference, rows_to_answer
 
 
 def labelled_by_teacher(config: Config, deadline: Deadline, world: World) -> Source:
@@ -31,8 +31,7 @@ def labelled_by_teacher(config: Config, deadline: Deadline, world: World) -> Sou
         )
 
     wanted = config.distill.images
-    rows = np.random.default_rng(0).permutation(len(images))[:wanted]
-    rows = rows[: MAX_LABEL_CELLS // len(classes)]
+    rows = rows_to_answer(images, wanted, len(classes))
     is_timed = bool(deadline.minutes) and wanted is None
     inference = TeacherInference(teacher, deadline, world)
     logits = inference.unlabelled(images, rows, teacher.preprocessing, 0, is_timed)
