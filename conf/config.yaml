@@ -20,6 +20,9 @@ hydra:
     dir: .
   sweep:
     dir: ${scratch_dir:}
+  callbacks:
+    sweep:
+      _target_: finetune_app.cli.sweeps.ShowTable
   help:
     template: |
       Fine-tune a pretrained image classifier by gradual unfreezing.

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from finetune_app.cli.from_python import train
+    from finetune_app.cli.functions import explain, export, suggest
     from finetune_app.engines.trainable import set_trainable
     from finetune_app.extras.compare.api import compare
     from finetune_app.extras.zero_shot.api import zero_shot
@@ -17,9 +18,12 @@ __all__ = [
     "compare",
     "embed",
     "evaluate",
+    "explain",
+    "export",
     "load_model",
     "predict",
     "set_trainable",
+    "suggest",
     "train",
     "zero_shot",
 ]
@@ -29,9 +33,12 @@ _MODULE_OF = {
     "compare": "finetune_app.extras.compare.api",
     "embed": "finetune_app.inference.api",
     "evaluate": "finetune_app.inference.api",
+    "explain": "finetune_app.cli.functions",
+    "export": "finetune_app.cli.functions",
     "load_model": "finetune_app.inference.api",
     "predict": "finetune_app.inference.api",
     "set_trainable": "finetune_app.engines.trainable",
+    "suggest": "finetune_app.cli.functions",
     "train": "finetune_app.cli.from_python",
     "zero_shot": "finetune_app.extras.zero_shot.api",
 }

@@ -47,3 +47,12 @@ grep '"status": "interrupted"' "$work/runs/check/summary.json"
 grep '"event": "resume"' "$work/runs/check/events.jsonl"
 grep '"status": "finished"' "$work/runs/check/summary.json"
 "${run[@]}" "$container" -- "$entrypoint" report runs/check
+
+# Predict from a folder that is mounted read-only.
+install -d "$work/photos"
+cp docs/report.png "$work/photos"
+"${run[@]}" --volume "$work/photos:/work/photos:ro" "$container" -- \
+    "$entrypoint" predict runs/check/model photos --output runs/predictions.csv
+grep '^photos/report.png,[0-9],' "$work/runs/predictions.csv"
+
+"${run[@]}" --volume "$PWD/scripts:/scripts:ro" "$container" -- python /scripts/check_extras.py

@@ -11,7 +11,7 @@ from support.runs import REPOSITORY
 
 from finetune_app.cli.commands import _parser
 
-EXTRAS = "onnx", "huggingface", "datasets", "dicom", "heic"
+EXTRAS = "onnx", "huggingface", "datasets", "dicom", "heic", "peft"
 
 
 def test_the_pins_satisfy_every_requirement():

@@ -10,7 +10,6 @@ import shlex
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -21,12 +20,9 @@ from finetune_app.core.imports import loading_libraries
 from finetune_app.core.run_folder import RunFolder
 
 if TYPE_CHECKING:
-    from finetune_app.core.config import Config
     from finetune_app.inference.predictor import Predictor
 
-_MAX_SUGGESTED = 10_000
 _JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
-_ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -39,6 +35,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         train()
         return 0
 
+    if words[:1] in (["plan"], ["resume"]):
+        from finetune_app.cli.flags import as_overrides
+
+        words = as_overrides(words)
     options = _parse(words)
     try:
         return options.command(options) or 0
@@ -185,19 +185,17 @@ def _embed(options: argparse.Namespace) -> int:
 
 
 def _suggest(options: argparse.Namespace) -> int:
-    if options.count and options.count > _MAX_SUGGESTED:
-        raise UserError(f"--count is {options.count:,}, and the limit is {_MAX_SUGGESTED:,}.")
+    with loading_libraries():
+        from finetune_app.extras.suggest.sheet import check_request
+
+    check_request(options.output, options.count)
 
     with loading_libraries():
-        from finetune_app.extras.suggest.sheet import require_replaceable
-
-    require_replaceable(options.output)
-
-    with loading_libraries():
+        from finetune_app.cli.compose import backbone_config
         from finetune_app.extras.suggest.command import suggest, untrained
         from finetune_app.models.origin import model_path
 
-    config = _backbone_config(options.model)
+    config = backbone_config(options.model)
     if config:
         predictor = untrained(config, options.images, options.batch_size, options.precision)
         model_folder = None
@@ -225,14 +223,10 @@ def _zero_shot(options: argparse.Namespace) -> None:
 
 
 def _export(options: argparse.Namespace) -> None:
-    if not all(find_spec(package) for package in _ONNX_PACKAGES):
-        raise UserError("ONNX export needs the onnx extra: pip install onnx onnxscript onnxruntime")
-    if not options.check and (options.int8 or options.split or options.overrides):
-        raise UserError(
-            "--int8, --split and data.KEY=VALUE need --check with labelled photos. "
-            "int8 can ruin a model without an error, so it is always measured."
-        )
-    require_writable(options.output, "ONNX export")
+    from finetune_app.inference.export_options import check_export_options
+
+    needs_check = bool(options.int8 or options.split or options.overrides)
+    check_export_options(options.output, needs_check, has_check=bool(options.check))
 
     with loading_libraries():
         from finetune_app.inference.export import export_onnx
@@ -248,30 +242,16 @@ def _export(options: argparse.Namespace) -> None:
 
 def _open_predictor(options: argparse.Namespace, model: Path | None = None) -> "Predictor":
     with loading_libraries():  # the model's own library too
-        from finetune_app.core.hardware import count_parameters, tune_allocator
+        from finetune_app.core.hardware import count_parameters, tune_allocator, tune_gpu
         from finetune_app.inference.predictor import Predictor
 
         predictor = Predictor.open(
             model or options.model, options.trust_code, options.batch_size, options.precision
         )
     tune_allocator(count_parameters(predictor.module))
+    if next(predictor.module.parameters()).device.type != "cpu":
+        tune_gpu()
     return predictor
-
-
-def _backbone_config(model: Path) -> "Config | None":
-    """For an option of `model=`, or a name as in `search.models`. None for our own model folder."""
-    from finetune_app.cli.compose import CONF, compose
-
-    config_file = model / "config.json"
-    if config_file.is_file() and b'"format_version"' not in config_file.read_bytes():
-        name = str(model.absolute())  # a folder that another library wrote
-    elif model.is_absolute() or len(model.parts) > 2 or Path(*model.parts[:1]).exists():
-        return None  # even if it is mistyped, a path must not be looked up on a hub
-    elif (CONF / "model" / f"{model}.yaml").is_file():
-        return compose([f"model={model}"])
-    else:
-        name = str(model)
-    return compose(["model=auto"]).with_values({"search.models": [name]})
 
 
 def _data_keys(options: argparse.Namespace) -> dict[str, Any]:

@@ -58,6 +58,7 @@ _TEXT_KEYS = PATH_KEYS | {
     "data.split_column",
     "data.group_column",
     "data.group_pattern",
+    "data.label_pattern",
     "data.label_separator",
     "tracker.project",
     "tracker.group",
@@ -113,6 +114,20 @@ def compose_over(stored: Config, overrides: Sequence[str]) -> Config:
     ConfigStore.instance().store("stored", {"defaults": defaults, **literal(asdict(stored))})
     with explaining_config_errors(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         return to_config(hydra.compose("stored", quote_overrides(overrides)))
+
+
+def backbone_config(model: Path) -> Config | None:
+    """For an option of `model=`, or a name as in `search.models`. None for our own model folder."""
+    config_file = model / "config.json"
+    if config_file.is_file() and b'"format_version"' not in config_file.read_bytes():
+        name = str(model.absolute())  # a folder that another library wrote
+    elif model.is_absolute() or len(model.parts) > 2 or Path(*model.parts[:1]).exists():
+        return None  # even if it is mistyped, a path must not be looked up on a hub
+    elif (CONF / "model" / f"{model}.yaml").is_file():
+        return compose([f"model={model}"])
+    else:
+        name = str(model)
+    return compose(["model=auto"]).with_values({"search.models": [name]})
 
 
 def to_config(composed: DictConfig) -> Config:
@@ -198,6 +213,7 @@ def explaining_config_errors() -> Iterator[None]:
         message = f"{first_line(error)}."
         if error.options:
             message += f" Choose from: {', '.join(error.options)}."
+        message += " For a config of your own, name its folder with --config-dir."
         raise UserError(message) from error
     except (HydraException, OmegaConfBaseException) as error:
         raise UserError(_explain(error)) from error

@@ -6,7 +6,6 @@ its checks.
 """
 
 import gc
-import json
 import os
 import shlex
 import signal
@@ -14,8 +13,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -26,14 +25,16 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from finetune_app.cli.compose import CONF, explaining_config_errors, quote_overrides, to_config
+from finetune_app.cli.flags import as_overrides
 from finetune_app.cli.resume import enter_run, run_named_alone
-from finetune_app.core import terminal
-from finetune_app.core.config import Config
+from finetune_app.cli.sweeps import SweepJob, check_direction, set_plugin_defaults
+from finetune_app.core import launchers, terminal
+from finetune_app.core.config import Config, flatten
+from finetune_app.core.config.stored import may_change
 from finetune_app.core.errors import Interrupted, UserError, explain
 from finetune_app.core.imports import loading_libraries
 from finetune_app.core.migrate import read_summary
 from finetune_app.core.run_folder import RunFolder, fresh_path
-from finetune_app.tracking.wording import metric_text, metric_title
 
 if TYPE_CHECKING:
     from finetune_app.core.world import World
@@ -45,17 +46,19 @@ _WAIT_SECONDS_BEFORE_JOINING = 20
 
 def train() -> None:
     """Takes its overrides from sys.argv, as Hydra does."""
-    overrides = sys.argv[1:]
+    overrides = as_overrides(sys.argv[1:])
     existing_run = run_named_alone(overrides)
     if existing_run:
         resume(existing_run, overrides)
         return
 
-    with _launching() as command:
+    # Hydra insists on a folder for its own notes on a sweep.
+    with _launching() as command, tempfile.TemporaryDirectory() as scratch:
         os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra prints each error itself, on every rank
         sys.argv[1:] = quote_overrides(overrides)
-        scratch = str(command.scratch)  # Hydra insists on a folder for its own notes on a sweep
         OmegaConf.register_new_resolver("scratch_dir", lambda: scratch, replace=True)
+        OmegaConf.register_new_resolver("sweep_dir", command.sweep_dir, replace=True)
+        set_plugin_defaults()
         hydra_main = hydra.main(str(CONF), "config", version_base="1.3")(command.hydra_job)
         with explaining_config_errors():
             hydra_main()
@@ -69,20 +72,18 @@ def resume(folder: Path, overrides: Sequence[str], trust_code: bool = False) -> 
             command.fail(error)
 
 
-@dataclass(frozen=True)
-class _SweepJob:
-    number: int
-    overrides: Sequence[str]
-
-
 class _Command:
     """What the jobs of one command share. A parallel launcher gives each job a copy of it."""
 
-    def __init__(self, scratch: Path) -> None:
-        self.scratch = scratch
+    def __init__(self) -> None:
         self.world: World | None = None
         self._started = time.time() - time.process_time()  # so far, Python has only imported
         self._fresh_path = fresh_path()
+        self._gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
+        self._wandb_id = os.environ.get("WANDB_RUN_ID")
+
+    def sweep_dir(self, run_dir: str | None) -> str:
+        return str(Path(run_dir or self._fresh_path).expanduser().absolute())
 
     def hydra_job(self, composed: DictConfig) -> float | None:
         """Hydra calls this for each job, and hands the score to its sweeper."""
@@ -91,18 +92,20 @@ class _Command:
             config = to_config(composed)
             sweep_job = None
             if settings.mode == RunMode.MULTIRUN:
-                _check_direction(settings.sweeper, config)
-                sweep_job = _SweepJob(settings.job.num, settings.overrides.task)
+                check_direction(settings.sweeper, config)
+                sweep_job = SweepJob.of(settings)
+                self._enter_sweep_job(sweep_job)
             return self.run(config, sweep_job)
         except Exception as error:
             # Exits even within a sweep: the ranks may no longer be in step with each other.
             self.fail(error)
 
-    def run(self, config: Config, sweep_job: _SweepJob | None = None) -> float | None:
+    def run(self, config: Config, sweep_job: SweepJob | None = None) -> float | None:
         """Train one job, and return its validation score."""
         if self.world is None:
-            self.world = _import_torch_and_join()
+            self.world = _import_torch_and_join(gpu=sweep_job.number if sweep_job else 0)
         world = self.world
+        _require_one_request(config, world)
         from finetune_app.run.train import run_training
 
         # Every rank must get the same folder, and the same one again after a restart.
@@ -123,7 +126,7 @@ class _Command:
 
         folder = RunFolder(run_dir.expanduser())
         if sweep_job and world.is_main:
-            _note_sweep_job(self.scratch, sweep_job, folder)
+            sweep_job.leave_note(folder)
         gc.collect()  # FSDP's reference cycles would hold this model during a sweep's next job
         summary = world.on_main(lambda: read_summary(folder))
         validation = summary["validation"] or {}
@@ -136,37 +139,40 @@ class _Command:
             if self.world.size > 1:
                 time.sleep(_WAIT_SECONDS_AFTER_JOINING)
                 os._exit(1)  # an orderly exit would wait for collectives that never finish
-        elif os.environ.get("LOCAL_RANK", "0") == "0":
+        elif launchers.speaks_for_all():
             terminal.show_failure(explain(error))
         else:
             time.sleep(_WAIT_SECONDS_BEFORE_JOINING)
         sys.exit(1)
 
+    def _enter_sweep_job(self, job: SweepJob) -> None:
+        launchers.restore_gpus(self._gpus)
+        if self._wandb_id:  # or all jobs would log to one W&B run
+            os.environ["WANDB_RUN_ID"] = f"{self._wandb_id}-{job.number}"
+
 
 @contextmanager
 def _launching() -> Iterator[_Command]:
-    """Wraps all jobs of a command. At their end it shows any sweep and leaves the other ranks."""
+    """Wraps all jobs of a command. At their end it leaves the other ranks."""
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    with tempfile.TemporaryDirectory() as scratch:
-        command = _Command(Path(scratch))
-        try:
-            yield command
-        except UserError as error:
-            command.fail(error)
-        except KeyboardInterrupt:
-            sys.exit(128 + signal.SIGINT)
-        _show_sweep(command.scratch)
+    command = _Command()
+    try:
+        yield command
+    except UserError as error:
+        command.fail(error)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
     if command.world:
         command.world.leave()
 
 
-def _import_torch_and_join() -> "World":
+def _import_torch_and_join(gpu: int) -> "World":
     with loading_libraries():
         import_module("timm")
         import_module("finetune_app.run.train")
     from finetune_app.core.world import join_world
 
-    return join_world()
+    return join_world(gpu)
 
 
 def _exit_interrupted(launch_dir: Path, world: "World", is_sweep: bool) -> NoReturn:
@@ -180,56 +186,13 @@ def _exit_interrupted(launch_dir: Path, world: "World", is_sweep: bool) -> NoRet
     sys.exit(128 + (world.stop_signal or signal.SIGTERM))
 
 
-def _check_direction(sweeper: DictConfig, config: Config) -> None:
-    """Optuna minimises unless it is told otherwise, and would search for the worst accuracy."""
-    direction = OmegaConf.select(sweeper, "direction")
-    if direction is None:
-        return
-    from finetune_app.tasks.registry import task_type
-
-    lower_is_better = task_type(config.task.name).is_error(config.train.select)
-    wanted = "minimize" if lower_is_better else "maximize"
-    if getattr(direction, "name", direction) != wanted:  # an enum or a string
-        better = "lower" if lower_is_better else "higher"
-        raise UserError(
-            f"A job returns a score that is better when {better}, so "
-            f"set hydra.sweeper.direction={wanted}."
-        )
-
-
-def _note_sweep_job(scratch: Path, job: _SweepJob, folder: RunFolder) -> None:
-    """In a file, as a launcher may run the job in another process."""
-    note = {"folder": str(folder.path), "overrides": list(job.overrides)}
-    with suppress(FileNotFoundError):  # or on another machine, which has no such folder
-        (scratch / f"{job.number:09}.job").write_text(json.dumps(note))
-
-
-def _show_sweep(scratch: Path) -> None:
-    """A table with a row for each job that left a note."""
-    notes = [json.loads(path.read_text()) for path in sorted(scratch.glob("*.job"))]
-    if not notes:
-        return
-    from finetune_app.report.runs import RunView, score_columns, unfair_comparisons, verdict
-
-    runs = [RunView.read(RunFolder(Path(note["folder"]))) for note in notes]
-    common_overrides = set.intersection(*(set(note["overrides"]) for note in notes))
-    columns = score_columns(runs)
-    rows = []
-    for run, note in zip(runs, notes, strict=True):
-        swept = [override for override in note["overrides"] if override not in common_overrides]
-        row = [run.name, " ".join(swept)]
-        for split, metric in columns:
-            scores = run.summary.get(split) or {}
-            row.append(metric_text(metric, scores.get(metric)))
-        row.append(f"{run.summary['seconds']:.1f}")
-        rows.append(row)
-    titles = [f"{split.capitalize()} {metric_title(metric)}" for split, metric in columns]
-    terminal.show_table(["Run", "Settings", *titles, "Seconds"], rows)
-
-    conclusion = verdict(runs)
-    if conclusion:
-        terminal.say(conclusion)
-    for warning in unfair_comparisons(runs):
-        terminal.say(f"Warning: {warning}")
-    sweep_dir = shlex.quote(str(runs[0].folder.path.parent))
-    terminal.say(f"To compare them: finetune-app report {sweep_dir}")
+def _require_one_request(config: Config, world: "World") -> None:
+    """Tasks that were meant as separate runs, each with its own seed, would train one."""
+    requests = world.gather(flatten(asdict(config)))
+    for key, value in requests[0].items():
+        must_agree = key == "run.dir" or not may_change(key)
+        if must_agree and any(request.get(key) != value for request in requests):
+            raise UserError(
+                f"These {world.size} processes train one run, but they differ in {key}. For "
+                "separate runs, start each on its own, as with a job array."
+            )

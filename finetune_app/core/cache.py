@@ -376,8 +376,23 @@ def _publish(scratch: Path, path: Path) -> None:
             raise
 
 
+@contextmanager
+def naming_cache_errors(folder: str) -> Iterator[None]:
+    """Archives, data sets and large weights go into `cache.dir` too, each by its own library."""
+    root = Path(folder).expanduser().absolute()
+    try:
+        yield
+    except OSError as error:
+        path = Path(os.fsdecode(error.filename or "")).absolute()
+        is_cache = path.is_relative_to(root) or root.is_relative_to(path)
+        if not (error.filename and is_cache):
+            raise
+        raise UserError(_explain(error, root)) from error
+
+
 def _explain(error: OSError, root: Path) -> str:
-    if error.errno == errno.ENOENT:
+    was_deleted = error.errno == errno.ENOENT and root in Path(error.filename or root).parents
+    if was_deleted:
         return (
             f"The cache in {root} was deleted while it was being filled. Run the same command "
             "again, or set a cache.dir that nothing cleans up."

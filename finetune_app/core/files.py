@@ -29,7 +29,7 @@ _SIGNATURES = {
     "file of embeddings": rb"PK.{28}paths\.npy.*embeddings\.npy",
     "ONNX export": rb"\x08.\x12\x07pytorch.*format_version",
     "report": rb"<!doctype html>.{,100000}? - finetune-app</title>",
-    "contact sheet": rb'<!doctype html>.{,100}content="finetune-app suggest ',
+    "labelling page": rb'<!doctype html>.{,100}content="finetune-app suggest ',
     "comparison": rb'<!doctype html>.{,100}content="finetune-app compare"',
     "list of scored images": rb"path,truth,[^\n]*novelty,unfamiliar,is_right\r",
     "heat map": rb"\x89PNG.{,200}" + HEAT_MAP_MARK.encode(),

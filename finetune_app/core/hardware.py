@@ -62,7 +62,7 @@ def inference_device() -> torch.device:
     if not usable_gpus():
         return torch.device("cpu")
     require_kernels()
-    tune_gpu()
+    avoid_missing_compiler()
     return torch.device("cuda")
 
 
@@ -83,7 +83,7 @@ def tune(world: World, threads: int | None) -> None:
 
 def cores_per_rank(world: World) -> int:
     """A container sees all of the machine's cores, but joblib also reads its CPU quota."""
-    return max(1, int(joblib.cpu_count()) // world.local_size)
+    return max(1, int(joblib.cpu_count()) // (world.ranks_sharing_cores or world.local_size))
 
 
 def decoding_threads(workers: int | None, world: World) -> int:
@@ -92,10 +92,15 @@ def decoding_threads(workers: int | None, world: World) -> int:
 
 
 def tune_gpu() -> None:
+    """For a process of our own. In the user's, TF32 stays as they have set it."""
     # cudnn.benchmark stays off. On an H100 it took 24 s to tune a step of MobileNetV3, for no gain.
     # Mixed precision has no use for TF32, and whatever runs in fp32 needs all of its digits.
     torch.backends.cudnn.allow_tf32 = False
-    # torch 2.14 sends some shapes of bmm to Triton, which builds a C extension on first use.
+    avoid_missing_compiler()
+
+
+def avoid_missing_compiler() -> None:
+    """torch 2.14 sends some shapes of bmm to Triton, which builds a C extension on first use."""
     python_native = getattr(torch.backends, "python_native", None)
     if python_native and not _can_build_extensions():
         python_native.triton.enabled = False

@@ -1,5 +1,6 @@
 """The files of one run. docs/formats.md describes them."""
 
+import errno
 import fcntl
 import json
 import shutil
@@ -11,9 +12,13 @@ from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
+from finetune_app.core import terminal
 from finetune_app.core.errors import UserError
 
 Event = dict[str, Any]
+
+# What flock gives on Lustre without its option `flock`, and on NFS without a lock daemon.
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 class RunFolder:
@@ -72,6 +77,13 @@ class RunFolder:
                 raise UserError(
                     f"Another job is running in {self.path}. Wait for it, or set another run.dir."
                 ) from None
+            except OSError as error:
+                if error.errno not in _NO_LOCKS:
+                    raise
+                terminal.say(
+                    f"Warning: the file system of {self.path} has no locks, so nothing keeps a "
+                    "second job out of this folder."
+                )
             yield
 
     def refuse_foreign_files(self) -> None:

@@ -3,6 +3,7 @@
 import atexit
 import fcntl
 import ipaddress
+import json
 import os
 import signal
 import socket
@@ -14,14 +15,15 @@ import uuid
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from finetune_app.core.errors import UserError, first_line
+from finetune_app.core.errors import UserError, as_user_error, first_line
+from finetune_app.core.launchers import LaunchedTask, launched_task
 from finetune_app.core.terminal import printable, show_failure
 
 T = TypeVar("T")
@@ -51,6 +53,8 @@ class World:
     store: dist.Store = field(default_factory=dist.HashStore)
     # A prefix for the keys in `store` that must not outlive such a restart.
     attempt: str = ""
+    # Where a launcher has bound tasks to cores. Default: all of the node's ranks.
+    ranks_sharing_cores: int | None = None
     # The signal that this rank has received under `deferring_signals`, or 0.
     stop_signal: int = 0
     _first_failure: str | None = None
@@ -163,26 +167,81 @@ def main_rank_first(world: World, open_data: Callable[[bool], T]) -> T:
     return data
 
 
-def join_world() -> World:
-    """Call once per process: making the process group a second time hangs."""
+def join_world(gpu: int = 0) -> World:
+    """Call once per process: making the process group a second time hangs.
+
+    `gpu` is for a lone process, and wraps around, so that jobs side by side spread over the GPUs.
+    """
+    if task := launched_task():
+        return _join_tasks(task)
+    if "RANK" not in os.environ:
+        return World(device=_device_of_rank(gpu % max(1, usable_gpus()), 1))
+
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     device = _device_of_rank(local_rank, local_size)
-    if "RANK" not in os.environ:
-        return World(device=device)
-
     torchrun_store, rank, size = next(dist.rendezvous("env://"))
     run_id = os.environ.get("TORCHELASTIC_RUN_ID")
     store = dist.PrefixStore(f"finetune-app/{run_id}", torchrun_store)
+    return _connected(World(rank, size, local_rank, local_size, device, store=store))
+
+
+def _join_tasks(task: LaunchedTask) -> World:
+    """Tasks of srun or mpirun first tell each other their node, GPUs and cores.
+
+    Launchers number tasks in several orders, and may give each task its own GPUs and cores.
+    """
+    os.environ.update(task.meeting_point())
+    address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+    advice = "Set MASTER_ADDR and MASTER_PORT, or start the ranks with torchrun."
+    with as_user_error(f"The tasks cannot meet at {address}", dist.DistError, advice=advice):
+        tcp_store, _, _ = next(dist.rendezvous("env://", task.number, task.count))
+    store = dist.PrefixStore(f"finetune-app/{task.job}", tcp_store)
+
+    gpus = [str(torch.cuda.get_device_properties(index).uuid) for index in range(usable_gpus())]
+    cores = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
+    place = {"node": socket.gethostname(), "gpus": gpus, "cores": cores}
+    store.set(f"place/{task.number}", json.dumps(place))
+    places = [json.loads(store.get(f"place/{number}")) for number in range(task.count)]
+
+    def sharing(resource: str) -> list[int]:
+        """The tasks on this node that have the same."""
+        return [
+            number
+            for number, other in enumerate(places)
+            if other["node"] == place["node"] and other[resource] == place[resource]
+        ]
+
+    nodes = [other["node"] for other in places]
+    by_node = sorted(range(task.count), key=lambda number: nodes.index(nodes[number]))
+    neighbours = sharing("node")
+    os.environ["LOCAL_WORLD_SIZE"] = str(len(neighbours))  # for each rank's share of the memory
+    world = World(
+        rank=by_node.index(task.number),  # a node's ranks must be consecutive
+        size=task.count,
+        local_rank=neighbours.index(task.number),
+        local_size=len(neighbours),
+        device=_device_of_rank(sharing("gpus").index(task.number), len(sharing("gpus"))),
+        store=store,
+        ranks_sharing_cores=len(sharing("cores")),
+    )
+    return _connected(world)
+
+
+def _connected(world: World) -> World:
+    """With its process groups."""
+    store = world.store
+    rank = world.rank
+    size = world.size
     attempt = _agree_on_attempt(store, rank, size)
     attempt_store = dist.PrefixStore(attempt, store)
-    if size > local_size:
+    if size > world.local_size:
         choose_gloo_interface(attempt_store, rank, size)
-    start_process_group(device, attempt_store, rank, size)
+    start_process_group(world.device, attempt_store, rank, size)
     control = dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT)
     assert isinstance(control, dist.ProcessGroup)
 
-    world = World(rank, size, local_rank, local_size, device, control, store, attempt)
+    world = replace(world, control=control, attempt=attempt)
     if size > 1:
         _watch_for_failure(world)
     return world
@@ -232,8 +291,8 @@ def _device_of_rank(local_rank: int, local_size: int) -> torch.device:
         return torch.device("cpu")
     if local_size > gpus:
         raise UserError(
-            f"{local_size} processes cannot share {gpus} GPU(s). Use "
-            "--nproc-per-node gpu, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
+            f"{local_size} processes cannot share {gpus} GPU(s). Start one for each GPU, as "
+            "with --nproc-per-node gpu, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
         )
     torch.cuda.set_device(local_rank)
     require_kernels()

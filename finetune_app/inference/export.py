@@ -31,6 +31,9 @@ from finetune_app.models.novelty import Observed, pixel_statistics
 _TOLERANCE = 1e-3
 # Protocol buffers end at 2 GB. torch moves the weights out by itself from this size too.
 _MAX_ONE_FILE_BYTES = 1536 * 2**20
+# torch has no operators for an older one. It needs onnxruntime 1.14. Only a model that cannot be
+# written in it gets torch's default.
+_OLDEST_OPSET = 18
 # The rest of a task's record is in the graph, and must not be applied again.
 _TASK_KEYS_IN_METADATA = ("name", "thresholds", "columns")
 
@@ -136,7 +139,7 @@ def export_onnx(
         else:
             onnx_outputs = check.run(file)
             int8_report = ""
-        output_names = _finish(file, predictor)
+        output_names, versions = _finish(file, predictor)
         latency = check.latency(file)
 
         files = sorted(Path(folder).iterdir())  # the model, and then any file of weights
@@ -149,7 +152,7 @@ def export_onnx(
     written = " and ".join(str(output.with_name(path.name)) for path in files)
     return (
         f"Wrote {written}\n"
-        f"Size: {decimal(size)}.\n"
+        f"Size: {decimal(size)}. {versions}\n"
         f"{int8_report}"
         f"Latency: {latency}\n"
         f"Agreement with predict: {check.agreement(onnx_outputs)}\n\n"
@@ -223,22 +226,26 @@ def _trace(
 ) -> "torch.onnx.ONNXProgram":
     """An example of more than one image gives a model for any batch size."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            program = torch.onnx.export(
-                model,
-                (example,),
-                input_names=["images"],
-                output_names=output_names,
-                dynamic_shapes=({0: "batch"},) if len(example) > 1 else None,
-                dynamo=True,
-                verbose=False,
-            )
-    except torch.onnx.OnnxExporterError as error:
-        cause = first_line(error.__cause__ or error)
-        raise UserError(f"torch cannot export it: {cause}") from error
-    assert program is not None
-    return program
+    for opset in (_OLDEST_OPSET, None):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                program = torch.onnx.export(
+                    model,
+                    (example,),
+                    input_names=["images"],
+                    output_names=output_names,
+                    dynamic_shapes=({0: "batch"},) if len(example) > 1 else None,
+                    opset_version=opset,
+                    dynamo=True,
+                    verbose=False,
+                )
+        except torch.onnx.OnnxExporterError as error:
+            failure = error
+        else:
+            assert program is not None
+            return program
+    cause = first_line(failure.__cause__ or failure)
+    raise UserError(f"torch cannot export it: {cause}") from failure
 
 
 @torch.no_grad()
@@ -300,8 +307,8 @@ def _preprocessing_graph(preprocessing: Preprocessing) -> onnx.GraphProto:
     return graph
 
 
-def _finish(file: Path, predictor: Predictor) -> list[str]:
-    """Add the metadata, remove what must not ship, and return the names of the outputs."""
+def _finish(file: Path, predictor: Predictor) -> tuple[list[str], str]:
+    """Add the metadata and remove what must not ship. Returns the outputs' names, and versions."""
     preprocessing = predictor.preprocessing
     task_record = predictor.task.to_record()
     metadata = {
@@ -321,7 +328,13 @@ def _finish(file: Path, predictor: Predictor) -> list[str]:
             del node.metadata_props[:]  # stack traces, with this machine's paths
         model.producer_name = "pytorch"  # by which a later export knows that it may replace it
         onnx.helper.set_model_props(model, {key: json.dumps(metadata[key]) for key in metadata})
-    return [output.name for output in model.graph.output]
+        # torch states its newest, and an older runtime then refuses a file that it could run.
+        [opset] = {entry.version for entry in model.opset_import if not entry.domain}
+        model.ir_version = onnx.helper.find_min_ir_version_for(
+            [onnx.helper.make_opsetid("", opset)]
+        )
+    versions = f"It needs ONNX opset {opset}, in IR version {model.ir_version}."
+    return [output.name for output in model.graph.output], versions
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from finetune_app.core import terminal
 from finetune_app.core.errors import UserError, listing
 from finetune_app.core.files import as_text, replacing
 from finetune_app.data.images.formats import UnreadableImage, read_file
+from finetune_app.data.sources.archives import listed
 from finetune_app.data.sources.folders import list_images
 from finetune_app.inference.predictor import Answers, Predictor
 from finetune_app.inference.spots import PredictionPass
@@ -92,11 +93,11 @@ def write_table(rows: Iterable[dict[str, Any]], output: TextIO) -> None:
 
 
 def find_images(inputs: Sequence[Path]) -> tuple[Iterator[Path], int]:
-    """The image files at or under these paths, and their number. Masks are left out."""
+    """The image files in these files, folders and archives, without masks, and their number."""
     missing = [str(path) for path in inputs if not path.exists()]
     if missing:
         raise UserError(f"These do not exist:{listing(missing)}")
-    sources = [list_images(path) for path in inputs]
+    sources = [listed(path, list_images) for path in inputs]
     for source in sources:
         for warning in source.warnings:
             terminal.say(f"Warning: {warning}", stderr=True)

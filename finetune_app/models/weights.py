@@ -3,6 +3,7 @@
 The hub is never asked about what its cache knows. A repository's name may end in `@revision`.
 """
 
+import errno
 import json
 import pickle
 import zipfile
@@ -45,6 +46,11 @@ _DAMAGED_FILE_ERRORS = (
     AttributeError,
     SafetensorError,
 )
+_CANNOT_WRITE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR)
+
+
+class HubUnreachable(UserError):
+    """A file is not in the cache, and nobody can say whether it exists."""
 
 
 def read_weights(path: Path) -> Weights:
@@ -138,6 +144,11 @@ def _download(repository: str, name: str) -> Path | None:
     try:
         return Path(hf_hub_download(hub_id, name, revision=revision or None))
     except Exception as error:  # the client's errors share no narrower base class
+        if isinstance(error, OSError) and error.errno in _CANNOT_WRITE:
+            raise UserError(
+                f"Cannot save {repository} in the hub's cache: {error}. Set HF_HOME to a folder "
+                "that you can write to, and cache.dir too if your home folder is read-only."
+            ) from error
         if type(error) is OSError and error.errno:
             raise  # such as a full disk
         cause: BaseException = error
@@ -153,7 +164,7 @@ def _download(repository: str, name: str) -> Path | None:
             ) from error
         if status == 404:
             return None
-        raise UserError(
+        raise HubUnreachable(
             f"The hub cannot be reached for {name} of {repository}, which is not in the cache: "
             f"{first_line(cause)}\nTry again later, or name local files with "
             "model.name= or model.weights=."

@@ -22,7 +22,7 @@ from finetune_app.models.stages import parameter_sizes
 from finetune_app.run.plan import Launch, Plan, build_schedule, laid_out
 from finetune_app.tracking.console import ConsoleSink, FoldConsoleSink
 from finetune_app.tracking.recorder import Recorder, Sink
-from finetune_app.tracking.wandb_sink import WandbSink
+from finetune_app.tracking.wandb_sink import WandbSink, run_id_or
 from finetune_app.training.checkpoint import Checkpointer, RunState
 from finetune_app.training.evaluator import Evaluator
 from finetune_app.training.events import TrainingEvents
@@ -174,7 +174,7 @@ class Trackers:
         config = self._config
         sinks: list[Sink] = []
         if config.tracker.name == "wandb":
-            run_id = read_record(self._folder.identity)["id"]
+            run_id = run_id_or(read_record(self._folder.identity)["id"])
             settings = hidden(asdict(config))
             has_folds = bool(config.data.folds)
             self._wandb = WandbSink(config.tracker, self._folder, run_id, settings, has_folds)

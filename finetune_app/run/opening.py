@@ -27,7 +27,7 @@ from finetune_app.data.samples import Source
 from finetune_app.models.backbone import Backbone, has_start, save_start
 from finetune_app.run.ending import write_run_report
 from finetune_app.run.plan import Plan, StoredPlan, open_data
-from finetune_app.tracking.wandb_sink import new_run_id
+from finetune_app.tracking.wandb_sink import run_id_or
 from finetune_app.training.checkpoint import MANIFEST, CheckpointStore, set_aside
 from finetune_app.training.phases import phase_configs
 
@@ -187,7 +187,7 @@ def _would_replace_model(folder: RunFolder, request: Config) -> bool:
 
 def _claim(folder: RunFolder, plan: Plan, file_phases: Sequence[PhaseConfig]) -> None:
     """Mark the folder as a run's, clear what a failed start has left, and record the inputs."""
-    identity = read_record(folder.identity) if folder.identity.exists() else {"id": new_run_id()}
+    identity = read_record(folder.identity) if folder.identity.exists() else {"id": run_id_or()}
     write_record(folder.identity, identity | {"schedule_file": list(map(asdict, file_phases))})
     folder.decisions.unlink(missing_ok=True)
     shutil.rmtree(folder.folds, ignore_errors=True)

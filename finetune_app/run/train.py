@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from finetune_app.core import hardware, terminal
+from finetune_app.core.cache import naming_cache_errors
 from finetune_app.core.config import Config
 from finetune_app.core.config.stored import write_found_config
 from finetune_app.core.deadline import Deadline
@@ -48,7 +49,8 @@ def run_training(request: Config, world: World, started: float | None = None) ->
     folder = RunFolder(Path(str(request.run.dir)).expanduser())
     while True:
         try:
-            _launch(request, folder, world, started or time.time())
+            with naming_cache_errors(request.cache.dir):
+                _launch(request, folder, world, started or time.time())
             return
         except Exception as error:
             if not hardware.is_out_of_memory(error):

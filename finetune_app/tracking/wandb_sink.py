@@ -9,8 +9,10 @@ import io
 import os
 import queue
 import shlex
+import sys
 import threading
 import uuid
+import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -56,13 +58,26 @@ _LAUNCH_EVENTS = ("start", "resume")
 _MAX_TABLE_ROWS = 10_000
 # A model's upload may take `tracker.timeout` and the time that this speed needs.
 _MIN_UPLOAD_BYTES_PER_SECOND = 250_000
+# W&B refuses a run, or a table, for one name that is too long.
+_MAX_NAME_LENGTH = 128
+_MAX_TAG_LENGTH = 64  # of an id too
+_TABLE_NAME_ADDITIONS = 18  # characters that W&B adds to a table's key and its run's id
+_LENT = "FINETUNE_APP_WANDB_RUN_IS_OPEN"
 
 
-def new_run_id() -> str:
-    """A sweep's agent has already chosen the id of its trial."""
-    if _under_sweep_agent() and os.environ.get("WANDB_RUN_ID"):
-        return os.environ["WANDB_RUN_ID"]
-    return uuid.uuid4().hex[:12]
+def run_id_or(stored: str | None = None) -> str:
+    """WANDB_RUN_ID comes first. A sweep's agent sets it to the id of its trial."""
+    return os.environ.get("WANDB_RUN_ID") or stored or uuid.uuid4().hex[:12]
+
+
+def lend_open_run() -> dict[str, str]:
+    """The environment in which a child process logs to the trial that this one has opened.
+
+    A sweep's function opens its run to read the settings, and no run can be opened twice.
+    """
+    run = getattr(sys.modules.get("wandb"), "run", None)
+    is_trial = run is not None and run.id == os.environ.get("WANDB_RUN_ID") and not run.disabled
+    return {_LENT: "1"} if is_trial else {}
 
 
 def _under_sweep_agent() -> bool:
@@ -82,7 +97,7 @@ class WandbSink:
     ) -> None:
         name = os.environ.get("WANDB_NAME") or folder.path.absolute().name
         # Under a sweep's agent, W&B gives every run the trial's id.
-        self._logs_folds = has_folds and not _under_sweep_agent()
+        self._logs_folds = has_folds and not (_under_sweep_agent() or _LENT in os.environ)
         if self._logs_folds and not config.group:
             config = replace(config, group=f"{name}-{run_id[:6]}")
         self._run = _QueuedRun(config, folder, run_id, name, settings)
@@ -134,7 +149,7 @@ class _QueuedRun:
     ) -> None:
         self._config = config
         self._folder = folder
-        self._id = run_id
+        self._id = _shortened(run_id, _MAX_TAG_LENGTH)
         self._name = name
         self._settings = settings
         self._earlier_events = folder.read_events()
@@ -173,6 +188,7 @@ class _QueuedRun:
         A run that stays offline adds its folder to the list, and later runs then stay offline too.
         """
         wandb_folder = None
+        is_lent = _LENT in os.environ
         try:
             run = self._open(offline=self._config.offline or bool(offline_folders))
             wandb_folder = shlex.quote(str(Path(run.dir).parent))
@@ -180,8 +196,11 @@ class _QueuedRun:
                 final_step = self._log_events(run)
                 self._log_results(run, final_step)
             finally:
-                run.finish(exit_code=0 if self._summary.get("status") == "finished" else 1)
-            if run.offline:
+                if is_lent:
+                    run.summary.get("status")  # waits until W&B has taken all that came before
+                else:
+                    run.finish(exit_code=0 if self._summary.get("status") == "finished" else 1)
+            if run.offline and not is_lent:
                 offline_folders.append(wandb_folder)
         except Exception as error:  # nothing that goes wrong in tracking may end a run
             message = f"Warning: W&B stopped ({first_line(error)}). events.jsonl is whole."
@@ -198,8 +217,14 @@ class _QueuedRun:
     def _open(self, offline: bool) -> Any:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         os.environ.setdefault("WANDB_SILENT", "true")
+        if tags := os.environ.get("WANDB_TAGS"):
+            os.environ["WANDB_TAGS"] = ",".join(_as_tags(tags.split(",")))
         import wandb
 
+        if _LENT in os.environ:
+            run = wandb.attach(run_id=self._id)  # type: ignore[attr-defined]
+            run.config.setdefaults(self._settings)
+            return run
         mode = "offline" if offline else os.environ.get("WANDB_MODE", "online")
         if mode != "online":
             return self._init(mode)
@@ -221,12 +246,12 @@ class _QueuedRun:
             id=self._id,
             resume="allow" if mode == "online" else None,
             mode=mode,
-            dir=self._folder.path,
-            name=self._name,
-            project=config.project,
+            dir=os.environ.get("WANDB_DIR") or self._folder.path,
+            name=_shortened(self._name),
+            project=_shortened(config.project),
             entity=config.entity,
-            group=config.group,
-            tags=config.tags or None,  # None leaves them to WANDB_TAGS
+            group=config.group and _shortened(config.group),
+            tags=_as_tags(config.tags) or None,  # None leaves them to WANDB_TAGS
             config=self._settings,
             settings=wandb.Settings(
                 console="off",
@@ -251,18 +276,14 @@ class _QueuedRun:
         # W&B cannot delete rows, so it keeps the old ones for the steps that a resume does again.
         sent = {_identity(event): event for event in self._earlier_events[:first_unsent]}
 
-        is_resumed = False
         number = 0
         while event := self._events.get():
             number = event["number"]
-            if event["event"] in _LAUNCH_EVENTS:
-                is_resumed = event["event"] == "resume"
             if number < first_unsent:
                 continue
-            # Without a checkpoint, the run may have started over with another config. The loss
-            # then tells whether an event repeats the one that was sent.
+            # A step that is done again may go otherwise, as with a longer schedule or other ranks.
             earlier = sent.get(_identity(event))
-            if earlier and (is_resumed or earlier.get("loss") == event.get("loss")):
+            if earlier and earlier.get("loss") == event.get("loss"):
                 continue
             if row := event_row(event):
                 wandb_step = max(next_wandb_step, number)
@@ -278,6 +299,8 @@ class _QueuedRun:
             row = results_row(summary, decisions)
             if summary["status"] == "finished" and self._config.upload_images:
                 row["best/mistakes"] = _mistake_images(self._folder)
+            limit = _MAX_NAME_LENGTH - len(self._id) - _TABLE_NAME_ADDITIONS
+            row = {_shortened(key, limit): value for key, value in row.items()}
             run.log(row, step=wandb_step, commit=True)
         if seconds := self._model_upload_seconds():
             self._upload_model(run, self._config.timeout + seconds)
@@ -298,6 +321,19 @@ class _QueuedRun:
             artifact.wait(timeout)
         except Exception as error:
             terminal.say(f"Warning: the model did not reach W&B ({first_line(error)}).")
+
+
+def _shortened(name: str, limit: int = _MAX_NAME_LENGTH) -> str:
+    """With a checksum in the place of its middle, so that different names stay apart."""
+    if len(name) <= limit:
+        return name
+    checksum = f"-{zlib.crc32(ascii(name).encode()):08x}-"
+    kept = (limit - len(checksum)) // 2
+    return name[:kept] + checksum + name[-kept:]
+
+
+def _as_tags(tags: Sequence[str]) -> list[str]:
+    return [_shortened(tag, _MAX_TAG_LENGTH) for tag in tags if tag]
 
 
 def _identity(event: Event) -> tuple[Any, ...]:

@@ -78,6 +78,8 @@ class DataConfig:
     # Columns whose headers are not usual ones. label_column takes a name or a list of names.
     file_column: str | None = None
     label_column: Any = None
+    # A regular expression on each file's name, whose first group is the label: ^(cat|dog)\.
+    label_pattern: str | None = None
     # Under multi_output, what a column holds: class, number, or its grades in order. Default: text
     # is a class, a few whole numbers are grades, and other numbers are a measurement.
     column_kinds: dict[str, Any] = setting({}, _COLUMN_KINDS)
@@ -160,10 +162,9 @@ class DataConfig:
     def check(self) -> None:
         if self.group_column and self.group_pattern:
             raise UserError("Set data.group_column or data.group_pattern, not both.")
-        try:
-            re.compile(self.group_pattern or "")
-        except (re.error, RecursionError, OverflowError) as error:
-            raise UserError(f"data.group_pattern is not a regular expression: {error}.") from None
+        _compiled("data.group_pattern", self.group_pattern or "")
+        if self.label_pattern and not _compiled("data.label_pattern", self.label_pattern).groups:
+            raise UserError("data.label_pattern needs brackets around the label, as in ^(cat|dog)")
 
 
 @section
@@ -190,6 +191,13 @@ class AugmentConfig:
     def check(self) -> None:
         if self.transform and not isinstance(self.transform.get("_target_"), str):
             raise UserError("Name the transform's class with +augment.transform._target_=.")
+
+
+def _compiled(key: str, pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise UserError(f"{key} is not a regular expression: {error}.") from None
 
 
 def _as_paths(value: Any) -> list[str]:

@@ -77,7 +77,7 @@ def is_picture(cell: Any) -> bool:
     """Whether a table's cell holds an image. A single row or column of numbers holds labels."""
     if isinstance(cell, np.ndarray | torch.Tensor):
         return sum(side > 1 for side in cell.shape) > 1
-    return isinstance(cell, Image.Image) or _file_content(cell) is not None
+    return isinstance(cell, Image.Image) or hasattr(cell, "read") or bool(_file_content(cell))
 
 
 def unstacked(array: np.ndarray | torch.Tensor, band_count: int = 0) -> list[Any]:
@@ -120,11 +120,15 @@ def are_deep(pictures: Iterable[Any]) -> bool:
 
 
 def _file_content(cell: Any) -> bytes | None:
-    """Parquet keeps an image as its file's bytes, alone or beside its path. Labels are text."""
-    content = cell.get("bytes") if isinstance(cell, dict) else cell
-    if isinstance(content, bytes) and _CONTROL_BYTE.search(content):
-        return content
-    return None
+    """An encoded image: its bytes, an open file, or Parquet's pair of bytes and path."""
+    content: Any = cell.get("bytes") if isinstance(cell, dict) else cell
+    if hasattr(content, "read"):
+        if getattr(content, "seekable", bool)():
+            content.seek(0)  # it may have just been written, or read before
+        content = content.read()
+    if isinstance(content, bytes | bytearray | memoryview) and _CONTROL_BYTE.search(content):
+        return bytes(content)
+    return None  # labels are text
 
 
 def _pillow_would_lose_data(image: Image.Image) -> bool:
@@ -164,7 +168,8 @@ def _as_array(picture: Any) -> np.ndarray:
         picture = tensor.numpy()
     if not isinstance(picture, np.ndarray | Image.Image):
         raise UserError(
-            f"An image is a path, a PIL image, an array or a tensor, not {str(picture)[:60]}."
+            "An image is a path, an image file's bytes, a file opened with 'rb', a PIL image, an "
+            f"array or a tensor, not {str(picture)[:60]}."
         )
     values = np.asarray(picture)
     if values.dtype.kind not in "buif" or not values.size:

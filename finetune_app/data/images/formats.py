@@ -6,8 +6,10 @@ import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
+from zipfile import BadZipFile, ZipFile
 
 from PIL import Image, UnidentifiedImageError
 from PIL.TiffImagePlugin import TiffImageFile
@@ -59,8 +61,26 @@ class UnavailableImage(UnreadableImage):
 def read_file(path: Path) -> bytes:
     try:
         return path.read_bytes()
+    except NotADirectoryError:
+        return _read_from_archive(path)
     except OSError as error:
         raise UnavailableImage(error.strerror) from error
+
+
+def _read_from_archive(path: Path) -> bytes:
+    """For a path such as `photos.zip/cats/1.jpg`."""
+    archive = next(parent for parent in path.parents if parent.is_file())
+    try:
+        opened_archive = _open_archive(archive.resolve(), archive.stat().st_mtime_ns)
+        return opened_archive.read(path.relative_to(archive).as_posix())
+    except (OSError, BadZipFile, KeyError, RuntimeError, EOFError, zlib.error) as error:
+        raise UnavailableImage(f"{archive}: {first_line(error)}") from error
+
+
+@lru_cache(maxsize=8)
+def _open_archive(archive: Path, _modified: int) -> ZipFile:
+    """Opening reads the whole index. Threads can share the result."""
+    return ZipFile(archive)
 
 
 @contextmanager

@@ -89,6 +89,11 @@ class Roles:
         dividing = [column for column in by_cells if len(in_full(column).cells) > 1]
         return self._take("split", by_name or dividing or by_cells)
 
+    @property
+    def has_more_columns(self) -> bool:
+        """Whether any column could hold labels, once the other roles are given out."""
+        return bool(self._labels) or not all(is_bookkeeping(c.name) for c in self._free.columns)
+
     def labels(self, kind: type[Labels]) -> Table:
         """The table with just the label columns. Ask for the other roles first."""
         table = self._table
@@ -340,7 +345,7 @@ class Locator:
         """The paths from the root that the cell could mean. `folder` is tried first."""
         path = _as_path(cell)
         for candidate in (posixpath.join(folder, path), path):
-            if self._lists_all and not os.path.isabs(candidate) and candidate in self._images:
+            if self._lists_all and not os.path.isabs(candidate) and candidate in self.images:
                 return [candidate]
         root = self.root.absolute()
         file = os.path.join(root, path)
@@ -363,7 +368,7 @@ class Locator:
     def excludes(self, cell: str) -> bool:
         """Whether `data.exclude` takes a row's image, which the row may name by an id alone."""
         globs = self._walker.excluded
-        is_unlisted = bool(globs.patterns) and cell not in self._images
+        is_unlisted = bool(globs.patterns) and cell not in self.images
         if globs.fit(_as_path(cell)):
             return True
         return is_unlisted and any(map(globs.fit, self._without_exclusions.exactly(cell)))
@@ -372,15 +377,15 @@ class Locator:
         """The other images, unless all rows gave absolute paths: the root may then be huge."""
         if not self._has_walked:
             return []
-        return [image for image in self._images if image not in listed]
+        return [image for image in self.images if image not in listed]
 
     @cached_property
     def masks(self) -> set[str]:
-        masks, _ = find_masks(self.root, list(self._images))
+        masks, _ = find_masks(self.root, list(self.images))
         return masks
 
     @cached_property
-    def _images(self) -> dict[str, None]:
+    def images(self) -> dict[str, None]:
         """In order. Walked at the first use, so that a fault in the table shows at once."""
         names = list(self._walker.names(self.root))
         self._has_walked = True
@@ -411,7 +416,7 @@ class Locator:
         """The images by their last `length` parts, or with 0 by all."""
         index = self._indexes.setdefault((splitter, extension, length), {})
         if not index:
-            for image in self._images:
+            for image in self.images:
                 parts = splitter(image if extension else _ENDING.sub("", image))
                 index.setdefault(parts[-length:], []).append(image)
         return index

@@ -13,7 +13,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -46,7 +46,7 @@ _DELIMITERS = "\t;,| "  # an earlier one wins a tie
 _HEAD_ROWS = 50
 _HEAD_CHARACTERS = 1_000_000
 _NAME_AT_LINE_START = re.compile(
-    rf"^ *([^\"\s][^\"\r\n]{{0,4096}}?{EXTENSION})(?= |\r?$)", re.I | re.M
+    rf"^ *(?!#[ #])([^\"\s][^\"\r\n]{{0,4096}}?{EXTENSION})(?= |\r?$)", re.I | re.M
 )
 
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
@@ -57,13 +57,17 @@ _ANSWER_TYPES = ("choices", "number", "rating")
 
 _parse_json = partial(json.loads, parse_int=str, parse_float=str, parse_constant=str)
 
+FindImages = Callable[[str], list[str]]  # those that a cell could mean
+
 
 class _Line(NamedTuple):
     number: int
     cells: list[str]
 
 
-def read_label_file(path: Path, config: DataConfig, on_disk: Sequence[CellTest]) -> "pd.DataFrame":
+def read_label_file(
+    path: Path, config: DataConfig, on_disk: Sequence[FindImages]
+) -> "pd.DataFrame":
     """`on_disk` tell, from strict to loose, whether a cell is the id of an image."""
     check_limit(path.stat().st_size, MAX_BYTES, f"bytes in {path}")
     if path.suffix.lower() in _WORKBOOK_SUFFIXES:
@@ -128,18 +132,27 @@ def _as_frame(header: list[str], lines: Sequence[_Line]) -> "pd.DataFrame":
 # Delimited text. `pandas.read_csv` finds neither the header below a title nor a row's line number.
 
 
-def _read_delimited(text: str, config: DataConfig, on_disk: Sequence[CellTest]) -> "pd.DataFrame":
-    heads = {delimiter: _head(text, delimiter) for delimiter in _DELIMITERS}
+def _read_delimited(text: str, config: DataConfig, on_disk: Sequence[FindImages]) -> "pd.DataFrame":
+    find = on_disk[0]
+    heads = {delimiter: _head(text, delimiter, find) for delimiter in _DELIMITERS}
     is_image = _strictest_test_that_fits(heads, on_disk)
     delimiter = max(heads, key=lambda mark: _delimiter_score(mark, heads[mark], is_image))
+    if delimiter == " " and all(_is_whole_path(row[0], find) for row in heads["\t"]):
+        delimiter = "\t"  # a bare list of paths, with spaces in them
 
     start = 0
     has_header = False
     if config.header:
         start, has_header = _find_start(heads[delimiter], is_image, config)
-    lines = list(islice(_lines(text, delimiter), start, None))
+    lines = list(islice(_lines(text, delimiter, find), start, None))
     if has_header:
         header = lines[0].cells
+    elif (
+        config.header
+        and lines
+        and (header := _header_in_comment(text, delimiter, lines[0], config))
+    ):
+        has_header = True
     else:
         width = max((len(line.cells) for line in lines), default=0)
         header = [str(number) for number in range(1, width + 1)]
@@ -158,8 +171,13 @@ def _read_delimited(text: str, config: DataConfig, on_disk: Sequence[CellTest]) 
     return frame
 
 
+def _is_whole_path(line: str, find: FindImages) -> bool:
+    """`3 photos/a.jpg` ends in an image's path too, but has a label before it."""
+    return any(image.count(" ") >= line.count(" ") for image in find(line))
+
+
 def _strictest_test_that_fits(
-    heads: dict[str, list[list[str]]], on_disk: Sequence[CellTest]
+    heads: dict[str, list[list[str]]], on_disk: Sequence[FindImages]
 ) -> CellTest:
     """How this file names images: with an extension, or by an id that fits one on disk."""
     cells: set[str] = set()
@@ -229,20 +247,53 @@ def _lacks_first_name(header: list[str], lines: list[_Line], is_image: CellTest)
     return all(is_image(lines[0].cells[index + 1]) for index in usual(header, "file"))
 
 
-def _head(text: str, delimiter: str) -> list[list[str]]:
+def _header_in_comment(text: str, delimiter: str, first: _Line, config: DataConfig) -> list[str]:
+    """NumPy and others write the header behind a `#`. Empty if no comment above the rows is one."""
+    for line in reversed(text[:_HEAD_CHARACTERS].splitlines()[: first.number - 1]):
+        comment = line.strip().removeprefix("#").lstrip(" ")
+        row = next(_lines(comment, delimiter, lambda _: []), _Line(0, [])).cells
+        has_data = any(is_image_name(cell) or bare_number(cell) is not None for cell in row)
+        names_files = named(row, config.file_column) if config.file_column else usual(row, "file")
+        if delimiter == " ":  # any sentence has that many words now and then
+            fits = bool(names_files) and len(row) == len(first.cells)
+        else:
+            fits = len(row) == len(first.cells) or bool(names_files and len(row) > len(first.cells))
+        if fits and len(row) > 1 and not has_data:
+            return row
+    return []
+
+
+def _is_comment(line: str, delimiter: str, find: FindImages) -> bool:
+    """A file may be called #1.jpg, and a label in the first column #sunset."""
+    if not line.lstrip(" ").startswith("#"):
+        return False
+    first, *others = (cell.strip(' "\r\n') for cell in line.split(delimiter))
+    is_tag = not re.match(r"#(\s|#|$)", line.lstrip(" "))
+    names_image = any(is_image_name(cell) or find(cell) for cell in others if cell)
+    is_file = any("#" in image for image in find(first))
+    return not (is_file or (is_tag and names_image))
+
+
+def _head(text: str, delimiter: str, find: FindImages) -> list[list[str]]:
     try:
-        lines = islice(_lines(text[:_HEAD_CHARACTERS], delimiter), _HEAD_ROWS)
+        lines = islice(_lines(text[:_HEAD_CHARACTERS], delimiter, find), _HEAD_ROWS)
         return [line.cells for line in lines]
     except TableError:
         return []
 
 
-def _lines(text: str, delimiter: str) -> Iterator[_Line]:
-    """The rows that hold anything, without empty cells at the end."""
+def _lines(text: str, delimiter: str, find: FindImages) -> Iterator[_Line]:
+    """The rows that hold anything, without comments and without empty cells at the end."""
     if delimiter == " ":  # a file's name may hold spaces, and ends at its extension
         text = _NAME_AT_LINE_START.sub(_quote_name, text.replace("\t", " "))
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    number = 1
+    number = 1  # of the line on which the next row starts
+
+    def without_comments() -> Iterator[str]:
+        for line_number, line in enumerate(io.StringIO(text, newline=""), 1):
+            is_comment = line_number == number and _is_comment(line, delimiter, find)
+            yield "\n" if is_comment else line
+
+    reader = csv.reader(without_comments(), delimiter=delimiter, skipinitialspace=True)
     try:
         for row in reader:
             cells = [_unwrap_answer(cell.replace("\0", "").strip()) for cell in row]

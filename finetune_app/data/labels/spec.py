@@ -10,6 +10,7 @@ from finetune_app.core.config import DataConfig
 READING_KEYS = (
     "file_column",
     "label_column",
+    "label_pattern",
     "split_column",
     "column_kinds",
     "label_separator",

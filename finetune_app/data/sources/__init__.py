@@ -57,6 +57,6 @@ def _check_file_keys(data: DataConfig) -> None:
     for key in ("labels", "validation_labels", "test_labels"):
         if getattr(data, key) and data.source != "csv":
             raise UserError(f"data.{key} is read only with data=csv.")
-    for key in ("exclude", "more_labels", "corrections"):
+    for key in ("exclude", "more_labels", "corrections", "label_pattern"):
         if getattr(data, key) and data.source not in ("folder", "csv"):
             raise UserError(f"data.{key} is for files, as with data=folder or data=csv.")

@@ -2,14 +2,10 @@
 
 import hashlib
 import os
-import shutil
-import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
-from zipfile import BadZipFile, ZipFile
 
 import numpy as np
 
@@ -18,14 +14,16 @@ from finetune_app.core.config import Config, DataConfig
 from finetune_app.core.errors import UserError, first_line, listing
 from finetune_app.core.world import World, main_rank_first
 from finetune_app.data.labels.columns import FROM_FOLDERS
+from finetune_app.data.labels.from_names import NUMBERED_NAME
 from finetune_app.data.labels.kind import Labels, for_scoring, stacked, with_groups
 from finetune_app.data.labels.one_class import OneClass
 from finetune_app.data.labels.spec import READING_KEYS, Conventions, LabelSpec
 from finetune_app.data.labels.table import NoSuchColumn
 from finetune_app.data.samples import MAX_IMAGES, Coded, PackedNames, Source, check_limit
-from finetune_app.data.sources.folders import list_class_folders, list_images, split_of
+from finetune_app.data.sources.archives import is_archive, listed, unpacked
+from finetune_app.data.sources.folders import LabelsInNames, list_class_folders, list_images
 from finetune_app.data.sources.label_file import NoPhotos, list_label_files
-from finetune_app.data.sources.walk import Globs, existing_folder, file_state, subfolders
+from finetune_app.data.sources.walk import Globs, existing_folder, file_state
 from finetune_app.data.text import spelling
 
 GROUP_KEYS = ("group_column", "group_pattern")
@@ -39,9 +37,9 @@ def find(
 ) -> Source:
     data = config.data
     root = Path(str(data.root)).expanduser()
-    if not data.labels and world.on_main(lambda: _is_archive(root)):
+    if not data.labels and world.on_main(lambda: is_archive(root)):
         cache = Path(config.cache.dir).expanduser()
-        folder = main_rank_first(world, lambda _: _unpacked(root, cache))
+        folder = main_rank_first(world, lambda _: unpacked(root, cache))
         data = replace(data, root=str(folder))
 
     def list_all() -> Source:
@@ -83,9 +81,16 @@ def _list_files(
     known: Sequence[str] = (),
     conventions: Conventions | None = None,
 ) -> Source:
-    if config.labels:
+    if config.labels or config.label_pattern:
         return list_label_files(config, kind, known, conventions)
-    return list_class_folders(existing_folder(str(config.root), "data.root"), config)
+    try:
+        return list_class_folders(existing_folder(str(config.root), "data.root"), config)
+    except LabelsInNames as finding:
+        if not (finding.is_plain or known):
+            raise
+        source = list_label_files(replace(config, label_pattern=NUMBERED_NAME), kind, known)
+        source.warnings.insert(0, str(finding))
+        return source
 
 
 def _stamped(source: Source, config: DataConfig) -> Source:
@@ -147,14 +152,18 @@ class TrainedLabels:
 
 
 def find_labelled(path: Path, trained: TrainedLabels, overrides: Mapping[str, Any]) -> Source:
-    """Class folders or a label file, read as in training. `overrides` are keys of `data`."""
+    """A folder, an archive or a label file, read as in training. `overrides` are of `data`."""
+    return listed(path, lambda path: _find_labelled(path, trained, overrides))
+
+
+def _find_labelled(path: Path, trained: TrainedLabels, overrides: Mapping[str, Any]) -> Source:
     settings = {**trained.spec.keys, **_scoring_settings(path, overrides)}
     grouping = {} if overrides.keys() & GROUP_KEYS else trained.grouping
     if not path.is_dir():
         settings.setdefault("group_column", grouping.get("group_column"))
     # This file may lack a column that training named, which is then found as in any label file.
     # Not so a column of measurements, as any other column of numbers could be taken for it.
-    droppable = {"file_column", "split_column", "group_column"}
+    droppable = {"file_column", "split_column", "group_column", "label_pattern"}
     if not trained.kind.numbers_among(trained.classes).all():
         droppable.add("label_column")
     droppable -= overrides.keys()
@@ -198,7 +207,7 @@ def list_labelled(
     conventions: Conventions | None = None,
 ) -> Source:
     """The images that this config names, with a model's classes in its order."""
-    if not config.labels and kind is not OneClass:
+    if not (config.labels or config.label_pattern) and kind is not OneClass:
         raise UserError("Class folders give one class an image. This model needs a label file.")
     return for_scoring(_list_files(config, kind, classes, conventions), config, classes)
 
@@ -228,8 +237,8 @@ def _scoring_settings(path: Path, overrides: Mapping[str, Any]) -> dict[str, Any
 
 def _with_more_labels(source: Source, path: Path, config: DataConfig) -> Source:
     """The file's relative paths start at its own folder. Its rows without a label add nothing."""
-    listed = _list_addition(source, path, config, "data.more_labels")
-    added = listed.take(listed.labels.labelled)
+    rows = _list_addition(source, path, config, "data.more_labels")
+    added = rows.take(rows.labels.labelled)
     warnings = added.warnings + _check_new_classes(source.labels, added.labels, path)
     labels = stacked([source.labels, added.labels])
 
@@ -258,7 +267,7 @@ def _with_more_labels(source: Source, path: Path, config: DataConfig) -> Source:
         )
 
     groups = _group_names(source) + _group_names(added)
-    note = f"{path} labels {len(added):,} of its {len(listed):,} image(s)."
+    note = f"{path} labels {len(added):,} of its {len(rows):,} image(s)."
     excluded = Globs(config.exclude)
     if count := sum(excluded.fit(names[row]) for row in kept[len(source) :]):
         note += f" {count:,} of those fit data.exclude, and are used as they have a label."
@@ -277,14 +286,14 @@ def _with_more_labels(source: Source, path: Path, config: DataConfig) -> Source:
 def _corrected(source: Source, path: Path, config: DataConfig) -> Source:
     """An image keeps its split, its group, and any label whose cell the file leaves empty."""
     config = replace(config, group_column=None, split_column=None)
-    listed = _list_addition(source, path, config, "data.corrections")
-    listed = listed.take(listed.labels.labelled)
-    warnings = listed.warnings + _check_new_classes(source.labels, listed.labels, path)
-    labels = stacked([source.labels, listed.labels])
+    rows = _list_addition(source, path, config, "data.corrections")
+    rows = rows.take(rows.labels.labelled)
+    warnings = rows.warnings + _check_new_classes(source.labels, rows.labels, path)
+    labels = stacked([source.labels, rows.labels])
 
     row_of = {os.path.realpath(source.path(row)): row for row in range(len(source))}
-    files = [os.path.realpath(listed.path(index)) for index in range(len(listed))]
-    if strangers := [file for file in files if file not in row_of] + listed.missing:
+    files = [os.path.realpath(rows.path(index)) for index in range(len(rows))]
+    if strangers := [file for file in files if file not in row_of] + rows.missing:
         problem = f"{path} corrects images that are not in this run's data:{listing(strangers)}"
         if not row_of.keys() & files:
             raise UserError(problem)
@@ -314,15 +323,16 @@ def _list_addition(source: Source, path: Path, config: DataConfig, key: str) -> 
         test_labels=None,
         root=None,
         header=True,
+        label_pattern=None,
         split_column=None if config.split_column == FROM_FOLDERS else config.split_column,
     )
     kind = type(source.labels)
-    listed = list_label_files(config, kind, source.classes, source.conventions, is_addition=True)
-    if not (listed.labels.labelled.any() or listed.missing):
+    rows = list_label_files(config, kind, source.classes, source.conventions, is_addition=True)
+    if not (rows.labels.labelled.any() or rows.missing):
         raise UserError(
             f"{path} has no labels yet. Fill some in and save it: guesses do not count."
         )
-    return listed
+    return rows
 
 
 def _group_names(source: Source) -> list[str]:
@@ -339,43 +349,3 @@ def _check_new_classes(old: Labels, new: Labels, path: Path) -> list[str]:
     if new_headers := set(old.headers(new_classes)) - set(headers):
         raise UserError(f"{path} has the column {min(new_headers)}, not {', '.join(headers)}.")
     return [f"{path} adds new labels:{listing(new_classes)}"] if new_classes else []
-
-
-# A zip archive of class folders, unpacked once into the cache
-
-
-def _is_archive(path: Path) -> bool:
-    return path.suffix.lower() == ".zip" and path.is_file()
-
-
-def _unpacked(archive: Path, cache: Path) -> Path:
-    """The folder that stands for the archive, below the one that is often packed around all."""
-    try:
-        with ZipFile(archive) as file:
-            members = [(info.filename, info.file_size, info.CRC) for info in file.infolist()]
-            folder = cache / "archives" / key_of(members)
-            if not folder.exists():
-                _unpack(file, folder)
-    except (BadZipFile, RuntimeError, EOFError, zlib.error) as error:
-        raise UserError(f"Cannot unpack {archive}: {first_line(error)}") from error
-    while True:
-        inner = subfolders(folder)
-        if len(inner) != 1 or split_of(inner[0]):
-            return folder
-        folder /= inner[0]
-
-
-def _unpack(file: ZipFile, folder: Path) -> None:
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    size = sum(info.file_size for info in file.infolist())
-    if size > shutil.disk_usage(folder.parent).free:
-        raise UserError(f"{file.filename} holds {size / 1e9:.1f} GB, more than cache.dir has free.")
-    with TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
-        whole = Path(scratch, "whole")
-        whole.mkdir()
-        file.extractall(whole)
-        try:
-            whole.rename(folder)
-        except OSError:
-            if not folder.exists():  # else another run has just done the same
-                raise

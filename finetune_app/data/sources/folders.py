@@ -4,6 +4,7 @@ This tells split folders from class folders, and notices a `data.root` at the wr
 """
 
 import re
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,6 +14,7 @@ import numpy as np
 
 from finetune_app.core.config import DataConfig
 from finetune_app.core.errors import UserError
+from finetune_app.data.labels.from_names import NUMBERED_NAME, classes_in_names
 from finetune_app.data.labels.kind import UNLABELLED
 from finetune_app.data.labels.one_class import OneClass
 from finetune_app.data.samples import (
@@ -42,11 +44,18 @@ _SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(_SPLIT_NAMES)})(?![a-z])")
 _GENERIC_NAME = re.compile(
     r"(.*[ _-])?data ?sets?|data|images?|imgs?|archive|examples?|samples?|previews?|docs?|assets"
 )
+_LABEL_FILE = re.compile(r"(?!sample).*\.(csv|tsv|jsonl?|xlsx?)", re.I)  # no sample submission
 # Enough for a doubled split folder, a class, and what is in that.
 _TREE_DEPTH = 4
 # A folder of folders that holds this share of the images is more likely the root than a class.
 _LIKELY_ROOT_SHARE = 0.9
 _MAX_FOLDERS_NAMED = 10
+
+
+class LabelsInNames(UserError):
+    """The training images lie in one folder, and their names look like classes."""
+
+    is_plain = False  # whether nothing else could be meant
 
 
 def list_class_folders(root: Path, config: DataConfig) -> Source:
@@ -56,6 +65,7 @@ def list_class_folders(root: Path, config: DataConfig) -> Source:
     masks, warnings = find_masks(root, names)
     names = [name for name in names if name not in masks]
     tree = _Folder.of(names)
+    _check_for_labels_in_names(root, tree, names)
     split_folders = _split_folders(root, tree)
     if split_folders:
         prefixes = {f"{folder}/": split for folder, split in split_folders.items()}
@@ -142,6 +152,12 @@ def split_of(name: str) -> str | None:
     return _SPLIT_NAMES.get(re.sub(r"[ _-]?(set|data|images)$", "", name.strip().lower()))
 
 
+def split_named_in(folder: str) -> str | None:
+    """Also for such names as `test1` and `seg_train`, which alone could be classes."""
+    words = _SPLIT_WORD.findall(folder.lower())
+    return split_of(folder) or (_SPLIT_NAMES[words[0]] if len(words) == 1 else None)
+
+
 @dataclass
 class _Folder:
     """The top levels of a tree of images."""
@@ -169,6 +185,39 @@ class _Folder:
         return len(self.subfolders) == 1 and not self.direct_images
 
 
+def _check_for_labels_in_names(root: Path, tree: _Folder, names: Sequence[str]) -> None:
+    """As in Kaggle's `train/cat.0.jpg` beside `test1/`, which would pass for two classes."""
+    if not all(map(split_named_in, tree.subfolders)):
+        return
+    training = [name for name in tree.subfolders if split_named_in(name) == TRAIN]
+    if tree.subfolders and len(training) != 1:
+        return
+    folder = ""
+    if training:
+        folder, inner = _unwrapped(training[0], tree.subfolders[training[0]])
+        if inner.subfolders:
+            return
+        names = [name for name in names if name.startswith(f"{folder}/")]
+    classes = classes_in_names(names)
+    if not classes:
+        return
+
+    finding = LabelsInNames(
+        f"{root / folder} has no class folders, but its files are named for "
+        f"{', '.join(classes[:_MAX_FOLDERS_NAMED])}. To learn those, set "
+        f"{shlex.quote(f'data.label_pattern={NUMBERED_NAME}')}, or name a label file with "
+        "data=csv data.labels=."
+    )
+    has_label_file = any(_LABEL_FILE.fullmatch(path.name) for path in root.iterdir())
+    if training and not has_label_file:
+        finding = LabelsInNames(
+            f"{root / folder} has no class folders, so the classes are taken from its files' "
+            f"names: {', '.join(classes[:_MAX_FOLDERS_NAMED])}. data.label_pattern sets how."
+        )
+        finding.is_plain = True
+    raise finding
+
+
 def _split_folders(root: Path, tree: _Folder) -> dict[str, str]:
     """Each split folder's path from the root, with its split. Empty if the root holds classes."""
     splits = {}
@@ -178,13 +227,15 @@ def _split_folders(root: Path, tree: _Folder) -> dict[str, str]:
     if TRAIN not in splits.values():
         splits |= _affixed_splits(tree)
     with_classes = [name for name in splits if tree.subfolders[name].subfolders]
-    if not with_classes and len(splits) < len(tree.subfolders):
+    has_other_names = not all(map(split_named_in, tree.subfolders))
+    is_pair = TRAIN in splits.values() and len(set(map(split_named_in, tree.subfolders))) > 1
+    if not with_classes and len(splits) < len(tree.subfolders) and (has_other_names or not is_pair):
         return {}  # `train` beside `bus` and `car` is a class
     if splits and not any(splits[name] == TRAIN for name in with_classes):
         raise UserError(
             f"{root} has {', '.join(f'{name}/' for name in splits)}, but no train/ with class "
             "folders in it. Put the training classes in train/, or use data=csv if the labels "
-            "are in a file."
+            "are in a file, or data.label_pattern if they are in the images' names."
         )
     return {_path_to_classes(name, tree.subfolders[name]): split for name, split in splits.items()}
 
@@ -213,7 +264,7 @@ def _path_to_classes(name: str, split_folder: _Folder) -> str:
     [(inner_name, inner)] = split_folder.subfolders.items()
     split = split_of(name)
     is_doubled = inner_name.lower() == name.lower() or (split and split_of(inner_name) == split)
-    if is_doubled or (len(inner.subfolders) > 1 and _is_generic(inner_name)):
+    if is_doubled or (len(inner.subfolders) > 1 and is_generic(inner_name)):
         return f"{name}/{inner_name}"
     return name
 
@@ -229,7 +280,7 @@ def _check_root_level(root: Path, tree: _Folder) -> list[str]:
             containers[name] = (path, inner)
     if not containers:
         return []
-    generic = [name for name in containers if _is_generic(name)]
+    generic = [name for name in containers if is_generic(name)]
     if len(containers) > 1 and not generic:
         return _warn_of_same_subfolders(folders) if len(containers) == len(folders) else []
 
@@ -238,7 +289,7 @@ def _check_root_level(root: Path, tree: _Folder) -> list[str]:
     finding = f"{root / path} holds only folders, such as {next(iter(container.subfolders))}/"
     advice = f"If those are the classes or splits, set data.root={root / path}"
     inner_splits = {split_of(inner) for inner in container.subfolders} - {None}
-    if len(folders) == 1 or any(map(_is_generic, folders)) or len(inner_splits) > 1:
+    if len(folders) == 1 or any(map(is_generic, folders)) or len(inner_splits) > 1:
         raise UserError(
             f"data.root seems too high: {finding}. {advice}. If {name} is a class, move an image "
             "directly into it."
@@ -248,7 +299,7 @@ def _check_root_level(root: Path, tree: _Folder) -> list[str]:
     return []
 
 
-def _is_generic(name: str) -> bool:
+def is_generic(name: str) -> bool:
     return bool(_GENERIC_NAME.fullmatch(name.lower()))
 
 

@@ -134,8 +134,6 @@ def _guess_root(frame: pd.DataFrame, trained: TrainedLabels) -> Path:
 
 def _flattened(frame: pd.DataFrame) -> pd.DataFrame:
     """With one name for each column. An index that is more than row numbers becomes columns."""
-    if not isinstance(frame, pd.DataFrame):
-        raise UserError(f"Pass a folder, a label file or a DataFrame, not {type(frame).__name__}.")
     if not len(frame):
         raise UserError("The DataFrame has no rows.")
     header = []
@@ -146,6 +144,8 @@ def _flattened(frame: pd.DataFrame) -> pd.DataFrame:
         raise UserError(f"The DataFrame has two columns of one name: {', '.join(header)}.")
 
     flat = frame.set_axis(header, axis=1).reset_index(drop=True)
+    for name in flat.columns[flat.dtypes == np.dtype(object)]:
+        flat[name] = pd.Series(map(_path_if_linked, flat[name]), dtype=object)
     for level in reversed(range(frame.index.nlevels)):
         values = frame.index.get_level_values(level)
         name = _index_name(values, level, header)
@@ -154,6 +154,12 @@ def _flattened(frame: pd.DataFrame) -> pd.DataFrame:
         if not (is_row_number or is_a_column):
             flat.insert(0, name, values)
     return flat
+
+
+def _path_if_linked(cell: Any) -> Any:
+    """Parquet keeps an image as its bytes and its path, of which either may be missing."""
+    is_link = isinstance(cell, dict) and cell.keys() == {"bytes", "path"} and not cell["bytes"]
+    return cell["path"] if is_link else cell
 
 
 def _index_name(values: pd.Index, level: int, header: list[str]) -> str:

@@ -5,6 +5,7 @@ and then follow the same rules as those of a label file.
 """
 
 import json
+import os
 import re
 import threading
 import zlib
@@ -13,7 +14,7 @@ from dataclasses import replace
 from functools import cache, lru_cache
 from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from zipfile import BadZipFile, ZipFile
 
 import numpy as np
@@ -43,6 +44,9 @@ from finetune_app.data.samples import (
 from finetune_app.data.sources.folders import split_of
 from finetune_app.data.sources.walk import stamp_of
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 # The values of `data.name` that take their files in `data.args`.
 _FILE_LOADERS = ("parquet", "arrow", "webdataset", "imagefolder")
 # The keys of `data.args` that decide which files are read.
@@ -65,7 +69,7 @@ def find(config: Config, world: World, kind: type[Labels]) -> Source:
     cache_folder = Path(config.cache.dir).expanduser()
     all_parts, shards_stamp = main_rank_first(world, lambda _: _open(data, cache_folder, world))
 
-    splits = _splits_of_parts(list(all_parts), data)
+    splits = _splits_of_parts(list(all_parts), data.name)
     parts = {name: all_parts[name] for name in splits}
     lengths = [len(part) for part in parts.values()]
     check_limit(sum(lengths), MAX_IMAGES, f"images in {data.name}")
@@ -107,6 +111,33 @@ def find(config: Config, world: World, kind: type[Labels]) -> Source:
         warnings=[f"Left out the split(s) {unused} of {data.name}."] if unused else [],
         notes=notes,
     )
+
+
+def as_frame(dataset: Any) -> "pd.DataFrame":
+    """A data set that the caller has loaded, with its images still encoded and its classes named.
+
+    Each part of a `DatasetDict` keeps its split, in a column.
+    """
+    import datasets
+    import pandas as pd
+
+    if isinstance(dataset, datasets.DatasetDict):
+        splits = _splits_of_parts(list(dataset), "The data set")
+        parts = [as_frame(dataset[name]).assign(split=split) for name, split in splits.items()]
+        return pd.concat(parts, ignore_index=True)
+    if not isinstance(dataset, datasets.Dataset):
+        raise UserError("A streamed data set may never end. Load it without streaming=True.")
+
+    table = dataset.with_format("arrow")[:]  # as selected and shuffled, without any transform
+    frame = table.to_pandas()
+    for name, feature in dataset.features.items():
+        if isinstance(feature, datasets.Image):
+            images = _Images({TRAIN: table[name]})
+            frame[name] = [images.path_or_content(row) for row in range(len(table))]
+        elif classes := _class_names(feature):
+            cells, codes = _distinct_cells(table[name], classes, labels_are_lists=False)
+            frame[name] = np.array(cells, object)[codes]
+    return frame
 
 
 def _open(data: DataConfig, cache_folder: Path, world: World) -> tuple[dict[str, Any], str]:
@@ -165,7 +196,7 @@ def _load(name: str, options: dict[str, Any]) -> Any:
     return parts
 
 
-def _splits_of_parts(names: list[str], data: DataConfig) -> dict[str, str]:
+def _splits_of_parts(names: list[str], data_set: str) -> dict[str, str]:
     """The parts to use, each with its split. A single part is for training, whatever its name."""
     if len(names) == 1:
         return {names[0]: TRAIN}
@@ -174,7 +205,7 @@ def _splits_of_parts(names: list[str], data: DataConfig) -> dict[str, str]:
         if split := split_of(name):
             splits[name] = split
     if TRAIN not in splits.values():
-        raise UserError(f"{data.name} has no train split, only {', '.join(names)}.")
+        raise UserError(f"{data_set} has no train split, only {', '.join(names)}.")
     return splits
 
 
@@ -229,6 +260,12 @@ class _Images:
             raise UnavailableImage(f"{url['archive']}: {error.strerror}") from error
         except (BadZipFile, KeyError, RuntimeError, EOFError, zlib.error) as error:
             raise UnreadableImage(f"{url['archive']}: {first_line(error)}") from error
+
+    def path_or_content(self, row: int) -> str | bytes | None:
+        cell = self._cell(row)
+        if cell["bytes"] is None and not _ZIP_URL.fullmatch(cell["path"] or ""):
+            return cell["path"] and os.path.abspath(cell["path"])
+        return self.load(row)
 
     def splits_in_archive(self) -> list[str]:
         """The split that each image's path in an archive names. The library does not look there."""

@@ -25,6 +25,7 @@ from finetune_app.data.labels.columns import (
     split_in,
 )
 from finetune_app.data.labels.flags import without_brackets
+from finetune_app.data.labels.from_names import label_in_name
 from finetune_app.data.labels.kind import Labels, stacked
 from finetune_app.data.labels.one_class import OneClass
 from finetune_app.data.labels.readers import read_label_file, without_guesses
@@ -39,6 +40,7 @@ from finetune_app.data.samples import (
     Source,
     split_codes,
 )
+from finetune_app.data.sources.folders import is_generic, split_named_in, split_of
 from finetune_app.data.sources.walk import (
     Globs,
     Walker,
@@ -47,7 +49,7 @@ from finetune_app.data.sources.walk import (
     look_like_masks,
     photo_near,
 )
-from finetune_app.data.text import is_flag, spelling
+from finetune_app.data.text import is_flag, normalized, spelling
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -99,7 +101,7 @@ def read_samples(frame: "pd.DataFrame", spec: LabelSpec, context: Context) -> Sa
     roles = Roles(table)
     file = roles.file(context.locator)
     split_columns = roles.split()
-    label_table = roles.labels(context.kind)
+    label_table = _labels_in_paths(file, roles, table, context) or roles.labels(context.kind)
     for column in (file, *roles.group):
         column.refuse_empty()
         column.refuse_open_quote()
@@ -148,6 +150,40 @@ def read_images(frame: "pd.DataFrame", spec: LabelSpec, locator: Locator) -> lis
         splits = read_splits(split_columns[0])
     rows = zip(file.map(), file.lines, splits, strict=True)
     return [_choose_image(matches[cell], cell, line, split, locator) for cell, line, split in rows]
+
+
+def _labels_in_paths(file: Column, roles: Roles, table: Table, context: Context) -> Table | None:
+    """By `data.label_pattern`, or for a bare list of paths by their folders. Else None."""
+    pattern = table.config.label_pattern
+    # A later file's own labels count, whatever the pattern was that training used.
+    if roles.has_more_columns and (table.known or not pattern):
+        return None
+    paths = [next(iter(context.locator.exactly(cell, context.folder)), cell) for cell in file.cells]
+
+    if pattern:
+        labels = [label_in_name(path, pattern) for path in paths]
+        if not any(labels):
+            problem = f"data.label_pattern={pattern} fits no file's name, such as {paths[0]}."
+            raise NoSuchColumn("label_pattern", problem)
+        table.notes.append("The labels are from the files' names (data.label_pattern).")
+    else:
+        labels = [_class_folder(context.locator.root / path) for path in paths]
+        is_enough = len(set(labels)) > 1 or set(labels) <= set(table.known)
+        if context.kind is not OneClass or table.is_addition or "" in labels or not is_enough:
+            return None
+        table.notes.append("The labels are the names of the images' folders.")
+    coded = Coded.of(labels)
+    column = Column("label", coded.values, coded.codes[file.codes], file.lines)
+    config = replace(table.config, empty_labels="unlabelled", plain_labels=not pattern)
+    return replace(table, columns=[column], config=config)
+
+
+def _class_folder(image: Path) -> str:
+    """Its folder, or the one above `images/`. Empty for a split's folder."""
+    folder = Path(os.path.abspath(image)).parent
+    if is_generic(folder.name):
+        folder = folder.parent
+    return "" if split_of(folder.name) else normalized(folder.name)
 
 
 def _as_table(frame: "pd.DataFrame", spec: LabelSpec, context: Context) -> Table:
@@ -223,10 +259,14 @@ def list_label_files(
     is_addition: bool = False,
     may_add_outputs: bool = False,
 ) -> Source:
-    """`known` and `conventions` are a trained model's, or of the labels that these add to."""
-    paths = _label_paths(config)
+    """`known` and `conventions` are a trained model's, or of the labels that these add to.
+
+    Without a label file, the root's own listing stands for one, as `data.label_pattern` needs.
+    """
+    root = Path(config.root or images_root(config)).expanduser()
+    paths = _label_paths(config) or {TRAIN: root}
     main_file = paths[TRAIN]
-    root = existing_folder(config.root or images_root(config), "data.root")
+    existing_folder(root, "data.root")
     spec = LabelSpec.of(config, deepcopy(conventions))
     # A folder of unlabelled images is excluded so that it is no class. A sheet may label them.
     walker = Walker(() if is_addition else config.exclude, paths.values())
@@ -305,16 +345,33 @@ def _read_files(paths: dict[str, Path], spec: LabelSpec, context: Context) -> Sa
             folder = os.path.relpath(path.parent, locator.root)
             context = replace(context, split=split, folder=folder)
         try:
-            frame = read_label_file(path, config, (locator.exactly, locator.loosely))
+            if path.is_dir():
+                frame = _listing(locator)
+            else:
+                frame = read_label_file(path, config, (locator.exactly, locator.loosely))
             files.append(read_samples(frame, spec, context))
         except TableError as error:
-            raise UserError(f"Label file {path}: {error}") from error
+            what = "Folder" if path.is_dir() else "Label file"
+            raise UserError(f"{what} {path}: {error}") from error
         # Another split's file is read in terms of the first.
         context = replace(context, known=files[0].labels.classes)
     rows = [row for samples in files for row in samples.rows]
     warnings = [warning for samples in files for warning in samples.warnings]
     labels = stacked([samples.labels for samples in files])
     return Samples(rows, labels, warnings, files[0].notes)
+
+
+def _listing(locator: Locator) -> "pd.DataFrame":
+    """Every image under the root, with the split that its outermost folder names."""
+    import pandas as pd
+
+    if not locator.images:
+        raise TableError("it holds no images.")
+    frame = pd.DataFrame({"file": list(locator.images)}, dtype=object)
+    splits = [split_named_in(image.rpartition("/")[0].partition("/")[0]) for image in frame.file]
+    if TRAIN in splits:
+        frame["split"] = [split or TRAIN for split in splits]
+    return frame
 
 
 def _merge_repeated_images(rows: list[Row], labels: Labels, path: Path) -> dict[str, int]:

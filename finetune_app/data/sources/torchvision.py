@@ -36,7 +36,7 @@ def find(config: Config, world: World, kind: type[Labels]) -> Source:
     labels = []
     splits = []
     for split, dataset in parts.items():
-        classes = _class_names(dataset)
+        classes = class_names(dataset)
         labels += [classes[label] if classes else str(label) for label in _class_numbers(dataset)]
         splits += [split] * len(dataset)
     names = NumberedNames({split: len(dataset) for split, dataset in parts.items()})
@@ -112,7 +112,7 @@ def _open_named_split(
     return None
 
 
-def _class_names(dataset: Any) -> list[str]:
+def class_names(dataset: Any) -> list[str]:
     """Empty if it has none, or if two classes share a name."""
     # Caltech calls its classes categories, and Imagenette lists several synonyms for each.
     classes = getattr(dataset, "classes", getattr(dataset, "categories", []))

@@ -1,24 +1,21 @@
 """`finetune_app.compare`."""
 
+import os
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
 from torch import nn
 
-from finetune_app.core import hardware
 from finetune_app.core.files import require_writable
 from finetune_app.extras.compare.comparison import compare_models
 from finetune_app.extras.compare.output import write_page
-from finetune_app.inference.api import as_labelled_path, load_model, predictor_of
-
-Model = nn.Module | str | Path
+from finetune_app.inference.api import Labelled, Model, as_labelled_path, predictor_of
 
 
 def compare(
     old: Model,
     new: Model,
-    data: str | Path | pd.DataFrame,
+    data: Labelled,
     *,
     split: str | None = None,
     output: str | Path | None = None,
@@ -32,22 +29,14 @@ def compare(
     page = Path(output).expanduser() if output else None
     if page:
         require_writable(page, "comparison")
-    with (
-        predictor_of(_loaded(old), batch_size) as old_predictor,
-        predictor_of(_loaded(new), batch_size) as new_predictor,
-        as_labelled_path(data, new_predictor) as (path, keys),
-    ):
+    old_predictor = predictor_of(old, batch_size)
+    new_predictor = predictor_of(new, batch_size)
+    with as_labelled_path(data, new_predictor) as (path, keys):
         comparison = compare_models(old_predictor, new_predictor, path, split, keys | data_keys)
         if page:
             write_page(comparison, _name(old), _name(new), page)
     return comparison.result
 
 
-def _loaded(model: Model) -> nn.Module:
-    if isinstance(model, nn.Module):
-        return model
-    return load_model(model).to(hardware.inference_device())
-
-
 def _name(model: Model) -> str:
-    return type(model).__name__ if isinstance(model, nn.Module) else str(model)
+    return type(model).__name__ if isinstance(model, nn.Module) else os.fspath(model)

@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import torch
 from PIL import Image
@@ -64,45 +64,79 @@ def explain_images(
     full_resolution: bool = False,
 ) -> int:
     """Write the pictures to `folder` and a CSV row for each. Returns how many were unreadable."""
-    preprocessing = predictor.preprocessing
-    scanner = None
-    if full_resolution or predictor.is_local:
-        scanner = Scanner(predictor, full_resolution)
-    outputs = _outputs_to_explain(predictor.task, label)
-
-    def explain(content: bytes) -> list[Explanation]:
-        image = upright(content, preprocessing)
-        if scanner:
-            scan = scanner.scan(content)
-            return [spot_picture(scan, image, among, _MAX_PICTURE_SIDE) for among in outputs]
-        pixels = torch.tensor(decode(content, preprocessing))
-        return [
-            heat_picture(predictor, pixels, image, among, _MAX_PICTURE_SIDE) for among in outputs
-        ]
-
     files, _ = find_images(inputs)
     paths = list(files)  # before any picture is written, as `folder` may be among the inputs
-    taken = {path.resolve() for path in paths}
-    png_info = PngInfo()
-    png_info.add_text("Software", HEAT_MAP_MARK)
+    heat_maps = HeatMaps(predictor, label, full_resolution, folder, paths)
     writer = csv.writer(listing)
     writer.writerow(["path", "label", "heat_map", "peak_x", "peak_y"])
     unreadable = 0
     for path in paths:
         try:
-            explanations = explain(read_file(path))
+            rows = heat_maps.of(read_file(path), path.stem)
         except UnreadableImage as reason:
             terminal.say(f"Cannot read {path}: {reason}", stderr=True)
             unreadable += 1
             continue
-        for picture, output, peak in explanations:
-            target = _free_name(folder, path, taken)
-            taken.add(target.resolve())
-            with replacing(target) as scratch:
-                picture.save(scratch, "PNG", compress_level=1, pnginfo=png_info)
-            cells = [str(path), predictor.task.classes[output], str(target)]
-            writer.writerow([*map(as_text, cells), *peak])
+        for row in rows:
+            cells = [str(path), row["label"], row["heat_map"]]
+            writer.writerow([*map(as_text, cells), row["peak_x"], row["peak_y"]])
     return unreadable
+
+
+class HeatMaps:
+    """Draws them, and saves them in `folder` if there is one, though never over the `inputs`."""
+
+    def __init__(
+        self,
+        predictor: Predictor,
+        label: str | None,
+        full_resolution: bool,
+        folder: Path | None,
+        inputs: Sequence[Path],
+    ) -> None:
+        self._predictor = predictor
+        self._scanner = None
+        if full_resolution or predictor.is_local:
+            self._scanner = Scanner(predictor, full_resolution)
+        self._outputs = _outputs_to_explain(predictor.task, label)
+        self._folder = folder
+        self._taken = {path.resolve() for path in inputs}
+
+    def of(self, content: bytes | Image.Image, stem: str) -> list[dict[str, Any]]:
+        """The fields of each of an image's heat maps. Their files' names start with `stem`."""
+        return [
+            {
+                "label": self._predictor.task.classes[output],
+                "heat_map": self._save(picture, stem),
+                "peak_x": peak_x,
+                "peak_y": peak_y,
+                "picture": picture,
+            }
+            for picture, output, (peak_x, peak_y) in self._explain(content)
+        ]
+
+    def _explain(self, content: bytes | Image.Image) -> list[Explanation]:
+        predictor = self._predictor
+        image = upright(content, predictor.preprocessing)
+        if self._scanner:
+            scan = self._scanner.scan(content)
+            return [spot_picture(scan, image, among, _MAX_PICTURE_SIDE) for among in self._outputs]
+        pixels = torch.tensor(decode(content, predictor.preprocessing))
+        return [
+            heat_picture(predictor, pixels, image, among, _MAX_PICTURE_SIDE)
+            for among in self._outputs
+        ]
+
+    def _save(self, picture: Image.Image, stem: str) -> str | None:
+        if self._folder is None:
+            return None
+        target = _free_name(self._folder, stem, self._taken)
+        self._taken.add(target.resolve())
+        png_info = PngInfo()
+        png_info.add_text("Software", HEAT_MAP_MARK)
+        with replacing(target) as scratch:
+            picture.save(scratch, "PNG", compress_level=1, pnginfo=png_info)
+        return str(target)
 
 
 def _outputs_to_explain(task: Task, label: str | None) -> list[slice]:
@@ -117,13 +151,13 @@ def _outputs_to_explain(task: Task, label: str | None) -> list[slice]:
     raise UserError(f"The model has no '{label}'. {suggestion(label, task.classes)}")
 
 
-def _free_name(folder: Path, image: Path, taken: set[Path]) -> Path:
+def _free_name(folder: Path, stem: str, taken: set[Path]) -> Path:
     """Never that of an input, of another input's picture, or of a file that is no heat map."""
-    target = folder / f"{image.stem}-heat.png"
+    target = folder / f"{stem}-heat.png"
     number = 1
     while target.resolve() in taken or not may_write(target, "heat map"):
         number += 1
-        target = folder / f"{image.stem}-heat{number}.png"
+        target = folder / f"{stem}-heat{number}.png"
     return target
 
 

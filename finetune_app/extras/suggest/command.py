@@ -25,6 +25,7 @@ from finetune_app.data.images.choose_preprocessing import choose_bands, choose_p
 from finetune_app.data.images.decode import decode_with_sketch, upright
 from finetune_app.data.images.formats import UnreadableImage, read_file
 from finetune_app.data.labels.readers import LIKELIEST, reason
+from finetune_app.data.sources.archives import is_archive
 from finetune_app.data.sources.folders import list_images, unlabelled_source
 from finetune_app.data.store import content_digest
 from finetune_app.extras.labelling.page import THUMBNAIL_SIDE, Field, Item, fields_of, guesses_of
@@ -76,6 +77,8 @@ def suggest(
 
     `model` is the predictor's folder, or None for a backbone that was not trained.
     """
+    if archive := next(filter(is_archive, inputs), None):
+        raise UserError(f"Unpack {archive} first: the labels will name each image's file.")
     task = predictor.task
     count = count or max(_DEFAULT_COUNT, len(task.classes) if predictor.has_class_names else 0)
     width = predictor.embeddings(predictor.blank).shape[1]

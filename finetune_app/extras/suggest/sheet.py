@@ -11,6 +11,8 @@ from finetune_app.core.files import as_text, require_writable, write_bytes
 from finetune_app.data.labels.readers import GUESS, REASON
 from finetune_app.extras.labelling.page import Field, Item, write_page
 
+_MAX_COUNT = 10_000
+
 
 def write_suggestions(
     table: Path, suggestions: Sequence[Item], fields: Sequence[Field], advice: str
@@ -23,12 +25,19 @@ def write_suggestions(
     write_bytes(table, content)
 
 
+def check_request(table: Path, count: int | None) -> None:
+    """Before any image is read."""
+    if count is not None and not 0 < count <= _MAX_COUNT:
+        raise UserError(f"--count is {count:,}, and the limit is from 1 to {_MAX_COUNT:,}.")
+    require_replaceable(table)
+
+
 def require_replaceable(table: Path) -> None:
     """A CSV that was changed in any way may hold labels. The sheet has its digest as written."""
     if table.suffix.lower() != ".csv":
         raise UserError(f"--output must end in .csv, unlike {table}.")
     sheet = sheet_of(table)
-    require_writable(sheet, "contact sheet")
+    require_writable(sheet, "labelling page")
     content = table.read_bytes() if table.is_file() else b""
     if not content:
         return

@@ -11,7 +11,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, SupportsIndex
 
 import numpy as np
 import torch
@@ -150,6 +150,11 @@ class _WithHead(nn.Module):
     """Runs the library's forward pass, and then the head on what the taps saw."""
 
     head_design: HeadDesign
+    library_class: ClassVar[type[nn.Module]]
+
+    def __reduce_ex__(self, _protocol: SupportsIndex) -> tuple[Any, ...]:
+        """Its class is made at run time, so a pickle names the library's and makes it again."""
+        return _empty_with_head, (self.library_class,), self.__getstate__()
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         size = images.shape[2:]
@@ -198,10 +203,14 @@ def _record_tap(index: int, _module: nn.Module, inputs: tuple[Any, ...]) -> None
 
 @cache
 def _class_with_head(base: type[nn.Module]) -> type[nn.Module]:
-    members: dict[str, Any] = {"__module__": base.__module__}
+    members: dict[str, Any] = {"__module__": base.__module__, "library_class": base}
     if issubclass(base, nn.Sequential):  # it would run the head as its last layer
         members["__iter__"] = _children_without_head
     return type(base.__name__, (_WithHead, base), members)
+
+
+def _empty_with_head(base: type[nn.Module]) -> nn.Module:
+    return object.__new__(_class_with_head(base))  # type: ignore[arg-type]
 
 
 def _children_without_head(module: nn.Module) -> Iterator[nn.Module | None]:

@@ -22,6 +22,8 @@ from finetune_app.models.matching import Mismatch, adapt_rgb_filters, first_conv
 from finetune_app.models.origin import CARD, CONFIG, Architecture, Origin, card_licence, model_path
 from finetune_app.models.weights import (
     FILE_NAMES,
+    HubUnreachable,
+    cached_file,
     hub_file,
     optional_hub_file,
     read_weights,
@@ -91,7 +93,7 @@ class HuggingFace(Library):
             folder = _download_adapter(name)
             if folder is None:
                 return None
-            has_base = hub_file(name, FILE_NAMES) is not None
+            has_base = cached_file(name, FILE_NAMES) is not None
         base = name if has_base else peft_adapters.base_of(folder)
         return folder, base
 
@@ -190,9 +192,9 @@ def _download_adapter(repository: str) -> Path | None:
     if settings is None:
         return None
     hub_file(repository, peft_adapters.WEIGHT_FILES)
-    hub_file(repository, configs.PROCESSOR_FILES)
-    with suppress(UserError):  # a run can do without the licence
-        hub_file(repository, [CARD])
+    with suppress(HubUnreachable):  # peft caches the adapter alone, and most have nothing else
+        for names in (configs.PROCESSOR_FILES, FILE_NAMES, [CARD]):
+            hub_file(repository, names)
     return settings.parent
 
 

@@ -16,7 +16,13 @@ from PIL.Image import Resampling, fromarray
 
 from finetune_app.core.errors import UserError, as_user_error, suggestion
 from finetune_app.data.images.preprocessing import Preprocessing
-from finetune_app.models.weights import first_file, hub_file
+from finetune_app.models.weights import (
+    FILE_NAMES,
+    HubUnreachable,
+    cached_file,
+    first_file,
+    hub_file,
+)
 
 PROCESSOR_FILE = "preprocessor_config.json"
 PROCESSOR_FILES = (PROCESSOR_FILE, "processor_config.json")
@@ -179,7 +185,7 @@ def read_expected_input(sources: Sequence[Path | str], hf_config: Any) -> Expect
 
     for source in sources:
         if isinstance(source, str):
-            file = hub_file(source, PROCESSOR_FILES)
+            file = _processor_on_hub(source)
         else:
             file = first_file(source, PROCESSOR_FILES)
         if file is None:
@@ -190,10 +196,20 @@ def read_expected_input(sources: Sequence[Path | str], hf_config: Any) -> Expect
             return _from_processor(processor)
     guess = _guess_preprocessing(hf_config)
     warning = (
-        f"{sources[-1]} has no {PROCESSOR_FILE}, so its normalisation is taken to be mean "
+        f"Found no {PROCESSOR_FILE} for {sources[-1]}, so its normalisation is taken to be mean "
         f"{guess.mean} and std {guess.std}. If that is wrong, set data.mean and data.std."
     )
     return ExpectedInput(guess, warnings=(warning,))
+
+
+def _processor_on_hub(repository: str) -> Path | None:
+    """Weights that are in the cache work offline, also if they came without their processor."""
+    try:
+        return hub_file(repository, PROCESSOR_FILES)
+    except HubUnreachable:
+        if cached_file(repository, FILE_NAMES):
+            return None
+        raise
 
 
 def processor_record(preprocessing: Preprocessing) -> dict[str, Any]:
