@@ -14,4 +14,4 @@ command:
   - -m
   - ${program}
   - +experiment=quickstart
-  - ${args_no_hyphens}
+  - ${args}

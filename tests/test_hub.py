@@ -148,6 +148,24 @@ def test_an_outage_is_told_from_a_wrong_name(tmp_path, hub, library, name):
         build(tmp_path, ModelConfig(library, name))
 
 
+@pytest.mark.parametrize("name", ["own/vit", "own/adapter"])
+def test_what_other_libraries_have_cached_works_offline(tmp_path, hub, name):
+    from huggingface_hub import hf_hub_download
+
+    model = vit(hub.root / "own/vit").eval()
+    expected = features(model)
+    if name == "own/adapter":
+        expected = adapt(model, hub.root / name, base="own/vit")
+    # The files that from_pretrained fetches, without the image processor or the card.
+    for file in (*hub.root.glob("*/*/*.safetensors"), *hub.root.glob("*/*/*config.json")):
+        if file.name != "preprocessor_config.json":
+            hf_hub_download(f"own/{file.parent.name}", file.name)
+    constants.HF_HUB_OFFLINE = True  # the fixture puts it back
+    backbone = build(tmp_path, ModelConfig("huggingface", name))
+    torch.testing.assert_close(features(backbone.module.eval()), expected, atol=1e-4, rtol=0)
+    assert "Found no preprocessor_config.json" in " ".join(backbone.warnings)
+
+
 ADAPTERS = {
     "lora": lambda: None,
     "dora": lambda: peft.LoraConfig(

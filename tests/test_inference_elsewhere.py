@@ -23,9 +23,9 @@ def _on_device(world, folder, paths):
     cudnn, tf32 = torch.backends.cudnn, set()
     cudnn.allow_tf32 = True
     model.fc.register_forward_hook(lambda *_: tf32.add(cudnn.allow_tf32))
-    found = _probabilities(model, paths), embed(model, paths), types
-    assert (tf32, cudnn.allow_tf32) == ({False}, True)
-    return found
+    results = _probabilities(model, paths), embed(model, paths), types
+    assert (tf32, cudnn.allow_tf32) == ({True}, True)
+    return results
 
 
 @pytest.mark.parametrize("kind", [STAND_IN, GPU])

@@ -151,6 +151,9 @@ def test_jobs_in_other_processes_each_get_a_folder_and_a_row_of_the_table(runs, 
         score = f"{run.summary['validation']['accuracy']:.2%}"
         assert [str(run.path), f"optim.lr={rate}", score] in [row[:3] for row in rows]
     assert done.stdout.count("Best: ") == 1
+    if launcher == "submitit_local":
+        kept = [path for path in runs.folder.glob("sweep/submitit/*/*") if path.stat().st_size]
+        assert sorted(path.suffix for path in kept if path.suffix != ".err") == [".out", ".out"]
 
 
 @pytest.mark.slow
@@ -166,6 +169,11 @@ def test_optuna_steers_by_the_score_and_never_towards_the_worst(runs):
     results = yaml.safe_load((runs.folder / "notes/optimization_results.yaml").read_text())
     assert results["best_value"] == best
     assert f"with a validation accuracy of {best:.2%}" in done.stdout
+
+    shutil.rmtree(runs.folder / "sweep/2")  # as if it had been stopped there
+    done = _sweep(runs, *search, "hydra.sweeper.direction=maximize", notes)
+    assert done.stdout.count("has already finished") == 2
+    assert yaml.safe_load((runs.folder / "notes/optimization_results.yaml").read_text()) == results
 
 
 def _close_output():

@@ -1,6 +1,7 @@
 """With no key set, no score is flattered, no file is lost and nothing leaks."""
 
 import csv
+import io
 import json
 import pickle
 import shutil
@@ -17,6 +18,7 @@ from finetune_app import evaluate, load_model
 from finetune_app.core.errors import UserError
 from finetune_app.data.images.decode import decode
 from finetune_app.tasks.calibration import threshold_rows
+from finetune_app.training.sharded_io import _IndexUnpickler
 
 QUICK = "thaw.phases=[{thaw:[head],steps:2}]"
 
@@ -169,6 +171,23 @@ def test_a_checkpoint_runs_none_of_its_code(runs):
     with pytest.raises(UserError):
         runs.train("run", "run.max_steps=3")
     assert not mark.exists()
+
+
+class Attribute:
+    def __reduce__(self):
+        return getattr, ("any object", "__class__")
+
+
+def test_an_index_may_name_the_members_of_enums_as_python_3_11_2_does(runs, monkeypatch):
+    def by_name(member, _protocol):
+        return getattr, (type(member), member.name)
+
+    monkeypatch.setattr("enum.Enum.__reduce_ex__", by_name)
+    run = runs.train("run", "run.max_steps=2")
+    assert b"getattr" in (run.checkpoints()[-1] / ".metadata").read_bytes()
+    assert [event["step"] for event in runs.train("run", "run.max_steps=3").events("resume")] == [2]
+    with pytest.raises(UserError, match="would call builtins"):
+        _IndexUnpickler(io.BytesIO(pickle.dumps(Attribute()))).load()
 
 
 def test_a_token_reaches_no_file_or_console_and_the_run_resumes(runs, capsys):

@@ -1,7 +1,10 @@
 """The real wandb client: offline, against a stand-in on loopback, and against a closed port."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import pandas as pd
 import pytest
@@ -11,6 +14,7 @@ from support.ranks import free_port
 from support.runs import REPOSITORY, Run
 from support.wandb_server import StandIn, as_dict, offline_records, offline_rows
 
+from finetune_app.cli.flags import as_overrides
 from finetune_app.tracking.wandb_sink import event_row, results_row
 
 KEY = "0123456789abcdef" * 2 + "deadbeef"
@@ -85,12 +89,81 @@ def test_the_environment_names_and_tags_a_run(runs, typed, tags):
 def test_a_trial_of_the_sweep_file_logs_its_metric_to_the_agents_run(runs):
     sweep = yaml.safe_load((REPOSITORY / "docs/sweep.yaml").read_text())
     fixed = [word for word in sweep["command"] if word.startswith("+")]
-    drawn = [f"{k}={v.get('min') or v['values'][0]}" for k, v in sweep["parameters"].items()]
+    drawn = [f"--{k}={v.get('min') or v['values'][0]}" for k, v in sweep["parameters"].items()]
     agent = {"WANDB_SWEEP_ID": "sweep1", "WANDB_RUN_ID": "trial1"}
     assert runs.launch("run", *TRACKED, *fixed, *drawn, environment=agent) == [0]
     [folder] = runs.folder.glob("run/wandb/offline-run-*-trial1")
     assert _run_record(folder).sweep_id == "sweep1"
     assert sweep["metric"]["name"] in offline_rows(folder)[-1]
+
+
+@pytest.mark.parametrize(
+    ("words", "overrides"),
+    [
+        ("--optim.lr=0.1 --seed 3 --data.header", "optim.lr=0.1 seed=3 data.header=true"),
+        ("--train.clip_norm=None data.root=None", "train.clip_norm=null data.root=null"),
+        (
+            "--experiment auto --+model.width=-4 --thaw lora",
+            "+experiment=auto +model.width=-4 thaw=lora",
+        ),
+        ("--optim={'lr':0.1,'betas':[0.5,0.9]}", "optim.lr=0.1|optim.betas=[0.5, 0.9]"),
+        ("-m --cfg job --config-dir a.b --run ~seed", "-m --cfg job --config-dir a.b --run ~seed"),
+    ],
+)
+def test_an_agents_flags_become_overrides(words, overrides):
+    assert as_overrides(words.split()) == overrides.split("|" if "|" in overrides else " ")
+
+
+TRIAL = """
+import sys, finetune_app, wandb
+quiet = wandb.Settings(x_disable_stats=True, x_disable_meta=True, x_disable_machine_info=True)
+with wandb.init(config={"seed": 5}, settings=quiet) as trial:
+    trial.log({"before": 1})
+    finetune_app.train(sys.argv[1], overrides=sys.argv[2:])
+    trial.log({"after": 1})
+"""
+
+
+@pytest.mark.slow
+def test_train_logs_to_the_trial_that_its_caller_has_opened(runs):
+    agent = {"WANDB_SWEEP_ID": "sweep1", "WANDB_RUN_ID": "trial1", "WANDB_MODE": "offline"}
+    words = runs.overrides("run", *TRACKED, "+experiment=folder")
+    script = [sys.executable, "-c", TRIAL, runs.photos, *words]
+    subprocess.run(script, cwd=runs.folder, env=os.environ | agent, check=True, timeout=600)
+    [folder] = runs.folder.glob("**/offline-run-*")
+    rows = offline_rows(folder)
+    run = Run(runs.folder / "run")
+    assert _losses(rows) == _losses(run.events("train"), "loss")
+    assert rows[0]["before"] == rows[-1]["after"] == 1
+    assert rows[-2]["best/accuracy"] == run.summary["validation"]["accuracy"]
+
+
+def test_the_environment_chooses_the_folder_and_the_id_of_each_job(runs):
+    environment = {"WANDB_DIR": str(runs.folder / "elsewhere"), "WANDB_RUN_ID": "mine"}
+    words = *TRACKED, "run.max_steps=1"
+    assert runs.launch("run", *words, environment=environment) == [0]
+    sweep = ["--multirun", *runs.overrides(None, *words, "seed=0,1")]
+    assert runs.launch("sweep", *sweep, environment=environment, bare=True) == [0]
+    folders = sorted(runs.folder.glob("**/offline-run-*"))
+    assert {folder.parents[1].name for folder in folders} == {"elsewhere"}
+    assert sorted(_run_record(folder).run_id for folder in folders) == ["mine", "mine-0", "mine-1"]
+
+
+def test_long_names_are_shortened_and_stay_apart(runs):
+    columns = ["a question " * 20 + end for end in ("one", "two")]
+    paths = runs.photos.glob("train/*/*")
+    rows = [(path, path.parent.name, "xy"[number % 2]) for number, path in enumerate(paths)]
+    pd.DataFrame(rows, columns=["file", *columns]).to_csv(runs.folder / "a.csv", index=False)
+    data = "data=csv", f"data.labels={runs.folder / 'a.csv'}", "task=multi_output"
+    names = f"data.label_column=[{','.join(columns)}]", f"tracker.project={'p' * 200}"
+    environment = {"WANDB_TAGS": f"{'t' * 70}1,{'t' * 70}2", "WANDB_RUN_ID": "i" * 70}
+    words = *TRACKED, *data, *names, "run.max_steps=1"
+    assert runs.launch("run", *words, environment=environment) == [0]
+    assert "W&B stopped" not in runs.output
+    [folder] = runs.folder.glob("run/wandb/offline-run-*")
+    assert len(set(_name_and_tags(folder)[1])) == 2
+    tables = [key for key in offline_rows(folder)[-1] if key.endswith("per_class.nrows")]
+    assert len(tables) == 2
 
 
 @pytest.fixture
@@ -137,6 +210,23 @@ def test_a_resume_from_an_older_checkpoint_shows_each_step_once(runs, server):
     assert runs.launch("offline", *TRACKED) == [0]
     [offline] = runs.folder.glob("offline/wandb/offline-run-*")
     assert _losses(offline_rows(offline)) == _losses(rows)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_restored", [False, True])
+def test_steps_that_go_otherwise_after_an_older_checkpoint_are_logged(runs, server, is_restored):
+    online = {"WANDB_BASE_URL": server.url, "WANDB_API_KEY": KEY}
+    run = Run(runs.folder / "run")
+    assert runs.launch("run", *TRACKED, "run.max_steps=4", environment=online) == [0]
+    shutil.copytree(run.path, runs.folder / "backup")
+    assert runs.launch("run", *TRACKED, "run.max_steps=8", environment=online) == [0]
+    shutil.rmtree(run.path if is_restored else run.checkpoints()[-1])
+    if is_restored:
+        shutil.copytree(runs.folder / "backup", run.path)
+    assert runs.launch("run", *TRACKED, "thaw.stretch=2", environment=online) == [0]
+    [rows] = server.histories.values()
+    assert set(_losses(run.events("train"), "loss")) <= set(_losses(rows))
+    assert rows[-1]["best/accuracy"] == run.summary["validation"]["accuracy"]
 
 
 @pytest.mark.slow

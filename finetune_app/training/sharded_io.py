@@ -9,6 +9,7 @@ import pickle
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from enum import Enum, EnumType
 from pathlib import Path
 from typing import Any
 
@@ -173,6 +174,16 @@ class _IndexUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
             return getattr(torch, name)
+        if (module, name) == ("builtins", "getattr"):
+            return _enum_member
         if name not in _ALLOWED_IN_INDEX.get(module, ()):
             raise UserError(f"The checkpoint is refused: its index would call {module}.{name}.")
         return super().find_class(module, name)
+
+
+def _enum_member(owner: object, name: str) -> Enum:
+    """Early releases of Python 3.11, such as Debian 12's, pickle one as a call of getattr."""
+    if not isinstance(owner, EnumType):
+        raise UserError("The checkpoint is refused: its index would call builtins.getattr.")
+    member: Enum = owner[name]
+    return member
