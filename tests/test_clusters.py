@@ -56,15 +56,6 @@ def test_tasks_that_were_meant_as_separate_runs_are_refused(runs):
 @pytest.mark.skipif(not shutil.which("mpirun.openmpi"), reason="needs Debian's openmpi-bin")
 def test_mpirun_gives_the_weights_of_torchrun(runs):
     on_loopback = ["--mca", "oob_tcp_if_include", "lo", "--host", "localhost:2"]
-        "--mca",
-        "oob_tcp_if_include",
-        "lo",
-        "--mca",
-        "btl",
-        "self",
-        "--host",
-        "localhost:2",
-    ]
     mpirun = ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", *on_loopback, "-n", "2"]
     words = [*mpirun, sys.executable, TRAIN_PY, *runs.overrides("mpi")]
     done = subprocess.run(

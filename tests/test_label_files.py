@@ -167,13 +167,13 @@ def test_whatever_a_csv_writer_writes_is_read_back(tmp_path_factory, rows, delim
     csv.writer(text := io.StringIO(), delimiter=delimiter).writerows([("file", "label"), *rows])
     path = tmp_path_factory.getbasetemp() / "drawn.csv"
     path.write_bytes(text.getvalue().encode())
-    frame = read_label_file(path, DataConfig(), ())
+    frame = read_label_file(path, DataConfig(), [lambda _: []])
     assert list(frame.itertuples(index=False, name=None)) == rows
 
 
 def test_a_reader_gives_text_under_the_line_numbers(tmp_path):
     (tmp_path / "labels.csv").write_text("Export\n\nfile,label,note\na.png,007\n\nb.png,1.0,x\n")
-    frame = read_label_file(tmp_path / "labels.csv", DataConfig(), ())
+    frame = read_label_file(tmp_path / "labels.csv", DataConfig(), [lambda _: []])
     assert frame.to_dict("index") == {
         4: {"file": "a.png", "label": "007", "note": ""},
         6: {"file": "b.png", "label": "1.0", "note": "x"},

@@ -162,7 +162,8 @@ def test_long_names_are_shortened_and_stay_apart(runs):
     assert "W&B stopped" not in runs.output
     [folder] = runs.folder.glob("run/wandb/offline-run-*")
     assert len(set(_name_and_tags(folder)[1])) == 2
-    tables = [key for key in offline_rows(folder)[-1] if key.endswith("per_class.nrows")]
+    tables = [key for key in offline_rows(folder)[-1] if key.endswith("/per_class.nrows")]
+    tables.remove("best/per_class.nrows")
     assert len(tables) == 2
 
 
