@@ -109,7 +109,10 @@ def test_users_add_their_own_configs(runs, capsys):
             while True:
                 screen += os.read(controller, 4096)
     assert process.returncode == 0, screen
-    assert all(part in screen.decode() for part in ("tête  loss", "images/s", "━", "Best model:"))
+    assert all(
+        part in screen.decode()
+        for part in ("training loss", "images a second", "━", "The shipped model")
+    )
     run = Run(runs.folder / "run")
     assert run.summary["classes"] == list("0123456789")
     assert run.best_weights()["fc.weight"].shape == (10, 7)
@@ -117,7 +120,7 @@ def test_users_add_their_own_configs(runs, capsys):
     arguments[1] = str(runs.folder / "my conf")
     arguments[3] = f"cache.dir={runs.folder / 'cache'}"
     assert main(["plan", *arguments]) == 0
-    assert "Phase 0, tête" in capsys.readouterr().out
+    assert "Phase 0 (tête)" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("body", ["seed: 1", "defaults: [override /thaw: full]"])

@@ -40,7 +40,7 @@ def test_by_default_the_whole_image_is_shown(tmp_path, shape, given, fit):
 
 def test_a_crop_that_was_asked_for_says_what_it_hides_and_trains_on_all(tmp_path):
     dataset = load_folder(_save(tmp_path / "photos", _noise(10, 40)), fit="crop")
-    assert "hides over half of 8 image(s)" in dataset.warnings[0]
+    assert "hides over half of 8 images" in dataset.warnings[0]
     assert dataset.preprocessing.windows == 5
 
 

@@ -169,9 +169,9 @@ def test_what_is_left_out_is_counted(root):
     make_photos(root / "test", {".": 2}, seed=3)
     make_photos(root, {"unsorted": 3}, seed=4)
     report = "\n".join(_load(root).warnings)
-    assert "3 file(s) in formats that are not read: 2 .cr2, 1 .mov" in report
-    assert "2 image(s) outside any class folder" in report
-    assert "3 image(s) beside the split folders" in report
+    assert "3 files in formats that are not read: 2 .cr2, 1 .mov" in report
+    assert "2 images outside any class folder" in report
+    assert "3 images beside the split folders" in report
 
 
 def test_identical_images_across_splits_and_labels_are_named(root):
@@ -235,7 +235,7 @@ def test_classes_come_from_the_training_split(root):
     dataset = _load(root)
     assert dataset.classes == ["blue", "green", "red"]
     assert [len(members) for members in dataset.splits.values()] == [48, 13, 0]
-    assert "2 label(s) are left out of the scores: amber" in dataset.warnings[0]
+    assert "2 labels are left out of the scores: amber" in dataset.warnings[0]
     assert "test split is not scored: it has unknown" in dataset.warnings[1]
 
 
@@ -305,7 +305,7 @@ def test_images_are_identical_by_all_their_pixels(root):
         pixels[:, :5] = end
         Image.fromarray(pixels).save(root / name)
     twins = _load(root, fit="crop").warnings[0]
-    assert twins.startswith("1 validation image(s) are left out")
+    assert twins.startswith("1 validation image is left out")
     assert "c.bmp" in twins
 
 

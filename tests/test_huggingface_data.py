@@ -128,7 +128,7 @@ def test_lists_measurements_and_groups(parquet, tmp_path):
     assert [several.source.label(index) for index in (0, 47)] == ["blue", "odd, red"]
     numbers = load(tmp_path, "numbers", group_column="sender_id", **parquet)
     assert (numbers.classes, numbers.targets[:3, 0].tolist()) == (["mass"], [0, 0.5, 1])
-    assert numbers.warnings[0].startswith("13 validation image(s) are left out")
+    assert numbers.warnings[0].startswith("13 validation images are left out")
 
 
 def _one_shard(photos, folder, **columns):

@@ -145,7 +145,7 @@ def test_an_id_that_fits_two_files_is_refused(read, tmp_path):
     picture(1).save(tmp_path / "pics/001.jpg")
     with pytest.raises(UserError, match=r"could be pics/001\.jpg or pics/001\.png"):
         read(FORMS["bare ids"])
-    assert "1 image(s) that" in read(CLEAN).warnings[0]
+    assert "1 image that" in read(CLEAN).warnings[0]
 
 
 def test_a_linked_root_takes_real_paths_and_other_formats_are_counted(read, tmp_path):
@@ -207,7 +207,7 @@ def test_each_split_may_have_its_own_file_and_the_same_names(tmp_path):
         *(("train/0.png", "dog", 0), ("train/1.png", "cat", 0)),
         *(("valid/0.png", "cat", 1), ("valid/1.png", "dog", 1)),
     ]
-    assert source.warnings == ["Left out 1 image(s) whose label is empty or unknown."]
+    assert source.warnings == ["Left out 1 image whose label is empty or unknown."]
 
 
 def test_ignored_labels_and_excluded_files_draw_no_warning(read, tmp_path):

@@ -225,7 +225,7 @@ def test_an_image_whose_group_was_trained_on_is_left_out_of_the_score(folder, tm
     written = _write(folder, ["label", "split", "patient"], rows)
     dataset = load(tmp_path, group_column="patient", **written)
     assert dataset.splits["validation"].tolist() == [3]
-    assert any(text.startswith("1 validation image(s) are left out") for text in dataset.warnings)
+    assert any(text.startswith("1 validation image is left out") for text in dataset.warnings)
 
 
 def test_measured_images_keep_the_split_of_their_folders(photos, tmp_path):

@@ -161,7 +161,7 @@ def test_a_class_that_lost_its_zeros_is_scored_unless_two_fit(write):
 @pytest.mark.parametrize("kind", ["several", "columns"])
 def test_empty_flags_that_mean_no_beside_zeros_are_counted(write, kind):
     source = _open(kind, label_column=["a", "b"], **write("a,b", "1,0 0,1 ?,1 ,0"))
-    assert any(note.startswith("1 empty flag(s) mean no") for note in source.notes)
+    assert any(note.startswith("1 empty flag means no") for note in source.notes)
 
 
 def test_another_unit_in_a_later_file_is_refused(write):
@@ -194,7 +194,7 @@ def test_masks_are_not_taken_for_their_photos(tmp_path):
     assert _labels(_open(root=str(tmp_path), **options)) == expected
     labels.write_text("a.jpg cat\na.png cat\nb.jpg dog\nb.png dog\n")
     source = _open(root=str(tmp_path), **options)
-    assert (_labels(source), source.warnings[0][:18]) == (expected, "Left out 2 mask(s)")
+    assert (_labels(source), source.warnings[0][:16]) == (expected, "Left out 2 masks")
 
 
 @pytest.mark.parametrize("name", ["{}/photos/new/0-2-00.png", "photos/new/0-2-00.png", "0-2-00"])
@@ -208,4 +208,4 @@ def test_rows_of_more_labels_are_trained_on_in_an_excluded_folder(tmp_path, name
 
 def test_the_rows_that_exclude_takes_from_a_label_file_are_counted(write):
     source = _open(exclude=["p02.*"], **write("label", "a b a"))
-    assert "Left out 1 labelled row(s) by data.exclude." in source.notes
+    assert "Left out 1 labelled row by data.exclude." in source.notes

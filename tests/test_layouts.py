@@ -48,7 +48,7 @@ def test_kaggles_pets_are_cats_and_dogs(tmp_path, keys, train):
     (tmp_path / "sampleSubmission.csv").write_text("id,label\n1,0\n")
     source = _folder(tmp_path, **keys)
     assert _rows(source) == {f"{train}/{name}": (name[:3], "train") for name in PETS}
-    assert "Left out 2 image(s)" in " ".join(source.warnings)
+    assert "Left out 2 images" in " ".join(source.warnings)
 
 
 def test_split_folders_hold_under_a_pattern(tmp_path):

@@ -78,7 +78,7 @@ def test_shots_stay_together_and_count_once(runs, shots, folds):
     assert scores["groups"] <= len({specimen_of(n) for n, s in _sides(run).items() if s != "train"})
     review = json.loads((run.path / "review.json").read_text())
     assert 30 <= review["family_count"] <= 38
-    assert f"Found {review['family_count']} group(s) of look-alike" in _said(run, "note")
+    assert f"Found {review['family_count']} groups of look-alike" in _said(run, "note")
     assert review["families"][0]["thumbnails"][2] in (run.path / "report.html").read_text()
 
 

@@ -166,7 +166,7 @@ def test_moved_data_resumes_and_changed_data_is_refused(runs, tmp_path):
     with pytest.raises(UserError) as raised:
         runs.train("run", f"data.root={copy}")
     for difference in ("added: train/blue/new", "removed: train/red/0-2-01", "changed: train/red/"):
-        assert f"1 image(s) {difference}" in str(raised.value)
+        assert f"1 image {difference}" in str(raised.value)
 
 
 def _flip_a_byte(checkpoint):

@@ -77,7 +77,7 @@ def test_empty_rows_are_not_taken_for_images_without_labels(tmp_path):
         picture(number).save(tmp_path / f"{number}.png")
     rows = [("file", "tags"), *((f"{n}.png", cell) for n, cell in enumerate(cells))]
     options = {"source": "csv", "labels": str(write_table(tmp_path / "labels.csv", rows))}
-    with pytest.raises(UserError, match=r"5 row\(s\) have no label.*data.empty_labels"):
+    with pytest.raises(UserError, match=r"5 rows have no label.*data.empty_labels"):
         load(tmp_path, "several", **options)
     for meaning, count in (("unlabelled", 12), ("none", 17)):
         assert len(load(tmp_path, "several", empty_labels=meaning, **options).targets) == count

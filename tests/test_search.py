@@ -73,7 +73,7 @@ def _photos_with_a_stripe(runs, always_left):
 def test_images_are_mirrored_unless_they_face_one_way(runs, always_left, mirrored):
     photos = _photos_with_a_stripe(runs, always_left)
     run = runs.train("run", *SEARCH, HEAD, photos, "search.flip=true")
-    assert choices(run)["Mirror training images?"]["choice"] == mirrored
+    assert choices(run)["Flip training images left to right?"]["choice"] == mirrored
 
 
 def test_typed_mirroring_is_kept(runs):

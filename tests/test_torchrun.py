@@ -29,7 +29,7 @@ def test_a_killed_rank_resumes_in_the_same_unnamed_folder(runs, two_ranks):
     [run] = map(Run, (runs.folder / "runs").iterdir())
     assert [event["step"] for event in run.events("resume")] == [4]
     assert (run.summary["engine"], run.summary["world_size"]) == ("fsdp1", 2)
-    assert result.stdout.count("Best model:") == 1
+    assert result.stdout.count("The shipped model") == 1
     assert sorted(path.name for path in runs.folder.iterdir()) == ["cache", "killed", "runs"]
     whole = runs.train("whole", EVENTFUL, *ARGUMENTS, on=two_ranks)
     assert_same_weights(run.final_weights(), whole.final_weights())

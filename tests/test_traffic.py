@@ -154,7 +154,7 @@ def test_frozen_units_are_kept_only_where_memory_allows():
 @pytest.mark.parametrize(
     ("device", "batch_size", "train", "expected"),
     [
-        ("cuda", 32, TrainConfig(), ["only 4 image(s) at a time, which", "to 128 or more"]),
+        ("cuda", 32, TrainConfig(), ["only 4 images at a time, which", "to 128 or more"]),
         ("cuda", 32, TrainConfig(sync_batchnorm=True), ["to 128 or more"]),
         ("cuda", 128, TrainConfig(), []),
         ("cpu", 64, TrainConfig(), []),

@@ -87,7 +87,7 @@ def test_the_environment_names_and_tags_a_run(runs, typed, tags):
 
 
 def test_a_trial_of_the_sweep_file_logs_its_metric_to_the_agents_run(runs):
-    sweep = yaml.safe_load((REPOSITORY / "docs/sweep.yaml").read_text())
+    sweep = yaml.safe_load((REPOSITORY / "examples/wandb_sweep.yaml").read_text())
     fixed = [word for word in sweep["command"] if word.startswith("+")]
     drawn = [f"--{k}={v.get('min') or v['values'][0]}" for k, v in sweep["parameters"].items()]
     agent = {"WANDB_SWEEP_ID": "sweep1", "WANDB_RUN_ID": "trial1"}

@@ -16,6 +16,7 @@ from finetune_app.auto.context import PRETRAINED_SIZE, Choice, Costs, SearchCont
 from finetune_app.auto.sample import FIRST_IMAGES
 from finetune_app.core.config import DEFAULT_BATCH_SIZE
 from finetune_app.core.deadline import refuse_short_budget
+from finetune_app.core.errors import counted
 from finetune_app.tasks.ridge import held_out_errors, standardised
 from finetune_app.tasks.ridge_solver import Ridge
 from finetune_app.training.planner import Decision
@@ -58,7 +59,7 @@ def choose_model(context: SearchContext) -> Choice:
         merit = "ties for the lowest error, and is the quickest of those"
     else:
         merit = "has the lowest error of those that fit the time"
-    reason = f"Of {len(evidence)} frozen candidate(s), it {merit}."
+    reason = f"Of {counted(len(evidence), 'pretrained model')} tried on a sample, it {merit}."
     return Choice(values, Decision("Which model?", choice, reason, evidence))
 
 
@@ -89,7 +90,7 @@ def choose_gpu_batch(context: SearchContext) -> Choice | None:
     batch_size = int(most // _BATCH_MULTIPLE) * _BATCH_MULTIPLE
     if batch_size <= DEFAULT_BATCH_SIZE:
         return None
-    reason = f"That fills {context.world.size} GPU(s) better, and leaves enough steps in an epoch."
+    reason = "That keeps a GPU busier, and leaves enough steps in an epoch."
     decision = Decision("How does it thaw?", f"In batches of {batch_size}", reason)
     return Choice({"data.batch_size": batch_size}, decision)
 
@@ -109,14 +110,16 @@ def choose_mirroring(context: SearchContext) -> Choice | None:
 
     flip = False
     if _mirrors_mislead(context, features, mirrored):
-        reason = "A mirror seems to change an image's label."
+        reason = "Flipping seems to change an image's label."
     elif error > _MIRROR_ERROR:
         flip = True
-        reason = "A head cannot tell the images from their mirrors."
+        reason = "Flipped images look as real as the others."
     else:
-        reason = "A head can tell the images from their mirrors."
+        reason = "Flipped images look unlike the real ones."
     evidence = [{"error": round(error, 3)}]
-    decision = Decision("Mirror training images?", "Yes" if flip else "No", reason, evidence)
+    decision = Decision(
+        "Flip training images left to right?", "Yes" if flip else "No", reason, evidence
+    )
     return Choice({"augment.flip": flip}, decision)
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from finetune_app.core import terminal
-from finetune_app.core.errors import UserError, explain, listing
+from finetune_app.core.errors import UserError, counted, explain, listing
 from finetune_app.core.files import TEXT_OPTIONS, require_writable, to_json, writing_text
 from finetune_app.core.imports import loading_libraries
 from finetune_app.core.run_folder import RunFolder
@@ -22,6 +22,7 @@ from finetune_app.core.run_folder import RunFolder
 if TYPE_CHECKING:
     from finetune_app.inference.predictor import Predictor
 
+_IMAGES_HELP = "image files, folders and zip archives"
 _JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 
 
@@ -281,7 +282,9 @@ def _utf8_stdout() -> TextIO:
 def _exit_status(unreadable: int) -> int:
     if not unreadable:
         return 0
-    terminal.say(f"{unreadable} image(s) could not be read; the rest are done.", stderr=True)
+    terminal.say(
+        f"{counted(unreadable, 'image')} could not be read; the rest are done.", stderr=True
+    )
     return 1
 
 
@@ -311,40 +314,48 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(command=function)
         return command
 
-    plan = add_command("plan", _plan, "show what a run would do, and train nothing")
+    plan = add_command(
+        "plan", _plan, "check the data and show what a run would do, without training"
+    )
     plan.add_argument("overrides", nargs="*", help="as for training")
     plan.add_argument("--ranks", type=_count, help="default: one for each GPU, or 1")
     plan.add_argument("--config-dir", type=_path, help="a folder with your own configs")
 
-    commands.add_parser("train", help="train in one process")  # only for the help: see `main`
+    commands.add_parser(
+        "train", help="train in one process, with Hydra's overrides and flags"
+    )  # only for the help: see `main`
 
     resume = add_command("resume", _resume, "go on with a run, from its folder alone")
-    resume.add_argument("run", type=_path)
+    resume.add_argument("run", type=_path, help="the run folder")
     resume.add_argument("overrides", nargs="*", help="such as engine=ddp or thaw.stretch=2")
     resume.add_argument("--trust-code", action="store_true", help="run code that the run names")
 
     report = add_command("report", _report, "write the HTML report of runs or of a sweep")
-    report.add_argument("runs", type=_path, nargs="+")
+    report.add_argument("runs", type=_path, nargs="+", help="run folders, or a sweep's folder")
     report.add_argument(
         "--output", type=_path, help="default: FOLDER/report.html, or comparison.html"
     )
 
-    explain = add_command("explain", _explain, "draw heat maps")
+    explain = add_command("explain", _explain, "draw heat maps of where the model looked")
     _add_model_arguments(explain)
     explain.set_defaults(batch_size=1, precision="auto")
-    explain.add_argument("images", type=_path, nargs="+")
-    explain.add_argument("--output", type=_path, default="heat", help="a folder")
+    explain.add_argument("images", type=_path, nargs="+", help=_IMAGES_HELP)
+    explain.add_argument("--output", type=_path, default="heat", help="a folder for the pictures")
     explain.add_argument("--label", help="the class, label or target. Default: the likeliest")
     _add_full_resolution_argument(explain)
 
     predict = add_command("predict", _predict, "label files and folders")
     _add_model_arguments(predict)
     _add_batch_arguments(predict)
-    predict.add_argument("images", type=_path, nargs="+")
+    predict.add_argument("images", type=_path, nargs="+", help=_IMAGES_HELP)
     predict.add_argument("--output", type=_path, help="default: standard output")
     predict.add_argument("--format", choices=["csv", "jsonl"], help="default: by --output, or csv")
-    predict.add_argument("--top-k", type=_count, default=1, help="labels for each image")
-    predict.add_argument("--probabilities", action="store_true", help="add those of all classes")
+    predict.add_argument(
+        "--top-k", type=_count, default=1, help="how many labels to give for each image"
+    )
+    predict.add_argument(
+        "--probabilities", action="store_true", help="add every class's probability"
+    )
     predict.add_argument(
         "--threshold",
         type=_threshold,
@@ -354,21 +365,25 @@ def _parser() -> argparse.ArgumentParser:
         help="the probability that this class, or any, needs; may be repeated",
     )
     predict.add_argument(
-        "--spots", type=_count, default=0, help="list a patch model's strongest spots"
+        "--spots", type=_count, default=0, help="list this many of a patch head's strongest spots"
     )
     _add_full_resolution_argument(predict)
 
     evaluate = add_command("evaluate", _evaluate, "score labelled images")
     _add_model_arguments(evaluate)
     _add_batch_arguments(evaluate)
-    evaluate.add_argument("labelled", type=_path, help="class folders, or a label file")
+    evaluate.add_argument(
+        "labelled", type=_path, help="class folders, a zip of them or a label file"
+    )
     evaluate.add_argument("--output", type=_path, help="a CSV file with a row for each image")
     _add_data_arguments(evaluate)
 
     compare = add_command("compare", _compare, "test whether a new model beats an old one")
     _add_model_arguments(compare, "old", "new")
     _add_batch_arguments(compare)
-    compare.add_argument("labelled", type=_path, help="class folders, or a label file")
+    compare.add_argument(
+        "labelled", type=_path, help="class folders, a zip of them or a label file"
+    )
     compare.add_argument("--output", type=_path, help="a page of the images that changed")
     compare.add_argument(
         "--fail-if-worse", action="store_true", help="exit with 1 if it is worse, or lost a class"
@@ -378,16 +393,25 @@ def _parser() -> argparse.ArgumentParser:
     embed = add_command("embed", _embed, "write each image's features")
     _add_model_arguments(embed)
     _add_batch_arguments(embed)
-    embed.add_argument("images", type=_path, nargs="+")
-    embed.add_argument("--output", type=_path, default="embeddings.npz")
+    embed.add_argument("images", type=_path, nargs="+", help=_IMAGES_HELP)
+    embed.add_argument("--output", type=_path, default="embeddings.npz", help="the file to write")
 
     suggest = add_command("suggest", _suggest, "choose what to label next")
     suggest.epilog = "With no labels yet, give a backbone's name as the model, such as resnet18."
     _add_model_arguments(suggest)
     _add_batch_arguments(suggest)
-    suggest.add_argument("images", type=_path, nargs="+", help="or a file of embed")
-    suggest.add_argument("--count", type=_count, help="default: 50, or one for each name")
-    suggest.add_argument("--output", type=_path, default="next.csv")
+    suggest.add_argument(
+        "images", type=_path, nargs="+", help="files and folders, or a file that embed wrote"
+    )
+    suggest.add_argument(
+        "--count", type=_count, help="default: 50, or one for each class name; at most 10,000"
+    )
+    suggest.add_argument(
+        "--output",
+        type=_path,
+        default="next.csv",
+        help="the CSV, which is never replaced once it is changed",
+    )
     suggest.add_argument(
         "--labelled",
         type=_path,
@@ -397,19 +421,29 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     zero_shot = add_command("zero-shot", _zero_shot, "make a model from the names of its classes")
-    zero_shot.add_argument("names", nargs="*")
-    zero_shot.add_argument("--output", type=_path, default="runs/zero-shot", help="a folder")
-    zero_shot.add_argument("--descriptions", type=_path, help="lines of 'name: description'")
-    zero_shot.add_argument("--model", help="a SigLIP or CLIP model. Default: SigLIP-B")
+    zero_shot.add_argument("names", nargs="*", help="of the classes")
+    zero_shot.add_argument(
+        "--output", type=_path, default="runs/zero-shot", help="the model goes into its model/"
+    )
+    zero_shot.add_argument(
+        "--descriptions",
+        type=_path,
+        help="a UTF-8 file with lines of 'name: description', which is read in place of the name",
+    )
+    zero_shot.add_argument(
+        "--model", help="a SigLIP or CLIP model with a ViT, by hub id or folder. Default: SigLIP-B"
+    )
 
     export = add_command("export", _export, "write an ONNX file")
     _add_model_arguments(export)
-    export.add_argument("--format", choices=["onnx"], default="onnx")
-    export.add_argument("--output", type=_path, default="model.onnx")
+    export.add_argument("--format", choices=["onnx"], default="onnx", help="of the file")
+    export.add_argument("--output", type=_path, default="model.onnx", help="the file to write")
     export.add_argument(
         "--end-to-end", action="store_true", help="from raw pixels to probabilities and novelty"
     )
-    export.add_argument("--int8", action="store_true", help="quantise, if --check bears it out")
+    export.add_argument(
+        "--int8", action="store_true", help="quantise to 8 bits, as far as --check shows no loss"
+    )
     export.add_argument(
         "--check", type=_path, help="class folders or a label file to measure the file on"
     )
@@ -419,31 +453,39 @@ def _parser() -> argparse.ArgumentParser:
 
 def _add_model_arguments(command: argparse.ArgumentParser, *names: str) -> None:
     for name in names or ["model"]:
-        command.add_argument(name, type=_path, help="a model folder, such as runs/NAME/model")
-    command.add_argument("--trust-code", action="store_true", help="run code that the folder names")
+        command.add_argument(
+            name, type=_path, help="a model folder, or the run folder that holds it"
+        )
+    command.add_argument(
+        "--trust-code", action="store_true", help="allow the code that a model of your own names"
+    )
 
 
 def _add_batch_arguments(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--batch-size", type=_count, default=32)
+    command.add_argument("--batch-size", type=_count, default=32, help="images at a time")
     command.add_argument(
         "--precision",
         choices=["auto", "fp32", "bf16", "fp16"],
         default="auto",
-        help="default: 16 bits on a GPU, except for regression",
+        help="auto is 16 bits on a GPU, except for regression",
     )
 
 
 def _add_data_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument("overrides", nargs="*", help="data.KEY=VALUE, as for training")
-    command.add_argument("--split", choices=["train", "validation", "test"], help="only this")
-    command.add_argument("--skip-unreadable", action="store_true")
+    command.add_argument(
+        "--split", choices=["train", "validation", "test"], help="score only this split"
+    )
+    command.add_argument(
+        "--skip-unreadable", action="store_true", help="score the rest, in place of stopping"
+    )
 
 
 def _add_full_resolution_argument(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--full-resolution",
         action="store_true",
-        help="a patch model sees images of any size at the scale of its training images",
+        help="let a patch head see larger images at the scale of its training images",
     )
 
 

@@ -68,9 +68,12 @@ def train(
     """Train a model, or continue the run in `folder`.
 
     `data` is a folder of class folders, a zip of one, a label file, a DataFrame, a data set of
-    Hugging Face or torchvision, `(images, labels)`, or a column of paths in class folders. Images
-    in memory are copied into the run folder. `overrides` are the command line's words. Without a
-    `+experiment=` among them it is `auto`.
+    Hugging Face or torchvision, `(images, labels)`, or a column of paths in class folders. What is
+    in memory is copied to `frames/` in the run folder. `overrides` are the command line's words.
+    Without a `+experiment=` among them it is `auto`.
+
+    The result has the run's `folder`, its `summary` and its `model`, and a notebook shows it as
+    the report. Training runs in a process of its own, so a `_target_` must be importable.
     """
     if isinstance(overrides, str):
         overrides = [overrides]

@@ -90,10 +90,11 @@ def suggest(
     root: str | Path | None = None,
     batch_size: int = 32,
 ) -> pd.DataFrame:
-    """Choose the images that are most worth a label. Writes the CSV and its page, and returns it.
+    """Choose the images that are most worth a label. Writes a CSV and a page to label in.
 
-    The images must be files. With no labels yet, `model` is a backbone's name, such as resnet18.
-    `labelled` has folders or label files whose images have labels already.
+    Returns that CSV as a DataFrame. The images must be files. With no labels yet, `model` is a
+    backbone's name, such as resnet18. `labelled` has folders or label files whose images have
+    labels already.
     """
     table = Path(output).expanduser()
     check_request(table, count)

@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from typing import SupportsInt
 
 from finetune_app.core.secrets import hidden_in_text
 
@@ -57,6 +58,15 @@ def suggestion(word: str, names: Iterable[str]) -> str:
     """A sentence that offers the names nearest to a mistyped one."""
     nearest = get_close_matches(word, list(names), n=3, cutoff=0)
     return f"Nearest: {', '.join(nearest)}."
+
+
+def counted(count: SupportsInt, noun: str, verb: str = "") -> str:
+    """Such as "1 image has" or "1,200 images have". `verb` is given in the plural."""
+    if int(count) == 1:
+        singular_verb = {"": "", "are": "is", "have": "has"}.get(verb, f"{verb}s")
+        return f"1 {noun} {singular_verb}".rstrip()
+    ending = "es" if noun.endswith(("s", "ch")) else "s"
+    return f"{int(count):,} {noun}{ending} {verb}".rstrip()
 
 
 def listing(items: Iterable[str], limit: int = 10) -> str:

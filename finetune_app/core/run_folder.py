@@ -1,4 +1,4 @@
-"""The files of one run. docs/formats.md describes them."""
+"""The files of one run. docs/reference/formats.md describes them."""
 
 import errno
 import fcntl

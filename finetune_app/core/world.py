@@ -22,7 +22,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from finetune_app.core.errors import UserError, as_user_error, first_line
+from finetune_app.core.errors import UserError, as_user_error, counted, first_line
 from finetune_app.core.launchers import LaunchedTask, launched_task
 from finetune_app.core.terminal import printable, show_failure
 
@@ -261,7 +261,7 @@ def usable_gpus() -> int:
     if visible and not is_available:
         reason = f" {first_line(Warning(caught[0].message))}" if caught else ""
         raise UserError(
-            f"{visible} GPU(s) are visible, but torch cannot use them.{reason}\n"
+            f"{counted(visible, 'GPU', 'are')} visible, but torch cannot use them.{reason}\n"
             f"Update the NVIDIA driver to one for CUDA {torch.version.cuda}, install a torch that "
             "is built for your driver, or set CUDA_VISIBLE_DEVICES= to run on the CPU."
         )
@@ -291,8 +291,8 @@ def _device_of_rank(local_rank: int, local_size: int) -> torch.device:
         return torch.device("cpu")
     if local_size > gpus:
         raise UserError(
-            f"{local_size} processes cannot share {gpus} GPU(s). Start one for each GPU, as "
-            "with --nproc-per-node gpu, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
+            f"{local_size} processes cannot share {counted(gpus, 'GPU')}. Start one for each GPU, "
+            "as with --nproc-per-node gpu, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
         )
     torch.cuda.set_device(local_rank)
     require_kernels()

@@ -8,7 +8,7 @@ from PIL import Image
 
 from finetune_app.core.cache import Cache
 from finetune_app.core.config import Config
-from finetune_app.core.errors import UserError, listing
+from finetune_app.core.errors import UserError, counted, listing
 from finetune_app.core.hardware import decoding_threads
 from finetune_app.core.world import World
 from finetune_app.data import findings
@@ -213,8 +213,8 @@ def load_dataset(
     is_lazy = decodes_lazily(source, config)
     # A copy, to which the steps below add their notes and warnings.
     source = replace(source, notes=list(source.notes), warnings=list(source.warnings))
-    if data.folds and (count := np.count_nonzero(source.is_in(VALIDATION))):
-        source.notes.append(f"The {count:,} validation image(s) join the folds.")
+    if data.folds and source.is_in(VALIDATION).any():
+        source.notes.append("The validation images join the folds.")
         source = pooled(source)
 
     # Check the images.
@@ -347,7 +347,7 @@ def _report_unreadable(source: Source, images: ImageStore, checks: Checks, world
 
     reasons = world.on_main(explain)
     reasons += [""] * (len(unreadable) - len(reasons))  # so that `listing` counts the rest
-    problem = f"{len(unreadable)} image(s) cannot be read:"
+    problem = f"{counted(len(unreadable), 'image')} cannot be read:"
     problem += listing(reasons, _MAX_UNREADABLE_NAMED)
     if not images.skips_unreadable:
         raise UserError(f"{problem}\nSet data.skip_unreadable=true to train without them.")
@@ -360,7 +360,9 @@ def _scorable(
     """A lazy run puts a blank in place of an unreadable image, and a blank must not be scored."""
     readable = world.on_main(lambda: images.readable(indices))
     if lost := len(indices) - len(readable):
-        source.warnings.append(f"{lost} {split} image(s) cannot be read, and are not scored.")
+        source.warnings.append(
+            f"{counted(lost, f'{split} image')} cannot be read, and so cannot be scored."
+        )
     return readable
 
 

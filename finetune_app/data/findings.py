@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from finetune_app.core.errors import listing
+from finetune_app.core.errors import counted, listing
 from finetune_app.data.samples import TRAIN, VALIDATION, Source
 from finetune_app.data.split import Splits
 from finetune_app.data.store import Checks
@@ -30,22 +30,24 @@ def notes_about(dataset: "Dataset") -> list[str]:
         in_train = len(np.unique(groups.codes[train]))
         in_validation = len(np.unique(groups.codes[dataset.splits[VALIDATION]]))
         notes.append(
-            f"Training has images of {in_train} group(s), and validation of {in_validation}."
+            f"Training has images of {counted(in_train, 'group')}, and validation of "
+            f"{in_validation}."
         )
 
     families = relations.joined_by_looks()
     if len(families):
         image_count = np.isin(relations.families, families).sum()
         notes.append(
-            f"Found {len(families):,} group(s) of look-alike images, such as shots of one object, "
-            f"with {image_count:,} images in all. Each stays on one side of any split or fold "
-            "that the run makes (data.group_look_alikes)."
+            f"Found {counted(len(families), 'group')} of look-alike images, such as shots of one "
+            f"object, with {image_count:,} images in all. A split that the run makes keeps each "
+            "group on one side, so that scores hold for new objects (data.group_look_alikes)."
         )
 
     learned_count = int(relations.was_learned[train].sum())
     if learned_count and not relations.was_learned[dataset.scored[VALIDATION]].any():
         notes.append(
-            f"{learned_count:,} image(s) never validate, as {_EARLIER_MODEL}, was trained on them."
+            f"{counted(learned_count, 'image', 'are')} kept out of validation, as "
+            f"{_EARLIER_MODEL}, was trained on them."
         )
     return notes
 
@@ -78,12 +80,12 @@ def not_scored(
                 pairs.append((index, train_image_of[families[index]]))
         if pairs:
             warnings.append(
-                f"{len(pairs)} {split} image(s) are left out of the score, as each is {relation} "
-                f"of a training image:{_list_pairs(source, pairs)}"
+                f"{counted(len(pairs), f'{split} image', 'are')} left out of the score, as each is "
+                f"{relation} of a training image:{_list_pairs(source, pairs)}"
             )
         if learned_count := len(indices) - len(pairs):
             warnings.append(
-                f"{learned_count:,} {split} image(s) are left out of the score, as "
+                f"{counted(learned_count, f'{split} image', 'are')} left out of the score, as "
                 f"{_EARLIER_MODEL}, was trained on them."
             )
     return warnings
@@ -135,7 +137,7 @@ def _fixed_scenes(dataset: "Dataset", indices: np.ndarray) -> list[str]:
         return []
     problem = (
         "Many images look alike, as under a fixed camera, and lie on both sides of the split. The "
-        "score holds for more images of that same scene, and says little about other objects"
+        "validation score holds for that same scene, and says little about other objects"
     )
     if source.targets.ndim > 1:
         return [f"{problem}."]
@@ -168,7 +170,9 @@ def _conflicting_labels(source: Source, checks: Checks) -> list[str]:
             conflicts.append(" = ".join(f"{source.name(i)} ({source.label(i)})" for i in pair))
     if not conflicts:
         return []
-    return [f"{len(conflicts)} identical image(s) with conflicting labels:{listing(conflicts)}"]
+    return [
+        f"{counted(len(conflicts), 'identical image')} with conflicting labels:{listing(conflicts)}"
+    ]
 
 
 def _lost_signal(dataset: "Dataset", checks: Checks) -> list[str]:
@@ -182,14 +186,14 @@ def _lost_signal(dataset: "Dataset", checks: Checks) -> list[str]:
     cropped = readable[kept[inverse.ravel()] < _MIN_KEPT_BY_CROP]
     if len(cropped):
         warnings.append(
-            f"The crop hides over half of {len(cropped)} image(s), such as "
+            f"The crop hides over half of {counted(len(cropped), 'image')}, such as "
             f"{dataset.name(cropped[0])}. data.fit=squash or data.fit=pad shows all of each."
         )
 
     deep = readable[checks.are_deep[readable] != 0]
     if 0 < len(deep) < len(readable) / 2:
         warnings.append(
-            f"{len(deep)} image(s) have over 8 bits and the rest do not, such as "
+            f"{counted(len(deep), 'image', 'have')} over 8 bits and the rest do not, such as "
             f"{dataset.name(deep[0])}. Check that data.value_range makes them look alike."
         )
     return warnings

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from finetune_app.core.errors import counted
 from finetune_app.core.hardware import cores_per_rank
 from finetune_app.core.world import World
 from finetune_app.data.samples import MAX_IMAGES, VALIDATION, Source
@@ -83,7 +84,7 @@ def differences(before: Fingerprint, now: Fingerprint) -> list[str]:
         examples = ", ".join(names[:_MAX_IMAGES_NAMED])
         if len(names) > _MAX_IMAGES_NAMED:
             examples += ", ..."
-        phrases.append(f"{len(names)} image(s) {change}: {examples}")
+        phrases.append(f"{counted(len(names), 'image')} {change}: {examples}")
     return phrases
 
 

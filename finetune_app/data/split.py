@@ -82,7 +82,7 @@ def assign_folds(
         dealt = train
     family_count = len(np.unique(families[dealt]))
     if family_count < count:
-        unit = "group(s)" if source.groups else "different image(s)"
+        unit = "groups" if source.groups else "different images"
         raise UserError(
             f"data.folds={count} is too many for {family_count} {unit} outside the test split."
         )

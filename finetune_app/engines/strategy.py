@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from finetune_app.core.config import Config, EngineConfig, TrainConfig, WrapConfig
-from finetune_app.core.errors import UserError
+from finetune_app.core.errors import UserError, counted
 from finetune_app.core.hardware import spare_bytes
 from finetune_app.core.world import World, start_process_group
 from finetune_app.models.stages import Stage, is_within
@@ -133,14 +133,14 @@ def small_batch_warnings(
         can_sync = on_gpu and world.size > 1 and not config.sync_batchnorm
         setting = "train.sync_batchnorm=true" if can_sync else "train.update_batchnorm=new"
         warnings.append(
-            f"BatchNorm takes its statistics from only {batchnorm_batch} image(s) at a time, which "
-            f"makes them noisy. Raise data.batch_size ({batch_size} over all ranks), or set "
-            f"{setting}."
+            f"BatchNorm takes its statistics from only {counted(batchnorm_batch, 'image')} at a "
+            f"time, which makes them noisy. Raise data.batch_size ({batch_size} over all ranks), "
+            f"or set {setting}."
         )
     if on_gpu and micro_batch < _MIN_GPU_BATCH:
         warnings.append(
-            f"Each GPU gets only {micro_batch} image(s) at a time, so it may stand idle. If memory "
-            f"allows, raise data.batch_size ({batch_size} over all ranks) to "
+            f"Each GPU gets only {counted(micro_batch, 'image')} at a time, so it may stand idle. "
+            f"If memory allows, raise data.batch_size ({batch_size} over all ranks) to "
             f"{_MIN_GPU_BATCH * passes} or more."
         )
     return warnings

@@ -2,7 +2,7 @@
 
 They are kept together so that a new torch means reviewing one file. If a name has gone, each
 entry point raises, because a repair that is skipped would train wrong weights in silence.
-docs/engines.md describes the faults that these repairs prevent.
+docs/guides/stale-hook.md describes the faults that these repairs prevent.
 
 An FSDP1 unit stores all of its parameters in one `flat_param`, which its `_handle` gathers and
 frees. A unit without parameters has no handle.

@@ -45,7 +45,8 @@ Content: TypeAlias = bytes | Image.Image
 def load_model(path: str | os.PathLike[str], *, trust_code: bool = False) -> nn.Module:
     """The backbone in a model folder, on the CPU and in evaluation mode. It can be pickled.
 
-    It gives plain logits, or for regression the labels' own units. It gains two attributes.
+    It is a plain module that gives uncalibrated logits, or for regression the labels' own units.
+    It holds its weights in memory, so its folder may be overwritten. It gains two attributes.
     `classes` names its outputs in order. `preprocess(image)` turns one image, in any form, into the
     (3, H, W) tensor that it takes. `trust_code` allows a model whose `_target_` is a function to
     call it.
@@ -82,6 +83,7 @@ def predict(
     bytes, open files, Pillow images, arrays or tensors. Relative paths start at `root`, by default
     the working folder, or for a table that of training. `thresholds` goes by class name, and
     `threshold` holds for the other classes. `spots` and `full_resolution` are for a patch head.
+    Answers for a folder or a zip have a `path`. torch's TF32 settings stay as you have set them.
     """
     options = PredictOptions(top_k, probabilities, threshold, thresholds or {})
     predictor = predictor_of(model, batch_size)

@@ -162,9 +162,9 @@ def _schedule_section(config: Config, summary: Record) -> list[str]:
         selection = "No image was held out."
     else:
         selection = (
-            f"These are the weights of step {summary['validation']['step']}, which had the best "
-            f"validation {_escaped(metric_title(summary['select']))}. That choice makes the "
-            "validation scores a little optimistic."
+            f"These are the weights of step {summary['validation']['step']}, chosen by validation "
+            f"{_escaped(metric_title(summary['select']))}. That choice makes the validation "
+            "scores a little optimistic."
         )
     return [
         "## Schedule",

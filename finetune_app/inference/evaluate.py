@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from finetune_app.core import terminal
-from finetune_app.core.errors import UserError, listing
+from finetune_app.core.errors import UserError, counted, listing
 from finetune_app.core.files import require_writable, writing_text
 from finetune_app.data.images.formats import UnreadableImage
 from finetune_app.data.samples import SPLITS, TRAIN, Source
@@ -91,7 +91,7 @@ class LabelledImages:
         trained_on = self.trained_on
         if unreadable:
             names = listing(unreadable, _MAX_UNREADABLE_LISTED)
-            problem = f"{len(unreadable)} image(s) cannot be read:{names}"
+            problem = f"{counted(len(unreadable), 'image')} cannot be read:{names}"
             if not self._data.get("skip_unreadable"):
                 raise UserError(f"{problem}\nPass --skip-unreadable to score the rest.")
             self._say(f"Warning: {problem}")
@@ -105,7 +105,9 @@ class LabelledImages:
                 f"Found no labelled images: {self._path} should name some, or hold class folders."
             )
         if trained_on:
-            self._say(f"Left out {len(trained_on)} image(s) that the model was trained on.")
+            self._say(
+                f"Left out {counted(len(trained_on), 'image')} that the model was trained on."
+            )
 
 
 def score_labelled(
@@ -158,7 +160,7 @@ def score_labelled(
 def show_scores(scores: Scores) -> None:
     """For a terminal: the metrics, and the weakest classes."""
     rows = wording.score_rows("labelled", scores)
-    terminal.show_table(["Images", "Metric", "Score", "95% interval", "Guessing"], rows)
+    terminal.show_table(wording.SCORE_HEADER, rows)
     weakest = sorted(scores_by_class(scores).items(), key=lambda item: item[1].value)
     rows = []
     for name, (metric, value, samples) in weakest[:_WEAKEST_SHOWN]:

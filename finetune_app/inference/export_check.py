@@ -19,7 +19,7 @@ from PIL import Image
 
 from finetune_app.core import hardware, terminal
 from finetune_app.core.deadline import median_seconds
-from finetune_app.core.errors import UserError, listing
+from finetune_app.core.errors import UserError, counted, listing
 from finetune_app.core.world import World
 from finetune_app.data.images.decode import decode, upright
 from finetune_app.data.images.formats import read_file
@@ -204,7 +204,7 @@ class Check:
             lambda: session.run(None, next(feeds)), lambda times: len(times) < _TIMED_RUNS
         )
         threads = session.get_session_options().intra_op_num_threads
-        return f"{1000 * seconds:.1f} ms for one image, on {threads} CPU thread(s) here."
+        return f"{1000 * seconds:.1f} ms for one image, on {counted(threads, 'CPU thread')} here."
 
 
 def open_session(file: Path) -> onnxruntime.InferenceSession:

@@ -14,7 +14,7 @@ from PIL import Image
 from torch.nn import functional
 
 from finetune_app.core import terminal
-from finetune_app.core.errors import UserError
+from finetune_app.core.errors import UserError, counted
 from finetune_app.data.images.decode import decode, size_of, windows_of
 from finetune_app.data.images.formats import UnreadableImage
 from finetune_app.inference.predictor import Answers, Predictor
@@ -94,9 +94,9 @@ class PredictionPass:
         self._answers.warn_if_unusual()
         if self._oversized:
             terminal.say(
-                f"Warning: {len(self._oversized):,} image(s) are far larger than the training "
-                "images, and were shrunk to their size. If they show a larger area, use "
-                "--full-resolution.",
+                f"Warning: {counted(len(self._oversized), 'image', 'are')} far larger than the "
+                "training images. Such images are shrunk to that size. If they show a larger area, "
+                "use --full-resolution.",
                 stderr=True,
             )
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from finetune_app.core.config import Config, ModelConfig
-from finetune_app.core.errors import UserError, as_user_error, listing
+from finetune_app.core.errors import UserError, as_user_error, counted, listing
 from finetune_app.core.hardware import seed_everything
 from finetune_app.data.images.preprocessing import channels_for
 from finetune_app.models.backbone import Backbone, lay_out
@@ -367,7 +367,7 @@ def _fixed_layer_warnings(stages: Sequence[Stage]) -> list[str]:
     if not any(name.endswith(".weight") for name in fixed):
         return []
     return [
-        f"The model sets requires_grad=False on {len(fixed)} parameter(s), so these stay frozen "
-        "when their stage or `all` thaws. To train them, set model.thaw_fixed=true, or thaw them "
-        f"by name or glob:{listing(fixed, 3)}"
+        f"The model sets requires_grad=False on {counted(len(fixed), 'parameter')}, so these stay "
+        "frozen when their stage or `all` thaws. To train them, set model.thaw_fixed=true, or thaw "
+        f"them by name or glob:{listing(fixed, 3)}"
     ]

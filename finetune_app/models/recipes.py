@@ -16,7 +16,7 @@ class Recipe(NamedTuple):
     augment_policy: str = "none"  # augment.policy. A small network has no capacity to spare for it
 
 
-# By the family's name. The first match counts. docs/performance.md has what was tried beside these.
+# By the family's name. The first match counts. The evidence is in docs/reference/performance.md.
 _RECIPES = {
     # A transformer's first blocks lose their general features at the rate that its last ones need.
     # Over twelve blocks, this is the usual 0.75 for each.

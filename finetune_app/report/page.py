@@ -9,10 +9,11 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader
 
+from finetune_app.core.errors import counted
 from finetune_app.core.files import as_text, require_writable, write_text
 from finetune_app.core.run_folder import RunFolder
 from finetune_app.data.labels.kind import output_name
-from finetune_app.report import charts
+from finetune_app.report import answer, charts
 from finetune_app.report import runs as comparison
 from finetune_app.report.charts import ThresholdPoint
 from finetune_app.report.runs import RunView
@@ -24,6 +25,7 @@ _MAX_CONFUSED_PAIRS = 15
 _MAX_THRESHOLD_ROWS = 100
 # The columns of the table of thresholds.
 _TARGET_RECALLS = (0.5, 0.8, 0.9, 0.95, 0.99)
+_USUAL_THRESHOLD = 0.5
 
 
 def write_report(folders: Sequence[RunFolder], output: Path) -> None:
@@ -40,15 +42,16 @@ def write_report(folders: Sequence[RunFolder], output: Path) -> None:
     )
     page = templates.get_template("page.html").render(
         runs=runs,
+        answer=answer,
+        counted=counted,
         charts=charts,
         comparison=comparison,
         wording=wording,
         weakest_classes=_weakest_classes,
         confused_pairs=_confused_pairs,
-        threshold_curves=_threshold_curves,
+        threshold_table=_threshold_table,
         point_for_recall=_point_for_recall,
         max_class_rows=_MAX_CLASS_ROWS,
-        target_recalls=_TARGET_RECALLS,
     )
     write_text(output, page)
 
@@ -102,6 +105,21 @@ def _confused_pairs(run: RunView) -> list[tuple[int, str, str]]:
     return heapq.nlargest(_MAX_CONFUSED_PAIRS, mistakes, key=lambda mistake: mistake[0])
 
 
+def _threshold_table(run: RunView) -> dict[str, Any]:
+    """The classes and the recalls that have any threshold to offer."""
+    curves = {
+        name: points
+        for name, points in _threshold_curves(run).items()
+        if any(_point_for_recall(points, recall) for recall in _TARGET_RECALLS)
+    }
+    recalls = [
+        recall
+        for recall in _TARGET_RECALLS
+        if any(_point_for_recall(points, recall) for points in curves.values())
+    ]
+    return {"curves": curves, "recalls": recalls}
+
+
 def _threshold_curves(run: RunView) -> dict[str, list[ThresholdPoint]]:
     """For the weakest classes, precision and recall as the threshold falls."""
     path = run.folder.thresholds
@@ -125,8 +143,11 @@ def _threshold_curves(run: RunView) -> dict[str, list[ThresholdPoint]]:
 
 
 def _point_for_recall(points: list[ThresholdPoint], recall: float) -> ThresholdPoint | None:
-    """The highest threshold at which the lower confidence bound of the recall is this high."""
+    """The highest threshold at which the lower confidence bound of the recall is this high.
+
+    None if there is none, or if it would find no more than the model does without it.
+    """
     for point in points:
         if point.get("sure_recall", 0) >= recall:
-            return point
+            return point if point["threshold"] < _USUAL_THRESHOLD else None
     return None

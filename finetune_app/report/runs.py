@@ -11,6 +11,7 @@ from finetune_app.core.run_folder import Event, RunFolder
 from finetune_app.data.fingerprint import split_digest
 from finetune_app.data.samples import TEST, VALIDATION
 from finetune_app.tasks import paired
+from finetune_app.tasks.registry import task_type
 from finetune_app.tracking.wording import (
     describe_setup,
     metric_text,
@@ -74,6 +75,35 @@ class RunView:
 
     def title_of(self, split: str) -> str:
         return split_title(split, self.summary)
+
+    @property
+    def has_learned(self) -> bool:
+        """False if the scores do not beat guessing. What rests on the model then means nothing."""
+        return self.scores.get("beats_guessing") is not False
+
+    @property
+    def learning_curve(self) -> dict[str, Any] | None:
+        """It is a frozen model's, and says nothing of one that is past its end already."""
+        curve: dict[str, Any] | None = self.review.get("learning_curve")
+        if not (curve and self.has_learned):
+            return None
+        lead = (self.scores.get(curve["metric"]) or 0) - curve["doubled"]
+        if task_type(self.task).is_error(curve["metric"]):
+            lead = -lead
+        return None if curve["helps"] and lead > 0 and self.has_thawed else curve
+
+    @property
+    def has_thawed(self) -> bool:
+        return any(phase["stages"] != ["head"] for phase in self.events("phase"))
+
+    @property
+    def trains_at_higher_loss(self) -> bool:
+        """Than that of validation, at the end. Readers take that for a fault."""
+        training = self.events("train")
+        validation = self.events("validation")
+        if not (training and validation):
+            return False
+        return bool((training[-1]["loss"] or 0) > (validation[-1]["loss"] or 0))
 
     @property
     def kept_step(self) -> int | None:

@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from finetune_app.core.config import DEFAULT_BATCH_SIZE, Config
-from finetune_app.core.errors import Interrupted, explain
+from finetune_app.core.errors import Interrupted, counted, explain
 from finetune_app.core.files import write_record
 from finetune_app.core.hardware import is_out_of_memory
 from finetune_app.core.run_folder import RunFolder
@@ -91,7 +91,9 @@ def out_of_memory_message(config: Config, ranks: int) -> str:
         cures.append(f"train.accumulate={2 * config.train.accumulate}")
     if not config.engine.activation_checkpointing:
         cures.append("engine.activation_checkpointing=true")
-    cures.append(f"engine=fsdp2 wrap=blocks engine.keep_frozen=false on over {ranks} rank(s)")
+    cures.append(
+        f"engine=fsdp2 wrap=blocks engine.keep_frozen=false on over {counted(ranks, 'rank')}"
+    )
     if not config.engine.cpu_offload:
         cures.append("on a GPU, engine=fsdp2 engine.cpu_offload=true")
     return (

@@ -16,7 +16,7 @@ from finetune_app.core import hardware
 from finetune_app.core.cache import Cache
 from finetune_app.core.config import DEFAULT_BATCH_SIZE, Config, ModelConfig
 from finetune_app.core.deadline import Deadline
-from finetune_app.core.errors import UserError
+from finetune_app.core.errors import UserError, counted
 from finetune_app.core.migrate import read_configs
 from finetune_app.core.run_folder import RunFolder
 from finetune_app.core.world import World
@@ -207,9 +207,9 @@ def check_batch_size(plan: Plan, backbone: Backbone, ranks: int) -> None:
     minimum = 2 if updatable_norms(backbone.probe, train.update_batchnorm) else 1
     if batch_size < minimum * parts:
         raise UserError(
-            f"A batch of {batch_size} image(s) is too small: this model needs {minimum} in each of "
-            f"{parts} part(s), one for every rank and train.accumulate step. data.batch_size "
-            "counts all ranks, and cannot exceed the training split."
+            f"A batch of {counted(batch_size, 'image')} is too small: this model needs {minimum} "
+            f"in each of {counted(parts, 'part')}, one for every rank and train.accumulate step. "
+            "data.batch_size counts all ranks, and cannot exceed the training split."
         )
 
 

@@ -9,6 +9,7 @@ import torch
 from finetune_app.core import hardware, terminal
 from finetune_app.core.config import Config
 from finetune_app.core.deadline import Deadline
+from finetune_app.core.errors import counted
 from finetune_app.core.world import World
 from finetune_app.data.dataset import Dataset
 from finetune_app.data.samples import SPLITS
@@ -183,25 +184,26 @@ def _show_phases(
             length = "fitted directly, in one step"
             rates = "none"
         elif phase.config.patience:
-            length = f"until {phase.config.patience} validation(s) bring no gain, at most {length}"
+            validations = counted(phase.config.patience, "validation", "bring")
+            length = f"until {validations} no gain, at most {length}"
 
         per_image = _activation_bytes(plan.config, backbone, schedule.frozen_stages(phase))
         share = 1 if precision == "fp32" else 0.6  # norms keep fp32
         memory = _memory(plan.config, backbone, phase, launch, per_image * images_per_pass * share)
         shares = [f"{size / 1e6:.1f} MB {name}" for name, size in vars(memory).items() if size]
-        cache = trunk.why
+        cache = trunk.sentence
         if cut := trunk_planner.cut(trunk):
-            cache += f"; {trunk_planner.size(cut, trunk.views or 0) / 1e6:,.0f} MB on disk"
+            cache += f" That takes {trunk_planner.size(cut, trunk.views or 0) / 1e6:,.0f} MB."
 
         record = schedule.open_record(phase, span.start)
         terminal.say(
-            f"Phase {phase.index}, {phase.name}: {length}\n"
+            f"Phase {phase.index} ({phase.name}): {length}\n"
             f"  trains {', '.join(record.stages)}: {record.trainable_parameters:,} of {total:,} "
             "parameters\n"
             f"  peak learning rates: {rates}\n"
             f"  peak memory per rank, about {sum(astuple(memory)) / 1e6:,.0f} MB: "
             f"{', '.join(shares)}\n"
-            f"  trunk cache {cache}\n"
+            f"  {cache}\n"
         )
     if never_thawed := schedule.never_thawed():
         terminal.say(f"Never thawed: {', '.join(never_thawed)}.")

@@ -168,12 +168,6 @@ def _review_labels(review: Review, best: BestModel, judged: Predictions, folder:
     total = sum(map(len, best.dataset.splits.values()))
     if len(judged) < total:
         review["notes"].append(f"Labels were checked in a sample of the {total:,} images.")
-    terminal.say(
-        f"Labels to check, the most doubtful first, and {review['duplicate_count']:,} "
-        f"look-alike(s) across the split: {folder.suspects}"
-    )
-    if folder.suspects_page.exists():
-        terminal.say(f"To correct them, open {folder.suspects_page}")
 
 
 def _heat_maps(

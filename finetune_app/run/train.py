@@ -35,9 +35,8 @@ from finetune_app.training.planner import BEFORE_THE_MODEL, DecisionLog
 from finetune_app.training.trainer import Trainer
 
 _REFITTED = (
-    "The shipped head has also learned from the validation images. Their scores and the "
-    "calibration are of a head fitted in the same way without them. Test scores are of the shipped "
-    "model."
+    "The head was fitted once more, with the validation images added. Validation scores are from "
+    "before that, and any test scores from after."
 )
 
 
@@ -107,7 +106,7 @@ def _train(request: Config, setup: Setup, folder: RunFolder, state: FolderState)
 
     if world.is_main:
         preview.show_data(plan.dataset)
-        terminal.say(f"Run folder: {folder.path}")
+        terminal.say(f"The run folder is {folder.path}.")
     recorder = trackers.run_recorder()
     _record_start(recorder, setup, start, state, decisions)
 

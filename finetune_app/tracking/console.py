@@ -9,6 +9,7 @@ from typing import Any
 from finetune_app.core import terminal
 from finetune_app.core.run_folder import Event, RunFolder
 from finetune_app.tracking.wording import (
+    SCORE_HEADER,
     UPDATE_HEADER,
     describe_setup,
     distillation_rows,
@@ -16,6 +17,7 @@ from finetune_app.tracking.wording import (
     metric_title,
     score_rows,
     score_warnings,
+    shipped_text,
     split_title,
     stages_text,
     update_rows,
@@ -23,7 +25,9 @@ from finetune_app.tracking.wording import (
 )
 
 # Without a terminal, progress comes as lines, which should not flood a log.
-_SECONDS_BETWEEN_PROGRESS_LINES = 5
+_SECONDS_BETWEEN_PROGRESS_LINES = 10
+# A phase's first and last validation are always shown.
+_SECONDS_BETWEEN_VALIDATION_LINES = 10
 # What every fold would repeat.
 _EVENTS_HIDDEN_IN_FOLDS = ("note", "audit", "validation", "decision")
 
@@ -36,6 +40,8 @@ class ConsoleSink:
         self._bar = terminal.progress_bar()
         self._bar_task = self._bar.add_task("")
         self._last_progress_time = -math.inf
+        self._last_validation_time = -math.inf
+        self._held_back: str | None = None  # the latest validation, if it was not shown
 
     def show(self, event: Event) -> None:
         if event["event"] == "train":
@@ -43,37 +49,48 @@ class ConsoleSink:
             return
         if event["event"] == "phase":
             self._stop_bar()  # filling the trunk cache shows a bar of its own
+            self._last_validation_time = -math.inf
         line = _event_line(event)
-        if line is not None:
+        if event["event"] == "validation":
+            self._held_back = line
+            if time.monotonic() - self._last_validation_time >= _SECONDS_BETWEEN_VALIDATION_LINES:
+                self._last_validation_time = time.monotonic()
+                self._show_held_back()
+        elif line is not None:
+            self._show_held_back()
             terminal.say(line)
 
     def close(self, summary: dict[str, Any]) -> None:
         self._stop_bar()
+        self._show_held_back()
         if summary["status"] != "finished":
             return
         _show_phases(summary)
         _show_scores(summary)
-        terminal.say(f"Best model: {self._folder.model}")
         if self._folder.report.exists():
-            terminal.say(f"Report: {self._folder.report}")
+            terminal.say(f"The report, with what to do next, is {self._folder.report}")
+        terminal.say(shipped_text(summary))
         model = shlex.quote(str(self._folder.model))
-        terminal.say(f"Next: finetune-app predict {model} PHOTOS --output predictions.csv")
+        terminal.say(f"To use it, run: finetune-app predict {model} PHOTOS")
+
+    def _show_held_back(self) -> None:
+        if self._held_back:
+            terminal.say(self._held_back)
+        self._held_back = None
 
     def _show_progress(self, event: Event) -> None:
         step = event["step"]
         total = step + event["steps_left"]
-        status = (
-            f"{event['phase_name']}  loss {event['loss']:.3f}  "
-            f"{event['images_per_second']:,.0f} images/s"
-        )
+        speed = f"{event['images_per_second']:,.0f} images a second"
+        status = f"training loss {event['loss']:.3f}, {speed}"
         if not self._bar.disable:
             self._bar.start()
-            description = terminal.printable(status)
+            description = terminal.printable(f"{event['phase_name']}: {status}")
             self._bar.update(self._bar_task, description=description, completed=step, total=total)
         elif time.monotonic() - self._last_progress_time >= _SECONDS_BETWEEN_PROGRESS_LINES:
             self._last_progress_time = time.monotonic()
             time_left = timedelta(seconds=round(event["steps_left"] * event["seconds_per_step"]))
-            terminal.say(f"Step {step}/{total}  {status}  {time_left} left at this speed")
+            terminal.say(f"Step {step:,} of up to {total:,}: {status}, about {time_left} left.")
 
     def _stop_bar(self) -> None:
         if self._bar.live.is_started:
@@ -89,9 +106,9 @@ class FoldConsoleSink(ConsoleSink):
 
     def show(self, event: Event) -> None:
         if event["event"] == "start":
-            terminal.say(f"{self._title}.")
+            terminal.say(f"{self._title} starts.")
         elif event["event"] == "resume":
-            terminal.say(f"{self._title}, resuming at step {event['step']}.")
+            terminal.say(f"{self._title} resumes at step {event['step']}.")
         elif event["event"] not in _EVENTS_HIDDEN_IN_FOLDS:
             super().show(event)
 
@@ -110,18 +127,20 @@ def _event_line(event: Event) -> str | None:
             return f"Resuming at step {event['step']} on {_device_and_setup(event)}."
         case "phase":
             return (
-                f"Phase {event['index']}, {event['name']}: training {stages_text(event['stages'])} "
-                f"({event['trainable_parameters']:,} parameters)."
+                f"Phase {event['index']} ({event['name']}) trains "
+                f"{event['trainable_parameters']:,} parameters: {stages_text(event['stages'])}."
             )
         case "validation":
             scores = _named_score(event["select"], event)
             if event["select"] != "loss":
                 scores += f", {_named_score('loss', event)}"
-            return f"Step {event['step']}: validation {scores}"
+            return f"Step {event['step']:,}: validation {scores}."
         case "skipped":
-            return f"Step {event['step']} skipped: {event['reason']}."
+            return f"Step {event['step']:,} was skipped: {event['reason']}."
         case "audit":
-            return f"Thaw audit: {event['verdict']}"
+            if event["passed"]:
+                return "The thaw audit passed: exactly those parameters change."
+            return f"The thaw audit {event['verdict']}"
         case "note" | "decision":
             return str(event["message"])
         case "warning":
@@ -144,12 +163,11 @@ def _show_phases(summary: dict[str, Any]) -> None:
     has_scores = summary["validation"] and "cross_validation" not in summary
     header = ["Phase", "Trained", "Parameters", "Steps", "Seconds"]
     if has_scores:
-        title = metric_title(metric)
-        header.append(title[0].upper() + title[1:])  # `capitalize` would spoil "MAE"
+        header.append(f"Last validation {metric_title(metric)}")
     rows = []
-    for phase in summary["phases"]:
+    for index, phase in enumerate(summary["phases"]):
         row = [
-            phase["name"],
+            f"{index} ({phase['name']})",
             stages_text(phase["stages"]),
             f"{phase['trainable_parameters']:,}",
             phase["steps"],
@@ -168,9 +186,9 @@ def _show_scores(summary: dict[str, Any]) -> None:
         if scores := summary[split]:
             title = split_title(split, summary)
             rows += score_rows(title, scores)
-            warnings += score_warnings(title, scores)
+            warnings = score_warnings(title, scores)  # the test split's, if there is one
     if rows:
-        terminal.show_table(["Images", "Metric", "Score", "95% interval", "Guessing"], rows)
+        terminal.show_table(SCORE_HEADER, rows)
     if "distillation" in summary:
         terminal.show_table(["", "Teacher", "Student"], distillation_rows(summary))
     if "update" in summary:

@@ -133,7 +133,7 @@ class WandbSink:
         self._run.send(offline_folders)
         if offline_folders:
             command = f"wandb login && wandb sync {' '.join(offline_folders)}"
-            terminal.say(f"W&B ran offline. To upload: {command}")
+            terminal.say(f"W&B logged offline. To upload the run: {command}")
 
 
 class _QueuedRun:
@@ -231,7 +231,7 @@ class _QueuedRun:
         if wandb.login(prompt=False, verify=False):
             try:
                 run = self._init("online")
-                terminal.say(f"W&B: {run.url}")
+                terminal.say(f"W&B shows this run at {run.url}")
                 return run
             except wandb.Error as error:
                 terminal.say(f"Warning: W&B is out of reach ({first_line(error)}). Going offline.")

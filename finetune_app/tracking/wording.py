@@ -8,6 +8,8 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from finetune_app.core.errors import counted
+
 _METRIC_TITLES = {
     "r2": "R²",
     "mae": "MAE",
@@ -54,7 +56,7 @@ def metric_text(metric: str, value: float | None) -> str:
     if value is None:
         return "none"
     if is_percent_metric(metric):
-        return f"{value:.2%}"
+        return f"{value:.1%}"
     if metric.rpartition("/")[2] in _FOUR_DECIMAL_METRICS:
         return f"{value:.4f}"
     return number_text(value)
@@ -93,6 +95,29 @@ def names_text(names: Sequence[str], limit: int) -> str:
     return text
 
 
+def shipped_text(summary: Mapping[str, Any]) -> str:
+    """Which model a finished run has kept, and why if that is not its last."""
+    phases = [phase for phase in summary["phases"] if phase["steps"]]
+    step = (summary["validation"] or {}).get("step", summary["steps"])
+    index = sum(phase["first_step"] < step for phase in phases) - 1
+    kept = phases[index]
+    text = f"The shipped model is {summary['model']} from phase {index} ({kept['name']})"
+    if step < kept["first_step"] + kept["steps"]:
+        text += f", at its best step, {step:,}"
+    text += "."
+    if "cross_validation" in summary:
+        text += f" It learned from all {len(summary['cross_validation']['folds'])} folds."
+    if later := [phase["name"] for phase in phases[index + 1 :]]:
+        text += (
+            f" Further training ({names_text(later, _MAX_STAGES_NAMED)}) did not clearly improve "
+            "on it on the validation images, so those changes were discarded."
+        )
+    return text
+
+
+SCORE_HEADER = ("Images", "Metric", "Score", "95% interval", "Always guessing")
+
+
 def score_rows(split: str, scores: Mapping[str, Any]) -> list[list[str]]:
     """A row for each metric: the images, its title, its score, its interval and its baseline."""
     rows = []
@@ -114,7 +139,8 @@ def score_warnings(split: str, scores: Mapping[str, Any]) -> list[str]:
     elif weak_outputs:
         names = ", ".join(weak_outputs)
         lines.append(f"Warning: the {split} images do not show that it beats guessing {names}.")
-    if missed := scores.get("never_right"):
+    missed = scores.get("never_right")
+    if missed and scores.get("beats_guessing") is not False:  # which says more
         names = names_text([name[:_MAX_NAME_LENGTH] for name in missed], limit=8)
         lines.append(f"Warning: on the {split} images the model never gets {names} right.")
     return lines
@@ -151,8 +177,8 @@ def update_sentences(summary: Mapping[str, Any]) -> list[str]:
             "their place in fitting and validating its head."
         )
     sentences = [
-        f"This update of {update['parent']} keeps its {len(update['old_classes']):,} class(es) "
-        f"and {change}. {basis}"
+        f"This update of {update['parent']} keeps its "
+        f"{counted(len(update['old_classes']), 'class')} and {change}. {basis}"
     ]
     if not update["validation"]:
         sentences.append("With one label a class, no image could be held out to score it.")

@@ -1,4 +1,4 @@
-"""Save and restore the state of a training. docs/formats.md lists a checkpoint's keys.
+"""Save and restore the state of a training. docs/reference/formats.md lists a checkpoint's keys.
 
 A checkpoint is written under a scratch name and published by a rename. It is verified before use.
 """

@@ -1,4 +1,4 @@
-"""Turn what happens in the loop into events. docs/formats.md lists their fields."""
+"""Turn what happens in the loop into events. docs/reference/formats.md lists their fields."""
 
 import math
 import time
@@ -50,21 +50,21 @@ class TrainingEvents:
         if plan.cached_stages and not used:
             self.record(
                 "warning",
-                message="The disk is too full for the trunk cache, so this phase computes the same "
-                "views at each step. That rounds differently: the weights will be close to those "
-                "of a cached run, but not the same to the last bit. Set another cache.dir.",
+                message="The disk is too full to cache the frozen layers, so they run at each "
+                "step. That rounds differently: the weights will be close to those of a cached "
+                "run, but not the same to the last bit. Set another cache.dir.",
             )
         else:
-            self.record("note", message=f"Trunk cache {plan.why}.", **asdict(plan))
+            self.record("note", message=plan.sentence, **asdict(plan))
 
-    def head_fit(self, phase: Phase, evidence: dict[str, Any]) -> None:
-        message = "Fitted the head directly"
+    def head_fit(self, evidence: dict[str, Any]) -> None:
+        message = "The head was fitted to the frozen features"
         if "regularisation" in evidence:
-            message += ", with its regularisation chosen on held-out images"
-        message += f". To train it by steps, set thaw.phases.{phase.index}.solve=false."
+            message += " by ridge regression"
+        message += ", which counts as one step."
         if "trust_in_names" in evidence:
             message = (
-                "Fitted the head to the labels and the classes' names. The names agree with the "
+                "The head was fitted to the labels and the class names. The names agree with the "
                 f"labels {evidence['trust_in_names']:.0%} beyond chance, and count accordingly."
             )
         self.record("note", message=message, evidence=evidence)

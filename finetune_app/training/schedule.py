@@ -25,7 +25,13 @@ class TrunkPlan:
 
     cached_stages: int  # below the cut; 0 without a cache
     views: int | None  # None: a new view in every epoch
-    why: str
+    why: str  # "after STAGE ...", or "not used: REASON"
+
+    @property
+    def sentence(self) -> str:
+        if self.cached_stages:
+            return f"Frozen layers run only once: their output is cached {self.why}."
+        return f"Nothing is cached, as {self.why.removeprefix('not used: ')}."
 
 
 @dataclass

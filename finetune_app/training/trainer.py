@@ -220,7 +220,7 @@ class Trainer:
         self._solved_features = fitted.features
         self.progress.step += 1
         self._record.steps += 1
-        self.events.head_fit(phase, fitted.evidence)
+        self.events.head_fit(fitted.evidence)
         faults = [] if fitted.took_effect else ["the model ignores its fitted head"]
         self.events.audit(phase, faults)
         self._record.audited = True

@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from finetune_app.core.config import Config
-from finetune_app.core.errors import first_line
+from finetune_app.core.errors import counted, first_line
 from finetune_app.core.hardware import cache_bytes
 from finetune_app.core.world import World
 from finetune_app.data.dataset import Dataset
@@ -90,7 +90,7 @@ class TrunkPlanner:
             return self._uncached(objection)
         why = f"after {schedule.stages[cut.frozen_stages - 1].name}"
         if not phase.solves:
-            why += f", which narrows augmentation to {views} fixed view(s) of each image"
+            why += f", for {counted(views, 'augmented view')} of each image"
         return TrunkPlan(cut.frozen_stages, views, why)
 
     def _uncached(self, why: str) -> TrunkPlan:

@@ -60,38 +60,45 @@ DEFAULT_BATCH_SIZE = 32
 class DataConfig:
     """Where the images and their labels are, and how they are read."""
 
-    # One of the names in finetune_app/data/sources/__init__.py, set by the data group.
+    # Set by the `data` group.
     source: str = "digits"
-    # The folder of images. Default for a label file: its own folder.
+    # The folder of images, or a zip of class folders. Default for a label file: its own folder.
     root: str | None = None
-    # A library's name for the data set, and arguments for its loader.
+    # Under data=huggingface, a hub id or a folder of shards. Under data=torchvision, the class.
     name: str | None = None
+    # Arguments for that library's loader, as in +data.args.split=train.
     args: dict[str, Any] = field(default_factory=dict)
-    # The label file, and one for each other split where that has its own.
+    # The label file.
     labels: str | None = None
+    # A label file for the validation split, where it has its own.
     validation_labels: str | None = None
+    # A label file for the test split, where it has its own.
     test_labels: str | None = None
     # Label files to train on as well, such as those of `suggest`: a path or a list of paths.
     more_labels: Any = None
     # Label files whose labels replace those that their images have, as suspects.html saves them.
     corrections: Any = None
-    # Columns whose headers are not usual ones. label_column takes a name or a list of names.
+    # The column that names the images. Default: the one that fits the files on disk.
     file_column: str | None = None
+    # The column of labels, or a list of columns. Default: found by its name or its cells.
     label_column: Any = None
-    # A regular expression on each file's name, whose first group is the label: ^(cat|dog)\.
+    # A regular expression on each file's name, whose first group is the label, as in `^(cat|dog)`.
     label_pattern: str | None = None
     # Under multi_output, what a column holds: class, number, or its grades in order. Default: text
     # is a class, a few whole numbers are grades, and other numbers are a measurement.
     column_kinds: dict[str, Any] = setting({}, _COLUMN_KINDS)
-    # Also none, or folders for the split folder in each image's path.
+    # The column that says train, val or test. Also none, or folders for the split folder in each
+    # image's path. Default: found.
     split_column: str | None = None
-    # What must stay on one side of the split: a column, or a regular expression on the path.
+    # A column such as the patient, whose images must stay on one side of the split.
     group_column: str | None = None
+    # The same as a regular expression on the path, whose brackets mark the group.
     group_pattern: str | None = None
     # Also keep images that look alike on one side, such as several shots of one object.
     group_look_alikes: bool = True
-    # Whether the label file may have a header row, and its Python codec.
+    # Whether the label file may have a header row.
     header: bool = True
+    # The label file's encoding, unless it has a byte order mark: any Python codec.
     encoding: str = "utf-8"
     # What sets the labels in a cell apart, or none. Default: found from the cells.
     label_separator: str | None = None
@@ -103,8 +110,9 @@ class DataConfig:
     plain_labels: bool = False
     # Labels that differ only in letter case are refused, kept apart or merged.
     label_case: str = setting("check", one_of("check", "keep", "merge"))
-    # Labels to do without, and globs for files and folders to leave out.
+    # Labels to do without, such as `[Not sure,Skip]`.
     ignore_labels: list[str] = field(default_factory=list)
+    # Globs for files and folders to leave out, at any depth, such as `[*.png,Examples]`.
     exclude: list[str] = field(default_factory=list)
     # The side of the model's input, or [height, width]. Default: the weights' own.
     image_size: Any = setting(None, _IMAGE_SIZE)
@@ -115,13 +123,14 @@ class DataConfig:
     # The values that are black and white in images of over 8 bits, or a pair for each band. depth
     # goes by what a file states, and full by all 16 bits. auto measures the training images.
     value_range: Any = setting("auto", _VALUE_RANGE)
-    # For normalisation, on a scale from 0 to 1. Default: the weights' own.
+    # For normalisation. Default: that of the pretrained weights.
     mean: list[float] | None = setting(None, _MEAN)
+    # For normalisation. Default: that of the pretrained weights.
     std: list[float] | None = setting(None, _STD)
     # Images in a step, over all ranks and accumulation steps. Default: 32, or fewer for a patch
     # head on large images and for a short thaw.
     batch_size: int | None = setting(None, POSITIVE)
-    # Held out when the data has no validation split.
+    # The share of each class that is held out, where the data has no validation split.
     validation_fraction: float = setting(0.2, between(0.001, 0.9))
     # Cross-validate on this many folds of the training and validation images, then learn from all.
     folds: int | None = setting(None, between(2, 100))
@@ -171,21 +180,23 @@ class DataConfig:
 class AugmentConfig:
     """The random changes to a training image. `auto` is what leaves the task's labels true."""
 
-    # The least share of the image that a crop keeps, and its largest change of shape.
+    # The least share of the image that a random crop keeps. auto is 0.6, and no crop for
+    # regression or a patch head.
     min_area: Any = setting("auto", auto_or(between(0.01, 1)))
+    # That crop's largest change of aspect ratio. auto is 1.33 where there is a crop.
     max_aspect: Any = setting("auto", auto_or(between(1, 4)))
-    # Mirror half of the images.
+    # Flip half of the images left to right. auto is off for regression.
     flip: Any = setting("auto", auto_or(Limit(lambda v: isinstance(v, bool), "true or false")))
     # The largest rotation, in degrees.
     rotate: float = setting(0.0, between(0, 180))
-    # The largest change of brightness and contrast.
+    # The largest change of brightness and contrast. auto is 0.2, and none for regression or bands.
     jitter: Any = setting("auto", auto_or(between(0, 1)))
     # trivial is TrivialAugment, and rand is RandAugment. auto is trivial from the ninth epoch on
     # where the model's recipe has it, and none for regression, bands, a patch head or a student.
     policy: str = setting("auto", one_of("auto", "none", "trivial", "rand"))
     # The _target_ and arguments of a callable from a uint8 image (C, H, W) to one of that shape.
     transform: dict[str, Any] = field(default_factory=dict)
-    # Cycle through this many fixed views in uncached phases too.
+    # Cycle through this many fixed views in phases without a cache too.
     views: int | None = setting(None, POSITIVE)
 
     def check(self) -> None:

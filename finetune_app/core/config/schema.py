@@ -83,6 +83,7 @@ class ModelConfig:
 class WrapConfig:
     """Which modules become FSDP units."""
 
+    # Set by the `wrap` group.
     policy: str = setting("stages", one_of("stages", "blocks", "size", "root"))
     # The smallest unit under the size policy.
     min_parameters: int = setting(1_000_000, POSITIVE)
@@ -98,16 +99,16 @@ class EngineConfig:
     sharding: str = setting("full", one_of("full", "grad_op", "hybrid"))
     # The ranks in one such group. Default: a node's.
     shard_size: int | None = setting(None, POSITIVE)
-    # Whether frozen FSDP units stay gathered, at no traffic. auto: if they fill at most an
-    # eighth of a rank's memory, and without cpu_offload.
+    # Whether frozen FSDP units stay gathered on every rank, which saves communication. auto: if
+    # they fill at most an eighth of a rank's memory, and without cpu_offload.
     keep_frozen: str = setting("auto", SWITCH)
     # What FSDP sends. auto is the 16-bit type under bf16 or fp16.
     communication: str = setting("auto", one_of("auto", "fp32"))
     # Keep shards and optimizer state in host memory.
     cpu_offload: bool = False
-    # Recompute each block in the backward pass.
+    # Recompute each block in the backward pass. BatchNorm still updates once.
     activation_checkpointing: bool = False
-    # Compile each block with torch.compile.
+    # Compile each block with torch.compile, again after each thaw. Needs a C++ compiler.
     compile: bool = False
 
 
@@ -115,15 +116,20 @@ class EngineConfig:
 class PhaseConfig:
     """A stretch of training during which the same parameters are trainable."""
 
+    # Shown on the console and in the report.
     name: str | None = None
-    # What to add to the trainable parameters of the phase before, and then what to take away.
+    # What becomes trainable, beside what already is: stages, `all`, `top:25%`, `lora` or names.
     thaw: list[str] = field(default_factory=list)
+    # What is then frozen again.
     freeze: list[str] = field(default_factory=list)
-    # The length: exactly one of these. until_epoch counts from the start of the run.
+    # The length in steps. Give exactly one of `steps`, `epochs` and `until_epoch`.
     steps: int | None = setting(None, POSITIVE)
+    # The length in epochs, which may be a fraction.
     epochs: float | None = setting(None, POSITIVE)
+    # The epoch at which it ends, counted from the start of the run.
     until_epoch: int | None = setting(None, POSITIVE)
-    # A lower bound on the length, for small data sets.
+    # A lower bound on the length, for small data sets. Without `patience`, the validations of its
+    # epochs are spread over these steps.
     min_steps: int = setting(1, POSITIVE)
     # End after this many validations without a gain in thaw.monitor.
     patience: int | None = setting(None, POSITIVE)
@@ -140,8 +146,8 @@ class PhaseConfig:
     optim: dict[str, Any] | None = None
     # Replaces cache.views in this phase.
     views: int | None = setting(None, POSITIVE)
-    # Fit the head directly to the frozen features, in one step. With auto, the length above
-    # applies only where that cannot be done.
+    # Fit the head directly to the frozen features, by ridge regression, in one step. With auto,
+    # the length above applies only where that cannot be done.
     solve: str = setting("false", SWITCH)
     # Score and keep the phase's last model under a head that is fitted directly to its features.
     # A later phase goes on with the head that the steps trained.
@@ -152,6 +158,7 @@ class PhaseConfig:
 class ThawConfig:
     """The schedule: its phases, and the curve of their learning rates."""
 
+    # A list of phases, each with the keys below. Set by the `thaw` group.
     phases: list[PhaseConfig] = field(default_factory=list)
     # auto keeps the first phase, and chooses the others as the run goes.
     planner: str = setting("fixed", one_of("fixed", "auto"))
@@ -161,8 +168,9 @@ class ThawConfig:
     file: str | None = None
     # Multiplies the length of every phase.
     stretch: float = setting(1.0, POSITIVE)
-    # The learning-rate curve, and whether it spans the run or each phase.
+    # The learning-rate curve. one_cycle rises for 30% of the way.
     shape: str = setting("constant", one_of("cosine", "one_cycle", "constant"))
+    # Whether one curve spans the run, or each phase has its own.
     shape_over: str = setting("run", one_of("run", "phase"))
     # The steps over which a newly thawed group's rate rises.
     warmup_steps: int = setting(0, NOT_NEGATIVE)
@@ -170,11 +178,11 @@ class ThawConfig:
     depth_decay: Any = setting(1.0, auto_or(POSITIVE))
     # What a plateau watches: loss, a metric of the task, or select for that of train.select.
     monitor: str = "loss"
-    # The least gain that counts.
+    # The least gain in that which counts.
     min_delta: float = setting(0.0, NOT_NEGATIVE)
     # The cap on a phase from thaw.file that only a plateau would end.
     max_epochs: int = setting(10, POSITIVE)
-    # Check each thaw on its first step.
+    # Check on each phase's first step that exactly the intended parameters change.
     audit: bool = True
 
     @property
@@ -218,9 +226,10 @@ class TrainConfig:
     # The metric that picks the best model: loss, or one of the task's. auto is the task's usual
     # one, and balanced_accuracy where single labels are clearly unbalanced.
     select: str = "auto"
-    # Fit the shipped head on the held-out images too. auto: under thaw=auto, if it was fitted.
+    # Fit the shipped head once more, with the validation images added. auto does so under
+    # thaw=auto, if the best head was fitted directly. true needs one linear layer or a patch head.
     refit: str = setting("auto", SWITCH)
-    # Scores within this many standard errors count as a tie, which the lower loss wins.
+    # Scores within this many standard errors of the run's best tie, and the lower loss wins.
     tie_margin: float = setting(0.0, NOT_NEGATIVE)
     # The share of each label that is spread over all answers. Regression has none.
     label_smoothing: float = setting(0.0, between(0, 0.99))
@@ -228,7 +237,7 @@ class TrainConfig:
     # for multi_label. per_image is balanced, but leaves label smoothing even among the classes.
     # auto is per_image where single labels are clearly unbalanced, and otherwise null.
     class_weights: Any = setting("auto", _CLASS_WEIGHTS)
-    # Mixup's alpha. Turns the trunk cache off.
+    # Mixup's alpha. Turns the activation cache off.
     mixup: float = setting(0.0, NOT_NEGATIVE)
     # Which BatchNorm layers use batch statistics: the trainable ones, those of them that have no
     # pretrained statistics, or frozen ones too. Default: thawed, unless a search chooses new.
@@ -237,8 +246,9 @@ class TrainConfig:
     sync_batchnorm: bool = False
     # Stop after this many non-finite batches in a row.
     max_skipped: int = setting(10, POSITIVE)
-    # Counted from the start of each phase.
+    # Counted from the start of each phase. May be a fraction.
     validate_every_epochs: float = setting(1.0, POSITIVE)
+    # How often the training loss goes to events.jsonl and W&B.
     log_every_steps: int = setting(10, POSITIVE)
 
 
@@ -246,20 +256,25 @@ class TrainConfig:
 class TrackerConfig:
     """What goes to Weights & Biases, and where."""
 
+    # Set by the `tracker` group.
     name: str = setting("wandb", one_of("wandb", "none"))
+    # The W&B project.
     project: str = "${oc.env:WANDB_PROJECT,finetune-app}"
+    # The W&B team or user. Default: that of the login.
     entity: str | None = None
     # Default under --multirun: the name of the sweep's folder.
     group: str | None = None
+    # Default: those in WANDB_TAGS.
     tags: list[str] = field(default_factory=list)
-    # Log offline even with a login.
+    # Log offline even with a login. WANDB_MODE works too.
     offline: bool = False
     # Seconds to wait for the server, at the start and at the end.
     timeout: float = setting(30.0, POSITIVE)
     # Let W&B collect CPU, GPU and host statistics.
     system_metrics: bool = False
-    # Upload model/ as an artifact, and thumbnails of the most confident mistakes.
+    # Upload model/ as an artifact. It gets 4 more seconds for each megabyte.
     upload_model: bool = False
+    # Upload thumbnails of the most confident mistakes.
     upload_images: bool = False
 
 
@@ -279,17 +294,17 @@ class RunConfig:
 
 @section
 class SearchConfig:
-    """The candidates that are compared on a sample of the images, before training starts."""
+    """What `auto` compares on a sample of the images, before training starts."""
 
     # For model=auto: timm names, Hugging Face hub ids or folders, in the order of trying.
-    # Default: see auto/search.py.
+    # Default: seven backbones, from MobileNetV3 to SigLIP.
     models: list[str] = field(default_factory=list)
-    # Used where data.image_size is not set.
+    # The sizes to try, where data.image_size is not set.
     image_sizes: list[int] = setting(
         [],
         Limit(lambda sizes: all(8 <= n <= 2048 for n in sizes), "a list of sizes from 8 to 2048"),
     )
-    # Turn augment.flip off where the images can be told from their mirrors.
+    # Turn augment.flip off where flipped images look unlike the real ones.
     flip: bool = False
 
 
@@ -317,13 +332,15 @@ class DistillConfig:
 
 @section
 class CacheConfig:
-    """The decoded images and trunk activations that runs share on a node's disk."""
+    """The decoded images and frozen layers' activations that runs share on a node's disk."""
 
+    # The folder. Anything in it may be deleted between runs.
     dir: str = "${oc.env:XDG_CACHE_HOME,'~/.cache'}/finetune-app"
-    # The disk budget.
+    # The disk budget, in gigabytes.
     max_gb: float = setting(20.0, NOT_NEGATIVE)
-    # Whether to cache the frozen trunk, and for how many augmented views of each image.
+    # Whether to cache the output of the frozen layers below the first trainable one.
     trunk: str = setting("auto", SWITCH)
+    # How many augmented views of each image that cache holds.
     views: int = setting(2, POSITIVE)
 
 
@@ -331,8 +348,11 @@ class CacheConfig:
 class CheckpointConfig:
     """How often a run saves, besides at the end of each phase, and how many saves it keeps."""
 
+    # Save after this many steps.
     every_steps: int = setting(1000, POSITIVE)
+    # Save after this many minutes.
     every_minutes: float = setting(10.0, POSITIVE)
+    # How many checkpoints to keep.
     keep: int = setting(2, POSITIVE)
 
 
@@ -342,7 +362,8 @@ class Config:
 
     # For the new head, the split, the batches, augmentation and dropout.
     seed: int = setting(0, between(0, 2**32 - 1))
-    # auto is bf16 where the hardware has it; else fp16 on a GPU and fp32 on a CPU.
+    # auto is bf16 where the hardware has it; else fp16 on a GPU and fp32 on a CPU. Up to 32 px it
+    # is fp32 on any CPU, where bf16 can give wrong gradients.
     precision: str = setting("auto", one_of("auto", "fp32", "bf16", "fp16"))
     run: RunConfig = field(default_factory=RunConfig)
     task: TaskConfig = field(default_factory=TaskConfig)
@@ -351,7 +372,8 @@ class Config:
     wrap: WrapConfig = field(default_factory=WrapConfig)
     engine: EngineConfig = field(default_factory=EngineConfig)
     thaw: ThawConfig = field(default_factory=ThawConfig)
-    # The optimizer's _target_, its base rate lr, and other arguments for its constructor.
+    # Set by the `optim` group: `optim._target_` is the optimizer, `optim.lr` its base rate, and
+    # other keys go to its constructor. AdamW's rate is auto, that of the model's family.
     optim: dict[str, Any] = field(default_factory=dict)
     data: DataConfig = field(default_factory=DataConfig)
     augment: AugmentConfig = field(default_factory=AugmentConfig)

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from finetune_app.core.config import Config
-from finetune_app.core.errors import UserError
+from finetune_app.core.errors import UserError, counted
 from finetune_app.core.hardware import decoding_threads
 from finetune_app.core.world import World
 from finetune_app.data.images import levels
@@ -203,7 +203,8 @@ def _choose_value_range(
 ) -> Any:
     if np.ndim(typed) == 2 and len(typed) != len(bands):
         raise UserError(
-            f"data.value_range has {len(typed)} pairs, and data.bands has {len(bands)} band(s)."
+            f"data.value_range has {len(typed)} pairs, and data.bands has "
+            f"{counted(len(bands), 'band')}."
         )
     if typed != "auto":
         return typed
@@ -216,12 +217,12 @@ def _choose_value_range(
 
 def _describe_fit(chosen: Preprocessing, sizes: set[tuple[int, int]]) -> str:
     height, width = chosen.input_size
-    verb = {"crop": "cropped", "squash": "squashed", "pad": "padded"}[chosen.fit]
+    verb = {"crop": "cropped", "squash": "resized", "pad": "padded"}[chosen.fit]
     kept_share = min((chosen.kept_share(*size) for size in sizes), default=1)
-    kept = "all" if kept_share > 0.995 else f"{kept_share:.0%} or more"
+    kept = "the whole" if kept_share > 0.995 else f"at least {kept_share:.0%} of each"
     return (
-        f"Images are {verb} to {height} x {width} px (data.fit={chosen.fit}), keeping {kept} of "
-        "each."
+        f"Images are {verb} to {height} x {width} px, and the model sees {kept} image "
+        f"(data.fit={chosen.fit})."
     )
 
 
@@ -289,7 +290,7 @@ def _emphasise_bands(
 
     numbers = ", ".join(str(chosen.bands[channel]) for channel in channels)
     source.notes.append(
-        f"Band(s) {numbers} alone plainly follow the labels, and start with more weight (data.std)."
+        f"The bands that plainly follow the labels start with more weight (data.std): {numbers}."
     )
     image_means = features[:, 0, channels]
     image_stds = features[:, 1, channels]

@@ -114,7 +114,7 @@ def _open(content: bytes) -> Image.Image:
     if tiff.is_tiff(content):
         if count := tiff.count_stacked(content):
             raise UnreadableImage(
-                f"has {count} band(s) or page(s) of data, where the model takes ordinary pictures. "
+                f"has {count} bands or pages of data, where the model takes ordinary pictures. "
                 "Training picks bands with data.bands"
             )
         return tiff.TiffPicture(content)

@@ -13,6 +13,7 @@ import imagecodecs
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
+from finetune_app.core.errors import counted
 from finetune_app.data.images.formats import UnreadableImage, decoding, opened
 from finetune_app.data.images.preprocessing import Preprocessing, Range
 from finetune_app.data.images.tiff import (
@@ -156,8 +157,8 @@ def pick_bands(bands: Bands, numbers: tuple[int, ...], required_count: int = 0) 
     count = bands.values.shape[2]
     if count < max(numbers) or required_count not in (0, count):
         raise UnreadableImage(
-            f"has {count} band(s) or page(s), where the model takes files of "
-            f"{required_count or max(numbers)}"
+            f"has {counted(count, 'band')} (pages count as bands), where the model takes "
+            f"files of {required_count or max(numbers)}"
         )
     return [bands.values[..., number - 1] for number in numbers]
 

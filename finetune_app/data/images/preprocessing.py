@@ -104,7 +104,7 @@ class Preprocessing:
         is_in_order = list(self.bands) == sorted(self.bands)
         if self.band_count > 1 and len(self.bands) == self.band_count and is_in_order:
             return f"all {self.band_count} bands"
-        return f"band(s) {', '.join(map(str, self.bands))}"
+        return f"bands {', '.join(map(str, self.bands))}"
 
     @property
     def band_ranges(self) -> list[Range]:

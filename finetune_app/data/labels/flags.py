@@ -11,6 +11,7 @@ from typing import Self
 
 import numpy as np
 
+from finetune_app.core.errors import counted
 from finetune_app.data.labels.kind import Labels
 from finetune_app.data.labels.table import (
     Column,
@@ -166,8 +167,8 @@ def flag_values(table: Table, empty_labels: str, gaps: np.ndarray) -> np.ndarray
         empty_is_no = conventions.empty_flag_is_no
         if empty_is_no and 0 in flags[~gaps]:
             table.notes.append(
-                f"{gaps.sum():,} empty flag(s) mean no, as the file has another mark for unknown "
-                "(data.empty_labels)."
+                f"{counted(gaps.sum(), 'empty flag', 'mean')} no, as the file has another mark for "
+                "unknown (data.empty_labels)."
             )
     flags[gaps] = 0 if empty_is_no else np.nan
     return flags

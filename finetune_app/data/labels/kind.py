@@ -13,7 +13,7 @@ from typing import ClassVar, Self
 import numpy as np
 
 from finetune_app.core.config import DataConfig
-from finetune_app.core.errors import UserError, listing, suggestion
+from finetune_app.core.errors import UserError, counted, listing, suggestion
 from finetune_app.data.labels.table import Column, IgnoredLabels, Table, TableError, named
 from finetune_app.data.samples import (
     MAX_CLASSES,
@@ -253,9 +253,11 @@ def for_training(source: Source, config: DataConfig, known: Sequence[str] = ()) 
     is_usable = labels.labelled
     unlabelled = np.sum(~is_usable)
     if config.ignore_labels and labels.ignores_images:
-        source.notes.append(f"Left out {unlabelled} image(s) by data.ignore_labels.")
+        source.notes.append(f"Left out {counted(unlabelled, 'image')} by data.ignore_labels.")
     elif unlabelled:
-        source.warnings.append(f"Left out {unlabelled} image(s) whose label is empty or unknown.")
+        source.warnings.append(
+            f"Left out {counted(unlabelled, 'image')} whose label is empty or unknown."
+        )
 
     learned = list(labels.present(source.splits == SPLITS.index(TRAIN)))
     if not learned:
@@ -279,7 +281,7 @@ def for_training(source: Source, config: DataConfig, known: Sequence[str] = ()) 
     source.warnings.extend(source.labels.doubts())
     if unknown := source.labels.unknown_cells:
         marks = "such as NA, or -1 for unsure" if labels.are_lists else "empty or NA"
-        note = f"The loss and the scores leave out {unknown:,} unknown cell(s) ({marks})."
+        note = f"The loss and the scores leave out {counted(unknown, 'unknown cell')} ({marks})."
         source.notes.append(note)
     return with_groups(source, config)
 
@@ -296,8 +298,8 @@ def for_scoring(source: Source, config: DataConfig, classes: Sequence[str]) -> S
         )
     if unknown:
         source.warnings.append(
-            f"The scores leave out {sum(unknown.values()):,} label(s) of classes that the model "
-            f"does not know:{listing(unknown)}"
+            f"The scores leave out {counted(sum(unknown.values()), 'label')} of classes that the "
+            f"model does not know:{listing(unknown)}"
         )
 
     labels = labels.renamed(names, list(classes))
@@ -404,9 +406,9 @@ def _can_be_scored(source: Source, labels: Labels, split: str, learned: list[str
         return False
     if unlearned:
         source.warnings.append(
-            f"{len(unlearned)} class(es) of the {split} split have no training images, so "
-            f"they cannot be learned and their {sum(counts[name] for name in unlearned)} "
-            f"label(s) are left out of the scores: {examples}."
+            f"In the {split} split, {counted(len(unlearned), 'class', 'have')} no training images, "
+            f"so {counted(sum(counts[name] for name in unlearned), 'label', 'are')} left out of "
+            f"the scores: {examples}."
         )
     return True
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from finetune_app.core.config import DataConfig
+from finetune_app.core.errors import counted
 from finetune_app.data.labels.spec import Conventions
 from finetune_app.data.samples import Coded
 from finetune_app.data.text import (
@@ -203,7 +204,7 @@ class Table:
         if rows.any():
             line = self.columns[0].lines[int(rows.argmax())]
             raise TableError(
-                f"{rows.sum()} row(s) have no label, the first on line {line}. "
+                f"{counted(rows.sum(), 'row', 'have')} no label, the first on line {line}. "
                 f"Set {other_cure}data.empty_labels=unlabelled to leave them out."
             )
 

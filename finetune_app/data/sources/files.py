@@ -11,7 +11,7 @@ import numpy as np
 
 from finetune_app.core.cache import key_of
 from finetune_app.core.config import Config, DataConfig
-from finetune_app.core.errors import UserError, first_line, listing
+from finetune_app.core.errors import UserError, counted, first_line, listing
 from finetune_app.core.world import World, main_rank_first
 from finetune_app.data.labels.columns import FROM_FOLDERS
 from finetune_app.data.labels.from_names import NUMBERED_NAME
@@ -96,7 +96,9 @@ def _list_files(
 def _stamped(source: Source, config: DataConfig) -> Source:
     """With its files' sizes, and a stamp that changes whenever one of them may have."""
     if missing := source.missing:
-        problem = f"{len(missing)} file(s) are missing from {source.root}:{listing(missing)}"
+        problem = (
+            f"{counted(len(missing), 'file', 'are')} missing from {source.root}:{listing(missing)}"
+        )
         if not config.skip_unreadable:
             raise UserError(f"{problem}\nSet data.skip_unreadable=true to train without them.")
         source.warnings.append(problem)
@@ -267,7 +269,7 @@ def _with_more_labels(source: Source, path: Path, config: DataConfig) -> Source:
         )
 
     groups = _group_names(source) + _group_names(added)
-    note = f"{path} labels {len(added):,} of its {len(rows):,} image(s)."
+    note = f"{path} labels {len(added):,} of its {counted(len(rows), 'image')}."
     excluded = Globs(config.exclude)
     if count := sum(excluded.fit(names[row]) for row in kept[len(source) :]):
         note += f" {count:,} of those fit data.exclude, and are used as they have a label."
@@ -309,7 +311,7 @@ def _corrected(source: Source, path: Path, config: DataConfig) -> Source:
         source,
         labels=labels.take(np.arange(len(source))),
         warnings=source.warnings + warnings,
-        notes=[*source.notes, f"{path} changes the labels of {changed:,} image(s)."],
+        notes=[*source.notes, f"{path} changes the labels of {counted(changed, 'image')}."],
     )
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from finetune_app.core.config import DataConfig
-from finetune_app.core.errors import UserError
+from finetune_app.core.errors import UserError, counted
 from finetune_app.data.labels.from_names import NUMBERED_NAME, classes_in_names
 from finetune_app.data.labels.kind import UNLABELLED
 from finetune_app.data.labels.one_class import OneClass
@@ -134,7 +134,7 @@ def list_images(root: Path) -> Source:
     masks, _ = find_masks(root, names)
     warnings = walker.warnings()
     if masks:
-        warnings.insert(0, f"Left out {len(masks)} mask(s), such as {root / min(masks)}.")
+        warnings.insert(0, f"Left out {counted(len(masks), 'mask')}, such as {root / min(masks)}.")
     source = unlabelled_source([name for name in names if name not in masks])
     return replace(source, root=root, warnings=warnings)
 
@@ -327,7 +327,7 @@ def _warn_of_same_subfolders(classes: dict[str, _Folder]) -> list[str]:
 def _left_out(root: Path, names: list[str], where: str) -> list[str]:
     if not names:
         return []
-    return [f"Left out {len(names)} image(s) {where}, such as {root / names[0]}."]
+    return [f"Left out {counted(len(names), 'image')} {where}, such as {root / names[0]}."]
 
 
 def _empty_folders(root: Path, tree: _Folder, prefixes: Iterable[str], walker: Walker) -> list[str]:

@@ -108,7 +108,7 @@ def find(config: Config, world: World, kind: type[Labels]) -> Source:
         stamp=world.on_main(stamp),
         sizes=images.sizes(),
         deliberate=frozenset(labels.classes),
-        warnings=[f"Left out the split(s) {unused} of {data.name}."] if unused else [],
+        warnings=[f"Left out these splits of {data.name}: {unused}."] if unused else [],
         notes=notes,
     )
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from finetune_app.core.config import DataConfig
-from finetune_app.core.errors import UserError, listing
+from finetune_app.core.errors import UserError, counted, listing
 from finetune_app.data.labels.columns import (
     FROM_FOLDERS,
     Locator,
@@ -275,7 +275,7 @@ def list_label_files(
     context = replace(context, may_add_outputs=may_add_outputs)
     rows, labels, warnings, notes = _read_files(paths, spec, context)
     if excluded := sum(row.is_excluded for row in rows):
-        notes.append(f"Left out {excluded:,} labelled row(s) by data.exclude.")
+        notes.append(f"Left out {counted(excluded, 'labelled row')} by data.exclude.")
 
     row_of = _merge_repeated_images(rows, labels, main_file)
     unlisted = locator.unlisted(row_of)
@@ -289,7 +289,7 @@ def list_label_files(
 
     about_other_files = walker.warnings()
     if unlisted:
-        left_out = f"Left out {len(unlisted)} image(s) that {main_file} does not list"
+        left_out = f"Left out {counted(len(unlisted), 'image')} that {main_file} does not list"
         about_other_files.insert(0, f"{left_out}, such as {unlisted[0]}.")
     missing = [f"{row.missing} (line {row.line})" for row in rows if row.missing]
     # Skipping is the wrong advice where the files may be there under other names.
@@ -297,7 +297,7 @@ def list_label_files(
     if missing and (not kept or (may_be_misnamed and not config.skip_unreadable)):
         error_type = UserError if kept else NoPhotos
         raise error_type(
-            f"{len(missing)} row(s) of {main_file} fit no image in {root}:"
+            f"In {main_file}, {counted(len(missing), 'row', 'fit')} no image in {root}:"
             f"{listing(missing)}\nCheck data.root and data.file_column, correct the names, "
             f"or delete the rows of images that are gone.{listing(about_other_files + warnings)}"
         )

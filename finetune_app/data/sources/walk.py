@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
-from finetune_app.core.errors import UserError
+from finetune_app.core.errors import UserError, counted
 from finetune_app.data.images import dicom, formats
 from finetune_app.data.images.formats import UnreadableImage, opened, read_file
 from finetune_app.data.images.levels import is_deep_grey
@@ -89,7 +89,7 @@ class Walker:
             else:
                 advice = f"Convert any images to one of {', '.join(formats.FORMATS)}"
             warnings.append(
-                f"Left out {skipped.total()} file(s) in formats that are not read: "
+                f"Left out {counted(skipped.total(), 'file')} in formats that are not read: "
                 f"{counts} (such as {self._first_skipped}). {advice}."
             )
         return warnings
@@ -236,13 +236,14 @@ def find_masks(root: Path, names: Sequence[str]) -> tuple[set[str], list[str]]:
         if all(masks_are_flat) and not any(photos_are_flat):
             masks.update(mask for mask, _ in pairs)
             warnings.append(
-                f"Left out {len(pairs)} mask(s) of other images, {example}. "
+                f"Left out {counted(len(pairs), 'mask')} of other images, {example}. "
                 f"'data.exclude=[{pattern}]' leaves them out without this warning."
             )
         elif pattern.startswith("*") or any(masks_are_flat):  # a folder `mask/` can be a class
             warnings.append(
-                f"{len(pairs)} image(s) pair up with another of the same name, {example}. If they "
-                f"are masks or copies, leave them out with 'data.exclude=[{pattern}]'."
+                f"{counted(len(pairs), 'image', 'pair')} up with another of the same name, "
+                f"{example}. If they are masks or copies, leave them out with "
+                f"'data.exclude=[{pattern}]'."
             )
     return masks, warnings
 

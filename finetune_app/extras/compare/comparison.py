@@ -22,7 +22,7 @@ _ROUNDING = 1e-4
 
 @dataclass(frozen=True)
 class Comparison:
-    result: dict[str, Any]  # as docs/updates.md describes it
+    result: dict[str, Any]  # as docs/reference/predictions.md describes it
     images: LabelledImages  # as the new model reads them
     old: paired.Scored
     new: paired.Scored  # with the same rows, whose `indices` count in `images`

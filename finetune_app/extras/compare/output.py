@@ -8,6 +8,7 @@ import numpy as np
 from jinja2 import Environment, PackageLoader
 
 from finetune_app.core import terminal
+from finetune_app.core.errors import counted
 from finetune_app.core.files import write_text
 from finetune_app.data.images.decode import upright
 from finetune_app.data.images.formats import UnreadableImage
@@ -66,10 +67,12 @@ def _sentences(result: dict[str, Any]) -> list[str]:
         _VERDICTS[result["verdict"]],
         f"On {images}, {metric_title(metric)} went from {metric_text(metric, result['old'])} to "
         f"{metric_text(metric, result['new'])}. The 95% interval of the gain is {low} to {high}. "
-        f"{result['better']:,} image(s) got better, and {result['worse']:,} worse.",
+        f"{counted(result['better'], 'image')} got better, and {result['worse']:,} worse.",
     ]
     if result["left_out"]:
-        sentences.append(f"{result['left_out']:,} image(s) that a model has learned are left out.")
+        sentences.append(
+            f"Left out {counted(result['left_out'], 'image')} that a model was trained on."
+        )
     for key, model in (("new_classes", "new"), ("dropped_classes", "old")):
         if result[key]:
             names = names_text(list(result[key]), 10)

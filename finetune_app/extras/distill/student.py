@@ -13,7 +13,7 @@ import torch
 from finetune_app.core.cache import Cache
 from finetune_app.core.config import AugmentConfig, Config, DataConfig
 from finetune_app.core.deadline import Deadline
-from finetune_app.core.errors import listing
+from finetune_app.core.errors import counted, listing
 from finetune_app.core.hardware import decoding_threads
 from finetune_app.core.world import World
 from finetune_app.data.copies import find_copies
@@ -246,16 +246,20 @@ def _safe_to_learn(
     kept = np.arange(len(dataset.source), len(joint))
     names = [joint.name(index) for index in kept[is_unreadable[kept]]]
     if names:
-        dataset.warnings.append(f"{len(names)} unlabelled image(s) cannot be read:{listing(names)}")
+        dataset.warnings.append(
+            f"{counted(len(names), 'unlabelled image')} cannot be read:{listing(names)}"
+        )
     kept = kept[~is_unreadable[kept]]
 
     if count := int(is_copy[kept].sum()):
-        dataset.notes.append(f"Left out {count:,} unlabelled image(s) that copy labelled ones.")
+        dataset.notes.append(
+            f"Left out {counted(count, 'unlabelled image')} as copies of labelled ones."
+        )
     kept = kept[~is_copy[kept]]
 
     is_held_out = _in_held_out_groups(dataset, [joint.name(index) for index in kept], config)
     if count := int(is_held_out.sum()):
-        dataset.notes.append(f"Left out {count:,} unlabelled image(s) of held-out groups.")
+        dataset.notes.append(f"Left out {counted(count, 'unlabelled image')} of held-out groups.")
     if config.group_column:
         dataset.warnings.append(
             "The unlabelled images have no data.group_column. Any of a held-out group would make "

@@ -26,7 +26,7 @@ from finetune_app.core.deadline import (
     median_seconds,
     refuse_short_budget,
 )
-from finetune_app.core.errors import UserError, listing
+from finetune_app.core.errors import UserError, counted, listing
 from finetune_app.core.files import read_record
 from finetune_app.core.world import World
 from finetune_app.data.batches import Augmenter
@@ -199,7 +199,7 @@ class TeacherInference:
         unread = np.flatnonzero(np.isnan(logits[:, 0]))
         if len(unread):
             raise UserError(
-                f"The teacher cannot read {len(unread)} labelled image(s), such as "
+                f"The teacher cannot read {counted(len(unread), 'labelled image')}, such as "
                 f"{dataset.name(unread[0])}. `finetune-app predict` with the teacher says why."
             )
         return logits
@@ -255,7 +255,7 @@ class TeacherInference:
     def _show_progress(self, count: int) -> None:
         if self._world.is_main and time.monotonic() > self._last_line_time + _SECONDS_BETWEEN_LINES:
             self._last_line_time = time.monotonic()
-            terminal.say(f"The teacher has answered {count:,} unlabelled image(s).")
+            terminal.say(f"The teacher has answered {counted(count, 'unlabelled image')}.")
 
 
 def rows_to_answer(images: Source, wanted: int | None, outputs: int) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 from finetune_app.core.cache import Cache
 from finetune_app.core.config import Config
 from finetune_app.core.deadline import Deadline
-from finetune_app.core.errors import UserError, listing
+from finetune_app.core.errors import UserError, counted, listing
 from finetune_app.core.world import World
 from finetune_app.data.labels.kind import for_training
 from finetune_app.data.labels.one_class import OneClass
@@ -42,7 +42,7 @@ def labelled_by_teacher(config: Config, deadline: Deadline, world: World) -> Sou
     is_unread = np.isnan(logits[:, 0])
     if unread := [source.name(index) for index in np.flatnonzero(is_unread).tolist()]:
         source.warnings.append(
-            f"{len(unread)} unlabelled image(s) cannot be read:{listing(unread)}"
+            f"{counted(len(unread), 'unlabelled image')} cannot be read:{listing(unread)}"
         )
     source.notes.append(
         f"There are no labels, so the teacher's answers for {len(logits):,} of the {len(images):,} "

@@ -19,7 +19,7 @@ from torch.nn import functional
 from finetune_app.auto.search import entries
 from finetune_app.core import hardware, terminal
 from finetune_app.core.config import Config, DataConfig
-from finetune_app.core.errors import UserError
+from finetune_app.core.errors import UserError, counted
 from finetune_app.core.world import World
 from finetune_app.data.images.choose_preprocessing import choose_bands, choose_preprocessing
 from finetune_app.data.images.decode import decode_with_sketch, upright
@@ -127,12 +127,12 @@ def suggest(
             stderr=True,
         )
     if len(picks) < count:
-        terminal.say(f"Only {len(picks)} different image(s) have no label yet.")
+        terminal.say(f"Only {counted(len(picks), 'different image', 'have')} no label yet.")
     terminal.say(
         f"Wrote {output} and {sheet_of(output)}, with {len(picks):,} of "
         f"{len(candidates.paths):,} images.\n"
-        f"Next: label them in the page and save over the CSV, or fill in its column(s) "
-        f"{', '.join(field.name for field in fields)}, then {next_step}"
+        f"Next: label them in the page and save over the CSV, or fill in its "
+        f"{', '.join(field.name for field in fields)} cells, then {next_step}"
     )
     return unreadable
 

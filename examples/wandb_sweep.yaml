@@ -1,4 +1,4 @@
-# wandb sweep docs/sweep.yaml, then: wandb agent ENTITY/PROJECT/SWEEP_ID
+# wandb sweep examples/wandb_sweep.yaml, then: wandb agent ENTITY/PROJECT/SWEEP_ID
 method: bayes
 metric: {name: best/accuracy, goal: maximize}
 parameters:
