@@ -125,7 +125,7 @@ def test_a_sweep_ends_with_a_table_and_its_folder_gives_a_report(runs):
     rows = [line.split() for line in runs.output.splitlines() if "optim.lr=" in line]
     assert [row[1] for row in rows] == ["optim.lr=0.02", "optim.lr=0.001"]
     for row in rows:
-        assert f"{Run(Path(row[0])).summary['validation']['accuracy']:.2%}" in row
+        assert f"{Run(Path(row[0])).summary['validation']['accuracy']:.1%}" in row
     assert main(["report", str(runs.folder / "sweep")]) == 0
     assert "2 runs compared" in (runs.folder / "sweep/report.html").read_text("utf-8")
 
@@ -148,7 +148,7 @@ def test_jobs_in_other_processes_each_get_a_folder_and_a_row_of_the_table(runs, 
     for job, rate in enumerate((0.02, 0.001)):
         run = Run(runs.folder / f"sweep/{job}")
         assert f"lr: {rate}\n" in (run.path / "config.yaml").read_text()
-        score = f"{run.summary['validation']['accuracy']:.2%}"
+        score = f"{run.summary['validation']['accuracy']:.1%}"
         assert [str(run.path), f"optim.lr={rate}", score] in [row[:3] for row in rows]
     assert done.stdout.count("Best: ") == 1
     if launcher == "submitit_local":
@@ -168,7 +168,7 @@ def test_optuna_steers_by_the_score_and_never_towards_the_worst(runs):
     best = max(Run(runs.folder / f"sweep/{n}").summary["validation"]["accuracy"] for n in range(3))
     results = yaml.safe_load((runs.folder / "notes/optimization_results.yaml").read_text())
     assert results["best_value"] == best
-    assert f"with a validation accuracy of {best:.2%}" in done.stdout
+    assert f"with a validation accuracy of {best:.1%}" in done.stdout
 
     shutil.rmtree(runs.folder / "sweep/2")  # as if it had been stopped there
     done = _sweep(runs, *search, "hydra.sweeper.direction=maximize", notes)

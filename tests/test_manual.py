@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 from support.image_text import image_text_model
 from support.photos import make_photos
 from support.ranks import CONTEXT, TIMEOUT
@@ -55,7 +55,7 @@ def test_every_link_and_key_exists(page):
     keys = flatten(asdict(Config())).keys() | {"data.args", "data.column_kinds", "model.args"}
     keys |= {"model.stages", "model.lora", "augment.transform"}
     sections = "data|model|thaw|train|run|cache|engine|augment|distill|tracker|search|checkpoint"
-    named = re.findall(rf"[`' ]((?:{sections})\.\w+)[=`]", page.read_text("utf-8"))
+    named = re.findall(rf"[`' ]((?:{sections})\.[a-z_]+)[=`]", page.read_text("utf-8"))
     files = {name for name in named if name.endswith((".py", ".json", ".onnx", ".safetensors"))}
     assert set(named) - files <= keys or page.name == "CHANGELOG.md"  # which names removed keys
 
@@ -144,6 +144,8 @@ def project(tmp_path):
     make_photos(tmp_path / "new_photos", {".": 2}, seed=2)
     make_photos(tmp_path / "unlabelled", classes, seed=3)
     make_photos(tmp_path / "more_photos", dict.fromkeys([*classes, "scarf"], 8), seed=4)
+    for path in tmp_path.glob("more_photos/scarf/*"):  # or they would have the colour of hats
+        ImageOps.invert(Image.open(path)).save(path)
     make_photos(tmp_path / "parts", {"good": 12, "scratched": 12}, seed=5)
     make_photos(tmp_path / "new_parts", {".": 2}, seed=6)
     Image.new("RGB", (30, 20)).save(tmp_path / "photo.jpg")

@@ -9,13 +9,14 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from support.photos import make_photos
+from support.photos import make_photos, picture
 from support.planted import planted_set
 
 from finetune_app.cli.commands import main
 from finetune_app.core.files import write_record
 from finetune_app.core.run_folder import RunFolder
 from finetune_app.tasks.registry import new_task
+from finetune_app.tracking.console import ConsoleSink
 from finetune_app.tracking.recorder import Recorder
 from finetune_app.tracking.wording import describe_setup
 
@@ -55,11 +56,12 @@ def test_the_report_is_self_contained_and_names_stay_text(runs, capsys):
     assert [text for text in page.texts[head + 1 : head + 8] if text][:2] == ["trained"] * 2
     assert page.texts.count("passed") == 2
     assert f"partly trained {run.events('validation')[-1]['moved']['layer3']:.2%}" in page.texts
-    chart = ElementTree.fromstring(base64.b64decode(page.sources[0].partition(",")[2]))
+    *_, last_chart = (source for source in page.sources if "svg" in source[:20])
+    chart = ElementTree.fromstring(base64.b64decode(last_chart.partition(",")[2]))
     assert "<b>$a^{$" in chart.itertext()
-    assert "kept" in chart.itertext()
     assert f"marks step {run.summary['validation']['step']}, whose model was kept" in page.text
-    assert "Training loss can lie above validation loss" in page.text
+    is_above = run.events("train")[-1]["loss"] > run.events("validation")[-1]["loss"]
+    assert ("Training loss lies above validation loss" in page.text) == is_above
 
     console = capsys.readouterr().out
     assert "Training on CPU: 1 process, fp32." in console
@@ -109,13 +111,58 @@ def test_each_task_shows_its_metrics_beside_a_guess(runs, task):
     metric = run.summary["select"]
     spell = "{:.4f}".format if task == "regression" else "{:.1%}".format
     assert spell(best[metric]) in page.texts
-    assert f"always guessing: {spell(best['baseline'][metric])}" in page.texts
-    assert "95% interval {} to {}".format(*map(spell, best["interval"][metric])) in page.texts
-    if task != "regression":
-        with (run.path / "thresholds.csv").open(encoding="utf-8") as file:
-            rows = [row for row in csv.DictReader(file) if row["class"] == "'=red"]
-        enough = [row for row in rows if float(row["recall"]) >= 0.95]
-        assert str(max(float(row["threshold"]) for row in enough)) in page.texts
+    opening = page.text.partition("All scores")[0]
+    assert f"the same answer would score {spell(best['baseline'][metric])}." in opening
+    assert "expect {} to {} (a 95%".format(*map(spell, best["interval"][metric])) in opening
+    assert f"{best['samples']} validation images" in opening
+    assert "too few images" not in page.text
+
+
+def test_thresholds_are_listed_only_where_the_images_can_show_them(tmp_path):
+    folder = _made_up_run(tmp_path, 81)
+    header = "class,threshold,precision,recall,flagged,sure_recall\n"
+    rows = "class 0,0.9,1,0.7,0.1,0.6\nclass 0,0.25,0.5,1,0.2,0.85\nclass 2,0.125,1,1,0.1,0.3\n"
+    folder.thresholds.write_text(header + rows)
+    assert main(["report", str(tmp_path)]) == 0
+    texts = Page(folder.report).texts
+    assert [text for text in texts if text.endswith("% recall")] == ["80% recall"]
+    assert "0.25" in texts
+    assert not {"0.9", "0.125"} & set(texts)
+
+
+def test_a_thaw_that_does_harm_is_named_as_discarded(runs, capsys):
+    phases = "[{name:head,thaw:[head],solve:true,steps:1},{name:wreck,thaw:[all],steps:3,lr:30}]"
+    run = runs.train("run", f"thaw.phases={phases}", report=True)
+    assert run.summary["validation"]["step"] == 1
+    shipped, advice = capsys.readouterr().out.splitlines()[-2:]
+    assert "from phase 0 (head). Further training (wreck) did not" in shipped
+    assert f"finetune-app predict {run.path / 'model'}" in advice
+    assert shipped in Page(run.path / "report.html").text
+
+
+def test_a_run_that_learns_nothing_promises_nothing(runs):
+    root = runs.folder / "noise"
+    for number in range(120):
+        (root / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        picture(number).save(root / "ab"[number % 2] / f"{number}.png")
+    run = runs.train("run", f"data.root={root}", report=True)
+    assert json.loads((run.path / "review.json").read_text())["suspects"]
+    text = Page(run.path / "report.html").text
+    assert "do not show that the model beats guessing" in text
+    for promise in ("Would more labels help", "Thresholds", "Doubtful labels", "Use the model"):
+        assert promise not in text
+
+
+def test_the_console_shows_a_phases_first_and_last_validation(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("finetune_app.tracking.console.time.monotonic", lambda: 0)
+    console = ConsoleSink(RunFolder(tmp_path))
+    for step in range(1, 301):
+        console.show({"event": "validation", "step": step, "select": "loss", "loss": 1 / step})
+    console.close({"status": "interrupted"})
+    assert capsys.readouterr().out.splitlines() == [
+        "Step 1: validation loss 1.0000.",
+        "Step 300: validation loss 0.0033.",
+    ]
 
 
 def test_a_run_of_format_1_still_gives_a_report(tmp_path):

@@ -10,7 +10,7 @@ derived from the old flags, and most then train the wrong thing without an error
 - DDP averages only the gradients of what was trainable when it built its reducer.
 
 So a thaw first settles every FSDP unit, then sets the flags, and then has the wrappers read them
-again. The repairs themselves are in torch_private.py, and docs/guides/stale-hook.md has the symptoms.
+again. The repairs are in torch_private.py, and docs/guides/stale-hook.md has the symptoms.
 """
 
 from collections.abc import Iterable, Iterator
