@@ -2,18 +2,21 @@
 
 import json
 import shutil
+from zipfile import ZipFile
 
 import pytest
 from support.commands import command
 from support.photos import make_photos, picture
 
 from finetune_app import evaluate, load_model, predict
+from finetune_app.cli.compose import compose
 from finetune_app.core.config import Config, DataConfig
 from finetune_app.core.errors import UserError
 from finetune_app.core.world import World
 from finetune_app.data.labels.outputs import Numbers
 from finetune_app.data.samples import SPLITS
 from finetune_app.data.sources import open_source
+from finetune_app.run.plan import open_data
 
 
 def _save(root, *names):
@@ -53,7 +56,8 @@ def test_kaggles_pets_are_cats_and_dogs(tmp_path, keys, train):
 
 def test_split_folders_hold_under_a_pattern(tmp_path):
     _save(tmp_path, *(f"train/{name}" for name in PETS), "test1/dog.7.png", "val/cat.8.png")
-    rows = _rows(_folder(tmp_path))
+    rows = _rows(_folder(_save(tmp_path, "figure_1.png")))
+    assert "figure_1.png" not in rows
     assert rows["test1/dog.7.png"] == ("dog", "test")
     assert rows["val/cat.8.png"] == ("cat", "validation")
 
@@ -98,6 +102,14 @@ def test_a_model_from_names_is_scored_on_names_folders_and_label_files(runs, pho
     expected = run.summary["validation"]["confusion_matrix"]
     for labelled in (flat / "val", photos / "val"):
         assert evaluate(run.path, labelled)["confusion_matrix"] == expected
+    # Somebody has sorted one image into another class, and added a class.
+    sorted_anew = runs.folder / "sorted"
+    _save(sorted_anew, "green/red x1.png", "green/2.png", "cyan/3.png", "cyan/4.png")
+    assert evaluate(run.path, sorted_anew)["per_class"]["green"]["samples"] == 2
+    words = "+experiment=update", f"model.weights={run.path}", f"data.root={sorted_anew}"
+    classes = open_data(compose(words), World())[0].labels.present()
+    assert (classes["cyan"], classes["green"]) == (2, 22)
+
     rows = "".join(f"{path},red\n" for path in (flat / "val").iterdir())
     (runs.folder / "all red.csv").write_text(f"file,label\n{rows}")
     assert evaluate(run.path, runs.folder / "all red.csv")["per_class"]["red"]["samples"] == 13
@@ -117,7 +129,13 @@ def test_lists_of_paths_are_the_official_splits(tmp_path, extension):
 
 
 @pytest.mark.parametrize(
-    "text", ["train/a.png\ntest/b.png\n", "file,label\nx/c.png,\ny/d.png,\n", "x/c.png\nx/e.png\n"]
+    "text",
+    [
+        "train/a.png\ntest/b.png\n",
+        "file,label\nx/c.png,\ny/d.png,\n",
+        "x/c.png\nx/e.png\n",
+        "file,species_id\nx/c.png,1\nx/e.png,2\ny/d.png,1\n",
+    ],
 )
 def test_splits_and_empty_labels_give_no_classes(tmp_path, text):
     _save(tmp_path, "train/a.png", "test/b.png", "x/c.png", "y/d.png", "x/e.png")
@@ -131,6 +149,8 @@ def test_splits_and_empty_labels_give_no_classes(tmp_path, text):
         '# Made by a tool, "v2\nfile,label\na.png,x\n# later, others\n#c.png,y\nb.png,y\n#\n',
         "# file,label\na.png,x\n# c.png,y\nb.png,y\n",
         "#exported\n#filename,size,label\na.png,3,x\nb.png,3,y\n",
+        "#file,x,y\na.png,1,0\nb.png,0,1\n",
+        "a.png x\n#c.png y\nb.png y\n",
         "#,file,label\n0,a.png,x\n1,b.png,y\n",
         "## two lines, of\n# comment\ta.png\na.png\tx\nb.png\ty\n",
         "#Image CLASS-ID (see below)\n#ID: 1:37\n#Class ids\na x\nb y\n",
@@ -153,6 +173,16 @@ def test_a_name_or_a_label_may_start_with_a_hash(tmp_path):
     ]
 
 
+def test_a_header_behind_a_hash_may_name_numbered_classes(tmp_path):
+    source = _listed(_save(tmp_path, "a.png", "b.png"), "#file,0,1\na.png,1,0\nb.png,0,1\n")
+    assert _rows(source) == {"a.png": ("0", "train"), "b.png": ("1", "train")}
+
+
+def test_a_folder_may_start_with_a_hash_and_a_space(tmp_path):
+    source = _listed(_save(tmp_path, "#1 a/a.png", "# 2/b.png"), "#1 a/a.png x\n# 2/b.png y\n")
+    assert _rows(source) == {"#1 a/a.png": ("x", "train"), "# 2/b.png": ("y", "train")}
+
+
 def test_a_zip_stands_for_its_folder_in_every_command(runs):
     run = runs.train("run", "run.max_steps=2")
     folder = make_photos(runs.folder / "packed" / "new", {"red": 3, "blue": 2}, seed=5)
@@ -166,4 +196,9 @@ def test_a_zip_stands_for_its_folder_in_every_command(runs):
     assert predict(model, archive) == expected
     lines = command("predict", run.path, archive, "--format", "jsonl").out.splitlines()
     assert list(map(json.loads, lines)) == expected
+    with ZipFile(runs.folder / "odd.zip", "w") as odd:
+        for name, path in zip(["./top.png", "./red/1.png"], folder.glob("red/*"), strict=False):
+            odd.writestr(name, path.read_bytes())
+    assert len(predict(model, odd.filename)) == 2
+    assert evaluate(model, odd.filename)["samples"] == 1
     assert "Unpack" in command("suggest", run.path, archive, status=1).err

@@ -19,7 +19,7 @@ from PIL import Image
 from support.commands import command
 from support.photos import make_photos
 from support.runs import REPOSITORY, Runs
-from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, Subset, SubsetRandomSampler, TensorDataset
 from torchvision import transforms
 from torchvision.datasets import FakeData, ImageFolder
 from torchvision.io import decode_image
@@ -88,9 +88,20 @@ class _Pairs(torch.utils.data.Dataset):
         return Image.open(path), torch.tensor(self.classes.index(path.parent.name))
 
 
+class _Copying(ImageFolder):
+    def __getitem__(self, index):
+        image, label = super().__getitem__(index)
+        return self.transform(image.copy()), label
+
+
 LABELLED = {
     "ImageFolder": _image_folder,
     "loader": lambda paths: DataLoader(_image_folder(paths), shuffle=True),
+    "sampled": lambda paths: DataLoader(
+        _Pairs(paths * 2), batch_size=4, sampler=SubsetRandomSampler(range(len(paths)))
+    ),
+    "subclass": lambda paths: _Copying(paths[0].parents[1]),
+    "frame of labels": lambda paths: (_tensors(paths), pd.DataFrame({"label": _names(paths)})),
     "parts": lambda paths: ConcatDataset(
         [Subset(_image_folder(paths), range(4)), Subset(_Pairs(paths), range(4, len(paths)))]
     ),
@@ -108,7 +119,11 @@ LABELLED = {
     "column of paths": lambda paths: pd.Series(paths, index=range(50, 50 + len(paths))),
 }
 UNLABELLED = {
-    **{name: form for name, form in LABELLED.items() if name not in ("pairs", "tensors")},
+    **{
+        name: form
+        for name, form in LABELLED.items()
+        if name not in ("pairs", "tensors", "frame of labels")
+    },
     "stack": _tensors,
     "TensorDataset": lambda paths: TensorDataset(_tensors(paths)),
     "bytes": lambda paths: list(map(bytearray, _contents(paths))),
@@ -127,10 +142,11 @@ def test_any_form_is_predicted_as_its_files_are(model, paths, form):
 
 def test_one_image_may_be_an_upload(model, paths):
     expected = finetune_app.predict(model, paths[0])
+    row = _huggingface(paths, _contents(paths))[0]
     written = io.BytesIO()
     written.write(paths[0].read_bytes())
     with paths[0].open("rb") as file:
-        for image in (file, written, written.getvalue(), _tensors(paths)[0]):
+        for image in (file, written, written.getvalue(), _tensors(paths)[0], row):
             assert finetune_app.predict(model, image) == expected
 
 

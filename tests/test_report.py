@@ -1,7 +1,6 @@
 """The HTML report, and the wording that it shares with the console."""
 
 import base64
-import csv
 import json
 from html.parser import HTMLParser
 from pathlib import Path

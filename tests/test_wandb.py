@@ -106,7 +106,7 @@ def test_a_trial_of_the_sweep_file_logs_its_metric_to_the_agents_run(runs):
             "--experiment auto --+model.width=-4 --thaw lora",
             "+experiment=auto +model.width=-4 thaw=lora",
         ),
-        ("--optim={'lr':0.1,'betas':[0.5,0.9]}", "optim.lr=0.1|optim.betas=[0.5, 0.9]"),
+        ("--optim={'lr':0.1,'betas':[0.5,0.9]}", "++optim.lr=0.1|++optim.betas=[0.5, 0.9]"),
         ("-m --cfg job --config-dir a.b --run ~seed", "-m --cfg job --config-dir a.b --run ~seed"),
     ],
 )

@@ -47,6 +47,6 @@ def _spelled_for_hydra(key: str, value: str) -> list[str]:
         return [f"{key}=null"]
     if _NESTED.match(value):
         with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
-            settings = flatten({key: ast.literal_eval(value)})
-            return as_overrides([f"{name}={item}" for name, item in settings.items()])
+            settings = flatten({key.lstrip("+"): ast.literal_eval(value)})
+            return as_overrides([f"++{name}={item}" for name, item in settings.items()])
     return [f"{key}={value}"]

@@ -57,15 +57,19 @@ class SweepJob:
     number: int
     overrides: Sequence[str]
     notes: Path
+    id: str  # the launcher's
 
     @classmethod
     def of(cls, settings: Any) -> "SweepJob":
         """From the job's `hydra` section."""
-        return cls(settings.job.num, settings.overrides.task, _notes_folder(settings))
+        return cls(
+            settings.job.num, settings.overrides.task, _notes_folder(settings), str(settings.job.id)
+        )
 
     def leave_note(self, folder: RunFolder) -> None:
         """For the table. In a file, as a launcher may run the job on another machine."""
-        note = {"folder": str(folder.path), "overrides": list(map(hidden_in_text, self.overrides))}
+        overrides = list(map(hidden_in_text, self.overrides))
+        note = {"folder": str(folder.path), "overrides": overrides, "id": self.id}
         write_text(self.notes / f"{self.number:09}.job", json.dumps(note))
 
 
@@ -79,7 +83,7 @@ class ShowTable(Callback):
         note_files = sorted(folder.glob("*.job"))
         notes = [json.loads(path.read_text()) for path in note_files]
         # submitit's pickles hold the command, and with it any secret.
-        pickles = [*folder.glob("*/*_submitted.pkl"), *folder.glob("*/*_result.pkl")]
+        pickles = [path for note in notes for path in (folder / note["id"]).glob("*.pkl")]
         for path in note_files + pickles:
             path.unlink()
         if notes:

@@ -122,7 +122,7 @@ def are_deep(pictures: Iterable[Any]) -> bool:
 def _file_content(cell: Any) -> bytes | None:
     """An encoded image: its bytes, an open file, or Parquet's pair of bytes and path."""
     content: Any = cell.get("bytes") if isinstance(cell, dict) else cell
-    if hasattr(content, "read"):
+    if hasattr(content, "read") and not isinstance(content, io.TextIOBase):
         if getattr(content, "seekable", bool)():
             content.seek(0)  # it may have just been written, or read before
         content = content.read()

@@ -71,16 +71,17 @@ def _read_from_archive(path: Path) -> bytes:
     """For a path such as `photos.zip/cats/1.jpg`."""
     archive = next(parent for parent in path.parents if parent.is_file())
     try:
-        opened_archive = _open_archive(archive.resolve(), archive.stat().st_mtime_ns)
-        return opened_archive.read(path.relative_to(archive).as_posix())
+        file, members = _open_archive(archive.resolve(), archive.stat().st_mtime_ns)
+        return file.read(members[path.relative_to(archive)])
     except (OSError, BadZipFile, KeyError, RuntimeError, EOFError, zlib.error) as error:
         raise UnavailableImage(f"{archive}: {first_line(error)}") from error
 
 
 @lru_cache(maxsize=8)
-def _open_archive(archive: Path, _modified: int) -> ZipFile:
+def _open_archive(archive: Path, _modified: int) -> tuple[ZipFile, dict[Path, str]]:
     """Opening reads the whole index. Threads can share the result."""
-    return ZipFile(archive)
+    file = ZipFile(archive)
+    return file, {Path(name.lstrip("/")): name for name in file.namelist()}  # some start with ./
 
 
 @contextmanager

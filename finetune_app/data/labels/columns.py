@@ -92,7 +92,8 @@ class Roles:
     @property
     def has_more_columns(self) -> bool:
         """Whether any column could hold labels, once the other roles are given out."""
-        return bool(self._labels) or not all(is_bookkeeping(c.name) for c in self._free.columns)
+        names = (column.name for column in self._free.columns)
+        return bool(self._labels) or any(name not in ("", "index") for name in names)
 
     def labels(self, kind: type[Labels]) -> Table:
         """The table with just the label columns. Ask for the other roles first."""

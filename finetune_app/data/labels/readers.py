@@ -46,7 +46,7 @@ _DELIMITERS = "\t;,| "  # an earlier one wins a tie
 _HEAD_ROWS = 50
 _HEAD_CHARACTERS = 1_000_000
 _NAME_AT_LINE_START = re.compile(
-    rf"^ *(?!#[ #])([^\"\s][^\"\r\n]{{0,4096}}?{EXTENSION})(?= |\r?$)", re.I | re.M
+    rf"^ *([^\"\s][^\"\r\n]{{0,4096}}?{EXTENSION})(?= |\r?$)", re.I | re.M
 )
 
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
@@ -137,7 +137,8 @@ def _read_delimited(text: str, config: DataConfig, on_disk: Sequence[FindImages]
     heads = {delimiter: _head(text, delimiter, find) for delimiter in _DELIMITERS}
     is_image = _strictest_test_that_fits(heads, on_disk)
     delimiter = max(heads, key=lambda mark: _delimiter_score(mark, heads[mark], is_image))
-    if delimiter == " " and all(_is_whole_path(row[0], find) for row in heads["\t"]):
+    are_paths = [_is_whole_path(row[0], find) for row in heads["\t"] if delimiter == " "]
+    if are_paths and all(are_paths):
         delimiter = "\t"  # a bare list of paths, with spaces in them
 
     start = 0
@@ -252,8 +253,9 @@ def _header_in_comment(text: str, delimiter: str, first: _Line, config: DataConf
     for line in reversed(text[:_HEAD_CHARACTERS].splitlines()[: first.number - 1]):
         comment = line.strip().removeprefix("#").lstrip(" ")
         row = next(_lines(comment, delimiter, lambda _: []), _Line(0, [])).cells
-        has_data = any(is_image_name(cell) or bare_number(cell) is not None for cell in row)
         names_files = named(row, config.file_column) if config.file_column else usual(row, "file")
+        has_numbers = any(bare_number(cell) is not None for cell in row)
+        has_data = any(map(is_image_name, row)) or (has_numbers and not names_files)
         if delimiter == " ":  # any sentence has that many words now and then
             fits = bool(names_files) and len(row) == len(first.cells)
         else:
@@ -270,6 +272,8 @@ def _is_comment(line: str, delimiter: str, find: FindImages) -> bool:
     first, *others = (cell.strip(' "\r\n') for cell in line.split(delimiter))
     is_tag = not re.match(r"#(\s|#|$)", line.lstrip(" "))
     names_image = any(is_image_name(cell) or find(cell) for cell in others if cell)
+    if delimiter == " " and (name := _NAME_AT_LINE_START.match(line)):
+        first = name[1]
     is_file = any("#" in image for image in find(first))
     return not (is_file or (is_tag and names_image))
 
@@ -284,14 +288,18 @@ def _head(text: str, delimiter: str, find: FindImages) -> list[list[str]]:
 
 def _lines(text: str, delimiter: str, find: FindImages) -> Iterator[_Line]:
     """The rows that hold anything, without comments and without empty cells at the end."""
-    if delimiter == " ":  # a file's name may hold spaces, and ends at its extension
-        text = _NAME_AT_LINE_START.sub(_quote_name, text.replace("\t", " "))
+    if delimiter == " ":
+        text = text.replace("\t", " ")
     number = 1  # of the line on which the next row starts
 
     def without_comments() -> Iterator[str]:
         for line_number, line in enumerate(io.StringIO(text, newline=""), 1):
-            is_comment = line_number == number and _is_comment(line, delimiter, find)
-            yield "\n" if is_comment else line
+            if line_number == number and _is_comment(line, delimiter, find):
+                yield "\n"
+            elif delimiter == " ":  # a file's name may hold spaces, and ends at its extension
+                yield _NAME_AT_LINE_START.sub(_quote_name, line)
+            else:
+                yield line
 
     reader = csv.reader(without_comments(), delimiter=delimiter, skipinitialspace=True)
     try:

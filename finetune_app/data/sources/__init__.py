@@ -38,7 +38,7 @@ def open_source(
         raise UserError(f"data.source must be one of {', '.join(_MODULES)}, not {data.source}.")
     _check_file_keys(data)
     module = import_module(f"{__name__}.{_MODULES[data.source]}")
-    options = {"trained": trained} if data.labels else {}  # only a table can be read in two ways
+    options = {"trained": trained} if data.source in ("folder", "csv") else {}
     source = module.find(config, world, kind, **options)
     if not isinstance(source.labels, kind):
         raise UserError(

@@ -23,19 +23,27 @@ def is_archive(path: Path) -> bool:
     return path.suffix.lower() == ".zip" and path.is_file()
 
 
-def listed(path: Path, list_folder: Callable[[Path], Source]) -> Source:
+def listed(path: Path, list_folder: Callable[[Path], Source], unwrap: bool = False) -> Source:
     """What `list_folder` gives for the path, or for an archive as if it were unpacked there."""
     if not is_archive(path):
         return list_folder(path)
     with TemporaryDirectory() as scratch:
-        source = list_folder(unpacked(path, Path(scratch)))
-        [whole] = Path(scratch, "archives").iterdir()
+        whole = unpacked(path, Path(scratch))
+        source = list_folder(unwrapped(whole) if unwrap else whole)
     warnings = [warning.replace(str(whole), str(path)) for warning in source.warnings]
     return replace(source, root=path / source.root.relative_to(whole), warnings=warnings)
 
 
+def unwrapped(folder: Path) -> Path:
+    """Below the one folder that is often packed around the class folders."""
+    while True:
+        inner = subfolders(folder)
+        if len(inner) != 1 or split_of(inner[0]) or not subfolders(folder / inner[0]):
+            return folder
+        folder /= inner[0]
+
+
 def unpacked(archive: Path, cache: Path) -> Path:
-    """The folder that stands for the archive, below the one that is often packed around all."""
     try:
         with ZipFile(archive) as file:
             members = [(info.filename, info.file_size, info.CRC) for info in file.infolist()]
@@ -44,11 +52,7 @@ def unpacked(archive: Path, cache: Path) -> Path:
                 _unpack(file, folder)
     except (BadZipFile, RuntimeError, EOFError, zlib.error) as error:
         raise UserError(f"Cannot unpack {archive}: {first_line(error)}") from error
-    while True:
-        inner = subfolders(folder)
-        if len(inner) != 1 or split_of(inner[0]):
-            return folder
-        folder /= inner[0]
+    return folder
 
 
 def _unpack(file: ZipFile, folder: Path) -> None:

@@ -14,16 +14,16 @@ from finetune_app.core.config import Config, DataConfig
 from finetune_app.core.errors import UserError, counted, first_line, listing
 from finetune_app.core.world import World, main_rank_first
 from finetune_app.data.labels.columns import FROM_FOLDERS
-from finetune_app.data.labels.from_names import NUMBERED_NAME
+from finetune_app.data.labels.from_names import NUMBERED_NAME, label_in_name
 from finetune_app.data.labels.kind import Labels, for_scoring, stacked, with_groups
 from finetune_app.data.labels.one_class import OneClass
 from finetune_app.data.labels.spec import READING_KEYS, Conventions, LabelSpec
 from finetune_app.data.labels.table import NoSuchColumn
 from finetune_app.data.samples import MAX_IMAGES, Coded, PackedNames, Source, check_limit
-from finetune_app.data.sources.archives import is_archive, listed, unpacked
+from finetune_app.data.sources.archives import is_archive, listed, unpacked, unwrapped
 from finetune_app.data.sources.folders import LabelsInNames, list_class_folders, list_images
 from finetune_app.data.sources.label_file import NoPhotos, list_label_files
-from finetune_app.data.sources.walk import Globs, existing_folder, file_state
+from finetune_app.data.sources.walk import Globs, Walker, existing_folder, file_state
 from finetune_app.data.text import spelling
 
 GROUP_KEYS = ("group_column", "group_pattern")
@@ -39,17 +39,17 @@ def find(
     root = Path(str(data.root)).expanduser()
     if not data.labels and world.on_main(lambda: is_archive(root)):
         cache = Path(config.cache.dir).expanduser()
-        folder = main_rank_first(world, lambda _: unpacked(root, cache))
+        folder = main_rank_first(world, lambda _: unwrapped(unpacked(root, cache)))
         data = replace(data, root=str(folder))
 
     def list_all() -> Source:
-        if trained:
+        if trained and data.labels:
             conventions = trained.spec.conventions
             source = list_label_files(
                 data, kind, trained.classes, conventions, may_add_outputs=True
             )
         else:
-            source = _list_files(data, kind)
+            source = _list_files(data, kind, trained.classes if trained else ())
         for path in data.more_label_files:
             source = _with_more_labels(source, Path(path).expanduser(), data)
         for path in data.correction_files:
@@ -81,16 +81,29 @@ def _list_files(
     known: Sequence[str] = (),
     conventions: Conventions | None = None,
 ) -> Source:
-    if config.labels or config.label_pattern:
+    if config.labels:
+        return list_label_files(config, kind, known, conventions)
+    root = existing_folder(str(config.root), "data.root")
+    if config.label_pattern and not _has_class_folders(root, config.label_pattern, kind, known):
         return list_label_files(config, kind, known, conventions)
     try:
-        return list_class_folders(existing_folder(str(config.root), "data.root"), config)
+        return list_class_folders(root, config)
     except LabelsInNames as finding:
-        if not (finding.is_plain or known):
+        if not (finding.is_plain or set(finding.classes) & set(known)):
             raise
         source = list_label_files(replace(config, label_pattern=NUMBERED_NAME), kind, known)
-        source.warnings.insert(0, str(finding))
+        source.warnings.insert(0, finding.warning)
         return source
+
+
+def _has_class_folders(root: Path, pattern: str, kind: type[Labels], known: Sequence[str]) -> bool:
+    """A model that learned from file names may meet class folders later, and those count."""
+    if not known or kind is not OneClass:
+        return False
+    names = list(Walker().names(root))
+    folders = {folder for name in names for folder in name.split("/")[:-1]}
+    fits_any = any(label_in_name(name, pattern) for name in names)
+    return bool(folders & set(known)) or (bool(folders) and not fits_any)
 
 
 def _stamped(source: Source, config: DataConfig) -> Source:
@@ -155,7 +168,7 @@ class TrainedLabels:
 
 def find_labelled(path: Path, trained: TrainedLabels, overrides: Mapping[str, Any]) -> Source:
     """A folder, an archive or a label file, read as in training. `overrides` are of `data`."""
-    return listed(path, lambda path: _find_labelled(path, trained, overrides))
+    return listed(path, lambda path: _find_labelled(path, trained, overrides), unwrap=True)
 
 
 def _find_labelled(path: Path, trained: TrainedLabels, overrides: Mapping[str, Any]) -> Source:
@@ -165,7 +178,7 @@ def _find_labelled(path: Path, trained: TrainedLabels, overrides: Mapping[str, A
         settings.setdefault("group_column", grouping.get("group_column"))
     # This file may lack a column that training named, which is then found as in any label file.
     # Not so a column of measurements, as any other column of numbers could be taken for it.
-    droppable = {"file_column", "split_column", "group_column", "label_pattern"}
+    droppable = {"file_column", "split_column", "group_column"}
     if not trained.kind.numbers_among(trained.classes).all():
         droppable.add("label_column")
     droppable -= overrides.keys()

@@ -55,7 +55,19 @@ _MAX_FOLDERS_NAMED = 10
 class LabelsInNames(UserError):
     """The training images lie in one folder, and their names look like classes."""
 
-    is_plain = False  # whether nothing else could be meant
+    def __init__(self, folder: Path, classes: Sequence[str], is_plain: bool) -> None:
+        self.classes = classes
+        self.is_plain = is_plain  # whether nothing else could be meant
+        names = ", ".join(classes[:_MAX_FOLDERS_NAMED])
+        self.warning = (
+            f"{folder} has no class folders, so the classes are taken from its files' names: "
+            f"{names}. data.label_pattern sets how."
+        )
+        override = shlex.quote(f"data.label_pattern={NUMBERED_NAME}")
+        super().__init__(
+            f"{folder} has no class folders, but its files are named for {names}. To learn those, "
+            f"set {override}, or name a label file with data=csv data.labels=."
+        )
 
 
 def list_class_folders(root: Path, config: DataConfig) -> Source:
@@ -198,24 +210,9 @@ def _check_for_labels_in_names(root: Path, tree: _Folder, names: Sequence[str]) 
         if inner.subfolders:
             return
         names = [name for name in names if name.startswith(f"{folder}/")]
-    classes = classes_in_names(names)
-    if not classes:
-        return
-
-    finding = LabelsInNames(
-        f"{root / folder} has no class folders, but its files are named for "
-        f"{', '.join(classes[:_MAX_FOLDERS_NAMED])}. To learn those, set "
-        f"{shlex.quote(f'data.label_pattern={NUMBERED_NAME}')}, or name a label file with "
-        "data=csv data.labels=."
-    )
-    has_label_file = any(_LABEL_FILE.fullmatch(path.name) for path in root.iterdir())
-    if training and not has_label_file:
-        finding = LabelsInNames(
-            f"{root / folder} has no class folders, so the classes are taken from its files' "
-            f"names: {', '.join(classes[:_MAX_FOLDERS_NAMED])}. data.label_pattern sets how."
-        )
-        finding.is_plain = True
-    raise finding
+    if classes := classes_in_names(names):
+        has_label_file = any(_LABEL_FILE.fullmatch(path.name) for path in root.iterdir())
+        raise LabelsInNames(root / folder, classes, bool(training) and not has_label_file)
 
 
 def _split_folders(root: Path, tree: _Folder) -> dict[str, str]:

@@ -69,7 +69,7 @@ def find(config: Config, world: World, kind: type[Labels]) -> Source:
     cache_folder = Path(config.cache.dir).expanduser()
     all_parts, shards_stamp = main_rank_first(world, lambda _: _open(data, cache_folder, world))
 
-    splits = _splits_of_parts(list(all_parts), data.name)
+    splits = _splits_of_parts(list(all_parts), data)
     parts = {name: all_parts[name] for name in splits}
     lengths = [len(part) for part in parts.values()]
     check_limit(sum(lengths), MAX_IMAGES, f"images in {data.name}")
@@ -122,8 +122,14 @@ def as_frame(dataset: Any) -> "pd.DataFrame":
     import pandas as pd
 
     if isinstance(dataset, datasets.DatasetDict):
-        splits = _splits_of_parts(list(dataset), "The data set")
-        parts = [as_frame(dataset[name]).assign(split=split) for name, split in splits.items()]
+        parts = []
+        for name in dataset:
+            split = split_of(name)
+            if not split:
+                raise UserError(f"The part '{name}' is no split. Drop it, or pass one part.")
+            part = as_frame(dataset[name])
+            divides_itself = split == TRAIN and "split" in part.columns
+            parts.append(part if divides_itself else part.assign(split=split))
         return pd.concat(parts, ignore_index=True)
     if not isinstance(dataset, datasets.Dataset):
         raise UserError("A streamed data set may never end. Load it without streaming=True.")
@@ -196,7 +202,7 @@ def _load(name: str, options: dict[str, Any]) -> Any:
     return parts
 
 
-def _splits_of_parts(names: list[str], data_set: str) -> dict[str, str]:
+def _splits_of_parts(names: list[str], data: DataConfig) -> dict[str, str]:
     """The parts to use, each with its split. A single part is for training, whatever its name."""
     if len(names) == 1:
         return {names[0]: TRAIN}
@@ -205,7 +211,7 @@ def _splits_of_parts(names: list[str], data_set: str) -> dict[str, str]:
         if split := split_of(name):
             splits[name] = split
     if TRAIN not in splits.values():
-        raise UserError(f"{data_set} has no train split, only {', '.join(names)}.")
+        raise UserError(f"{data.name} has no train split, only {', '.join(names)}.")
     return splits
 
 

@@ -4,14 +4,24 @@ import copy
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence, Sized
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    Subset,
+    WeightedRandomSampler,
+)
 
-from finetune_app.core.errors import UserError
+from finetune_app.core.errors import UserError, as_user_error
 from finetune_app.data.images.arrays import is_picture
 from finetune_app.data.samples import MAX_IMAGES, check_limit
 
@@ -37,13 +47,18 @@ def as_frame(data: Any) -> pd.DataFrame:
     if hasattr(data, "to_pandas"):  # polars and Arrow
         return as_frame(data.to_pandas())
     if isinstance(data, DataLoader):
-        return as_frame(data.dataset)
+        return pd.DataFrame(_rows_of_dataset(data.dataset, _indices_of(data)))
     if isinstance(data, Dataset):
         return pd.DataFrame(_rows_of_dataset(data))
     if isinstance(data, tuple) and len(data) == 2 and _are_columns(data):
-        data = {"image": data[0], "label": data[1]}
+        images, labels = data
+        if isinstance(labels, pd.DataFrame):
+            return labels.reset_index(drop=True).assign(image=_cells(images))
+        data = {"image": images, "label": labels}
     if isinstance(data, Mapping) and _are_columns(data.values()):
         return pd.DataFrame({name: _cells(column) for name, column in data.items()})
+    if isinstance(data, Mapping):  # one row of a data set
+        data = [data]
     if isinstance(data, list | tuple) or (isinstance(data, np.ndarray) and data.ndim == 1):
         return pd.DataFrame([_as_row(item) for item in data])
     raise UserError(
@@ -85,6 +100,16 @@ def _as_row(item: Any) -> Mapping[str, Any]:
     return dict(zip(("image", "label"), item, strict=False))
 
 
+def _indices_of(loader: DataLoader[Any]) -> list[int] | None:
+    """A sampler may set a split apart. None where it only shuffles or weighs all of the items."""
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    draws_from_all = isinstance(sampler, RandomSampler | WeightedRandomSampler | DistributedSampler)
+    if draws_from_all or isinstance(loader.dataset, IterableDataset):
+        return None
+    draws = chain.from_iterable(loader.batch_sampler) if loader.batch_sampler else sampler
+    return sorted({int(index) for index in draws})
+
+
 def _rows_of_dataset(dataset: Any, indices: Sequence[int] | None = None) -> list[dict[str, Any]]:
     """Without torchvision's transforms: the model brings its own, and would normalise twice."""
     if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
@@ -98,17 +123,18 @@ def _rows_of_dataset(dataset: Any, indices: Sequence[int] | None = None) -> list
         rows = [row for part in dataset.datasets for row in _rows_of_dataset(part)]
         return [rows[index] for index in indices]
 
-    from torchvision.datasets import DatasetFolder, VisionDataset
+    from torchvision.datasets import ImageFolder, VisionDataset
 
     from finetune_app.data.sources.torchvision import class_names
 
     plain: Any = copy.copy(dataset)
     if isinstance(dataset, VisionDataset):
-        plain.transform = None
+        plain.transform = lambda image: image
         plain.transforms = None
-    if isinstance(dataset, DatasetFolder) and getattr(dataset, "imgs", None):
+    if isinstance(dataset, ImageFolder) and type(dataset).__getitem__ is ImageFolder.__getitem__:
         plain.loader = os.path.abspath  # its files need no copy
-    rows = [dict(_as_row(plain[index])) for index in indices]
+    with as_user_error(f"Cannot read an item of the {type(dataset).__name__}", Exception):
+        rows = [dict(_as_row(plain[index])) for index in indices]
 
     # A target_transform gives other numbers than those that the names go by.
     names = [] if getattr(dataset, "target_transform", None) else class_names(dataset)

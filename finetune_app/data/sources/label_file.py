@@ -289,7 +289,8 @@ def list_label_files(
 
     about_other_files = walker.warnings()
     if unlisted:
-        left_out = f"Left out {counted(len(unlisted), 'image')} that {main_file} does not list"
+        where = f"that {main_file} does not list" if config.labels else "beside the split folders"
+        left_out = f"Left out {counted(len(unlisted), 'image')} {where}"
         about_other_files.insert(0, f"{left_out}, such as {unlisted[0]}.")
     missing = [f"{row.missing} (line {row.line})" for row in rows if row.missing]
     # Skipping is the wrong advice where the files may be there under other names.
@@ -370,7 +371,7 @@ def _listing(locator: Locator) -> "pd.DataFrame":
     frame = pd.DataFrame({"file": list(locator.images)}, dtype=object)
     splits = [split_named_in(image.rpartition("/")[0].partition("/")[0]) for image in frame.file]
     if TRAIN in splits:
-        frame["split"] = [split or TRAIN for split in splits]
+        frame = frame.assign(split=splits).dropna()
     return frame
 
 
