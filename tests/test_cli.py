@@ -3,6 +3,7 @@
 import itertools
 import os
 import pty
+import re
 import shlex
 import subprocess
 import sys
@@ -113,6 +114,8 @@ def test_users_add_their_own_configs(runs, capsys):
         part in screen.decode()
         for part in ("training loss", "images a second", "━", "The shipped model")
     )
+    # A line is printed where the bar was erased, and not behind its time left.
+    assert not re.search(r"[\d-]:[\d-]{2}(\x1b\[0m)?(Step|The|Phase) ", screen.decode())
     run = Run(runs.folder / "run")
     assert run.summary["classes"] == list("0123456789")
     assert run.best_weights()["fc.weight"].shape == (10, 7)

@@ -134,7 +134,7 @@ def test_a_thaw_that_does_harm_is_named_as_discarded(runs, capsys):
     run = runs.train("run", f"thaw.phases={phases}", report=True)
     assert run.summary["validation"]["step"] == 1
     shipped, advice = capsys.readouterr().out.splitlines()[-2:]
-    assert "from phase 0 (head). Further training (wreck) did not" in shipped
+    assert "from phase 0 (head). Further training (wreck) was discarded" in shipped
     assert f"finetune-app predict {run.path / 'model'}" in advice
     assert shipped in Page(run.path / "report.html").text
 
@@ -152,16 +152,15 @@ def test_a_run_that_learns_nothing_promises_nothing(runs):
         assert promise not in text
 
 
-def test_the_console_shows_a_phases_first_and_last_validation(tmp_path, capsys, monkeypatch):
+def test_the_console_does_not_show_300_validations(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("finetune_app.tracking.console.time.monotonic", lambda: 0)
     console = ConsoleSink(RunFolder(tmp_path))
     for step in range(1, 301):
         console.show({"event": "validation", "step": step, "select": "loss", "loss": 1 / step})
-    console.close({"status": "interrupted"})
-    assert capsys.readouterr().out.splitlines() == [
-        "Step 1: validation loss 1.0000.",
-        "Step 300: validation loss 0.0033.",
-    ]
+    console.show({"event": "end"})
+    lines = capsys.readouterr().out.splitlines()
+    assert [int(line.split()[1][:-1]) for line in lines] == [1, 2, 3, 4, 5, 300]
+    assert lines[-1] == "Step 300: validation loss 0.0033."
 
 
 def test_a_run_of_format_1_still_gives_a_report(tmp_path):

@@ -79,7 +79,7 @@ def test_the_end_to_end_file_answers_as_predict_does(trained, unseen, tmp_path):
     ).out
     assert f"Size: {file.stat().st_size / 1e3:.1f} kB" in report
     assert re.search(r"Latency: [\d.]+ ms", report)
-    assert "on 120 photos, the same answer for 100.0%" in report
+    assert "on 120 photos:\n  It gives the same answer for 100.0%" in report
     assert b"test_shipping.py" not in file.read_bytes()
 
     session, model = onnxruntime.InferenceSession(file), load_model(trained.path)
@@ -134,7 +134,7 @@ def test_int8_keeps_in_float_what_cannot_take_it(runs, unseen):
     right = [classes[row.argmax()] == p.parent.name for row, p in zip(found, paths, strict=True)]
     scores = json.loads(command("evaluate", run.path, unseen).out)
     assert np.mean(right) >= scores["accuracy"] - 0.01 > 0.6
-    assert f"accuracy {np.mean(right):.2%} against {scores['accuracy']:.2%}" in output.out
+    assert f"is {np.mean(right):.1%}, and that of predict {scores['accuracy']:.1%}" in output.out
 
 
 def test_an_int8_file_that_loses_too_much_is_not_written(trained, runs, unseen):

@@ -59,7 +59,9 @@ def choose_model(context: SearchContext) -> Choice:
         merit = "ties for the lowest error, and is the quickest of those"
     else:
         merit = "has the lowest error of those that fit the time"
-    reason = f"Of {counted(len(evidence), 'pretrained model')} tried on a sample, it {merit}."
+    reason = (
+        f"Of {counted(len(evidence), 'frozen candidate')} (a model at an image size), it {merit}."
+    )
     return Choice(values, Decision("Which model?", choice, reason, evidence))
 
 
@@ -75,9 +77,9 @@ def choose_short_thaw(context: SearchContext) -> Choice | None:
     if steps > _SHORT_THAW_STEPS or batch_size < context.world.size * config.train.accumulate:
         return None
     values = {"data.batch_size": batch_size, "train.update_batchnorm": "new"}
-    choice = f"In batches of {batch_size}, with any BatchNorm statistics kept"
-    reason = f"There is time for only about {steps:.0f} steps of {DEFAULT_BATCH_SIZE} images."
-    return Choice(values, Decision("How does it thaw?", choice, reason))
+    choice = f"{batch_size} images, with any BatchNorm statistics frozen"
+    reason = "Time is short, and smaller batches give more steps."
+    return Choice(values, Decision("Which batch size?", choice, reason))
 
 
 def choose_gpu_batch(context: SearchContext) -> Choice | None:
@@ -91,7 +93,7 @@ def choose_gpu_batch(context: SearchContext) -> Choice | None:
     if batch_size <= DEFAULT_BATCH_SIZE:
         return None
     reason = "That keeps a GPU busier, and leaves enough steps in an epoch."
-    decision = Decision("How does it thaw?", f"In batches of {batch_size}", reason)
+    decision = Decision("Which batch size?", f"{batch_size} images", reason)
     return Choice({"data.batch_size": batch_size}, decision)
 
 

@@ -98,6 +98,7 @@ def _explain(options: argparse.Namespace) -> int:
         _utf8_stdout(),
         options.full_resolution,
     )
+    terminal.say(f"Wrote the heat maps into {options.output}", stderr=True)
     return _exit_status(unreadable)
 
 
@@ -129,6 +130,8 @@ def _predict(options: argparse.Namespace) -> int:
             options.spots,
             options.full_resolution,
         )
+    if options.output:
+        terminal.say(f"Wrote {options.output}")
     return _exit_status(unreadable)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -65,9 +66,10 @@ def printable(text: object) -> str:
 
 def console(stderr: bool = False) -> Console:
     screen = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-    screen.file = cast(IO[str], _BreakableStream(screen.file))
     if not screen.is_terminal:
         screen.width = _PIPE_WIDTH
+    # While a progress bar shows, these are its proxies, which print above it.
+    screen.file = cast(IO[str], _BreakableStream(sys.stderr if stderr else sys.stdout))
     return screen
 
 
@@ -78,6 +80,8 @@ class _BreakableStream:
         self._stream = stream
 
     def __getattr__(self, name: str) -> Any:
+        if name == "rich_proxied_file":  # rich would write to that, and into the bar's line
+            raise AttributeError(name)
         return getattr(self._stream, name)
 
     def write(self, text: str) -> None:

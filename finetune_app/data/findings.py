@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _MAX_CLASSES_NAMED = 20
 _MIN_KEPT_BY_CROP = 0.5
-_EARLIER_MODEL = "the model that this run starts from, or its teacher"
+_EARLIER_MODEL = "an earlier model (model.weights or distill.teacher)"
 
 
 def notes_about(dataset: "Dataset") -> list[str]:
@@ -39,15 +39,15 @@ def notes_about(dataset: "Dataset") -> list[str]:
         image_count = np.isin(relations.families, families).sum()
         notes.append(
             f"Found {counted(len(families), 'group')} of look-alike images, such as shots of one "
-            f"object, with {image_count:,} images in all. A split that the run makes keeps each "
-            "group on one side, so that scores hold for new objects (data.group_look_alikes)."
+            f"object, with {image_count:,} images in all. Where the run chooses the validation "
+            "images, it never splits a group (data.group_look_alikes)."
         )
 
     learned_count = int(relations.was_learned[train].sum())
     if learned_count and not relations.was_learned[dataset.scored[VALIDATION]].any():
         notes.append(
             f"{counted(learned_count, 'image', 'are')} kept out of validation, as "
-            f"{_EARLIER_MODEL}, was trained on them."
+            f"{_EARLIER_MODEL} was trained on them."
         )
     return notes
 
@@ -86,7 +86,7 @@ def not_scored(
         if learned_count := len(indices) - len(pairs):
             warnings.append(
                 f"{counted(learned_count, f'{split} image', 'are')} left out of the score, as "
-                f"{_EARLIER_MODEL}, was trained on them."
+                f"{_EARLIER_MODEL} was trained on them."
             )
     return warnings
 
@@ -150,7 +150,7 @@ def _learned_before(dataset: "Dataset") -> list[str]:
         if count := int(dataset.relations.was_learned[scored].sum()):
             warnings.append(
                 f"{count:,} of the {len(scored):,} {split} images are no test of this model, as "
-                f"{_EARLIER_MODEL}, was trained on them, and too few others are left. So the "
+                f"{_EARLIER_MODEL} was trained on them, and too few others are left. So the "
                 f"{split} scores are too high. Add images that are new to that model."
             )
     return warnings

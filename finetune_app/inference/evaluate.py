@@ -158,7 +158,7 @@ def score_labelled(
 
 
 def show_scores(scores: Scores) -> None:
-    """For a terminal: the metrics, and the weakest classes."""
+    """For a terminal: the metrics, the weakest classes, and what handing images to a person gains."""
     rows = wording.score_rows("labelled", scores)
     terminal.show_table(wording.SCORE_HEADER, rows)
     weakest = sorted(scores_by_class(scores).items(), key=lambda item: item[1].value)
@@ -167,9 +167,30 @@ def show_scores(scores: Scores) -> None:
         score = f"{wording.metric_title(metric)} {wording.metric_text(metric, value)}"
         rows.append([name, f"{samples:,}", score])
     terminal.show_table(["Weakest first", "Images", "Score"], rows)
+    if scores["hand_over"]:
+        _show_hand_over(scores)
     for warning in wording.score_warnings("labelled", scores):
         terminal.say(warning)
     terminal.say("Into a pipe or a file, this command prints all of its figures as JSON.")
+
+
+def _show_hand_over(scores: Scores) -> None:
+    metric = next(iter(scores["interval"]))
+    has_confidence = "confidence" in scores["hand_over"][0]
+    field = "confidence" if has_confidence else "novelty"
+    rows = [
+        [f"{row['share']:.0%}", f"{row[field]:.6f}", wording.metric_text(metric, row[metric])]
+        for row in scores["hand_over"]
+    ]
+    limit = "Lowest confidence kept" if has_confidence else "Highest novelty kept"
+    terminal.show_table(
+        ["Sent to a person", limit, f"The rest's {wording.metric_title(metric)}"], rows
+    )
+    unfamiliar = scores["unfamiliar"]["samples"] if scores["unfamiliar"] else 0
+    terminal.say(
+        f"{unfamiliar / scores['samples']:.0%} of the images are unfamiliar to the model. Every "
+        "row but the first sends those to a person."
+    )
 
 
 def trained_labels(predictor: Predictor) -> TrainedLabels:

@@ -139,7 +139,7 @@ def export_onnx(
         else:
             onnx_outputs = check.run(file)
             int8_report = ""
-        output_names, versions = _finish(file, predictor)
+        output_names, opset = _finish(file, predictor)
         latency = check.latency(file)
 
         files = sorted(Path(folder).iterdir())  # the model, and then any file of weights
@@ -152,10 +152,10 @@ def export_onnx(
     written = " and ".join(str(output.with_name(path.name)) for path in files)
     return (
         f"Wrote {written}\n"
-        f"Size: {decimal(size)}. {versions}\n"
+        f"It takes {decimal(size)}, and needs a runtime with ONNX opset {opset}.\n"
         f"{int8_report}"
-        f"Latency: {latency}\n"
-        f"Agreement with predict: {check.agreement(onnx_outputs)}\n\n"
+        f"It runs in {latency}\n"
+        f"{check.agreement(onnx_outputs)}\nThese lines of Python run it:\n\n"
         f"{_usage(output, output_names, preprocessing, end_to_end)}"
     )
 
@@ -307,8 +307,8 @@ def _preprocessing_graph(preprocessing: Preprocessing) -> onnx.GraphProto:
     return graph
 
 
-def _finish(file: Path, predictor: Predictor) -> tuple[list[str], str]:
-    """Add the metadata and remove what must not ship. Returns the outputs' names, and versions."""
+def _finish(file: Path, predictor: Predictor) -> tuple[list[str], int]:
+    """Add the metadata and remove what must not ship. Returns the outputs' names and the opset."""
     preprocessing = predictor.preprocessing
     task_record = predictor.task.to_record()
     metadata = {
@@ -333,8 +333,7 @@ def _finish(file: Path, predictor: Predictor) -> tuple[list[str], str]:
         model.ir_version = onnx.helper.find_min_ir_version_for(
             [onnx.helper.make_opsetid("", opset)]
         )
-    versions = f"It needs ONNX opset {opset}, in IR version {model.ir_version}."
-    return [output.name for output in model.graph.output], versions
+    return [output.name for output in model.graph.output], opset
 
 
 @contextmanager

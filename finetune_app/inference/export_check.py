@@ -172,30 +172,34 @@ class Check:
         model_values = task.values(self.expected.logits)
         difference = np.abs(file_values - model_values).max()
         if task.numbers.any():
-            parts = [f"values differ by {difference:.2g} at most"]
+            parts = [f"Values differ by {difference:.2g} at most."]
         else:
             is_same = [
                 task.describe(file_row) == task.describe(model_row)
                 for file_row, model_row in zip(file_values, model_values, strict=True)
             ]
             parts = [
-                f"the same answer for {np.mean(is_same):.1%}",
-                f"probabilities differ by {difference:.2g} at most",
+                f"It gives the same answer for {np.mean(is_same):.1%}.",
+                f"Probabilities differ by {difference:.2g} at most.",
             ]
         if errors := self.novelty_errors(actual):
-            parts.append(f"novelty differs by {errors.mean_difference:.2g} on average")
-            parts.append(f"the same `unfamiliar` for {1 - errors.changed_flags:.1%}")
+            parts.append(
+                f"Novelty differs by {errors.mean_difference:.2g} on average, which changes "
+                f"`unfamiliar` for {errors.changed_flags:.1%}."
+            )
 
         count = len(actual.logits)
         if self.predictions is None:
-            return f"on {count} generated images, {'; '.join(parts)}. --check takes yours."
-        metric = task.metrics[0]
-        before, after = self.scores_before_and_after(actual)
-        parts.append(
-            f"{metric_title(metric)} {metric_text(metric, after[metric])} "
-            f"against {metric_text(metric, before[metric])}"
-        )
-        return f"on {count:,} photos, {'; '.join(parts)}."
+            images = f"{count} generated images (--check takes your own)"
+        else:
+            images = counted(count, "photo")
+            metric = task.metrics[0]
+            before, after = self.scores_before_and_after(actual)
+            parts.append(
+                f"Its {metric_title(metric)} is {metric_text(metric, after[metric])}, and that "
+                f"of predict {metric_text(metric, before[metric])}."
+            )
+        return f"The file was compared with predict on {images}:{listing(parts)}"
 
     def latency(self, file: Path) -> str:
         session = open_session(file)
@@ -238,8 +242,8 @@ def quantise(file: Path, check: Check) -> tuple[Outputs, str]:
     image_count = len(check.expected.logits)
     if image_count < _MIN_CHECK_IMAGES:
         terminal.say(
-            f"Warning: {image_count} photos are few to show a loss of one point. "
-            f"Give --check {_MIN_CHECK_IMAGES} or more.",
+            f"Warning: {image_count} photos are too few to show a drop of one point for sure. "
+            f"Use {_MIN_CHECK_IMAGES} or more if you can.",
             stderr=True,
         )
     layers = _layers_below_head(file)
@@ -257,24 +261,24 @@ def quantise(file: Path, check: Check) -> tuple[Outputs, str]:
             loss, metric = check.largest_loss(outputs)
             novelty_errors = check.novelty_errors(outputs)
 
-            which = f"all but the first {float_count}" if float_count else "all"
             attempt = (
-                f"{which} of {len(layers)} layers below the head: "
-                f"{100 * max(loss, 0):.1f} points of {metric} lost"
+                f"With {len(layers) - float_count} of {len(layers)} layers in int8, {metric} "
+                f"drops by {100 * max(loss, 0):.1f} points"
             )
             if novelty_errors:
                 attempt += (
-                    f", novelty off by {novelty_errors.mean_difference:.2f}, "
-                    f"another `unfamiliar` for {novelty_errors.changed_flags:.1%}"
+                    f", novelty moves by {novelty_errors.mean_difference:.2f}, and "
+                    f"`unfamiliar` changes for {novelty_errors.changed_flags:.1%}"
                 )
-            attempts.append(attempt)
+            attempts.append(f"{attempt}.")
 
             if round(loss, 9) > _MAX_SCORE_LOSS:
                 continue
             if not novelty_errors or novelty_errors.are_small:
-                return outputs, _keep(candidate, file, attempts)
+                return outputs, _keep(candidate, file, attempts, attempts[-1])
             if not fallback.exists():
                 _drop_novelty(candidate, fallback)
+                fallback_attempt = attempts[-1]
 
         if not fallback.exists():
             raise UserError(
@@ -288,7 +292,7 @@ def quantise(file: Path, check: Check) -> tuple[Outputs, str]:
             stderr=True,
         )
         outputs = check.run(fallback)
-        return outputs, _keep(fallback, file, attempts)
+        return outputs, _keep(fallback, file, attempts, fallback_attempt)
 
 
 def _layers_below_head(file: Path) -> list[str]:
@@ -337,8 +341,9 @@ def _drop_novelty(file: Path, output: Path) -> None:
     onnx.save(onnx.utils.Extractor(model).extract_model(inputs, outputs), output, "protobuf")
 
 
-def _keep(quantised: Path, file: Path, attempts: list[str]) -> str:
+def _keep(quantised: Path, file: Path, attempts: list[str], kept: str) -> str:
     """Put the quantised model in the file's place, and return lines for the report."""
     share = quantised.stat().st_size / file.stat().st_size
     quantised.replace(file)
-    return f"int8: {share:.0%} of the size in float. Tried:{listing(attempts)}\n"
+    lines = [f"{attempt} This one is kept." if attempt == kept else attempt for attempt in attempts]
+    return f"In int8 it has {share:.0%} of the size. These were tried:{listing(lines)}\n"

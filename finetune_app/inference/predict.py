@@ -47,7 +47,8 @@ def write_predictions(
         writer.writerow(header)
 
     written = 0
-    for path, answer in skip_unreadable(reading.fields(paths, read_file), total):
+    shows_bar = not output.isatty()  # where the rows themselves show the progress
+    for path, answer in skip_unreadable(reading.fields(paths, read_file), total, shows_bar):
         fields = {"path": str(path), **answer}
         if as_json:
             print(json.dumps(fields), file=output)
@@ -109,10 +110,10 @@ def find_images(inputs: Sequence[Path]) -> tuple[Iterator[Path], int]:
 
 
 def skip_unreadable(
-    results: Iterable[tuple[Path, T | UnreadableImage]], total: int
+    results: Iterable[tuple[Path, T | UnreadableImage]], total: int, shows_bar: bool = True
 ) -> Iterator[tuple[Path, T]]:
     """Go through the results with a progress bar, and name the files that could not be read."""
-    with terminal.progress_bar() as bar:
+    with terminal.progress_bar(shows_bar) as bar:
         for path, result in bar.track(results, total=total, description="Predicting"):
             if isinstance(result, UnreadableImage):
                 terminal.say(f"Cannot read {path}: {result}", stderr=True)

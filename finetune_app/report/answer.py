@@ -29,6 +29,8 @@ def measured_on(run: RunView) -> str:
             f"{counted(count, 'validation image')}. They also chose which model to keep, so the "
             "score is a little optimistic."
         )
+        if summary.get("refit"):
+            text += " After that, the shipped head was fitted once more with them added."
     if summary.get("distillation", {}).get("has_no_labels"):
         text += " None has a label: the score is agreement with the teacher, which may be wrong."
     if learned := scores.get("learned_before"):

@@ -24,7 +24,7 @@ _MAX_CLASS_ROWS = 1000
 _MAX_CONFUSED_PAIRS = 15
 _MAX_THRESHOLD_ROWS = 100
 # The columns of the table of thresholds.
-_TARGET_RECALLS = (0.5, 0.8, 0.9, 0.95, 0.99)
+_TARGET_RECALLS = (0.8, 0.9, 0.95, 0.99)
 _USUAL_THRESHOLD = 0.5
 
 

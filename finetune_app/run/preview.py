@@ -5,6 +5,7 @@ from dataclasses import astuple, dataclass
 
 import numpy as np
 import torch
+from rich.filesize import decimal
 
 from finetune_app.core import hardware, terminal
 from finetune_app.core.config import Config
@@ -182,7 +183,7 @@ def _show_phases(
         rates = ", ".join(f"{group.stage} {group.peak_lr:.2g}" for group in phase.groups)
         if phase.solves:
             length = "fitted directly, in one step"
-            rates = "none"
+            rates = "none, as it takes no gradient steps"
         elif phase.config.patience:
             validations = counted(phase.config.patience, "validation", "bring")
             length = f"until {validations} no gain, at most {length}"
@@ -193,7 +194,7 @@ def _show_phases(
         shares = [f"{size / 1e6:.1f} MB {name}" for name, size in vars(memory).items() if size]
         cache = trunk.sentence
         if cut := trunk_planner.cut(trunk):
-            cache += f" That takes {trunk_planner.size(cut, trunk.views or 0) / 1e6:,.0f} MB."
+            cache += f" That takes {decimal(trunk_planner.size(cut, trunk.views or 0))}."
 
         record = schedule.open_record(phase, span.start)
         terminal.say(
@@ -201,8 +202,8 @@ def _show_phases(
             f"  trains {', '.join(record.stages)}: {record.trainable_parameters:,} of {total:,} "
             "parameters\n"
             f"  peak learning rates: {rates}\n"
-            f"  peak memory per rank, about {sum(astuple(memory)) / 1e6:,.0f} MB: "
-            f"{', '.join(shares)}\n"
+            "  peak memory per rank for the model and its step, about "
+            f"{sum(astuple(memory)) / 1e6:,.0f} MB: {', '.join(shares)}\n"
             f"  {cache}\n"
         )
     if never_thawed := schedule.never_thawed():

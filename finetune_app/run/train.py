@@ -36,7 +36,7 @@ from finetune_app.training.trainer import Trainer
 
 _REFITTED = (
     "The head was fitted once more, with the validation images added. Validation scores are from "
-    "before that, and any test scores from after."
+    "before that, so they are still of unseen images."
 )
 
 

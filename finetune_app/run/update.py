@@ -19,7 +19,7 @@ import torch
 
 from finetune_app.core import migrate
 from finetune_app.core.config import Config, DataConfig, TaskConfig
-from finetune_app.core.errors import UserError, as_user_error
+from finetune_app.core.errors import UserError, as_user_error, counted
 from finetune_app.core.files import replacing
 from finetune_app.core.hardware import decoding_threads
 from finetune_app.core.run_folder import RunFolder
@@ -308,8 +308,8 @@ def _with_old_images(update: Update, request: Config, new_count: int, marks: np.
             update = replace(update, values=update.values | {"train.refit": "false"})
     if update.parent.history.sources or update.names is None:  # a zero-shot model has none
         source.notes.append(
-            f"The model's old images are at hand, so it learns them again with the new ones. "
-            f"{is_old.sum():,} of them come from where it was trained."
+            "The model's old images are still there, so it learns from old and new together. "
+            f"{counted(is_old.sum(), 'old image', 'are')} added to the data that you named."
         )
     return replace(update, source=source)
 

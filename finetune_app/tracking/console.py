@@ -26,7 +26,8 @@ from finetune_app.tracking.wording import (
 
 # Without a terminal, progress comes as lines, which should not flood a log.
 _SECONDS_BETWEEN_PROGRESS_LINES = 10
-# A phase's first and last validation are always shown.
+# A phase's first few validations are always shown, and so is its last.
+_VALIDATIONS_ALWAYS_SHOWN = 5
 _SECONDS_BETWEEN_VALIDATION_LINES = 10
 # What every fold would repeat.
 _EVENTS_HIDDEN_IN_FOLDS = ("note", "audit", "validation", "decision")
@@ -41,6 +42,7 @@ class ConsoleSink:
         self._bar_task = self._bar.add_task("")
         self._last_progress_time = -math.inf
         self._last_validation_time = -math.inf
+        self._validations_in_phase = 0
         self._held_back: str | None = None  # the latest validation, if it was not shown
 
     def show(self, event: Event) -> None:
@@ -49,20 +51,18 @@ class ConsoleSink:
             return
         if event["event"] == "phase":
             self._stop_bar()  # filling the trunk cache shows a bar of its own
-            self._last_validation_time = -math.inf
+            self._validations_in_phase = 0
         line = _event_line(event)
         if event["event"] == "validation":
-            self._held_back = line
-            if time.monotonic() - self._last_validation_time >= _SECONDS_BETWEEN_VALIDATION_LINES:
-                self._last_validation_time = time.monotonic()
-                self._show_held_back()
+            self._show_validation(line)
         elif line is not None:
             self._show_held_back()
             terminal.say(line)
+        elif event["event"] == "end":
+            self._show_held_back()
 
     def close(self, summary: dict[str, Any]) -> None:
         self._stop_bar()
-        self._show_held_back()
         if summary["status"] != "finished":
             return
         _show_phases(summary)
@@ -72,6 +72,14 @@ class ConsoleSink:
         terminal.say(shipped_text(summary))
         model = shlex.quote(str(self._folder.model))
         terminal.say(f"To use it, run: finetune-app predict {model} PHOTOS")
+
+    def _show_validation(self, line: str | None) -> None:
+        self._held_back = line
+        self._validations_in_phase += 1
+        is_due = time.monotonic() - self._last_validation_time >= _SECONDS_BETWEEN_VALIDATION_LINES
+        if is_due or self._validations_in_phase <= _VALIDATIONS_ALWAYS_SHOWN:
+            self._last_validation_time = time.monotonic()
+            self._show_held_back()
 
     def _show_held_back(self) -> None:
         if self._held_back:
@@ -139,7 +147,9 @@ def _event_line(event: Event) -> str | None:
             return f"Step {event['step']:,} was skipped: {event['reason']}."
         case "audit":
             if event["passed"]:
-                return "The thaw audit passed: exactly those parameters change."
+                return (
+                    "The thaw audit passed: what this phase trains has changed, and nothing else."
+                )
             return f"The thaw audit {event['verdict']}"
         case "note" | "decision":
             return str(event["message"])

@@ -103,14 +103,14 @@ def shipped_text(summary: Mapping[str, Any]) -> str:
     kept = phases[index]
     text = f"The shipped model is {summary['model']} from phase {index} ({kept['name']})"
     if step < kept["first_step"] + kept["steps"]:
-        text += f", at its best step, {step:,}"
+        text += f", at step {step:,}, which did best on the validation images"
     text += "."
     if "cross_validation" in summary:
         text += f" It learned from all {len(summary['cross_validation']['folds'])} folds."
     if later := [phase["name"] for phase in phases[index + 1 :]]:
         text += (
-            f" Further training ({names_text(later, _MAX_STAGES_NAMED)}) did not clearly improve "
-            "on it on the validation images, so those changes were discarded."
+            f" Further training ({names_text(later, _MAX_STAGES_NAMED)}) was discarded: its "
+            "validation score was lower, or about the same with a higher loss."
         )
     return text
 
@@ -159,7 +159,7 @@ def confusion_cells(scores: Mapping[str, Any]) -> list[list[int]]:
     return cells or list(scores.get("confusion_pairs") or [])
 
 
-UPDATE_HEADER = ("Images", "Classes", "Mean score")
+UPDATE_HEADER = ("Images", "Classes", "Mean over them")
 
 
 def update_sentences(summary: Mapping[str, Any]) -> list[str]:
@@ -177,7 +177,7 @@ def update_sentences(summary: Mapping[str, Any]) -> list[str]:
             "their place in fitting and validating its head."
         )
     sentences = [
-        f"This update of {update['parent']} keeps its "
+        f"This update of the model '{update['parent']}' keeps its "
         f"{counted(len(update['old_classes']), 'class')} and {change}. {basis}"
     ]
     if not update["validation"]:

@@ -265,7 +265,9 @@ class TrunkCache:
         fill = Fill(compute, through.read)
         (example,) = compute(through.read(np.arange(1)))
         column = Column(tuple(example.shape[1:]), example.dtype)
-        (rows,) = self.cache.entry(key, count, [column], fill, "Caching the trunk", lockstep=True)
+        (rows,) = self.cache.entry(
+            key, count, [column], fill, "Caching frozen layers", lockstep=True
+        )
         device_rows = _DeviceRows(rows.read, count, column, self.world.device, keep)
 
         def read(positions: np.ndarray) -> torch.Tensor:

@@ -297,8 +297,9 @@ def for_scoring(source: Source, config: DataConfig, classes: Sequence[str]) -> S
             f"The model has no such classes:{listing(unknown)}\nIt knows:{listing(classes)}"
         )
     if unknown:
+        noun = "image" if labels.targets.ndim == 1 else "label"
         source.warnings.append(
-            f"The scores leave out {counted(sum(unknown.values()), 'label')} of classes that the "
+            f"The scores leave out {counted(sum(unknown.values()), noun)} of classes that the "
             f"model does not know:{listing(unknown)}"
         )
 

@@ -22,9 +22,9 @@ _MAX_ROWS_ON_TERMINAL = 20
 _MAX_ROWS_ON_PAGE = 1000
 _MAX_PICTURES = 200  # of each kind
 _VERDICTS = {
-    paired.BETTER: "The new model is better.",
-    paired.WORSE: "The new model is worse.",
-    paired.TIE: "These images cannot tell the two models apart.",
+    paired.BETTER: "The verdict is that the new model is better.",
+    paired.WORSE: "The verdict is that the new model is worse.",
+    paired.TIE: "The verdict is a tie: these images cannot tell the two models apart.",
 }
 
 
@@ -76,12 +76,14 @@ def _sentences(result: dict[str, Any]) -> list[str]:
     for key, model in (("new_classes", "new"), ("dropped_classes", "old")):
         if result[key]:
             names = names_text(list(result[key]), 10)
-            sentences.append(f"Only the {model} model knows {names}, which this test leaves out.")
+            sentences.append(
+                f"Only the {model} model knows {names}, so the verdict is without those."
+            )
     return sentences
 
 
 def _gain_text(metric: str, gain: float) -> str:
-    return f"{100 * gain:+.2f} points" if is_percent_metric(metric) else f"{gain:+.4g}"
+    return f"{100 * gain:+.1f} points" if is_percent_metric(metric) else f"{gain:+.4g}"
 
 
 def _class_rows(result: dict[str, Any]) -> list[list[str]]:
