@@ -144,7 +144,7 @@ def test_plan_shows_phases_memory_and_units_and_trains_nothing(runs, capsys):
     # ResNet-18 has 11,176,512 parameters below its head, 8,393,728 of them in layer4.
     for expected in (
         "on 4 processes, FSDP1",
-        "Phase 0, phase 0: 8 steps (2 epochs) trains head: 1,539 of 11,178,051",
+        "Phase 0 (phase 0): 8 steps (2 epochs) trains head: 1,539 of 11,178,051",
         "trains layer4, head: 8,395,267",
         "head 0.01, layer4 0.01",
         "11.2 MB parameters, 8.4 MB gradients, 16.8 MB optimizer",

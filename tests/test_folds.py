@@ -99,7 +99,7 @@ def test_a_frozen_trunk_sees_each_image_once_and_the_results_are_of_all_of_them(
     wrong = {row["path"]: row["label"] for row in rows if row["label"] != row["truth"]}
     assert {row["path"]: row["suggested"] for row in _rows(run, "suspects.csv")} == wrong
     page = (run.path / "report.html").read_text()
-    assert f"<b>{pooled['accuracy']:.1%}</b>out-of-fold accuracy" in page
+    assert f">{pooled['accuracy']:.1%}</b> <span>out-of-fold accuracy" in page
     assert "<h2>Folds</h2>" in page
     assert "failed" not in page
     assert "learned from all 3 folds" in (run.path / "model/README.md").read_text()

@@ -39,7 +39,7 @@ def test_training_on_a_frame_and_predicting_any_form_of_it(runs, photos, capsys)
     before = global_state()
     result = finetune_app.train(frame, **options)
     assert global_state() == before
-    assert "Next: finetune-app predict" in capsys.readouterr().out
+    assert "run: finetune-app predict" in capsys.readouterr().out
 
     model = result.model
     scores = result.summary["validation"]

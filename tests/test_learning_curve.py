@@ -63,9 +63,11 @@ def test_a_handful_of_images_has_no_curve():
 
 
 def test_the_report_gives_the_answer(runs):
-    words = *planted_set(runs.folder / "photos", "multi_label"), "run.max_steps=1"
+    fitted_head = "thaw.phases=[{thaw:[head],solve:true,steps:1}]"
+    words = *planted_set(runs.folder / "photos", "multi_label"), fitted_head
     run = runs.train("run", *words, report=True)
     review, page = (run.path / name for name in ("review.json", "report.html"))
     curve = json.loads(review.read_text())["learning_curve"]
     assert curve["metric"] == "mean_average_precision"
-    assert f"to about {curve['doubled']:.1%}" in page.read_text()
+    gain = curve["doubled"] - curve["points"][-1][1]
+    assert f"by about {100 * gain:.1f} points" in page.read_text()

@@ -164,7 +164,7 @@ def test_the_commands_and_the_report_show_the_spots(trained, tmp_path):
     review = json.loads((trained.path / "review.json").read_text())
     assert not any("failed" in note for note in review["notes"])
     assert review["spots"][0]["picture"] in (page := (trained.path / "report.html").read_text())
-    assert "1 step<" in page
+    assert "1 step and" in page
     assert "Curves" not in page
 
 

@@ -118,7 +118,7 @@ def test_each_task_shows_its_metrics_beside_a_guess(runs, task):
 
 
 def test_thresholds_are_listed_only_where_the_images_can_show_them(tmp_path):
-    folder = _made_up_run(tmp_path, 81)
+    folder = _made_up_run(tmp_path, 80)
     header = "class,threshold,precision,recall,flagged,sure_recall\n"
     rows = "class 0,0.9,1,0.7,0.1,0.6\nclass 0,0.25,0.5,1,0.2,0.85\nclass 2,0.125,1,1,0.1,0.3\n"
     folder.thresholds.write_text(header + rows)

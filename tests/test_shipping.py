@@ -77,8 +77,8 @@ def test_the_end_to_end_file_answers_as_predict_does(trained, unseen, tmp_path):
     report = command(
         "export", trained.path, "--output", file, "--end-to-end", "--check", unseen
     ).out
-    assert f"Size: {file.stat().st_size / 1e3:.1f} kB" in report
-    assert re.search(r"Latency: [\d.]+ ms", report)
+    assert f"It takes {file.stat().st_size / 1e3:.1f} kB" in report
+    assert re.search(r"It runs in [\d.]+ ms", report)
     assert "on 120 photos:\n  It gives the same answer for 100.0%" in report
     assert b"test_shipping.py" not in file.read_bytes()
 
@@ -126,8 +126,8 @@ def test_int8_keeps_in_float_what_cannot_take_it(runs, unseen):
     asked = "export", run.path, "--output", file, "--int8", "--end-to-end", "--check", unseen
     output = command(*asked)
     assert _int8_layers(file) == [False, False, True, True]
-    assert "all but the first 2 of 4 layers" in output.out
-    assert "120 photos are few" in output.err
+    assert re.search("With 2 of 4 layers in int8, .* This one is kept", output.out)
+    assert "120 photos are too few" in output.err
     session, paths = onnxruntime.InferenceSession(file), sorted(unseen.rglob("*.png"))
     classes = json.loads(session.get_modelmeta().custom_metadata_map["classes"])
     found = (session.run(None, {"image": np.asarray(Image.open(path))})[0] for path in paths)
@@ -144,7 +144,7 @@ def test_an_int8_file_that_loses_too_much_is_not_written(trained, runs, unseen):
     earlier = asked[1].read_bytes()
     error = command("export", _train(runs, "+model.spike=3").path, *asked, status=1).err
     assert "loses more than a point" in error
-    assert "all but the first 3 of 4 layers" in error
+    assert "With 1 of 4 layers" in error
     assert [path.read_bytes() for path in asked[1].parent.iterdir()] == [earlier]
 
 

@@ -205,7 +205,7 @@ def test_an_unbalanced_run_says_what_it_chose_and_its_thresholds_hold_in_predict
     said = capsys.readouterr().out
     scores = run.summary["validation"]
     assert "balanced accuracy picks the best model" in said
-    assert any(" accuracy" in line and f"{20 / 31:.2%}" in line for line in said.splitlines())
+    assert any(" accuracy" in line and f"{20 / 31:.1%}" in line for line in said.splitlines())
     assert "never gets [odd](x) right" in said
     assert r"\[odd\](x)" in (run.path / "model/README.md").read_text()
     assert scores["balanced_accuracy"] == max(

@@ -117,7 +117,7 @@ def test_without_old_images_it_keeps_all_classes_and_does_so_again(first, train,
     assert apart["unmeasured"] == []
     assert min(apart["old"]["recall"], apart["new"]["recall"]) > 0.7
     card = (third.path / "model/README.md").read_text()
-    assert "This update of the model 'v2-model' keeps its 4 class(es) and adds cyan" in card
+    assert "This update of the model 'v2-model' keeps its 4 classes and adds cyan" in card
     assert str(tmp_path) not in card
 
 

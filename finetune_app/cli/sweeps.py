@@ -25,7 +25,7 @@ from finetune_app.tracking.wording import metric_text, metric_title
 # In the sweep's folder, where other nodes can read a job's orders and its logs are kept.
 _SUBMITIT = {"submitit_folder": "${sweep_dir:${run.dir}}/submitit/%j"}
 # What replaces the defaults of Hydra's plugins. The user's own values still come first.
-_LAUNCHER_DEFAULTS = {
+_LAUNCHER_DEFAULTS: dict[str, Any] = {
     "submitit_local": _SUBMITIT | {"timeout_min": 365 * 24 * 60},  # else a job ends after an hour
     "submitit_slurm": {
         **_SUBMITIT,

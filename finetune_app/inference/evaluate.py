@@ -158,7 +158,7 @@ def score_labelled(
 
 
 def show_scores(scores: Scores) -> None:
-    """For a terminal: the metrics, the weakest classes, and what handing images to a person gains."""
+    """For a terminal: the metrics, the weakest classes, and the gain from asking a person."""
     rows = wording.score_rows("labelled", scores)
     terminal.show_table(wording.SCORE_HEADER, rows)
     weakest = sorted(scores_by_class(scores).items(), key=lambda item: item[1].value)

@@ -22,6 +22,7 @@ from finetune_app.tracking.wording import (
 
 # Of a run's path, in a chart's legend.
 _MAX_PATH_CHARACTERS = 30
+_MAX_DOUBTED_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,13 @@ class RunView:
         if task_type(self.task).is_error(curve["metric"]):
             lead = -lead
         return None if curve["helps"] and lead > 0 and self.has_thawed else curve
+
+    @property
+    def has_judged_labels(self) -> bool:
+        """Where nothing can be learned, so many labels look wrong that none stands out."""
+        checked = self.review.get("checked", 0)
+        are_few = self.review.get("suspect_count", 0) < _MAX_DOUBTED_SHARE * checked
+        return bool(checked) and (self.has_learned or are_few)
 
     @property
     def has_thawed(self) -> bool:

@@ -139,8 +139,7 @@ def score_warnings(split: str, scores: Mapping[str, Any]) -> list[str]:
     elif weak_outputs:
         names = ", ".join(weak_outputs)
         lines.append(f"Warning: the {split} images do not show that it beats guessing {names}.")
-    missed = scores.get("never_right")
-    if missed and scores.get("beats_guessing") is not False:  # which says more
+    if missed := scores.get("never_right"):
         names = names_text([name[:_MAX_NAME_LENGTH] for name in missed], limit=8)
         lines.append(f"Warning: on the {split} images the model never gets {names} right.")
     return lines
