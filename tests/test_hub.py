@@ -148,6 +148,13 @@ def test_an_outage_is_told_from_a_wrong_name(tmp_path, hub, library, name):
         build(tmp_path, ModelConfig(library, name))
 
 
+def test_a_hub_cache_that_cannot_be_written_names_its_variable(tmp_path, hub):
+    vit(hub.root / "own/vit")
+    constants.HF_HUB_CACHE = "/proc/nobody/hub"  # the fixture puts it back
+    with pytest.raises(UserError, match="Set HF_HOME"):
+        build(tmp_path, ModelConfig("huggingface", "own/vit"))
+
+
 @pytest.mark.parametrize("name", ["own/vit", "own/adapter"])
 def test_what_other_libraries_have_cached_works_offline(tmp_path, hub, name):
     from huggingface_hub import hf_hub_download

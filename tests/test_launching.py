@@ -13,6 +13,7 @@ from support.ranks import CONTEXT, TIMEOUT
 from support.runs import Run, assert_same_weights
 
 from finetune_app.cli.commands import main
+from finetune_app.cli.compose import compose
 from finetune_app.cli.resume import enter_run, run_named_alone
 from finetune_app.core.errors import UserError
 
@@ -157,6 +158,14 @@ def test_jobs_in_other_processes_each_get_a_folder_and_a_row_of_the_table(runs, 
 
 
 @pytest.mark.slow
+def test_a_job_that_fails_under_submitit_gives_its_one_message(runs):
+    done = _sweep(runs, "hydra/launcher=submitit_local", "data.root=nowhere")
+    assert done.returncode == 1
+    assert done.stderr.splitlines()[-1].startswith("Error: Job 0 failed: data.root does not exist")
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.slow
 def test_optuna_steers_by_the_score_and_never_towards_the_worst(runs):
     search = "hydra/sweeper=optuna", "hydra.sweeper.n_trials=3", "optim.lr=interval(0.001,0.1)"
     done = _sweep(runs, *search)
@@ -174,6 +183,11 @@ def test_optuna_steers_by_the_score_and_never_towards_the_worst(runs):
     done = _sweep(runs, *search, "hydra.sweeper.direction=maximize", notes)
     assert done.stdout.count("has already finished") == 2
     assert yaml.safe_load((runs.folder / "notes/optimization_results.yaml").read_text()) == results
+
+
+def test_an_experiment_that_is_not_found_mentions_the_config_dir():
+    with pytest.raises(UserError, match=r"experiment/mine.*--config-dir"):
+        compose(["+experiment=mine"])
 
 
 def _close_output():

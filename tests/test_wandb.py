@@ -149,6 +149,18 @@ def test_the_environment_chooses_the_folder_and_the_id_of_each_job(runs):
     assert sorted(_run_record(folder).run_id for folder in folders) == ["mine", "mine-0", "mine-1"]
 
 
+def _without_folders_of_wandb():
+    for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR", "XDG_DATA_HOME", "XDG_CACHE_HOME"):
+        os.environ.pop(name, None)
+
+
+def test_the_results_reach_wandb_from_an_unwritable_home(runs):
+    options = {"environment": {"HOME": "/proc/nobody"}, "prepare": _without_folders_of_wandb}
+    assert runs.launch("run", *TRACKED, "run.max_steps=1", **options) == [0]
+    [folder] = runs.folder.glob("run/wandb/offline-run-*")
+    assert offline_rows(folder)[-1]["best/per_class.nrows"] == 3
+
+
 def test_long_names_are_shortened_and_stay_apart(runs):
     columns = ["a question " * 20 + end for end in ("one", "two")]
     paths = runs.photos.glob("train/*/*")

@@ -2,7 +2,8 @@
 
 import json
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -94,6 +95,20 @@ def _notes_folder(settings: Any) -> Path:
     """One that the jobs share with the process that started them."""
     submitit_folder = OmegaConf.select(settings, "launcher.submitit_folder")
     return Path(submitit_folder.partition("%")[0] if submitit_folder else settings.sweep.dir)
+
+
+@contextmanager
+def explaining_submitit_errors() -> Iterator[None]:
+    """It raises when Slurm refuses a job, or ends one."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not type(error).__module__.startswith("submitit."):
+            raise
+        raise UserError(
+            f"submitit cannot run the jobs: {str(error).strip()}\nThe keys of hydra.launcher say "
+            "what a job asks for. Without GPUs, set hydra.launcher.gpus_per_node=null."
+        ) from error
 
 
 def check_direction(sweeper: DictConfig, config: Config) -> None:

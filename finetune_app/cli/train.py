@@ -27,7 +27,12 @@ from omegaconf import DictConfig, OmegaConf
 from finetune_app.cli.compose import CONF, explaining_config_errors, quote_overrides, to_config
 from finetune_app.cli.flags import as_overrides
 from finetune_app.cli.resume import enter_run, run_named_alone
-from finetune_app.cli.sweeps import SweepJob, check_direction, set_plugin_defaults
+from finetune_app.cli.sweeps import (
+    SweepJob,
+    check_direction,
+    explaining_submitit_errors,
+    set_plugin_defaults,
+)
 from finetune_app.core import launchers, terminal
 from finetune_app.core.config import Config, flatten
 from finetune_app.core.config.stored import may_change
@@ -60,7 +65,7 @@ def train() -> None:
         OmegaConf.register_new_resolver("sweep_dir", command.sweep_dir, replace=True)
         set_plugin_defaults()
         hydra_main = hydra.main(str(CONF), "config", version_base="1.3")(command.hydra_job)
-        with explaining_config_errors():
+        with explaining_config_errors(), explaining_submitit_errors():
             hydra_main()
 
 
@@ -97,6 +102,10 @@ class _Command:
                 self._enter_sweep_job(sweep_job)
             return self.run(config, sweep_job)
         except Exception as error:
+            is_alone = not (launchers.launched_task() or "RANK" in os.environ)
+            if is_alone and "SUBMITIT_EXECUTOR" in os.environ:
+                # After an exit, the command that waits for this job might never hear of it.
+                raise UserError(f"Job {settings.job.num} failed: {explain(error)}") from None
             # Exits even within a sweep: the ranks may no longer be in step with each other.
             self.fail(error)
 

@@ -46,7 +46,7 @@ _DAMAGED_FILE_ERRORS = (
     AttributeError,
     SafetensorError,
 )
-_CANNOT_WRITE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR)
+_CANNOT_WRITE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.ENOENT)
 
 
 class HubUnreachable(UserError):

@@ -29,7 +29,8 @@ from finetune_app.data.images.preprocessing import Preprocessing
 from finetune_app.data.labels.spec import READING_KEYS
 from finetune_app.data.samples import SPLITS, TEST, TRAIN, VALIDATION, Source
 from finetune_app.data.sources import open_source
-from finetune_app.data.sources.files import GROUP_KEYS, TrainedLabels, joined_sources
+from finetune_app.data.sources.files import GROUP_KEYS, TrainedLabels
+from finetune_app.data.sources.joining import joined_sources
 from finetune_app.data.split import pooled
 from finetune_app.data.store import file_digests
 from finetune_app.models.for_updates import FEATURES, GoneImages, History, StoredFeatures

@@ -217,6 +217,9 @@ class _QueuedRun:
     def _open(self, offline: bool) -> Any:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         os.environ.setdefault("WANDB_SILENT", "true")
+        if not os.access(Path.home(), os.W_OK):  # as on many clusters. Tables pass through these
+            for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR"):
+                os.environ.setdefault(name, str(self._folder.path.absolute() / "wandb"))
         if tags := os.environ.get("WANDB_TAGS"):
             os.environ["WANDB_TAGS"] = ",".join(_as_tags(tags.split(",")))
         import wandb
