@@ -137,8 +137,7 @@ class Roles:
         self, kind: type[Labels], chosen: list[Column], unread: list[Column]
     ) -> str:
         table = self._table
-        noun = "column" if len(chosen) == 1 else "columns"
-        note = f"The labels are from the {noun} {_names(chosen)} (data.label_column)."
+        note = f"The labels are from column(s) {_names(chosen)} (data.label_column)."
         is_one_class = len(chosen) == 1 and not (kind.are_lists or kind.has_numbers)
         if is_one_class and table.has_header and not (self._labels or table.is_addition):
             # Flags beside a class mostly repeat it.
