@@ -134,7 +134,7 @@ def _functions() -> Iterator[str]:
     for name in finetune_app.__all__:
         function = getattr(finetune_app, name)
         yield f"## {name}"
-        yield f"```python\n{_signature(function)}\n```"
+        yield f"```text\n{_signature(function)}\n```"
         yield inspect.getdoc(function) or ""
 
 
