@@ -68,10 +68,11 @@ def show_plan(request: Config, ranks: int | None) -> None:
     height, width = plan.dataset.preprocessing.input_size
     precision = hardware.choose_precision(plan.config.precision, world, min(height, width))
     size = height if height == width else f"{height} x {width}"
+    steps = counted(plan.sampler.steps_per_epoch, "step")
     terminal.say(
         f"{backbone.architecture.name} at {size} px, on "
         f"{describe_setup(strategy.name, ranks, precision)}; "
-        f"{plan.sampler.steps_per_epoch} steps of {plan.sampler.batch_size} images an epoch."
+        f"{steps} of {counted(plan.sampler.batch_size, 'image')} an epoch."
     )
     _show_stages(backbone)
     _show_phases(plan, backbone, schedule, launch, precision)
@@ -179,7 +180,8 @@ def _show_phases(
     total = sum(parameter_sizes(backbone.layout.stages).values())
 
     for phase, span, trunk in zip(schedule.phases, schedule.spans(), trunk_plans, strict=True):
-        length = f"{len(span)} steps ({len(span) / schedule.steps_per_epoch:.3g} epochs)"
+        epochs = f"{len(span) / schedule.steps_per_epoch:.3g}"
+        length = f"{counted(len(span), 'step')} ({epochs} {'epoch' if epochs == '1' else 'epochs'})"
         rates = ", ".join(f"{group.stage} {group.peak_lr:.2g}" for group in phase.groups)
         if phase.solves:
             length = "fitted directly, in one step"
