@@ -189,10 +189,8 @@ def single_images(
         images = unstacked(images, predictor.preprocessing.band_count if predictor else 0)
     elif _is_folder(images, root):
         return find_images([Path(root or "", images).expanduser()])[0]
-    elif hasattr(images, "read") or isinstance(images, str | bytes) or is_picture(images):
-        images = [images]
-    elif not isinstance(images, Iterable):
-        images = [images]  # a path, or else something that `as_content` refuses
+    elif isinstance(images, str | bytes) or is_picture(images) or not isinstance(images, Iterable):
+        images = [images]  # one image, or else something that `as_content` refuses
     return (_with_root(image, root) for image in images)
 
 

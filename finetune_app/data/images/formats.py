@@ -49,6 +49,9 @@ _DECODING_ERRORS = (
     zlib.error,
 )
 
+# What zipfile raises for a damaged or encrypted archive.
+ZIP_ERRORS = (BadZipFile, RuntimeError, EOFError, zlib.error)
+
 
 class UnreadableImage(Exception):
     """The message is the reason, without the file's name."""
@@ -73,7 +76,7 @@ def _read_from_archive(path: Path) -> bytes:
     try:
         file, members = _open_archive(archive.resolve(), archive.stat().st_mtime_ns)
         return file.read(members[path.relative_to(archive)])
-    except (OSError, BadZipFile, KeyError, RuntimeError, EOFError, zlib.error) as error:
+    except (OSError, KeyError, *ZIP_ERRORS) as error:
         raise UnavailableImage(f"{archive}: {first_line(error)}") from error
 
 

@@ -1,19 +1,20 @@
 """A zip archive in the place of a folder of images.
 
 Training reads each image many times, so it unpacks the archive into the cache. Any other command
-reads each once, straight from the archive, under a path such as `photos.zip/cats/1.jpg`.
+lists a temporary copy, so that a folder's rules hold, and then reads from the archive itself, under
+a path such as `photos.zip/cats/1.jpg`.
 """
 
 import shutil
-import zlib
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from zipfile import BadZipFile, ZipFile
+from zipfile import ZipFile
 
 from finetune_app.core.cache import key_of
 from finetune_app.core.errors import UserError, first_line
+from finetune_app.data.images.formats import ZIP_ERRORS
 from finetune_app.data.samples import Source
 from finetune_app.data.sources.folders import split_of
 from finetune_app.data.sources.walk import subfolders
@@ -50,7 +51,7 @@ def unpacked(archive: Path, cache: Path) -> Path:
             folder = cache / "archives" / key_of(members)
             if not folder.exists():
                 _unpack(file, folder)
-    except (BadZipFile, RuntimeError, EOFError, zlib.error) as error:
+    except ZIP_ERRORS as error:
         raise UserError(f"Cannot unpack {archive}: {first_line(error)}") from error
     return folder
 

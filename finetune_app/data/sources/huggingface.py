@@ -8,14 +8,13 @@ import json
 import os
 import re
 import threading
-import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
 from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
-from zipfile import BadZipFile, ZipFile
+from zipfile import ZipFile
 
 import numpy as np
 import pyarrow as pa
@@ -25,7 +24,12 @@ from finetune_app.core.cache import key_of
 from finetune_app.core.config import Config, DataConfig
 from finetune_app.core.errors import UserError, first_line
 from finetune_app.core.world import World, main_rank_first
-from finetune_app.data.images.formats import UnavailableImage, UnreadableImage, read_file
+from finetune_app.data.images.formats import (
+    ZIP_ERRORS,
+    UnavailableImage,
+    UnreadableImage,
+    read_file,
+)
 from finetune_app.data.labels.columns import Roles, read_groups, read_splits, split_in
 from finetune_app.data.labels.flags import without_brackets
 from finetune_app.data.labels.kind import Labels
@@ -264,7 +268,7 @@ class _Images:
                 return self._open_archive(url["archive"]).read(url["member"])
         except OSError as error:
             raise UnavailableImage(f"{url['archive']}: {error.strerror}") from error
-        except (BadZipFile, KeyError, RuntimeError, EOFError, zlib.error) as error:
+        except (KeyError, *ZIP_ERRORS) as error:
             raise UnreadableImage(f"{url['archive']}: {first_line(error)}") from error
 
     def path_or_content(self, row: int) -> str | bytes | None:
